@@ -1,0 +1,42 @@
+"""jaxllm: an LLM inference engine in JAX. Only the names exported here are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
+from jaxllm.types.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput
+from jaxllm.types.params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxllm.async_llm import AsyncLLM
+    from jaxllm.engine.startup import load_model
+    from jaxllm.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "ConfigError",
+    "EngineError",
+    "EngineStats",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "load_model",
+]
+
+# These need JAX, which takes a second to import.
+_LAZY = {"LLM": "llm", "AsyncLLM": "async_llm", "load_model": "engine.startup"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'jaxllm' has no attribute {name!r}")
+    return getattr(import_module(f"jaxllm.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

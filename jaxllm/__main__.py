@@ -1,0 +1,3 @@
+from jaxllm.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Measures the engine from outside, as a caller of `LLM.stream` sees it."""

@@ -1,0 +1,51 @@
+"""The bytes that a step must read, and how fast the device can read at all."""
+
+import time
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.llm import LLM
+from jaxllm.models.decoder import Decoder
+from jaxllm.models.layers import Placement
+from jaxllm.runtime.kv_cache import pool_shape
+from jaxllm.runtime.memory import bytes_per_device
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Per device."""
+
+    weight_bytes: int
+    entry_bytes: int  # one token's KV in one layer
+    windows: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, llm: LLM) -> "Traffic":
+        spec = llm._engine.spec
+        config = spec.config
+        model = Decoder(config, Placement(spec.dtype, spec.mesh))
+        only_indexed = None if config.tied_embeddings else model.embedding
+        token_bytes = bytes_per_device(pool_shape(config, 1, spec.dtype, spec.mesh))
+        weight_bytes = bytes_per_device(model) - bytes_per_device(only_indexed)
+        return cls(weight_bytes, token_bytes // config.num_layers, config.windows)
+
+    def kv_bytes(self, contexts: np.ndarray) -> np.ndarray:
+        """For one token at each of these context lengths."""
+        entries = [np.minimum(contexts, window) if window else contexts for window in self.windows]
+        return np.sum(entries, axis=0) * self.entry_bytes
+
+
+def peak_gigabytes_per_second(device: jax.Device) -> float:
+    """Measured on a product of a vector with a matrix far larger than any cache."""
+    rows = 2**17 if device.platform == "gpu" else 2**15
+    with jax.default_device(device):
+        matrix, vector = jnp.ones((rows, 4096), jnp.float32), jnp.ones(4096, jnp.float32)
+    read, best = jax.jit(jnp.matmul), float("inf")
+    for _ in range(4):
+        started = time.perf_counter()
+        jax.block_until_ready([read(matrix, vector) for _ in range(20)])
+        best = min(best, (time.perf_counter() - started) / 20)
+    return matrix.nbytes / best / 1e9

@@ -1,0 +1,91 @@
+"""Runs a workload, and turns the times at which its tokens arrived into figures."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxllm.bench.bandwidth import Traffic
+from jaxllm.llm import LLM
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.params import SamplingParams
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Requests that arrive together. Their prompts are random, so no prefix is shared."""
+
+    num_requests: int
+    input_len: int
+    output_len: int
+
+
+@dataclass(frozen=True)
+class Figures:
+    time_to_first_token_ms: float  # the median request's
+    time_per_token_ms: float | None  # None if each output is one token
+    tokens_per_second: float  # output tokens of all requests
+    mean_context: float
+    gigabytes_per_second: float  # weights and KV that the steps had to read
+
+
+def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
+    """Figures of the stretch in which every request is decoding, and none is in its prompt."""
+    preemptions = llm.stats().num_preemptions
+    arrivals = _arrivals(llm, workload, params)
+    steady = (arrivals >= arrivals[:, 0].max()) & (arrivals <= arrivals[:, -1].min())
+    request, token = np.nonzero(steady[:, 1:] & steady[:, :-1])
+    if not len(token) or llm.stats().num_preemptions > preemptions:
+        raise ConfigError(
+            f"{workload.num_requests} requests never decoded undisturbed together: raise the "
+            "output length or max_num_seqs, or lower the batch size to fit the KV pool"
+        )
+    seconds = float(np.diff(arrivals)[request, token].mean())
+    contexts = workload.input_len + 1 + token
+    traffic = Traffic.of(llm)
+    step_bytes = traffic.weight_bytes + traffic.kv_bytes(contexts).mean() * workload.num_requests
+    return Figures(
+        time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
+        time_per_token_ms=1e3 * seconds,
+        tokens_per_second=workload.num_requests / seconds,
+        mean_context=float(contexts.mean()),
+        gigabytes_per_second=float(step_bytes) / seconds / 1e9,
+    )
+
+
+def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
+    """Figures of the whole run, prompts and queueing included."""
+    steps = llm.stats().num_steps
+    arrivals = _arrivals(llm, workload, params)
+    steps, seconds = llm.stats().num_steps - steps, float(arrivals.max())
+    contexts = workload.input_len + np.arange(workload.output_len)
+    traffic = Traffic.of(llm)
+    read = steps * traffic.weight_bytes + traffic.kv_bytes(contexts).sum() * workload.num_requests
+    return Figures(
+        time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
+        time_per_token_ms=1e3 * float(np.diff(arrivals).mean()) if len(contexts) > 1 else None,
+        tokens_per_second=arrivals.size / seconds,
+        mean_context=float(contexts.mean()),
+        gigabytes_per_second=float(read) / seconds / 1e9,
+    )
+
+
+def _arrivals(llm: LLM, workload: Workload, params: SamplingParams) -> np.ndarray:
+    """`[requests, output_len]`: seconds from the call to each token."""
+    spec = llm._engine.spec
+    if workload.input_len + workload.output_len > spec.limits.max_model_len:
+        raise ConfigError(
+            f"{workload.input_len} input and {workload.output_len} output tokens are more than "
+            f"max_model_len={spec.limits.max_model_len}"
+        )
+    shape = workload.num_requests, workload.input_len
+    prompts = np.random.default_rng().integers(spec.config.vocab_size, size=shape).tolist()
+    params = replace(
+        params, max_tokens=workload.output_len, n=1, ignore_eos=True, stop=(), stop_token_ids=()
+    )
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    started = time.perf_counter()
+    for delta in llm.stream(prompts, params):
+        times[delta.request_id] += [time.perf_counter() - started] * len(delta.outputs[0].token_ids)
+    return np.array(list(times.values()))

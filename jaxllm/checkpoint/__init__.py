@@ -1,0 +1,1 @@
+"""Reads Hugging Face checkpoints straight into sharded arrays."""

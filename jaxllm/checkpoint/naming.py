@@ -1,0 +1,58 @@
+"""Which Hugging Face tensors make up each of the decoder's parameters."""
+
+from typing import NamedTuple
+
+from jaxllm.types.model_config import ModelConfig
+
+EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_WHOLE_MODEL = {"embedding": EMBEDDING, "lm_head": LM_HEAD, "norm": "model.norm.weight"}
+
+
+class Part(NamedTuple):
+    """A stored tensor, and where it goes: `parameter[place] = tensor.reshape(view)`, with each
+    entry of the first axis repeated if the parameter's is longer."""
+
+    name: str
+    shape: tuple[int, ...]
+    view: tuple[int, ...]
+    place: tuple[slice | int, ...]
+
+
+def parts_of(
+    path: tuple[str | int, ...], shape: tuple[int, ...], config: ModelConfig
+) -> list[Part]:
+    """`path` is a parameter's, such as `("layers", 3, "qkv", "weight")`."""
+    if path[0] != "layers":
+        stored = shape if path[0] == "norm" else (config.vocab_size, *shape[1:])
+        return [Part(_WHOLE_MODEL[str(path[0])], stored, stored, (slice(stored[0]),))]
+
+    _, index, module, kind = path
+
+    def name(module: str) -> str:
+        return f"model.layers.{index}.{module}.{kind}"
+
+    if module == "qkv":
+        # With KV heads repeated, each copy serves its own share of the query heads.
+        heads, group, kv_heads = shape[0], shape[1] - 2, config.num_kv_heads
+        pieces = (("q", heads, 0, group), ("k", kv_heads, group, 1), ("v", kv_heads, group + 1, 1))
+        return [
+            Part(
+                name(f"self_attn.{letter}_proj"),
+                (count * width * config.head_dim, *shape[3:]),
+                (count, width, *shape[2:]),
+                (slice(None), slice(start, start + width)),
+            )
+            for letter, count, start, width in pieces
+        ]
+    if module == "gate_up":
+        halves = enumerate(("mlp.gate_proj", "mlp.up_proj"))
+        return [Part(name(half), shape[1:], shape[1:], (i,)) for i, half in halves]
+    plain = {
+        "attention_norm": "input_layernorm",
+        "q_norm": "self_attn.q_norm",
+        "k_norm": "self_attn.k_norm",
+        "out": "self_attn.o_proj",
+        "mlp_norm": "post_attention_layernorm",
+        "down": "mlp.down_proj",
+    }
+    return [Part(name(plain[str(module)]), shape, shape, (slice(None),))]

@@ -1,0 +1,72 @@
+"""Reads the RoPE settings of `config.json`, in each of their spellings."""
+
+import math
+from typing import Any
+
+from jaxllm.types.checks import Checks
+from jaxllm.types.model_config import Rope
+
+_ORIGINAL = "original_max_position_embeddings"
+_COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "factor", _ORIGINAL}
+_FIELDS = {
+    "default": set(),
+    "linear": set(),
+    "llama3": {"low_freq_factor", "high_freq_factor"},
+    "yarn": {
+        *("beta_fast", "beta_slow", "truncate", "finetuned"),
+        *("attention_factor", "mscale", "mscale_all_dim"),
+    },
+}
+
+
+def read_rope(raw: dict[str, Any], max_positions: int, check: Checks) -> tuple[Rope, int]:
+    """Also returns the context length, which linear and YaRN scaling extend."""
+    section = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+    given = raw.get(section) or {}
+    if not isinstance(given, dict):
+        check.refuse(section, "an object", given)
+    layers = (
+        {name: raw.get(name) for name in ("rope_theta", "partial_rotary_factor")},
+        given,
+        {_ORIGINAL: raw.get(_ORIGINAL)},
+    )
+    fields = {name: value for layer in layers for name, value in layer.items() if value is not None}
+    kind = check.choice(
+        "rope_type", fields.get("rope_type", fields.get("type", "default")), _FIELDS
+    )
+    if unknown := sorted(fields.keys() - _COMMON - _FIELDS[kind]):
+        check.refuse(section, f"free of settings that {kind} RoPE does not have", unknown)
+    if fields.get("partial_rotary_factor", 1) != 1:
+        check.refuse("partial_rotary_factor", "1", fields["partial_rotary_factor"])
+
+    def number(name: str, default: float | None = None) -> float:
+        return check.positive(name, fields.get(name, default))
+
+    theta = number("rope_theta", 10000.0)
+    if kind == "default":
+        return Rope(theta), max_positions
+    if kind == "linear":
+        return Rope(theta, kind, number("factor")), int(max_positions * max(1, number("factor")))
+    original = check.integer(_ORIGINAL, fields.get(_ORIGINAL, max_positions), 1)
+    if kind == "llama3":
+        slow, fast = number("low_freq_factor"), number("high_freq_factor")
+        if fast <= slow:
+            check.refuse("high_freq_factor", "above low_freq_factor", fast)
+        return Rope(theta, kind, number("factor"), original, slow, fast), max_positions
+
+    factor = number("factor", max_positions / original)
+    growth = 0.1 * math.log(max(factor, 1))
+    amplitude = 1 + growth
+    if fields.get("mscale") and fields.get("mscale_all_dim"):
+        amplitude = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
+    rope = Rope(
+        theta,
+        kind,
+        factor,
+        original,
+        slow_turns=number("beta_slow", 1),
+        fast_turns=number("beta_fast", 32),
+        truncate=check.flag("truncate", fields.get("truncate", True)),
+        amplitude=number("attention_factor", amplitude),
+    )
+    return rope, max(max_positions, int(original * factor))

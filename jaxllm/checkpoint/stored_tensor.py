@@ -1,0 +1,29 @@
+"""A tensor's place in a file, whatever the file's format."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    offset: int  # in bytes
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None  # in elements; None is row-major
+
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        if self.strides is None or 0 in self.shape:
+            return math.prod(self.shape) * self.dtype.itemsize
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+    def map(self) -> np.ndarray:
+        """A read-only view of the file. Its memory is given back when the view is dropped."""
+        data = np.memmap(self.path, np.uint8, "r", self.offset, self.span)
+        strides = self.strides and tuple(step * self.dtype.itemsize for step in self.strides)
+        return np.ndarray(self.shape, self.dtype, data, strides=strides)

@@ -1,0 +1,51 @@
+"""The table of commands, and how they end: text on standard output, all else on standard error."""
+
+import logging
+import sys
+
+import typer
+
+from jaxllm.cli import bench, text
+from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
+
+_COMMANDS = {
+    "generate": text.generate,
+    "chat": text.chat,
+    "bench latency": bench.latency,
+    "bench throughput": bench.throughput,
+}
+_GROUPS = {"": "An LLM inference engine in JAX.", "bench": "Measure speed."}
+
+
+def main() -> None:
+    logger = logging.getLogger("jaxllm")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        sys.exit(_app()(prog_name="jaxllm", standalone_mode=False))
+    except (RequestError, ConfigError, CheckpointError) as error:
+        _fail(str(error), 2)
+    except typer.TyperException as error:
+        _fail(error.format_message(), 2)
+    except EngineError as error:
+        _fail(str(error), 1)
+
+
+def _app() -> typer.Typer:
+    groups = {
+        name: typer.Typer(help=summary, add_completion=False, pretty_exceptions_enable=False)
+        for name, summary in _GROUPS.items()
+    }
+    for path, command in _COMMANDS.items():
+        group, _, name = path.rpartition(" ")
+        groups[group].command(name)(command)
+    app = groups.pop("")
+    for name, subcommands in groups.items():
+        app.add_typer(subcommands, name=name)
+    return app
+
+
+def _fail(message: str, status: int) -> None:
+    print("error:", *message.split(), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""From logits to tokens. Pure functions of arrays."""

@@ -1,0 +1,1 @@
+"""The engine: its loop, the thread that runs it, and its start-up."""

@@ -1,0 +1,1 @@
+"""Between users and the engine loop: prompts to validated requests, tokens to text."""

@@ -1,0 +1,100 @@
+"""Applies a chat template to a conversation."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import RequestError
+
+type Conversation = Sequence[Mapping[str, Any]]
+
+_check = Checks(RequestError)
+
+
+def split_conversations(messages: object) -> list[Any]:
+    """One conversation or a list of them, as a list of them."""
+    if not isinstance(messages, list | tuple) or not messages:
+        _check.refuse("messages", "a list of messages, or a list of such lists", messages)
+    return list(messages) if isinstance(messages[0], list | tuple) else [messages]
+
+
+def render(
+    tokenizer: Tokenizer | None,
+    conversation: object,
+    tools: Sequence[Any] | None,
+    template_kwargs: Mapping[str, Any] | None,
+) -> tuple[str, list[int]]:
+    """The prompt's text and ids. Only the template can write special tokens: where a message
+    spells one, it stays text, so a message cannot end its own turn and begin another's."""
+    if not isinstance(conversation, list | tuple) or not conversation:
+        _check.refuse("messages", "a list of at least one message", conversation)
+    if not isinstance(template_kwargs, Mapping | None):
+        _check.refuse("chat_template_kwargs", "a dict", template_kwargs)
+    if not isinstance(tools, list | tuple | None):
+        _check.refuse("tools", "a list", tools)
+    extra = dict(template_kwargs or {})
+    if tokenizer is None or not (tokenizer.pretrained.chat_template or "chat_template" in extra):
+        raise RequestError(
+            "messages: this model has no chat template; use generate, or pass one as "
+            "chat_template in chat_template_kwargs"
+        )
+    messages = [_normalize(f"messages[{i}]", message) for i, message in enumerate(conversation)]
+    messages, tools = _protect([messages, tools], tokenizer)
+    settings = {"add_generation_prompt": not extra.get("continue_final_message")} | extra
+    try:
+        text = tokenizer.pretrained.apply_chat_template(
+            messages, tools=tools, tokenize=False, **settings
+        )
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise RequestError(f"messages: the chat template refused them: {error}") from error
+    return tokenizer.encode_rendered(_check.text("messages", text))
+
+
+def _normalize(name: str, message: object) -> dict[str, Any]:
+    """From OpenAI's form to the one that templates expect."""
+    if not isinstance(message, Mapping):
+        _check.refuse(name, "a dict with a role and content", message)
+    _check.text(f"{name}.role", message.get("role"))
+    result = {key: value for key, value in message.items() if value is not None}
+    content, calls = message.get("content"), message.get("tool_calls")
+    if isinstance(content, list | tuple):
+        content = "\n".join(_part_text(f"{name}.content", part) for part in content)
+    elif content is None and message["role"] == "assistant":
+        content = ""
+    result["content"] = _check.text(f"{name}.content", content)
+    if calls is not None:
+        if not isinstance(calls, list | tuple):
+            _check.refuse(f"{name}.tool_calls", "a list", calls)
+        result["tool_calls"] = [_parse_arguments(f"{name}.tool_calls", call) for call in calls]
+    if not calls:
+        result.pop("tool_calls", None)  # templates test for the key
+    return result
+
+
+def _part_text(name: str, part: object) -> str:
+    if not isinstance(part, Mapping) or part.get("type") != "text":
+        _check.refuse(name, "text parts only, since this model reads only text", part)
+    return _check.text(name, part.get("text"))
+
+
+def _parse_arguments(name: str, call: object) -> object:
+    match call:
+        case {"function": {"arguments": str(arguments), **function}, **rest}:
+            try:
+                parsed = json.loads(arguments or "{}")
+            except (ValueError, RecursionError):
+                _check.refuse(f"{name}: arguments", "JSON", arguments)
+            return {**rest, "function": {**function, "arguments": parsed}}
+    return call
+
+
+def _protect(value: Any, tokenizer: Tokenizer) -> Any:
+    if isinstance(value, str):
+        return tokenizer.protect(value)
+    if isinstance(value, Mapping):
+        return {_protect(k, tokenizer): _protect(v, tokenizer) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_protect(item, tokenizer) for item in value]
+    return value

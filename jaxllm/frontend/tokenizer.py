@@ -1,0 +1,102 @@
+"""A checkpoint's tokenizer, safe to use from several threads."""
+
+import copy
+import logging
+import secrets
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from jaxllm.types.errors import CheckpointError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any) -> None:
+        self.pretrained = pretrained
+        self._backend = pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {i: token.content for i, token in added.items() if token.special}
+        self.special_ids = frozenset(self._special)
+        self.num_ids: int = max(self._backend.get_vocab().values()) + 1
+        self._letter = self._backend.encode("a", add_special_tokens=False).ids
+        self._letter_text = self.decode(self._letter)
+        self._mark = secrets.token_hex(16)
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer | None":
+        """`None` if the folder has no tokenizer; prompts must then be token ids."""
+        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+            return None
+        auto_tokenizer = _import_auto_tokenizer()
+        try:
+            return cls(auto_tokenizer.from_pretrained(folder, trust_remote_code=False))
+        except Exception as error:  # `tokenizers` raises plain `Exception`
+            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
+
+    @cached_property
+    def public_copy(self) -> Any:
+        """For users: calling a `transformers` tokenizer can change its padding and truncation."""
+        return copy.deepcopy(self.pretrained)
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, this lets the engine's thread run meanwhile.
+        return self._backend.encode_batch([text])[0].ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=False)
+
+    def spell(self, token_id: int) -> str:
+        """One token as it reads within a text. Alone, SentencePiece would drop its space."""
+        return self.decode([*self._letter, token_id]).removeprefix(self._letter_text)
+
+    def protect(self, text: str) -> str:
+        """Mark the special tokens' spellings in `text`, so `encode_rendered` reads them as text."""
+        for spelling in self._special.values():
+            if spelling in text:
+                text = text.replace(spelling, spelling[0] + self._mark + spelling[1:])
+        return text
+
+    def encode_rendered(self, text: str) -> tuple[str, list[int]]:
+        """Encode a chat template's output, adding nothing. Also returns the text, unmarked."""
+        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        ids = encoding.ids
+        if self._mark not in text:
+            return text, ids
+        # Between two of the template's own special tokens, encode a marked stretch afresh.
+        fences = [(i, *span) for i, span in enumerate(encoding.offsets) if ids[i] in self._special]
+        fences = [(-1, 0, 0), *fences, (len(ids), len(text), len(text))]
+        result = []
+        for (left, _, start), (right, end, _) in pairwise(fences):
+            if self._mark in (stretch := text[start:end]):
+                plain = stretch.replace(self._mark, "")
+                result += self._text_only.encode(plain, add_special_tokens=False).ids
+            else:
+                result += ids[left + 1 : right]
+            result += ids[right : right + 1]
+        return text.replace(self._mark, ""), result
+
+    @cached_property
+    def _text_only(self) -> Any:
+        backend = copy.deepcopy(self._backend)
+        backend.encode_special_tokens = True  # which means: like any other text
+        return backend
+
+
+def _import_auto_tokenizer() -> Any:
+    """Import `transformers` without its warning that PyTorch is missing."""
+
+    def is_relevant(record: logging.LogRecord) -> bool:
+        return "PyTorch" not in record.getMessage()
+
+    logger = logging.getLogger("transformers")
+    logger.addFilter(is_relevant)
+    try:
+        from transformers import AutoTokenizer
+    finally:
+        logger.removeFilter(is_relevant)
+    return AutoTokenizer

@@ -1,0 +1,81 @@
+"""The blocking interface."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from queue import SimpleQueue
+from typing import Any
+
+from jaxllm.engine.client import Client, progress_bar
+from jaxllm.engine.job import Update, unwrap
+from jaxllm.frontend.chat import Conversation
+from jaxllm.frontend.requests import Params, Prompts
+from jaxllm.types.outputs import RequestOutput
+from jaxllm.types.request import Request
+
+
+class LLM(Client):
+    """A model and its engine. Calls from several threads are batched together."""
+
+    def generate(
+        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order."""
+        return self._collect(self._engine.requests.from_prompts(prompts, sampling_params), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One result for each conversation, in order."""
+        build = self._engine.requests.from_chats
+        return self._collect(
+            build(messages, sampling_params, tools, chat_template_kwargs), use_tqdm
+        )
+
+    def stream(self, prompts: Prompts, sampling_params: Params = None) -> Generator[RequestOutput]:
+        """Results that hold only what is new. Closing the iterator aborts what is unfinished."""
+        return self._run(self._engine.requests.from_prompts(prompts, sampling_params), True)
+
+    def stream_chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[RequestOutput]:
+        """`stream` for conversations."""
+        build = self._engine.requests.from_chats
+        return self._run(build(messages, sampling_params, tools, chat_template_kwargs), True)
+
+    def warmup(self) -> None:
+        """Compile every program now, so that no request ever waits for the compiler."""
+        self._engine.thread.warm_up().result()
+
+    def _collect(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
+        by_id = {}
+        results = self._run(requests, streaming=False)
+        with closing(results), progress_bar(len(requests), use_tqdm) as bar:
+            for result in results:
+                by_id[result.request_id] = result
+                bar.update()
+        return [by_id[request.request_id] for request in requests]
+
+    def _run(self, requests: list[Request], streaming: bool) -> Generator[RequestOutput]:
+        inbox: SimpleQueue[list[Update]] = SimpleQueue()
+        unfinished = {request.request_id for request in requests}
+        try:
+            self._engine.thread.submit(requests, inbox.put, streaming)
+            while unfinished:
+                for update in inbox.get():
+                    if update.finished:
+                        unfinished.remove(update.request_id)
+                    yield unwrap(update)
+        finally:
+            if unfinished:
+                self._engine.thread.abort(unfinished)

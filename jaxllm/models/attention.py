@@ -1,0 +1,40 @@
+"""Attention is an argument of the decoder. This is its interface, and the kind with no cache."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxllm.models.layers import product
+
+
+class Attention(Protocol):
+    """A pytree, which is passed from layer to layer and may carry a cache."""
+
+    def __call__(
+        self, q: jax.Array, kv: jax.Array, layer: jax.Array, window: int | None
+    ) -> tuple[jax.Array, Self]:
+        """Returns an array like `q`, and the attention for the next layer.
+
+        `q` is `[..., tokens, kv_heads, group, head_dim]`, `kv` is
+        `[..., tokens, kv_heads, 2, head_dim]`, and both are already rotated.
+        """
+        ...
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class CausalAttention:
+    """Each token sees itself and those before it. Differentiable. Pad on the right."""
+
+    def __call__(
+        self, q: jax.Array, kv: jax.Array, layer: jax.Array, window: int | None
+    ) -> tuple[jax.Array, Self]:
+        index = jnp.arange(q.shape[-4])
+        distance = index[:, None] - index
+        visible = (distance >= 0) & (distance < (window or len(index)))
+        scores = product("...qhgd,...khd->...hgqk", q, kv[..., 0, :], jnp.float32)
+        weights = jax.nn.softmax(scores / math.sqrt(q.shape[-1]), where=visible)
+        return product("...hgqk,...khd->...qhgd", weights.astype(q.dtype), kv[..., 1, :]), self

@@ -1,0 +1,92 @@
+"""One decoder, shaped by its config, for Llama, Mistral, Qwen2 and Qwen3."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxllm.models.attention import Attention, CausalAttention
+from jaxllm.models.layers import Linear, Placement, RMSNorm, product
+from jaxllm.models.rope import Rotation
+from jaxllm.models.sharding import stored_kv_heads, stored_vocab_size
+from jaxllm.types.model_config import ModelConfig
+
+
+class Layer(nnx.Module):
+    """QKV is fused by KV head, and gate with up on an axis of their own, so that splitting them
+    never crosses devices: the layer's only collectives are the sums after `out` and `down`."""
+
+    def __init__(self, config: ModelConfig, placement: Placement) -> None:
+        kv_heads = stored_kv_heads(config, placement.mesh)
+        hidden, ffn = {"hidden": config.hidden_size}, {"ffn": config.ffn_size}
+        group, head_dim = config.num_heads // kv_heads, config.head_dim
+        norm = partial(RMSNorm, eps=config.norm_eps, placement=placement)
+        linear = partial(Linear, placement=placement)
+
+        self.attention_norm = norm(config.hidden_size)
+        qkv = {"heads": kv_heads, "queries_key_value": group + 2, "head_dim": head_dim}
+        self.qkv = linear(qkv, hidden, config.qkv_bias)
+        self.q_norm = norm(head_dim) if config.qk_norm else nnx.data(None)
+        self.k_norm = norm(head_dim) if config.qk_norm else nnx.data(None)
+        self.out = linear(hidden, {"heads": config.num_heads * head_dim}, config.out_bias)
+        self.mlp_norm = norm(config.hidden_size)
+        self.gate_up = linear({"gate_up": 2, **ffn}, hidden, config.mlp_bias)
+        self.down = linear(hidden, ffn, config.mlp_bias)
+
+    def __call__[A: Attention](
+        self, x: jax.Array, rotation: Rotation, attention: A, index: jax.Array, window: int | None
+    ) -> tuple[jax.Array, A]:
+        q, k, v = jnp.split(self.qkv(self.attention_norm(x)), [-2, -1], axis=-2)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        kv = jnp.concatenate([rotation.apply(k), v], axis=-2)
+        attended, attention = attention(rotation.apply(q), kv, index, window)
+        x = x + self.out(attended.reshape(*x.shape[:-1], -1))
+
+        gate, up = jnp.unstack(self.gate_up(self.mlp_norm(x)), axis=-2)
+        return x + self.down(jax.nn.silu(gate) * up), attention
+
+
+# Every layer has the same shape, so under `jit` this is traced and lowered once.
+_run_layer = jax.jit(Layer.__call__, static_argnames="window")
+
+
+class Decoder(nnx.Module):
+    """A causal language model. Calling it needs no cache and is differentiable."""
+
+    def __init__(self, config: ModelConfig, placement: Placement) -> None:
+        self.config = config
+        table = {"vocab": stored_vocab_size(config, placement.mesh), "hidden": config.hidden_size}
+        self.embedding = placement.param(**table)
+        self.layers = nnx.List([Layer(config, placement) for _ in range(config.num_layers)])
+        self.norm = RMSNorm(config.hidden_size, config.norm_eps, placement)
+        self.lm_head = nnx.data(None) if config.tied_embeddings else placement.param(**table)
+
+    def __call__(self, token_ids: jax.Array) -> jax.Array:
+        """`[..., tokens]` to float32 logits `[..., tokens, vocab]`."""
+        return self.logits(self.hidden_states(token_ids))
+
+    def hidden_states(self, token_ids: jax.Array) -> jax.Array:
+        """`[..., tokens]` to `[..., tokens, hidden]`, after the final norm."""
+        positions = jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape)
+        x, _ = self.run_layers(self.embed(token_ids), positions, CausalAttention())
+        return self.norm(x)
+
+    def embed(self, token_ids: jax.Array) -> jax.Array:
+        return self.embedding[...][token_ids]
+
+    def run_layers[A: Attention](
+        self, x: jax.Array, positions: jax.Array, attention: A
+    ) -> tuple[jax.Array, A]:
+        """Returns the residual stream before the final norm, and the attention as it ends."""
+        rotation = Rotation.at(positions, self.config.rope, self.config.head_dim)
+        for index, (layer, window) in enumerate(zip(self.layers, self.config.windows, strict=True)):
+            x, attention = _run_layer(layer, x, rotation, attention, np.int32(index), window=window)
+        return x, attention
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        table = self.embedding if self.lm_head is None else self.lm_head
+        logits = product("...h,vh->...v", hidden, table[...], jnp.float32)
+        return logits[..., : self.config.vocab_size]

@@ -1,0 +1,66 @@
+"""The decoder's building blocks.
+
+They are built abstract: each parameter is a shape, a type and a sharding until a checkpoint
+fills it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxllm.models.sharding import sharding
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The type of a model's parameters, and the devices that hold them."""
+
+    dtype: DTypeLike
+    mesh: Mesh
+
+    def param(self, **axes: int) -> nnx.Param[Any]:
+        """A parameter with these logical axes and sizes."""
+        shape, layout = tuple(axes.values()), sharding(self.mesh, *axes)
+        return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype, sharding=layout))
+
+
+def product(subscripts: str, a: jax.Array, b: jax.Array, out: DTypeLike | None = None) -> jax.Array:
+    """`einsum` in which float32 means float32: by default a GPU would round it to TF32."""
+    precision = jax.lax.Precision.HIGHEST if b.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=out)
+
+
+class Linear(nnx.Module):
+    """The weight is `[*outputs, input]`, as in Hugging Face checkpoints."""
+
+    def __init__(
+        self, outputs: dict[str, int], inputs: dict[str, int], bias: bool, placement: Placement
+    ) -> None:
+        self.weight = placement.param(**outputs, **inputs)
+        self.bias = placement.param(**outputs) if bias else nnx.data(None)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight, outputs = self.weight[...], "abc"[: self.weight.ndim - 1]
+        tokens = x.reshape(-1, x.shape[-1])
+        # Given the weight second, XLA's CPU back end transposes all of it on every call.
+        y = jax.lax.platform_dependent(
+            cpu=lambda: jnp.moveaxis(product(f"{outputs}i,ti->{outputs}t", weight, tokens), -1, 0),
+            default=lambda: product(f"ti,{outputs}i->t{outputs}", tokens, weight),
+        ).reshape(*x.shape[:-1], *weight.shape[:-1])
+        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, size: int, eps: float, placement: Placement) -> None:
+        self.weight = placement.param(features=size)
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return normed.astype(x.dtype) * jnp.broadcast_to(self.weight[...], x.shape)

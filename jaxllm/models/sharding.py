@@ -1,0 +1,52 @@
+"""How the model's logical axes map to the device mesh. One device is the mesh of size one."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.model_config import ModelConfig
+
+_TENSOR = "tensor"
+# An axis that is not listed is replicated.
+_MESH_AXES = {"heads": _TENSOR, "ffn": _TENSOR, "vocab": _TENSOR}
+
+
+def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
+    return Mesh(np.array(devices), (_TENSOR,))
+
+
+def spec(*axes: str | None) -> PartitionSpec:
+    return PartitionSpec(*(_MESH_AXES.get(axis or "") for axis in axes))
+
+
+def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
+    return NamedSharding(mesh, spec(*axes))
+
+
+def stored_kv_heads(config: ModelConfig, mesh: Mesh) -> int:
+    """KV heads are repeated when there are fewer of them than devices."""
+    return max(config.num_kv_heads, mesh.shape[_TENSOR])
+
+
+def stored_vocab_size(config: ModelConfig, mesh: Mesh) -> int:
+    """Padded so that each device has an equal number of rows, which matrix units can take."""
+    return config.vocab_size + -config.vocab_size % (8 * mesh.shape[_TENSOR])
+
+
+def check_tensor_parallel_size(config: ModelConfig, size: int) -> None:
+    valid = [
+        n
+        for n in range(1, config.num_heads + 1)
+        if config.num_heads % n == 0
+        and config.ffn_size % n == 0
+        and (config.num_kv_heads % n == 0 or n % config.num_kv_heads == 0)
+    ]
+    if size not in valid:
+        raise ConfigError(
+            f"tensor_parallel_size={size} does not divide {config.num_heads} query heads, "
+            f"{config.num_kv_heads} KV heads and an MLP of width {config.ffn_size}; "
+            f"the sizes that do are {', '.join(map(str, valid))}"
+        )

@@ -1,0 +1,1 @@
+"""Runs plans on the devices: packing, compiled programs, device state and memory."""

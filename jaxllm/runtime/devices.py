@@ -1,0 +1,91 @@
+"""Starts JAX, and chooses the devices and the data type."""
+
+import ctypes
+import importlib.util
+import logging
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.options import EngineOptions
+from pallas_kernels.target import Target
+
+_log = logging.getLogger(__name__)
+_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_MAX_FRACTION = 0.95  # CUDA itself needs the rest: kernels, graphs and library handles
+
+
+def choose_devices(options: EngineOptions) -> list[jax.Device]:
+    """JAX claims its share of each GPU when it starts. If that is now, we choose the share."""
+    is_ours = not any(name in os.environ for name in _FRACTION_VARIABLES)
+    if is_ours:
+        os.environ[_FRACTION_VARIABLES[0]] = str(min(options.gpu_memory_utilization, _MAX_FRACTION))
+    try:
+        devices = jax.local_devices()
+    finally:
+        if is_ours:
+            del os.environ[_FRACTION_VARIABLES[0]]
+    if options.tensor_parallel_size > len(devices):
+        raise ConfigError(
+            f"tensor_parallel_size={options.tensor_parallel_size}, but JAX sees only "
+            f"{len(devices)} {devices[0].platform.upper()} device(s)"
+        )
+    return devices[: options.tensor_parallel_size]
+
+
+def choose_target(device: jax.Device) -> Target:
+    target = Target.of(device)
+    if target.uses_triton and not importlib.util.find_spec("jax_triton"):
+        raise ConfigError(
+            f"{device.device_kind} needs the package jax-triton: "
+            "install jaxllm with its cuda12 or cuda13 extra"
+        )
+    path = "the Triton kernel" if target.uses_triton else "the jax.numpy reference"
+    _log.info("Running on %s; attention uses %s", device.device_kind, path)
+    return target
+
+
+def choose_dtype(options: EngineOptions, config: ModelConfig, device: jax.Device) -> str:
+    if options.dtype != "auto":
+        return options.dtype
+    if device.platform == "cpu":
+        return "float32"
+    return "float16" if config.stored_dtype == "float16" else "bfloat16"
+
+
+def enable_compile_cache() -> None:
+    """Keep compiled programs on disk, unless the host program has made its own choice."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxllm", "xla")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        _log.warning("Compiled programs will not be cached: %s", error)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    compilation_cache.reset_cache()  # JAX may have concluded already that there is none
+
+
+def card_memory(device: jax.Device) -> tuple[int, int]:
+    """Free and total bytes of an NVIDIA GPU. JAX knows only of its own share."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    card, context = ctypes.c_int(), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    status = (
+        cuda.cuDeviceGet(ctypes.byref(card), device.local_hardware_id)
+        or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), card)
+        or cuda.cuCtxPushCurrent_v2(context)
+        or cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+        or cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
+        or cuda.cuDevicePrimaryCtxRelease_v2(card)
+    )
+    if status:
+        raise ConfigError(f"cannot read the memory size of {device}: CUDA error {status}")
+    return free.value, total.value

@@ -1,0 +1,91 @@
+"""The KV pool on the devices: `[layers, pages * page_size, kv_heads, 2, head_dim]`.
+
+One array holds every layer and is sharded by head. An *entry* is an index on its second axis.
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxllm.models.sharding import sharding, spec, stored_kv_heads
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.plan import NULL_PAGE
+from pallas_kernels.paged_attention import AttentionPlan, paged_attention
+
+_POOL_AXES = ("layers", "entries", "heads")
+_POOL, _BY_HEAD, _WHOLE = spec(*_POOL_AXES), spec("tokens", "heads"), spec()
+
+
+def pool_shape(
+    config: ModelConfig, num_entries: int, dtype: DTypeLike, mesh: Mesh
+) -> jax.ShapeDtypeStruct:
+    shape = (config.num_layers, num_entries, stored_kv_heads(config, mesh), 2, config.head_dim)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, *_POOL_AXES))
+
+
+def entries(
+    page_table: jax.Array, slot: jax.Array, index: jax.Array, is_real: jax.Array, page_size: int
+) -> jax.Array:
+    """Where a slot's KV of this index lives. What is not real goes to the null page."""
+    page = jnp.where(is_real, page_table[slot, index // page_size], NULL_PAGE)
+    return page * page_size + index % page_size
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PagedAttention:
+    """The decoder's attention during a step: store the new KV, then read it with the old."""
+
+    pool: jax.Array
+    new_entries: jax.Array  # [tokens]
+    plan: AttentionPlan
+    mesh: Mesh = field(metadata={"static": True})
+
+    def __call__(
+        self, q: jax.Array, kv: jax.Array, layer: jax.Array, window: int | None
+    ) -> tuple[jax.Array, Self]:
+        out, pool = jax.shard_map(
+            partial(_store_and_attend, window=window),
+            mesh=self.mesh,
+            in_specs=(_BY_HEAD, _BY_HEAD, _POOL, _WHOLE, _WHOLE, _WHOLE),
+            out_specs=(_BY_HEAD, _POOL),
+            check_vma=False,
+        )(q, kv, self.pool, layer, self.new_entries, self.plan)
+        return out, replace(self, pool=pool)
+
+
+def move(pool: jax.Array, source: jax.Array, target: jax.Array, mesh: Mesh) -> jax.Array:
+    """Copy entries in every layer. All are read before any is written, so they may overlap."""
+
+    def on_device(pool: jax.Array, source: jax.Array, target: jax.Array) -> jax.Array:
+        # Indexing both leading axes keeps XLA from transposing the pool.
+        layer = jnp.arange(len(pool))[:, None]
+        return _store(pool, layer, target.reshape(1, -1), pool[layer, source.reshape(1, -1)])
+
+    in_specs = (_POOL, _WHOLE, _WHOLE)
+    return jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=_POOL)(
+        pool, source, target
+    )
+
+
+def _store_and_attend(
+    q: jax.Array,
+    kv: jax.Array,
+    pool: jax.Array,
+    layer: jax.Array,
+    new_entries: jax.Array,
+    plan: AttentionPlan,
+    window: int | None,
+) -> tuple[jax.Array, jax.Array]:
+    pool = _store(pool, layer, new_entries, kv)
+    return paged_attention(q, pool, layer, plan, window), pool
+
+
+def _store(pool: jax.Array, layer: jax.Array, entry: jax.Array, kv: jax.Array) -> jax.Array:
+    # Indices repeat only within the null page, where it does not matter which write wins.
+    return pool.at[layer, entry].set(kv, unique_indices=True, mode="promise_in_bounds")

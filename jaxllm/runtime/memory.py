@@ -1,0 +1,138 @@
+"""Chooses the engine's limits. The KV pool is sized last, from what everything else leaves."""
+
+import logging
+import math
+import os
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jaxllm.runtime.devices import card_memory
+from jaxllm.runtime.programs import Programs
+from jaxllm.runtime.state import StepSpec, Weights, state_shapes
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.options import EngineOptions
+from jaxllm.types.plan import Limits
+
+_log = logging.getLogger(__name__)
+_GIB = 2**30
+_SLACK_BYTES = _GIB  # for results, gaps between allocations, and XLA's autotuner
+_CPU_POOL_BYTES = _GIB
+_MAX_NODES = 256
+
+
+def requested_limits(options: EngineOptions, config: ModelConfig, device: jax.Device) -> Limits:
+    """The limits before the pool is sized: it has one page."""
+    max_model_len = options.max_model_len or config.max_positions
+    if max_model_len > config.max_positions:
+        raise ConfigError(
+            f"max_model_len={max_model_len} is more than the model's {config.max_positions} positions"
+        )
+    seqs, tokens, page_size = (256, 4096, 64) if device.platform == "gpu" else (64, 256, 16)
+    seqs = options.max_num_seqs or seqs
+    tokens = options.max_num_batched_tokens or max(tokens, seqs)
+    return Limits(
+        max_model_len=max_model_len,
+        max_num_seqs=min(seqs, tokens),  # each running sequence needs a token in every step
+        max_num_batched_tokens=tokens,
+        max_num_nodes=min(tokens, _MAX_NODES),
+        page_size=options.block_size or page_size,
+        num_pages=1,
+    )
+
+
+def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) -> None:
+    """`weights` may be abstract, so this can refuse before anything is read."""
+    needed, available = bytes_per_device(weights), _available_bytes(device, options)
+    if needed > available:
+        raise ConfigError(
+            f"the weights need {_gib(needed)} on each device, but only {_gib(available)} is "
+            f"available{_advice(device, options)}"
+        )
+
+
+def size_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> StepSpec:
+    """Give `spec` its pool, and shorten the context if one sequence would not fit in it."""
+    limits, state, devices = spec.limits, state_shapes(spec), list(spec.mesh.devices.flat)
+    page_bytes = bytes_per_device(state.pool) // (limits.num_pages + 1)
+    context_pages = -(-limits.max_model_len // limits.page_size)
+    available = min(_available_bytes(device, options) for device in devices)
+    on_gpu = devices[0].platform == "gpu"
+    reserved = bytes_per_device(state) + (_step_bytes(spec, weights) if on_gpu else 0)
+    most_pages = (available - reserved) // page_bytes
+
+    if options.kv_cache_tokens:
+        num_pages = -(-options.kv_cache_tokens // limits.page_size)
+    else:
+        # A CPU's memory is shared with everything else, so take little more than one context.
+        wanted = max(_CPU_POOL_BYTES // page_bytes, min(context_pages, most_pages // 4))
+        useful = limits.max_num_seqs * (context_pages + 1)
+        num_pages = max(1, min(most_pages, useful, most_pages if on_gpu else wanted))
+    if num_pages > most_pages:
+        raise ConfigError(
+            f"a KV pool of {num_pages * limits.page_size} tokens needs "
+            f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
+            f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
+            f"kv_cache_tokens, max_num_batched_tokens or max_num_seqs{_advice(devices[0], options)}"
+        )
+
+    num_tokens = num_pages * limits.page_size
+    _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(num_pages * page_bytes))
+    if num_tokens < limits.max_model_len:
+        level = logging.WARNING if options.max_model_len else logging.INFO
+        _log.log(level, "max_model_len is cut to %d, the size of the KV pool", num_tokens)
+    max_model_len = min(limits.max_model_len, num_tokens)
+    return replace(spec, limits=replace(limits, num_pages=num_pages, max_model_len=max_model_len))
+
+
+def bytes_per_device(arrays: Any) -> int:
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(arrays)
+    )
+
+
+def _step_bytes(spec: StepSpec, weights: Weights) -> int:
+    """Working memory of the largest legal step, as the compiler reports it."""
+    programs, limits = Programs(spec, weights), spec.limits
+    largest = (
+        programs.forward_for(limits.max_num_batched_tokens),
+        programs.decide_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
+    )
+    programs.compile(largest)
+    reports: list[Any] = [programs[key].memory_analysis() for key in largest]
+    return _SLACK_BYTES + sum(report.temp_size_in_bytes for report in reports)
+
+
+def _available_bytes(device: jax.Device, options: EngineOptions) -> int:
+    if device.platform != "gpu":
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free, total = card_memory(device)
+    stats = device.memory_stats() or {}
+    used = stats.get("bytes_in_use", total - free)
+    claimed, limit = stats.get("pool_bytes", used), stats.get("bytes_limit") or total
+    allowed = int(options.gpu_memory_utilization * total)
+    if limit < allowed - _GIB:
+        _log.info(
+            "JAX is limited to %s of the card's %s; XLA_CLIENT_MEM_FRACTION sets that",
+            _gib(limit),
+            _gib(total),
+        )
+    # One array lies either in memory that JAX has claimed, or in a new claim on the card.
+    largest = max(claimed - used, min(limit - claimed, free - _SLACK_BYTES))
+    return max(0, min(allowed - used, largest))
+
+
+def _advice(device: jax.Device, options: EngineOptions) -> str:
+    if device.platform != "gpu":
+        return ""
+    return (
+        f"; gpu_memory_utilization is {options.gpu_memory_utilization}, "
+        "and tensor_parallel_size spreads a model over more GPUs"
+    )
+
+
+def _gib(num_bytes: int) -> str:
+    return f"{num_bytes / _GIB:.2f} GiB"

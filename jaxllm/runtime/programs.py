@@ -1,0 +1,121 @@
+"""The closed list of compiled programs. Context lengths and sampling settings are data."""
+
+import logging
+import os
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any
+
+import jax
+from jax.stages import Compiled, Lowered
+
+from jaxllm.runtime import step
+from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
+
+_log = logging.getLogger(__name__)
+_CPU_TOKENS = (1, 4, 16, 32, 64, 128, *(256 << i for i in range(12)))
+# Up to 128 rows a GPU waits for the weights anyway. Past that, padding costs time.
+_GPU_TOKENS = (1, 8, 16, 32, 64, *(size << i for i in range(12) for size in (128, 192)))
+_ROWS = (1, 4, 16, *(64 << i for i in range(12)))
+
+
+@dataclass(frozen=True)
+class Stage:
+    pass
+
+
+@dataclass(frozen=True)
+class Forward:
+    num_tokens: int
+
+
+@dataclass(frozen=True)
+class Decide:
+    num_rows: int
+    drafts: bool
+    is_plain: bool
+
+
+type Key = Stage | Forward | Decide
+
+
+class Programs:
+    """Compiles each program on first use, or many at once."""
+
+    def __init__(self, spec: StepSpec, weights: Weights) -> None:
+        self._spec = spec
+        # Flattening a Flax model takes milliseconds, so programs take its leaves.
+        self.leaves, self._structure = jax.tree.flatten(weights)
+        self._on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
+        tokens = _GPU_TOKENS if self._on_gpu else _CPU_TOKENS
+        self._token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
+        self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
+        self._compiled: dict[Key, Compiled] = {}
+
+    def __len__(self) -> int:
+        return len(self._compiled)
+
+    def __getitem__(self, key: Key) -> Compiled:
+        if key not in self._compiled:
+            self.compile([key])
+        return self._compiled[key]
+
+    def forward_for(self, num_tokens: int) -> Forward:
+        return Forward(self._token_buckets[bisect_left(self._token_buckets, num_tokens)])
+
+    def decide_for(self, num_rows: int, drafts: bool, is_plain: bool) -> Decide:
+        return Decide(self._row_buckets[bisect_left(self._row_buckets, num_rows)], drafts, is_plain)
+
+    def all_keys(self) -> list[Key]:
+        drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
+        decides = [Decide(*key) for key in product(self._row_buckets, drafts, (False, True))]
+        return [*map(Forward, self._token_buckets), *decides, Stage()]
+
+    def compile(self, keys: Iterable[Key]) -> None:
+        """Lowering holds the interpreter lock and compiling does not, so the two overlap."""
+        missing = [key for key in keys if key not in self._compiled]
+        started = time.perf_counter()
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
+            jobs = [threads.submit(self.lower(key).compile, self._options(key)) for key in missing]
+            self._compiled.update(zip(missing, (job.result() for job in jobs), strict=True))
+        _log.debug("Compiled %s in %.1f s", missing, time.perf_counter() - started)
+
+    def lower(self, key: Key, platform: str | None = None) -> Lowered:
+        spec, state = self._spec, state_shapes(self._spec)
+        shardings = jax.tree.map(lambda shape: shape.sharding, state)
+
+        def stage(state: State, packed: jax.Array) -> State:
+            return step.stage(spec, state, packed)
+
+        def forward(state: State, leaves: list[jax.Array]) -> State:
+            return step.forward(spec, self._structure.unflatten(leaves), state, **asdict(key))
+
+        def decide(state: State, leaves: list[jax.Array]) -> tuple[State, step.Drawn]:
+            return step.decide(spec, self._structure.unflatten(leaves), state, **asdict(key))
+
+        variants: dict[type, tuple[Callable[..., Any], Any, Any]] = {
+            Stage: (stage, state.packed, shardings),
+            Forward: (forward, self.leaves, shardings),
+            Decide: (decide, self.leaves, (shardings, shardings.packed)),
+        }
+        function, argument, out_shardings = variants[type(key)]
+        # `stage` never reads the old plan, but must write the new one over it.
+        jitted = jax.jit(
+            function, donate_argnums=0, out_shardings=out_shardings, keep_unused=key == Stage()
+        )
+        platforms = (platform,) if platform else None
+        return jitted.trace(state, argument).lower(lowering_platforms=platforms)
+
+    def _options(self, key: Key) -> dict[str, Any]:
+        if not self._on_gpu:
+            return {}
+        # XLA's own products win at one row. Above that, cuBLAS is faster and compiles sooner.
+        return {} if key == Forward(1) else {"xla_gpu_enable_triton_gemm": False}
+
+
+def _up_to(sizes: Iterable[int], largest: int) -> list[int]:
+    return [*(size for size in sizes if size < largest), largest]

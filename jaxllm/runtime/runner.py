@@ -1,0 +1,53 @@
+"""Launches steps. No method here waits for the device; `PendingResult.read` does."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxllm.runtime.packing import Packer
+from jaxllm.runtime.programs import Decide, Forward, Programs, Stage
+from jaxllm.runtime.state import StepSpec, Weights, empty_state
+from jaxllm.types.plan import Scores, StepPlan, StepResult
+
+
+class PendingResult(NamedTuple):
+    token_ids: jax.Array
+    scores: Scores[jax.Array] | None
+
+    def read(self) -> StepResult:
+        scores = self.scores and Scores._make(map(np.asarray, self.scores))
+        return StepResult(np.asarray(self.token_ids).tolist(), scores)
+
+
+class Runner:
+    def __init__(self, spec: StepSpec, weights: Weights) -> None:
+        self.spec = spec
+        self.programs = Programs(spec, weights)
+        self.state = empty_state(spec)
+        self._packer = Packer(spec.layout, spec.config.vocab_size)
+
+    def forward(self, plan: StepPlan, bucket: Forward | None = None) -> Decide:
+        """Launch a step's first half, and return the program that is its second half."""
+        programs, packed = self.programs, self._packer.pack(plan)
+        for array in packed.arrays:
+            self.state = programs[Stage()](self.state, array)
+        forward = programs[bucket or programs.forward_for(packed.num_tokens)]
+        self.state = forward(self.state, programs.leaves)
+        return programs.decide_for(packed.num_results, plan.drafts, packed.is_plain)
+
+    def decide(self, key: Decide) -> PendingResult:
+        self.state, drawn = self.programs[key](self.state, self.programs.leaves)
+        for array in jax.tree.leaves(drawn):
+            array.copy_to_host_async()
+        return PendingResult(*drawn)
+
+    def warm_up(self) -> None:
+        """Compile every program, and run each on a plan with no rows, which changes nothing."""
+        keys = self.programs.all_keys()
+        self.programs.compile(keys)
+        for key in keys:
+            if isinstance(key, Forward):
+                self.forward(StepPlan(), key)
+            elif isinstance(key, Decide):
+                self.decide(key).read()

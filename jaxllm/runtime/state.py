@@ -1,0 +1,104 @@
+"""What stays on the devices between steps."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxllm.decoding.drafter import Drafter
+from jaxllm.models.decoder import Decoder
+from jaxllm.models.sharding import sharding
+from jaxllm.runtime.kv_cache import pool_shape
+from jaxllm.runtime.packing import Layout
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.plan import Limits
+from jaxllm.types.tree import Tree
+from pallas_kernels.target import Target
+
+
+@dataclass(frozen=True)
+class StepSpec:
+    """Everything that is fixed when the step's programs are compiled."""
+
+    config: ModelConfig
+    dtype: DTypeLike
+    mesh: Mesh
+    target: Target
+    limits: Limits
+    tree: Tree
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.limits)
+
+    @property
+    def num_hidden_rows(self) -> int:
+        """Tokens of one step that can need logits."""
+        return self.limits.max_num_seqs + (self.limits.max_num_nodes if len(self.tree) > 1 else 0)
+
+
+class State(NamedTuple):
+    """Donated to every program, so nothing is copied and no address changes."""
+
+    pool: jax.Array
+    packed: jax.Array  # the current step's plan
+    page_table: jax.Array  # [slots, pages]
+    length: jax.Array  # [slots] tokens with KV, which is the position of the tree's root
+    candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
+    hidden: jax.Array  # [rows, hidden] from `forward` to `decide`
+
+
+class Tables(NamedTuple):
+    """Small inputs that no step changes. The first four describe the tree, node by node."""
+
+    parent: jax.Array
+    depth: jax.Array
+    rank: jax.Array
+    ancestors: jax.Array
+    num_token_ids: jax.Array  # the rest of the vocabulary is padding, and is never drawn
+
+
+class Weights(NamedTuple):
+    model: Decoder
+    drafter: Drafter | None
+    tables: Tables
+
+
+def make_tables(spec: StepSpec, num_token_ids: int) -> Tables:
+    tree = spec.tree
+    values = (tree.parent, tree.depth, tree.rank, tree.ancestor_bits(), num_token_ids)
+    return Tables(*(jax.device_put(np.array(v, np.int32), sharding(spec.mesh)) for v in values))
+
+
+def state_shapes(spec: StepSpec) -> State:
+    limits, tree = spec.limits, spec.tree
+
+    def whole(*shape: int, dtype: DTypeLike = jnp.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(spec.mesh))
+
+    slots, num_entries = limits.max_num_seqs, (limits.num_pages + 1) * limits.page_size
+    return State._make(
+        [
+            pool_shape(spec.config, num_entries, spec.dtype, spec.mesh),
+            whole(spec.layout.size),
+            # A sequence that ends with the context may have one more step in flight, which
+            # writes at index `max_model_len`. No page is put there, so it gets the null page.
+            whole(slots, limits.max_model_len // limits.page_size + 1),
+            whole(slots),
+            whole(slots, tree.max_depth() + 1, max(tree.rank) + 1),
+            whole(spec.num_hidden_rows, spec.config.hidden_size, dtype=spec.dtype),
+        ]
+    )
+
+
+def empty_state(spec: StepSpec) -> State:
+    shapes = state_shapes(spec)
+    shardings = jax.tree.map(lambda shape: shape.sharding, shapes)
+    return jax.jit(
+        lambda: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes),
+        out_shardings=shardings,
+    )()

@@ -1,0 +1,1 @@
+"""Decides what runs in each step. Plain Python: nothing here touches a device."""

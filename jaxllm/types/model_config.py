@@ -1,0 +1,43 @@
+"""The shape of a decoder, free of any file format's spelling."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary position embedding: `theta`, and how it is stretched over a longer context."""
+
+    theta: float = 10000.0
+    kind: str = "default"  # or linear, llama3, yarn
+    factor: float = 1.0
+    original_length: int = 0  # llama3 and yarn: the context before stretching
+    # llama3 and yarn: frequencies that turn fewer than `slow_turns` times within that context are
+    # stretched fully, those that turn more than `fast_turns` times not at all.
+    slow_turns: float = 1.0
+    fast_turns: float = 1.0
+    truncate: bool = True  # yarn: round those two edges to whole dimensions
+    amplitude: float = 1.0  # yarn: scales queries and keys
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    ffn_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    windows: tuple[int | None, ...]  # for each layer, its sliding window if it has one
+    max_positions: int
+    norm_eps: float = 1e-6
+    rope: Rope = Rope()
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    tied_embeddings: bool = False
+    stored_dtype: str | None = None
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)

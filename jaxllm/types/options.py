@@ -1,0 +1,74 @@
+"""The keyword arguments of `LLM`."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.params import setting
+
+DTYPES = ("bfloat16", "float16", "float32")
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "float": "float32",
+}
+_COUNTS = ("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens")
+_check = Checks(ConfigError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """`None` means: choose from the model and the device."""
+
+    dtype: str = setting("auto", "auto, bfloat16, float16 or float32.")
+    max_model_len: int | None = setting(None, "Most tokens in a prompt plus its output.")
+    max_num_seqs: int | None = setting(None, "Most sequences that run at once.")
+    max_num_batched_tokens: int | None = setting(None, "Most tokens in one step.")
+    block_size: int | None = setting(None, "Tokens in a KV page.")
+    gpu_memory_utilization: float = setting(0.9, "Share of the card's memory to fill.")
+    kv_cache_tokens: int | None = setting(None, "Exact size of the KV pool.")
+    enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike.")
+    tensor_parallel_size: int = setting(1, "Number of devices to shard the model over.")
+    tokenizer: str | None = setting(None, "Hub id or folder of another tokenizer.")
+    revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
+    load_format: str = setting("auto", "auto, or dummy for random weights.")
+
+    def __post_init__(self) -> None:
+        checked: dict[str, object] = {
+            "dtype": _check.choice("dtype", _dtype_name(self.dtype), ("auto", *DTYPES)),
+            "gpu_memory_utilization": _check.positive(
+                "gpu_memory_utilization", self.gpu_memory_utilization, 1
+            ),
+            "tensor_parallel_size": _check.integer(
+                "tensor_parallel_size", self.tensor_parallel_size, 1
+            ),
+        }
+        for name, low in (dict.fromkeys(_COUNTS, 1) | {"max_model_len": 2}).items():
+            if getattr(self, name) is not None:
+                checked[name] = _check.integer(name, getattr(self, name), low)
+        for name in "tokenizer", "revision":
+            if (value := getattr(self, name)) is not None:
+                checked[name] = path_or_name(name, value)
+        _check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        _check.choice("load_format", self.load_format, ("auto", "dummy"))
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def path_or_name(name: str, value: object) -> str:
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or not text:
+        _check.refuse(name, "a name or a path", value)
+    return text
+
+
+def _dtype_name(dtype: object) -> object:
+    """Accepts the usual short names, and types such as `jnp.bfloat16`."""
+    if isinstance(dtype, str):
+        return _DTYPE_ALIASES.get(dtype, dtype)
+    return np.dtype(dtype).name if isinstance(dtype, type | np.dtype) else dtype

@@ -1,0 +1,61 @@
+"""What the engine gives back."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+type FinishReason = Literal["stop", "length", "abort"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the raw model. The likeliest token has rank 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str | None = None
+
+
+@dataclass(slots=True)
+class CompletionOutput:
+    """One of a request's `n` outputs.
+
+    In a stream, `text`, `token_ids` and `logprobs` hold only what is new, while
+    `cumulative_logprob` and `num_steps` are running totals.
+    """
+
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    cumulative_logprob: float | None = None
+    num_steps: int = 0
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    """A request's result. In a stream, `outputs` lists only those that have news."""
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    finished: bool
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """The engine's state between two steps, and its totals since the start."""
+
+    num_running: int
+    num_waiting: int
+    kv_pages_used: int  # held by running sequences; pages kept only for reuse count as free
+    kv_pages_total: int
+    num_steps: int
+    num_prompt_tokens: int
+    num_cached_tokens: int  # prompt tokens found in the prefix cache
+    num_generated_tokens: int
+    num_preemptions: int
+    num_compilations: int

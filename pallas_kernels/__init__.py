@@ -1,0 +1,1 @@
+"""GPU kernels. Each operation has a folder: a reference, its kernels and one front function."""

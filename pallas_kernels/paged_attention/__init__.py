@@ -1,0 +1,55 @@
+"""Ragged, paged attention: prompt chunks, decoding and tree verification in one batch.
+
+Call `plan_attention` once a step and `paged_attention` once a layer.
+"""
+
+import jax
+
+from pallas_kernels.paged_attention import reference
+from pallas_kernels.paged_attention.tiles import AttentionPlan, RaggedBatch, cut_into_tiles
+from pallas_kernels.target import Target
+
+__all__ = ["AttentionPlan", "RaggedBatch", "paged_attention", "plan_attention"]
+
+
+def plan_attention(
+    batch: RaggedBatch, *, num_tokens: int, group: int, page_size: int, target: Target
+) -> AttentionPlan:
+    """Divide a batch padded to `num_tokens`, with `group` query heads for each KV head."""
+    if target.uses_triton:
+        from pallas_kernels.paged_attention import triton_launch
+
+        tile_tokens = triton_launch.tokens_per_tile(num_tokens, len(batch.slot), group)
+    else:
+        tile_tokens = min(num_tokens, reference.TOKENS_PER_TILE)
+    return AttentionPlan(
+        tiles=cut_into_tiles(batch, num_tokens, tile_tokens),
+        page_table=batch.page_table,
+        ancestors=batch.ancestors,
+        depth=batch.depth,
+        tokens_per_tile=tile_tokens,
+        page_size=page_size,
+        target=target,
+    )
+
+
+def paged_attention(
+    q: jax.Array, pool: jax.Array, layer: jax.Array, plan: AttentionPlan, window: int | None = None
+) -> jax.Array:
+    """Attend to keys and values that are already in the pool, those of the new tokens included.
+
+    Args:
+        q: `[tokens, kv_heads, group, head_dim]`.
+        pool: `[layers, pages * page_size, kv_heads, 2, head_dim]`, keys before values. Entries
+            that no sequence owns may hold anything, NaN too.
+        layer: int32 scalar.
+        window: a query sees the keys less than this many positions behind it.
+
+    Returns:
+        An array like `q`, with zeros for padding tokens.
+    """
+    if plan.target.uses_triton:
+        from pallas_kernels.paged_attention import triton_launch
+
+        return triton_launch.attend(q, pool, layer, plan, window)
+    return reference.attend(q, pool, layer, plan, window)

@@ -1,0 +1,98 @@
+"""Paged attention in `jax.numpy`: the path for CPUs and older GPUs, and the kernels' oracle.
+
+Both loops have bounds that are data, so the cost follows the real context lengths.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.paged_attention.tiles import AttentionPlan, Tile
+
+TOKENS_PER_TILE = 32
+_KEYS_PER_BLOCK = 128
+_LOWEST = -1e30  # a finite starting maximum: with -inf, a fully masked block would give NaN
+
+type _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum, total and weighted sum
+
+
+def attend(
+    q: jax.Array, pool: jax.Array, layer: jax.Array, plan: AttentionPlan, window: int | None
+) -> jax.Array:
+    def run(width: int, tile: Tile, out: jax.Array) -> jax.Array:
+        lane = jnp.arange(width)
+        tokens = jnp.where(lane < tile.num_tokens, tile.first_token + lane, len(q))
+        queries = q.at[tokens].get(mode="clip").astype(jnp.float32)
+        result = _attend_tile(queries, pool, layer, plan, tile, window)
+        return out.at[tokens].set(result, mode="drop")
+
+    def visit(index: jax.Array, out: jax.Array) -> jax.Array:
+        tile = Tile(*plan.tiles[index])
+        if plan.tokens_per_tile == 1:
+            return run(1, tile, out)
+        # A decoding row should not pay for a whole tile of queries.
+        narrow, wide = partial(run, 1), partial(run, plan.tokens_per_tile)
+        return lax.cond(tile.num_tokens == 1, narrow, wide, tile, out)
+
+    num_real_tiles = (Tile(*plan.tiles.T).num_keys > 0).sum()
+    return lax.fori_loop(0, num_real_tiles, visit, jnp.zeros(q.shape, jnp.float32)).astype(q.dtype)
+
+
+def _attend_tile(
+    q: jax.Array,
+    pool: jax.Array,
+    layer: jax.Array,
+    plan: AttentionPlan,
+    tile: Tile,
+    window: int | None,
+) -> jax.Array:
+    """Online softmax over blocks of keys. `q` is `[width, kv_heads, group, head_dim]`."""
+    einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+    query = tile.past + tile.offset + jnp.arange(len(q))
+    first_key = 0
+    if window is not None:
+        first_key = jnp.maximum(jnp.where(tile.is_tree, tile.past, query[0]) - window + 1, 0)
+
+    def visit(block: jax.Array, state: _Softmax) -> _Softmax:
+        best, total, weighted = state
+        key = first_key + block * _KEYS_PER_BLOCK + jnp.arange(_KEYS_PER_BLOCK)
+        # Past the end, read the last key again: what lies there may be NaN, and 0 * NaN is NaN.
+        stored = jnp.minimum(key, tile.num_keys - 1)
+        page = plan.page_table[tile.slot, stored // plan.page_size]
+        kv = pool[layer, page * plan.page_size + stored % plan.page_size].astype(jnp.float32)
+        scores = einsum("qhgd,khd->hqgk", q, kv[:, :, 0]) / math.sqrt(q.shape[-1])
+        visible = _visible(query[:, None], key[None, :], plan, tile, window)
+        scores = jnp.where(visible[None, :, None, :], scores, -jnp.inf)
+        new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
+        decay, weights = jnp.exp(best - new_best), jnp.exp(scores - new_best)
+        return (
+            new_best,
+            total * decay + weights.sum(-1, keepdims=True),
+            weighted * decay + einsum("hqgk,khd->hqgd", weights, kv[:, :, 1]),
+        )
+
+    zeros = jnp.zeros_like(q).swapaxes(0, 1)
+    start = (zeros[..., :1] + _LOWEST, zeros[..., :1], zeros)
+    num_blocks = -(-(tile.num_keys - first_key) // _KEYS_PER_BLOCK)
+    _, total, weighted = lax.fori_loop(0, num_blocks, visit, start)
+    return (weighted / total).swapaxes(0, 1)
+
+
+def _visible(
+    query: jax.Array, key: jax.Array, plan: AttentionPlan, tile: Tile, window: int | None
+) -> jax.Array:
+    """Whether a query sees a key, given their indices in the sequence's KV."""
+    visible = key <= query
+    num_nodes = len(plan.depth)
+    if num_nodes > 1:
+        in_tree = (tile.is_tree != 0) & (key >= tile.past)
+        query_node = jnp.clip(query - tile.past, 0, num_nodes - 1)
+        key_node = jnp.clip(key - tile.past, 0, num_nodes - 1)
+        is_ancestor = (plan.ancestors[query_node, key_node // 32] >> (key_node % 32)) & 1 == 1
+        visible &= ~in_tree | is_ancestor
+        query = jnp.where(tile.is_tree, tile.past + plan.depth[query_node], query)
+        key = jnp.where(in_tree, tile.past + plan.depth[key_node], key)
+    return visible if window is None else visible & (query - key < window)

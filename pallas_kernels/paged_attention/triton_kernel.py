@@ -1,0 +1,162 @@
+"""The Triton kernels of paged attention. `triton_launch` chooses their shapes."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def attention_kernel(
+    q_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    layer_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    ancestors_ptr: tl.tensor,
+    depth_ptr: tl.tensor,
+    pool_tokens: tl.tensor,
+    table_width: tl.tensor,
+    out_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    WINDOW: tl.constexpr,  # 0: none
+    TREE_WORDS: tl.constexpr,  # of an ancestor set; 0: the tree is one node, so all is causal
+    BLOCK_Q: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    SKIP_MASKS: tl.constexpr,  # give the blocks that every query sees whole a loop of their own
+    SPLIT: tl.constexpr,
+) -> None:
+    """One program: a tile, a KV head, and one share of the tile's keys.
+
+    Its rows are (token, query head) pairs, so the head's KV is read once for all of them.
+    """
+    head = tl.program_id(0) % KV_HEADS
+    split, num_splits = tl.program_id(1), tl.num_programs(1)
+    # Backwards, since the late tiles of a prompt have the most keys and should start first.
+    tile_ptr = tiles_ptr + 7 * ((tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS)
+    slot = tl.load(tile_ptr)  # the seven fields of `tiles.Tile`, in order
+    first_token = tl.load(tile_ptr + 1)
+    num_tokens = tl.load(tile_ptr + 2)
+    offset = tl.load(tile_ptr + 3)
+    past = tl.load(tile_ptr + 4)
+    num_keys = tl.load(tile_ptr + 5)
+    is_tree = tl.load(tile_ptr + 6) != 0
+    layer = tl.load(layer_ptr).to(tl.int64)
+    if num_tokens == 0:
+        return
+
+    lane, dim, step = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_K)
+    live = lane // GROUP < num_tokens
+    in_head = (dim < HEAD_DIM)[None, :]
+    row = (((first_token + lane // GROUP) * KV_HEADS + head) * GROUP + lane % GROUP).to(tl.int64)
+    q = tl.load(q_ptr + row[:, None] * HEAD_DIM + dim[None, :], live[:, None] & in_head, 0.0)
+    node = offset + lane // GROUP
+    position = past + node
+    if TREE_WORDS > 0:
+        tree_start = tl.where(is_tree, past, num_keys)  # a causal row has no keys in a tree
+        is_node = live & (position >= tree_start)
+        position = tl.where(is_node, past + tl.load(depth_ptr + node, is_node, 0), position)
+
+    # Keys [first_key, num_keys) matter to some query, and [shared_from, shared_to) to all.
+    shared_to = tl.where(is_tree, past, past + offset)
+    first_key = 0
+    shared_from = 0
+    if WINDOW > 0:
+        first_key = tl.maximum(shared_to - WINDOW + 1, 0)
+        shared_from = tl.maximum(num_keys - WINDOW, 0)
+
+    # This program takes blocks [begin, end); of those, [clear_begin, clear_end) need no mask.
+    first_block, last_block = first_key // BLOCK_K, tl.cdiv(num_keys, BLOCK_K)
+    share = tl.cdiv(tl.maximum(last_block - first_block, 0), num_splits)
+    begin = first_block + split * share
+    end = tl.maximum(begin, tl.minimum(begin + share, last_block))
+    clear_begin, clear_end = end, end
+    if SKIP_MASKS:
+        clear_begin = tl.minimum(tl.maximum((shared_from + BLOCK_K - 1) // BLOCK_K, begin), end)
+        clear_end = tl.minimum(tl.maximum(shared_to // BLOCK_K, clear_begin), end)
+    num_clear = clear_end - clear_begin
+
+    STRIDE: tl.constexpr = KV_HEADS * 2 * HEAD_DIM
+    SCALE: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # log2(e): the softmax is in base 2
+    head_ptr = pool_ptr + layer * pool_tokens * STRIDE + head * 2 * HEAD_DIM
+    pages_ptr = table_ptr + slot * table_width
+    best = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, or a fully masked block gives NaN
+    total = tl.zeros([BLOCK_Q], tl.float32)
+    weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+
+    for masked in tl.static_range(0 if SKIP_MASKS else 1, 2):
+        for i in range(begin if masked else clear_begin, end - num_clear if masked else clear_end):
+            start = i * BLOCK_K
+            if masked and SKIP_MASKS:
+                start = tl.where(i < clear_begin, i, i + num_clear) * BLOCK_K
+            key = start + step
+            # Unowned entries may hold NaN, so they are not loaded: a zero weight would not help.
+            owned = (key >= first_key) & (key < num_keys)
+            readable = owned[:, None] & in_head if masked else in_head
+            if PAGE % BLOCK_K == 0:
+                page = tl.load(pages_ptr + start // PAGE).to(tl.int64)
+                k_ptr = head_ptr + (page * PAGE + start % PAGE) * STRIDE + step[:, None] * STRIDE
+            else:
+                pages = tl.load(pages_ptr + key // PAGE, owned, 0).to(tl.int64)
+                k_ptr = head_ptr + (pages * PAGE + key % PAGE)[:, None] * STRIDE
+            k = tl.load(k_ptr + dim[None, :], readable, 0.0)
+            v = tl.load(k_ptr + HEAD_DIM + dim[None, :], readable, 0.0)
+
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
+            if masked:
+                visible = owned[None, :] & (key[None, :] <= (past + node)[:, None])
+                key_position = key
+                if TREE_WORDS > 0:
+                    key_node = key - past
+                    in_tree = owned & (key >= tree_start)
+                    if start + BLOCK_K > tree_start:
+                        word_at = node[:, None] * TREE_WORDS + key_node[None, :] // 32
+                        word = tl.load(
+                            ancestors_ptr + word_at, live[:, None] & in_tree[None, :], -1
+                        )
+                        visible &= (word >> (key_node[None, :] & 31)) & 1 == 1
+                        key_depth = tl.load(depth_ptr + key_node, in_tree, 0)
+                        key_position = tl.where(in_tree, past + key_depth, key)
+                if WINDOW > 0:
+                    visible &= position[:, None] - key_position[None, :] < WINDOW
+                scores = tl.where(visible, scores, float("-inf"))
+
+            new_best = tl.maximum(best, tl.max(scores, 1))
+            decay, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
+            total = total * decay + tl.sum(weights, 1)
+            weighted *= decay[:, None]
+            weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
+            best = new_best
+
+    total = tl.maximum(total, 1e-30)  # no keys: padding, or an empty share
+    if SPLIT:
+        row = row * num_splits + split
+        tl.store(lse_ptr + row, best + tl.log2(total), live)
+    out_at = out_ptr + row[:, None] * HEAD_DIM + dim[None, :]
+    tl.store(out_at, weighted / total[:, None], live[:, None] & in_head)
+
+
+@triton.jit
+def merge_kernel(
+    parts_ptr: tl.tensor,
+    lse_ptr: tl.tensor,
+    num_splits: tl.tensor,
+    out_ptr: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_S: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """One program: join the shares of one (token, query head), weighted by their softmax mass."""
+    row = tl.program_id(0)
+    split, dim = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
+    part = row * num_splits + split
+    exists, in_head = split < num_splits, dim < HEAD_DIM
+    lse = tl.load(lse_ptr + part, exists, float("-inf"))
+    parts_at = parts_ptr + part[:, None] * HEAD_DIM + dim[None, :]
+    parts = tl.load(parts_at, exists[:, None] & in_head[None, :], 0.0)
+    mass = tl.exp2(lse - tl.max(lse, 0))
+    merged = tl.sum(parts * mass[:, None], 0) / tl.sum(mass, 0)
+    tl.store(out_ptr + row * HEAD_DIM + dim, merged, in_head)

@@ -1,0 +1,31 @@
+"""What the kernels need to know about the device they are built for."""
+
+from dataclasses import dataclass
+
+import jax
+
+_AMPERE = 80
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device's abilities. The default is any device that runs the `jax.numpy` references."""
+
+    compute_capability: int = 0  # 90 is sm90; 0 is not an NVIDIA GPU
+    num_multiprocessors: int = 1
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Target":
+        if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+            return cls()
+        major, minor = device.compute_capability.split(".")
+        return cls(10 * int(major) + int(minor), device.core_count)
+
+    @property
+    def uses_triton(self) -> bool:
+        return self.compute_capability >= _AMPERE
+
+    @property
+    def shared_memory_bytes(self) -> int:
+        """The most that one program may use."""
+        return 1024 * {80: 163, 87: 163, 90: 227, 100: 227}.get(self.compute_capability, 99)

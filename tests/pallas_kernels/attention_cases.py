@@ -1,0 +1,111 @@
+"""Inputs for paged attention, and a dense float64 oracle that shares no code with it."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.types.tree import Tree
+from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
+
+MIXED = ((70, 1, True), (0, 21, False), (130, 1, True), (63, 9, False), (0, 1, False))
+TREES = ((60, 40, True), (3, 7, True), (90, 1, True), (20, 30, False))
+LONG_PROMPT = ((100, 270, False), (200, 1, True))
+
+
+@dataclass(frozen=True)
+class Case:
+    rows: tuple = MIXED  # (past, new tokens, is a tree)
+    padded_to: int = 40
+    kv_heads: int = 2
+    group: int = 3
+    head_dim: int = 64
+    page_size: int = 16
+    window: int | None = None
+    tree_nodes: int = 1
+    multiprocessors: int = 1  # many of them make the kernel split its keys
+
+
+CASES = {
+    "mixed": Case(),
+    "split": Case(multiprocessors=132, page_size=64),
+    "one token": Case(((300, 1, True),), 1, group=4, head_dim=128, multiprocessors=132),
+    "ratio 1": Case(group=1, head_dim=128, page_size=128),
+    "ratio 7": Case(kv_heads=1, group=7, head_dim=128, page_size=64),
+    "ratio 24": Case(kv_heads=1, group=24),
+    "head 80": Case(head_dim=80, page_size=5, multiprocessors=132),
+    "head 256": Case(kv_heads=1, group=2, head_dim=256, page_size=64),
+    "window": Case(window=17),
+    "window of one": Case(window=1, multiprocessors=132),
+    "trees": Case(TREES, 80, tree_nodes=40, page_size=64),
+    "trees, window, split": Case(TREES, 80, 1, tree_nodes=40, window=3, multiprocessors=132),
+    "128 nodes": Case(((65, 128, True),), 128, 1, 2, tree_nodes=128, window=50),
+    "long prompt": Case(LONG_PROMPT, 280, 1, 4, 128, 64),
+    "long prompt, head 256": Case(LONG_PROMPT, 280, 1, 2, 256),
+    "long prompt, window, tree": Case(
+        (*LONG_PROMPT, (190, 33, True)), 310, 1, 7, window=150, tree_nodes=33
+    ),
+    "no rows": Case((), 4, multiprocessors=132),
+}
+
+
+class Inputs:
+    """Every pool entry that a query may not need is NaN: other layers, free pages, the null page,
+    the rest of a last page, and keys behind the window."""
+
+    def __init__(self, case, dtype="float32", seed=0):
+        rng = np.random.default_rng(seed)
+        self.case, size = case, case.page_size
+        paths = [()]
+        for node in range(1, case.tree_nodes):
+            paths.append((*paths[rng.integers(max(0, node - 6), node)], node))
+        self.tree = Tree.from_paths(paths[1:])
+
+        def normal(*shape):
+            return rng.standard_normal(shape).astype(jnp.dtype(dtype))
+
+        width = max((past + count for past, count, _ in case.rows), default=0) // size + 1
+        num_slots = len(case.rows) + 2
+        table = 1 + rng.permutation(num_slots * width).reshape(num_slots, width)
+        slots = rng.permutation(num_slots)
+        self.q = normal(case.padded_to, case.kv_heads, case.group, case.head_dim)
+        entry_shape = case.kv_heads, 2, case.head_dim
+        self.pool = np.full((2, (table.size + 1) * size, *entry_shape), np.nan, self.q.dtype)
+        self.kv = [normal(past + count, *entry_shape) for past, count, _ in case.rows]
+        for slot, kv, (past, _, _) in zip(slots, self.kv, case.rows, strict=False):
+            index = np.arange(max(0, past - case.window + 1) if case.window else 0, len(kv))
+            self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
+
+        past, counts, is_tree = np.array([*case.rows, (0, 0, 0), (0, 0, 0)]).T
+        fields = slots, counts, past, is_tree, table, self.tree.ancestor_bits(), self.tree.depth
+        self.batch = RaggedBatch(*(np.array(field, np.int32) for field in fields))
+
+    def function(self, target):
+        case = self.case
+
+        def attend(q, pool, batch):
+            plan = plan_attention(
+                batch, num_tokens=len(q), group=case.group, page_size=case.page_size, target=target
+            )
+            return paged_attention(q, pool, jnp.int32(1), plan, case.window)
+
+        return jax.jit(attend)
+
+    def run(self, target):
+        return np.asarray(self.function(target)(self.q, self.pool, self.batch), np.float64)
+
+    def dense(self):
+        out, token = np.zeros(self.q.shape), 0
+        for (past, count, is_tree), kv in zip(self.case.rows, self.kv, strict=True):
+            for new in range(count):
+                path = [new] if is_tree else list(range(new + 1))
+                while path[0]:
+                    path.insert(0, self.tree.parent[path[0]])
+                keys = [*range(past), *(past + i for i in path)][-(self.case.window or 0) :]
+                k, v = kv[keys].astype(np.float64).transpose(2, 1, 0, 3)
+                scores = self.q[token].astype(np.float64) @ k.swapaxes(1, 2) / k.shape[-1] ** 0.5
+                weights = np.exp(scores - scores.max(-1, keepdims=True))
+                out[token] = weights @ v / weights.sum(-1, keepdims=True)
+                token += 1
+        return out

@@ -1,0 +1,105 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
+from pallas_kernels.target import Target
+from tests.pallas_kernels.attention_cases import CASES, Inputs
+
+needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
+
+
+@pytest.fixture(scope="module")
+def interpreted(tmp_path_factory, pytestconfig):
+    path = tmp_path_factory.mktemp("interpreted") / "results.npz"
+    command = [sys.executable, "-m", "tests.pallas_kernels.interpreter", path]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath)
+    return dict(np.load(path))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_reference_equals_dense_attention(name):
+    inputs = Inputs(CASES[name])
+    np.testing.assert_allclose(inputs.run(Target()), inputs.dense(), atol=1e-5, equal_nan=False)
+
+
+@needs_triton
+@pytest.mark.parametrize("name", CASES)
+def test_interpreted_kernel_equals_reference(name, interpreted):
+    expected = Inputs(CASES[name]).run(Target())
+    np.testing.assert_allclose(interpreted[name], expected, atol=1e-5, equal_nan=False)
+
+
+@needs_triton
+@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("one token", "bfloat16"),
+        ("long prompt", "bfloat16"),
+        ("long prompt, window, tree", "float16"),
+        ("long prompt, head 256", "bfloat16"),
+        ("head 80", "float16"),
+        ("head 256", "float32"),
+    ],
+)
+def test_kernel_compiles_within_shared_memory(name, dtype, capability, monkeypatch):
+    from jax_triton import triton_lib
+
+    compiled, compile_to_ptx = [], triton_lib.compile_ttir_inplace
+
+    def record(*arguments):
+        compiled.append(compile_to_ptx(*arguments))
+        return compiled[-1]
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
+    inputs, target = Inputs(CASES[name], dtype), Target(capability, CASES[name].multiprocessors)
+    traced = inputs.function(target).trace(inputs.q, inputs.pool, inputs.batch)
+    traced.lower(lowering_platforms=("cuda",))
+    assert compiled[0].name == "attention_kernel"
+    for kernel in compiled:
+        assert f".target sm_{capability}" in kernel.binary
+        assert kernel.shared_mem_bytes <= target.shared_memory_bytes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 5e-3), ("float32", 2e-6)])
+def test_kernel_on_gpu(name, dtype, tolerance):
+    check_on_gpu(name, dtype, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["split", "long prompt, window, tree"])
+def test_float16_kernel_on_gpu(name):
+    check_on_gpu(name, "float16", 1e-3)
+
+
+def check_on_gpu(name, dtype, tolerance):
+    target = Target.of(jax.devices()[0])
+    assert target.uses_triton
+    inputs = Inputs(CASES[name], dtype)
+    result = inputs.run(replace(target, num_multiprocessors=CASES[name].multiprocessors))
+    expected = inputs.dense()
+    assert np.linalg.norm(result - expected) <= tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.gpu
+def test_offsets_past_32_bits_on_gpu():
+    entries, target = 2**23 + 64, Target.of(jax.devices()[0])  # each layer has over 2**31 elements
+    kv = jax.random.normal(jax.random.key(0), (64, 1, 2, 128), jnp.bfloat16)
+    fields = [0], [1], [0], [0], [[entries // 64 - 1]], [[1]], [0]
+
+    @jax.jit
+    def attend(batch):
+        pool = jnp.zeros((2, entries, 1, 2, 128), jnp.bfloat16).at[1, -64:].set(kv)
+        plan = plan_attention(batch, num_tokens=1, group=1, page_size=64, target=target)
+        return paged_attention(jnp.ones((1, 1, 1, 128), jnp.bfloat16), pool, jnp.int32(1), plan)
+
+    result = attend(RaggedBatch(*(np.array(field, np.int32) for field in fields)))
+    np.testing.assert_array_equal(result[0, 0, 0], kv[0, 0, 1])  # one key, so its value
