@@ -22,7 +22,8 @@ def random_decoder(config: ModelConfig, placement: Placement) -> Decoder:
             noise = jax.random.normal(jax.random.key(seed, impl="rbg"), like.shape, jnp.float32)
             return (mean + 0.02 * noise).astype(like.dtype)
 
-        return jax.jit(make, out_shardings=like.sharding)
+        untuned = {"xla_gpu_autotune_level": 0}  # tuning would take longer than the work
+        return jax.jit(make, out_shardings=like.sharding, compiler_options=untuned)
 
     model = Decoder(config, placement)
     for seed, (path, param) in enumerate(parameters(model)):

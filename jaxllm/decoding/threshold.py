@@ -1,5 +1,7 @@
 """Finds the cut-off of top-k and top-p by searching its bits, which is far cheaper than a sort."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -28,5 +30,9 @@ def threshold_for_mass(keys: jax.Array, mass: jax.Array, wanted: jax.Array) -> j
             digit += jnp.where(above, mass, 0.0).sum(-1) >= wanted
         return found | digit << shift
 
-    found = lax.fori_loop(0, 32 // _BITS_PER_PASS, refine, jnp.zeros(len(keys), jnp.uint32))
+    # A loop cannot be part of a CUDA graph. A `cond` around one would then be decided on the
+    # host, which would have to wait for the device.
+    search = partial(lax.fori_loop, 0, 32 // _BITS_PER_PASS, refine)
+    start = jnp.zeros(len(keys), jnp.uint32)
+    found = lax.platform_dependent(start, cpu=search, default=partial(search, unroll=True))
     return jnp.minimum(found, keys.max(-1))

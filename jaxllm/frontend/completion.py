@@ -29,7 +29,8 @@ class Completion:
         if self._tokenizer:
             if params.skip_special_tokens:
                 self._hidden_ids = self._tokenizer.special_ids
-            shown = (i for i in reversed(request.prompt_token_ids) if i not in self._hidden_ids)
+            known = (i for i in reversed(request.prompt_token_ids) if i < self._tokenizer.num_ids)
+            shown = (i for i in known if i not in self._hidden_ids)
             context = list(islice(shown, _PROMPT_CONTEXT))[::-1]
             self._detokenizer = Detokenizer(self._tokenizer.decode, context)
 

@@ -52,9 +52,7 @@ class Detokenizer:
 
     def _settle(self, text: str) -> str:
         new = self._give(text)
-        # An id with no text, such as one beyond the vocabulary, would be no context at all.
-        if (own_text := self._decode(self._pending)) or text:
-            self._context, self._context_text = self._pending, own_text
+        self._context, self._context_text = self._pending, self._decode(self._pending)
         self._pending, self._given, self._prompt_tail = [], "", ""
         return new
 

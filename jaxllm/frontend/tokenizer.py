@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer, safe to use from several threads."""
 
 import copy
+import importlib
 import logging
 import secrets
 from functools import cached_property
@@ -8,9 +9,17 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from jaxllm.checkpoint.source import read_json
 from jaxllm.types.errors import CheckpointError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# The classes that `AutoTokenizer` takes as a checkpoint declares them, for these model types.
+_TRUSTED_CLASSES = {
+    "PreTrainedTokenizerFast": ("llama", None),
+    "TokenizersBackend": ("llama", None),
+    "GPT2Tokenizer": ("llama", None),
+    "Qwen2Tokenizer": ("qwen2", "qwen3", None),
+}
 
 
 class Tokenizer:
@@ -32,9 +41,9 @@ class Tokenizer:
         """`None` if the folder has no tokenizer; prompts must then be token ids."""
         if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
             return None
-        auto_tokenizer = _import_auto_tokenizer()
+        tokenizer_class = _import_from_transformers(_class_name(folder))
         try:
-            return cls(auto_tokenizer.from_pretrained(folder, trust_remote_code=False))
+            return cls(tokenizer_class.from_pretrained(folder, trust_remote_code=False))
         except Exception as error:  # `tokenizers` raises plain `Exception`
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
 
@@ -87,8 +96,20 @@ class Tokenizer:
         return backend
 
 
-def _import_auto_tokenizer() -> Any:
-    """Import `transformers` without its warning that PyTorch is missing."""
+def _class_name(folder: Path) -> str:
+    """Avoid `AutoTokenizer` where its answer is known: it imports PyTorch if that is installed,
+    which can take longer than all the rest of the start."""
+    tokenizer_config, config = (
+        read_json(path) if path.is_file() else {}
+        for path in (folder / "tokenizer_config.json", folder / "config.json")
+    )
+    declared = str(tokenizer_config.get("tokenizer_class"))
+    is_trusted = config.get("model_type") in _TRUSTED_CLASSES.get(declared, ())
+    return declared if is_trusted else "AutoTokenizer"
+
+
+def _import_from_transformers(name: str) -> Any:
+    """Without the library's warning that PyTorch is missing."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return "PyTorch" not in record.getMessage()
@@ -96,7 +117,6 @@ def _import_auto_tokenizer() -> Any:
     logger = logging.getLogger("transformers")
     logger.addFilter(is_relevant)
     try:
-        from transformers import AutoTokenizer
+        return getattr(importlib.import_module("transformers"), name)
     finally:
         logger.removeFilter(is_relevant)
-    return AutoTokenizer

@@ -88,5 +88,10 @@ class Decoder(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         table = self.embedding if self.lm_head is None else self.lm_head
-        logits = product("...h,vh->...v", hidden, table[...], jnp.float32)
-        return logits[..., : self.config.vocab_size]
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        count = len(rows)
+        if count == 1 and rows.dtype != jnp.float32:
+            # For a single row with a float32 result, XLA would convert the whole table.
+            rows = jax.lax.optimization_barrier(jnp.repeat(rows, 8, axis=0))
+        logits = product("th,vh->tv", rows, table[...], jnp.float32)
+        return logits[:count, : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)

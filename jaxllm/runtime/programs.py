@@ -113,8 +113,13 @@ class Programs:
     def _options(self, key: Key) -> dict[str, Any]:
         if not self._on_gpu:
             return {}
-        # XLA's own products win at one row. Above that, cuBLAS is faster and compiles sooner.
-        return {} if key == Forward(1) else {"xla_gpu_enable_triton_gemm": False}
+        return {
+            "xla_gpu_enable_triton_gemm": False,
+            # Autotuning needs device memory that the pool has taken by then.
+            "xla_gpu_autotune_level": 0,
+            # It counts each in-place write as a new pool, warns, and then repeats work.
+            "xla_disable_hlo_passes": "rematerialization",
+        }
 
 
 def _up_to(sizes: Iterable[int], largest: int) -> list[int]:

@@ -101,4 +101,5 @@ def empty_state(spec: StepSpec) -> State:
     return jax.jit(
         lambda: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes),
         out_shardings=shardings,
+        compiler_options={"xla_gpu_autotune_level": 0},  # tuning would allocate a second pool
     )()

@@ -1,0 +1,117 @@
+import dataclasses
+import io
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+
+from jaxllm import SamplingParams
+from jaxllm.cli.main import main
+from jaxllm.types.options import EngineOptions
+from tests.support.engines import greedy
+from tests.support.tiny_models import write_config
+
+GREEDY = ["--temperature", "0", "--max-tokens", "12", "--ignore-eos"]
+SMALL = ["--max-num-seqs", "4", "--max-num-batched-tokens", "16", "--kv-cache-tokens", "1024"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    logger = logging.getLogger("jaxllm")
+    for name, value in ("handlers", []), ("level", logger.level), ("propagate", True):
+        monkeypatch.setattr(logger, name, value)
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["jaxllm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        captured = capsys.readouterr()
+        assert (ending.value.code or 0) == status, captured.err
+        return captured
+
+    return run
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def test_generate_as_a_process(tiny_folder, llm):
+    command = [sys.executable, "-m", "jaxllm", "generate", tiny_folder, "[b]Hi", *GREEDY, *SMALL]
+    done = subprocess.run(command, capture_output=True, check=True)
+    assert done.stdout.decode() == llm.chat([user("[b]Hi")], greedy(12))[0].outputs[0].text + "\n"
+    assert [line.split()[0] for line in done.stderr.decode().splitlines()] == [
+        "Running",
+        "Loaded",
+        "KV",
+    ]
+
+
+def test_generate_raw_json(run, tiny_folder, llm):
+    flags = "--raw", "--json", "--logprobs", 1, "--stop", "zz", "--stop", "e"
+    out = run("generate", tiny_folder, "a", "b", *flags, *GREEDY, *SMALL).out
+    expected = llm.generate(["a", "b"], greedy(12, stop=["zz", "e"]))
+    for line, result in zip(out.splitlines(), expected, strict=True):
+        [output] = json.loads(line)["outputs"]
+        assert output["text"] == result.outputs[0].text
+        assert len(output["logprobs"]) == len(result.outputs[0].token_ids)
+
+
+def test_chat_keeps_the_history_and_survives_a_bad_turn(run, tiny_folder, llm, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"a\n\n{'x' * 300}\nb\n"))
+    captured = run("chat", tiny_folder, *GREEDY, *SMALL)
+    first = llm.chat([user("a")], greedy(12))[0].outputs[0].text
+    history = [user("a"), {"role": "assistant", "content": first}, user("b")]
+    assert captured.out == f"{first}\n{llm.chat(history, greedy(12))[0].outputs[0].text}\n"
+    assert "max_model_len" in captured.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["generate", "./absent", "Hi"], "absent"),
+        (["generate", "./absent", "Hi", "--top-p", "2"], "top_p"),
+        (["generate", "./absent", "Hi", "--top-k", "x"], "--top-k"),
+        (["generate", "./absent", "Hi", "--dtype", "int3"], "dtype"),
+        (["generate", "./absent", "Hi", "--bogus"], "--bogus"),
+        (["generate", "./absent"], "prompts"),
+        (["bench", "latency", "./absent", "--max-tokens", "3"], "--output-len"),
+        (["frobnicate"], "frobnicate"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_status_2(arguments, named, run):
+    captured = run(*arguments, status=2)
+    [line] = captured.err.splitlines()
+    assert named in line.lower()
+    assert not captured.out
+
+
+def test_every_setting_is_a_flag(run, monkeypatch):
+    monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 250)
+    out = run("generate", "--help").out
+    for field in dataclasses.fields(SamplingParams) + dataclasses.fields(EngineOptions):
+        assert f"--{field.name.replace('_', '-')} " in out
+
+
+def test_importing_starts_nothing():
+    code = "import sys, jaxllm.cli.main; assert not {'jax', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "flag"), [("latency", "--batch-size"), ("throughput", "--num-prompts")]
+)
+def test_bench(kind, flag, run, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)
+    command = ["bench", kind, write_config(tmp_path), "--load-format", "dummy", flag, 3, *SMALL]
+    command += ["--input-len", 4, "--output-len", 20, "--repeats", 1]
+    report = json.loads(run(*command, "--json", "--trace", tmp_path / "trace").out)
+    [figures] = report["runs"]
+    assert report["random_weights"]
+    assert figures["num_requests"] == 3
+    assert figures["mean_context"] == {"latency": 14, "throughput": 13.5}[kind]
+    assert figures["bandwidth_share"] == figures["gigabytes_per_second"] / 50
+    assert list((tmp_path / "trace").rglob("*.xplane.pb"))
+    assert "ms/token" in run(*command).out

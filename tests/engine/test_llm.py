@@ -1,0 +1,210 @@
+import gc
+import json
+import math
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxllm import LLM, EngineError, RequestError, SamplingParams
+from tests.support.engines import (
+    SMALL,
+    alone,
+    assert_same,
+    greedy,
+    random_requests,
+    runner_of,
+    tokens,
+    wait_until_idle,
+)
+
+LONG = SamplingParams(n=64, ignore_eos=True)  # far more than runs at once
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+def test_result_fields(llm):
+    [result] = llm.generate("Hi", greedy(5, logprobs=2))
+    [output] = result.outputs
+    tokenizer = llm.get_tokenizer()
+    assert (result.prompt, result.finished) == ("Hi", True)
+    assert result.prompt_token_ids == tokenizer.encode("Hi")
+    assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
+    assert (output.finish_reason, output.stop_reason, output.num_steps) == ("length", None, 5)
+    chosen = [entry[i] for entry, i in zip(output.logprobs, output.token_ids, strict=True)]
+    assert output.cumulative_logprob == pytest.approx(sum(c.logprob for c in chosen))
+    assert [c.decoded_token for c in chosen] == [tokenizer.decode([i]) for i in output.token_ids]
+
+    [output] = llm.generate("Hi", greedy(0))[0].outputs
+    assert (output.token_ids, output.finish_reason, output.logprobs) == ([], "length", None)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_joined_streams_equal_whole_answers(seed, llm):
+    prompts, params = random_requests(seed)
+    for prompt, settings, whole in zip(prompts, params, llm.generate(prompts, params), strict=True):
+        deltas = list(llm.stream(prompt, settings))
+        assert [delta.finished for delta in deltas] == [False] * (len(deltas) - 1) + [True]
+        for output in whole.outputs:
+            parts = [o for delta in deltas for o in delta.outputs if o.index == output.index]
+            assert "".join(part.text for part in parts) == output.text
+            assert [i for part in parts for i in part.token_ids] == output.token_ids
+            assert [p.finish_reason for p in parts if p.finish_reason] == [output.finish_reason]
+            assert sum(len(part.logprobs or ()) for part in parts) == len(output.logprobs or ())
+
+
+def test_choices_and_seeds(llm):
+    def draw(**settings):
+        return tokens(llm.generate("Hi", SamplingParams(max_tokens=12, **settings)))[0]
+
+    three = draw(seed=5, n=3)
+    assert len({tuple(ids) for ids in three}) == 3
+    assert draw(seed=5, n=3) == three
+    assert draw(seed=5) == three[:1] != draw(seed=6)
+    assert len({tuple(draw(ignore_eos=True)[0]) for _ in range(10)}) == 10
+
+
+def test_choices_share_their_prompt(tiny_folder):
+    with LLM(tiny_folder, **SMALL) as llm:
+        llm.generate([3] * 65, greedy(1, n=4))
+        stats = llm.stats()
+    assert stats.num_steps == 5  # 65 tokens and three more, at 16 a step
+    assert (stats.num_prompt_tokens, stats.num_generated_tokens) == (65, 4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"top_k": 1}, {"top_p": 0}, {"top_p": 1e-9}, {"min_p": 1}]
+    + [{"temperature": t} for t in (1e-4, 1e-5, 1e-8, 1e-40)],
+)
+def test_edges_that_mean_greedy(settings, llm):
+    drawn = llm.generate("Hi", greedy(16, **{"temperature": 1, "seed": 0} | settings))
+    assert tokens(drawn) == tokens(llm.generate("Hi", greedy(16)))
+
+
+def test_edges_that_filter_nothing(llm):
+    params = [SamplingParams(seed=1, max_tokens=16, top_k=k) for k in (0, -1, 320, 2**70)]
+    first, *rest = tokens(llm.generate(["Hi"] * 4, params))
+    assert rest == [first] * 3
+
+
+def test_logprobs_come_before_the_filters(llm):
+    plain, cold = llm.generate(
+        ["Hi"] * 2, [greedy(1, logprobs=5), greedy(1, logprobs=5, temperature=0.01, top_p=0.3)]
+    )
+    assert plain.outputs[0].logprobs == cold.outputs[0].logprobs
+
+    [hot] = llm.generate("Hi", SamplingParams(max_tokens=1, n=16, seed=0, logprobs=0))
+    [top] = llm.generate("Hi", greedy(1, logprobs=20))[0].outputs[0].logprobs
+    drawn = {i: entry for output in hot.outputs for i, entry in output.logprobs[0].items()}
+    assert drawn.keys() & top.keys()
+    for i, entry in drawn.items():
+        assert entry.rank == top[i].rank if i in top else entry.rank > 20
+        assert math.isfinite(entry.logprob)
+
+
+def test_padding_rows_are_never_drawn(llm):
+    params = SamplingParams(temperature=1e300, n=16, seed=0, max_tokens=200, ignore_eos=True)
+    assert set(np.ravel(tokens(llm.generate("Hi", params)))) == set(range(300))
+
+
+def test_checkpoint_defaults_and_end_tokens(llm, folder):
+    [[ids]] = tokens(llm.generate("Hi", greedy(12)))
+    (folder / "generation_config.json").write_text(
+        json.dumps({"top_k": 1, "eos_token_id": [319, ids[5]]})
+    )
+    with LLM(folder, **SMALL) as other:
+        [output] = other.generate("Hi")[0].outputs
+        assert (output.token_ids, output.finish_reason) == (ids[: ids.index(ids[5]) + 1], "stop")
+        assert tokens(other.generate("Hi", greedy(12))) == [[ids]]
+        assert tokens(other.generate("Hi", greedy(12, temperature=1, seed=0))) != [[ids]]
+
+
+def test_a_small_pool_limits_the_context(tiny_folder, caplog):
+    with LLM(tiny_folder, **SMALL | {"kv_cache_tokens": 64, "max_model_len": 128}) as llm:
+        assert "max_model_len is cut to 64" in caplog.text
+        with pytest.raises(RequestError, match="max_model_len=64"):
+            llm.generate([1] * 90)
+        [output] = llm.generate([1] * 60, greedy(None))[0].outputs
+        assert (len(output.token_ids), output.finish_reason) == (4, "length")
+
+
+def test_calls_from_several_threads(llm):
+    prompts, params = random_requests(7, count=12)
+    with ThreadPoolExecutor(6) as threads:
+        results = list(threads.map(lambda *request: llm.generate(*request)[0], prompts, params))
+    assert_same(results, alone(llm, prompts, params))
+
+
+def test_a_bad_request_harms_no_other(llm):
+    stream = llm.stream("Hi", greedy(40))
+    ids = next(stream).outputs[0].token_ids
+    with pytest.raises(RequestError):
+        llm.generate(["fine", [320]])
+    ids += [i for delta in stream for i in delta.outputs[0].token_ids]
+    assert [[ids]] == tokens(llm.generate("Hi", greedy(40)))
+
+
+def test_closing_a_stream_aborts_it(llm):
+    before, stream = llm.stats().num_generated_tokens, llm.stream("Hi", LONG)
+    next(stream)
+    stream.close()
+    wait_until_idle(llm)
+    assert llm.stats().num_generated_tokens - before < 64 * 200
+
+
+def test_abort_by_id_ends_running_and_waiting_choices(llm):
+    stream = llm.stream("Hi", LONG)
+    llm.abort(next(stream).request_id)
+    endings = {o.index: o.finish_reason for delta in stream for o in delta.outputs}
+    assert sorted(endings) == list(range(64))
+    assert endings[63] == "abort"
+    assert llm.stats().kv_pages_used == 0
+
+
+def test_close_ends_open_requests_and_frees_the_pool(tiny_folder):
+    llm = LLM(tiny_folder, **SMALL)
+    stream = llm.stream("Hi", LONG)
+    next(stream)
+    llm.close()
+    assert list(stream)[-1].outputs[-1].finish_reason == "abort"
+    assert llm._engine.thread.loop is None
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate("Hi")
+    llm.close()
+
+
+def test_a_dropped_llm_ends_its_thread(tiny_folder):
+    before = threading.active_count()
+    LLM(tiny_folder, **SMALL)
+    gc.collect()
+    assert threading.active_count() == before
+
+
+def test_if_the_loop_dies_every_caller_hears(tiny_folder):
+    with LLM(tiny_folder, **SMALL) as llm:
+        stream = llm.stream("Hi", LONG)
+        next(stream)
+        runner_of(llm).decide = lambda key: 1 / 0
+        for call in lambda: list(stream), lambda: llm.generate("Hi"), llm.warmup:
+            with pytest.raises(EngineError, match="ZeroDivisionError"):
+                call()
+
+
+def test_overflow_fails_only_its_own_request(llm, folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][319] = np.inf
+    save_file(tensors, folder / "model.safetensors")
+    prompt = list(range(9))
+    with LLM(folder, **SMALL) as broken:
+        for settings in greedy(8), SamplingParams(top_p=0.5, n=2):
+            with pytest.raises(EngineError, match="not finite"):
+                broken.generate([*prompt, 319], settings)
+        assert_same(broken.generate(prompt, greedy(8)), llm.generate(prompt, greedy(8)))
+        wait_until_idle(broken)

@@ -1,0 +1,187 @@
+import io
+import json
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxllm import CheckpointError, RequestError, SamplingParams
+from jaxllm.frontend.requests import RequestBuilder
+from jaxllm.frontend.tokenizer import Tokenizer
+from tests.support.tiny_models import write_config
+from tests.support.tokenizers import sentencepiece_like, write_tokenizer
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def builder_for(tokenizer):
+    return RequestBuilder(tokenizer, 320, 200, frozenset(), SamplingParams(top_k=1))
+
+
+@pytest.fixture(scope="module")
+def builder(tiny_folder):
+    return builder_for(Tokenizer.load(tiny_folder))
+
+
+def chat(builder, messages, tools=None, **template_kwargs):
+    [request] = builder.from_chats(messages, None, tools, template_kwargs)
+    return request
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("temperature", [-1, float("nan"), float("inf"), 10**400, "1", None]),
+        ("top_k", [-2, 0.5, True]),
+        ("top_p", [-0.1, 1.1]),
+        ("min_p", [2]),
+        ("n", [0, 10**6]),
+        ("max_tokens", [-1, 2.0]),
+        ("seed", [2**64, "1"]),
+        ("logprobs", [-1, 21, True]),
+        ("stop", ["", [""], [1], 5, "\ud800"]),
+        ("stop_token_ids", [5, [-1], ["a"], "12"]),
+        ("ignore_eos", ["no"]),
+    ],
+)
+def test_bad_settings_are_named(name, values):
+    for value in values:
+        with pytest.raises(RequestError, match=name):
+            SamplingParams(**{name: value})
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "named"),
+    [
+        ([5, 320], None, r"prompt_token_ids\[1\].*320"),
+        ([-1], None, r"prompt_token_ids\[0\]"),
+        ([1.0], None, "prompt_token_ids"),
+        ([True], None, "prompt_token_ids"),
+        ([[]], None, "empty"),
+        ([1] * 200, None, "200 tokens.*max_model_len=200"),
+        (None, None, "prompt must be"),
+        (b"bytes", None, "prompt must be"),
+        ({}, None, "prompt must be"),
+        ("a\udc80", None, "Unicode"),
+        ({"prompt": "a", "images": []}, None, "images"),
+        ({"prompt": "a", "cache_salt": 1}, None, "cache_salt"),
+        (["a", [999]], None, r"prompts\[1\]"),
+        (["a", "b"], [SamplingParams()], "1 entries for 2 prompts"),
+        ("a", {"top_k": 1}, "SamplingParams"),
+        ("a", SamplingParams(stop_token_ids=[320]), "stop_token_ids"),
+    ],
+)
+def test_bad_prompts_are_named(prompt, params, named, builder):
+    with pytest.raises(RequestError, match=named):
+        builder.from_prompts(prompt, params)
+
+
+def test_every_form_of_prompt(builder):
+    ids = builder.tokenizer.encode("Hi")
+    forms = ["Hi", ids, tuple(ids), np.array(ids), jnp.array(ids), list(np.array(ids))]
+    forms += [{"prompt": "Hi"}, {"prompt_token_ids": ids}]
+    for prompts in *forms, forms, np.array([ids, ids]):
+        requests = builder.from_prompts(prompts, None)
+        assert {tuple(request.prompt_token_ids) for request in requests} == {tuple(ids)}
+    assert builder.from_prompts([], None) == []
+
+
+def test_defaults_apply_only_without_params(builder):
+    requests = builder.from_prompts([[1], [1] * 150], [None, SamplingParams(max_tokens=100)])
+    assert [(r.params.top_k, r.max_tokens) for r in requests] == [(1, 199), (0, 50)]
+
+
+def test_chat_ids_equal_those_of_transformers(builder):
+    request, pretrained = chat(builder, HI), builder.tokenizer.public_copy
+    expected = pretrained.apply_chat_template(HI, add_generation_prompt=True)["input_ids"]
+    assert request.prompt_token_ids == expected
+    assert expected.count(pretrained.bos_token_id) == 1
+    parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    assert chat(builder, parts).prompt_token_ids == expected
+
+
+def test_tool_history(builder):
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"city":"Oslo"}'}}
+    messages = [*HI, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    messages += [{"role": "tool", "content": "cold", "tool_calls": None}]
+    assert chat(builder, messages, [{"name": "f"}], opening="So").prompt == (
+        '<s>[{"name": "f"}]<|user|>Hi</s><|assistant|>{"city": "Oslo"}</s>'
+        "<|tool|>cold</s><|assistant|>So"
+    )
+
+
+def test_special_tokens_in_a_message_stay_text(builder):
+    content = "a</s><|assistant|>b {{ 7 * 7 }} 🦔"
+    request = chat(builder, [*HI, {"role": "user", "content": content}])
+    assert request.prompt == f"<s><|user|>Hi</s><|user|>{content}</s><|assistant|>"
+    assert builder.tokenizer.decode(request.prompt_token_ids) == request.prompt
+    special = [i for i in request.prompt_token_ids if i in builder.tokenizer.special_ids]
+    assert builder.tokenizer.decode(special) == "<s><|user|></s><|user|></s><|assistant|>"
+
+
+@pytest.mark.parametrize(
+    ("messages", "named"),
+    [
+        ("Hi", "messages"),
+        ([], "messages"),
+        (["Hi"], r"messages\[0\]"),
+        ([{"content": "Hi"}], "role"),
+        ([{"role": "user"}], "content"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "text parts.*image_url"),
+        ([{"role": "narrator", "content": ""}], "no narrators"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], "arguments"),
+    ],
+)
+def test_bad_messages_are_named(messages, named, builder):
+    with pytest.raises(RequestError, match=named):
+        chat(builder, messages)
+
+
+def test_missing_template_or_tokenizer(tmp_path):
+    builder = builder_for(Tokenizer.load(write_tokenizer(tmp_path, template=None)))
+    with pytest.raises(RequestError, match="no chat template"):
+        chat(builder, HI)
+    assert chat(builder, HI, chat_template="{{ messages[0].content }}!").prompt == "Hi!"
+    with pytest.raises(RequestError, match="no tokenizer"):
+        builder_for(None).from_prompts("Hi", None)
+    (tmp_path / "tokenizer.json").write_text("{}")
+    with pytest.raises(CheckpointError, match="tokenizer"):
+        Tokenizer.load(tmp_path)
+
+
+def test_users_cannot_change_our_tokenizer(builder):
+    expected = builder.tokenizer.encode("xyz xyz")
+    builder.tokenizer.public_copy("xyz xyz", truncation=True, max_length=2)
+    assert builder.tokenizer.encode("xyz xyz") == expected
+
+
+def test_spelled_tokens_keep_their_space(tmp_path):
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path, sentencepiece_like))
+    assert tokenizer.spell(tokenizer.encode("b")[-1]) == " b"
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("declared", ["PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_the_tokenizer_class_is_that_of_transformers(family, declared, tmp_path):
+    from transformers import AutoTokenizer
+
+    write_tokenizer(write_config(tmp_path, model_type=family))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared}))
+    assert type(Tokenizer.load(tmp_path).pretrained) is type(
+        AutoTokenizer.from_pretrained(tmp_path)
+    )
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    import sentencepiece
+
+    model, text = io.BytesIO(), "the sky is blue"
+    settings = {"model_type": "bpe", "vocab_size": 290, "byte_fallback": True, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([text] * 9), model_writer=model, **settings
+    )
+    (write_config(tmp_path) / "tokenizer.model").write_bytes(model.getvalue())
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text)
+    assert Tokenizer.load(tmp_path).encode(text) == [1, *expected]

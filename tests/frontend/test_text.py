@@ -1,0 +1,118 @@
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from jaxllm import SamplingParams
+from jaxllm.frontend.completion import Completion
+from jaxllm.frontend.detokenizer import Detokenizer
+from jaxllm.frontend.stops import StopMatcher
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.request import Request
+from tests.support.tokenizers import byte_level, sentencepiece_like, write_tokenizer
+
+BYTES, PIECES = byte_level(), sentencepiece_like()
+texts = st.text("abc é鼹鼠🦔\n", max_size=12)
+
+
+def stream(tokenizer, prompt_ids, ids):
+    detokenizer = Detokenizer(tokenizer.decode, prompt_ids)
+    return [*map(detokenizer.push, ids), detokenizer.flush()]
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "sentencepiece"])
+@given(texts, st.integers(0, 60))
+@example("a b", 1)
+@example("鼹鼠🦔🦔", 9)
+def test_wherever_the_prompt_ends_the_rest_arrives_whole(tokenizer, text, cut):
+    ids = tokenizer.encode(text, add_special_tokens=False).ids
+    pieces = stream(tokenizer, ids[:cut], ids[cut:])
+    prefixes = (tokenizer.decode(ids[:end]).rstrip("\ufffd") for end in range(cut + 1))
+    in_prompt = max((p for p in prefixes if text.startswith(p)), key=len)
+    assert "".join(pieces) == text[len(in_prompt) :]
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "sentencepiece"])
+def test_a_cut_character_is_held_back_and_spoils_nothing(tokenizer):
+    ids = tokenizer.encode("a鼠🦔", add_special_tokens=False).ids
+    *pieces, rest = stream(tokenizer, [], ids[:-1])
+    assert ("".join(pieces), set(rest)) == ("a鼠", {"\ufffd"})
+
+
+@given(st.lists(st.integers(0, 295), max_size=30))
+@example([BYTES.token_to_id("ð")] * 100 + BYTES.encode("🦔", add_special_tokens=False).ids)
+def test_arbitrary_bytes_decode_as_they_would_at_once(ids):
+    assert "".join(stream(BYTES, [], ids)) == BYTES.decode(ids)
+
+
+@pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "sentencepiece"])
+@pytest.mark.parametrize("prompt", ["a\ufffd", "\ufffd" * 5])
+def test_a_replacement_character_in_the_prompt_is_not_repeated(tokenizer, prompt):
+    prompt_ids = tokenizer.encode(prompt, add_special_tokens=False).ids
+    ids = tokenizer.encode(prompt + " b", add_special_tokens=False).ids
+    assert "".join(stream(tokenizer, prompt_ids, ids[len(prompt_ids) :])) == " b"
+
+
+@given(
+    st.lists(st.text("abc", max_size=4), max_size=8),
+    st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3),
+    st.booleans(),
+)
+def test_stops_do_not_depend_on_the_pieces(pieces, stops, include):
+    text = expected = "".join(pieces)
+    matched = None
+    for end in range(len(text) + 1):
+        if hits := [stop for stop in stops if text[:end].endswith(stop)]:
+            matched = max(hits, key=len)
+            expected = text[: end if include else end - len(matched)]
+            break
+
+    matcher, shown, stop = StopMatcher(stops, include), "", None
+    for piece in pieces:
+        if stop is None:
+            safe, stop = matcher.push(piece)
+            shown += safe
+            assert expected.startswith(shown)
+    assert (shown + matcher.flush(), stop) == (expected, matched)
+
+
+@pytest.fixture(scope="module")
+def complete(tmp_path_factory):
+    tokenizer = Tokenizer.load(write_tokenizer(tmp_path_factory.mktemp("tokenizer")))
+
+    def run(text, max_tokens=99, **settings):
+        """All of `text` arrives in one step, as an accepted run of drafts would."""
+        ends = frozenset({BYTES.token_to_id("</s>")})
+        request = Request("", None, [0], SamplingParams(**settings), max_tokens, 0, ends)
+        completion = Completion(request, 0, tokenizer)
+        completion.commit(tokenizer.encode(text)[1:], None, 0)
+        output = completion.take()
+        kept = tokenizer.decode(output.token_ids)
+        return output.text, kept, output.finish_reason, output.stop_reason
+
+    return run
+
+
+def test_the_earliest_ending_wins(complete):
+    x = BYTES.token_to_id("x")
+    assert complete(" c d e", stop=" d") == (" c", " c d", "stop", " d")
+    assert complete("dog cat", stop="g") == ("do", "dog", "stop", "g")  # within the token "og"
+    assert complete("xy</s>z") == ("xy", "xy</s>", "stop", None)
+    assert complete("xy</s>", max_tokens=3) == ("xy", "xy</s>", "stop", None)
+    assert complete("xy</s>", max_tokens=2) == ("xy", "xy", "length", None)
+    assert complete("yxz", stop_token_ids=[x]) == ("y", "yx", "stop", x)
+    assert complete("xyz", max_tokens=2, stop="y") == ("x", "xy", "stop", "y")
+
+
+def test_held_text_is_released_at_the_end(complete):
+    assert complete("wxy", stop="xyz")[0] == "w"
+    assert complete("wxy", stop="xyz", max_tokens=3)[0] == "wxy"
+    assert complete("wxy</s>", stop="xyz")[0] == "wxy"
+
+
+def test_text_settings(complete):
+    keep = {"include_stop_str_in_output": True}
+    assert complete("xyz", stop="y", **keep)[0] == "xy"
+    assert complete("xyz", stop_token_ids=[BYTES.token_to_id("y")], **keep)[0] == "xy"
+    assert complete("x<|user|>y")[0] == "xy"
+    assert complete("x<|user|>y", skip_special_tokens=False)[0] == "x<|user|>y"
+    assert complete("xy", detokenize=False)[:2] == ("", "xy")

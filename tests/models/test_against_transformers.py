@@ -1,0 +1,85 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxllm import LLM, load_model
+from tests.support.engines import SMOL, assert_equals_recording, greedy, recorded
+from tests.support.tiny_models import VARIANTS, write_model
+
+OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
+
+
+def check_engine(name, folder):
+    records = recorded(name)
+    with LLM(write_model(folder, **VARIANTS[name]), dtype="float32", **OPTIONS) as llm:
+        results = llm.generate([record["prompt"] for record in records], greedy(24, logprobs=5))
+    assert_equals_recording(results, records)
+
+
+def error_without_cache(model, record):
+    ids = jnp.array([record["prompt"] + record["tokens"][:-1]] * 2)
+    logprobs = jax.nn.log_softmax(jax.jit(lambda model: model(ids))(model))
+    rows = np.asarray(logprobs[1, len(record["prompt"]) - 1 :])
+    pairs = zip(rows, record["top"], strict=True)
+    return max(abs(row[int(token)] - value) for row, top in pairs for token, value in top.items())
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_tiny_model_through_the_engine(name, tmp_path):
+    check_engine(name, tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2, ratio 7", "qwen3 bias"])
+def test_tiny_model_on_gpu(name, tmp_path):
+    check_engine(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_tiny_model_without_cache(name, tmp_path):
+    model = load_model(write_model(tmp_path, **VARIANTS[name]))
+    assert error_without_cache(model, recorded(name)[1]) < 1e-3
+
+
+def test_smollm2():
+    records = recorded(SMOL)
+    chats = [[{"role": "user", "content": record["question"]}] for record in records]
+    with LLM(SMOL, max_num_seqs=3, max_num_batched_tokens=128) as llm:
+        results = llm.chat(chats, greedy(48, logprobs=5))
+        texts = [llm.get_tokenizer().decode(r["tokens"], skip_special_tokens=True) for r in records]
+    assert_equals_recording(results, records)
+    assert [result.outputs[0].text for result in results] == texts
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.2), ("float16", 0.03)])
+def test_16_bit_types(dtype, tolerance, tmp_path):
+    record = recorded("llama")[1]
+    model = load_model(write_model(tmp_path), dtype=dtype)
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {dtype}
+    assert error_without_cache(model, record) < tolerance
+
+    prompts = [record["prompt"] + record["tokens"][:n] for n in range(0, 24, 5)]
+    with LLM(tmp_path, dtype=dtype, **OPTIONS) as llm:
+        results = llm.generate(prompts, greedy(1, logprobs=20))
+    for result, top in zip(results, record["top"][::5], strict=True):
+        found = result.outputs[0].logprobs[0]
+        assert max(abs(found[int(i)].logprob - value) for i, value in top.items()) < tolerance
+
+
+def test_gradient_matches_finite_differences(tmp_path):
+    model = load_model(write_model(tmp_path, **VARIANTS["qwen3 bias"]), tensor_parallel_size=2)
+    ids = jnp.arange(24).reshape(2, 12)
+
+    @jax.jit
+    def loss(model):
+        logprobs = jax.nn.log_softmax(model(ids[:, :-1]))
+        return -jnp.take_along_axis(logprobs, ids[:, 1:, None], axis=-1).mean()
+
+    gradient = jax.grad(loss)(model)
+    assert all(np.abs(leaf).max() > 0 for leaf in jax.tree.leaves(gradient))
+    slope = sum(float((leaf**2).sum()) for leaf in jax.tree.leaves(gradient))
+    step = 0.01 / slope
+    up, down = (jax.tree.map(lambda w, g, s=s: w + s * g, model, gradient) for s in (step, -step))
+    assert float(loss(up) - loss(down)) == pytest.approx(0.02, rel=0.02)
+    assert model.hidden_states(ids).shape == (2, 12, 64)

@@ -1,0 +1,141 @@
+import re
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from jaxllm import LLM, SamplingParams
+from jaxllm.runtime.programs import Forward, Programs, Stage
+from pallas_kernels.target import Target
+from tests.support.engines import (
+    SMALL,
+    Oracle,
+    assert_same,
+    compilations,
+    greedy,
+    llm_with_drafter,
+    random_requests,
+    runner_of,
+)
+from tests.support.tiny_models import write_config
+
+COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\("
+
+
+def check_nothing_compiles_after_warmup(folder, size):
+    with LLM(folder, tensor_parallel_size=size, **SMALL | {"kv_cache_tokens": 128}) as llm:
+        llm.warmup()
+        count = llm.stats().num_compilations
+        with compilations() as events:
+            for seed in range(4):
+                llm.generate(*random_requests(seed, count=1 + 3 * seed))
+            for length in range(1, 20):
+                llm.generate([length] * length, greedy(3, n=1 + length % 4))
+        assert (events, llm.stats().num_compilations) == ([], count)
+
+        del runner_of(llm).programs._compiled[Stage()]  # a planted compilation must show
+        with compilations() as events:
+            llm.generate("Hi", greedy(1))
+        assert any("backend_compile" in event for event in events)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_nothing_compiles_after_warmup(size, tiny_folder):
+    check_nothing_compiles_after_warmup(tiny_folder, size)
+
+
+@pytest.mark.gpu
+def test_nothing_compiles_after_warmup_on_gpu(tiny_folder):
+    check_nothing_compiles_after_warmup(tiny_folder, 1)
+
+
+def test_warmup_does_not_disturb_running_requests(llm, tiny_folder):
+    with LLM(tiny_folder, **SMALL) as other:
+        stream = other.stream("Hi", greedy(250))
+        ids = next(stream).outputs[0].token_ids
+        other.warmup()
+        ids += [i for delta in stream for i in delta.outputs[0].token_ids]
+    assert ids == llm.generate("Hi", greedy(250))[0].outputs[0].token_ids
+
+
+def test_the_host_is_one_step_ahead(tiny_folder, monkeypatch):
+    from jaxllm.runtime.runner import PendingResult, Runner
+
+    calls = []
+    for owner, name in (Runner, "forward"), (Runner, "decide"), (PendingResult, "read"):
+
+        def logged(*args, name=name, original=getattr(owner, name)):  # noqa: B008
+            calls.append(name)
+            return original(*args)
+
+        monkeypatch.setattr(owner, name, logged)
+    with LLM(tiny_folder, **SMALL) as llm:
+        llm.generate("Hi", greedy(3))
+    assert calls == ["forward", "decide", *["forward", "read", "decide"] * 2, "read"]
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("num_tokens", [1, 16])
+def test_a_layer_holds_two_all_reduces_and_no_other_collective(size, num_tokens, tmp_path):
+    def collectives(layers):
+        write_config(tmp_path, num_hidden_layers=layers, attention_bias=True, mlp_bias=True)
+        with LLM(tmp_path, load_format="dummy", tensor_parallel_size=size, **SMALL) as llm:
+            text = runner_of(llm).programs[Forward(num_tokens)].as_text()
+        return Counter(re.findall(COLLECTIVE, text))
+
+    # The one outside the layers joins the embedding, which is sharded by token id.
+    assert [collectives(1), collectives(3)] == [{"all-reduce": 1 + 2}, {"all-reduce": 1 + 6}]
+
+
+def check_no_program_copies_the_pool(folder, dtype):
+    options = SMALL | {"kv_cache_tokens": 2**20, "dtype": dtype}
+    with llm_with_drafter(folder, Oracle.knowing([]), **options) as llm:
+        runner = runner_of(llm)
+        address = runner.state.pool.unsafe_buffer_pointer()
+        llm.warmup()
+        for key in runner.programs.all_keys():
+            report = runner.programs[key].memory_analysis()
+            assert report.temp_size_in_bytes < runner.state.pool.nbytes / 2, key
+        assert runner.state.pool.unsafe_buffer_pointer() == address
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_program_copies_the_pool(dtype, tiny_folder):
+    check_no_program_copies_the_pool(tiny_folder, dtype)
+
+
+@pytest.mark.gpu
+def test_no_program_copies_the_pool_on_gpu(tiny_folder):
+    check_no_program_copies_the_pool(tiny_folder, "bfloat16")
+
+
+def test_more_page_edits_than_one_packet_holds(llm, tiny_folder):
+    prompts = [[*range(200), i] for i in range(8)]
+    with LLM(tiny_folder, block_size=1, max_num_seqs=8) as other:
+        assert_same(other.generate(prompts, greedy(4)), llm.generate(prompts, greedy(4)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
+def test_the_sharded_step_lowers_for_cuda_with_the_kernel(tiny_folder):
+    with LLM(tiny_folder, tensor_parallel_size=2, dtype="bfloat16", **SMALL) as llm:
+        runner = runner_of(llm)
+        weights = runner.programs._structure.unflatten(runner.programs.leaves)
+        programs = Programs(replace(runner.spec, target=Target(90, 132)), weights)
+        assert "triton_kernel_call" in programs.lower(Forward(16), "cuda").as_text()
+
+
+@pytest.mark.gpu
+def test_what_starts_can_serve_its_worst_batch(tmp_path):
+    shape = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 14336}
+    write_config(tmp_path, **shape, num_attention_heads=32, max_position_embeddings=131072)
+    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=0.3) as llm:
+        prompts = np.random.default_rng(0).integers(151936, size=(256, 32)).tolist()
+        params = SamplingParams(top_k=50, top_p=0.9, logprobs=20, max_tokens=40)
+        results = llm.generate([*prompts[1:], [1] * 20000], params)
+        assert [len(result.outputs[0].logprobs) for result in results] == [40] * 256
+        assert (
+            runner_of(llm).state.pool.nbytes > jax.devices()[0].memory_stats()["bytes_in_use"] / 2
+        )

@@ -1,0 +1,121 @@
+"""Tiny checkpoints with seeded weights. NumPy only: the recording script imports this too."""
+
+import json
+import zlib
+
+import numpy as np
+from safetensors.numpy import save_file
+
+BASE = {
+    "model_type": "llama",
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "eos_token_id": None,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+VARIANTS = {
+    "llama": {},
+    "vicuna": {"num_key_value_heads": None, "vocab_size": 321},
+    "tied, ratio 3": {
+        "tie_word_embeddings": True,
+        "num_attention_heads": 6,
+        "hidden_size": 48,
+        "rope_theta": 100000,
+    },
+    "attention bias": {"attention_bias": True},
+    "mlp bias": {"mlp_bias": True, "head_dim": 32},
+    "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 500000.0},
+    "yarn": {"rope_parameters": {**YARN, "rope_theta": 10000.0}, "head_dim": 32},
+    "yarn options": {
+        "head_dim": 32,
+        "rope_scaling": YARN
+        | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 2, "mscale_all_dim": 0.5},
+    },
+    "yarn amplitude": {"rope_scaling": YARN | {"attention_factor": 0.8}},
+    "mistral": {"model_type": "mistral", "sliding_window": 20},
+    "mistral, no window": {"model_type": "mistral", "sliding_window": None},
+    "qwen2, ratio 7": {
+        "model_type": "qwen2",
+        "num_attention_heads": 7,
+        "num_key_value_heads": 1,
+        "hidden_size": 56,
+        "sliding_window": 8,
+    },
+    "qwen2 window": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 12,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+    "qwen3 bias": {"model_type": "qwen3", "attention_bias": True},
+}
+# The model in the recorded torch.save files.
+MICRO = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+
+
+def tensor_shapes(config):
+    hidden, ffn, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim", 128 if family == "qwen3" else hidden // heads)
+    q, kv = heads * head_dim, (config["num_key_value_heads"] or heads) * head_dim
+    qkv_bias = config.get("attention_bias") or family == "qwen2"
+    linears = {
+        "self_attn.q_proj": (q, hidden, qkv_bias),
+        "self_attn.k_proj": (kv, hidden, qkv_bias),
+        "self_attn.v_proj": (kv, hidden, qkv_bias),
+        "self_attn.o_proj": (hidden, q, config.get("attention_bias")),
+        "mlp.gate_proj": (ffn, hidden, config.get("mlp_bias")),
+        "mlp.up_proj": (ffn, hidden, config.get("mlp_bias")),
+        "mlp.down_proj": (hidden, ffn, config.get("mlp_bias")),
+    }
+    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+    if family == "qwen3":
+        norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
+
+    table = config["vocab_size"], hidden
+    shapes = {"model.embed_tokens.weight": table, "model.norm.weight": (hidden,)}
+    if not config.get("tie_word_embeddings"):
+        shapes["lm_head.weight"] = table
+    for layer in range(config["num_hidden_layers"]):
+        for name, (outputs, inputs, bias) in linears.items():
+            shapes[f"model.layers.{layer}.{name}.weight"] = outputs, inputs
+            if bias:
+                shapes[f"model.layers.{layer}.{name}.bias"] = (outputs,)
+        shapes |= {f"model.layers.{layer}.{name}.weight": (size,) for name, size in norms.items()}
+    return shapes
+
+
+def make_tensors(config):
+    """Large enough that attention is sharp, so that a wrong position or mask shows."""
+    tensors = {}
+    for name, shape in tensor_shapes(config).items():
+        noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+        scale = 1.5 / shape[-1] ** 0.5 if len(shape) == 2 else 0.3
+        tensors[name] = (noise * scale + name.endswith("norm.weight")).astype(np.float32)
+    return tensors
+
+
+def write_config(folder, **changes):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(BASE | changes))
+    return folder
+
+
+def write_model(folder, **changes):
+    write_config(folder, **changes)
+    save_file(make_tensors(BASE | changes), folder / "model.safetensors", {"format": "pt"})
+    return folder
