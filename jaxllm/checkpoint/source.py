@@ -91,6 +91,6 @@ def _download(repo_id: str, revision: str | None, patterns: list[str]) -> Path:
     except Exception as error:  # the hub's client raises those of its HTTP library too
         reason = " ".join(str(error).split())
         raise CheckpointError(
-            f"{repo_id} is not a folder, and could not be fetched from the Hugging Face hub: {reason}"
+            f"{repo_id} is not a folder, and cannot be had from the Hugging Face hub: {reason}"
         ) from error
     return Path(folder)

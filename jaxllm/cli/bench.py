@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -74,7 +74,7 @@ def _run(
 ) -> dict[str, Any]:
     if clashing := sorted(sampling.keys() & _SET_BY_WORKLOAD):
         raise RequestError(f"{', '.join(clashing)}: bench sets this itself; see --output-len")
-    params = SamplingParams(**{"temperature": 0} | sampling)
+    params = replace(SamplingParams(temperature=0), **sampling)
     started = time.perf_counter()
     import jax
 

@@ -33,6 +33,7 @@ def threshold_for_mass(keys: jax.Array, mass: jax.Array, wanted: jax.Array) -> j
     # A loop cannot be part of a CUDA graph. A `cond` around one would then be decided on the
     # host, which would have to wait for the device.
     search = partial(lax.fori_loop, 0, 32 // _BITS_PER_PASS, refine)
-    start = jnp.zeros(len(keys), jnp.uint32)
+    # Without the barrier XLA judges the search cheap, and runs it whether the `cond` holds or not.
+    start = lax.optimization_barrier(jnp.zeros(len(keys), jnp.uint32))
     found = lax.platform_dependent(start, cpu=search, default=partial(search, unroll=True))
     return jnp.minimum(found, keys.max(-1))

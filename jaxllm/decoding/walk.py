@@ -16,12 +16,12 @@ from jaxllm.types.plan import NO_TOKEN
 
 
 class Walk[Extra](NamedTuple):
-    """`[rows, depth + 1]`. Entries past a row's count mean nothing."""
+    """`[rows, depth + 1]`. Entries past a row's `num_tokens` mean nothing."""
 
     nodes: jax.Array  # the accepted path, from the root
     tokens: jax.Array  # drawn at those nodes, then `NO_TOKEN`
     extras: Extra
-    count: jax.Array  # [rows] tokens drawn: at least 1
+    num_tokens: jax.Array  # [rows] at least 1
 
 
 def walk_tree[Extra](

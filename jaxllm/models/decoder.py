@@ -35,9 +35,14 @@ class Layer(nnx.Module):
         self.gate_up = linear({"gate_up": 2, **ffn}, hidden, config.mlp_bias)
         self.down = linear(hidden, ffn, config.mlp_bias)
 
-    def __call__[A: Attention](
-        self, x: jax.Array, rotation: Rotation, attention: A, index: jax.Array, window: int | None
-    ) -> tuple[jax.Array, A]:
+    def __call__(
+        self,
+        x: jax.Array,
+        rotation: Rotation,
+        attention: Attention,
+        index: jax.Array,
+        window: int | None,
+    ) -> tuple[jax.Array, Attention]:
         q, k, v = jnp.split(self.qkv(self.attention_norm(x)), [-2, -1], axis=-2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)

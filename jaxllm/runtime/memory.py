@@ -28,7 +28,7 @@ def requested_limits(options: EngineOptions, config: ModelConfig, device: jax.De
     max_model_len = options.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
         raise ConfigError(
-            f"max_model_len={max_model_len} is more than the model's {config.max_positions} positions"
+            f"max_model_len={max_model_len} exceeds the model's {config.max_positions} positions"
         )
     seqs, tokens, page_size = (256, 4096, 64) if device.platform == "gpu" else (64, 256, 16)
     seqs = options.max_num_seqs or seqs

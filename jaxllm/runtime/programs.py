@@ -92,10 +92,14 @@ class Programs:
             return step.stage(spec, state, packed)
 
         def forward(state: State, leaves: list[jax.Array]) -> State:
-            return step.forward(spec, self._structure.unflatten(leaves), state, **asdict(key))
+            return step.forward(
+                spec, jax.tree.unflatten(self._structure, leaves), state, **asdict(key)
+            )
 
         def decide(state: State, leaves: list[jax.Array]) -> tuple[State, step.Drawn]:
-            return step.decide(spec, self._structure.unflatten(leaves), state, **asdict(key))
+            return step.decide(
+                spec, jax.tree.unflatten(self._structure, leaves), state, **asdict(key)
+            )
 
         variants: dict[type, tuple[Callable[..., Any], Any, Any]] = {
             Stage: (stage, state.packed, shardings),

@@ -16,8 +16,7 @@ class PendingResult(NamedTuple):
     scores: Scores[jax.Array] | None
 
     def read(self) -> StepResult:
-        scores = self.scores and Scores._make(map(np.asarray, self.scores))
-        return StepResult(np.asarray(self.token_ids).tolist(), scores)
+        return StepResult(np.asarray(self.token_ids).tolist(), jax.device_get(self.scores))
 
 
 class Runner:

@@ -97,8 +97,8 @@ def decide(
     depth = spec.tree.max_depth() if drafts else 0
     walk = walk_tree(draw, tables.parent, node_tokens, num_nodes, depth)
 
-    last = jnp.arange(num_rows), walk.count - 1
-    newest, length = jnp.maximum(walk.tokens[last], 0), root + walk.count
+    last = jnp.arange(num_rows), walk.num_tokens - 1
+    newest, length = jnp.maximum(walk.tokens[last], 0), root + walk.num_tokens
     owner = jnp.where(num_nodes > 0, slot, spec.limits.max_num_seqs)  # unused rows are dropped
     candidates = state.candidates.at[owner, 0, 0].set(newest, mode="drop")
     if drafts and drafter is not None:
@@ -127,7 +127,7 @@ def _compact[T](
 ) -> State:
     """Node i wrote its KV at index root + i. The accepted node of depth d belongs at root + d."""
     level = jnp.arange(1, walk.nodes.shape[1])[None]
-    accepted = level < walk.count[:, None]
+    accepted = level < walk.num_tokens[:, None]
     source, target = (
         kv_cache.entries(
             state.page_table, slot[:, None], root[:, None] + at, accepted, spec.limits.page_size

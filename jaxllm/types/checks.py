@@ -1,12 +1,12 @@
 """Checks of single values. Each returns the value in its plain form, or raises an error that
 names the field."""
 
-import math
 import reprlib
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,34 +19,28 @@ class Checks:
     def refuse(self, name: str, wanted: str, value: object) -> NoReturn:
         raise self.error(f"{self.prefix}{name} must be {wanted}, not {reprlib.repr(value)}")
 
-    def integer(self, name: str, value: object, low: int, high: int | None = None) -> int:
-        if isinstance(value, Integral) and not isinstance(value, bool):
-            number = int(value)
-            if low <= number and (high is None or number <= high):
-                return number
-        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
-        self.refuse(name, f"an integer {limits}", value)
+    def integer(self, name: str, value: Any, low: int, high: int | None = None) -> int:
+        if not _is_within(value, Integral, low, high):
+            self.refuse(name, f"an integer {_limits(low, high)}", value)
+        return int(value)
 
-    def number(self, name: str, value: object, low: float, high: float | None = None) -> float:
-        if isinstance(value, Real) and not isinstance(value, bool):
-            number = float(value) if abs(value) < 1e308 else math.nan
-            if low <= number and (high is None or number <= high):
-                return number
-        limits = f"of at least {low}" if high is None else f"from {low} to {high}"
-        self.refuse(name, f"a finite number {limits}", value)
+    def number(self, name: str, value: Any, low: float, high: float | None = None) -> float:
+        if not _is_within(value, Real, low, sys.float_info.max if high is None else high):
+            self.refuse(name, f"a finite number {_limits(low, high)}", value)
+        return float(value)
 
     def positive(self, name: str, value: object, high: float | None = None) -> float:
         return self.number(name, value, 0, high) or self.refuse(name, "above 0", value)
 
     def flag(self, name: str, value: object) -> bool:
-        if isinstance(value, bool | np.bool_):
-            return bool(value)
-        self.refuse(name, "true or false", value)
+        if not isinstance(value, bool | np.bool_):
+            self.refuse(name, "true or false", value)
+        return bool(value)
 
     def choice(self, name: str, value: object, choices: Collection[str]) -> str:
-        if isinstance(value, str) and value in choices:
-            return value
-        self.refuse(name, f"one of {', '.join(choices)}", value)
+        if not isinstance(value, str) or value not in choices:
+            self.refuse(name, f"one of {', '.join(choices)}", value)
+        return value
 
     def text(self, name: str, value: object) -> str:
         if not isinstance(value, str):
@@ -56,3 +50,13 @@ class Checks:
         except UnicodeEncodeError as error:
             self.refuse(name, f"valid Unicode (see character {error.start})", value)
         return value
+
+
+def _is_within(value: Any, kind: type, low: float, high: float | None) -> bool:
+    value = value.item() if isinstance(value, np.generic) else value
+    is_kind = isinstance(value, kind) and not isinstance(value, bool)
+    return is_kind and low <= value and (high is None or value <= high)
+
+
+def _limits(low: float, high: float | None) -> str:
+    return f"of at least {low}" if high is None else f"from {low} to {high}"

@@ -52,7 +52,7 @@ def _attend_tile(
     """Online softmax over blocks of keys. `q` is `[width, kv_heads, group, head_dim]`."""
     einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
     query = tile.past + tile.offset + jnp.arange(len(q))
-    first_key = 0
+    first_key = jnp.int32(0)
     if window is not None:
         first_key = jnp.maximum(jnp.where(tile.is_tree, tile.past, query[0]) - window + 1, 0)
 

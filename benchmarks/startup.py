@@ -1,0 +1,35 @@
+"""Seconds from a new process to an engine with every program compiled, cold and then warm.
+
+Llama-3.1-8B's shape with default settings. The time to make the random weights is shown apart.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+CHILD = """
+import sys, time, jaxllm
+llm = jaxllm.LLM("llama-3.1-8b", load_format="dummy", tokenizer=sys.argv[1] or None)
+llm.warmup()
+print(time.time(), llm._engine.load_seconds)
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer", default="", help="hub id or folder; the shape has none")
+    command = [sys.executable, "-c", CHILD, parser.parse_args().tokenizer]
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": cache}
+        environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+        for state in "cold", "warm":
+            started = time.time()
+            ready, weights = map(float, subprocess.check_output(command, env=environment).split())
+            print(f"{state}: {ready - started - weights:.1f} s, and {weights:.1f} s for weights")
+
+
+if __name__ == "__main__":
+    main()
