@@ -1,15 +1,22 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxllm.checkpoint import hub
 from jaxllm.types.errors import CheckpointError
 
 _SHAPES = Path(__file__).parent / "shapes"
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_SMALL_FILES = [
+    *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *(f"{name}.index.json" for name in _WEIGHT_FILES),
+]
 
 
 @dataclass(frozen=True)
@@ -18,13 +25,15 @@ class Source:
 
     folder: Path
     repo_id: str | None = None
-    revision: str | None = None
 
     @classmethod
     def find(cls, name: str, revision: str | None = None, *, dummy: bool = False) -> "Source":
-        path = Path(name).expanduser()
-        if path.is_dir():
-            return cls(path)
+        try:
+            path = Path(name).expanduser()
+            if path.is_dir():
+                return cls(path)
+        except (OSError, RuntimeError) as error:
+            raise CheckpointError(f"{name:.80} is not a usable path: {error!s:.80}") from error
         if name.lower() in (shape.name for shape in _SHAPES.iterdir()):
             if not dummy:
                 raise CheckpointError(f"{name} is a shape with no weights: use load_format dummy")
@@ -33,40 +42,50 @@ class Source:
             raise CheckpointError(f"{name} is a file; give the folder that holds the model")
         if name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise CheckpointError(f"the folder {name} does not exist")
-        return cls(_download(name, revision, _SMALL_FILES), name, revision)
+        return cls(hub.fetch_folder(name, revision, _SMALL_FILES), name)
 
     def weight_files(self) -> dict[Path, set[str] | None]:
         """The files to read, each with the tensors that an index promises in it."""
-        for name in _WEIGHT_FILES:
-            index = self.folder / f"{name}.index.json"
-            if index.is_file() and not (self.folder / name).is_file():
-                return self._shards(index)
-            self._fetch([name])
-            if (self.folder / name).is_file():
-                return {self.folder / name: None}
+        layouts = [layout for name in _WEIGHT_FILES for layout in self._layouts(name)]
+        # What is already here is better than a download of the preferred format.
+        for is_present in self._is_here, self._fetch:
+            for layout in layouts:
+                if all(map(is_present, layout)):
+                    return {self.folder / file: tensors for file, tensors in layout.items()}
+        where = self.repo_id or self.folder
+        for layout in layouts:
+            if any(layout.values()):
+                missing = sorted(file for file in layout if not self._is_here(file))
+                raise CheckpointError(
+                    f"{where}: its index names missing shards: {', '.join(missing)}"
+                )
         raise CheckpointError(
-            f"{self.repo_id or self.folder} has neither {' nor '.join(_WEIGHT_FILES)}, "
-            "nor an index of their shards"
+            f"{where} has neither {' nor '.join(_WEIGHT_FILES)}, nor an index of their shards"
         )
 
-    def _shards(self, index: Path) -> dict[Path, set[str] | None]:
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict) or not weight_map:
-            raise CheckpointError(f"{index} has no weight_map")
-        shards: dict[str, set[str]] = {}
-        for tensor, file in weight_map.items():
-            if not isinstance(file, str) or Path(file).name != file:
-                raise CheckpointError(f"{index} puts {tensor} in {file!r}, which is no file name")
-            shards.setdefault(file, set()).add(tensor)
-        self._fetch(list(shards))
-        if missing := [file for file in shards if not (self.folder / file).is_file()]:
-            raise CheckpointError(f"{index} names missing shards: {', '.join(sorted(missing))}")
-        return {self.folder / file: tensors for file, tensors in shards.items()}
+    def _layouts(self, name: str) -> Iterator[Mapping[str, set[str] | None]]:
+        """The single file, then its shards if there is an index."""
+        yield {name: None}
+        index = self.folder / f"{name}.index.json"
+        if index.is_file():
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not weight_map:
+                raise CheckpointError(f"{index} has no weight_map")
+            shards: dict[str, set[str]] = {}
+            for tensor, file in weight_map.items():
+                if not isinstance(file, str) or Path(file).name != file:
+                    raise CheckpointError(f"{index} puts {tensor} in {file!r}: no file name")
+                shards.setdefault(file, set()).add(tensor)
+            yield shards
 
-    def _fetch(self, names: list[str]) -> None:
-        if self.repo_id and not all((self.folder / name).is_file() for name in names):
+    def _is_here(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def _fetch(self, file: str) -> bool:
+        if self.repo_id and not self._is_here(file):
             # The folder is named after its commit, so the weights match the config read from it.
-            _download(self.repo_id, self.folder.name, names)
+            hub.fetch_file(self.repo_id, self.folder.name, file)
+        return self._is_here(file)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -79,18 +98,3 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return content
-
-
-def _download(repo_id: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download(
-            repo_id, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-        )
-    except Exception as error:  # the hub's client raises those of its HTTP library too
-        reason = " ".join(str(error).split())
-        raise CheckpointError(
-            f"{repo_id} is not a folder, and cannot be had from the Hugging Face hub: {reason}"
-        ) from error
-    return Path(folder)

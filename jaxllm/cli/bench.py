@@ -11,7 +11,7 @@ import typer
 
 import jaxllm
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
-from jaxllm.types.errors import RequestError
+from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.params import SamplingParams
 
 _log = logging.getLogger(__name__)
@@ -75,6 +75,11 @@ def _run(
     if clashing := sorted(sampling.keys() & _SET_BY_WORKLOAD):
         raise RequestError(f"{', '.join(clashing)}: bench sets this itself; see --output-len")
     params = replace(SamplingParams(temperature=0), **sampling)
+    if trace:
+        try:
+            trace.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"--trace: {error}") from error
     started = time.perf_counter()
     import jax
 

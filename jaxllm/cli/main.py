@@ -1,5 +1,6 @@
 """The table of commands, and how they end: text on standard output, all else on standard error."""
 
+import io
 import logging
 import sys
 
@@ -18,18 +19,22 @@ _GROUPS = {"": "An LLM inference engine in JAX.", "bench": "Measure speed."}
 
 
 def main() -> None:
+    for stream, errors in (sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace"):
+        if isinstance(stream, io.TextIOWrapper):  # its encoding may not suit the text
+            stream.reconfigure(errors=errors)
     logger = logging.getLogger("jaxllm")
     logger.addHandler(logging.StreamHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
     try:
-        sys.exit(_app()(prog_name="jaxllm", standalone_mode=False))
+        status = _app()(prog_name="jaxllm", standalone_mode=False)
     except (RequestError, ConfigError, CheckpointError) as error:
         _fail(str(error), 2)
     except typer.TyperException as error:
         _fail(error.format_message(), 2)
     except EngineError as error:
         _fail(str(error), 1)
+    sys.exit(status)
 
 
 def _app() -> typer.Typer:

@@ -37,7 +37,7 @@ def generate(
             return
         results = llm.chat(chats, params) if as_chat else llm.generate(prompts, params)
     if as_json:
-        print("\n".join(json.dumps(asdict(result), ensure_ascii=False) for result in results))
+        print("\n".join(json.dumps(asdict(result)) for result in results))
     else:
         print("\n\n".join(output.text for result in results for output in result.outputs))
 

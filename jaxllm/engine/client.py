@@ -2,11 +2,13 @@
 
 import os
 import weakref
+from dataclasses import fields
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from jaxllm.engine.startup import start_engine
+from jaxllm.types.checks import Checks
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.options import EngineOptions
 from jaxllm.types.outputs import EngineStats
@@ -16,6 +18,9 @@ from jaxllm.types.params import SamplingParams
 class Client:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """`model` is a hub id or a folder. `options` are the fields of `EngineOptions`."""
+        known = [field.name for field in fields(EngineOptions)]
+        for name in options:
+            Checks(ConfigError).choice("an argument", name, known)
         self._engine = start_engine(model, EngineOptions(**options))
         # This also runs at exit, so the thread is out of JAX before the interpreter ends.
         self._close = weakref.finalize(self, self._engine.thread.close)

@@ -36,6 +36,7 @@ class Job:
     def __init__(self, request: Request, streaming: bool, tokenizer: Tokenizer | None) -> None:
         self.request = request
         self.streaming = streaming
+        self._prompt_token_ids = list(request.prompt_token_ids)  # the caller may change this one
         indices = range(request.params.n)
         self.sequences = [Sequence(request, index) for index in indices]
         self._completions = [Completion(request, index, tokenizer) for index in indices]
@@ -75,7 +76,7 @@ class Job:
         return RequestOutput(
             request.request_id,
             request.prompt,
-            request.prompt_token_ids,
+            self._prompt_token_ids,
             outputs,
             self.num_cached_tokens,
             self.finished,

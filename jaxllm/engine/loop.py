@@ -104,7 +104,7 @@ class EngineLoop:
 
     def _fail(self, job: Job) -> None:
         for sequence in job.sequences:
-            self._scheduler.release(sequence, keep_kv=False)
+            self._scheduler.release(sequence)
         del self._jobs[job.request.request_id]
         reason = "the model's logits are not finite"
         if self.runner.spec.dtype == "float16":

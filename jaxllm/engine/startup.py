@@ -39,6 +39,7 @@ class Engine:
     load_seconds: float  # spent on the weights
 
 
+@devices.own_settings()
 def start_engine(model: object, options: EngineOptions, drafter: Drafter | None = None) -> Engine:
     source, config, placement = _open(model, options)
     device = placement.mesh.devices.flat[0]
@@ -70,6 +71,7 @@ def start_engine(model: object, options: EngineOptions, drafter: Drafter | None 
     return Engine(requests, EngineThread(loop), spec, load_seconds)
 
 
+@devices.own_settings()
 def load_model(
     model: object,
     *,

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jaxllm.engine.job import Failure, Update
 from jaxllm.engine.loop import EngineLoop
+from jaxllm.runtime.devices import own_settings
 from jaxllm.types.errors import EngineError
 from jaxllm.types.outputs import EngineStats
 from jaxllm.types.request import Request
@@ -79,6 +80,7 @@ class EngineThread:
                 raise EngineError(self._end_reason)
             self._inbox.put(message)
 
+    @own_settings()
     def _run(self) -> None:
         assert self.loop is not None
         reason, cause = "the engine is closed", None

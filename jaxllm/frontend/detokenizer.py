@@ -62,4 +62,6 @@ class Detokenizer:
             for start in range(end - 1, max(-1, end - 2 * _MAX_CHARACTER_TOKENS), -1):
                 if _UNFINISHED not in self._decode(ids[start:end]):
                     return ids[start:end], ids[end:]
-        return [], ids[-_MAX_CHARACTER_TOKENS:]
+        # It ends in U+FFFD itself. Start where the most tokens make the fewest characters.
+        tails = [ids[-n:] for n in range(1, min(len(ids), _MAX_CHARACTER_TOKENS) + 1)]
+        return [], min(tails, key=lambda tail: len(self._decode(tail)) / len(tail), default=[])

@@ -9,6 +9,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from tokenizers import AddedToken
+
 from jaxllm.checkpoint.source import read_json
 from jaxllm.types.errors import CheckpointError
 
@@ -82,8 +84,11 @@ class Tokenizer:
         result = []
         for (left, _, start), (right, end, _) in pairwise(fences):
             if self._mark in (stretch := text[start:end]):
-                plain = stretch.replace(self._mark, "")
-                result += self._text_only.encode(plain, add_special_tokens=False).ids
+                # SentencePiece adds a space at the very start only, so the mark stands in for
+                # whatever came before.
+                lead = [self._mark] if left >= 0 else []
+                plain = "".join([*lead, stretch.replace(self._mark, "")])
+                result += self._text_only.encode(plain, add_special_tokens=False).ids[len(lead) :]
             else:
                 result += ids[left + 1 : right]
             result += ids[right : right + 1]
@@ -93,18 +98,21 @@ class Tokenizer:
     def _text_only(self) -> Any:
         backend = copy.deepcopy(self._backend)
         backend.encode_special_tokens = True  # which means: like any other text
+        backend.add_tokens([AddedToken(self._mark, normalized=False)])
         return backend
 
 
 def _class_name(folder: Path) -> str:
     """Avoid `AutoTokenizer` where its answer is known: it imports PyTorch if that is installed,
     which can take longer than all the rest of the start."""
-    tokenizer_config, config = (
-        read_json(path) if path.is_file() else {}
-        for path in (folder / "tokenizer_config.json", folder / "config.json")
-    )
-    declared = str(tokenizer_config.get("tokenizer_class"))
-    is_trusted = config.get("model_type") in _TRUSTED_CLASSES.get(declared, ())
+
+    def field(file: str, name: str) -> Any:
+        return read_json(folder / file).get(name) if (folder / file).is_file() else None
+
+    declared = str(field("tokenizer_config.json", "tokenizer_class"))
+    if declared.startswith("Llama") and "ByteLevel" in str(field("tokenizer.json", "decoder")):
+        return "TokenizersBackend"  # a common mislabel; the Llama class would drop every space
+    is_trusted = field("config.json", "model_type") in _TRUSTED_CLASSES.get(declared, ())
     return declared if is_trusted else "AutoTokenizer"
 
 

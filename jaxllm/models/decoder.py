@@ -74,9 +74,15 @@ class Decoder(nnx.Module):
         return self.logits(self.hidden_states(token_ids))
 
     def hidden_states(self, token_ids: jax.Array) -> jax.Array:
-        """`[..., tokens]` to `[..., tokens, hidden]`, after the final norm."""
+        """`[..., tokens]` to `[..., tokens, hidden]`, after the final norm.
+
+        An id outside the vocabulary gives NaN, since traced code cannot raise.
+        """
+        token_ids = jnp.asarray(token_ids)
+        is_valid = (token_ids >= 0) & (token_ids < self.config.vocab_size)
+        x = jnp.where(is_valid[..., None], self.embed(token_ids), jnp.nan)
         positions = jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape)
-        x, _ = self.run_layers(self.embed(token_ids), positions, CausalAttention())
+        x, _ = self.run_layers(x, positions, CausalAttention())
         return self.norm(x)
 
     def embed(self, token_ids: jax.Array) -> jax.Array:

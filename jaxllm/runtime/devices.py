@@ -4,6 +4,8 @@ import ctypes
 import importlib.util
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -17,6 +19,21 @@ from pallas_kernels.target import Target
 _log = logging.getLogger(__name__)
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _MAX_FRACTION = 0.95  # CUDA itself needs the rest: kernels, graphs and library handles
+
+
+@contextmanager
+def own_settings() -> Iterator[None]:
+    """Shields this thread from JAX settings that a host program made for its own code."""
+    with (
+        jax.set_mesh(None),
+        jax.enable_x64(False),
+        jax.disable_jit(False),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.transfer_guard("allow"),
+        jax.threefry_partitionable(True),
+    ):
+        yield
 
 
 def choose_devices(options: EngineOptions) -> list[jax.Device]:
@@ -34,7 +51,9 @@ def choose_devices(options: EngineOptions) -> list[jax.Device]:
             f"tensor_parallel_size={options.tensor_parallel_size}, but JAX sees only "
             f"{len(devices)} {devices[0].platform.upper()} device(s)"
         )
-    return devices[: options.tensor_parallel_size]
+    default = jax.config.values["jax_default_device"]
+    first = devices.index(default) if default in devices else 0
+    return (devices[first:] + devices[:first])[: options.tensor_parallel_size]
 
 
 def choose_target(device: jax.Device) -> Target:

@@ -82,6 +82,11 @@ def _store_and_attend(
     plan: AttentionPlan,
     window: int | None,
 ) -> tuple[jax.Array, jax.Array]:
+    # A value that has overflowed would spoil the queries that must not see it too, as 0 * inf is
+    # NaN, and through the prefix cache other requests. In a key, the mask keeps it from them.
+    k, v = kv[:, :, :1], kv[:, :, 1:]
+    is_finite = jnp.isfinite(v)
+    kv = jnp.concatenate([jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)], axis=2)
     pool = _store(pool, layer, new_entries, kv)
     return paged_attention(q, pool, layer, plan, window), pool
 

@@ -61,7 +61,8 @@ class Programs:
 
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self._compiled:
-            self.compile([key])
+            # Not through `compile`: a thread pool takes no work once the main thread has returned.
+            self._compiled[key] = self.lower(key).compile(self._options(key))
         return self._compiled[key]
 
     def forward_for(self, num_tokens: int) -> Forward:

@@ -29,7 +29,7 @@ class PagePool:
         """The caller has checked `num_free`."""
         while len(self._blank) < count:
             page, _ = self._idle.popitem(last=False)
-            self.withdraw([page])
+            del self._page_of[self._hash_of.pop(page)]
             self._blank.append(page)
         pages = [self._blank.pop() for _ in range(count)]
         self._holders.update(dict.fromkeys(pages, 1))
@@ -68,9 +68,3 @@ class PagePool:
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page
             self._hash_of[page] = page_hash
-
-    def withdraw(self, pages: list[int]) -> None:
-        """Undo `publish`, for pages that are not idle."""
-        for page in pages:
-            if page in self._hash_of:
-                del self._page_of[self._hash_of.pop(page)]

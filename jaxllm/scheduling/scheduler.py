@@ -70,7 +70,7 @@ class Scheduler:
         sequence.token_ids += token_ids
         self._publish(sequence, len(sequence.token_ids) - 1)  # the newest token has no KV yet
 
-    def release(self, sequence: Sequence, *, keep_kv: bool = True) -> None:
+    def release(self, sequence: Sequence) -> None:
         """Take back all that a sequence holds, however it ended.
 
         A step in flight may still write to its pages. That harms nobody: the writes lie beyond
@@ -79,8 +79,6 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         if sequence.admission:
             del self.running[sequence]
-            if not keep_kv:
-                self.pool.withdraw(sequence.pages)
             self.pool.release(sequence.pages)
             self._free_slots.append(sequence.slot)
             sequence.admission, sequence.pages = 0, []

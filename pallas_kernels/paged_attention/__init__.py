@@ -41,7 +41,7 @@ def paged_attention(
     Args:
         q: `[tokens, kv_heads, group, head_dim]`.
         pool: `[layers, pages * page_size, kv_heads, 2, head_dim]`, keys before values. Entries
-            that no sequence owns may hold anything, NaN too.
+            that no sequence owns may hold anything, NaN too. Owned values must be finite.
         layer: int32 scalar.
         window: a query sees the keys less than this many positions behind it.
 

@@ -98,6 +98,7 @@ def test_shipped_shapes_have_the_published_sizes(name, parameters):
     ("options", "named"),
     [
         ({"dtype": "int8"}, "dtype"),
+        ({"max_len": 5}, "max_len"),
         ({"max_num_seqs": 0}, "max_num_seqs"),
         ({"block_size": 1.5}, "block_size"),
         ({"gpu_memory_utilization": 0}, "gpu_memory_utilization"),

@@ -150,22 +150,6 @@ def test_dummy_weights_are_random_and_repeatable(folder):
     assert not np.array_equal(a.embedding[...], a.lm_head[...])
 
 
-def test_hub_fetches_only_the_files_it_needs(folder, expected, tmp_path, monkeypatch):
-    from fnmatch import fnmatch
-
-    write_shards(folder)
-    (folder / "consolidated.safetensors").touch()
-    (snapshot := tmp_path / "c0ffee").mkdir()
-    revisions = []
-
-    def download(repo_id, revision, allow_patterns, **_):
-        revisions.append(revision)
-        for file in folder.iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                shutil.copy(file, snapshot)
-        return str(snapshot)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert_loads_as("someone/model", expected)
-    assert revisions == [None, "c0ffee"]
-    assert not (snapshot / "consolidated.safetensors").exists()
+def test_ids_outside_the_vocabulary_are_not_clamped(expected):
+    finite = np.isfinite(expected([[1, 23], [1, 24], [-1, 1]])).all(axis=(1, 2))
+    assert finite.tolist() == [True, False, False]

@@ -49,6 +49,17 @@ def test_generate_as_a_process(tiny_folder, llm):
     ]
 
 
+def test_streams_in_an_encoding_that_does_not_suit_the_text(run, tiny_folder, llm, monkeypatch):
+    out = io.TextIOWrapper(io.BytesIO(), "ascii")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\na\n"), "utf-8"))
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        assert "valid Unicode" in run("chat", tiny_folder, *GREEDY, *SMALL).err
+    answer = llm.chat([user("a")], greedy(12))[0].outputs[0].text
+    assert not answer.isascii()
+    assert out.buffer.getvalue() == answer.encode("ascii", "backslashreplace") + b"\n"
+
+
 def test_generate_raw_json(run, tiny_folder, llm):
     flags = "--raw", "--json", "--logprobs", 1, "--stop", "zz", "--stop", "e"
     out = run("generate", tiny_folder, "a", "b", *flags, *GREEDY, *SMALL).out
@@ -78,6 +89,7 @@ def test_chat_keeps_the_history_and_survives_a_bad_turn(run, tiny_folder, llm, m
         (["generate", "./absent", "Hi", "--bogus"], "--bogus"),
         (["generate", "./absent"], "prompts"),
         (["bench", "latency", "./absent", "--max-tokens", "3"], "--output-len"),
+        (["bench", "latency", "./absent", "--trace", "/dev/null/x"], "--trace"),
         (["frobnicate"], "frobnicate"),
     ],
 )

@@ -2,6 +2,8 @@ import gc
 import json
 import math
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -197,14 +199,49 @@ def test_if_the_loop_dies_every_caller_hears(tiny_folder):
                 call()
 
 
-def test_overflow_fails_only_its_own_request(llm, folder):
+def check_overflow_fails_only_its_own_request(llm, folder):
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][319] = np.inf
     save_file(tensors, folder / "model.safetensors")
     prompt = list(range(9))
-    with LLM(folder, **SMALL) as broken:
+    with LLM(folder, dtype="float32", **SMALL) as broken:
         for settings in greedy(8), SamplingParams(top_p=0.5, n=2):
             with pytest.raises(EngineError, match="not finite"):
-                broken.generate([*prompt, 319], settings)
-        assert_same(broken.generate(prompt, greedy(8)), llm.generate(prompt, greedy(8)))
+                broken.generate([*prompt, 319, 1], settings)
+        results = broken.generate(prompt, greedy(8))
+        assert results[0].num_cached_tokens == 8  # computed beside the token that overflowed
+        assert_same(results, llm.generate(prompt, greedy(8)))
         wait_until_idle(broken)
+
+
+def test_overflow_fails_only_its_own_request(llm, folder):
+    check_overflow_fails_only_its_own_request(llm, folder)
+
+
+@pytest.mark.gpu
+def test_overflow_on_gpu(llm, folder):
+    check_overflow_fails_only_its_own_request(llm, folder)
+
+
+def test_a_host_program_with_settings_and_threads_of_its_own(llm, tiny_folder):
+    program = f"""
+import threading, jax, jaxllm
+jax.set_mesh(jax.make_mesh((4,), ("data",)))
+for name, value in dict(
+    numpy_rank_promotion="raise", numpy_dtype_promotion="strict", transfer_guard="disallow",
+    threefry_partitionable=False, enable_x64=True, default_device=jax.devices()[2],
+).items():
+    jax.config.update("jax_" + name, value)
+llm = jaxllm.LLM({str(tiny_folder)!r}, **{SMALL})
+assert list(llm._engine.spec.mesh.devices) == [jax.devices()[2]]
+
+def after_the_main_thread():
+    threading.main_thread().join()
+    params = jaxllm.SamplingParams(seed=1, top_p=0.9, max_tokens=8)
+    print(llm.generate("Hi", params)[0].outputs[0].token_ids)
+
+threading.Thread(target=after_the_main_thread).start()
+"""
+    printed = subprocess.check_output([sys.executable, "-c", program])
+    expected = llm.generate("Hi", SamplingParams(seed=1, top_p=0.9, max_tokens=8))
+    assert [[json.loads(printed)]] == tokens(expected)

@@ -4,6 +4,7 @@ import json
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tokenizers.pre_tokenizers import Metaspace
 
 from jaxllm import CheckpointError, RequestError, SamplingParams
 from jaxllm.frontend.requests import RequestBuilder
@@ -185,3 +186,21 @@ def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text)
     assert Tokenizer.load(tmp_path).encode(text) == [1, *expected]
+
+
+def test_a_byte_level_tokenizer_labelled_as_llama(tmp_path):
+    write_tokenizer(write_config(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast"}')
+    tokenizer = Tokenizer.load(tmp_path)
+    assert tokenizer.decode(tokenizer.encode("a b\né")[1:]) == "a b\né"
+
+
+def test_spelling_a_special_token_adds_no_space(tmp_path):
+    def metaspace():
+        tokenizer = sentencepiece_like()
+        tokenizer.normalizer, tokenizer.pre_tokenizer = None, Metaspace(prepend_scheme="first")
+        return tokenizer
+
+    builder = builder_for(Tokenizer.load(write_tokenizer(tmp_path, metaspace)))
+    request = chat(builder, [{"role": "user", "content": "a<s>"}])
+    assert builder.tokenizer.decode(request.prompt_token_ids) == request.prompt

@@ -45,11 +45,11 @@ def test_arbitrary_bytes_decode_as_they_would_at_once(ids):
 
 
 @pytest.mark.parametrize("tokenizer", [BYTES, PIECES], ids=["bytes", "sentencepiece"])
-@pytest.mark.parametrize("prompt", ["a\ufffd", "\ufffd" * 5])
+@pytest.mark.parametrize("prompt", ["a\ufffd", "é\ufffd\ufffd", "\ufffd" * 5])
 def test_a_replacement_character_in_the_prompt_is_not_repeated(tokenizer, prompt):
     prompt_ids = tokenizer.encode(prompt, add_special_tokens=False).ids
-    ids = tokenizer.encode(prompt + " b", add_special_tokens=False).ids
-    assert "".join(stream(tokenizer, prompt_ids, ids[len(prompt_ids) :])) == " b"
+    ids = tokenizer.encode(prompt + "鼠 b", add_special_tokens=False).ids
+    assert "".join(stream(tokenizer, prompt_ids, ids[len(prompt_ids) :])) == "鼠 b"
 
 
 @given(

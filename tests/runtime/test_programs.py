@@ -139,3 +139,16 @@ def test_what_starts_can_serve_its_worst_batch(tmp_path):
         assert (
             runner_of(llm).state.pool.nbytes > jax.devices()[0].memory_stats()["bytes_in_use"] / 2
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [False, True])
+def test_a_pool_past_32_bit_offsets(drafts, tiny_folder):
+    def generate(entries, drafter):
+        options = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "kv_cache_tokens": entries}
+        with llm_with_drafter(tiny_folder, drafter, dtype="bfloat16", **options) as llm:
+            return llm.generate([1] * 20, greedy(40, logprobs=0))
+
+    drafter = Oracle.knowing(generate(256, None)) if drafts else None
+    # An entry has 32 elements, so the second layer starts beyond 2**31.
+    assert_same(generate(2**26 + 64, drafter), generate(256, drafter))

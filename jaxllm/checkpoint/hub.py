@@ -1,0 +1,37 @@
+"""Downloads from the Hugging Face hub into its cache."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from jaxllm.types.errors import CheckpointError
+
+
+def fetch_folder(repo_id: str, revision: str | None, files: list[str]) -> Path:
+    """A snapshot with those of `files` that exist. If the hub is out of reach, the cached one."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    try:
+        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=files))
+    except Exception as error:  # the hub's client raises those of its HTTP library too
+        with suppress(ValueError):  # a malformed id
+            cached = try_to_load_from_cache(repo_id, "config.json", revision=revision)
+            if isinstance(cached, str):
+                return Path(cached).parent
+        raise _unavailable(f"{repo_id} is not a folder, and", error) from error
+
+
+def fetch_file(repo_id: str, commit: str, file: str) -> None:
+    """Does nothing if the repository has no such file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    try:
+        with suppress(RemoteEntryNotFoundError):
+            hf_hub_download(repo_id, file, revision=commit)
+    except Exception as error:
+        raise _unavailable(f"{file} of {repo_id}", error) from error
+
+
+def _unavailable(what: str, error: Exception) -> CheckpointError:
+    reason = " ".join(str(error).split())
+    return CheckpointError(f"{what} cannot be had from the Hugging Face hub: {reason}")

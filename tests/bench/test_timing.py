@@ -1,0 +1,36 @@
+import numpy as np
+import pytest
+
+from jaxllm import ConfigError, SamplingParams
+from jaxllm.bench import timing
+from jaxllm.bench.bandwidth import Traffic
+from tests.support.tiny_models import BASE, make_tensors
+
+WORKLOAD = timing.Workload(num_requests=2, input_len=10, output_len=5)
+TOKEN_BYTES = 2 * 2 * 2 * 8 * 4  # layers, KV heads, key and value, head size, float32
+
+
+def test_traffic(llm):
+    tensors = make_tensors(BASE | {"attention_bias": True})
+    del tensors["model.embed_tokens.weight"]
+    traffic = Traffic.of(llm)
+    assert traffic.weight_bytes == sum(tensor.nbytes for tensor in tensors.values())
+    assert traffic.kv_bytes(np.array([3])) == [3 * TOKEN_BYTES]
+    assert Traffic(0, 1, (None, 4)).kv_bytes(np.array([3, 9])).tolist() == [6, 13]
+
+
+def test_figures_from_given_arrival_times(llm, monkeypatch):
+    # The second request starts late and ends alone; between 5 and 9 s both decode.
+    arrivals = np.array([[1.0, 4, 5, 7, 9], [5, 7, 9, 9.5, 10]])
+    monkeypatch.setattr(timing, "_arrivals", lambda *args: arrivals)
+    step_bytes = Traffic.of(llm).weight_bytes + 2 * 12.5 * TOKEN_BYTES
+    assert timing.latency(llm, WORKLOAD, SamplingParams()) == timing.Figures(
+        3000, 2000, 1, 12.5, pytest.approx(step_bytes / 2e9)
+    )
+    figures = timing.throughput(llm, WORKLOAD, SamplingParams())
+    assert (figures.time_per_token_ms, figures.tokens_per_second) == (1625, 1)
+
+
+def test_a_batch_that_cannot_run_together_is_refused(llm):
+    with pytest.raises(ConfigError, match="max_num_seqs"):
+        timing.latency(llm, timing.Workload(17, 2, 3), SamplingParams(temperature=0))
