@@ -36,6 +36,7 @@ class Tokenizer:
         self.num_ids: int = max(self._backend.get_vocab().values()) + 1
         self._letter = self._backend.encode("a", add_special_tokens=False).ids
         self._letter_text = self.decode(self._letter)
+        self._spellings: dict[int, str] = {}
         self._mark = secrets.token_hex(16)
 
     @classmethod
@@ -63,7 +64,10 @@ class Tokenizer:
 
     def spell(self, token_id: int) -> str:
         """One token as it reads within a text. Alone, SentencePiece would drop its space."""
-        return self.decode([*self._letter, token_id]).removeprefix(self._letter_text)
+        if token_id not in self._spellings:
+            text = self.decode([*self._letter, token_id])
+            self._spellings[token_id] = text.removeprefix(self._letter_text)
+        return self._spellings[token_id]
 
     def protect(self, text: str) -> str:
         """Mark the special tokens' spellings in `text`, so `encode_rendered` reads them as text."""

@@ -119,9 +119,10 @@ class Programs:
         if not self._on_gpu:
             return {}
         return {
-            "xla_gpu_enable_triton_gemm": False,
             # Autotuning needs device memory that the pool has taken by then.
             "xla_gpu_autotune_level": 0,
+            # Untuned, XLA's own products are far slower than those of cuBLAS.
+            "xla_gpu_enable_triton_gemm": False,
             # It counts each in-place write as a new pool, warns, and then repeats work.
             "xla_disable_hlo_passes": "rematerialization",
         }
