@@ -31,7 +31,7 @@ def main() -> None:
     except (RequestError, ConfigError, CheckpointError) as error:
         _fail(str(error), 2)
     except typer.TyperException as error:
-        _fail(error.format_message(), 2)
+        _fail(f"{error.format_message()} (see --help)", 2)
     except EngineError as error:
         _fail(str(error), 1)
     sys.exit(status)
