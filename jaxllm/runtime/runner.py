@@ -1,5 +1,6 @@
 """Launches steps. No method here waits for the device; `PendingResult.read` does."""
 
+import gc
 from typing import NamedTuple
 
 import jax
@@ -50,3 +51,4 @@ class Runner:
                 self.forward(StepPlan(), key)
             elif isinstance(key, Decide):
                 self.decide(key).read()
+        gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
