@@ -18,7 +18,7 @@ from jaxllm.types.plan import Limits
 
 _log = logging.getLogger(__name__)
 _GIB = 2**30
-_SLACK_BYTES = _GIB  # for results, gaps between allocations, and XLA's autotuner
+_SLACK_BYTES = _GIB  # for results, and for gaps between allocations
 _CPU_POOL_BYTES = _GIB
 _MAX_NODES = 256
 
