@@ -92,7 +92,5 @@ def _store_and_attend(
 
 
 def _store(pool: jax.Array, layer: jax.Array, entry: jax.Array, kv: jax.Array) -> jax.Array:
-    if entry.shape == (1,):  # for a scatter of one entry, XLA would spend a second kernel
-        return jax.lax.dynamic_update_slice(pool, kv[None], (layer, entry[0], 0, 0, 0))
     # Indices repeat only within the null page, where it does not matter which write wins.
     return pool.at[layer, entry].set(kv, unique_indices=True, mode="promise_in_bounds")
