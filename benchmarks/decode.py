@@ -27,6 +27,7 @@ def main() -> None:
     args, extra = parser.parse_known_args()
     script = Path(__file__).with_name("baseline.py")
     baseline = run(args.baseline_python, script, "--context=1024", "--batch-size", *BATCH_SIZES)
+    print(f"baseline, ms: {baseline}", file=sys.stderr)
     report = run(
         *(sys.executable, "-m", "jaxllm", "bench", "latency", "llama-3.1-8b", "--json"),
         *("--load-format=dummy", "--input-len=896", "--output-len=256", *extra),
