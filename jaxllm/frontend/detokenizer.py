@@ -16,9 +16,9 @@ class Detokenizer:
         self._decode = decode
         self._context, self._pending = self._split_prompt(prompt_ids)
         self._context_text = decode(self._context)
-        # Of the pending tokens' text, this much is the prompt's or has been given out.
-        self._given = self._pending_text().rstrip(_UNFINISHED)
         self._prompt_tail = self._pending_text()
+        # Of the pending tokens' text, this much is the prompt's or has been given out.
+        self._given = self._prompt_tail.rstrip(_UNFINISHED)
 
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
