@@ -46,14 +46,13 @@ class Source:
 
     def weight_files(self) -> dict[Path, set[str] | None]:
         """The files to read, each with the tensors that an index promises in it."""
-        layouts = [layout for name in _WEIGHT_FILES for layout in self._layouts(name)]
         # What is already here is better than a download of the preferred format.
         for is_present in self._is_here, self._fetch:
-            for layout in layouts:
+            for layout in self._layouts():
                 if all(map(is_present, layout)):
                     return {self.folder / file: tensors for file, tensors in layout.items()}
         where = self.repo_id or self.folder
-        for layout in layouts:
+        for layout in self._layouts():
             if any(layout.values()):
                 missing = sorted(file for file in layout if not self._is_here(file))
                 raise CheckpointError(
@@ -63,20 +62,12 @@ class Source:
             f"{where} has neither {' nor '.join(_WEIGHT_FILES)}, nor an index of their shards"
         )
 
-    def _layouts(self, name: str) -> Iterator[Mapping[str, set[str] | None]]:
-        """The single file, then its shards if there is an index."""
-        yield {name: None}
-        index = self.folder / f"{name}.index.json"
-        if index.is_file():
-            weight_map = read_json(index).get("weight_map")
-            if not isinstance(weight_map, dict) or not weight_map:
-                raise CheckpointError(f"{index} has no weight_map")
-            shards: dict[str, set[str]] = {}
-            for tensor, file in weight_map.items():
-                if not isinstance(file, str) or Path(file).name != file:
-                    raise CheckpointError(f"{index} puts {tensor} in {file!r}: no file name")
-                shards.setdefault(file, set()).add(tensor)
-            yield shards
+    def _layouts(self) -> Iterator[Mapping[str, set[str] | None]]:
+        """Each format's single file, then its shards. An index is read only when it is reached."""
+        for name in _WEIGHT_FILES:
+            yield {name: None}
+            if self._is_here(index := f"{name}.index.json"):
+                yield _read_index(self.folder / index)
 
     def _is_here(self, file: str) -> bool:
         return (self.folder / file).is_file()
@@ -86,6 +77,18 @@ class Source:
             # The folder is named after its commit, so the weights match the config read from it.
             hub.fetch_file(self.repo_id, self.folder.name, file)
         return self._is_here(file)
+
+
+def _read_index(index: Path) -> dict[str, set[str]]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{index} has no weight_map")
+    shards: dict[str, set[str]] = {}
+    for tensor, file in weight_map.items():
+        if not isinstance(file, str) or Path(file).name != file:
+            raise CheckpointError(f"{index} puts {tensor} in {file!r}: no file name")
+        shards.setdefault(file, set()).add(tensor)
+    return shards
 
 
 def read_json(path: Path) -> dict[str, Any]:

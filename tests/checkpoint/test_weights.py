@@ -53,6 +53,7 @@ def test_only_indexed_shards_are_read(folder, expected):
     write_shards(folder)
     (folder / "consolidated.safetensors").write_text("not read")
     (folder / "pytorch_model.bin").write_text("not read")
+    (folder / "pytorch_model.bin.index.json").write_text("not read")
     assert_loads_as(folder, expected)
 
 
