@@ -8,6 +8,7 @@ import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,20 @@ def run(*command: str | Path) -> Any:
     return json.loads(output.splitlines()[-1])
 
 
+def time_baseline(python: str, batch_sizes: Sequence[str]) -> dict[str, float]:
+    script = Path(__file__).with_name("baseline.py")
+    milliseconds = run(python, script, "--context=1024", "--batch-size", *batch_sizes)
+    print(f"baseline, ms: {milliseconds}", file=sys.stderr)
+    return milliseconds
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--baseline-python", default=sys.executable, help="a Python with PyTorch and FlashInfer"
     )
     args, extra = parser.parse_known_args()
-    script = Path(__file__).with_name("baseline.py")
-    baseline = run(args.baseline_python, script, "--context=1024", "--batch-size", *BATCH_SIZES)
-    print(f"baseline, ms: {baseline}", file=sys.stderr)
+    baseline = time_baseline(args.baseline_python, BATCH_SIZES)
     report = run(
         *(sys.executable, "-m", "jaxllm", "bench", "latency", "llama-3.1-8b", "--json"),
         *("--load-format=dummy", "--input-len=896", "--output-len=256", *extra),

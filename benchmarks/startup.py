@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 
+from huggingface_hub.constants import HF_HUB_CACHE
+
 CHILD = """
 import sys, time, jaxllm
 llm = jaxllm.LLM("llama-3.1-8b", load_format="dummy", tokenizer=sys.argv[1] or None)
@@ -24,6 +26,7 @@ def main() -> None:
     command = [sys.executable, "-c", CHILD, parser.parse_args().tokenizer]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": cache}
+        environment["HF_HUB_CACHE"] = HF_HUB_CACHE  # or it would move too, and download again
         environment.pop("JAX_COMPILATION_CACHE_DIR", None)
         for state in "cold", "warm":
             started = time.time()

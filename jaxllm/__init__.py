@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from jaxllm.types.drafters import Medusa, NGram
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
 from jaxllm.types.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput
 from jaxllm.types.params import SamplingParams
@@ -22,6 +23,8 @@ __all__ = [
     "EngineError",
     "EngineStats",
     "Logprob",
+    "Medusa",
+    "NGram",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

@@ -26,8 +26,9 @@ class Figures:
     time_to_first_token_ms: float  # the median request's
     time_per_token_ms: float | None  # None if each output is one token
     tokens_per_second: float  # output tokens of all requests
+    tokens_per_step: float  # for one request; above 1 where drafts were accepted
     mean_context: float
-    gigabytes_per_second: float  # weights and KV that the steps had to read
+    gigabytes_per_second: float  # of the model's weights and KV that the steps had to read
 
 
 def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
@@ -41,7 +42,8 @@ def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
             f"{workload.num_requests} requests never decoded undisturbed together: raise the "
             "output length or max_num_seqs, or lower the batch size to fit the KV pool"
         )
-    seconds = float(np.diff(arrivals)[request, token].mean())
+    gaps = np.diff(arrivals)[request, token]
+    seconds, gain = float(gaps.mean()), _tokens_per_step(gaps)
     contexts = workload.input_len + 1 + token
     traffic = Traffic.of(llm)
     step_bytes = traffic.weight_bytes + traffic.kv_bytes(contexts).mean() * workload.num_requests
@@ -49,8 +51,9 @@ def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
         time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
         time_per_token_ms=1e3 * seconds,
         tokens_per_second=workload.num_requests / seconds,
+        tokens_per_step=gain,
         mean_context=float(contexts.mean()),
-        gigabytes_per_second=float(step_bytes) / seconds / 1e9,
+        gigabytes_per_second=float(step_bytes) / (seconds * gain) / 1e9,
     )
 
 
@@ -61,14 +64,22 @@ def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     steps, seconds = llm.stats().num_steps - steps, float(arrivals.max())
     contexts = workload.input_len + np.arange(workload.output_len)
     traffic = Traffic.of(llm)
-    read = steps * traffic.weight_bytes + traffic.kv_bytes(contexts).sum() * workload.num_requests
+    gain = _tokens_per_step(np.diff(arrivals, prepend=0))
+    kv_bytes = traffic.kv_bytes(contexts).sum() * workload.num_requests / gain
+    read = steps * traffic.weight_bytes + kv_bytes
     return Figures(
         time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
         time_per_token_ms=1e3 * float(np.diff(arrivals).mean()) if len(contexts) > 1 else None,
         tokens_per_second=arrivals.size / seconds,
+        tokens_per_step=gain,
         mean_context=float(contexts.mean()),
         gigabytes_per_second=float(read) / seconds / 1e9,
     )
+
+
+def _tokens_per_step(gaps: np.ndarray) -> float:
+    """The tokens of one step arrive together."""
+    return gaps.size / max(1, int(np.count_nonzero(gaps)))
 
 
 def _arrivals(llm: LLM, workload: Workload, params: SamplingParams) -> np.ndarray:

@@ -33,6 +33,12 @@ _ONLY_VALUES: dict[str, tuple[object, ...]] = {
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     raw, check = read_json(path), Checks(CheckpointError, f"{path}: ")
+    if raw.get("model_type") == "medusa" or ("medusa_num_heads" in raw and "vocab_size" not in raw):
+        raise CheckpointError(
+            f"{folder} holds only Medusa heads: give their base model "
+            f"({raw.get('base_model_name_or_path') or 'unnamed'}) as the model, and these as "
+            "drafter=Medusa(...) or --medusa"
+        )
     family = _family(raw, path)
     raw = _FAMILIES[family] | raw
     for name, values in _ONLY_VALUES.items():

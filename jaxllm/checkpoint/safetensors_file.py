@@ -11,6 +11,7 @@ from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.types.errors import CheckpointError
 
 _DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
+_DTYPES |= {"I32": np.int32, "I64": np.int64}
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:

@@ -10,12 +10,15 @@ from jaxllm.checkpoint import hub
 from jaxllm.types.errors import CheckpointError
 
 _SHAPES = Path(__file__).parent / "shapes"
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+# In order of preference.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+HEADS_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
+TREE_FILE = "medusa_tree.json"
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
-    *(f"{name}.index.json" for name in _WEIGHT_FILES),
+    *("special_tokens_map.json", "added_tokens.json", TREE_FILE),
+    *(f"{name}.index.json" for name in WEIGHT_FILES),
 ]
 
 
@@ -44,27 +47,27 @@ class Source:
             raise CheckpointError(f"the folder {name} does not exist")
         return cls(hub.fetch_folder(name, revision, _SMALL_FILES), name)
 
-    def weight_files(self) -> dict[Path, set[str] | None]:
+    def weight_files(self, names: tuple[str, ...] = WEIGHT_FILES) -> dict[Path, set[str] | None]:
         """The files to read, each with the tensors that an index promises in it."""
         # What is already here is better than a download of the preferred format.
         for is_present in self._is_here, self._fetch:
-            for layout in self._layouts():
+            for layout in self._layouts(names):
                 if all(map(is_present, layout)):
                     return {self.folder / file: tensors for file, tensors in layout.items()}
         where = self.repo_id or self.folder
-        for layout in self._layouts():
+        for layout in self._layouts(names):
             if any(layout.values()):
                 missing = sorted(file for file in layout if not self._is_here(file))
                 raise CheckpointError(
                     f"{where}: its index names missing shards: {', '.join(missing)}"
                 )
         raise CheckpointError(
-            f"{where} has neither {' nor '.join(_WEIGHT_FILES)}, nor an index of their shards"
+            f"{where} has neither {' nor '.join(names)}, nor an index of their shards"
         )
 
-    def _layouts(self) -> Iterator[Mapping[str, set[str] | None]]:
+    def _layouts(self, names: tuple[str, ...]) -> Iterator[Mapping[str, set[str] | None]]:
         """Each format's single file, then its shards. An index is read only when it is reached."""
-        for name in _WEIGHT_FILES:
+        for name in names:
             yield {name: None}
             if self._is_here(index := f"{name}.index.json"):
                 yield _read_index(self.folder / index)

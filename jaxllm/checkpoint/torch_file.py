@@ -23,6 +23,8 @@ _DTYPES = {
     "HalfStorage": np.float16,
     "FloatStorage": np.float32,
     "DoubleStorage": np.float64,
+    "IntStorage": np.int32,
+    "LongStorage": np.int64,
 }
 
 
@@ -55,7 +57,7 @@ class _TensorsOnly(pickle.Unpickler):
                 return lambda view, *_: view
             case "torch", _ if name in _DTYPES:
                 return name
-        raise ValueError(f"it refers to {module}.{name}; only floating-point tensors are allowed")
+        raise ValueError(f"it refers to {module}.{name}; only tensors are allowed")
 
     def persistent_load(self, pid: Any) -> _Storage:
         _, kind, key, *_ = pid

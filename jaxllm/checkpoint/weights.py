@@ -1,7 +1,6 @@
 """Fills an abstract decoder, one parameter at a time, so the host never holds more than that."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,22 +8,22 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxllm.checkpoint import safetensors_file, torch_file
+from jaxllm.checkpoint.medusa_layout import is_head_of_model
 from jaxllm.checkpoint.naming import EMBEDDING, LM_HEAD, Part, parts_of
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.stored_tensor import StoredTensor
+from jaxllm.checkpoint.tensors import check_complete, list_tensors
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
-from jaxllm.types.errors import CheckpointError
 from jaxllm.types.model_config import ModelConfig
 
 _log = logging.getLogger(__name__)
-_DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from the config
 
 
 def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> Decoder:
     """Every tensor is accounted for before the first is read."""
-    tensors = _list_tensors(source)
+    stored = list_tensors(source.weight_files())
+    tensors = {name: tensor for name, tensor in stored.items() if not is_head_of_model(name)}
     if config.tied_embeddings and LM_HEAD in tensors:
         if EMBEDDING in tensors and not _are_equal(tensors[EMBEDDING], tensors[LM_HEAD]):
             _log.warning("tie_word_embeddings is set, but %s differs; using it", LM_HEAD)
@@ -34,7 +33,8 @@ def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> D
 
     model = Decoder(config, placement)
     recipes = [(param, parts_of(path, param.shape, config)) for path, param in parameters(model)]
-    _check_complete([part for _, parts in recipes for part in parts], tensors, source)
+    shapes = {part.name: part.shape for _, parts in recipes for part in parts}
+    check_complete(source.repo_id or source.folder, tensors, shapes, "config.json")
     for param, parts in recipes:
         abstract = param.get_value()
         array = jax.device_put(_assemble(abstract, parts, tensors), abstract.sharding)
@@ -42,38 +42,8 @@ def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> D
     return model
 
 
-def parameters(model: Decoder) -> list[tuple[Any, nnx.Param[Any]]]:
+def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
-
-
-def _list_tensors(source: Source) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path, promised in source.weight_files().items():
-        found = (safetensors_file if path.suffix == ".safetensors" else torch_file).list_tensors(
-            path
-        )
-        if absent := (promised or set()) - found.keys():
-            raise CheckpointError(f"{path} lacks tensors that its index lists: {_some(absent)}")
-        if repeated := found.keys() & tensors.keys():
-            raise CheckpointError(f"{path} repeats tensors of another shard: {_some(repeated)}")
-        tensors |= {name: tensor for name, tensor in found.items() if not name.endswith(_DERIVED)}
-    return tensors
-
-
-def _check_complete(parts: list[Part], tensors: dict[str, StoredTensor], source: Source) -> None:
-    where, needed = source.repo_id or source.folder, {part.name for part in parts}
-    faults = []
-    if missing := needed - tensors.keys():
-        faults.append(f"lacks tensors that config.json calls for: {_some(missing)}")
-    if unused := tensors.keys() - needed:
-        faults.append(f"has tensors that config.json has no place for: {_some(unused)}")
-    if faults:
-        raise CheckpointError(f"{where} {'; and '.join(faults)}")
-    for part in parts:
-        if (shape := tensors[part.name].shape) != part.shape:
-            raise CheckpointError(
-                f"{where}: {part.name} has shape {shape}, but config.json calls for {part.shape}"
-            )
 
 
 def _assemble(
@@ -90,8 +60,3 @@ def _assemble(
 
 def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:
     return a == b or (a.shape == b.shape and np.array_equal(a.map(), b.map()))
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = sorted(names)
-    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")

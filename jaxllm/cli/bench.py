@@ -133,11 +133,14 @@ def _show(report: dict[str, Any], as_json: bool) -> None:
             weights=weights, **report
         )
     )
-    print("requests  input  output  context  first token ms  ms/token  tokens/s  bandwidth")
+    print(
+        "requests  input  output  context  first token ms  ms/token  tokens/s  tokens/step  "
+        "bandwidth"
+    )
     for run in report["runs"]:
         per_token = "-" if run["time_per_token_ms"] is None else f"{run['time_per_token_ms']:.2f}"
         print(
             "{num_requests:8} {input_len:6} {output_len:7} {mean_context:8.0f} "
             "{time_to_first_token_ms:15.1f} {per_token:>9} {tokens_per_second:9.1f} "
-            "{bandwidth_share:10.0%}".format(per_token=per_token, **run)
+            "{tokens_per_step:12.2f} {bandwidth_share:10.0%}".format(per_token=per_token, **run)
         )

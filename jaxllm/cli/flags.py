@@ -3,11 +3,15 @@
 import dataclasses
 import functools
 import inspect
+import json
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from jaxllm.types.checks import Checks
+from jaxllm.types.drafters import Medusa, NGram
+from jaxllm.types.errors import ConfigError
 from jaxllm.types.options import EngineOptions
 from jaxllm.types.params import SamplingParams
 
@@ -30,6 +34,9 @@ def with_settings(command: Command) -> Command:
                 field.name: arguments.pop(field.name) for field in dataclasses.fields(settings)
             }
             arguments[group] = {name: v for name, v in values.items() if v not in (None, [])}
+            if group == "engine":
+                medusa = (arguments.pop(flag.name) for flag in _MEDUSA_FLAGS)
+                arguments[group] |= _drafter(arguments["model"], values["drafter"], *medusa)
             settings(**arguments[group])  # a bad value is refused before the model loads
         command(**arguments)
 
@@ -38,7 +45,7 @@ def with_settings(command: Command) -> Command:
         _flag(field, group)
         for group, settings in _GROUPS.items()
         for field in dataclasses.fields(settings)
-    ]
+    ] + _MEDUSA_FLAGS
     wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
     return wrapper
@@ -48,12 +55,45 @@ def _flag(field: dataclasses.Field[Any], group: str) -> inspect.Parameter:
     choices = get_args(field.type) or (field.type,)
     lists = [list[get_args(c)[0]] for c in choices if get_origin(c) is Sequence]  # type: ignore[misc]
     kind: Any = (lists or choices)[0]
-    option = typer.Option(
+    return _parameter(
+        field.name,
+        kind,
         help=field.metadata["help"] + (" May be repeated." if lists else ""),
         rich_help_panel=group.capitalize(),
         show_default=group == "engine" and field.default is not None and str(field.default),
     )
-    annotation = Annotated[kind | None, option]
+
+
+def _parameter(name: str, kind: Any, **option: Any) -> inspect.Parameter:
+    annotation = Annotated[kind | None, typer.Option(**option)]
     return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
+
+
+_MEDUSA_FLAGS = [
+    _parameter(name, kind, help=text, rich_help_panel="Engine")
+    for name, kind, text in [
+        ("medusa", str, "Hub id, folder or file of Medusa heads."),
+        ("medusa_choices", str, "A tree to use whole, as JSON: [[0], [1], [0, 0]]."),
+        ("medusa_num_heads", int, "Use only this many heads."),
+    ]
+]
+
+
+def _drafter(
+    model: str, kind: str | None, path: str | None, choices: str | None, num_heads: int | None
+) -> Given:
+    """Without --medusa, the other Medusa flags apply to the heads stored with the model."""
+    kinds = {"auto": "auto", "ngram": NGram(), "none": None}
+    if kind is not None:
+        Checks(ConfigError).choice("--drafter", kind, kinds)
+    if path is None and choices is None and num_heads is None:
+        return {} if kind is None else {"drafter": kinds[kind]}
+    if kind not in (None, "auto"):
+        raise ConfigError(f"--drafter {kind} and the --medusa flags exclude each other")
+    try:
+        paths = None if choices is None else json.loads(choices)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"--medusa-choices is not JSON: {error}") from error
+    return {"drafter": Medusa(model if path is None else path, paths, num_heads)}

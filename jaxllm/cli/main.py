@@ -2,20 +2,28 @@
 
 import io
 import logging
+import pkgutil
 import sys
+from pathlib import Path
 
 import typer
 
-from jaxllm.cli import bench, text
+from jaxllm.cli.flags import Command
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
 
 _COMMANDS = {
-    "generate": text.generate,
-    "chat": text.chat,
-    "bench latency": bench.latency,
-    "bench throughput": bench.throughput,
+    "generate": "jaxllm.cli.text:generate",
+    "chat": "jaxllm.cli.text:chat",
+    "bench latency": "jaxllm.cli.bench:latency",
+    "bench throughput": "jaxllm.cli.bench:throughput",
+    "medusa train": "convert.medusa.commands:train",
+    "medusa tree": "convert.medusa.commands:tree",
 }
-_GROUPS = {"": "An LLM inference engine in JAX.", "bench": "Measure speed."}
+_GROUPS = {
+    "": "An LLM inference engine in JAX.",
+    "bench": "Measure speed.",
+    "medusa": "Train Medusa heads, and find their best tree.",
+}
 
 
 def main() -> None:
@@ -44,11 +52,21 @@ def _app() -> typer.Typer:
     }
     for path, command in _COMMANDS.items():
         group, _, name = path.rpartition(" ")
-        groups[group].command(name)(command)
+        if not group or sys.argv[1:2] == [group]:
+            groups[group].command(name)(_load(command))
     app = groups.pop("")
     for name, subcommands in groups.items():
         app.add_typer(subcommands, name=name)
     return app
+
+
+def _load(command: str) -> Command:
+    """Our packages come first meanwhile: a user's own `convert.py` would hide that one."""
+    sys.path.insert(0, str(Path(__file__).parents[2]))
+    try:
+        return pkgutil.resolve_name(command)
+    finally:
+        del sys.path[0]
 
 
 def _fail(message: str, status: int) -> None:

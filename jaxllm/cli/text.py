@@ -12,7 +12,7 @@ import typer
 import jaxllm
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.types.errors import RequestError
-from jaxllm.types.outputs import RequestOutput
+from jaxllm.types.outputs import EngineStats, RequestOutput
 
 
 @with_settings
@@ -34,8 +34,10 @@ def generate(
         as_chat = not raw and bool(llm.get_tokenizer().chat_template)
         if len(prompts) == 1 and params.n == 1 and not as_json:
             _echo(llm.stream_chat(chats, params) if as_chat else llm.stream(prompts, params))
+            _report_drafts(llm.stats())
             return
         results = llm.chat(chats, params) if as_chat else llm.generate(prompts, params)
+        _report_drafts(llm.stats())
     if as_json:
         print("\n".join(json.dumps(asdict(result)) for result in results))
     else:
@@ -68,6 +70,15 @@ def chat(
                 print()
             else:
                 messages = [*turn, {"role": "assistant", "content": answer}]
+
+
+def _report_drafts(stats: EngineStats) -> None:
+    if stats.accepted_by_path:
+        print(
+            f"{stats.tokens_per_step:.2f} tokens a step: {stats.num_accepted_tokens} of "
+            f"{stats.num_generated_tokens} were drafts, out of {stats.num_drafted_tokens} verified",
+            file=sys.stderr,
+        )
 
 
 def _read_turn() -> str | None:

@@ -1,10 +1,22 @@
 """What a source of guesses must provide."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 
+from jaxllm.models.decoder import Decoder
 from jaxllm.types.tree import Tree
+
+
+class DraftInputs(NamedTuple):
+    """Each row's sequence as a step leaves it."""
+
+    model: Decoder
+    hidden: jax.Array  # [rows, hidden] the normed state that `token` was drawn from
+    token: jax.Array  # [rows] the newest one
+    position: jax.Array  # [rows] where it stands
+    history: jax.Array | None  # [rows, positions] all tokens, then anything; if `reads_history`
+    num_token_ids: jax.Array  # higher ids are padding
 
 
 class Drafter(Protocol):
@@ -13,11 +25,14 @@ class Drafter(Protocol):
     @property
     def tree(self) -> Tree: ...
 
-    def __call__(self, hidden: jax.Array, token: jax.Array, position: jax.Array) -> jax.Array:
-        """Guess what follows each row's newest `token`, which stands at `position`.
+    @property
+    def reads_history(self) -> bool: ...
 
-        `hidden` `[rows, hidden]` is the normed state that the token was drawn from. Returns
-        token ids `[rows, depth, ranks]`: entry `[d, r]` is the guess of rank r for the token
-        d + 1 places later.
-        """
+    def weights(self, model: Decoder) -> object:
+        """The arrays that a call reads whole, from which its cost is estimated."""
+        ...
+
+    def __call__(self, inputs: DraftInputs) -> jax.Array:
+        """Token ids `[rows, tree.max_depth, tree.num_ranks]`: entry `[d, r]` is the guess of rank r
+        for the token d + 1 places after the newest."""
         ...

@@ -26,28 +26,31 @@ class Walk[Extra](NamedTuple):
 
 def walk_tree[Extra](
     draw: Callable[[jax.Array, jax.Array], tuple[jax.Array, Extra]],
-    parent: jax.Array,
-    node_tokens: jax.Array,
-    num_nodes: jax.Array,
+    choose_child: Callable[[jax.Array, jax.Array], jax.Array],
+    num_rows: int,
     depth: int,
+    draws_are_cheap: bool,
 ) -> Walk[Extra]:
-    """Walk each row's tree, which is the first `num_nodes` of `node_tokens` `[rows, nodes]`.
+    """Walk each row's tree from its root.
 
     `draw(node [rows], level)` gives each row's token at that node, and anything else to keep.
+    `choose_child(node, token)` gives the child that holds the token, or 0.
     """
-    exists = jnp.arange(len(parent)) < num_nodes[:, None]
+    unroll = draws_are_cheap or depth == 0
 
     def visit(
         state: tuple[jax.Array, jax.Array], level: jax.Array
     ) -> tuple[tuple[jax.Array, jax.Array], tuple[jax.Array, jax.Array, Extra]]:
         node, walking = state
-        token, extra = draw(node, level)
-        holds_it = exists & (parent == node[:, None]) & (node_tokens == token[:, None])
-        goes_on = walking & holds_it.any(-1)
-        child = jnp.where(goes_on, lax.argmax(holds_it, 1, jnp.int32), node)
-        return (child, goes_on), (node, jnp.where(walking, token, NO_TOKEN), extra)
+        if unroll:
+            token, extra = draw(node, level)
+        else:  # most walks end early
+            nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(draw, node, level))
+            token, extra = lax.cond(walking.any(), draw, lambda *_: nothing, node, level)
+        child = jnp.where(walking, choose_child(node, token), 0) if depth else node
+        return (child, child > 0), (node, jnp.where(walking, token, NO_TOKEN), extra)
 
-    root = jnp.zeros_like(num_nodes), jnp.ones(len(num_nodes), bool)
-    _, levels = lax.scan(visit, root, jnp.arange(depth + 1, dtype=jnp.int32), unroll=depth == 0)
+    root = jnp.zeros(num_rows, jnp.int32), jnp.ones(num_rows, bool)
+    _, levels = lax.scan(visit, root, jnp.arange(depth + 1, dtype=jnp.int32), unroll=unroll)
     nodes, tokens, extras = jax.tree.map(lambda x: x.swapaxes(0, 1), levels)
     return Walk(nodes, tokens, extras, (tokens != NO_TOKEN).sum(-1, dtype=jnp.int32))

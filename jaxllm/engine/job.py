@@ -57,7 +57,8 @@ class Job:
         """Returns how many of the tokens that output took, and whether it has ended."""
         completion = self._completions[index]
         count = completion.commit(token_ids, scores, row)
-        self._with_news.add(index)
+        if count:
+            self._with_news.add(index)
         if completion.finished:
             self._open.remove(index)
         return count, completion.finished

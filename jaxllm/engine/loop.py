@@ -22,6 +22,7 @@ class EngineLoop:
         self._in_flight: tuple[list[Ticket], PendingResult] | None = None
         self._updates: list[Update] = []
         self._totals: Counter[str] = Counter()
+        self._accepted = [0] * len(runner.spec.tree)  # by node
 
     @property
     def has_work(self) -> bool:
@@ -59,6 +60,7 @@ class EngineLoop:
 
     def stats(self) -> EngineStats:
         scheduler, totals = self._scheduler, self._totals
+        accepted = dict(zip(self.runner.spec.tree.paths[1:], self._accepted[1:], strict=True))
         return EngineStats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting),
@@ -70,6 +72,9 @@ class EngineLoop:
             num_generated_tokens=totals["generated"],
             num_preemptions=scheduler.num_preemptions,
             num_compilations=len(self.runner.programs),
+            num_drafted_tokens=totals["drafted"],
+            num_accepted_tokens=sum(accepted.values()),
+            accepted_by_path=accepted,
         )
 
     def _commit(self, tickets: list[Ticket], result: StepResult) -> None:
@@ -79,10 +84,8 @@ class EngineLoop:
                 continue
             sequence = ticket.sequence
             job = self._jobs[sequence.request.request_id]
-            if BAD_LOGITS in token_ids:
-                touched.pop(job.request.request_id, None)
-                self._fail(job)
-                continue
+            if has_failed := BAD_LOGITS in token_ids:  # the output may still end before that
+                token_ids = token_ids[: token_ids.index(BAD_LOGITS)]
             if sequence.index == 0 and len(sequence.token_ids) == len(job.request.prompt_token_ids):
                 self._totals["prompt"] += len(sequence.token_ids)
                 self._totals["cached"] += job.num_cached_tokens
@@ -91,7 +94,13 @@ class EngineLoop:
             if finished:
                 self._scheduler.release(sequence)
             self._totals["generated"] += count
+            if ticket.num_nodes > 1 and result.nodes:
+                self._totals["drafted"] += ticket.num_nodes - 1
+                for node in result.nodes[row][1:count]:
+                    self._accepted[node] += 1
             touched[job.request.request_id] = job
+            if has_failed and not finished:
+                self._fail(touched.pop(job.request.request_id))
         self._totals["steps"] += 1
         for job in touched.values():
             self._report(job)
@@ -105,6 +114,8 @@ class EngineLoop:
     def _fail(self, job: Job) -> None:
         for sequence in job.sequences:
             self._scheduler.release(sequence)
+        if job.streaming and (last := job.take()).outputs:
+            self._updates.append(last)
         del self._jobs[job.request.request_id]
         reason = "the model's logits are not finite"
         if self.runner.spec.dtype == "float16":

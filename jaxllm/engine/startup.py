@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import jax
 
 from jaxllm.checkpoint.config import read_config
-from jaxllm.checkpoint.dummy import random_decoder
+from jaxllm.checkpoint.dummy import randomize
 from jaxllm.checkpoint.generation_config import read_generation_config
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.weights import load_decoder
-from jaxllm.decoding.drafter import Drafter
+from jaxllm.engine.drafting import open_drafter
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.thread import EngineThread
 from jaxllm.frontend.requests import RequestBuilder
@@ -20,12 +20,16 @@ from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
 from jaxllm.models.sharding import check_tensor_parallel_size, make_mesh
 from jaxllm.runtime import devices, memory
+from jaxllm.runtime.costs import estimate_costs
 from jaxllm.runtime.runner import Runner
 from jaxllm.runtime.state import StepSpec, Weights, make_tables
 from jaxllm.scheduling.scheduler import Scheduler
-from jaxllm.types.errors import CheckpointError
+from jaxllm.scheduling.tree_size import TreeSizer
+from jaxllm.types.checks import Checks
+from jaxllm.types.drafters import Medusa
+from jaxllm.types.errors import CheckpointError, ConfigError
 from jaxllm.types.model_config import ModelConfig
-from jaxllm.types.options import EngineOptions, path_or_name
+from jaxllm.types.options import EngineOptions
 from jaxllm.types.tree import Tree
 
 _log = logging.getLogger(__name__)
@@ -40,25 +44,36 @@ class Engine:
 
 
 @devices.own_settings()
-def start_engine(model: object, options: EngineOptions, drafter: Drafter | None = None) -> Engine:
-    source, config, placement = _open(model, options)
+def start_engine(model: object, options: EngineOptions) -> Engine:
+    name = Checks(ConfigError).path("model", model)
+    source, config, placement = open_model(name, options)
     device = placement.mesh.devices.flat[0]
     target = devices.choose_target(device)
-    limits = memory.requested_limits(options, config, device)
+    whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
+    limits = memory.requested_limits(options, config, device, whole_trees)
     generation = read_generation_config(source.folder)
-    tokenizer = _load_tokenizer(source, options)
+    tokenizer = load_tokenizer(source, options)
     devices.enable_compile_cache()
 
     started = time.perf_counter()
+    memory.check_weights_fit(Decoder(config, placement), device, options)  # before any download
+    drafting = open_drafter(name, source, config, options)
+    heads = drafting.abstract_weights(config, placement)
+    memory.check_weights_fit((Decoder(config, placement), heads), device, options)
     decoder = _load_weights(source, config, placement, options)
+    drafter = drafting.load(config, placement)
     load_seconds = time.perf_counter() - started
     _log.info("Loaded %s as %s in %.1f s", model, placement.dtype, load_seconds)
 
-    tree = drafter.tree if drafter else Tree()
-    spec = StepSpec(decoder.config, placement.dtype, placement.mesh, target, limits, tree)
+    tree, keeps_history = (drafter.tree, drafter.reads_history) if drafter else (Tree(), False)
+    spec = StepSpec(
+        decoder.config, placement.dtype, placement.mesh, target, limits, tree, keeps_history
+    )
     tables = make_tables(spec, tokenizer.num_ids if tokenizer else config.vocab_size)
     weights = Weights(decoder, drafter, tables)
     spec = memory.size_pool(spec, weights, options)
+    runner = Runner(spec, weights)
+    costs = None if whole_trees else estimate_costs(spec, weights, runner.programs.token_buckets)
 
     end_ids = generation.end_token_ids
     if tokenizer and tokenizer.pretrained.eos_token_id is not None:
@@ -66,8 +81,10 @@ def start_engine(model: object, options: EngineOptions, drafter: Drafter | None 
     requests = RequestBuilder(
         tokenizer, config.vocab_size, spec.limits.max_model_len, end_ids, generation.defaults
     )
-    scheduler = Scheduler(spec.limits, tree, options.enable_prefix_caching)
-    loop = EngineLoop(Runner(spec, weights), scheduler, tokenizer)
+    scheduler = Scheduler(
+        spec.limits, TreeSizer(tree, spec.limits, costs), options.enable_prefix_caching
+    )
+    loop = EngineLoop(runner, scheduler, tokenizer)
     return Engine(requests, EngineThread(loop), spec, load_seconds)
 
 
@@ -87,12 +104,14 @@ def load_model(
         revision=revision,
         load_format=load_format,
     )
-    return _load_weights(*_open(model, options), options)
+    source, config, placement = open_model(Checks(ConfigError).path("model", model), options)
+    memory.check_weights_fit(Decoder(config, placement), placement.mesh.devices.flat[0], options)
+    return _load_weights(source, config, placement, options)
 
 
-def _open(model: object, options: EngineOptions) -> tuple[Source, ModelConfig, Placement]:
+def open_model(name: str, options: EngineOptions) -> tuple[Source, ModelConfig, Placement]:
     is_dummy = options.load_format == "dummy"
-    source = Source.find(path_or_name("model", model), options.revision, dummy=is_dummy)
+    source = Source.find(name, options.revision, dummy=is_dummy)
     config = read_config(source.folder)
     check_tensor_parallel_size(config, options.tensor_parallel_size)
     chosen = devices.choose_devices(options)
@@ -100,7 +119,7 @@ def _open(model: object, options: EngineOptions) -> tuple[Source, ModelConfig, P
     return source, config, Placement(dtype, make_mesh(chosen))
 
 
-def _load_tokenizer(source: Source, options: EngineOptions) -> Tokenizer | None:
+def load_tokenizer(source: Source, options: EngineOptions) -> Tokenizer | None:
     if options.tokenizer is None:
         return Tokenizer.load(source.folder)
     if tokenizer := Tokenizer.load(Source.find(options.tokenizer).folder):
@@ -111,7 +130,6 @@ def _load_tokenizer(source: Source, options: EngineOptions) -> Tokenizer | None:
 def _load_weights(
     source: Source, config: ModelConfig, placement: Placement, options: EngineOptions
 ) -> Decoder:
-    memory.check_weights_fit(Decoder(config, placement), placement.mesh.devices.flat[0], options)
     if options.load_format == "dummy":
-        return jax.block_until_ready(random_decoder(config, placement))
+        return jax.block_until_ready(randomize(Decoder(config, placement)))
     return load_decoder(source, config, placement)

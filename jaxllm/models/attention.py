@@ -29,12 +29,17 @@ class Attention(Protocol):
 class CausalAttention:
     """Each token sees itself and those before it. Differentiable. Pad on the right."""
 
+    segment: jax.Array | None = None  # [..., tokens]: numbers the texts that share a row
+
     def __call__(
         self, q: jax.Array, kv: jax.Array, layer: jax.Array, window: int | None
     ) -> tuple[jax.Array, Self]:
         index = jnp.arange(q.shape[-4])
         distance = index[:, None] - index
         visible = (distance >= 0) & (distance < (window or len(index)))
+        if self.segment is not None:
+            is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
+            visible = (visible & is_same_text)[..., None, None, :, :]
         scores = product("...qhgd,...khd->...hgqk", q, kv[..., 0, :], jnp.float32)
         weights = jax.nn.softmax(scores / math.sqrt(q.shape[-1]), where=visible)
         return product("...hgqk,...khd->...qhgd", weights.astype(q.dtype), kv[..., 1, :]), self

@@ -8,9 +8,9 @@ import numpy as np
 from flax import nnx
 
 from jaxllm.models.attention import Attention, CausalAttention
-from jaxllm.models.layers import Linear, Placement, RMSNorm, product
+from jaxllm.models.layers import Linear, Placement, RMSNorm, project
 from jaxllm.models.rope import Rotation
-from jaxllm.models.sharding import stored_kv_heads, stored_vocab_size
+from jaxllm.models.sharding import padded_vocab_size, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
 
 
@@ -63,7 +63,8 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, placement: Placement) -> None:
         self.config = config
-        table = {"vocab": stored_vocab_size(config, placement.mesh), "hidden": config.hidden_size}
+        rows = padded_vocab_size(config.vocab_size, placement.mesh)
+        table = {"vocab": rows, "hidden": config.hidden_size}
         self.embedding = placement.param(**table)
         self.layers = nnx.List([Layer(config, placement) for _ in range(config.num_layers)])
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, placement)
@@ -97,12 +98,11 @@ class Decoder(nnx.Module):
             x, attention = _run_layer(layer, x, rotation, attention, np.int32(index), window=window)
         return x, attention
 
+    @property
+    def projection(self) -> jax.Array:
+        """`[padded vocab, hidden]`."""
+        return (self.embedding if self.lm_head is None else self.lm_head).get_value()
+
     def logits(self, hidden: jax.Array) -> jax.Array:
-        table = self.embedding if self.lm_head is None else self.lm_head
-        rows = hidden.reshape(-1, hidden.shape[-1])
-        count = len(rows)
-        if count == 1 and rows.dtype != jnp.float32:
-            # For a single row with a float32 result, XLA would convert the whole table.
-            rows = jax.lax.optimization_barrier(jnp.repeat(rows, 8, axis=0))
-        logits = product("th,vh->tv", rows, table[...], jnp.float32)
-        return logits[:count, : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)
+        logits = project(hidden.reshape(-1, hidden.shape[-1]), self.projection)
+        return logits[:, : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)

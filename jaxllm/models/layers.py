@@ -35,6 +35,15 @@ def product(subscripts: str, a: jax.Array, b: jax.Array, out: DTypeLike | None =
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=out)
 
 
+def project(rows: jax.Array, table: jax.Array) -> jax.Array:
+    """`[..., rows, hidden]` and `[..., vocab, hidden]` to float32 logits `[..., rows, vocab]`."""
+    count = rows.shape[-2]
+    if count == 1 and rows.dtype != jnp.float32:
+        # For a single row with a float32 result, XLA would convert the whole table.
+        rows = jax.lax.optimization_barrier(jnp.repeat(rows, 8, axis=-2))
+    return product("...th,...vh->...tv", rows, table, jnp.float32)[..., :count, :]
+
+
 class Linear(nnx.Module):
     """The weight is `[*outputs, input]`, as in Hugging Face checkpoints."""
 

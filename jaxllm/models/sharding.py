@@ -31,9 +31,9 @@ def stored_kv_heads(config: ModelConfig, mesh: Mesh) -> int:
     return max(config.num_kv_heads, mesh.shape[_TENSOR])
 
 
-def stored_vocab_size(config: ModelConfig, mesh: Mesh) -> int:
+def padded_vocab_size(size: int, mesh: Mesh) -> int:
     """Padded so that each device has an equal number of rows, which matrix units can take."""
-    return config.vocab_size + -config.vocab_size % (8 * mesh.shape[_TENSOR])
+    return size + -size % (8 * mesh.shape[_TENSOR])
 
 
 def check_tensor_parallel_size(config: ModelConfig, size: int) -> None:

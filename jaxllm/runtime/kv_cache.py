@@ -15,7 +15,9 @@ from jax.typing import DTypeLike
 from jaxllm.models.sharding import sharding, spec, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.plan import NULL_PAGE
+from pallas_kernels.kv_compaction import compact_kv
 from pallas_kernels.paged_attention import AttentionPlan, paged_attention
+from pallas_kernels.target import Target
 
 _POOL_AXES = ("layers", "entries", "heads")
 _POOL, _BY_HEAD, _WHOLE = spec(*_POOL_AXES), spec("tokens", "heads"), spec()
@@ -59,18 +61,16 @@ class PagedAttention:
         return out, replace(self, pool=pool)
 
 
-def move(pool: jax.Array, source: jax.Array, target: jax.Array, mesh: Mesh) -> jax.Array:
-    """Copy entries in every layer. All are read before any is written, so they may overlap."""
-
-    def on_device(pool: jax.Array, source: jax.Array, target: jax.Array) -> jax.Array:
-        # Indexing both leading axes keeps XLA from transposing the pool.
-        layer = jnp.arange(len(pool))[:, None]
-        return _store(pool, layer, target.reshape(1, -1), pool[layer, source.reshape(1, -1)])
-
-    in_specs = (_POOL, _WHOLE, _WHOLE)
-    return jax.shard_map(on_device, mesh=mesh, in_specs=in_specs, out_specs=_POOL)(
-        pool, source, target
-    )
+def compact(
+    pool: jax.Array, source: jax.Array, destination: jax.Array, mesh: Mesh, target: Target
+) -> jax.Array:
+    return jax.shard_map(
+        partial(compact_kv, target=target),
+        mesh=mesh,
+        in_specs=(_POOL, _WHOLE, _WHOLE),
+        out_specs=_POOL,
+        check_vma=False,
+    )(pool, source, destination)
 
 
 def _store_and_attend(

@@ -20,10 +20,13 @@ _log = logging.getLogger(__name__)
 _GIB = 2**30
 _SLACK_BYTES = _GIB  # for results, and for gaps between allocations
 _CPU_POOL_BYTES = _GIB
-_MAX_NODES = 256
+# Nodes in a step beyond which the default tree cannot pay. Logits are computed for this many.
+_MAX_GPU_NODES, _MAX_CPU_NODES = 256, 8
 
 
-def requested_limits(options: EngineOptions, config: ModelConfig, device: jax.Device) -> Limits:
+def requested_limits(
+    options: EngineOptions, config: ModelConfig, device: jax.Device, whole_trees: bool
+) -> Limits:
     """The limits before the pool is sized: it has one page."""
     max_model_len = options.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
@@ -33,11 +36,12 @@ def requested_limits(options: EngineOptions, config: ModelConfig, device: jax.De
     seqs, tokens, page_size = (256, 4096, 64) if device.platform == "gpu" else (64, 256, 16)
     seqs = options.max_num_seqs or seqs
     tokens = options.max_num_batched_tokens or max(tokens, seqs)
+    nodes = _MAX_GPU_NODES if device.platform == "gpu" else _MAX_CPU_NODES
     return Limits(
         max_model_len=max_model_len,
         max_num_seqs=min(seqs, tokens),  # each running sequence needs a token in every step
         max_num_batched_tokens=tokens,
-        max_num_nodes=min(tokens, _MAX_NODES),
+        max_num_nodes=tokens if whole_trees else min(tokens, nodes),
         page_size=options.block_size or page_size,
         num_pages=1,
     )
@@ -56,7 +60,7 @@ def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) 
 def size_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> StepSpec:
     """Give `spec` its pool, and shorten the context if one sequence would not fit in it."""
     limits, state, devices = spec.limits, state_shapes(spec), list(spec.mesh.devices.flat)
-    page_bytes = bytes_per_device(state.pool) // (limits.num_pages + 1)
+    page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
     context_pages = -(-limits.max_model_len // limits.page_size)
     available = min(_available_bytes(device, options) for device in devices)
     on_gpu = devices[0].platform == "gpu"
@@ -98,7 +102,7 @@ def _step_bytes(spec: StepSpec, weights: Weights) -> int:
     """Working memory of the largest legal step, as the compiler reports it."""
     programs, limits = Programs(spec, weights), spec.limits
     largest = (
-        programs.forward_for(limits.max_num_batched_tokens),
+        programs.forward_for(limits.max_num_batched_tokens, limits.max_num_seqs),
         programs.decide_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
     )
     programs.compile(largest)

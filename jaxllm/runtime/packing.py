@@ -45,6 +45,10 @@ class Packet(NamedTuple):
     def is_decode(self) -> jax.Array:
         return self.start == _FROM_DEVICE
 
+    def past(self, slot_lengths: jax.Array) -> jax.Array:
+        """For each row, the tokens that had KV before this step."""
+        return jnp.where(self.is_decode, slot_lengths[self.slot], self.start)
+
     def sampling(self, num_rows: int) -> tuple[Settings, jax.Array]:
         """The first rows' sampling settings, and their `logprobs` with -1 for none."""
         words = self.settings[:num_rows]

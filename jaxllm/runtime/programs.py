@@ -13,7 +13,8 @@ from typing import Any
 import jax
 from jax.stages import Compiled, Lowered
 
-from jaxllm.runtime import step
+from jaxllm.runtime import decide as second_half
+from jaxllm.runtime import forward as first_half
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
 
 _log = logging.getLogger(__name__)
@@ -21,6 +22,17 @@ _CPU_TOKENS = (1, 4, 16, 32, 64, 128, *(256 << i for i in range(12)))
 # Up to 128 rows a GPU waits for the weights anyway. Past that, padding costs time.
 _GPU_TOKENS = (1, 8, 16, 32, 64, *(size << i for i in range(12) for size in (128, 192)))
 _ROWS = (1, 4, 16, *(64 << i for i in range(12)))
+# A few large trees need other attention tiles than many single tokens do, so on a GPU these token
+# buckets get a second program, for at most this many rows.
+_FEW_ROWS = {size: size // 16 for size in (16, 32, 64, 128, 192, 256)}
+GPU_OPTIONS = {
+    # Autotuning needs device memory that the pool has taken by then.
+    "xla_gpu_autotune_level": 0,
+    # Untuned, XLA's own products are far slower than those of cuBLAS.
+    "xla_gpu_enable_triton_gemm": False,
+    # It counts each in-place write as a new pool, warns, and then repeats work.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class Stage:
 @dataclass(frozen=True)
 class Forward:
     num_tokens: int
+    num_rows: int
 
 
 @dataclass(frozen=True)
@@ -52,8 +65,9 @@ class Programs:
         self.leaves, self._structure = jax.tree.flatten(weights)
         self._on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
         tokens = _GPU_TOKENS if self._on_gpu else _CPU_TOKENS
-        self._token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
+        self.token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
+        self._few_rows = _FEW_ROWS if spec.target.uses_triton and len(spec.tree) > 1 else {}
         self._compiled: dict[Key, Compiled] = {}
 
     def __len__(self) -> int:
@@ -62,11 +76,13 @@ class Programs:
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self._compiled:
             # Not through `compile`: a thread pool takes no work once the main thread has returned.
-            self._compiled[key] = self.lower(key).compile(self._options(key))
+            self._compiled[key] = self.lower(key).compile(self._options())
         return self._compiled[key]
 
-    def forward_for(self, num_tokens: int) -> Forward:
-        return Forward(self._token_buckets[bisect_left(self._token_buckets, num_tokens)])
+    def forward_for(self, num_tokens: int, num_rows: int) -> Forward:
+        size = self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
+        rows = self._few_rows[size] if num_rows <= self._few_rows.get(size, -1) else size
+        return Forward(size, min(rows, self._spec.limits.max_num_seqs))
 
     def decide_for(self, num_rows: int, drafts: bool, is_plain: bool) -> Decide:
         return Decide(self._row_buckets[bisect_left(self._row_buckets, num_rows)], drafts, is_plain)
@@ -74,14 +90,15 @@ class Programs:
     def all_keys(self) -> list[Key]:
         drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
         decides = [Decide(*key) for key in product(self._row_buckets, drafts, (False, True))]
-        return [*map(Forward, self._token_buckets), *decides, Stage()]
+        forwards = (self.forward_for(n, rows) for n in self.token_buckets for rows in (1, n))
+        return [*dict.fromkeys(forwards), *decides, Stage()]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Lowering holds the interpreter lock and compiling does not, so the two overlap."""
         missing = [key for key in keys if key not in self._compiled]
         started = time.perf_counter()
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
-            jobs = [threads.submit(self.lower(key).compile, self._options(key)) for key in missing]
+            jobs = [threads.submit(self.lower(key).compile, self._options()) for key in missing]
             self._compiled.update(zip(missing, (job.result() for job in jobs), strict=True))
         _log.debug("Compiled %s in %.1f s", missing, time.perf_counter() - started)
 
@@ -90,15 +107,15 @@ class Programs:
         shardings = jax.tree.map(lambda shape: shape.sharding, state)
 
         def stage(state: State, packed: jax.Array) -> State:
-            return step.stage(spec, state, packed)
+            return first_half.stage(spec, state, packed)
 
         def forward(state: State, leaves: list[jax.Array]) -> State:
-            return step.forward(
+            return first_half.forward(
                 spec, jax.tree.unflatten(self._structure, leaves), state, **asdict(key)
             )
 
-        def decide(state: State, leaves: list[jax.Array]) -> tuple[State, step.Drawn]:
-            return step.decide(
+        def decide(state: State, leaves: list[jax.Array]) -> tuple[State, second_half.Drawn]:
+            return second_half.decide(
                 spec, jax.tree.unflatten(self._structure, leaves), state, **asdict(key)
             )
 
@@ -115,17 +132,8 @@ class Programs:
         platforms = (platform,) if platform else None
         return jitted.trace(state, argument).lower(lowering_platforms=platforms)
 
-    def _options(self, key: Key) -> dict[str, Any]:
-        if not self._on_gpu:
-            return {}
-        return {
-            # Autotuning needs device memory that the pool has taken by then.
-            "xla_gpu_autotune_level": 0,
-            # Untuned, XLA's own products are far slower than those of cuBLAS.
-            "xla_gpu_enable_triton_gemm": False,
-            # It counts each in-place write as a new pool, warns, and then repeats work.
-            "xla_disable_hlo_passes": "rematerialization",
-        }
+    def _options(self) -> dict[str, Any]:
+        return GPU_OPTIONS if self._on_gpu else {}
 
 
 def _up_to(sizes: Iterable[int], largest: int) -> list[int]:

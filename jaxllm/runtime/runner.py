@@ -6,18 +6,20 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxllm.runtime.decide import Drawn
 from jaxllm.runtime.packing import Packer
 from jaxllm.runtime.programs import Decide, Forward, Programs, Stage
 from jaxllm.runtime.state import StepSpec, Weights, empty_state
-from jaxllm.types.plan import Scores, StepPlan, StepResult
+from jaxllm.types.plan import StepPlan, StepResult
 
 
 class PendingResult(NamedTuple):
-    token_ids: jax.Array
-    scores: Scores[jax.Array] | None
+    drawn: Drawn
 
     def read(self) -> StepResult:
-        return StepResult(np.asarray(self.token_ids).tolist(), jax.device_get(self.scores))
+        token_ids, scores, nodes = self.drawn
+        paths = None if nodes is None else np.asarray(nodes).tolist()
+        return StepResult(np.asarray(token_ids).tolist(), jax.device_get(scores), paths)
 
 
 class Runner:
@@ -32,7 +34,8 @@ class Runner:
         programs, packed = self.programs, self._packer.pack(plan)
         for array in packed.arrays:
             self.state = programs[Stage()](self.state, array)
-        forward = programs[bucket or programs.forward_for(packed.num_tokens)]
+        num_rows = len(plan.decodes) + len(plan.chunks)
+        forward = programs[bucket or programs.forward_for(packed.num_tokens, num_rows)]
         self.state = forward(self.state, programs.leaves)
         return programs.decide_for(packed.num_results, plan.drafts, packed.is_plain)
 
@@ -40,7 +43,7 @@ class Runner:
         self.state, drawn = self.programs[key](self.state, self.programs.leaves)
         for array in jax.tree.leaves(drawn):
             array.copy_to_host_async()
-        return PendingResult(*drawn)
+        return PendingResult(drawn)
 
     def warm_up(self) -> None:
         """Compile every program, and run each on a plan with no rows, which changes nothing."""

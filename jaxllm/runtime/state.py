@@ -18,6 +18,7 @@ from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.plan import Limits
 from jaxllm.types.tree import Tree
 from pallas_kernels.target import Target
+from pallas_kernels.tree_mask import ancestor_bits
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,16 @@ class StepSpec:
     target: Target
     limits: Limits
     tree: Tree
+    keeps_history: bool
 
     @property
     def layout(self) -> Layout:
         return Layout.of(self.limits)
 
-    @property
-    def num_hidden_rows(self) -> int:
-        """Tokens of one step that can need logits."""
-        return self.limits.max_num_seqs + (self.limits.max_num_nodes if len(self.tree) > 1 else 0)
+    def max_logits(self, num_rows: int) -> int:
+        """Tokens that can need logits in a step with this many results."""
+        in_trees = min(num_rows * len(self.tree), self.limits.max_num_nodes + num_rows - 1)
+        return min(in_trees, self.limits.max_num_batched_tokens)
 
 
 class State(NamedTuple):
@@ -50,6 +52,8 @@ class State(NamedTuple):
     length: jax.Array  # [slots] tokens with KV, which is the position of the tree's root
     candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
     hidden: jax.Array  # [rows, hidden] from `forward` to `decide`
+    # [entries] the token behind each entry of the pool, so that a cached page brings its tokens.
+    entry_tokens: jax.Array | None
 
 
 class Tables(NamedTuple):
@@ -70,7 +74,7 @@ class Weights(NamedTuple):
 
 def make_tables(spec: StepSpec, num_token_ids: int) -> Tables:
     tree = spec.tree
-    values = (tree.parent, tree.depth, tree.rank, tree.ancestor_bits(), num_token_ids)
+    values = (tree.parent, tree.depth, tree.rank, ancestor_bits(tree.parent), num_token_ids)
     return Tables(*(jax.device_put(np.array(v, np.int32), sharding(spec.mesh)) for v in values))
 
 
@@ -89,8 +93,9 @@ def state_shapes(spec: StepSpec) -> State:
             # writes at index `max_model_len`. No page is put there, so it gets the null page.
             whole(slots, limits.max_model_len // limits.page_size + 1),
             whole(slots),
-            whole(slots, tree.max_depth() + 1, max(tree.rank) + 1),
-            whole(spec.num_hidden_rows, spec.config.hidden_size, dtype=spec.dtype),
+            whole(slots, tree.max_depth + 1, tree.num_ranks),
+            whole(spec.max_logits(slots), spec.config.hidden_size, dtype=spec.dtype),
+            whole(num_entries) if spec.keeps_history else None,
         ]
     )
 

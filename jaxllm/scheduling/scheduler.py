@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from jaxllm.scheduling.pages import PagePool
 from jaxllm.scheduling.sequence import Sequence
+from jaxllm.scheduling.tree_size import TreeSizer
 from jaxllm.types.plan import Chunk, Decode, Limits, SlotSetup, StepPlan
-from jaxllm.types.tree import Tree
 
 
 class Ticket(NamedTuple):
@@ -19,7 +19,7 @@ class Ticket(NamedTuple):
 
     sequence: Sequence
     admission: int
-    max_tokens: int
+    num_nodes: int
 
     @property
     def is_valid(self) -> bool:
@@ -28,13 +28,13 @@ class Ticket(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, tree: Tree, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, sizer: TreeSizer, prefix_caching: bool) -> None:
         self.pool = PagePool(limits.num_pages)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.num_preemptions = 0
         self._limits = limits
-        self._depths = [tree.max_depth(size + 1) for size in range(len(tree))]
+        self._sizer = sizer
         self._prefix_caching = prefix_caching
         self._free_slots = list(reversed(range(limits.max_num_seqs)))
         self._admissions = itertools.count(1)
@@ -44,7 +44,7 @@ class Scheduler:
 
     def schedule(self) -> tuple[StepPlan, list[Ticket]]:
         """The plan must be run: pages that it fills are published already."""
-        tree_size = self._tree_size()
+        tree_size = self._sizer.choose(len(self.running), self._prompts_wait())
         plan = StepPlan(drafts=tree_size > 1)
         tickets: list[Ticket] = []
         preemptions_before = self.num_preemptions
@@ -53,9 +53,8 @@ class Scheduler:
                 self._plan_decode(sequence, tree_size, plan, tickets)
 
         budget = self._limits.max_num_batched_tokens - sum(d.num_nodes for d in plan.decodes)
-        youngest = next(reversed(self.running), None)  # the only one that can be within its prompt
-        if budget and youngest and youngest.next_chunk_start is not None:
-            budget -= self._plan_chunk(youngest, budget, plan, tickets)
+        if budget and (sequence_in_prompt := self._within_prompt()):
+            budget -= self._plan_chunk(sequence_in_prompt, budget, plan, tickets)
         while budget and self.waiting and self.num_preemptions == preemptions_before:
             sequence = next(iter(self.waiting))
             if not self._admit(sequence, plan):
@@ -66,7 +65,9 @@ class Scheduler:
     def advance(self, ticket: Ticket, token_ids: list[int]) -> None:
         """Record the tokens that were committed from a ticket's row."""
         sequence = ticket.sequence
-        sequence.max_tokens_in_flight -= ticket.max_tokens
+        sequence.max_tokens_in_flight -= self._sizer.depth(ticket.num_nodes) + 1
+        if ticket.num_nodes > 1:
+            self._sizer.record(ticket.num_nodes, max(0, len(token_ids) - 1))
         sequence.token_ids += token_ids
         self._publish(sequence, len(sequence.token_ids) - 1)  # the newest token has no KV yet
 
@@ -83,10 +84,12 @@ class Scheduler:
             self._free_slots.append(sequence.slot)
             sequence.admission, sequence.pages = 0, []
 
-    def _tree_size(self) -> int:
-        """Trees shrink as load grows, and leave half of the budget to prompts."""
-        nodes = min(self._limits.max_num_nodes, self._limits.max_num_batched_tokens // 2)
-        return max(1, min(len(self._depths), nodes // max(1, len(self.running))))
+    def _within_prompt(self) -> Sequence | None:
+        youngest = next(reversed(self.running), None)  # no other can be
+        return youngest if youngest and youngest.next_chunk_start is not None else None
+
+    def _prompts_wait(self) -> bool:
+        return bool(self._within_prompt() or (self.waiting and self._free_slots))
 
     def _plan_decode(
         self, sequence: Sequence, tree_size: int, plan: StepPlan, tickets: list[Ticket]
@@ -96,7 +99,12 @@ class Scheduler:
             return  # the step in flight is sure to finish it
         latest_root = length - 1 + sequence.max_tokens_in_flight
         room = self._limits.max_model_len
-        num_nodes = max(1, min(tree_size, room - latest_root))
+        num_nodes = 1
+        if tree_size > 1 and sequence.has_drafts:
+            # Guesses are no reason to preempt: they leave a free page for every other sequence.
+            pages = len(sequence.pages) + max(0, self.pool.num_free - len(self.running) + 1)
+            end = min(room, pages * self._limits.page_size)
+            num_nodes = max(1, min(tree_size, end - latest_root))
         missing = self._pages_for(min(latest_root + num_nodes, room)) - len(sequence.pages)
         if missing > 0:
             while self.pool.num_free < missing:
@@ -104,7 +112,7 @@ class Scheduler:
                     return
             self._extend(sequence, self.pool.allocate(missing), plan)
         plan.decodes.append(Decode(sequence.slot, num_nodes))
-        tickets.append(self._ticket(sequence, self._depths[num_nodes - 1] + 1))
+        tickets.append(self._ticket(sequence, num_nodes, plan))
 
     def _plan_chunk(
         self, sequence: Sequence, budget: int, plan: StepPlan, tickets: list[Ticket]
@@ -115,7 +123,7 @@ class Scheduler:
         plan.chunks.append(Chunk(sequence.slot, start, sequence.token_ids[start:end], is_last))
         sequence.next_chunk_start = None if is_last else end
         if is_last:
-            tickets.append(self._ticket(sequence, 1))
+            tickets.append(self._ticket(sequence, 1, plan))
         # Each layer writes all new KV before any row reads, so later rows of this very step may
         # share these pages. That is how the `n` outputs of a request share their prompt.
         self._publish(sequence, end)
@@ -171,7 +179,7 @@ class Scheduler:
         plan.page_edits += [(sequence.slot, i, page) for i, page in enumerate(pages, first)]
         sequence.pages += pages
 
-    @staticmethod
-    def _ticket(sequence: Sequence, max_tokens: int) -> Ticket:
-        sequence.max_tokens_in_flight += max_tokens
-        return Ticket(sequence, sequence.admission, max_tokens)
+    def _ticket(self, sequence: Sequence, num_nodes: int, plan: StepPlan) -> Ticket:
+        sequence.max_tokens_in_flight += self._sizer.depth(num_nodes) + 1
+        sequence.has_drafts = plan.drafts
+        return Ticket(sequence, sequence.admission, num_nodes)

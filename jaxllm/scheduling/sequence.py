@@ -24,6 +24,7 @@ class Sequence:
         self.num_published_pages = 0
         self.next_chunk_start: int | None = 0  # None once it decodes
         self.max_tokens_in_flight = 0  # the most that uncommitted steps can add
+        self.has_drafts = False  # whether its last step leaves guesses on the device
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Names a full page's KV. The chain covers all that shaped it: salt and earlier tokens."""

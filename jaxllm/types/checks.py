@@ -1,6 +1,7 @@
 """Checks of single values. Each returns the value in its plain form, or raises an error that
 names the field."""
 
+import os
 import reprlib
 import sys
 from collections.abc import Collection
@@ -41,6 +42,12 @@ class Checks:
         if not isinstance(value, str) or value not in choices:
             self.refuse(name, f"one of {', '.join(choices)}", value)
         return value
+
+    def path(self, name: str, value: object) -> str:
+        text = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if not isinstance(text, str) or not text:
+            self.refuse(name, "a name or a path", value)
+        return text
 
     def text(self, name: str, value: object) -> str:
         if not isinstance(value, str):

@@ -41,3 +41,13 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+
+@dataclass(frozen=True)
+class HeadsShape:
+    """Medusa heads."""
+
+    num_heads: int
+    num_blocks: int  # in each head
+    num_projections: int  # 0: they use the model's; 1: they share one; otherwise one for each
+    vocab_size: int  # less than the model's if they draft only some tokens

@@ -1,11 +1,11 @@
 """The keyword arguments of `LLM`."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxllm.types.checks import Checks
+from jaxllm.types.drafters import Medusa, NGram
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.params import setting
 
@@ -33,6 +33,9 @@ class EngineOptions:
     gpu_memory_utilization: float = setting(0.9, "Share of the card's memory to fill.")
     kv_cache_tokens: int | None = setting(None, "Exact size of the KV pool.")
     enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike.")
+    drafter: str | Medusa | NGram | None = setting(
+        "auto", "auto for the Medusa heads stored with the model, ngram, or none."
+    )
     tensor_parallel_size: int = setting(1, "Number of devices to shard the model over.")
     tokenizer: str | None = setting(None, "Hub id or folder of another tokenizer.")
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
@@ -53,18 +56,13 @@ class EngineOptions:
                 checked[name] = _check.integer(name, getattr(self, name), low)
         for name in "tokenizer", "revision":
             if (value := getattr(self, name)) is not None:
-                checked[name] = path_or_name(name, value)
+                checked[name] = _check.path(name, value)
         _check.flag("enable_prefix_caching", self.enable_prefix_caching)
+        if not isinstance(self.drafter, Medusa | NGram | None) and self.drafter != "auto":
+            _check.refuse("drafter", '"auto", None, Medusa(path) or NGram()', self.drafter)
         _check.choice("load_format", self.load_format, ("auto", "dummy"))
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-
-
-def path_or_name(name: str, value: object) -> str:
-    text = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if not isinstance(text, str) or not text:
-        _check.refuse(name, "a name or a path", value)
-    return text
 
 
 def _dtype_name(dtype: object) -> object:

@@ -59,3 +59,12 @@ class EngineStats:
     num_generated_tokens: int
     num_preemptions: int
     num_compilations: int
+    num_drafted_tokens: int  # guesses that were verified
+    num_accepted_tokens: int  # guesses that saved a step
+    accepted_by_path: dict[tuple[int, ...], int]  # the same for each node of the tree
+
+    @property
+    def tokens_per_step(self) -> float:
+        """What a sequence gets from a step, on average. Without drafts it is 1."""
+        steps = self.num_generated_tokens - self.num_accepted_tokens
+        return self.num_generated_tokens / steps if steps else 1.0

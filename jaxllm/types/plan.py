@@ -24,6 +24,15 @@ class Limits:
     num_pages: int  # without the null page
 
 
+@dataclass(frozen=True)
+class StepCosts:
+    """What a step costs on top of reading the weights, which costs 1."""
+
+    per_token: float
+    drafting: float
+    token_buckets: tuple[int, ...]  # a step is padded to one of these sizes
+
+
 class SlotSetup(NamedTuple):
     """A sequence moves into a slot."""
 
@@ -71,3 +80,4 @@ class Scores[Array](NamedTuple):
 class StepResult(NamedTuple):
     token_ids: list[list[int]]  # [rows][depth + 1]: each accepted path, then `NO_TOKEN`
     scores: Scores[np.ndarray] | None
+    nodes: list[list[int]] | None  # if trees were walked: where each token was drawn

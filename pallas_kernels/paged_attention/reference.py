@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.paged_attention.tiles import AttentionPlan, Tile
+from pallas_kernels.tree_mask import sees
 
 TOKENS_PER_TILE = 32
 _KEYS_PER_BLOCK = 128
@@ -91,8 +92,7 @@ def _visible(
         in_tree = (tile.is_tree != 0) & (key >= tile.past)
         query_node = jnp.clip(query - tile.past, 0, num_nodes - 1)
         key_node = jnp.clip(key - tile.past, 0, num_nodes - 1)
-        is_ancestor = (plan.ancestors[query_node, key_node // 32] >> (key_node % 32)) & 1 == 1
-        visible &= ~in_tree | is_ancestor
+        visible &= ~in_tree | sees(plan.ancestors, query_node, key_node)
         query = jnp.where(tile.is_tree, tile.past + plan.depth[query_node], query)
         key = jnp.where(in_tree, tile.past + plan.depth[key_node], key)
     return visible if window is None else visible & (query - key < window)

@@ -22,7 +22,7 @@ class RaggedBatch(NamedTuple):
     past: jax.Array  # [rows] tokens cached before them
     is_tree: jax.Array  # [rows]
     page_table: jax.Array  # [slots, pages a sequence]
-    ancestors: jax.Array  # [nodes, ceil(nodes / 32)] int32 bit sets, each holding its own node
+    ancestors: jax.Array  # [nodes, ceil(nodes / 32)] from `tree_mask.ancestor_bits`
     depth: jax.Array  # [nodes]
 
 
@@ -55,7 +55,8 @@ class AttentionPlan:
 def cut_into_tiles(batch: RaggedBatch, num_tokens: int, tokens_per_tile: int) -> jax.Array:
     """Cover every token with a tile. The padding is one more row, which has no keys."""
     num_rows = len(batch.slot)
-    num_tiles = min(num_tokens, num_rows + 1 + num_tokens // tokens_per_tile)
+    most_waste = (num_rows + 1) * (tokens_per_tile - 1)
+    num_tiles = min(num_tokens, (num_tokens + most_waste) // tokens_per_tile)
     counts = jnp.append(batch.num_tokens, num_tokens - batch.num_tokens.sum())
     tile_counts = -(-counts // tokens_per_tile)
     tile_ends = jnp.cumsum(tile_counts)
@@ -66,6 +67,7 @@ def cut_into_tiles(batch: RaggedBatch, num_tokens: int, tokens_per_tile: int) ->
     size = jnp.clip(counts[row] - offset, 0, tokens_per_tile)
     real_row = jnp.minimum(row, num_rows - 1)
     is_real = row < num_rows
+    is_tree = batch.is_tree.astype(bool) & (batch.num_tokens > 1)  # a lone root is causal
     tile = Tile(
         slot=batch.slot[real_row],
         first_token=(jnp.cumsum(counts) - counts)[row] + offset,
@@ -73,6 +75,6 @@ def cut_into_tiles(batch: RaggedBatch, num_tokens: int, tokens_per_tile: int) ->
         offset=offset,
         past=batch.past[real_row],
         num_keys=jnp.where(is_real, batch.past[real_row] + offset + size, 0),
-        is_tree=jnp.where(is_real, batch.is_tree[real_row], 0),
+        is_tree=is_real & is_tree[real_row],
     )
     return jnp.stack(tile, axis=1).astype(jnp.int32)

@@ -56,8 +56,7 @@ def attention_kernel(
     node = offset + lane // GROUP
     position = past + node
     if TREE_WORDS > 0:
-        tree_start = tl.where(is_tree, past, num_keys)  # a causal row has no keys in a tree
-        is_node = live & (position >= tree_start)
+        is_node = live & (position >= tl.where(is_tree, past, num_keys))
         position = tl.where(is_node, past + tl.load(depth_ptr + node, is_node, 0), position)
 
     # Keys [first_key, num_keys) matter to some query, and [shared_from, shared_to) to all.
@@ -68,11 +67,15 @@ def attention_kernel(
         first_key = tl.maximum(shared_to - WINDOW + 1, 0)
         shared_from = tl.maximum(num_keys - WINDOW, 0)
 
-    # This program takes blocks [begin, end); of those, [clear_begin, clear_end) need no mask.
+    # This program takes blocks [begin, end), of which [clear_begin, clear_end) need no mask, and
+    # blocks [end, tree_end), which hold nodes of a tree.
     first_block, last_block = first_key // BLOCK_K, tl.cdiv(num_keys, BLOCK_K)
     share = tl.cdiv(tl.maximum(last_block - first_block, 0), num_splits)
     begin = first_block + split * share
     end = tl.maximum(begin, tl.minimum(begin + share, last_block))
+    tree_end = end
+    if TREE_WORDS > 0:
+        end = tl.where(is_tree, tl.minimum(tl.maximum(past // BLOCK_K, begin), end), end)
     clear_begin, clear_end = end, end
     if SKIP_MASKS:
         clear_begin = tl.minimum(tl.maximum((shared_from + BLOCK_K - 1) // BLOCK_K, begin), end)
@@ -87,10 +90,17 @@ def attention_kernel(
     total = tl.zeros([BLOCK_Q], tl.float32)
     weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
 
-    for masked in tl.static_range(0 if SKIP_MASKS else 1, 2):
-        for i in range(begin if masked else clear_begin, end - num_clear if masked else clear_end):
+    # A loop for each kind of mask, so that no block pays for more than it needs.
+    for masked in tl.static_range(0 if SKIP_MASKS else 1, 3 if TREE_WORDS > 0 else 2):
+        if masked == 0:
+            low, high = clear_begin, clear_end
+        elif masked == 1:
+            low, high = begin, end - num_clear
+        else:
+            low, high = end, tree_end
+        for i in range(low, high):
             start = i * BLOCK_K
-            if masked and SKIP_MASKS:
+            if masked == 1 and SKIP_MASKS:
                 start = tl.where(i < clear_begin, i, i + num_clear) * BLOCK_K
             key = start + step
             # Unowned entries may hold NaN, so they are not loaded: a zero weight would not help.
@@ -109,17 +119,14 @@ def attention_kernel(
             if masked:
                 visible = owned[None, :] & (key[None, :] <= (past + node)[:, None])
                 key_position = key
-                if TREE_WORDS > 0:
+                if masked == 2:
                     key_node = key - past
-                    in_tree = owned & (key >= tree_start)
-                    if start + BLOCK_K > tree_start:
-                        word_at = node[:, None] * TREE_WORDS + key_node[None, :] // 32
-                        word = tl.load(
-                            ancestors_ptr + word_at, live[:, None] & in_tree[None, :], -1
-                        )
-                        visible &= (word >> (key_node[None, :] & 31)) & 1 == 1
-                        key_depth = tl.load(depth_ptr + key_node, in_tree, 0)
-                        key_position = tl.where(in_tree, past + key_depth, key)
+                    in_tree = owned & (key >= past)
+                    word_at = node[:, None] * TREE_WORDS + key_node[None, :] // 32
+                    word = tl.load(ancestors_ptr + word_at, live[:, None] & in_tree[None, :], -1)
+                    visible &= (word >> (key_node[None, :] & 31)) & 1 == 1
+                    key_depth = tl.load(depth_ptr + key_node, in_tree, 0)
+                    key_position = tl.where(in_tree, past + key_depth, key)
                 if WINDOW > 0:
                     visible &= position[:, None] - key_position[None, :] < WINDOW
                 scores = tl.where(visible, scores, float("-inf"))

@@ -1,7 +1,7 @@
 """Block sizes and grids for the Triton kernels of paged attention.
 
 Nothing that varies between token buckets is a compile-time constant of a kernel, so a model
-needs four kernels however many buckets it has.
+needs at most five kernels however many buckets it has.
 """
 
 from functools import partial
@@ -15,14 +15,16 @@ from pallas_kernels.paged_attention.tiles import AttentionPlan
 from pallas_kernels.paged_attention.triton_kernel import attention_kernel, merge_kernel
 
 _NARROW_ROWS = 16  # the fewest that a matrix unit takes: right for decoding
-_WIDE_ROWS = 64  # right for prompts
+_WIDE_ROWS = 64  # right for prompts and large trees
 _MAX_NARROW_TOKENS = 256  # up to here, narrow tiles also help a prompt to fill the GPU
 _MAX_SPLITS = 32
+_TOKENS_OF_A_WIDE_ROW = 16
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
 def tokens_per_tile(num_tokens: int, num_rows: int, group: int) -> int:
     narrow = num_tokens <= max(num_rows, _MAX_NARROW_TOKENS)
+    narrow &= num_tokens < _TOKENS_OF_A_WIDE_ROW * num_rows
     return max(1, (_NARROW_ROWS if narrow else _WIDE_ROWS) // group)
 
 

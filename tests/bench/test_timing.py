@@ -25,7 +25,7 @@ def test_figures_from_given_arrival_times(llm, monkeypatch):
     monkeypatch.setattr(timing, "_arrivals", lambda *args: arrivals)
     step_bytes = Traffic.of(llm).weight_bytes + 2 * 12.5 * TOKEN_BYTES
     assert timing.latency(llm, WORKLOAD, SamplingParams()) == timing.Figures(
-        3000, 2000, 1, 12.5, pytest.approx(step_bytes / 2e9)
+        3000, 2000, 1, 1, 12.5, pytest.approx(step_bytes / 2e9)
     )
     figures = timing.throughput(llm, WORKLOAD, SamplingParams())
     assert (figures.time_per_token_ms, figures.tokens_per_second) == (1625, 1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxllm.types.tree import Tree
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
+from pallas_kernels.tree_mask import ancestor_bits
 
 MIXED = ((70, 1, True), (0, 21, False), (130, 1, True), (63, 9, False), (0, 1, False))
 TREES = ((60, 40, True), (3, 7, True), (90, 1, True), (20, 30, False))
@@ -41,6 +42,7 @@ CASES = {
     "trees": Case(TREES, 80, tree_nodes=40, page_size=64),
     "trees, window, split": Case(TREES, 80, 1, tree_nodes=40, window=3, multiprocessors=132),
     "128 nodes": Case(((65, 128, True),), 128, 1, 2, tree_nodes=128, window=50),
+    "wide tree, split": Case(((250, 64, True),), 64, 1, 4, 128, 64, None, 64, 132),
     "long prompt": Case(LONG_PROMPT, 280, 1, 4, 128, 64),
     "long prompt, head 256": Case(LONG_PROMPT, 280, 1, 2, 256),
     "long prompt, window, tree": Case(
@@ -60,7 +62,7 @@ class Inputs:
         paths = [()]
         for node in range(1, case.tree_nodes):
             paths.append((*paths[rng.integers(max(0, node - 6), node)], node))
-        self.tree = Tree.from_paths(paths[1:])
+        self.tree = Tree(tuple(paths))
 
         def normal(*shape):
             return rng.standard_normal(shape).astype(jnp.dtype(dtype))
@@ -78,7 +80,15 @@ class Inputs:
             self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
 
         past, counts, is_tree = np.array([*case.rows, (0, 0, 0), (0, 0, 0)]).T
-        fields = slots, counts, past, is_tree, table, self.tree.ancestor_bits(), self.tree.depth
+        fields = (
+            slots,
+            counts,
+            past,
+            is_tree,
+            table,
+            ancestor_bits(self.tree.parent),
+            self.tree.depth,
+        )
         self.batch = RaggedBatch(*(np.array(field, np.int32) for field in fields))
 
     def function(self, target):
@@ -96,12 +106,12 @@ class Inputs:
         return np.asarray(self.function(target)(self.q, self.pool, self.batch), np.float64)
 
     def dense(self):
-        out, token = np.zeros(self.q.shape), 0
+        out, token, parent = np.zeros(self.q.shape), 0, self.tree.parent
         for (past, count, is_tree), kv in zip(self.case.rows, self.kv, strict=True):
             for new in range(count):
                 path = [new] if is_tree else list(range(new + 1))
                 while path[0]:
-                    path.insert(0, self.tree.parent[path[0]])
+                    path.insert(0, parent[path[0]])
                 keys = [*range(past), *(past + i for i in path)][-(self.case.window or 0) :]
                 k, v = kv[keys].astype(np.float64).transpose(2, 1, 0, 3)
                 scores = self.q[token].astype(np.float64) @ k.swapaxes(1, 2) / k.shape[-1] ** 0.5

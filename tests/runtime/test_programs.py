@@ -83,7 +83,7 @@ def test_a_layer_holds_two_all_reduces_and_no_other_collective(size, num_tokens,
     def collectives(layers):
         write_config(tmp_path, num_hidden_layers=layers, attention_bias=True, mlp_bias=True)
         with LLM(tmp_path, load_format="dummy", tensor_parallel_size=size, **SMALL) as llm:
-            text = runner_of(llm).programs[Forward(num_tokens)].as_text()
+            text = runner_of(llm).programs[Forward(num_tokens, min(num_tokens, 4))].as_text()
         return Counter(re.findall(COLLECTIVE, text))
 
     # The one outside the layers joins the embedding, which is sharded by token id.
@@ -124,7 +124,7 @@ def test_the_sharded_step_lowers_for_cuda_with_the_kernel(tiny_folder):
         runner = runner_of(llm)
         weights = runner.programs._structure.unflatten(runner.programs.leaves)
         programs = Programs(replace(runner.spec, target=Target(90, 132)), weights)
-        assert "triton_kernel_call" in programs.lower(Forward(16), "cuda").as_text()
+        assert "triton_kernel_call" in programs.lower(Forward(16, 4), "cuda").as_text()
 
 
 @pytest.mark.gpu

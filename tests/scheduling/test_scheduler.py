@@ -8,7 +8,8 @@ from jaxllm import SamplingParams
 from jaxllm.scheduling.pages import PagePool
 from jaxllm.scheduling.scheduler import Scheduler
 from jaxllm.scheduling.sequence import Sequence
-from jaxllm.types.plan import Limits
+from jaxllm.scheduling.tree_size import TreeSizer
+from jaxllm.types.plan import Limits, StepCosts
 from jaxllm.types.request import Request
 from jaxllm.types.tree import Tree
 
@@ -80,7 +81,8 @@ def simulate(seed):
     pages = -(-max_len // page_size) + rng.choice([0, 3, 50])
     limits = Limits(max_len, seqs, seqs + rng.choice([0, 5, 40]), 16, page_size, pages)
     tree = Tree.from_paths([[0] * depth for depth in range(1, rng.choice([1, 5]))])
-    scheduler, device = Scheduler(limits, tree, rng.random() < 0.8), Device(limits, rng)
+    sizer = TreeSizer(tree, limits, rng.choice([None, StepCosts(0.01, 0.6, (1, 4, 16, 64))]))
+    scheduler, device = Scheduler(limits, sizer, rng.random() < 0.8), Device(limits, rng)
 
     prompts = [rng.choices([0, 1], [5, 1], k=rng.randint(1, max_len - 1)) for _ in range(12)]
     todo = [sequence(prompt, rng.randint(1, max_len - len(prompt))) for prompt in prompts]
@@ -119,7 +121,8 @@ def test_any_schedule_gives_the_right_tokens_and_leaks_nothing():
 
 @pytest.mark.parametrize(("salt", "cached"), [(None, 8), ("", 0), ("None", 0)])
 def test_salt_separates_prefixes(salt, cached):
-    scheduler = Scheduler(Limits(32, 4, 64, 4, 4, 32), Tree(), prefix_caching=True)
+    limits = Limits(32, 4, 64, 4, 4, 32)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
     first, second = sequence([1] * 10, 1), sequence([1] * 10, 1, salt)
     scheduler.add(first)
     scheduler.add(second)

@@ -5,7 +5,6 @@ import os
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -14,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm import LLM, SamplingParams
-from jaxllm.engine.startup import start_engine
+from jaxllm import LLM, Medusa, SamplingParams
+from jaxllm.engine.drafting import Drafting
 from jaxllm.types.tree import Tree
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -127,6 +126,8 @@ class Oracle:
     table: jax.Array  # [position, token, depth, rank]
     tree: Tree = field(metadata={"static": True})
 
+    reads_history = False
+
     @classmethod
     def knowing(cls, results):
         paths = [[0], [1], [0, 0], [1, 0], [0, 1], [1, 1], [0, 1, 0], [1, 0, 1], [0, 1, 0, 1]]
@@ -140,10 +141,14 @@ class Oracle:
                             table[at, token, depth, (at + depth) % 2] = later
         return cls(jnp.asarray(table), Tree.from_paths(paths))
 
-    def __call__(self, hidden, token, position):
-        return self.table[position, token]
+    def weights(self, model):
+        return ()
+
+    def __call__(self, inputs):
+        return self.table[inputs.position, inputs.token]
 
 
 def llm_with_drafter(folder, drafter, **options):
-    with mock.patch("jaxllm.engine.client.start_engine", partial(start_engine, drafter=drafter)):
-        return LLM(folder, **options)
+    """An engine around any `Drafter`, whose tree is used whole."""
+    with mock.patch("jaxllm.engine.startup.open_drafter", return_value=Drafting(drafter)):
+        return LLM(folder, drafter=Medusa("unused", [[0]]) if drafter else None, **options)

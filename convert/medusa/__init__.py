@@ -1,0 +1,1 @@
+"""Trains Medusa heads, and finds the best tree for them."""

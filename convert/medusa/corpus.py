@@ -1,0 +1,152 @@
+"""The token sequences that heads learn from: the model's own answers, or the user's text."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from convert.medusa.settings import DataSettings
+from convert.medusa.storage import Run
+from jaxllm.cli.input_file import Record
+from jaxllm.engine.startup import load_tokenizer, open_model
+from jaxllm.frontend import chat
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.llm import LLM
+from jaxllm.types.errors import ConfigError, RequestError
+from jaxllm.types.options import EngineOptions
+from jaxllm.types.params import SamplingParams
+
+_log = logging.getLogger("jaxllm.medusa")
+_INVENTING = SamplingParams(max_tokens=64, top_p=0.98)
+_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+
+
+class Example(NamedTuple):
+    token_ids: list[int]
+    start: int  # of the part that is learnt; at least 1
+
+    @property
+    def num_targets(self) -> int:
+        """Positions at which the first head has something to guess."""
+        return len(self.token_ids) - self.start - 1
+
+    @property
+    def prompt(self) -> tuple[int, ...]:
+        """Equal for examples that must not lie on both sides of a split."""
+        return tuple(self.token_ids[: self.start] if self.start > 1 else self.token_ids)
+
+
+def collect(
+    name: str, engine: dict[str, Any], data: DataSettings, run: Run | None
+) -> list[Example]:
+    """`run` keeps the answers as they come, and holds those of an interrupted run."""
+    options = EngineOptions(**engine)
+    source, config, _ = open_model(name, options)
+    tokenizer = load_tokenizer(source, options)
+    if tokenizer is None:
+        raise ConfigError(f"{name} has no tokenizer; --tokenizer names one")
+    limit = min(data.max_length, options.max_model_len or data.max_length, config.max_positions)
+    if data.is_text:
+        examples = [e for record in data.records or () for e in _cut(record, tokenizer, limit)]
+    else:
+        prompts = [_as_prompt(record, tokenizer) for record in data.records or ()]
+        with LLM(name, **engine | {"max_model_len": limit}) as llm:
+            if not prompts:
+                prompts = (run.load_prompts() if run else None) or _invent(llm, tokenizer, data)
+                if run:
+                    run.save_prompts(prompts)
+            examples = _answer(llm, prompts, data.sampling, run)
+    examples = [example for example in examples if example.num_targets > 0]
+    if not examples:
+        raise RequestError(
+            "no answer or text has more than one token, so there is nothing to guess"
+        )
+    if max(max(example.token_ids) for example in examples) >= config.vocab_size:
+        raise ConfigError(f"the tokenizer gives ids beyond the model's {config.vocab_size}")
+    return examples
+
+
+def _cut(record: Record, tokenizer: Tokenizer, limit: int) -> Iterator[Example]:
+    if isinstance(record.content, str):
+        ids = tokenizer.encode(record.content)
+    else:
+        with _naming(record):
+            _, ids = chat.render(tokenizer, record.content, None, {"add_generation_prompt": False})
+    first = tokenizer.encode("")[:1]  # many models need their start token in every stretch
+    first = first if ids[:1] == first else []
+    size = limit - len(first)
+    for at in range(len(first), len(ids), size):
+        yield Example(first + ids[at : at + size], 1)
+
+
+def _as_prompt(record: Record, tokenizer: Tokenizer) -> list[int]:
+    messages = record.content
+    if isinstance(messages, str):
+        if not tokenizer.pretrained.chat_template:
+            return tokenizer.encode(messages)
+        messages = [{"role": "user", "content": messages}]
+    match messages:
+        case [*earlier, {"role": "assistant"}]:
+            messages = earlier  # the model is to give its own answer
+    with _naming(record):
+        return chat.render(tokenizer, messages, None, None)[1]
+
+
+def _invent(llm: LLM, tokenizer: Tokenizer, data: DataSettings) -> list[list[int]]:
+    """A chat model writes the user's turn if it is given only that turn's opening."""
+    if tokenizer.pretrained.chat_template:
+        text, _ = chat.render(tokenizer, [{"role": "user", "content": _MARK}], None, None)
+        _, opening = tokenizer.encode_rendered(text.partition(_MARK)[0])
+    else:
+        opening = []
+    prompts = dict.fromkeys(range(data.num_prompts), opening or tokenizer.encode("\n"))
+    params = replace(_INVENTING, seed=data.sampling.seed)
+    texts = {i: out[0].text.strip() for i, out in _generate(llm, prompts, params, "Prompts")}
+    distinct = dict.fromkeys(texts[index] for index in prompts if texts[index])
+    return [_as_prompt(Record("an invented prompt", text), tokenizer) for text in distinct]
+
+
+def _answer(
+    llm: LLM, prompts: list[list[int]], params: SamplingParams, run: Run | None
+) -> list[Example]:
+    limit = llm._engine.spec.limits.max_model_len
+    fitting = {index: prompt for index, prompt in enumerate(prompts) if len(prompt) < limit}
+    if len(fitting) < len(prompts):
+        note = f"{len(prompts) - len(fitting)} of {len(prompts)} prompts fill all {limit} tokens"
+        if not fitting:
+            raise RequestError(f"{note} that an example may have; see --max-length")
+        _log.warning("%s that an example may have, and are left out", note)
+    answers = run.load_answers() if run else {}
+    missing = {index: prompt for index, prompt in fitting.items() if index not in answers}
+    params = replace(params, detokenize=bool(params.stop), logprobs=None)
+    for index, outputs in _generate(llm, missing, params, "Answers"):
+        answers[index] = [output.token_ids for output in outputs]
+        if run:
+            run.add_answers(index, answers[index])
+    return [Example(p + ids, len(p)) for index, p in fitting.items() for ids in answers[index]]
+
+
+def _generate(
+    llm: LLM, prompts: dict[int, list[int]], params: SamplingParams, title: str
+) -> Iterator[tuple[int, list[Any]]]:
+    """Each prompt's outputs as soon as they end. Its seed depends on its index alone."""
+    if not prompts:
+        return
+    _log.info("%s: generating %d", title, len(prompts))
+    seeded = [replace(params, seed=((params.seed or 0) * 2**32 + i) % 2**64) for i in prompts]
+    requests = llm._engine.requests.from_prompts(list(prompts.values()), seeded)
+    indices = {request.request_id: i for request, i in zip(requests, prompts, strict=True)}
+    with closing(llm._run(requests, streaming=False)) as results:
+        for result in tqdm(results, title, len(prompts), unit="prompt", disable=None):
+            yield indices[result.request_id], result.outputs
+
+
+@contextmanager
+def _naming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{record.where}: {error}") from None

@@ -1,0 +1,151 @@
+"""The output folder. While training runs, its subfolder `unfinished` holds what resuming needs."""
+
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from convert.medusa.export import in_known_layout
+from convert.medusa.settings import DataSettings, TrainingSettings
+from jaxllm.checkpoint.source import read_json
+from jaxllm.models.decoder import Decoder
+from jaxllm.models.medusa import Heads
+from jaxllm.types.errors import CheckpointError, ConfigError
+
+_UNFINISHED = "unfinished"
+
+
+class Run:
+    def __init__(
+        self,
+        output: Path,
+        model: str,
+        engine: dict[str, Any],
+        data: DataSettings,
+        settings: TrainingSettings,
+    ) -> None:
+        self._output, self._model, self._work = output, model, output / _UNFINISHED
+        self._state, self._answers = self._work / "state.safetensors", self._work / "answers.jsonl"
+        contents = json.dumps([record.content for record in data.records or ()])
+        self._of_data = {
+            "model": str(Path(model).resolve()) if Path(model).is_dir() else model,
+            **{name: engine.get(name) for name in ("revision", "tokenizer", "max_model_len")},
+            "text" if data.is_text else "prompts": hashlib.sha256(contents.encode()).hexdigest(),
+            "num_prompts": data.num_prompts,
+            "max_length": data.max_length,
+            **asdict(data.sampling),
+        }
+        self._of_training = asdict(settings)
+        with _writing(output):
+            if not self._work.is_dir() and output.is_dir() and any(output.iterdir()):
+                raise ConfigError(f"{output} is not empty; give a new folder")
+            self._work.mkdir(parents=True, exist_ok=True)
+        self._check_and_record_settings()
+
+    def load_prompts(self) -> list[list[int]] | None:
+        path = self._work / "prompts.json"
+        return read_json(path)["prompts"] if path.is_file() else None
+
+    def save_prompts(self, prompts: list[list[int]]) -> None:
+        with replacing(self._work / "prompts.json") as path:
+            path.write_text(json.dumps({"prompts": prompts}))
+
+    def load_answers(self) -> dict[int, list[list[int]]]:
+        """By the prompt's index. A line that an interruption tore is cut off."""
+        if not self._answers.is_file():
+            return {}
+        whole, newline, _ = self._answers.read_bytes().rpartition(b"\n")
+        with _writing(self._answers):
+            os.truncate(self._answers, len(whole + newline))
+        try:
+            return dict(map(json.loads, whole.splitlines()))
+        except (ValueError, TypeError) as error:
+            raise CheckpointError(f"{self._answers} is damaged; delete it: {error}") from error
+
+    def add_answers(self, index: int, answers: list[list[int]]) -> None:
+        with _writing(self._answers), self._answers.open("a") as file:
+            file.write(json.dumps([index, answers]) + "\n")
+
+    def load_state[T](self, fresh: T) -> tuple[int, T]:
+        """How many groups of examples are done, and the heads and optimizer after them."""
+        if not self._state.is_file():
+            return 0, fresh
+        leaves, structure = jax.tree.flatten(fresh)
+        try:
+            with safe_open(self._state, framework="numpy") as file:
+                saved = [
+                    jax.device_put(file.get_tensor(str(i)), leaf.sharding)
+                    for i, leaf in enumerate(leaves)
+                ]
+                return int(file.metadata()["num_done"]), jax.tree.unflatten(structure, saved)
+        except (SafetensorError, OSError) as error:
+            raise CheckpointError(f"{self._state} is damaged; delete it: {error}") from error
+
+    def save_state(self, num_done: int, state: object) -> None:
+        arrays = {str(i): np.asarray(leaf) for i, leaf in enumerate(jax.tree.leaves(state))}
+        with replacing(self._state) as path:
+            save_file(arrays, path, {"num_done": str(num_done)})
+
+    def finish(self, heads: Heads, model: Decoder) -> Path:
+        """Write the heads, and then drop what was kept for resuming."""
+        name, tensors, config = in_known_layout(heads, model)
+        with replacing(self._output / "config.json") as path:
+            path.write_text(json.dumps({"base_model_name_or_path": self._model} | config, indent=2))
+        with replacing(self._output / name) as path:
+            save_file(tensors, path, {"format": "pt"})
+        shutil.rmtree(self._work)
+        return self._output / name
+
+    def _check_and_record_settings(self) -> None:
+        """Only the settings behind work that is already stored have to stay the same."""
+        path = self._work / "settings.json"
+        now = json.loads(json.dumps(self._of_data | self._of_training))
+        has_data = self._answers.is_file() or (self._work / "prompts.json").is_file()
+        binding = now if self._state.is_file() else self._of_data if has_data else {}
+        before = read_json(path) if binding else {}
+        if changed := [name for name in binding if before.get(name) != now[name]]:
+            raise ConfigError(
+                f"{self._output} holds an unfinished run that differs in {', '.join(changed)} (see "
+                f"{path}); repeat its settings to resume, or give a new folder"
+            )
+        with replacing(path) as temporary:
+            temporary.write_text(json.dumps(now, indent=2))
+
+
+def check_writable(folder: Path) -> None:
+    with _writing(folder):
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to. The file then appears whole or not at all."""
+    temporary = path.with_name(f".{path.name}.partial")
+    with _writing(path):
+        try:
+            temporary.touch()
+            mode = temporary.stat().st_mode  # safetensors would make it private to its owner
+            yield temporary
+            temporary.chmod(mode)
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise ConfigError(f"{path} cannot be written: {error}") from error

@@ -1,0 +1,112 @@
+"""The two commands from start to end. Whatever can be refused is, before the long work begins."""
+
+import gc
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convert.medusa import corpus, ranks, storage, training
+from convert.medusa.corpus import Example
+from convert.medusa.features import Features
+from convert.medusa.settings import DataSettings, TrainingSettings
+from jaxllm.checkpoint import medusa as stored_heads
+from jaxllm.checkpoint.source import TREE_FILE
+from jaxllm.checkpoint.tree_file import tree_as_json
+from jaxllm.decoding.medusa import MedusaDrafter
+from jaxllm.engine.drafting import load_medusa
+from jaxllm.engine.startup import load_model, open_model
+from jaxllm.models.decoder import Decoder
+from jaxllm.models.layers import Placement
+from jaxllm.types.drafters import Medusa
+from jaxllm.types.errors import ConfigError, RequestError
+from jaxllm.types.options import EngineOptions
+from jaxllm.types.tree import Tree, usual_tree
+
+_log = logging.getLogger("jaxllm.medusa")
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 512
+
+
+def train_heads(
+    name: str, output: Path, engine: dict[str, Any], data: DataSettings, settings: TrainingSettings
+) -> dict[str, Any]:
+    _, _, placement = open_model(name, EngineOptions(**engine))
+    run = storage.Run(output, name, engine, data, settings)
+    examples = corpus.collect(name, engine, data, run)
+    kept, held_out = _split(examples, settings.seed)
+
+    # Gradients would underflow in float16.
+    dtype = "bfloat16" if placement.dtype == "float16" else placement.dtype
+    placement = replace(placement, dtype=dtype)
+    model = _load_frozen(name, engine, placement)
+    features = Features(model, examples, settings.num_heads)
+    heads = training.train(features, kept, settings, placement, run)
+    file = run.finish(heads, model)
+
+    tree = usual_tree().cut(settings.num_heads)
+    found = ranks.measure(MedusaDrafter(heads, None, tree, placement.mesh), features, held_out)
+    return _report(found, tree, [len(tree)], "held-out", file) | {
+        "num_trained_tokens": sum(example.num_targets for example in kept)
+    }
+
+
+def measure_tree(
+    name: str, medusa: Medusa, engine: dict[str, Any], data: DataSettings
+) -> dict[str, Any]:
+    _, config, placement = open_model(name, EngineOptions(**engine))
+    source, file = stored_heads.locate_heads(str(medusa.path))
+    if source.repo_id:
+        raise ConfigError(
+            f"the tree is stored beside the heads, so they must be in a folder: "
+            f"hf download {source.repo_id} --local-dir FOLDER"
+        )
+    stored = stored_heads.find_heads(source, file, config).first(medusa.num_heads)
+    storage.check_writable(source.folder)
+
+    examples = corpus.collect(name, engine, data, None)
+    features = Features(_load_frozen(name, engine, placement), examples, stored.shape.num_heads)
+    found = ranks.measure(load_medusa(stored, Tree(), config, placement), features, examples)
+    tree = ranks.best_tree(found)
+    if len(tree) == 1:
+        raise ConfigError(f"the heads never guessed right: {medusa.path} does not suit {name}")
+    with storage.replacing(source.folder / TREE_FILE) as path:
+        path.write_text(tree_as_json(tree, ranks.accuracy(found)))
+    sizes = [size for size in (2, 4, 8, 16, 32, 64) if size < len(tree)]
+    return _report(found, tree, [*sizes, len(tree)], "measured", source.folder / TREE_FILE)
+
+
+def _split(examples: list[Example], seed: int) -> tuple[list[Example], list[Example]]:
+    """By prompt, so that no answer to a held-out prompt is trained on."""
+    prompts = sorted({example.prompt for example in examples})
+    if len(prompts) < 2:
+        raise RequestError(
+            "training needs at least two different prompts or stretches of text, since one is "
+            "held out; --max-length sets the length of a stretch"
+        )
+    count = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(prompts))))
+    held = {prompts[i] for i in np.random.default_rng(seed).permutation(len(prompts))[:count]}
+    kept = [example for example in examples if example.prompt not in held]
+    _log.info("Training on %d examples; %d are held out", len(kept), len(examples) - len(kept))
+    return kept, [example for example in examples if example.prompt in held]
+
+
+def _load_frozen(name: str, engine: dict[str, Any], placement: Placement) -> Decoder:
+    gc.collect()  # the engine that wrote the answers must have given its pool back
+    shared = {
+        k: engine[k] for k in ("tensor_parallel_size", "revision", "load_format") if k in engine
+    }
+    return load_model(name, dtype=str(placement.dtype), **shared)
+
+
+def _report(
+    found: np.ndarray, tree: Tree, sizes: list[int], measured_on: str, file: Path
+) -> dict[str, Any]:
+    return {
+        "file": str(file),
+        "measured_on": measured_on,
+        "num_measured_tokens": len(found),
+        "accuracy": ranks.accuracy(found),
+        "tokens_per_step": {n: len(found) / len(ranks.step_starts(found, tree, n)) for n in sizes},
+    }

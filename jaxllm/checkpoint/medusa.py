@@ -1,0 +1,98 @@
+"""Finds Medusa heads, and reads them onto the devices."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxllm.checkpoint.dummy import randomize
+from jaxllm.checkpoint.medusa_layout import MEDUSA, StoredHeads, is_head_of_model, recognise
+from jaxllm.checkpoint.source import HEADS_FILES, WEIGHT_FILES, Source, read_json
+from jaxllm.checkpoint.tensors import list_tensors
+from jaxllm.models.layers import Placement
+from jaxllm.models.medusa import Heads
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import CheckpointError
+from jaxllm.types.model_config import HeadsShape, ModelConfig
+
+
+def locate_heads(name: str) -> tuple[Source, Path | None]:
+    """Their folder, and their file if `name` is one."""
+    try:
+        file = Path(name).expanduser()
+        is_file = file.is_file()
+    except (OSError, RuntimeError):
+        is_file = False  # `Source.find` says what is wrong with it
+    return (Source(file.parent), file) if is_file else (Source.find(name), None)
+
+
+def find_heads(
+    source: Source, file: Path | None, config: ModelConfig, *, dummy: bool = False
+) -> StoredHeads:
+    """No weight is read yet. `dummy` takes only a shape, from `config.json`."""
+    path = source.folder / "config.json"
+    if dummy:
+        return StoredHeads(_declared_shape(path, config), MEDUSA, None)
+    files = {file: None} if file else _own_file(source)
+    files = files or source.weight_files((*HEADS_FILES, *WEIGHT_FILES))
+    shares_first = path.is_file() and read_json(path).get("original_lm_head") is True
+    where = file or source.repo_id or source.folder
+    return recognise(where, list_tensors(files), shares_first, config)
+
+
+def has_heads(model: Source) -> bool:
+    """Whether heads are stored with a model, beside its tensors or among them."""
+    # Ask the hub for a file only if the config speaks of heads.
+    is_declared = "medusa_num_heads" in read_json(model.folder / "config.json")
+    if _own_file(model if is_declared else Source(model.folder)):
+        return True
+    return any(map(is_head_of_model, list_tensors(model.weight_files())))
+
+
+def load_heads(stored: StoredHeads, config: ModelConfig, placement: Placement) -> Heads:
+    heads, tensors = Heads(stored.shape, config.hidden_size, placement), stored.tensors
+    if tensors is None:
+        # Small weights would leave the hidden state as it is, and so guess any token that repeats.
+        return randomize(heads, scale=1.0)
+
+    def fill(param: nnx.Param[Any], names: list[str], rows: np.ndarray | None = None) -> None:
+        abstract = param.get_value()
+        array = np.zeros(abstract.shape, abstract.dtype)
+        for target, name in zip(array, names, strict=True):
+            if name in tensors:  # a bias may be absent
+                values = tensors[name].map()
+                values = values if rows is None or len(values) == len(rows) else values[rows]
+                target[: len(values)] = values
+        param.set_value(jax.device_put(array, abstract.sharding).block_until_ready())
+
+    for index, block in enumerate(heads.blocks):
+        fill(block.weight, stored.block_names(index, "weight"))
+        fill(block.bias, stored.block_names(index, "bias"))
+    if heads.projection is not None:
+        fill(heads.projection, stored.projection_names(), stored.token_map)
+    return heads
+
+
+def _own_file(source: Source) -> dict[Path, set[str] | None]:
+    try:
+        return source.weight_files(HEADS_FILES)
+    except CheckpointError:
+        return {}
+
+
+def _declared_shape(path: Path, config: ModelConfig) -> HeadsShape:
+    raw, check = read_json(path), Checks(CheckpointError, f"{path}: ")
+    if raw.get("model_type") == "medusa":
+        names, shared = (
+            ("num_heads", "num_hidden_layers"),
+            1 if raw.get("original_lm_head") else None,
+        )
+    else:
+        names = "medusa_num_heads", "medusa_num_layers"
+        shared = 0 if raw.get("version") == "2" else None
+    num_heads = check.integer(names[0], raw.get(names[0]), 1, 100)
+    num_blocks = check.integer(names[1], raw.get(names[1], 1), 0, 100)
+    num_projections = num_heads if shared is None else shared
+    return HeadsShape(num_heads, num_blocks, num_projections, config.vocab_size)

@@ -1,0 +1,53 @@
+"""Lists the tensors of a checkpoint's files, and checks them against what is needed."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from jaxllm.checkpoint import safetensors_file, torch_file
+from jaxllm.checkpoint.stored_tensor import StoredTensor
+from jaxllm.types.errors import CheckpointError
+
+_DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from the config
+
+
+def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, StoredTensor]:
+    """`files` is what `Source.weight_files` gives."""
+    tensors: dict[str, StoredTensor] = {}
+    for path, promised in files.items():
+        reader = safetensors_file if path.suffix == ".safetensors" else torch_file
+        found = reader.list_tensors(path)
+        if absent := (promised or set()) - found.keys():
+            raise CheckpointError(f"{path} lacks tensors that its index lists: {some(absent)}")
+        if repeated := found.keys() & tensors.keys():
+            raise CheckpointError(f"{path} repeats tensors of another shard: {some(repeated)}")
+        tensors |= {name: tensor for name, tensor in found.items() if not name.endswith(_DERIVED)}
+    return tensors
+
+
+def check_complete(
+    where: object,
+    tensors: Mapping[str, StoredTensor],
+    shapes: Mapping[str, tuple[int, ...]],
+    authority: str,
+) -> None:
+    """The tensors must be floating-point, with just the names and shapes that `authority` gives."""
+    faults = []
+    if missing := shapes.keys() - tensors.keys():
+        faults.append(f"lacks tensors that {authority} calls for: {some(missing)}")
+    if unused := tensors.keys() - shapes.keys():
+        faults.append(f"has tensors that {authority} has no place for: {some(unused)}")
+    if faults:
+        raise CheckpointError(f"{where} {'; and '.join(faults)}")
+    for name, shape in shapes.items():
+        tensor = tensors[name]
+        if tensor.shape != shape:
+            raise CheckpointError(
+                f"{where}: {name} has shape {tensor.shape}, but {authority} calls for {shape}"
+            )
+        if tensor.dtype.kind == "i":
+            raise CheckpointError(f"{where}: {name} has the unsupported type {tensor.dtype}")
+
+
+def some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:4]) + (f" and {len(listed) - 4} more" if len(listed) > 4 else "")

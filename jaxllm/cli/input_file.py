@@ -1,0 +1,70 @@
+"""Reads prompts and texts from files as people save them."""
+
+import codecs
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import RequestError
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+class Record(NamedTuple):
+    where: str  # for error messages
+    content: str | list[Any]  # a text, or a conversation
+
+
+def read_records(path: Path, *, by_line: bool) -> list[Record]:
+    """The file's name decides whether it is JSON, so a line of text can look like anything.
+
+    Any other file is one record, or with `by_line` one for each line that is not blank.
+    """
+    text = _decode(path)
+    lines = [(f"{path}, line {n}", s) for n, s in enumerate(text.split("\n"), 1) if s.strip()]
+    if path.suffix.lower() not in _JSON_SUFFIXES:
+        records = [Record(*line) for line in lines] if by_line else [Record(str(path), text)]
+    elif path.suffix.lower() == ".json" and text.lstrip().startswith("["):
+        items = enumerate(_parse(str(path), text), 1)
+        records = [_record(f"{path}, item {number}", item) for number, item in items]
+    else:
+        records = [_record(where, _parse(where, line)) for where, line in lines]
+    if not lines or not records:
+        raise RequestError(f"{path} is empty")
+    return records
+
+
+def _decode(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise RequestError(f"{path} cannot be read: {error.strerror}") from error
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RequestError(f"{path}, line {line} is not UTF-8; save the file as that") from error
+    if "\0" in text:
+        raise RequestError(f"{path} is not UTF-8 text: it holds a zero byte")
+    return re.sub("\r\n?", "\n", text)
+
+
+def _parse(where: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{where} is not JSON: {error}") from error
+
+
+def _record(where: str, value: object) -> Record:
+    check = Checks(RequestError, f"{where}: ")
+    match value:
+        case {"messages": [_, *_] as messages} | ([_, *_] as messages):
+            return Record(where, list(messages))
+        case str(text) | {"prompt": str(text)} | {"text": str(text)} if text:
+            return Record(where, check.text("the text", text))
+    wanted = 'a string, or an object with "prompt", "text" or "messages"'
+    return check.refuse("a record", wanted, value)

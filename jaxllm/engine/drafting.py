@@ -1,0 +1,94 @@
+"""From the `drafter` argument to a drafter. What can be refused is, before any weight is read."""
+
+import logging
+from dataclasses import dataclass, field
+
+import jax
+
+from jaxllm.checkpoint import medusa
+from jaxllm.checkpoint.medusa_layout import StoredHeads
+from jaxllm.checkpoint.source import TREE_FILE, Source
+from jaxllm.checkpoint.tree_file import read_tree
+from jaxllm.decoding.drafter import Drafter
+from jaxllm.decoding.medusa import MedusaDrafter
+from jaxllm.decoding.ngram import NGramDrafter
+from jaxllm.models.layers import Placement
+from jaxllm.models.medusa import Heads
+from jaxllm.models.sharding import sharding
+from jaxllm.types.drafters import Medusa, NGram
+from jaxllm.types.errors import CheckpointError, ConfigError
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.options import EngineOptions
+from jaxllm.types.tree import Tree, usual_tree
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """A drafter whose weights, if it has any, are still on disk. The default is none."""
+
+    ready: Drafter | None = None
+    heads: StoredHeads | None = None
+    tree: Tree = field(default_factory=Tree)  # for the heads
+
+    def abstract_weights(self, config: ModelConfig, placement: Placement) -> Heads | None:
+        return Heads(self.heads.shape, config.hidden_size, placement) if self.heads else None
+
+    def load(self, config: ModelConfig, placement: Placement) -> Drafter | None:
+        if self.heads is None:
+            return self.ready
+        return load_medusa(self.heads, self.tree, config, placement)
+
+
+def open_drafter(name: str, model: Source, config: ModelConfig, options: EngineOptions) -> Drafting:
+    """`name` is the model as the user gave it."""
+    choice, dummy = options.drafter, options.load_format == "dummy"
+    if choice == "auto" and not dummy and medusa.has_heads(model):
+        choice = Medusa(name)
+    if isinstance(choice, NGram):
+        _log.info("Drafting by n-gram lookup")
+        return Drafting(NGramDrafter())
+    if not isinstance(choice, Medusa):
+        return Drafting()
+
+    source, file = (model, None) if choice.path == name else medusa.locate_heads(str(choice.path))
+    heads = medusa.find_heads(source, file, config, dummy=dummy)
+    tree, origin = _choose_tree(choice, heads, source)
+    if tree.num_ranks > heads.shape.vocab_size:
+        raise ConfigError(
+            f"{origin} asks for {tree.num_ranks} guesses of a head, but the heads know only "
+            f"{heads.shape.vocab_size} tokens"
+        )
+    _log.info("Drafting with %d Medusa heads and %s: %d nodes", tree.max_depth, origin, len(tree))
+    return Drafting(None, heads.first(tree.max_depth), tree)
+
+
+def load_medusa(
+    stored: StoredHeads, tree: Tree, config: ModelConfig, placement: Placement
+) -> MedusaDrafter:
+    token_map = jax.device_put(stored.token_map, sharding(placement.mesh))
+    heads = medusa.load_heads(stored, config, placement)
+    return MedusaDrafter(heads, token_map, tree, placement.mesh)
+
+
+def _choose_tree(choice: Medusa, heads: StoredHeads, source: Source) -> tuple[Tree, str]:
+    """The tree, and where it comes from."""
+    present, usable = heads.shape.num_heads, heads.first(choice.num_heads).shape.num_heads
+    if choice.choices is not None:
+        tree = Tree.from_paths(choice.choices)
+        if tree.max_depth > usable:
+            deepest = list(tree.paths[tree.depth.index(tree.max_depth)])
+            limit = f"num_heads={usable}" if choice.num_heads else f"{choice.path} holds {usable}"
+            raise ConfigError(
+                f"the path {deepest} in choices needs {len(deepest)} heads, but {limit}"
+            )
+        return tree, "the given tree"
+    if measured := read_tree(source.folder):
+        if measured.max_depth > present:
+            raise CheckpointError(
+                f"{source.folder / TREE_FILE} needs {measured.max_depth} heads, but there are "
+                f"{present}; `jaxllm medusa tree` makes a new one"
+            )
+        return measured.cut(usable), TREE_FILE
+    return usual_tree().cut(usable), "the usual tree"

@@ -1,0 +1,25 @@
+"""A model of what a step costs, by which the scheduler sizes trees. Its unit is a byte read."""
+
+from jaxllm.runtime.memory import bytes_per_device
+from jaxllm.runtime.state import StepSpec, Weights
+from jaxllm.types.plan import StepCosts
+
+# The arithmetic for this many tokens takes as long as reading the weights does.
+_GPU_TOKENS_PER_READ, _CPU_TOKENS_PER_READ = 350, 8
+# What a GPU could read while it works through a layer's small kernels.
+_GPU_LAYER_BYTES = 100e6
+_DRAFTING_LAYERS = 4  # walking and drafting have about as many small kernels as these
+
+
+def estimate_costs(spec: StepSpec, weights: Weights, token_buckets: list[int]) -> StepCosts:
+    model, drafter, _ = weights
+    on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
+    layer_bytes = _GPU_LAYER_BYTES if on_gpu else 0
+    model_bytes = bytes_per_device((model.layers, model.projection))
+    drafter_bytes = bytes_per_device(drafter.weights(model)) if drafter else 0
+    step = model_bytes + layer_bytes * spec.config.num_layers
+    return StepCosts(
+        per_token=model_bytes / (_GPU_TOKENS_PER_READ if on_gpu else _CPU_TOKENS_PER_READ) / step,
+        drafting=(drafter_bytes + layer_bytes * _DRAFTING_LAYERS) / step,
+        token_buckets=tuple(token_buckets),
+    )

@@ -1,0 +1,74 @@
+"""The first half of a step: `stage` brings the plan to the device, and `forward` runs the model."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.models.sharding import stored_kv_heads
+from jaxllm.runtime import kv_cache
+from jaxllm.runtime.state import State, StepSpec, Weights
+from pallas_kernels.paged_attention import RaggedBatch, plan_attention
+
+
+def stage(spec: StepSpec, state: State, packed: jax.Array) -> State:
+    """Copy a plan to its fixed address, and apply its page edits.
+
+    XLA replays `forward` as a CUDA graph, and has to update the graph if an input moves.
+    """
+    slot, index, page = spec.layout.view(packed).page_edits
+    page_table = state.page_table.at[slot, index].set(page, mode="drop")
+    return state._replace(packed=packed, page_table=page_table)
+
+
+def forward(
+    spec: StepSpec, weights: Weights, state: State, *, num_tokens: int, num_rows: int
+) -> State:
+    """Run the layers, write KV in place, and keep the hidden rows that need logits."""
+    model, _, tables = weights
+    packet, page_size = spec.layout.view(state.packed), spec.limits.page_size
+    rows, past = slice(num_rows), packet.past(state.length)
+
+    row, offset, is_real = _locate(packet.num_tokens[rows], packet.token_end[rows], num_tokens)
+    slot, is_node = packet.slot[row], packet.is_decode[row] & is_real
+    node = jnp.where(is_node, offset, 0)
+    guess = state.candidates[slot, tables.depth[node], tables.rank[node]]
+    token_ids = jnp.where(is_node, guess, packet.token_ids[:num_tokens])
+    positions = past[row] + jnp.where(is_node, tables.depth[node], offset)
+
+    batch = RaggedBatch(
+        slot=packet.slot[rows],
+        num_tokens=packet.num_tokens[rows],
+        past=past[rows],
+        is_tree=packet.is_decode[rows],
+        page_table=state.page_table,
+        ancestors=tables.ancestors,
+        depth=tables.depth,
+    )
+    group = spec.config.num_heads // stored_kv_heads(spec.config, spec.mesh)
+    attention = kv_cache.PagedAttention(
+        state.pool,
+        kv_cache.entries(state.page_table, slot, past[row] + offset, is_real, page_size),
+        plan_attention(
+            batch, num_tokens=num_tokens, group=group, page_size=page_size, target=spec.target
+        ),
+        spec.mesh,
+    )
+    if state.entry_tokens is not None:
+        entry_tokens = state.entry_tokens.at[attention.new_entries].set(token_ids)
+        state = state._replace(entry_tokens=entry_tokens)
+    # The barrier keeps XLA from fusing this index arithmetic into every layer.
+    x, attention = lax.optimization_barrier((model.embed(token_ids), attention))
+    x, attention = model.run_layers(x, positions, attention)
+
+    num_kept = min(num_tokens, len(state.hidden))
+    row, offset, _ = _locate(packet.num_nodes[rows], packet.node_end[rows], num_kept)
+    kept = x[(packet.token_end - packet.num_nodes)[row] + offset]
+    return state._replace(pool=attention.pool, hidden=state.hidden.at[:num_kept].set(kept))
+
+
+def _locate(counts: jax.Array, ends: jax.Array, size: int) -> tuple[jax.Array, ...]:
+    """For `size` items laid out row after row: each one's row, its offset, and if it is real."""
+    index = jnp.arange(size, dtype=jnp.int32)
+    is_real = index < ends[-1]
+    row = jnp.where(is_real, (index[:, None] >= ends[None]).sum(1, dtype=jnp.int32), 0)
+    return row, jnp.where(is_real, index - (ends - counts)[row], 0), is_real

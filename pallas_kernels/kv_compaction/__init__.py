@@ -1,0 +1,23 @@
+"""KV compaction: moves the accepted nodes of each row's tree together, in every layer at once."""
+
+import jax
+
+from pallas_kernels.kv_compaction import reference
+from pallas_kernels.target import Target
+
+
+def compact_kv(
+    pool: jax.Array, source: jax.Array, destination: jax.Array, target: Target
+) -> jax.Array:
+    """`pool[:, destination] = pool[:, source]`, in place if the pool is donated.
+
+    Args:
+        pool: `[layers, entries, ...]`.
+        source, destination: `[rows, moves]`. A row's entries may overlap, since it reads them all
+            before it writes. Rows share none, except in moves of an entry onto itself.
+    """
+    if target.uses_triton:
+        from pallas_kernels.kv_compaction import triton_kernel
+
+        return triton_kernel.compact_kv(pool, source, destination, target)
+    return reference.compact_kv(pool, source, destination)

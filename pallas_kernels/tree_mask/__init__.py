@@ -1,0 +1,21 @@
+"""The attention mask of a tree: one bit set for each node, of itself and the nodes above it.
+
+The attention kernel tests the bits as it goes, so no dense mask is ever stored.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+
+def ancestor_bits(parent: Sequence[int]) -> np.ndarray:
+    """`[nodes, ceil(nodes / 32)]` int32. Node 0 is the root, and parents come before children."""
+    sees = np.eye(len(parent), 32 * -(-len(parent) // 32), dtype=bool)
+    for node in range(1, len(parent)):
+        sees[node] |= sees[parent[node]]
+    return np.packbits(sees, axis=1, bitorder="little").view("<i4")
+
+
+def sees(bits: jax.Array, query_node: jax.Array, key_node: jax.Array) -> jax.Array:
+    return (bits[query_node, key_node // 32] >> (key_node % 32)) & 1 == 1

@@ -1,0 +1,49 @@
+"""Path choice in Triton: one warp for each row."""
+
+import jax
+import jax_triton
+import triton
+import triton.language as tl
+
+from pallas_kernels.target import Target
+
+
+def choose_child(
+    parent: jax.Array,
+    node_tokens: jax.Array,
+    num_nodes: jax.Array,
+    node: jax.Array,
+    token: jax.Array,
+    target: Target,
+) -> jax.Array:
+    return jax_triton.triton_call(
+        *(parent, node_tokens, num_nodes, node, token),
+        kernel=child_kernel,
+        name="tree_path",
+        out_type=jax.ShapeDtypeStruct(node.shape, node.dtype),
+        grid=(len(node),),
+        num_warps=1,
+        compute_capability=target.compute_capability,
+        backend_options={"enable_fp_fusion": True},  # Triton's default for this is changing
+        NODES=len(parent),
+        BLOCK=triton.next_power_of_2(len(parent)),
+    )
+
+
+@triton.jit
+def child_kernel(
+    parent_ptr: tl.tensor,
+    node_tokens_ptr: tl.tensor,
+    num_nodes_ptr: tl.tensor,
+    node_ptr: tl.tensor,
+    token_ptr: tl.tensor,
+    child_ptr: tl.tensor,
+    NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, index = tl.program_id(0), tl.arange(0, BLOCK)
+    is_child = tl.load(parent_ptr + index, index < NODES, -1) == tl.load(node_ptr + row)
+    held = tl.load(node_tokens_ptr + row * NODES + index, index < NODES, 0)
+    holds_it = is_child & (index < tl.load(num_nodes_ptr + row))
+    holds_it &= held == tl.load(token_ptr + row)
+    tl.store(child_ptr + row, tl.min(tl.where(holds_it, index, BLOCK), 0) % BLOCK)
