@@ -1,6 +1,7 @@
 """What the kernels need to know about the device they are built for."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
@@ -29,3 +30,13 @@ class Target:
     def shared_memory_bytes(self) -> int:
         """The most that one program may use."""
         return 1024 * {80: 163, 87: 163, 90: 227, 100: 227}.get(self.compute_capability, 99)
+
+    @property
+    def triton_options(self) -> dict[str, Any]:
+        """For every `triton_call`."""
+        backend = {
+            "enable_fp_fusion": True,  # Triton's default for this is changing
+            # XLA assembles the PTX, and its CUDA can be older than the one that Triton writes for.
+            "ptx_version": 84 if self.compute_capability <= 90 else 88,
+        }
+        return {"compute_capability": self.compute_capability, "backend_options": backend}

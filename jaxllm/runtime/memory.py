@@ -72,6 +72,8 @@ def size_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> StepS
     else:
         # A CPU's memory is shared with everything else, so take little more than one context.
         wanted = max(_CPU_POOL_BYTES // page_bytes, min(context_pages, most_pages // 4))
+        # Programs are cached by the pool's size, which should not follow every byte that is free.
+        most_pages -= most_pages % (1 << max(0, most_pages.bit_length() - 8))
         useful = limits.max_num_seqs * (context_pages + 1)
         num_pages = max(1, min(most_pages, useful, most_pages if on_gpu else wanted))
     if num_pages > most_pages:

@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,6 +16,8 @@ from jax.stages import Compiled, Lowered
 
 from jaxllm.runtime import decide as second_half
 from jaxllm.runtime import forward as first_half
+from jaxllm.runtime.devices import own_settings
+from jaxllm.runtime.program_cache import ProgramCache
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
 
 _log = logging.getLogger(__name__)
@@ -69,6 +72,10 @@ class Programs:
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
         self._few_rows = _FEW_ROWS if spec.target.uses_triton and len(spec.tree) > 1 else {}
         self._compiled: dict[Key, Compiled] = {}
+        arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
+        self._cache = ProgramCache.within_jax_cache(
+            list(spec.mesh.devices.flat), repr((spec, self._structure, arguments))
+        )
 
     def __len__(self) -> int:
         return len(self._compiled)
@@ -76,7 +83,7 @@ class Programs:
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self._compiled:
             # Not through `compile`: a thread pool takes no work once the main thread has returned.
-            self._compiled[key] = self.lower(key).compile(self._options())
+            self._compiled[key] = self._prepare(key)()
         return self._compiled[key]
 
     def forward_for(self, num_tokens: int, num_rows: int) -> Forward:
@@ -98,7 +105,7 @@ class Programs:
         missing = [key for key in keys if key not in self._compiled]
         started = time.perf_counter()
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
-            jobs = [threads.submit(self.lower(key).compile, self._options()) for key in missing]
+            jobs = [threads.submit(self._prepare(key)) for key in missing]
             self._compiled.update(zip(missing, (job.result() for job in jobs), strict=True))
         _log.debug("Compiled %s in %.1f s", missing, time.perf_counter() - started)
 
@@ -132,8 +139,23 @@ class Programs:
         platforms = (platform,) if platform else None
         return jitted.trace(state, argument).lower(lowering_platforms=platforms)
 
-    def _options(self) -> dict[str, Any]:
-        return GPU_OPTIONS if self._on_gpu else {}
+    def _prepare(self, key: Key) -> Callable[[], Compiled]:
+        """Does the work that holds the interpreter lock, and returns the rest."""
+        cache, options = self._cache, GPU_OPTIONS if self._on_gpu else {}
+        if cache is None:
+            return partial(self.lower(key).compile, options)
+        path = cache.path(key)
+        lowered = None if os.access(path, os.R_OK) else self.lower(key)
+
+        @own_settings()
+        def finish() -> Compiled:
+            program = None if lowered else cache.load(path)
+            if program is None:
+                program = (lowered or self.lower(key)).compile(options)
+                cache.store(path, program)
+            return program
+
+        return finish
 
 
 def _up_to(sizes: Iterable[int], largest: int) -> list[int]:

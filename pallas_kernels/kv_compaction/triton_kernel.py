@@ -25,8 +25,7 @@ def compact_kv(
         name="kv_compaction",
         out_type=(),
         grid=(num_rows, len(pool), triton.cdiv(width, block_w)),
-        compute_capability=target.compute_capability,
-        backend_options={"enable_fp_fusion": True},  # Triton's default for this is changing
+        **target.triton_options,
         MOVES=num_moves,
         WIDTH=width,
         BLOCK_M=block_m,

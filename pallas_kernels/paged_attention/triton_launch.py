@@ -46,11 +46,7 @@ def attend(
     whole = jax.ShapeDtypeStruct(q.shape, q.dtype)
     parts = jax.ShapeDtypeStruct((*q.shape[:-1], num_splits, head_dim), jnp.float32)
 
-    call = partial(
-        jax_triton.triton_call,
-        compute_capability=target.compute_capability,
-        backend_options={"enable_fp_fusion": True},  # Triton's default for this is changing
-    )
+    call = partial(jax_triton.triton_call, **target.triton_options)
     out, lse = call(
         q,
         pool,

@@ -23,8 +23,7 @@ def choose_child(
         out_type=jax.ShapeDtypeStruct(node.shape, node.dtype),
         grid=(len(node),),
         num_warps=1,
-        compute_capability=target.compute_capability,
-        backend_options={"enable_fp_fusion": True},  # Triton's default for this is changing
+        **target.triton_options,
         NODES=len(parent),
         BLOCK=triton.next_power_of_2(len(parent)),
     )
