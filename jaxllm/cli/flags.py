@@ -93,7 +93,7 @@ def _drafter(
     if kind not in (None, "auto"):
         raise ConfigError(f"--drafter {kind} and the --medusa flags exclude each other")
     try:
-        paths = None if choices is None else json.loads(choices)
+        paths = None if choices is None else json.loads(choices) or []
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"--medusa-choices is not JSON: {error}") from error
     return {"drafter": Medusa(model if path is None else path, paths, num_heads)}

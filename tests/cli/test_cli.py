@@ -1,37 +1,19 @@
 import dataclasses
 import io
 import json
-import logging
 import subprocess
 import sys
 
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.cli.main import main
 from jaxllm.types.options import EngineOptions
+from tests.support.commands import run
 from tests.support.engines import greedy
 from tests.support.tiny_models import write_config
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--ignore-eos"]
 SMALL = ["--max-num-seqs", "4", "--max-num-batched-tokens", "16", "--kv-cache-tokens", "1024"]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    logger = logging.getLogger("jaxllm")
-    for name, value in ("handlers", []), ("level", logger.level), ("propagate", True):
-        monkeypatch.setattr(logger, name, value)
-
-    def run(*arguments, status=0):
-        monkeypatch.setattr(sys, "argv", ["jaxllm", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        captured = capsys.readouterr()
-        assert (ending.value.code or 0) == status, captured.err
-        return captured
-
-    return run
 
 
 def user(content):
@@ -49,18 +31,16 @@ def test_generate_as_a_process(tiny_folder, llm):
     ]
 
 
-def test_streams_in_an_encoding_that_does_not_suit_the_text(run, tiny_folder, llm, monkeypatch):
+def test_streams_in_an_encoding_that_does_not_suit_the_text(tiny_folder, llm, monkeypatch):
     out = io.TextIOWrapper(io.BytesIO(), "ascii")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9\na\n"), "utf-8"))
-    with monkeypatch.context() as patch:
-        patch.setattr(sys, "stdout", out)
-        assert "valid Unicode" in run("chat", tiny_folder, *GREEDY, *SMALL).err
+    assert "valid Unicode" in run("chat", tiny_folder, *GREEDY, *SMALL, stdout=out).err
     answer = llm.chat([user("a")], greedy(12))[0].outputs[0].text
     assert not answer.isascii()
     assert out.buffer.getvalue() == answer.encode("ascii", "backslashreplace") + b"\n"
 
 
-def test_generate_raw_json(run, tiny_folder, llm):
+def test_generate_raw_json(tiny_folder, llm):
     flags = "--raw", "--json", "--logprobs", 1, "--stop", "zz", "--stop", "e"
     out = run("generate", tiny_folder, "a", "b", *flags, *GREEDY, *SMALL).out
     expected = llm.generate(["a", "b"], greedy(12, stop=["zz", "e"]))
@@ -70,7 +50,7 @@ def test_generate_raw_json(run, tiny_folder, llm):
         assert len(output["logprobs"]) == len(result.outputs[0].token_ids)
 
 
-def test_chat_keeps_the_history_and_survives_a_bad_turn(run, tiny_folder, llm, monkeypatch):
+def test_chat_keeps_the_history_and_survives_a_bad_turn(tiny_folder, llm, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"a\n\n{'x' * 300}\nb\n"))
     captured = run("chat", tiny_folder, *GREEDY, *SMALL)
     first = llm.chat([user("a")], greedy(12))[0].outputs[0].text
@@ -91,20 +71,36 @@ def test_chat_keeps_the_history_and_survives_a_bad_turn(run, tiny_folder, llm, m
         (["bench", "latency", "./absent", "--max-tokens", "3"], "--output-len"),
         (["bench", "latency", "./absent", "--trace", "/dev/null/x"], "--trace"),
         (["frobnicate"], "frobnicate"),
+        (["generate", "./absent", "Hi", "--drafter", "eagle"], "--drafter"),
+        (["generate", "./absent", "Hi", "--drafter", "ngram", "--medusa", "x"], "exclude"),
+        (["generate", "./absent", "Hi", "--medusa-choices", "[[0"], "not json"),
+        (["generate", "./absent", "Hi", "--medusa-choices", "null"], "choices"),
+        (["generate", "./absent", "Hi", "--medusa-choices", "[[0], [-1]]"], "choices[1][0]"),
+        (["generate", "./absent", "Hi", "--medusa-num-heads", "0"], "num_heads"),
+        (["medusa", "train", "./absent", "out", "--prompts", "nowhere.txt"], "nowhere.txt"),
+        (["medusa", "train", "./absent", "out", "--prompts", "a", "--text", "b"], "not both"),
+        (["medusa", "train", "./absent", "out", "--learning-rate", "nan"], "--learning-rate"),
+        (["medusa", "tree", "./absent", "--drafter", "ngram"], "--drafter"),
     ],
 )
-def test_a_mistake_gives_one_line_and_status_2(arguments, named, run):
+def test_a_mistake_gives_one_line_and_status_2(arguments, named):
     captured = run(*arguments, status=2)
     [line] = captured.err.splitlines()
     assert named in line.lower()
     assert not captured.out
 
 
-def test_every_setting_is_a_flag(run, monkeypatch):
+def test_every_setting_is_a_flag(monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 250)
     out = run("generate", "--help").out
     for field in dataclasses.fields(SamplingParams) + dataclasses.fields(EngineOptions):
         assert f"--{field.name.replace('_', '-')} " in out
+
+
+def test_a_users_own_convert_module_hides_nothing(tmp_path):
+    (tmp_path / "convert.py").write_text("raise RuntimeError")
+    command = [sys.executable, "-m", "jaxllm", "medusa", "train", "--help"]
+    assert b"resume" in subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
 
 
 def test_importing_starts_nothing():
@@ -115,7 +111,7 @@ def test_importing_starts_nothing():
 @pytest.mark.parametrize(
     ("kind", "flag"), [("latency", "--batch-size"), ("throughput", "--num-prompts")]
 )
-def test_bench(kind, flag, run, tmp_path, monkeypatch):
+def test_bench(kind, flag, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)
     command = ["bench", kind, write_config(tmp_path), "--load-format", "dummy", flag, 3, *SMALL]
     command += ["--input-len", 4, "--output-len", 20, "--repeats", 1]

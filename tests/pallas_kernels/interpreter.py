@@ -1,7 +1,7 @@
 """Runs the Triton kernels under Triton's interpreter, through the real launch code.
 
 The interpreter is chosen when Triton is imported, so this is a program of its own:
-`python -m tests.pallas_kernels.interpreter OUTPUT.npz` saves each case's result.
+`python -m tests.pallas_kernels.interpreter attention|tree OUTPUT.npz` saves each case's result.
 """
 
 import os
@@ -17,6 +17,7 @@ from triton.runtime.interpreter import TensorHandle
 
 from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
+from tests.pallas_kernels.tree_cases import TREE_CASES
 
 
 def pointer(array):
@@ -27,23 +28,27 @@ def pointer(array):
 def interpreted_call(*arguments, kernel, out_type, grid, **options):
     shapes, structure = jax.tree.flatten(out_type)
     constants = {name: value for name, value in options.items() if name.isupper()}
-    is_array = [not isinstance(argument, int) for argument in arguments]
+    refs = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, jax.Ref)}
+    arrays = {i: array[...] for i, array in enumerate(arguments) if not isinstance(array, int)}
 
-    def run(*arrays):
-        arrays = iter(arrays)
-        values = [
-            np.array(next(arrays)) if a else v for v, a in zip(arguments, is_array, strict=True)
-        ]
-        outputs = [np.full(shape.shape, np.nan, shape.dtype) for shape in shapes]
+    def run(arrays):
+        values = [np.array(arrays[i]) if i in arrays else v for i, v in enumerate(arguments)]
+        unwritten = {"float32": np.nan, "int32": -99}
+        outputs = [np.full(s.shape, unwritten[s.dtype.name], s.dtype) for s in shapes]
         passed = [v if isinstance(v, int) else pointer(v) for v in values + outputs]
         kernel[grid](*passed, **constants)
-        return outputs
+        return outputs, {i: values[i] for i in refs}
 
-    arrays = [argument for argument in arguments if not isinstance(argument, int)]
-    return structure.unflatten(jax.pure_callback(run, shapes, *arrays))
+    outputs, written = jax.pure_callback(run, (shapes, {i: arrays[i] for i in refs}), arrays)
+    for i, ref in refs.items():
+        ref[...] = written[i]
+    return structure.unflatten(outputs)
 
 
 if __name__ == "__main__":
     jax_triton.triton_call = interpreted_call
-    results = {name: Inputs(c).run(Target(90, c.multiprocessors)) for name, c in CASES.items()}
-    np.savez(sys.argv[1], **results)
+    if sys.argv[1] == "attention":
+        results = {name: Inputs(c).run(Target(90, c.multiprocessors)) for name, c in CASES.items()}
+    else:
+        results = {name: case.run(Target(90)) for name, case in TREE_CASES.items()}
+    np.savez(sys.argv[2], **results)

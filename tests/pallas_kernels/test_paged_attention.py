@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from dataclasses import replace
 
 import jax
@@ -11,15 +9,7 @@ from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_at
 from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
 
-needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
-
-
-@pytest.fixture(scope="module")
-def interpreted(tmp_path_factory, pytestconfig):
-    path = tmp_path_factory.mktemp("interpreted") / "results.npz"
-    command = [sys.executable, "-m", "tests.pallas_kernels.interpreter", path]
-    subprocess.run(command, check=True, cwd=pytestconfig.rootpath)
-    return dict(np.load(path))
+KIND = "attention"
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -28,15 +18,12 @@ def test_reference_equals_dense_attention(name):
     np.testing.assert_allclose(inputs.run(Target()), inputs.dense(), atol=1e-5, equal_nan=False)
 
 
-@needs_triton
 @pytest.mark.parametrize("name", CASES)
 def test_interpreted_kernel_equals_reference(name, interpreted):
     expected = Inputs(CASES[name]).run(Target())
     np.testing.assert_allclose(interpreted[name], expected, atol=1e-5, equal_nan=False)
 
 
-@needs_triton
-@pytest.mark.parametrize("capability", [80, 89, 90])
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -44,27 +31,16 @@ def test_interpreted_kernel_equals_reference(name, interpreted):
         ("long prompt", "bfloat16"),
         ("long prompt, window, tree", "float16"),
         ("long prompt, head 256", "bfloat16"),
+        ("wide tree, split", "bfloat16"),
         ("head 80", "float16"),
         ("head 256", "float32"),
     ],
 )
-def test_kernel_compiles_within_shared_memory(name, dtype, capability, monkeypatch):
-    from jax_triton import triton_lib
-
-    compiled, compile_to_ptx = [], triton_lib.compile_ttir_inplace
-
-    def record(*arguments):
-        compiled.append(compile_to_ptx(*arguments))
-        return compiled[-1]
-
-    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
-    inputs, target = Inputs(CASES[name], dtype), Target(capability, CASES[name].multiprocessors)
-    traced = inputs.function(target).trace(inputs.q, inputs.pool, inputs.batch)
-    traced.lower(lowering_platforms=("cuda",))
-    assert compiled[0].name == "attention_kernel"
-    for kernel in compiled:
-        assert f".target sm_{capability}" in kernel.binary
-        assert kernel.shared_mem_bytes <= target.shared_memory_bytes
+def test_kernel_compiles_within_shared_memory(name, dtype, compile_kernels):
+    inputs = Inputs(CASES[name], dtype)
+    arguments = inputs.q, inputs.pool, inputs.batch
+    names = compile_kernels(inputs.function, arguments, CASES[name].multiprocessors)
+    assert names[0] == "attention_kernel"
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 
+from tests.support.heads import make_heads
 from tests.support.tiny_models import BASE, MICRO, VARIANTS, make_tensors, write_model
 
 HERE = Path(__file__).parent
@@ -80,6 +81,22 @@ def record_torch_files():
         torch.save({name: state[name].detach().to(dtype) for name in shard}, HERE / file)
 
 
+def record_heads():
+    """From modules that are nested as Medusa's are, so that PyTorch itself names the tensors."""
+    hidden, vocab, nn = MICRO["hidden_size"], MICRO["vocab_size"], torch.nn
+    heads = nn.ModuleList(
+        nn.Sequential(
+            nn.ModuleDict({"linear": nn.Linear(hidden, hidden)}),
+            nn.Linear(hidden, vocab, bias=False),
+        )
+        for _ in range(5)
+    )
+    tensors = make_heads(5, 1, hidden, vocab)
+    heads.load_state_dict({name: torch.from_numpy(t) for name, t in tensors.items()})
+    torch.save(heads.state_dict(), HERE / "medusa_lm_head.pt")
+
+
 if __name__ == "__main__":
+    record_heads()
     record_torch_files()
     record_outputs()

@@ -7,26 +7,28 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm import LLM, SamplingParams
-from jaxllm.runtime.programs import Forward, Programs, Stage
+from jaxllm import LLM, Medusa, NGram, SamplingParams
+from jaxllm.runtime.programs import Decide, Forward, Programs, Stage
+from jaxllm.types.tree import usual_tree
 from pallas_kernels.target import Target
+from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
     SMALL,
-    Oracle,
     assert_same,
     compilations,
     greedy,
-    llm_with_drafter,
     random_requests,
     runner_of,
+    weights_of,
 )
+from tests.support.heads import make_heads, write_heads
 from tests.support.tiny_models import write_config
 
 COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\("
 
 
-def check_nothing_compiles_after_warmup(folder, size):
-    with LLM(folder, tensor_parallel_size=size, **SMALL | {"kv_cache_tokens": 128}) as llm:
+def check_nothing_compiles_after_warmup(folder, **options):
+    with LLM(folder, **SMALL | {"kv_cache_tokens": 128} | options) as llm:
         llm.warmup()
         count = llm.stats().num_compilations
         with compilations() as events:
@@ -42,14 +44,14 @@ def check_nothing_compiles_after_warmup(folder, size):
         assert any("backend_compile" in event for event in events)
 
 
-@pytest.mark.parametrize("size", [1, 2])
-def test_nothing_compiles_after_warmup(size, tiny_folder):
-    check_nothing_compiles_after_warmup(tiny_folder, size)
+def test_nothing_compiles_after_warmup(tiny_folder):
+    check_nothing_compiles_after_warmup(tiny_folder)
 
 
-@pytest.mark.gpu
-def test_nothing_compiles_after_warmup_on_gpu(tiny_folder):
-    check_nothing_compiles_after_warmup(tiny_folder, 1)
+@pytest.mark.parametrize("size", [2, pytest.param(1, marks=pytest.mark.gpu)])
+def test_nothing_compiles_after_warmup_with_heads(size, tiny_folder, tmp_path):
+    drafter = Medusa(write_heads(tmp_path, make_heads()), [[0, 0], [1], [2], [3]])
+    check_nothing_compiles_after_warmup(tiny_folder, drafter=drafter, tensor_parallel_size=size)
 
 
 def test_warmup_does_not_disturb_running_requests(llm, tiny_folder):
@@ -61,7 +63,8 @@ def test_warmup_does_not_disturb_running_requests(llm, tiny_folder):
     assert ids == llm.generate("Hi", greedy(250))[0].outputs[0].token_ids
 
 
-def test_the_host_is_one_step_ahead(tiny_folder, monkeypatch):
+@pytest.mark.parametrize("drafter", [None, Oracle.knowing], ids=["plain", "trees"])
+def test_the_host_is_one_step_ahead(drafter, tiny_folder, monkeypatch):
     from jaxllm.runtime.runner import PendingResult, Runner
 
     calls = []
@@ -72,7 +75,7 @@ def test_the_host_is_one_step_ahead(tiny_folder, monkeypatch):
             return original(*args)
 
         monkeypatch.setattr(owner, name, logged)
-    with LLM(tiny_folder, **SMALL) as llm:
+    with llm_with_drafter(tiny_folder, drafter and drafter([]), **SMALL) as llm:
         llm.generate("Hi", greedy(3))
     assert calls == ["forward", "decide", *["forward", "read", "decide"] * 2, "read"]
 
@@ -120,18 +123,20 @@ def test_more_page_edits_than_one_packet_holds(llm, tiny_folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
 def test_the_sharded_step_lowers_for_cuda_with_the_kernel(tiny_folder):
-    with LLM(tiny_folder, tensor_parallel_size=2, dtype="bfloat16", **SMALL) as llm:
-        runner = runner_of(llm)
-        weights = runner.programs._structure.unflatten(runner.programs.leaves)
-        programs = Programs(replace(runner.spec, target=Target(90, 132)), weights)
-        assert "triton_kernel_call" in programs.lower(Forward(16, 4), "cuda").as_text()
+    with LLM(
+        tiny_folder, tensor_parallel_size=2, dtype="bfloat16", drafter=NGram(), **SMALL
+    ) as llm:
+        programs = Programs(replace(runner_of(llm).spec, target=Target(90, 132)), weights_of(llm))
+        for key in Forward(16, 4), Decide(4, drafts=True, is_plain=True):
+            assert "triton_kernel_call" in programs.lower(key, "cuda").as_text()
 
 
 @pytest.mark.gpu
 def test_what_starts_can_serve_its_worst_batch(tmp_path):
     shape = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 14336}
     write_config(tmp_path, **shape, num_attention_heads=32, max_position_embeddings=131072)
-    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=0.3) as llm:
+    heads = Medusa(write_heads(tmp_path / "heads", {}, medusa_num_heads=4), usual_tree().paths[1:])
+    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=0.4, drafter=heads) as llm:
         prompts = np.random.default_rng(0).integers(151936, size=(256, 32)).tolist()
         params = SamplingParams(top_k=50, top_p=0.9, logprobs=20, max_tokens=40)
         results = llm.generate([*prompts[1:], [1] * 20000], params)

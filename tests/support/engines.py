@@ -4,18 +4,13 @@ import json
 import os
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
-from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm import LLM, Medusa, SamplingParams
-from jaxllm.engine.drafting import Drafting
-from jaxllm.types.tree import Tree
+from jaxllm import SamplingParams
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_ON_GPU = os.environ.get("JAXLLM_TEST_MODEL", SMOL)
@@ -101,6 +96,11 @@ def runner_of(llm):
     return llm._engine.thread.loop.runner
 
 
+def weights_of(llm):
+    programs = runner_of(llm).programs
+    return programs._structure.unflatten(programs.leaves)
+
+
 @contextmanager
 def compilations():
     """Lists what JAX traces, lowers or compiles meanwhile, on any thread."""
@@ -115,40 +115,3 @@ def compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Oracle:
-    """A drafter that knows some answers. It puts the right token at a rank that changes with the
-    position, so that paths leave the first branch, and sometimes it is wrong."""
-
-    table: jax.Array  # [position, token, depth, rank]
-    tree: Tree = field(metadata={"static": True})
-
-    reads_history = False
-
-    @classmethod
-    def knowing(cls, results):
-        paths = [[0], [1], [0, 0], [1, 0], [0, 1], [1, 1], [0, 1, 0], [1, 0, 1], [0, 1, 0, 1]]
-        table = np.zeros((260, 321, 4, 2), np.int32)
-        for result in results:
-            for output in result.outputs:
-                ids = result.prompt_token_ids + output.token_ids
-                for at, token in enumerate(ids):
-                    for depth, later in enumerate(ids[at + 1 : at + 5]):
-                        if (at + depth) % 11:
-                            table[at, token, depth, (at + depth) % 2] = later
-        return cls(jnp.asarray(table), Tree.from_paths(paths))
-
-    def weights(self, model):
-        return ()
-
-    def __call__(self, inputs):
-        return self.table[inputs.position, inputs.token]
-
-
-def llm_with_drafter(folder, drafter, **options):
-    """An engine around any `Drafter`, whose tree is used whole."""
-    with mock.patch("jaxllm.engine.startup.open_drafter", return_value=Drafting(drafter)):
-        return LLM(folder, drafter=Medusa("unused", [[0]]) if drafter else None, **options)

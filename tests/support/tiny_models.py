@@ -115,7 +115,12 @@ def write_config(folder, **changes):
     return folder
 
 
-def write_model(folder, **changes):
+def write_model(folder, *, calm=False, **changes):
+    """In a `calm` model the newest token matters most, so drafters can guess what follows."""
+    tensors = make_tensors(BASE | changes)
+    if calm:
+        tensors["model.embed_tokens.weight"] *= 40
+        tensors["lm_head.weight"] *= 5
     write_config(folder, **changes)
-    save_file(make_tensors(BASE | changes), folder / "model.safetensors", {"format": "pt"})
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -1,0 +1,136 @@
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from convert.medusa import ranks
+from convert.medusa.corpus import Example
+from convert.medusa.features import NO_LABEL, Features
+from convert.medusa.storage import Run
+from jaxllm import load_model
+from tests.support.commands import run
+from tests.support.tiny_models import write_model
+from tests.support.tokenizers import write_tokenizer
+
+ENGINE = ["--max-num-seqs=4", "--max-num-batched-tokens=16", "--kv-cache-tokens=1024"]
+ANSWERS = ["--num-prompts=12", "--max-tokens=20", *ENGINE]
+ALPHABET = "ABCDEFGHIJKLMNOPQRSTUVWXYZ"  # a token for each letter
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tokenizer(write_model(tmp_path_factory.mktemp("model"), calm=True))
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "text.txt").write_text(ALPHABET * 150)
+    return ["--text", tmp_path / "text.txt", "--max-length=100"]
+
+
+def train(model, folder, *flags, status=0):
+    done = run("medusa", "train", model, folder, "--batch-size=64", "--json", *flags, status=status)
+    return done.err if status else json.loads(done.out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "file", "names"),
+    [
+        ([], "medusa_lm_head", {"0.0.linear.weight", "0.0.linear.bias"}),
+        (
+            ["--own-projections", "--tensor-parallel-size=2"],
+            "medusa_lm_head",
+            {"0.0.linear.weight", "0.0.linear.bias", "0.1.weight"},
+        ),
+        (
+            ["--num-blocks=2", "--dtype=bfloat16"],
+            "model",
+            {f"blocks.0.layers.{j}.{kind}" for j in "01" for kind in ("weight", "bias")}
+            | {"lm_heads.0.weight"},
+        ),
+    ],
+)
+def test_heads_learn_a_text_and_are_stored_whole(flags, file, names, model, text, tmp_path):
+    folder = tmp_path / "heads"
+    report = train(model, folder, *text, "--num-heads=2", "--epochs=4", *flags)
+    assert [head[0] > 0.9 for head in report["accuracy"]] == [True, True]
+    assert {path.name for path in folder.iterdir()} == {"config.json", f"{file}.safetensors"}
+    stored = load_file(report["file"])
+    assert {name for name in stored if not name.startswith(("1.", "blocks.1."))} == names
+
+    found = json.loads(run("medusa", "tree", model, "--medusa", folder, *text, "--json").out)
+    assert max(found["tokens_per_step"].values()) > 2.7
+    assert json.loads((folder / "medusa_tree.json").read_text())["choices"][:2] == [[0], [0, 0]]
+
+
+def test_trained_heads_in_generate_and_bench(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)
+    flags = "--temperature=0", "--epochs=20", *ANSWERS
+    assert "held-out" in run("medusa", "train", model, tmp_path, "--batch-size=64", *flags).out
+    medusa = "--medusa", tmp_path, "--medusa-choices=[[0,0],[1],[2]]", *ENGINE
+    command = "generate", model, "Hi", "--temperature=0", "--max-tokens=200", "--ignore-eos"
+    drafted = run(*command, *medusa)
+    assert drafted.out == run(*command, *ENGINE).out
+    assert float(drafted.err.splitlines()[-1].partition(" tokens a step")[0]) > 1.1
+    sizes = "--input-len=4", "--output-len=200", "--repeats=1"
+    report = json.loads(run("bench", "latency", model, *medusa, *sizes, "--json").out)
+    assert report["runs"][0]["tokens_per_step"] > 1.1
+
+
+def test_an_interrupted_run_resumes_to_the_same_heads(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("convert.medusa.training._SAVE_SECONDS", 0)
+    flags, folder = ["--epochs=3", *ANSWERS], tmp_path / "interrupted"
+    expected = load_file(train(model, tmp_path / "whole", *flags)["file"])
+
+    for method, count in ("add_answers", 5), ("save_state", 2):
+        with monkeypatch.context() as patch:
+            patch.setattr(Run, method, interrupting(getattr(Run, method), count))
+            train(model, folder, *flags, status=130)
+        with (folder / "unfinished/answers.jsonl").open("a") as file:
+            file.write("[11, [[3, ")  # a torn line
+    assert "differs in epochs" in train(model, folder, "--epochs=2", *ANSWERS, status=2)
+    done = run("medusa", "train", model, folder, "--batch-size=64", *flags)
+    assert "Resuming at step" in done.err
+    assert "generating" not in done.err
+    np.testing.assert_equal(load_file(folder / "medusa_lm_head.safetensors"), expected)
+
+
+def interrupting(method, count):
+    calls = []
+
+    def wrapper(*arguments):
+        calls.append(method(*arguments))
+        if len(calls) == count:
+            raise KeyboardInterrupt
+
+    return wrapper
+
+
+def test_mistakes_lose_nothing(model, text, tmp_path):
+    assert "not empty" in train(model, model, *text, status=2)
+    assert "cannot be written" in train(model, tmp_path / "text.txt/heads", *text, status=2)
+    (tmp_path / "short.txt").write_text("ABCDE")
+    assert "two" in train(model, tmp_path / "a", "--text", tmp_path / "short.txt", status=2)
+    (tmp_path / "chat.jsonl").write_text('"Hi"\n[{"role": "narrator", "content": "Hi"}]')
+    assert "line 2" in train(model, tmp_path / "a", "--prompts", tmp_path / "chat.jsonl", status=2)
+    assert "no Medusa heads" in run("medusa", "tree", model, status=2).err
+
+
+def test_head_i_learns_the_token_i_plus_2_places_on(model):
+    decoder = load_model(model)
+    examples = [Example([5, 6, 7, 8, 9, 10], 3), Example(list(range(20, 24)), 1)]
+    hidden, labels = Features(decoder, examples, 2)(examples)
+    assert labels.tolist() == [[9, 10], [10, NO_LABEL], [22, 23], [23, NO_LABEL]]
+    first, second = (decoder.hidden_states(np.array(e.token_ids)) for e in examples)
+    np.testing.assert_allclose(hidden, np.concatenate([first[2:4], second[:2]]), atol=1e-5)
+
+
+def test_the_best_tree_counts_whole_paths():
+    """Rank 1 of the second head is right only after rank 1 of the first."""
+    miss = [[ranks.MISSED] * 2]
+    found = np.array(([[0, 0], *miss * 2]) * 6 + ([[1, 1], *miss * 2]) * 3 + [[2, NO_LABEL]])
+    tree = ranks.best_tree(found)
+    assert tree.paths[1:] == ((0,), (0, 0), (1,), (1, 1), (2,))
+    assert tree.chance[1:] == pytest.approx([0.6, 0.6, 0.3, 0.3, 0.1])
+    assert [len(ranks.step_starts(found, tree, size)) for size in (1, 3, 6)] == [28, 16, 10]
