@@ -181,7 +181,7 @@ def test_twenty_runs_in_a_row(accepting, expected):
 
 def test_stats_add_up(accepting):
     before = accepting.stats()
-    outputs = [o for result in accepting.generate(*WORKLOADS["mixed"]) for o in result.outputs]
+    outputs = [r.outputs[0] for r in accepting.generate(*WORKLOADS["too much for the pool"])]
     after = accepting.stats()
     saved = sum(len(output.token_ids) - output.num_steps for output in outputs)
     assert after.num_accepted_tokens - before.num_accepted_tokens == saved
