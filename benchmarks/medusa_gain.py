@@ -28,6 +28,7 @@ RUN, MOST_REPEATED = 8, 0.1  # an answer loops if more than this share of its ru
 def write_prompts(model: str, folder: Path, count: int) -> None:
     is_held_out = re.compile("|".join(topic["pattern"] for topic in TOPICS), re.IGNORECASE).search
     with LLM(model) as llm:
+        llm.warmup()
         chat = [{"role": "user", "content": "@@"}]
         opening = llm.get_tokenizer().apply_chat_template(chat, tokenize=False).partition("@@")[0]
         params = [SamplingParams(max_tokens=64, top_p=0.98, seed=i) for i in range(count)]

@@ -21,6 +21,7 @@ from jaxllm.types.params import SamplingParams
 
 _log = logging.getLogger("jaxllm.medusa")
 _INVENTING = SamplingParams(max_tokens=64, top_p=0.98)
+_BATCHES_TO_WARM_UP = 2  # so many meet most programs, which compile sooner side by side
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
@@ -136,6 +137,8 @@ def _generate(
     if not prompts:
         return
     _log.info("%s: generating %d", title, len(prompts))
+    if len(prompts) > llm._engine.spec.limits.max_num_seqs * _BATCHES_TO_WARM_UP:
+        llm.warmup()
     seeded = [replace(params, seed=((params.seed or 0) * 2**32 + i) % 2**64) for i in prompts]
     requests = llm._engine.requests.from_prompts(list(prompts.values()), seeded)
     indices = {request.request_id: i for request, i in zip(requests, prompts, strict=True)}

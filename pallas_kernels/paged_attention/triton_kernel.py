@@ -122,9 +122,11 @@ def attention_kernel(
                 if masked == 2:
                     key_node = key - past
                     in_tree = owned & (key >= past)
-                    word_at = node[:, None] * TREE_WORDS + key_node[None, :] // 32
-                    word = tl.load(ancestors_ptr + word_at, live[:, None] & in_tree[None, :], -1)
-                    visible &= (word >> (key_node[None, :] & 31)) & 1 == 1
+                    bits = tl.full([BLOCK_Q, BLOCK_K], -1, tl.int32)  # the past is seen whole
+                    for w in tl.static_range(TREE_WORDS):
+                        word = tl.load(ancestors_ptr + node * TREE_WORDS + w, live, 0)
+                        bits = tl.where((key_node >> 5 == w)[None, :], word[:, None], bits)
+                    visible &= (bits >> (key_node[None, :] & 31)) & 1 == 1
                     key_depth = tl.load(depth_ptr + key_node, in_tree, 0)
                     key_position = tl.where(in_tree, past + key_depth, key)
                 if WINDOW > 0:

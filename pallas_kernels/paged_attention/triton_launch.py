@@ -1,7 +1,7 @@
 """Block sizes and grids for the Triton kernels of paged attention.
 
 Nothing that varies between token buckets is a compile-time constant of a kernel, so a model
-needs at most five kernels however many buckets it has.
+needs at most six kernels however many buckets it has.
 """
 
 from functools import partial
@@ -17,7 +17,7 @@ from pallas_kernels.paged_attention.triton_kernel import attention_kernel, merge
 _NARROW_ROWS = 16  # the fewest that a matrix unit takes: right for decoding
 _WIDE_ROWS = 64  # right for prompts and large trees
 _MAX_NARROW_TOKENS = 256  # up to here, narrow tiles also help a prompt to fill the GPU
-_MAX_SPLITS = 32
+_FEW_SPLITS, _MAX_SPLITS = 8, 32
 _TOKENS_OF_A_WIDE_ROW = 16
 _PROGRAMS_PER_MULTIPROCESSOR = 2
 
@@ -80,6 +80,7 @@ def attend(
     )
     if not split:
         return out
+    block_s = _FEW_SPLITS if num_splits <= _FEW_SPLITS else _MAX_SPLITS
     return call(
         out,
         lse,
@@ -88,8 +89,9 @@ def attend(
         name="paged_attention_merge",
         out_type=whole,
         grid=(num_tokens * kv_heads * group,),
+        num_warps=block_s // _FEW_SPLITS,
         HEAD_DIM=head_dim,
-        BLOCK_S=_MAX_SPLITS,
+        BLOCK_S=block_s,
         BLOCK_D=block_d,
     )
 

@@ -38,7 +38,9 @@ def check_nothing_compiles_after_warmup(folder, **options):
                 llm.generate([length] * length, greedy(3, n=1 + length % 4))
         assert (events, llm.stats().num_compilations) == ([], count)
 
-        del runner_of(llm).programs._compiled[Stage()]  # a planted compilation must show
+        programs = runner_of(llm).programs
+        del programs._compiled[Stage()]  # a planted compilation must show
+        programs._cache = None
         with compilations() as events:
             llm.generate("Hi", greedy(1))
         assert any("backend_compile" in event for event in events)
