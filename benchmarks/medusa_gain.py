@@ -16,7 +16,6 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from jaxllm import LLM, CompletionOutput, Medusa, NGram, SamplingParams
-from jaxllm.types.tree import usual_tree
 
 TOPICS = json.loads(Path(__file__).with_name("held_out_topics.json").read_text()).values()
 CHATS = [[{"role": "user", "content": prompt}] for topic in TOPICS for prompt in topic["prompts"]]
@@ -91,9 +90,8 @@ def main() -> None:
         jaxllm_medusa("train", model, heads, "--prompts", folder / "train.jsonl", *extra)
     if not (heads / "medusa_tree.json").exists():
         jaxllm_medusa("tree", model, "--medusa", heads, "--prompts", folder / "tree.jsonl")
+    measure("Medusa", model, Medusa(heads))
     measure("Plain", model, None)
-    measure("Medusa, default", model, Medusa(heads))
-    measure("Medusa, 63 usual paths", model, Medusa(heads, usual_tree().paths[1:]))
     measure("NGram", model, NGram())
 
 

@@ -33,7 +33,9 @@ def step_ms(
 ) -> list[float]:
     """For each batch size and setting. At batch 1 it is the median of three runs."""
     times = []
-    with LLM(shape, load_format="dummy", drafter=drafter) as llm:
+    is_alone = all(batch == 1 for batch, _ in runs)  # then far fewer programs are needed
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 64} if is_alone else {}
+    with LLM(shape, load_format="dummy", drafter=drafter, **limits) as llm:
         llm.warmup()
         for batch, params in runs:
             workload = Workload(batch, 896, 256)

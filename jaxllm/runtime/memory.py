@@ -7,7 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
+from jax.sharding import Mesh
 
+from jaxllm.models.sharding import sharding
 from jaxllm.runtime.devices import card_memory
 from jaxllm.runtime.programs import Programs
 from jaxllm.runtime.state import StepSpec, Weights, state_shapes
@@ -19,6 +22,7 @@ from jaxllm.types.plan import Limits
 _log = logging.getLogger(__name__)
 _GIB = 2**30
 _SLACK_BYTES = _GIB  # for results, and for gaps between allocations
+_GAP_BYTES = 2**21  # more than a step's plans and results, and less than cuBLAS's workspace
 _CPU_POOL_BYTES = _GIB
 # Nodes in a step beyond which the default tree cannot pay. Logits are computed for this many.
 _MAX_GPU_NODES, _MAX_CPU_NODES = 256, 8
@@ -91,6 +95,21 @@ def size_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> StepS
         _log.log(level, "max_model_len is cut to %d, the size of the KV pool", num_tokens)
     max_model_len = min(limits.max_model_len, num_tokens)
     return replace(spec, limits=replace(limits, num_pages=num_pages, max_model_len=max_model_len))
+
+
+def leave_gap(mesh: Mesh) -> jax.Array:
+    """Leave a small gap in each device's memory, and return the array that keeps it apart.
+
+    XLA's allocator takes the smallest gap that fits, so plans and results come and go in this one.
+    Otherwise they can lie just before `forward`'s working memory and shift it in every step, and
+    XLA then spends 3 ms on updating the CUDA graph.
+    """
+    gap, fence = (
+        jax.device_put(np.zeros(_GAP_BYTES, np.int8), sharding(mesh)).block_until_ready()
+        for _ in range(2)
+    )
+    gap.delete()
+    return fence
 
 
 def bytes_per_device(arrays: Any) -> int:

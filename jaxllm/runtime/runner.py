@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxllm.runtime.decide import Drawn
+from jaxllm.runtime.memory import leave_gap
 from jaxllm.runtime.packing import Packer
 from jaxllm.runtime.programs import Decide, Forward, Programs, Stage
 from jaxllm.runtime.state import StepSpec, Weights, empty_state
@@ -27,6 +28,7 @@ class Runner:
         self.spec = spec
         self.programs = Programs(spec, weights)
         self.state = empty_state(spec)
+        self._fence = leave_gap(spec.mesh)
         self._packer = Packer(spec.layout, spec.config.vocab_size)
 
     def forward(self, plan: StepPlan, bucket: Forward | None = None) -> Decide:
