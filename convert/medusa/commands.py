@@ -57,6 +57,8 @@ def train(
     engine: Given,
 ) -> None:
     """Train Medusa heads with the model frozen. Run the same command again to resume."""
+    if getattr(engine.get("drafter"), "num_heads", None):
+        raise ConfigError("--num-heads, not --medusa-num-heads, says how many heads to train")
     if learning_rate is not None:
         Checks(ConfigError).positive("--learning-rate", learning_rate)
     data = _data(prompts, text, num_prompts, _INVENTED_TO_TRAIN, max_length, sampling)
@@ -105,7 +107,7 @@ def _data(
     if prompts and text:
         raise ConfigError("give --prompts or --text, not both")
     file, params = prompts or text, replace(_ANSWERS, **sampling)
-    records = read_records(file, by_line=not text)[:count] if file else None
+    records = read_records(file, as_prompts=not text)[:count] if file else None
     count = len(records) if records else count or num_invented
     return DataSettings(records, bool(text), count, max_length, params)
 

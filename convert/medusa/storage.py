@@ -1,4 +1,4 @@
-"""The output folder. While training runs, its subfolder `unfinished` holds what resuming needs."""
+"""The output folder. While training runs, a subfolder holds what resuming needs."""
 
 import hashlib
 import json
@@ -18,12 +18,13 @@ from safetensors.numpy import save_file
 
 from convert.medusa.export import in_known_layout
 from convert.medusa.settings import DataSettings, TrainingSettings
-from jaxllm.checkpoint.source import read_json
+from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, WEIGHT_FILES, read_json
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.medusa import Heads
 from jaxllm.types.errors import CheckpointError, ConfigError
 
-_UNFINISHED = "unfinished"
+_UNFINISHED = "jaxllm-unfinished"
+_RESULTS = ("config.json", TREE_FILE, *HEADS_FILES, *WEIGHT_FILES)
 
 
 class Run:
@@ -51,6 +52,7 @@ class Run:
             if not self._work.is_dir() and output.is_dir() and any(output.iterdir()):
                 raise ConfigError(f"{output} is not empty; give a new folder")
             self._work.mkdir(parents=True, exist_ok=True)
+        self._check_nothing_is_in_the_way()
         self._check_and_record_settings()
 
     def load_prompts(self) -> list[list[int]] | None:
@@ -97,8 +99,12 @@ class Run:
         with replacing(self._state) as path:
             save_file(arrays, path, {"num_done": str(num_done)})
 
+    def drop_state(self) -> None:
+        self._state.unlink(missing_ok=True)
+
     def finish(self, heads: Heads, model: Decoder) -> Path:
         """Write the heads, and then drop what was kept for resuming."""
+        self._check_nothing_is_in_the_way()
         name, tensors, config = in_known_layout(heads, model)
         with replacing(self._output / "config.json") as path:
             path.write_text(json.dumps({"base_model_name_or_path": self._model} | config, indent=2))
@@ -106,6 +112,10 @@ class Run:
             save_file(tensors, path, {"format": "pt"})
         shutil.rmtree(self._work)
         return self._output / name
+
+    def _check_nothing_is_in_the_way(self) -> None:
+        if present := [name for name in _RESULTS if (self._output / name).exists()]:
+            raise ConfigError(f"{self._output} holds {', '.join(present)}; move that to go on")
 
     def _check_and_record_settings(self) -> None:
         """Only the settings behind work that is already stored have to stay the same."""
@@ -115,9 +125,12 @@ class Run:
         binding = now if self._state.is_file() else self._of_data if has_data else {}
         before = read_json(path) if binding else {}
         if changed := [name for name in binding if before.get(name) != now[name]]:
+            way_out = f"delete {self._state} to train afresh on the same answers"
+            if set(changed) & self._of_data.keys():
+                way_out = "give a new folder"
             raise ConfigError(
                 f"{self._output} holds an unfinished run that differs in {', '.join(changed)} (see "
-                f"{path}); repeat its settings to resume, or give a new folder"
+                f"{path}); repeat its settings to resume, or {way_out}"
             )
         with replacing(path) as temporary:
             temporary.write_text(json.dumps(now, indent=2))

@@ -70,6 +70,7 @@ def train(
                 jax.block_until_ready(losses[-4:][0])  # so the bar does not run ahead
                 bar.update()
             if not math.isfinite(mean_loss := np.mean(jax.device_get(losses))):
+                run.drop_state()  # it leads here again, and would bind the run to its settings
                 raise ConfigError("the loss is not finite; try a lower --learning-rate")
             bar.set_postfix(loss=f"{mean_loss:.3f}")
             if time.monotonic() - saved_at >= _SAVE_SECONDS:

@@ -2,10 +2,13 @@
 
 import gc
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from convert.medusa import corpus, ranks, storage, training
@@ -29,6 +32,17 @@ _log = logging.getLogger("jaxllm.medusa")
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 512
 
 
+@contextmanager
+def _explaining_lack_of_memory(flags: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if isinstance(error, MemoryError) or "out of memory" in str(error).lower():
+            raise ConfigError(f"out of memory; run this again with a lower {flags}") from error
+        raise
+
+
+@_explaining_lack_of_memory("--batch-size or --max-length")
 def train_heads(
     name: str, output: Path, engine: dict[str, Any], data: DataSettings, settings: TrainingSettings
 ) -> dict[str, Any]:
@@ -43,15 +57,16 @@ def train_heads(
     model = _load_frozen(name, engine, placement)
     features = Features(model, examples, settings.num_heads)
     heads = training.train(features, kept, settings, placement, run)
-    file = run.finish(heads, model)
 
     tree = usual_tree().cut(settings.num_heads)
     found = ranks.measure(MedusaDrafter(heads, None, tree, placement.mesh), features, held_out)
+    file = run.finish(heads, model)
     return _report(found, tree, [len(tree)], "held-out", file) | {
         "num_trained_tokens": sum(example.num_targets for example in kept)
     }
 
 
+@_explaining_lack_of_memory("--max-length")
 def measure_tree(
     name: str, medusa: Medusa, engine: dict[str, Any], data: DataSettings
 ) -> dict[str, Any]:

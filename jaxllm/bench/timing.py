@@ -35,8 +35,10 @@ def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     """Figures of the stretch in which every request is decoding, and none is in its prompt."""
     preemptions = llm.stats().num_preemptions
     arrivals = _arrivals(llm, workload, params)
-    steady = (arrivals >= arrivals[:, 0].max()) & (arrivals <= arrivals[:, -1].min())
-    request, token = np.nonzero(steady[:, 1:] & steady[:, :-1])
+    # A step's tokens arrive together, and count if all of that step lies in the stretch.
+    began = np.maximum.accumulate(np.where(np.diff(arrivals) > 0, arrivals[:, :-1], 0), axis=1)
+    steady = (began >= arrivals[:, 0].max()) & (arrivals[:, 1:] <= arrivals[:, -1].min())
+    request, token = np.nonzero(steady)
     if not len(token) or llm.stats().num_preemptions > preemptions:
         raise ConfigError(
             f"{workload.num_requests} requests never decoded undisturbed together: raise the "

@@ -63,7 +63,8 @@ def recognise(
     """`shares_first` is vLLM's `original_lm_head`: every head uses the first projection."""
     tensors = {_PREFIX.sub("", n, count=1): t for n, t in stored.items() if is_head_of_model(n)}
     tensors = tensors or dict(stored)
-    token_map = _read_token_map(where, tensors.pop("token_map", None), config.vocab_size)
+    stored_map = tensors.pop("token_map", stored.get("token_map"))
+    token_map = _read_token_map(where, stored_map, config.vocab_size)
     naming = VLLM if any(name.startswith(("blocks.", "lm_heads.")) for name in tensors) else MEDUSA
     if shares_first:
         first = tensors.pop("lm_head.weight", None) or tensors.get("lm_heads.0.weight")

@@ -17,21 +17,23 @@ class Record(NamedTuple):
     content: str | list[Any]  # a text, or a conversation
 
 
-def read_records(path: Path, *, by_line: bool) -> list[Record]:
+def read_records(path: Path, *, as_prompts: bool) -> list[Record]:
     """The file's name decides whether it is JSON, so a line of text can look like anything.
 
-    Any other file is one record, or with `by_line` one for each line that is not blank.
+    Any other file is one record, or with `as_prompts` one for each line. Blank ones are skipped.
     """
     text = _decode(path)
+    keys = ("prompt", "messages", "text") if as_prompts else ("text", "messages", "prompt")
     lines = [(f"{path}, line {n}", s) for n, s in enumerate(text.split("\n"), 1) if s.strip()]
     if path.suffix.lower() not in _JSON_SUFFIXES:
-        records = [Record(*line) for line in lines] if by_line else [Record(str(path), text)]
+        records = [Record(*line) for line in lines] if as_prompts else [Record(str(path), text)]
     elif path.suffix.lower() == ".json" and text.lstrip().startswith("["):
         items = enumerate(_parse(str(path), text), 1)
-        records = [_record(f"{path}, item {number}", item) for number, item in items]
+        records = [_record(f"{path}, item {number}", item, keys) for number, item in items]
     else:
-        records = [_record(where, _parse(where, line)) for where, line in lines]
-    if not lines or not records:
+        records = [_record(where, _parse(where, line), keys) for where, line in lines]
+    records = [r for r in records if not isinstance(r.content, str) or r.content.strip()]
+    if not records:
         raise RequestError(f"{path} is empty")
     return records
 
@@ -59,12 +61,15 @@ def _parse(where: str, text: str) -> Any:
         raise RequestError(f"{where} is not JSON: {error}") from error
 
 
-def _record(where: str, value: object) -> Record:
+def _record(where: str, value: object, keys: tuple[str, ...]) -> Record:
+    """Of an object, the first of `keys` that it has is taken."""
     check = Checks(RequestError, f"{where}: ")
-    match value:
-        case {"messages": [_, *_] as messages} | ([_, *_] as messages):
-            return Record(where, list(messages))
-        case str(text) | {"prompt": str(text)} | {"text": str(text)} if text:
-            return Record(where, check.text("the text", text))
+    content = value
+    if isinstance(value, dict):
+        content = next((value[key] for key in keys if key in value), None)
+    if isinstance(content, str):
+        return Record(where, content and check.text("the text", content))
+    if isinstance(content, list) and content:
+        return Record(where, content)
     wanted = 'a string, or an object with "prompt", "text" or "messages"'
     return check.refuse("a record", wanted, value)

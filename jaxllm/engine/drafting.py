@@ -90,5 +90,7 @@ def _choose_tree(choice: Medusa, heads: StoredHeads, source: Source) -> tuple[Tr
                 f"{source.folder / TREE_FILE} needs {measured.max_depth} heads, but there are "
                 f"{present}; `jaxllm medusa tree` makes a new one"
             )
+        if measured.max_depth < (choice.num_heads or 0):
+            _log.warning("num_heads=%d, but %s uses %d", usable, TREE_FILE, measured.max_depth)
         return measured.cut(usable), TREE_FILE
     return usual_tree().cut(usable), "the usual tree"

@@ -40,10 +40,13 @@ class ProgramCache:
     def within_jax_cache(
         cls, devices: list[jax.Device], description: object
     ) -> "ProgramCache | None":
-        """Only for GPUs, as a CPU's programs depend on its model, and only in a local folder."""
+        """Only for GPUs, as a CPU's programs depend on its model, and only in a local folder that
+        has no size limit."""
         settings = jax.config.values
         folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
         if devices[0].platform != "gpu" or not folder or "://" in folder:
+            return None
+        if settings["jax_compilation_cache_max_size"] != -1:
             return None
         return cls(Path(folder, "jaxllm-programs"), devices, description)
 

@@ -44,7 +44,9 @@ class Scheduler:
 
     def schedule(self) -> tuple[StepPlan, list[Ticket]]:
         """The plan must be run: pages that it fills are published already."""
-        tree_size = self._sizer.choose(len(self.running), self._prompts_wait())
+        if self.pool.num_free < len(self.running):
+            self._take_back_pages_of_guesses()
+        tree_size = self._sizer.choose(len(self.running), self._ready_prompt_tokens())
         plan = StepPlan(drafts=tree_size > 1)
         tickets: list[Ticket] = []
         preemptions_before = self.num_preemptions
@@ -88,8 +90,23 @@ class Scheduler:
         youngest = next(reversed(self.running), None)  # no other can be
         return youngest if youngest and youngest.next_chunk_start is not None else None
 
-    def _prompts_wait(self) -> bool:
-        return bool(self._within_prompt() or (self.waiting and self._free_slots))
+    def _ready_prompt_tokens(self) -> int:
+        """Roughly how many could run now. Counting ends at the token budget."""
+        begun = self._within_prompt()
+        count = len(begun.token_ids) - (begun.next_chunk_start or 0) if begun else 0
+        for sequence in itertools.islice(self.waiting, len(self._free_slots)):
+            is_enough = count >= self._limits.max_num_batched_tokens
+            if is_enough or (cached := self._cached_pages_if_it_fits(sequence)) is None:
+                break
+            count += len(sequence.token_ids) - len(cached) * self._limits.page_size
+        return count
+
+    def _take_back_pages_of_guesses(self) -> None:
+        """The step in flight may use them, but ends before any that reuses them starts."""
+        for sequence in self.running:
+            needed = self._pages_for(len(sequence.token_ids) + sequence.max_tokens_in_flight)
+            self.pool.release(sequence.pages[needed:])
+            del sequence.pages[needed:]
 
     def _plan_decode(
         self, sequence: Sequence, tree_size: int, plan: StepPlan, tickets: list[Ticket]
@@ -129,24 +146,26 @@ class Scheduler:
         self._publish(sequence, end)
         return end - start
 
-    def _admit(self, sequence: Sequence, plan: StepPlan) -> bool:
-        """Give it a slot and pages for all its tokens, if that leaves the others room to grow."""
-        if not self._free_slots:
-            return False
+    def _cached_pages_if_it_fits(self, sequence: Sequence) -> list[int] | None:
+        """It fits if pages for all its tokens leave the others room to grow."""
         page_size, length = self._limits.page_size, len(sequence.token_ids)
         # The last token always runs, since its logits are needed.
         reusable = (length - 1) // page_size if self._prefix_caching else 0
         cached = self.pool.find(sequence.page_hash(i, page_size) for i in range(reusable))
         missing = self._pages_for(length) - len(cached)
-        if missing + self.pool.count_idle(cached) + len(self.running) > self.pool.num_free:
-            return False
+        needed = missing + self.pool.count_idle(cached) + len(self.running)
+        return cached if needed <= self.pool.num_free else None
 
+    def _admit(self, sequence: Sequence, plan: StepPlan) -> bool:
+        if not self._free_slots or (cached := self._cached_pages_if_it_fits(sequence)) is None:
+            return False
+        missing = self._pages_for(len(sequence.token_ids)) - len(cached)
         del self.waiting[sequence]
         self.running[sequence] = None
         sequence.admission = next(self._admissions)
         sequence.slot = self._free_slots.pop()
         sequence.num_published_pages = len(cached)
-        sequence.next_chunk_start = len(cached) * page_size
+        sequence.next_chunk_start = len(cached) * self._limits.page_size
         sequence.max_tokens_in_flight = 0
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.next_chunk_start

@@ -32,10 +32,11 @@ class TreeSizer:
     def depth(self, size: int) -> int:
         return self._depths[size]
 
-    def choose(self, num_sequences: int, prompts_wait: bool) -> int:
-        """Called once a step. While prompts wait, they keep half of the token budget."""
+    def choose(self, num_sequences: int, prompt_tokens: int) -> int:
+        """Called once a step. Prompt tokens that could run keep up to half of the token budget."""
         limits, rows = self._limits, max(1, num_sequences)
-        budget = min(limits.max_num_nodes, limits.max_num_batched_tokens // (1 + prompts_wait))
+        tokens = limits.max_num_batched_tokens
+        budget = min(limits.max_num_nodes, tokens - min(prompt_tokens, tokens // 2))
         largest = max(1, min(len(self._depths) - 1, budget // rows))
         if self._costs is None or largest == 1:
             return largest

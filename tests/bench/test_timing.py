@@ -34,3 +34,14 @@ def test_figures_from_given_arrival_times(llm, monkeypatch):
 def test_a_batch_that_cannot_run_together_is_refused(llm):
     with pytest.raises(ConfigError, match="max_num_seqs"):
         timing.latency(llm, timing.Workload(17, 2, 3), SamplingParams(temperature=0))
+
+
+def test_latency_counts_only_whole_steps(llm, monkeypatch):
+    def figures(*arrivals):
+        monkeypatch.setattr(timing, "_arrivals", lambda *args: np.array(arrivals))
+        return timing.latency(llm, WORKLOAD, SamplingParams())
+
+    found = figures([1, 2, 2, 2, 3], [2, 3, 3, 4, 4])
+    assert (found.tokens_per_step, found.time_per_token_ms) == (1.5, pytest.approx(2000 / 3))
+    with pytest.raises(ConfigError, match="never decoded"):
+        figures([1, 2, 2, 2, 2], [2, 3, 3, 3, 3])

@@ -85,10 +85,11 @@ def test_vllm_layout_with_one_projection(model, tmp_path):
     check_guesses(start(model, Medusa(tmp_path)), HEADS, projection=HEADS["1.1.weight"])
 
 
+@pytest.mark.parametrize("prefix", ["", "medusa_heads."])
 @pytest.mark.parametrize("is_cut", [False, True])
-def test_vllm_layout_with_a_token_map(is_cut, model, tmp_path):
+def test_vllm_layout_with_a_token_map(is_cut, prefix, model, tmp_path):
     stored = {
-        name: t[TOKEN_MAP] if is_cut and "lm_heads" in name else t
+        prefix + name: t[TOKEN_MAP] if is_cut and "lm_heads" in name else t
         for name, t in in_vllm_layout(HEADS).items()
     }
     write_heads(tmp_path, stored | {"token_map": TOKEN_MAP}, "model.safetensors")

@@ -6,9 +6,9 @@ from jaxllm.cli.input_file import read_records
 CHAT = [{"role": "user", "content": "Hi"}]
 
 
-def read(folder, name, data, by_line=True):
+def read(folder, name, data, as_prompts=True):
     (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return [record.content for record in read_records(folder / name, by_line=by_line)]
+    return [record.content for record in read_records(folder / name, as_prompts=as_prompts)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -17,7 +17,7 @@ def test_text_stays_text(encoding, newline, tmp_path):
     lines = ['{"prompt": "é"}', "", " # a\u2028b, c ", "123"]
     data = newline.join(lines).encode(encoding)
     assert read(tmp_path, "a.txt", data) == [line for line in lines if line]
-    assert read(tmp_path, "a.txt", data, by_line=False) == ["\n".join(lines)]
+    assert read(tmp_path, "a.txt", data, as_prompts=False) == ["\n".join(lines)]
 
 
 def test_json(tmp_path):
@@ -32,6 +32,12 @@ def test_json(tmp_path):
     expected = ["a\nb", "c", "d", CHAT, CHAT]
     assert read(tmp_path, "a.JSONL", "\n\n".join(items)) == expected
     assert read(tmp_path, "a.json", f"[{', '.join(items)}]") == expected
+
+
+def test_rows_with_a_prompt_and_a_text_or_with_nothing(tmp_path):
+    data = '{"prompt": "a", "text": "b"}\n{"prompt": " ", "text": ""}'
+    assert read(tmp_path, "a.jsonl", data) == ["a"]
+    assert read(tmp_path, "a.jsonl", data, as_prompts=False) == ["b"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
 import json
+import math
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -65,17 +68,22 @@ def test_heads_learn_a_text_and_are_stored_whole(flags, file, names, model, text
 
 
 def test_trained_heads_in_generate_and_bench(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)
-    flags = "--temperature=0", "--epochs=20", *ANSWERS
-    assert "held-out" in run("medusa", "train", model, tmp_path, "--batch-size=64", *flags).out
-    medusa = "--medusa", tmp_path, "--medusa-choices=[[0,0],[1],[2]]", *ENGINE
-    command = "generate", model, "Hi", "--temperature=0", "--max-tokens=200", "--ignore-eos"
+    """The heads learn two of the three answers that are asked for."""
+    folder, answer = tmp_path / "heads", ("--temperature=0", "--max-tokens=200", "--ignore-eos")
+    (tmp_path / "prompts.txt").write_text("Hi\nHo\nHa")
+    flags = "--prompts", tmp_path / "prompts.txt", "--epochs=30", "--batch-size=64", *answer
+    assert "held-out" in run("medusa", "train", model, folder, *flags, *ENGINE).out
+    medusa = "--medusa", folder, "--medusa-choices=[[0,0],[1],[2]]", *ENGINE
+    command = "generate", model, "Hi", "Ho", "Ha", *answer
     drafted = run(*command, *medusa)
     assert drafted.out == run(*command, *ENGINE).out
-    assert float(drafted.err.splitlines()[-1].partition(" tokens a step")[0]) > 1.1
+    assert float(drafted.err.splitlines()[-1].partition(" tokens a step")[0]) > 1.5
+
+    monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)
+    monkeypatch.setattr(np.random, "default_rng", partial(np.random.default_rng, 0))
     sizes = "--input-len=4", "--output-len=200", "--repeats=1"
     report = json.loads(run("bench", "latency", model, *medusa, *sizes, "--json").out)
-    assert report["runs"][0]["tokens_per_step"] > 1.1
+    assert 1 < report["runs"][0]["tokens_per_step"] <= 3
 
 
 def test_an_interrupted_run_resumes_to_the_same_heads(model, tmp_path, monkeypatch):
@@ -87,9 +95,11 @@ def test_an_interrupted_run_resumes_to_the_same_heads(model, tmp_path, monkeypat
         with monkeypatch.context() as patch:
             patch.setattr(Run, method, interrupting(getattr(Run, method), count))
             train(model, folder, *flags, status=130)
-        with (folder / "unfinished/answers.jsonl").open("a") as file:
+        with (folder / "jaxllm-unfinished/answers.jsonl").open("a") as file:
             file.write("[11, [[3, ")  # a torn line
-    assert "differs in epochs" in train(model, folder, "--epochs=2", *ANSWERS, status=2)
+    refusal = train(model, folder, "--epochs=2", *ANSWERS, status=2)
+    assert "differs in epochs" in refusal
+    assert "state.safetensors to train afresh" in refusal
     done = run("medusa", "train", model, folder, "--batch-size=64", *flags)
     assert "Resuming at step" in done.err
     assert "generating" not in done.err
@@ -115,6 +125,22 @@ def test_mistakes_lose_nothing(model, text, tmp_path):
     (tmp_path / "chat.jsonl").write_text('"Hi"\n[{"role": "narrator", "content": "Hi"}]')
     assert "line 2" in train(model, tmp_path / "a", "--prompts", tmp_path / "chat.jsonl", status=2)
     assert "no Medusa heads" in run("medusa", "tree", model, status=2).err
+    assert "--num-heads" in train(model, tmp_path / "a", *text, "--medusa-num-heads=2", status=2)
+    assert "--batch-size" in train(model, tmp_path / "a", *text, f"--batch-size={2**50}", status=2)
+
+    (tmp_path / "a/config.json").write_text("the user's")
+    assert "holds config.json" in train(model, tmp_path / "a", *text, status=2)
+    assert (tmp_path / "a/config.json").read_text() == "the user's"
+
+
+def test_a_run_that_diverged_can_go_on_with_a_lower_rate(model, text, tmp_path, monkeypatch):
+    monkeypatch.setattr("convert.medusa.training._SAVE_SECONDS", 0)
+    with monkeypatch.context() as patch:
+        verdicts = iter([True, False])  # so a state is stored first
+        only_here = SimpleNamespace(sqrt=math.sqrt, isfinite=lambda loss: next(verdicts))
+        patch.setattr("convert.medusa.training.math", only_here)
+        assert "lower --learning-rate" in train(model, tmp_path / "a", *text, status=2)
+    assert train(model, tmp_path / "a", *text, "--learning-rate=0.005")["accuracy"][0][0] > 0.5
 
 
 def test_head_i_learns_the_token_i_plus_2_places_on(model):

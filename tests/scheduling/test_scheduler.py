@@ -11,7 +11,7 @@ from jaxllm.scheduling.sequence import Sequence
 from jaxllm.scheduling.tree_size import TreeSizer
 from jaxllm.types.plan import Limits, StepCosts
 from jaxllm.types.request import Request
-from jaxllm.types.tree import Tree
+from jaxllm.types.tree import Tree, usual_tree
 
 
 def next_token(ids):
@@ -117,6 +117,35 @@ def simulate(seed):
 def test_any_schedule_gives_the_right_tokens_and_leaks_nothing():
     preemptions, cached, aborted = map(sum, zip(*map(simulate, range(500)), strict=True))
     assert min(preemptions, cached, aborted) > 100
+
+
+def rejected_drafts(num_pages, sequences):
+    """Runs them with the usual tree, one step ahead, and gives each step's tree sizes."""
+    limits = Limits(2048, 4, 256, 256, 16, num_pages)
+    scheduler = Scheduler(limits, TreeSizer(usual_tree(), limits), prefix_caching=False)
+    for each in sequences:
+        scheduler.add(each)
+    sizes, in_flight = [], []
+    while scheduler.running or scheduler.waiting:
+        plan, tickets = scheduler.schedule()
+        sizes.append([decode.num_nodes for decode in plan.decodes])
+        for ticket in (ticket for ticket in in_flight if ticket.is_valid):
+            scheduler.advance(ticket, [0])
+            if len(ticket.sequence.token_ids) == ticket.sequence.max_length:
+                scheduler.release(ticket.sequence)
+        in_flight = tickets
+    return sizes, scheduler.num_preemptions
+
+
+def test_pages_of_guesses_are_taken_back_before_anyone_is_preempted():
+    sizes, preemptions = rejected_drafts(16, [sequence([1] * 20, 40) for _ in range(4)])
+    assert (max(map(max, filter(None, sizes))) > 16, preemptions) == (True, 0)
+
+
+def test_a_prompt_that_cannot_start_cuts_no_tree():
+    sequences = [*(sequence([1] * 200, 30) for _ in range(3)), sequence([1] * 1900, 1)]
+    sizes, _ = rejected_drafts(128, sequences)
+    assert sizes[10] == [64, 64, 64]
 
 
 @pytest.mark.parametrize(("salt", "cached"), [(None, 8), ("", 0), ("None", 0)])

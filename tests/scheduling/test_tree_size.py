@@ -15,7 +15,7 @@ def sizes(sizer, steps, skill):
     """For one sequence whose drafts do `skill` times as well as the tree's chances."""
     chosen, credit = [], 0.0
     for _ in range(steps):
-        chosen.append(sizer.choose(1, False))
+        chosen.append(sizer.choose(1, 0))
         if len(chosen) > 1 and min(chosen[-2:]) > 1:  # the step before has left drafts
             accepted, credit = divmod(credit + skill * sum(TREE.chance[1 : chosen[-1]]), 1)
             sizer.record(chosen[-1], int(accepted))
@@ -23,7 +23,7 @@ def sizes(sizer, steps, skill):
 
 
 def test_the_tree_shrinks_to_one_node_as_load_grows():
-    by_load = [sizer().choose(load, False) for load in (1, 2, 8, 32, 64, 128, 256)]
+    by_load = [sizer().choose(load, 0) for load in (1, 2, 8, 32, 64, 128, 256)]
     assert by_load == sorted(by_load, reverse=True)
     assert (by_load[0] >= 32, by_load[-1]) == (True, 1)
 
@@ -40,5 +40,6 @@ def test_useless_drafts_are_given_up_and_good_ones_taken_up_again():
 def test_a_given_tree_is_whole_while_the_budget_allows():
     given = sizer(None, max_num_nodes=512)
     assert set(sizes(given, 200, 0)) == {64}
-    assert [given.choose(load, False) for load in (8, 9, 256)] == [64, 56, 2]
-    assert [given.choose(load, True) for load in (4, 8, 256)] == [64, 32, 1]
+    assert [given.choose(load, 0) for load in (8, 9, 256)] == [64, 56, 2]
+    assert [given.choose(load, 900) for load in (4, 8, 256)] == [64, 32, 1]
+    assert [given.choose(load, 64) for load in (7, 8)] == [64, 56]
