@@ -71,8 +71,8 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
     )
     tables = make_tables(spec, tokenizer.num_ids if tokenizer else config.vocab_size)
     weights = Weights(decoder, drafter, tables)
-    spec = memory.size_pool(spec, weights, options)
-    runner = Runner(spec, weights)
+    spec, state = memory.make_pool(spec, weights, options)
+    runner = Runner(spec, weights, state)
     costs = None if whole_trees else estimate_costs(spec, weights, runner.programs.token_buckets)
 
     end_ids = generation.end_token_ids

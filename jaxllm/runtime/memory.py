@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxllm.models.sharding import sharding
 from jaxllm.runtime.devices import card_memory
 from jaxllm.runtime.programs import Programs
-from jaxllm.runtime.state import StepSpec, Weights, state_shapes
+from jaxllm.runtime.state import State, StepSpec, Weights, empty_state, state_shapes
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.options import EngineOptions
@@ -21,7 +21,8 @@ from jaxllm.types.plan import Limits
 
 _log = logging.getLogger(__name__)
 _GIB = 2**30
-_SLACK_BYTES = _GIB  # for results, and for gaps between allocations
+_SLACK_BYTES = _GIB  # for gaps between allocations
+_RESULT_BYTES = 2**25
 _GAP_BYTES = 2**21  # more than a step's plans and results, and less than cuBLAS's workspace
 _CPU_POOL_BYTES = _GIB
 # Nodes in a step beyond which the default tree cannot pay. Logits are computed for this many.
@@ -61,40 +62,37 @@ def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) 
         )
 
 
-def size_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> StepSpec:
-    """Give `spec` its pool, and shorten the context if one sequence would not fit in it."""
-    limits, state, devices = spec.limits, state_shapes(spec), list(spec.mesh.devices.flat)
-    page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
-    context_pages = -(-limits.max_model_len // limits.page_size)
-    available = min(_available_bytes(device, options) for device in devices)
-    on_gpu = devices[0].platform == "gpu"
-    reserved = bytes_per_device(state) + (_step_bytes(spec, weights) if on_gpu else 0)
-    most_pages = (available - reserved) // page_bytes
+def make_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> tuple[StepSpec, State]:
+    """Give `spec` its pool, and shorten the context if one sequence would not fit in it.
 
-    if options.kv_cache_tokens:
-        num_pages = -(-options.kv_cache_tokens // limits.page_size)
-    else:
-        # A CPU's memory is shared with everything else, so take little more than one context.
-        wanted = max(_CPU_POOL_BYTES // page_bytes, min(context_pages, most_pages // 4))
-        # Programs are cached by the pool's size, which should not follow every byte that is free.
-        most_pages -= most_pages % (1 << max(0, most_pages.bit_length() - 8))
-        useful = limits.max_num_seqs * (context_pages + 1)
-        num_pages = max(1, min(most_pages, useful, most_pages if on_gpu else wanted))
-    if num_pages > most_pages:
-        raise ConfigError(
-            f"a KV pool of {num_pages * limits.page_size} tokens needs "
-            f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
-            f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
-            f"kv_cache_tokens, max_num_batched_tokens or max_num_seqs{_advice(devices[0], options)}"
-        )
+    Free memory can lie in pieces, which no statistic shows. So the pool is allocated together with
+    a step's working memory, and shrinks until both fit.
+    """
+    on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
+    step_bytes, limits = _step_bytes(spec, weights) if on_gpu else 0, spec.limits
+    num_pages = _count_pages(spec, step_bytes, options)
+    while True:
+        num_tokens = num_pages * limits.page_size
+        context = min(limits.max_model_len, num_tokens)
+        sized = replace(spec, limits=replace(limits, num_pages=num_pages, max_model_len=context))
+        try:
+            state = empty_state(sized, step_bytes)
+            break
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            problem = f"free memory lies in pieces too small for a KV pool of {num_tokens} tokens"
+            if options.kv_cache_tokens or num_pages == 1:
+                raise ConfigError(f"{problem}; lower kv_cache_tokens") from error
+            _log.warning("Trying a smaller pool, since %s", problem)
+            num_pages = num_pages * 7 // 8
 
-    num_tokens = num_pages * limits.page_size
-    _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(num_pages * page_bytes))
-    if num_tokens < limits.max_model_len:
+    pool_bytes = bytes_per_device(state.pool)
+    _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(pool_bytes))
+    if context < limits.max_model_len:
         level = logging.WARNING if options.max_model_len else logging.INFO
-        _log.log(level, "max_model_len is cut to %d, the size of the KV pool", num_tokens)
-    max_model_len = min(limits.max_model_len, num_tokens)
-    return replace(spec, limits=replace(limits, num_pages=num_pages, max_model_len=max_model_len))
+        _log.log(level, "max_model_len is cut to %d, the size of the KV pool", context)
+    return sized, state
 
 
 def leave_gap(mesh: Mesh) -> jax.Array:
@@ -119,8 +117,36 @@ def bytes_per_device(arrays: Any) -> int:
     )
 
 
+def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int:
+    limits, state, devices = spec.limits, state_shapes(spec), list(spec.mesh.devices.flat)
+    page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
+    context_pages = -(-limits.max_model_len // limits.page_size)
+    available = min(_available_bytes(device, options) for device in devices)
+    on_gpu = devices[0].platform == "gpu"
+    reserved = bytes_per_device(state) + step_bytes + (_SLACK_BYTES if on_gpu else 0)
+    most_pages = (available - reserved) // page_bytes
+
+    if options.kv_cache_tokens:
+        num_pages = -(-options.kv_cache_tokens // limits.page_size)
+    else:
+        # A CPU's memory is shared with everything else, so take little more than one context.
+        wanted = max(_CPU_POOL_BYTES // page_bytes, min(context_pages, most_pages // 4))
+        # Programs are cached by the pool's size, which should not follow every byte that is free.
+        most_pages -= most_pages % (1 << max(0, most_pages.bit_length() - 8))
+        useful = limits.max_num_seqs * (context_pages + 1)
+        num_pages = max(1, min(most_pages, useful, most_pages if on_gpu else wanted))
+    if num_pages > most_pages:
+        raise ConfigError(
+            f"a KV pool of {num_pages * limits.page_size} tokens needs "
+            f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
+            f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
+            f"kv_cache_tokens, max_num_batched_tokens or max_num_seqs{_advice(devices[0], options)}"
+        )
+    return num_pages
+
+
 def _step_bytes(spec: StepSpec, weights: Weights) -> int:
-    """Working memory of the largest legal step, as the compiler reports it."""
+    """Working memory of the largest legal step, as the compiler reports it, and its results."""
     programs, limits = Programs(spec, weights), spec.limits
     largest = (
         programs.forward_for(limits.max_num_batched_tokens, limits.max_num_seqs),
@@ -128,7 +154,7 @@ def _step_bytes(spec: StepSpec, weights: Weights) -> int:
     )
     programs.compile(largest)
     reports: list[Any] = [programs[key].memory_analysis() for key in largest]
-    return _SLACK_BYTES + sum(report.temp_size_in_bytes for report in reports)
+    return _RESULT_BYTES + sum(report.temp_size_in_bytes for report in reports)
 
 
 def _available_bytes(device: jax.Device, options: EngineOptions) -> int:

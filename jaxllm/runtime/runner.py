@@ -10,7 +10,7 @@ from jaxllm.runtime.decide import Drawn
 from jaxllm.runtime.memory import leave_gap
 from jaxllm.runtime.packing import Packer
 from jaxllm.runtime.programs import Decide, Forward, Programs, Stage
-from jaxllm.runtime.state import StepSpec, Weights, empty_state
+from jaxllm.runtime.state import State, StepSpec, Weights
 from jaxllm.types.plan import StepPlan, StepResult
 
 
@@ -24,10 +24,10 @@ class PendingResult(NamedTuple):
 
 
 class Runner:
-    def __init__(self, spec: StepSpec, weights: Weights) -> None:
+    def __init__(self, spec: StepSpec, weights: Weights, state: State) -> None:
         self.spec = spec
         self.programs = Programs(spec, weights)
-        self.state = empty_state(spec)
+        self.state = state
         self._fence = leave_gap(spec.mesh)
         self._packer = Packer(spec.layout, spec.config.vocab_size)
 

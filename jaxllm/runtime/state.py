@@ -100,11 +100,17 @@ def state_shapes(spec: StepSpec) -> State:
     )
 
 
-def empty_state(spec: StepSpec) -> State:
-    shapes = state_shapes(spec)
-    shardings = jax.tree.map(lambda shape: shape.sharding, shapes)
-    return jax.jit(
+def empty_state(spec: StepSpec, spare_bytes: int) -> State:
+    """Fails unless one unbroken block of `spare_bytes` fits beside it on each device."""
+    spare = jax.ShapeDtypeStruct(
+        (-(-spare_bytes // 2**20), 2**18), jnp.int32, sharding=sharding(spec.mesh)
+    )
+    shapes = state_shapes(spec), spare
+    allocate = jax.jit(
         lambda: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes),
-        out_shardings=shardings,
+        out_shardings=jax.tree.map(lambda shape: shape.sharding, shapes),
         compiler_options={"xla_gpu_autotune_level": 0},  # tuning would allocate a second pool
-    )()
+    )
+    state, block = jax.block_until_ready(allocate())
+    block.delete()
+    return state

@@ -134,11 +134,13 @@ def test_the_sharded_step_lowers_for_cuda_with_the_kernel(tiny_folder):
 
 
 @pytest.mark.gpu
-def test_what_starts_can_serve_its_worst_batch(tmp_path):
+@pytest.mark.parametrize("has_heads", [False, True])
+def test_what_starts_can_serve_its_worst_batch(has_heads, tmp_path):
     shape = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 14336}
     write_config(tmp_path, **shape, num_attention_heads=32, max_position_embeddings=131072)
     heads = Medusa(write_heads(tmp_path / "heads", {}, medusa_num_heads=4), usual_tree().paths[1:])
-    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=0.4, drafter=heads) as llm:
+    drafter = heads if has_heads else None
+    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=0.4, drafter=drafter) as llm:
         prompts = np.random.default_rng(0).integers(151936, size=(256, 32)).tolist()
         params = SamplingParams(top_k=50, top_p=0.9, logprobs=20, max_tokens=40)
         results = llm.generate([*prompts[1:], [1] * 20000], params)

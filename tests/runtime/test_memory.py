@@ -1,0 +1,31 @@
+import jax
+import pytest
+
+from jaxllm import LLM, ConfigError
+from jaxllm.runtime import memory
+from tests.support.engines import SMALL, assert_same, greedy
+
+
+@pytest.fixture
+def fragmented(monkeypatch):
+    """No piece of free memory holds more than 40 pages."""
+    allocate = memory.empty_state
+
+    def empty_state(spec, spare_bytes):
+        if spec.limits.num_pages > 40:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return allocate(spec, 3 * 2**20)
+
+    monkeypatch.setattr(memory, "empty_state", empty_state)
+
+
+def test_the_pool_shrinks_until_it_fits(fragmented, tiny_folder, llm):
+    with LLM(tiny_folder, **SMALL | {"kv_cache_tokens": None}) as other:
+        pages = other.stats().kv_pages_total
+        assert 35 <= pages <= 40
+        assert_same(other.generate([1], greedy(None)), llm.generate([1], greedy(4 * pages - 1)))
+
+
+def test_an_exact_pool_that_does_not_fit_is_refused(fragmented, tiny_folder):
+    with pytest.raises(ConfigError, match="1024 tokens; lower kv_cache_tokens"):
+        LLM(tiny_folder, **SMALL)
