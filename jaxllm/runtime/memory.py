@@ -99,8 +99,8 @@ def leave_gap(mesh: Mesh) -> jax.Array:
     """Leave a small gap in each device's memory, and return the array that keeps it apart.
 
     XLA's allocator takes the smallest gap that fits, so plans and results come and go in this one.
-    Otherwise they can lie just before `forward`'s working memory and shift it in every step, and
-    XLA then spends 3 ms on updating the CUDA graph.
+    Otherwise they could lie just before `forward`'s working memory and shift it in every step,
+    which makes XLA update the CUDA graph.
     """
     gap, fence = (
         jax.device_put(np.zeros(_GAP_BYTES, np.int8), sharding(mesh)).block_until_ready()
