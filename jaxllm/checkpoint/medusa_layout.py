@@ -81,9 +81,7 @@ def recognise(
     shape = HeadsShape(
         num_heads=num_heads,
         num_blocks=1 + max((j for _, j in blocks), default=-1),
-        num_projections=min(len(projections), 1)
-        if shares_first
-        else (projections and num_heads) or 0,
+        num_projections=(1 if shares_first else num_heads) if projections else 0,
         vocab_size=config.vocab_size if token_map is None else len(token_map),
     )
     if token_map is not None and not shape.num_projections:

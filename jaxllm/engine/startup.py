@@ -56,10 +56,11 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
     devices.enable_compile_cache()
 
     started = time.perf_counter()
-    memory.check_weights_fit(Decoder(config, placement), device, options)  # before any download
+    abstract = Decoder(config, placement)
+    memory.check_weights_fit(abstract, device, options)  # before any download
     drafting = open_drafter(name, source, config, options)
-    heads = drafting.abstract_weights(config, placement)
-    memory.check_weights_fit((Decoder(config, placement), heads), device, options)
+    if (heads := drafting.abstract_weights(config, placement)) is not None:
+        memory.check_weights_fit((abstract, heads), device, options)
     decoder = _load_weights(source, config, placement, options)
     drafter = drafting.load(config, placement)
     load_seconds = time.perf_counter() - started

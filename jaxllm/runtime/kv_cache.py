@@ -87,10 +87,6 @@ def _store_and_attend(
     k, v = kv[:, :, :1], kv[:, :, 1:]
     is_finite = jnp.isfinite(v)
     kv = jnp.concatenate([jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)], axis=2)
-    pool = _store(pool, layer, new_entries, kv)
-    return paged_attention(q, pool, layer, plan, window), pool
-
-
-def _store(pool: jax.Array, layer: jax.Array, entry: jax.Array, kv: jax.Array) -> jax.Array:
     # Indices repeat only within the null page, where it does not matter which write wins.
-    return pool.at[layer, entry].set(kv, unique_indices=True, mode="promise_in_bounds")
+    pool = pool.at[layer, new_entries].set(kv, unique_indices=True, mode="promise_in_bounds")
+    return paged_attention(q, pool, layer, plan, window), pool

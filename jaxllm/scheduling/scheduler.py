@@ -44,9 +44,11 @@ class Scheduler:
 
     def schedule(self) -> tuple[StepPlan, list[Ticket]]:
         """The plan must be run: pages that it fills are published already."""
-        if self.pool.num_free < len(self.running):
-            self._take_back_pages_of_guesses()
-        tree_size = self._sizer.choose(len(self.running), self._ready_prompt_tokens())
+        tree_size = 1
+        if self._sizer.max_size > 1:
+            if self.pool.num_free < len(self.running):
+                self._take_back_pages_of_guesses()
+            tree_size = self._sizer.choose(len(self.running), self._ready_prompt_tokens())
         plan = StepPlan(drafts=tree_size > 1)
         tickets: list[Ticket] = []
         preemptions_before = self.num_preemptions

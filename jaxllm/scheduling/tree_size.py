@@ -21,6 +21,7 @@ class TreeSizer:
     """
 
     def __init__(self, tree: Tree, limits: Limits, costs: StepCosts | None = None) -> None:
+        self.max_size = len(tree)
         self._limits = limits
         self._costs = costs
         self._expected = [0.0, *accumulate(tree.chance[1:], initial=0.0)]  # drafts, by tree size
@@ -37,7 +38,7 @@ class TreeSizer:
         limits, rows = self._limits, max(1, num_sequences)
         tokens = limits.max_num_batched_tokens
         budget = min(limits.max_num_nodes, tokens - min(prompt_tokens, tokens // 2))
-        largest = max(1, min(len(self._depths) - 1, budget // rows))
+        largest = max(1, min(self.max_size, budget // rows))
         if self._costs is None or largest == 1:
             return largest
         if self._has_news:
