@@ -12,6 +12,7 @@ from tests.support.engines import (
     greedy,
     random_requests,
     runner_of,
+    wait_until_idle,
 )
 
 TIGHT = SMALL | {"kv_cache_tokens": 112}
@@ -81,6 +82,26 @@ def test_sharded(size, llm, tiny_folder):
     for drafter in None, Oracle.knowing(expected):
         with llm_with_drafter(tiny_folder, drafter, **options) as sharded:
             assert_same(sharded.generate(prompts, params), expected)
+
+
+def check_trees(llm, tiny_folder):
+    prompts, params = random_requests(11, count=12)
+    expected = alone(llm, prompts, params)
+    with llm_with_drafter(tiny_folder, Oracle.knowing(expected), **TIGHT | ROOMY_STEPS) as drafted:
+        for results in alone(drafted, prompts, params), drafted.generate(prompts, params):
+            assert_same(results, expected)
+            outputs = [output for result in results for output in result.outputs]
+            assert sum(len(o.token_ids) for o in outputs) > 1.5 * sum(o.num_steps for o in outputs)
+        wait_until_idle(drafted)
+
+
+def test_trees_change_only_the_number_of_steps(llm, tiny_folder):
+    check_trees(llm, tiny_folder)
+
+
+@pytest.mark.gpu
+def test_trees_on_gpu(llm, tiny_folder):
+    check_trees(llm, tiny_folder)
 
 
 def test_trees_up_to_the_last_position(llm, tiny_folder):

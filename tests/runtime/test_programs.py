@@ -46,8 +46,9 @@ def check_nothing_compiles_after_warmup(folder, **options):
         assert any("backend_compile" in event for event in events)
 
 
-def test_nothing_compiles_after_warmup(tiny_folder):
-    check_nothing_compiles_after_warmup(tiny_folder)
+@pytest.mark.parametrize("size", [1, 2, pytest.param(1, id="GPU", marks=pytest.mark.gpu)])
+def test_nothing_compiles_after_warmup(size, tiny_folder):
+    check_nothing_compiles_after_warmup(tiny_folder, tensor_parallel_size=size)
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(1, marks=pytest.mark.gpu)])
@@ -139,8 +140,8 @@ def test_what_starts_can_serve_its_worst_batch(has_heads, tmp_path):
     shape = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 14336}
     write_config(tmp_path, **shape, num_attention_heads=32, max_position_embeddings=131072)
     heads = Medusa(write_heads(tmp_path / "heads", {}, medusa_num_heads=4), usual_tree().paths[1:])
-    drafter = heads if has_heads else None
-    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=0.4, drafter=drafter) as llm:
+    drafter, share = (heads, 0.4) if has_heads else (None, 0.3)
+    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=share, drafter=drafter) as llm:
         prompts = np.random.default_rng(0).integers(151936, size=(256, 32)).tolist()
         params = SamplingParams(top_k=50, top_p=0.9, logprobs=20, max_tokens=40)
         results = llm.generate([*prompts[1:], [1] * 20000], params)
