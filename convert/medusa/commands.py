@@ -15,7 +15,7 @@ from jaxllm.types.drafters import Medusa
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.params import SamplingParams
 
-# Cool enough that the answers follow the model's likeliest path, but not so that they loop.
+# Cool, so that the answers stay near the model's likeliest path. Small models often loop at it.
 _ANSWERS = SamplingParams(temperature=0.3, max_tokens=256, seed=0)
 _INVENTED_TO_TRAIN, _INVENTED_TO_MEASURE = 16384, 1024
 
