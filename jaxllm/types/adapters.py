@@ -1,0 +1,23 @@
+"""What a request's adapter adds to the model, as arrays on the host."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Lora:
+    """Adds B·A to the weights of some projections."""
+
+    digest: bytes  # SHA-256 over all that shapes its effect: equal contents have equal digests
+    # By layer and projection, such as (0, "q_proj"): A [rank, inputs] and B [outputs, rank], in
+    # the engine's dtype and with the scale folded into B. Ranks may differ between entries.
+    factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class SoftPrompt:
+    """Goes before the whole prompt, and takes the first positions."""
+
+    embeddings: np.ndarray  # [virtual tokens, hidden]
