@@ -75,7 +75,7 @@ def _cut(record: Record, tokenizer: Tokenizer, limit: int) -> Iterator[Example]:
         ids = tokenizer.encode(record.content)
     else:
         with _naming(record):
-            _, ids = chat.render(tokenizer, record.content, None, {"add_generation_prompt": False})
+            ids = chat.render(tokenizer, record.content, None, {"add_generation_prompt": False})[1]
     first = tokenizer.encode("")[:1]  # many models need their start token in every stretch
     first = first if ids[:1] == first else []
     size = limit - len(first)
@@ -99,7 +99,7 @@ def _as_prompt(record: Record, tokenizer: Tokenizer) -> list[int]:
 def _invent(llm: LLM, tokenizer: Tokenizer, data: DataSettings) -> list[list[int]]:
     """A chat model writes the user's turn if it is given only that turn's opening."""
     if tokenizer.pretrained.chat_template:
-        text, _ = chat.render(tokenizer, [{"role": "user", "content": _MARK}], None, None)
+        text = chat.render(tokenizer, [{"role": "user", "content": _MARK}], None, None)[0]
         _, opening = tokenizer.encode_rendered(text.partition(_MARK)[0])
     else:
         opening = []

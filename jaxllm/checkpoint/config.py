@@ -5,6 +5,12 @@ from typing import Any
 
 from jaxllm.checkpoint.rope_config import read_rope
 from jaxllm.checkpoint.source import read_json
+from jaxllm.checkpoint.vision_config import (
+    ARCHITECTURE,
+    has_vision,
+    read_vision_config,
+    text_settings,
+)
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import CheckpointError
 from jaxllm.types.model_config import ModelConfig
@@ -39,6 +45,9 @@ def read_config(folder: Path) -> ModelConfig:
             f"({raw.get('base_model_name_or_path') or 'unnamed'}) as the model, and these as "
             "drafter=Medusa(...) or --medusa"
         )
+    if has_vision(raw):
+        read_vision_config(folder)  # refused now rather than after the weights have been fetched
+        raw, check = text_settings(raw, path), Checks(CheckpointError, f"{path}: text_config.")
     family = _family(raw, path)
     raw = _FAMILIES[family] | raw
     for name, values in _ONLY_VALUES.items():
@@ -90,7 +99,7 @@ def _family(raw: dict[str, Any], path: Path) -> str:
     if len(found) != 1 or (family := found.pop()) not in _FAMILIES:
         raise CheckpointError(
             f"{path}: architecture {', '.join(architectures) or 'unnamed'} with "
-            f"model_type={kind!r} is not supported; these are: {', '.join(names)}"
+            f"model_type={kind!r} is not supported; these are: {', '.join(names)}, {ARCHITECTURE}"
         )
     return family
 

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from jaxllm.types.model_config import ModelConfig
 
-EMBEDDING, LM_HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_WHOLE_MODEL = {"embedding": EMBEDDING, "lm_head": LM_HEAD, "norm": "model.norm.weight"}
+LM_HEAD = "lm_head.weight"
+# What the decoder's other names begin with: alone, and beside a vision tower.
+ROOT, NESTED_ROOT = "model", "model.text_model"
 
 
 class Part(NamedTuple):
@@ -18,18 +19,31 @@ class Part(NamedTuple):
     place: tuple[slice | int, ...]
 
 
+def is_of_vision(name: str) -> bool:
+    return name.startswith(("model.vision_model.", "model.connector."))
+
+
+def embedding_name(root: str) -> str:
+    return f"{root}.embed_tokens.weight"
+
+
 def parts_of(
-    path: tuple[str | int, ...], shape: tuple[int, ...], config: ModelConfig
+    path: tuple[str | int, ...], shape: tuple[int, ...], config: ModelConfig, root: str = ROOT
 ) -> list[Part]:
     """`path` is a parameter's, such as `("layers", 3, "qkv", "weight")`."""
     if path[0] != "layers":
         stored = shape if path[0] == "norm" else (config.vocab_size, *shape[1:])
-        return [Part(_WHOLE_MODEL[str(path[0])], stored, stored, (slice(stored[0]),))]
+        names = {
+            "embedding": embedding_name(root),
+            "lm_head": LM_HEAD,
+            "norm": f"{root}.norm.weight",
+        }
+        return [Part(names[str(path[0])], stored, stored, (slice(stored[0]),))]
 
     _, index, module, kind = path
 
     def name(module: str) -> str:
-        return f"model.layers.{index}.{module}.{kind}"
+        return f"{root}.layers.{index}.{module}.{kind}"
 
     if module == "qkv":
         # With KV heads repeated, each copy serves its own share of the query heads.

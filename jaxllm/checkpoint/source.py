@@ -18,6 +18,7 @@ _SMALL_FILES = [
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", TREE_FILE),
+    *("preprocessor_config.json", "processor_config.json", "chat_template.json"),
     *(f"{name}.index.json" for name in WEIGHT_FILES),
 ]
 

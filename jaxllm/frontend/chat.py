@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxllm.frontend.chat_parts import split_parts
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
@@ -25,9 +26,11 @@ def render(
     conversation: object,
     tools: Sequence[Any] | None,
     template_kwargs: Mapping[str, Any] | None,
-) -> tuple[str, list[int]]:
-    """The prompt's text and ids. Only the template can write special tokens: where a message
-    spells one, it stays text, so a message cannot end its own turn and begin another's."""
+    *,
+    reads_images: bool = False,
+) -> tuple[str, list[int], list[object]]:
+    """The prompt's text, ids and images. Only the template can write special tokens: where a
+    message spells one, it stays text, so a message cannot end its own turn and begin another's."""
     if not isinstance(conversation, list | tuple) or not conversation:
         _check.refuse("messages", "a list of at least one message", conversation)
     if not isinstance(template_kwargs, Mapping | None):
@@ -40,8 +43,8 @@ def render(
             "messages: this model has no chat template; use generate, or pass one as "
             "chat_template in chat_template_kwargs"
         )
-    messages = [_normalize(f"messages[{i}]", message) for i, message in enumerate(conversation)]
-    messages, tools = _protect([messages, tools], tokenizer)
+    turns = [_normalize(f"messages[{i}]", m, reads_images) for i, m in enumerate(conversation)]
+    messages, tools = _protect([[message for message, _ in turns], tools], tokenizer)
     settings = {"add_generation_prompt": not extra.get("continue_final_message")} | extra
     try:
         text = tokenizer.pretrained.apply_chat_template(
@@ -49,28 +52,35 @@ def render(
         )
     except Exception as error:  # a template is a program, and can fail in any way
         raise RequestError(f"messages: the chat template refused them: {error}") from error
-    return tokenizer.encode_rendered(_check.text("messages", text))
+    text, ids = tokenizer.encode_rendered(_check.text("messages", text))
+    return text, ids, [image for _, images in turns for image in images]
 
 
-def _normalize(name: str, message: object) -> dict[str, Any]:
-    """From OpenAI's form to the one that templates expect."""
+def _normalize(
+    name: str, message: object, reads_images: bool
+) -> tuple[dict[str, Any], list[object]]:
+    """From OpenAI's form to the one that templates expect, and the images taken out of it."""
     if not isinstance(message, Mapping):
         _check.refuse(name, "a dict with a role and content", message)
     _check.text(f"{name}.role", message.get("role"))
     result = {key: value for key, value in message.items() if value is not None}
     content, calls = message.get("content"), message.get("tool_calls")
-    if isinstance(content, list | tuple):
-        content = "\n".join(_part_text(f"{name}.content", part) for part in content)
-    elif content is None and message["role"] == "assistant":
+    if content is None and message["role"] == "assistant":
         content = ""
-    result["content"] = _check.text(f"{name}.content", content)
+    if not isinstance(content, list | tuple):
+        content = [{"type": "text", "text": _check.text(f"{name}.content", content)}]
+    images: list[object] = []
+    if reads_images:
+        result["content"], images = split_parts(f"{name}.content", content)
+    else:
+        result["content"] = "\n".join(_part_text(f"{name}.content", part) for part in content)
     if calls is not None:
         if not isinstance(calls, list | tuple):
             _check.refuse(f"{name}.tool_calls", "a list", calls)
         result["tool_calls"] = [_parse_arguments(f"{name}.tool_calls", call) for call in calls]
     if not calls:
         result.pop("tool_calls", None)  # templates test for the key
-    return result
+    return result, images
 
 
 def _part_text(name: str, part: object) -> str:

@@ -17,9 +17,9 @@ from jaxllm.types.errors import CheckpointError
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # The classes that `AutoTokenizer` takes as a checkpoint declares them, for these model types.
 _TRUSTED_CLASSES = {
-    "PreTrainedTokenizerFast": ("llama", None),
-    "TokenizersBackend": ("llama", None),
-    "GPT2Tokenizer": ("llama", None),
+    "PreTrainedTokenizerFast": ("llama", "idefics3", None),
+    "TokenizersBackend": ("llama", "idefics3", None),
+    "GPT2Tokenizer": ("llama", "idefics3", None),
     "Qwen2Tokenizer": ("qwen2", "qwen3", None),
 }
 
@@ -44,11 +44,15 @@ class Tokenizer:
         """`None` if the folder has no tokenizer; prompts must then be token ids."""
         if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
             return None
-        tokenizer_class = _import_from_transformers(_class_name(folder))
+        tokenizer_class = import_from_transformers(_class_name(folder))
+        template = _processor_template(folder)
         try:
-            return cls(tokenizer_class.from_pretrained(folder, trust_remote_code=False))
+            tokenizer = cls(tokenizer_class.from_pretrained(folder, trust_remote_code=False))
         except Exception as error:  # `tokenizers` raises plain `Exception`
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
+        if template:
+            tokenizer.pretrained.chat_template = template
+        return tokenizer
 
     @cached_property
     def public_copy(self) -> Any:
@@ -58,6 +62,13 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         # Unlike `encode`, this lets the engine's thread run meanwhile.
         return self._backend.encode_batch([text])[0].ids
+
+    def encode_phrase(self, text: str) -> list[int]:
+        """With no start token."""
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
 
     def decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
@@ -106,6 +117,14 @@ class Tokenizer:
         return backend
 
 
+def _processor_template(folder: Path) -> Any:
+    """Before `chat_template.jinja`, models that read images kept theirs in a file that only a
+    processor reads. The one in their `tokenizer_config.json` may know nothing of images."""
+    path = folder / "chat_template.json"
+    is_newest = path.is_file() and not path.with_suffix(".jinja").is_file()
+    return read_json(path).get("chat_template") if is_newest else None
+
+
 def _class_name(folder: Path) -> str:
     """Avoid `AutoTokenizer` where its answer is known: it imports PyTorch if that is installed,
     which can take longer than all the rest of the start."""
@@ -120,7 +139,7 @@ def _class_name(folder: Path) -> str:
     return declared if is_trusted else "AutoTokenizer"
 
 
-def _import_from_transformers(name: str) -> Any:
+def import_from_transformers(name: str, module: str = "transformers") -> Any:
     """Without the library's warning that PyTorch is missing."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
@@ -129,6 +148,6 @@ def _import_from_transformers(name: str) -> Any:
     logger = logging.getLogger("transformers")
     logger.addFilter(is_relevant)
     try:
-        return getattr(importlib.import_module("transformers"), name)
+        return getattr(importlib.import_module(module), name)
     finally:
         logger.removeFilter(is_relevant)

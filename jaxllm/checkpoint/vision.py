@@ -1,0 +1,40 @@
+"""Fills an abstract vision tower with the tensors that the decoder leaves."""
+
+from jaxllm.checkpoint.naming import Part, is_of_vision
+from jaxllm.checkpoint.source import Source
+from jaxllm.checkpoint.tensors import list_tensors
+from jaxllm.checkpoint.weights import fill, parameters
+from jaxllm.models.vision import VisionConfig, VisionTower
+
+_WHOLE_TOWER = {
+    "patches": "vision_model.embeddings.patch_embedding",
+    "positions": "vision_model.embeddings.position_embedding",
+    "norm": "vision_model.post_layernorm",
+    "connector": "connector.modality_projection.proj",
+}
+_LAYER = {
+    "attention_norm": "layer_norm1",
+    **{name: f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")},
+    "mlp_norm": "layer_norm2",
+    "up": "mlp.fc1",
+    "down": "mlp.fc2",
+}
+
+
+def load_tower(source: Source, tower: VisionTower) -> VisionTower:
+    stored = list_tensors(source.weight_files())
+    tensors = {name: tensor for name, tensor in stored.items() if is_of_vision(name)}
+    recipes = [(p, [_part(path, p.shape, tower.config)]) for path, p in parameters(tower)]
+    fill(recipes, tensors, source)
+    return tower
+
+
+def _part(path: tuple[str | int, ...], shape: tuple[int, ...], config: VisionConfig) -> Part:
+    if path[0] == "layers":
+        module = f"vision_model.encoder.layers.{path[1]}.{_LAYER[str(path[2])]}"
+    else:
+        module = _WHOLE_TOWER[str(path[0])]
+    kind = "bias" if path[-1] == "bias" else "weight"
+    is_convolution = path == ("patches", "weight")
+    stored = (shape[0], 3, config.patch_size, config.patch_size) if is_convolution else shape
+    return Part(f"model.{module}.{kind}", stored, shape, (slice(None),))

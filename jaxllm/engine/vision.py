@@ -1,0 +1,64 @@
+"""Opens the part of a checkpoint that reads images."""
+
+import logging
+
+import jax
+import numpy as np
+
+from jaxllm.checkpoint.dummy import randomize
+from jaxllm.checkpoint.source import Source
+from jaxllm.checkpoint.vision import load_tower
+from jaxllm.checkpoint.vision_config import read_vision_config
+from jaxllm.checkpoint.vision_processor import read_preprocessing
+from jaxllm.frontend.image_tiles import Tiler
+from jaxllm.frontend.images import ImageReader
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.models.layers import Placement
+from jaxllm.models.sharding import make_mesh
+from jaxllm.models.vision import VisionTower
+from jaxllm.runtime.devices import own_settings
+from jaxllm.types.model_config import ModelConfig
+
+_log = logging.getLogger(__name__)
+# The pool has taken the memory that tuning needs, and untuned products are best left to cuBLAS.
+_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+@own_settings()
+def open_images(
+    source: Source,
+    config: ModelConfig,
+    placement: Placement,
+    tokenizer: Tokenizer | None,
+    dummy: bool,
+) -> ImageReader | None:
+    """`None` if the model reads only text. Nothing is compiled until the first image."""
+    if (vision := read_vision_config(source.folder)) is None:
+        return None
+    if tokenizer is None:
+        _log.warning("Images will be refused: their layout needs a tokenizer, and there is none")
+        return None
+    tiler = Tiler(vision, read_preprocessing(source.folder, vision), tokenizer)
+    # It runs beside the engine's thread. Two programs with collectives could reach the devices in
+    # different orders, and wait for each other for ever.
+    device = placement.mesh.devices.flat[0]
+    tower = VisionTower(vision, config.hidden_size, Placement(placement.dtype, make_mesh([device])))
+    tower = jax.block_until_ready(randomize(tower)) if dummy else load_tower(source, tower)
+    return ImageReader(tiler, _TowerProgram(tower, device), config.hidden_size)
+
+
+class _TowerProgram:
+    """One tile a call, so that images of all sizes share one program and its working memory."""
+
+    def __init__(self, tower: VisionTower, device: jax.Device) -> None:
+        self._tower = tower
+        self._options = _GPU_OPTIONS if device.platform == "gpu" else None
+        self._compiled: jax.stages.Compiled | None = None
+
+    @own_settings()
+    def __call__(self, tile: np.ndarray) -> np.ndarray:
+        # Kept compiled, since `jit` would trace again for a thread whose JAX settings differ.
+        if self._compiled is None:
+            lowered = jax.jit(VisionTower.__call__).lower(self._tower, tile)
+            self._compiled = lowered.compile(self._options)
+        return np.asarray(self._compiled(self._tower, tile)).astype(np.float32)
