@@ -51,10 +51,11 @@ def expand(
         piece_parts: the part of `low` that each piece uses. Only the first part may serve several
             pieces, and the parts are in order, as in `(0, 0, 0, 1, 2)`.
     """
-    if piece_parts != (0,) * piece_parts.count(0) + tuple(range(1, piece_parts[-1] + 1)):
-        raise ValueError(f"the parts {piece_parts} are not zeros followed by 1, 2 and so on")
+    num_pieces, num_parts = y.shape[2], low.shape[2] // b.shape[2]
+    if piece_parts != (0,) * (num_pieces - num_parts) + tuple(range(num_parts)):
+        raise ValueError(f"{piece_parts} does not deal {num_parts} parts to {num_pieces} pieces")
     if target.uses_triton:
         from pallas_kernels.lora import triton_launch
 
-        return triton_launch.expand(y, low, b, layer, slot, piece_parts, target)
+        return triton_launch.expand(y, low, b, layer, slot, target)
     return reference.expand(y, low, b, layer, slot, piece_parts)

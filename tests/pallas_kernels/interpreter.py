@@ -1,7 +1,7 @@
 """Runs the Triton kernels under Triton's interpreter, through the real launch code.
 
 The interpreter is chosen when Triton is imported, so this is a program of its own:
-`python -m tests.pallas_kernels.interpreter attention|tree OUTPUT.npz` saves each case's result.
+`python -m tests.pallas_kernels.interpreter KIND OUTPUT.npz` saves each case's result.
 """
 
 import os
@@ -17,11 +17,13 @@ from triton.runtime.interpreter import TensorHandle
 
 from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
+from tests.pallas_kernels.cutoff_cases import CUTOFF_CASES
+from tests.pallas_kernels.lora_cases import LORA_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
 
 def pointer(array):
-    kind = tl.pointer_type({"float32": tl.float32, "int32": tl.int32}[array.dtype.name])
+    kind = tl.pointer_type(getattr(tl, array.dtype.name))
     return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 
@@ -50,5 +52,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "attention":
         results = {name: Inputs(c).run(Target(90, c.multiprocessors)) for name, c in CASES.items()}
     else:
-        results = {name: case.run(Target(90)) for name, case in TREE_CASES.items()}
+        cases = {"tree": TREE_CASES, "cutoff": CUTOFF_CASES, "lora": LORA_CASES}[sys.argv[1]]
+        results = {name: case.run(Target(90, 132)) for name, case in cases.items()}
     np.savez(sys.argv[2], **results)
