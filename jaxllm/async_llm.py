@@ -11,7 +11,7 @@ from typing import Any, Self
 from jaxllm.engine.client import Client, progress_bar
 from jaxllm.engine.job import Update, unwrap
 from jaxllm.frontend.chat import Conversation
-from jaxllm.frontend.requests import Params, Prompts
+from jaxllm.frontend.requests import Adapter, Params, Prompts
 from jaxllm.types.outputs import RequestOutput
 from jaxllm.types.request import Request
 
@@ -45,10 +45,11 @@ class AsyncLLM(Client):
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter | Sequence[Adapter] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One result for each conversation, in order."""
-        arguments = messages, sampling_params, tools, chat_template_kwargs
+        arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
         return await self._collect(partial(self._engine.requests.from_chats, *arguments), use_tqdm)
 
     def stream(
@@ -66,14 +67,15 @@ class AsyncLLM(Client):
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter | Sequence[Adapter] = None,
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for conversations."""
-        arguments = messages, sampling_params, tools, chat_template_kwargs
+        arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
         return self._run(partial(self._engine.requests.from_chats, *arguments), True)
 
     async def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
-        await asyncio.wrap_future(self._engine.thread.warm_up())
+        await asyncio.to_thread(self._engine.warm_up)
 
     async def _collect(self, build: _Build, use_tqdm: bool) -> list[RequestOutput]:
         requests = await asyncio.to_thread(build)

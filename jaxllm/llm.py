@@ -8,7 +8,7 @@ from typing import Any
 from jaxllm.engine.client import Client, progress_bar
 from jaxllm.engine.job import Update, unwrap
 from jaxllm.frontend.chat import Conversation
-from jaxllm.frontend.requests import Params, Prompts
+from jaxllm.frontend.requests import Adapter, Params, Prompts
 from jaxllm.types.outputs import RequestOutput
 from jaxllm.types.request import Request
 
@@ -29,12 +29,13 @@ class LLM(Client):
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter | Sequence[Adapter] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One result for each conversation, in order."""
         build = self._engine.requests.from_chats
         return self._collect(
-            build(messages, sampling_params, tools, chat_template_kwargs), use_tqdm
+            build(messages, sampling_params, tools, chat_template_kwargs, adapter), use_tqdm
         )
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> Generator[RequestOutput]:
@@ -48,14 +49,17 @@ class LLM(Client):
         *,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: Adapter | Sequence[Adapter] = None,
     ) -> Generator[RequestOutput]:
         """`stream` for conversations."""
         build = self._engine.requests.from_chats
-        return self._run(build(messages, sampling_params, tools, chat_template_kwargs), True)
+        return self._run(
+            build(messages, sampling_params, tools, chat_template_kwargs, adapter), True
+        )
 
     def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
-        self._engine.thread.warm_up().result()
+        self._engine.warm_up()
 
     def _collect(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         by_id = {}

@@ -48,6 +48,13 @@ def tiny_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def adapters(tmp_path_factory):
+    from tests.support.features import write_adapters
+
+    return write_adapters(tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.fixture(scope="session")
 def llm(tiny_folder):
     """The plain engine: prompts run whole, nothing is cached, and the pool never runs short."""
     from jaxllm import LLM

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class Workload:
     num_requests: int
     input_len: int
     output_len: int
+    adapters: tuple[str, ...] = ()  # the requests take these in turn
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,9 @@ def _arrivals(llm: LLM, workload: Workload, params: SamplingParams) -> np.ndarra
             f"max_model_len={spec.limits.max_model_len}"
         )
     shape = workload.num_requests, workload.input_len
-    prompts = np.random.default_rng().integers(spec.config.vocab_size, size=shape).tolist()
+    ids = np.random.default_rng().integers(spec.config.vocab_size, size=shape).tolist()
+    pairs = zip(ids, cycle(workload.adapters or [None]))
+    prompts = [{"prompt_token_ids": each, "adapter": adapter} for each, adapter in pairs]
     params = replace(
         params, max_tokens=workload.output_len, n=1, ignore_eos=True, stop=(), stop_token_ids=()
     )

@@ -16,16 +16,16 @@ _OUR_NAMES = {
     "top_p": "top_p",
     "min_p": "min_p",
     "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "repetition_penalty": "repetition_penalty",
+    "bad_words_ids": "bad_words",
     "stop_strings": "stop",
 }
-# Settings that the engine lacks, each with the value at which it does nothing.
+# Settings that are not taken from this file, each with the value at which it does nothing.
 _LACKING = {
-    "repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
-    "min_new_tokens": 0,
     "num_beams": 1,
     "typical_p": 1,
-    "bad_words_ids": [],
     "suppress_tokens": [],
 }
 

@@ -12,14 +12,25 @@ import typer
 import jaxllm
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.types.errors import ConfigError, RequestError
-from jaxllm.types.params import SamplingParams
+from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 
 _log = logging.getLogger(__name__)
-_SET_BY_WORKLOAD = {"max_tokens", "n", "stop", "stop_token_ids", "ignore_eos"}
+_SET_BY_WORKLOAD = {
+    "max_tokens",
+    "n",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "beam_width",
+    *GRAMMAR_FIELDS,
+}
 
 InputLen = Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")]
 OutputLen = Annotated[int, typer.Option(min=1, help="Tokens in each output.")]
 Repeats = Annotated[int, typer.Option(min=1, help="Timed runs; the median one is reported.")]
+Adapters = Annotated[
+    list[str] | None, typer.Option(help="A PEFT adapter. Requests take several in turn.")
+]
 Trace = Annotated[
     Path | None, typer.Option(file_okay=False, help="Write a profile of one more run here.")
 ]
@@ -35,13 +46,14 @@ def latency(
     output_len: OutputLen = 256,
     repeats: Repeats = 3,
     trace: Trace = None,
+    adapter: Adapters = None,
     as_json: AsJson = False,
     *,
     sampling: Given,
     engine: Given,
 ) -> None:
     """Time a batch while all of it is decoding. Greedy unless told otherwise."""
-    sizes = [(size, input_len, output_len) for size in batch_size or [1]]
+    sizes = [(size, input_len, output_len, tuple(adapter or ())) for size in batch_size or [1]]
     _show(_run("latency", model, sizes, repeats, trace, sampling, engine), as_json)
 
 
@@ -53,20 +65,21 @@ def throughput(
     output_len: OutputLen = 128,
     repeats: Repeats = 1,
     trace: Trace = None,
+    adapter: Adapters = None,
     as_json: AsJson = False,
     *,
     sampling: Given,
     engine: Given,
 ) -> None:
     """Time a queue of requests from start to end. Greedy unless told otherwise."""
-    sizes = [(num_prompts, input_len, output_len)]
+    sizes = [(num_prompts, input_len, output_len, tuple(adapter or ()))]
     _show(_run("throughput", model, sizes, repeats, trace, sampling, engine), as_json)
 
 
 def _run(
     kind: str,
     model: str,
-    sizes: list[tuple[int, int, int]],
+    sizes: list[tuple[int, int, int, tuple[str, ...]]],
     repeats: int,
     trace: Path | None,
     sampling: Given,

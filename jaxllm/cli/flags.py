@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
@@ -34,6 +34,8 @@ def with_settings(command: Command) -> Command:
                 field.name: arguments.pop(field.name) for field in dataclasses.fields(settings)
             }
             arguments[group] = {name: v for name, v in values.items() if v not in (None, [])}
+            if group == "sampling" and (bias := values["logit_bias"]) is not None:
+                arguments[group]["logit_bias"] = _parsed("--logit-bias", bias)
             if group == "engine":
                 medusa = (arguments.pop(flag.name) for flag in _MEDUSA_FLAGS)
                 arguments[group] |= _drafter(arguments["model"], values["drafter"], *medusa)
@@ -52,13 +54,11 @@ def with_settings(command: Command) -> Command:
 
 
 def _flag(field: dataclasses.Field[Any], group: str) -> inspect.Parameter:
-    choices = get_args(field.type) or (field.type,)
-    lists = [list[get_args(c)[0]] for c in choices if get_origin(c) is Sequence]  # type: ignore[misc]
-    kind: Any = (lists or choices)[0]
+    kind = field.metadata["flag_type"] or (get_args(field.type) or (field.type,))[0]
     return _parameter(
         field.name,
         kind,
-        help=field.metadata["help"] + (" May be repeated." if lists else ""),
+        help=field.metadata["help"] + (" May be repeated." if get_origin(kind) is list else ""),
         rich_help_panel=group.capitalize(),
         show_default=group == "engine" and field.default is not None and str(field.default),
     )
@@ -92,8 +92,12 @@ def _drafter(
         return {} if kind is None else {"drafter": kinds[kind]}
     if kind not in (None, "auto"):
         raise ConfigError(f"--drafter {kind} and the --medusa flags exclude each other")
-    try:
-        paths = None if choices is None else json.loads(choices) or []
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"--medusa-choices is not JSON: {error}") from error
+    paths = None if choices is None else _parsed("--medusa-choices", choices) or []
     return {"drafter": Medusa(model if path is None else path, paths, num_heads)}
+
+
+def _parsed(flag: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{flag} is not JSON: {error}") from error

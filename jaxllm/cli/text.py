@@ -5,6 +5,7 @@ import sys
 from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,6 +15,8 @@ from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.types.errors import RequestError
 from jaxllm.types.outputs import EngineStats, RequestOutput
 
+Adapter = Annotated[str | None, typer.Option(help="Hub id or folder of a PEFT adapter.")]
+
 
 @with_settings
 def generate(
@@ -21,25 +24,39 @@ def generate(
     prompts: Annotated[list[str], typer.Argument(help="One or more prompts.", show_default=False)],
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     as_json: AsJson = False,
+    adapter: Adapter = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(help="Show this with each prompt. May be repeated.")
+    ] = None,
     *,
     sampling: Given,
     engine: Given,
 ) -> None:
     """Answer prompts, through the model's chat template if it has one."""
-    if "logprobs" in sampling and not as_json:
-        raise RequestError("--logprobs needs --json")
+    if not as_json:
+        _refuse_scores(sampling, "needs --json")
     with jaxllm.LLM(model, **engine) as llm:
         params = replace(llm.get_default_sampling_params(), **sampling)
-        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        pictures = [{"type": "image", "image": path} for path in image or []]
+        contents = ([*pictures, {"type": "text", "text": text}] for text in prompts)
+        chats = [[{"role": "user", "content": content}] for content in contents]
+        plain = [{"prompt": text, "images": image, "adapter": adapter} for text in prompts]
         as_chat = not raw and bool(llm.get_tokenizer().chat_template)
-        if len(prompts) == 1 and params.n == 1 and not as_json:
-            _echo(llm.stream_chat(chats, params) if as_chat else llm.stream(prompts, params))
+        if len(prompts) == params.n == params.beam_width == 1 and not as_json:
+            _echo(
+                llm.stream_chat(chats, params, adapter=adapter)
+                if as_chat
+                else llm.stream(plain, params)
+            )
             _report_drafts(llm.stats())
             return
-        results = llm.chat(chats, params) if as_chat else llm.generate(prompts, params)
+        results = (
+            llm.chat(chats, params, adapter=adapter) if as_chat else llm.generate(plain, params)
+        )
         _report_drafts(llm.stats())
     if as_json:
-        print("\n".join(json.dumps(asdict(result)) for result in results))
+        lines = (json.dumps(asdict(r), default=lambda array: array.tolist()) for r in results)
+        print("\n".join(lines))
     else:
         print("\n\n".join(output.text for result in results for output in result.outputs))
 
@@ -48,13 +65,15 @@ def generate(
 def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    adapter: Adapter = None,
     *,
     sampling: Given,
     engine: Given,
 ) -> None:
     """Talk to a model, one line a turn. Ctrl-C cuts an answer short, and Ctrl-D ends."""
-    if sampling.get("n", 1) != 1 or "logprobs" in sampling:
-        raise RequestError("--n and --logprobs do not apply to chat; use generate")
+    if sampling.get("n", 1) != 1:
+        raise RequestError("--n does not apply to chat; use generate")
+    _refuse_scores(sampling, "does not apply to chat; use generate")
     with jaxllm.LLM(model, **engine) as llm:
         if not llm.get_tokenizer().chat_template:
             raise RequestError(f"{model} has no chat template; use generate")
@@ -63,13 +82,19 @@ def chat(
         while (line := _read_turn()) is not None:
             turn = [*messages, {"role": "user", "content": line}]
             try:
-                answer = _echo(llm.stream_chat(turn, params))
+                answer = _echo(llm.stream_chat(turn, params, adapter=adapter))
             except RequestError as error:
                 print(f"error: {error}", file=sys.stderr)
             except KeyboardInterrupt:
                 print()
             else:
                 messages = [*turn, {"role": "assistant", "content": answer}]
+
+
+def _refuse_scores(sampling: Given, reason: str) -> None:
+    for name in "logprobs", "prompt_logprobs", "return_context_logits", "return_generation_logits":
+        if sampling.get(name, False) is not False:
+            raise RequestError(f"--{name.replace('_', '-')} {reason}")
 
 
 def _report_drafts(stats: EngineStats) -> None:

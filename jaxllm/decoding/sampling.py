@@ -1,12 +1,14 @@
 """Draws one token for each row of logits, with that row's own settings."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.decoding.threshold import ordered_bits, threshold_for_mass
+# `pallas_kernels.cutoff.find_cutoff`, bound to its devices.
+type FindCutoff = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 
 
 class Settings(NamedTuple):
@@ -19,7 +21,9 @@ class Settings(NamedTuple):
     noise_key: jax.Array  # [rows, 2] uint32
 
 
-def sample(logits: jax.Array, position: jax.Array, settings: Settings) -> jax.Array:
+def sample(
+    logits: jax.Array, position: jax.Array, settings: Settings, find_cutoff: FindCutoff
+) -> jax.Array:
     """`logits` is float32 `[rows, vocab]`; `position` is that of the token to draw.
 
     The noise depends on the row's key and the position alone, never on the step or the batch. So
@@ -34,28 +38,16 @@ def sample(logits: jax.Array, position: jax.Array, settings: Settings) -> jax.Ar
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
 
     noise = jnp.where(is_random[:, None], jax.vmap(gumbel)(settings.noise_key, position), 0.0)
-    scores = jnp.where(kept_tokens(logits, scaled, settings), scaled + noise, -jnp.inf)
-    return lax.argmax(scores, 1, jnp.int32)
+    is_kept = kept_tokens(logits, scaled, settings._replace(temperature=temperature), find_cutoff)
+    return lax.argmax(jnp.where(is_kept, scaled + noise, -jnp.inf), 1, jnp.int32)
 
 
-def kept_tokens(logits: jax.Array, scaled: jax.Array, settings: Settings) -> jax.Array:
+def kept_tokens(
+    logits: jax.Array, scaled: jax.Array, settings: Settings, find_cutoff: FindCutoff
+) -> jax.Array:
     """The tokens that pass top-k, then top-p, then min-p. Equal logits pass or fail together.
 
     `scaled` is the logits less their maximum, over the temperature.
     """
-    keys = ordered_bits(logits)
-    uses_top_k, uses_top_p = settings.top_k > 0, settings.top_p < 1
-
-    def by_count(floor: jax.Array) -> jax.Array:
-        found = threshold_for_mass(keys, jnp.ones_like(logits), settings.top_k)
-        return jnp.where(uses_top_k, found, floor)
-
-    def by_probability(floor: jax.Array) -> jax.Array:
-        mass = jnp.where(keys >= floor[:, None], jnp.exp(scaled), 0.0)
-        found = threshold_for_mass(keys, mass, settings.top_p * mass.sum(-1))
-        return jnp.where(uses_top_p, jnp.maximum(found, floor), floor)
-
-    floor = jnp.zeros(len(logits), jnp.uint32)
-    floor = lax.cond(uses_top_k.any(), by_count, lambda floor: floor, floor)
-    floor = lax.cond(uses_top_p.any(), by_probability, lambda floor: floor, floor)
-    return (keys >= floor[:, None]) & (scaled >= jnp.log(settings.min_p)[:, None])
+    cutoff = find_cutoff(logits, settings.temperature, settings.top_k, settings.top_p)
+    return (logits >= cutoff[:, None]) & (scaled >= jnp.log(settings.min_p)[:, None])

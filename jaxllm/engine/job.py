@@ -4,7 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxllm.frontend.beam_search import BeamSearch
 from jaxllm.frontend.completion import Completion
+from jaxllm.frontend.guide import Guide
+from jaxllm.frontend.scores import PromptScores
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.scheduling.sequence import Sequence
 from jaxllm.types.errors import EngineError
@@ -31,54 +34,82 @@ def unwrap(update: Update) -> RequestOutput:
 
 
 class Job:
-    """Pairs each of the request's sequences with its completion."""
+    """Pairs each of the request's sequences with its completion, or with its beam."""
 
-    def __init__(self, request: Request, streaming: bool, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, request: Request, streaming: bool, vocab_size: int, tokenizer: Tokenizer | None
+    ) -> None:
         self.request = request
         self.streaming = streaming
-        self._prompt_token_ids = list(request.prompt_token_ids)  # the caller may change this one
-        indices = range(request.params.n)
+        self._prompt_token_ids = list(request.prompt.shown_ids)  # the caller may change this one
+        indices = range(request.params.n if request.beam_width == 1 else 1)
         self.sequences = [Sequence(request, index) for index in indices]
-        self._completions = [Completion(request, index, tokenizer) for index in indices]
+        self._first = self.sequences[0]
+        self._completions = [Completion(request, i, vocab_size, tokenizer) for i in indices]
         self._open = set(indices)
         self._with_news: set[int] = set()
+        self.search = BeamSearch(request, self._completions[0]) if request.beam_width > 1 else None
+        self.prompt_scores = None
+        if request.scores_prompt:
+            speller = tokenizer if request.params.detokenize else None
+            self.prompt_scores = PromptScores(request, vocab_size, speller)
+        self.guesses: dict[int, np.ndarray] = {}  # each output's next tree, if it has masks
 
     @property
     def finished(self) -> bool:
-        return not self._open
+        return not (self.search.live if self.search else self._open)
 
     @property
     def num_cached_tokens(self) -> int:
-        return self.sequences[0].num_cached_tokens or 0
+        return max(0, (self._first.num_cached_tokens or 0) - self.request.prompt.first_shown)
+
+    def guide(self, index: int) -> Guide | None:
+        return (
+            self.search.live[index].completion if self.search else self._completions[index]
+        ).guide
 
     def commit(
-        self, index: int, token_ids: list[int], scores: Scores[np.ndarray] | None, row: int
+        self,
+        index: int,
+        token_ids: list[int],
+        scores: Scores[np.ndarray] | None,
+        row: int,
+        logits: np.ndarray | None,
     ) -> tuple[int, bool]:
         """Returns how many of the tokens that output took, and whether it has ended."""
         completion = self._completions[index]
-        count = completion.commit(token_ids, scores, row)
-        if count:
+        count = completion.commit(token_ids, scores, row, logits)
+        if count or completion.finished:
             self._with_news.add(index)
         if completion.finished:
             self._open.remove(index)
         return count, completion.finished
 
     def finish_all(self, reason: FinishReason) -> None:
+        if self.search:
+            self.search.finish(reason)
+            return
         for index in self._open:
             self._completions[index].finish(reason)
         self._with_news |= self._open
         self._open.clear()
 
+    @property
+    def has_news(self) -> bool:
+        return bool(self._with_news)
+
     def take(self) -> RequestOutput:
-        """What is new since the last call."""
+        """What is new since the last call. Beams are news only when their search has ended."""
         request = self.request
         outputs = [self._completions[index].take() for index in sorted(self._with_news)]
         self._with_news.clear()
+        scores, self.prompt_scores = self.prompt_scores, None
         return RequestOutput(
             request.request_id,
-            request.prompt,
+            request.prompt.text,
             self._prompt_token_ids,
-            outputs,
+            self.search.outputs() if self.search else outputs,
             self.num_cached_tokens,
             self.finished,
+            *(scores.result() if scores else (None, None)),
         )

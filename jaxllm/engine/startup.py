@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -14,6 +14,8 @@ from jaxllm.checkpoint.weights import load_decoder
 from jaxllm.engine.drafting import open_drafter
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.thread import EngineThread
+from jaxllm.engine.vision import open_images
+from jaxllm.frontend.prompts import PromptReader
 from jaxllm.frontend.requests import RequestBuilder
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.models.decoder import Decoder
@@ -40,7 +42,14 @@ class Engine:
     requests: RequestBuilder
     thread: EngineThread
     spec: StepSpec
+    options: EngineOptions
     load_seconds: float  # spent on the weights
+
+    def warm_up(self) -> None:
+        """Adapters double the programs to compile, so they count only if they were asked for."""
+        self.thread.warm_up(with_adapters=bool(self.options.max_loras)).result()
+        if images := self.requests.prompts.images:
+            images.warm_up()
 
 
 @devices.own_settings()
@@ -63,6 +72,7 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
         memory.check_weights_fit((abstract, heads), device, options)
     decoder = _load_weights(source, config, placement, options)
     drafter = drafting.load(config, placement)
+    images = open_images(source, config, placement, tokenizer, options.load_format == "dummy")
     load_seconds = time.perf_counter() - started
     _log.info("Loaded %s as %s in %.1f s", model, placement.dtype, load_seconds)
 
@@ -79,14 +89,13 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
     end_ids = generation.end_token_ids
     if tokenizer and tokenizer.pretrained.eos_token_id is not None:
         end_ids |= {tokenizer.pretrained.eos_token_id}
-    requests = RequestBuilder(
-        tokenizer, config.vocab_size, spec.limits.max_model_len, end_ids, generation.defaults
-    )
+    prompts = PromptReader(spec, tokenizer, images, options.max_lora_rank)
+    requests = RequestBuilder(prompts, end_ids, generation.defaults)
     scheduler = Scheduler(
         spec.limits, TreeSizer(tree, spec.limits, costs), options.enable_prefix_caching
     )
     loop = EngineLoop(runner, scheduler, tokenizer)
-    return Engine(requests, EngineThread(loop), spec, load_seconds)
+    return Engine(requests, EngineThread(loop), spec, options, load_seconds)
 
 
 @devices.own_settings()
@@ -114,6 +123,8 @@ def open_model(name: str, options: EngineOptions) -> tuple[Source, ModelConfig, 
     is_dummy = options.load_format == "dummy"
     source = Source.find(name, options.revision, dummy=is_dummy)
     config = read_config(source.folder)
+    if limit := options.max_attention_window:
+        config = replace(config, windows=tuple(min(w or limit, limit) for w in config.windows))
     check_tensor_parallel_size(config, options.tensor_parallel_size)
     chosen = devices.choose_devices(options)
     dtype = devices.choose_dtype(options, config, chosen[0])

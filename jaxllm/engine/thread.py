@@ -34,6 +34,7 @@ class _Abort(NamedTuple):
 
 class _WarmUp(NamedTuple):
     done: Future[None]
+    with_adapters: bool
 
 
 class _Close:
@@ -59,10 +60,10 @@ class EngineThread:
     def abort(self, request_ids: Iterable[str]) -> None:
         self._inbox.put(_Abort(list(request_ids)))
 
-    def warm_up(self) -> Future[None]:
+    def warm_up(self, with_adapters: bool) -> Future[None]:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
-        self._send(_WarmUp(done))
+        self._send(_WarmUp(done, with_adapters))
         return done
 
     def stats(self) -> EngineStats:
@@ -107,9 +108,9 @@ class EngineThread:
                 case _Abort(request_ids):
                     for request_id in request_ids:
                         loop.abort(request_id)
-                case _WarmUp(done):
+                case _WarmUp(done, with_adapters):
                     try:
-                        loop.runner.warm_up()
+                        loop.runner.warm_up(with_adapters)
                     except BaseException as error:
                         done.set_exception(error)
                         raise

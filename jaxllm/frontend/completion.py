@@ -1,41 +1,38 @@
-"""Commits tokens to one output. Stops, length and text are decided here and nowhere else."""
+"""Commits tokens to one output. When and why it ends is decided here and nowhere else."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from typing import Self
 
 import numpy as np
 
-from jaxllm.frontend.detokenizer import Detokenizer
-from jaxllm.frontend.stops import StopMatcher
+from jaxllm.frontend.guide import Guide
+from jaxllm.frontend.scores import logprob_entry
+from jaxllm.frontend.text_writer import TextWriter
 from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.outputs import CompletionOutput, FinishReason, Logprob
+from jaxllm.types.outputs import CompletionOutput, FinishReason
 from jaxllm.types.plan import NO_TOKEN, Scores
 from jaxllm.types.request import Request
 
-_PROMPT_CONTEXT = 12  # tokens of the prompt that can affect how the first new one reads
-
 
 class Completion:
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self, request: Request, index: int, vocab_size: int, tokenizer: Tokenizer | None
+    ) -> None:
         params = self._params = request.params
+        self.guide = Guide(request, vocab_size) if request.has_masks else None
+        self.num_tokens = 0
         self._end_ids = request.end_token_ids
         self._stop_ids = frozenset(params.stop_token_ids or ())
-        self._tokens_left = request.max_tokens
+        self._max_tokens = request.max_tokens
+        self._vocab_size = vocab_size
         self._tokenizer = tokenizer if params.detokenize else None
-        self._stops = StopMatcher(params.stop or (), params.include_stop_str_in_output)
-        self._hidden_ids: frozenset[int] = frozenset()
-        self._detokenizer = None
-        if self._tokenizer:
-            if params.skip_special_tokens:
-                self._hidden_ids = self._tokenizer.special_ids
-            known = (i for i in reversed(request.prompt_token_ids) if i < self._tokenizer.num_ids)
-            shown = (i for i in known if i not in self._hidden_ids)
-            context = list(islice(shown, _PROMPT_CONTEXT))[::-1]
-            self._detokenizer = Detokenizer(self._tokenizer.decode, context)
+        self._writer = TextWriter(request, self._tokenizer)
 
-        self._output = CompletionOutput(index)  # what `take` has not given out yet
-        self._pieces: list[str] = []
+        # What `take` has not given out yet.
+        self._output = CompletionOutput(index)
+        self._logits: list[np.ndarray] = []
         if params.logprobs is not None:
             self._output.logprobs, self._output.cumulative_logprob = [], 0.0
 
@@ -43,8 +40,17 @@ class Completion:
     def finished(self) -> bool:
         return self._output.finish_reason is not None
 
-    def commit(self, token_ids: Sequence[int], scores: Scores[np.ndarray] | None, row: int) -> int:
+    def commit(
+        self,
+        token_ids: Sequence[int],
+        scores: Scores[np.ndarray] | None,
+        row: int,
+        logits: np.ndarray | None = None,
+    ) -> int:
         """Take one step's tokens in order until one ends the output. Returns how many it took."""
+        if not self._max_tokens:  # it ran only to have its prompt scored
+            self.finish("length")
+            return 0
         output, count = self._output, 0
         output.num_steps += 1
         for token_id in token_ids:
@@ -52,59 +58,63 @@ class Completion:
                 break
             output.token_ids.append(token_id)
             if output.logprobs is not None and scores is not None:
-                logprobs = self._logprobs(token_id, Scores._make(a[row, count] for a in scores))
-                output.logprobs.append(logprobs)
+                own = scores.at(row, count)
+                entry = logprob_entry(token_id, own, self._params.logprobs or 0, self._tokenizer)
+                output.logprobs.append(entry)
                 total = output.cumulative_logprob or 0.0
-                output.cumulative_logprob = total + logprobs[token_id].logprob
+                output.cumulative_logprob = total + entry[token_id].logprob
             count += 1
-            self._tokens_left -= 1
-
-            if token_id in self._stop_ids:
-                if self._params.include_stop_str_in_output:
-                    self._write(token_id)
-                self.finish("stop", token_id)
-            elif token_id in self._end_ids:
-                self.finish("stop")
-            else:
-                self._write(token_id)
-                if not self._tokens_left:
-                    self.finish("length")
+            self.num_tokens += 1
+            self._judge(token_id)
+        if logits is not None:
+            self._logits.append(logits[:count].copy())
         return count
 
     def finish(self, reason: FinishReason, stop_reason: int | None = None) -> None:
-        """End the output unless a stop string has, and release the text that was held back."""
-        if not self.finished and self._detokenizer:
-            self._show(self._detokenizer.flush())
-        if not self.finished:
-            self._pieces.append(self._stops.flush())
+        if self.finished:
+            return
+        if (stop := self._writer.close(self._may_stop)) is not None:
+            self._output.finish_reason, self._output.stop_reason = "stop", stop
+        else:
             self._output.finish_reason, self._output.stop_reason = reason, stop_reason
 
     def take(self) -> CompletionOutput:
         """What is new since the last call."""
         news = self._output
         self._output = replace(news, token_ids=[], logprobs=None if news.logprobs is None else [])
-        news.text = "".join(self._pieces)
-        self._pieces.clear()
+        news.text = self._writer.take(self.finished)
+        if self._params.return_generation_logits:
+            none = np.empty((0, self._vocab_size), np.float32)
+            news.generation_logits, self._logits = np.concatenate([none, *self._logits]), []
         return news
 
-    def _write(self, token_id: int) -> None:
-        if self._detokenizer and token_id not in self._hidden_ids:
-            self._show(self._detokenizer.push(token_id))
+    def fork(self) -> Self:
+        other, output = copy.copy(self), self._output
+        other.guide = self.guide and self.guide.fork()
+        other._writer, other._logits = self._writer.fork(), list(self._logits)
+        other._output = replace(
+            output, token_ids=list(output.token_ids), logprobs=copy.copy(output.logprobs)
+        )
+        return other
 
-    def _show(self, text: str) -> None:
-        safe, stop = self._stops.push(text)
-        self._pieces.append(safe)
-        if stop is not None:
+    @property
+    def _may_stop(self) -> bool:
+        return self.num_tokens > self._params.min_tokens
+
+    def _judge(self, token_id: int) -> None:
+        """Write the newest token, and end the output if that token ends it."""
+        is_stop_id = token_id in self._stop_ids
+        if not is_stop_id and token_id in self._end_ids:
+            self.finish("stop")
+            return
+        is_written = not is_stop_id or self._params.include_stop_str_in_output
+        if is_written and (stop := self._writer.write(token_id, self._may_stop)) is not None:
             self._output.finish_reason, self._output.stop_reason = "stop", stop
-
-    def _logprobs(self, token_id: int, scores: Scores[np.ndarray]) -> dict[int, Logprob]:
-        """The chosen token first, then the likeliest ones in order."""
-        top = slice(self._params.logprobs)
-        pairs = zip(scores.top_ids[top].tolist(), scores.top_logprobs[top].tolist(), strict=True)
-        found = {token_id: (float(scores.logprob), int(scores.rank))}
-        found |= {i: (logprob, rank) for rank, (i, logprob) in enumerate(pairs, start=1)}
-        tokenizer = self._tokenizer
-        return {
-            i: Logprob(logprob, rank, tokenizer.spell(i) if tokenizer else None)
-            for i, (logprob, rank) in found.items()
-        }
+        elif is_stop_id:
+            self.finish("stop", token_id)
+        elif self.guide:
+            self.guide.push(token_id)
+            if self.guide.is_complete:
+                self.finish("stop")
+        if self.num_tokens == self._max_tokens:
+            self.finish("length")

@@ -22,7 +22,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         """The text that this token completes."""
-        self._pending.append(token_id)
+        self._pending = [*self._pending, token_id]  # a copy of this object may hold the old list
         text = self._pending_text()
         if not text.endswith(_UNFINISHED):
             return self._settle(text)

@@ -1,46 +1,44 @@
-"""Turns what users pass into validated requests. A device would clamp a bad index silently, so
-everything is checked here."""
+"""Turns what users pass into validated requests."""
 
 import itertools
+import os
 import secrets
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
 
 from jaxllm.frontend import chat
-from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.frontend.grammar import GrammarCompiler
+from jaxllm.frontend.prompts import PromptReader, SharedBlocks, as_list, checked_ids
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from jaxllm.types.params import SamplingParams
-from jaxllm.types.request import Request
+from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams, stop_strings
+from jaxllm.types.request import Prompt, Request
 
-type Prompt = str | Sequence[int] | Mapping[str, Any]
-type Prompts = Prompt | Sequence[Prompt]
+type OnePrompt = str | Sequence[int] | Mapping[str, Any]
+type Prompts = OnePrompt | Sequence[OnePrompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type Adapter = str | os.PathLike[str] | None
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
 _check = Checks(RequestError)
 
 
 class RequestBuilder:
     def __init__(
-        self,
-        tokenizer: Tokenizer | None,
-        vocab_size: int,
-        max_model_len: int,
-        end_token_ids: frozenset[int],
-        defaults: SamplingParams,
+        self, prompts: PromptReader, end_token_ids: frozenset[int], defaults: SamplingParams
     ) -> None:
-        self.tokenizer = tokenizer
+        self.prompts = prompts
+        self.tokenizer = prompts.tokenizer
         self.defaults = defaults
-        self._vocab_size = vocab_size
-        self._max_model_len = max_model_len
-        self._end_token_ids = end_token_ids
+        self._vocab_size, self._limits = prompts.spec.config.vocab_size, prompts.spec.limits
+        self._end_token_ids = frozenset(i for i in end_token_ids if i < self._vocab_size)
+        self._grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._end_token_ids)
         self._ids = itertools.count()
 
     def from_prompts(self, prompts: object, params: object) -> list[Request]:
         """`prompts` is one prompt or a list of them."""
-        prompts = _as_list(prompts)
+        prompts = as_list(prompts)
         is_many = isinstance(prompts, list) and not (prompts and isinstance(prompts[0], Number))
         listed = prompts if is_many and isinstance(prompts, list) else [prompts]
         return self._build_all(listed, params)
@@ -51,26 +49,33 @@ class RequestBuilder:
         params: object,
         tools: Sequence[Any] | None,
         template_kwargs: Mapping[str, Any] | None,
+        adapter: object = None,
     ) -> list[Request]:
-        rendered = [
-            chat.render(self.tokenizer, conversation, tools, template_kwargs)
-            for conversation in chat.split_conversations(messages)
-        ]
-        prompts = [{"prompt": text, "prompt_token_ids": ids} for text, ids in rendered]
+        conversations, prompts = chat.split_conversations(messages), []
+        adapters = _for_each("adapter", adapter, len(conversations))
+        reads_images = self.prompts.images is not None
+        for conversation, own in zip(conversations, adapters, strict=True):
+            text, ids, images = chat.render(
+                self.tokenizer, conversation, tools, template_kwargs, reads_images=reads_images
+            )
+            prompts.append(
+                {"prompt": text, "prompt_token_ids": ids, "images": images, "adapter": own}
+            )
         return self._build_all(prompts, params)
 
     def _build_all(self, prompts: Sequence[object], params: object) -> list[Request]:
-        if not isinstance(params, list | tuple):
-            params = [params] * len(prompts)
-        if len(params) != len(prompts):
-            raise RequestError(
-                f"sampling_params has {len(params)} entries for {len(prompts)} prompts"
-            )
-        requests = []
-        for index, (prompt, settings) in enumerate(zip(prompts, params, strict=True)):
+        requests, all_params = [], _for_each("sampling_params", params, len(prompts))
+        blocks: SharedBlocks = {}
+        grammars: dict[tuple[object, ...], Any] = {}
+        for index, (prompt, given) in enumerate(zip(prompts, all_params, strict=True)):
             try:
+                settings = self._checked(self.defaults if given is None else given)
+                if (
+                    key := tuple(getattr(settings, name) for name in GRAMMAR_FIELDS)
+                ) not in grammars:
+                    grammars[key] = self._grammars.compile(settings)
                 requests.append(
-                    self._build(prompt, self.defaults if settings is None else settings)
+                    self._build(self.prompts.read(prompt, blocks), settings, grammars[key])
                 )
             except RequestError as error:
                 if len(prompts) == 1:
@@ -78,65 +83,73 @@ class RequestBuilder:
                 raise RequestError(f"prompts[{index}]: {error}") from None
         return requests
 
-    def _build(self, prompt: object, params: object) -> Request:
+    def _checked(self, params: object) -> SamplingParams:
+        """Against this model and engine."""
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", "a SamplingParams", params)
-        if params.stop and self.tokenizer is None:
-            raise RequestError("stop needs a tokenizer, and this model has none")
-        self._check_ids("stop_token_ids", params.stop_token_ids)
+        size, most_beams = self._vocab_size, self._limits.max_num_seqs
+        has_text_words = any(isinstance(word, str) for word in params.bad_words or ())
+        if self.tokenizer is None and (stop_strings(params) or has_text_words):
+            name = "bad_words as text" if has_text_words else "stop"
+            raise RequestError(f"{name} needs a tokenizer, and this model has none")
+        checked_ids("stop_token_ids", params.stop_token_ids or (), size)
+        for name in "stop", "bad_words":
+            for at, phrase in enumerate(getattr(params, name)):
+                checked_ids(f"{name}[{at}]", () if isinstance(phrase, str) else phrase, size)
+        _check.integer("a key of logit_bias", max(params.logit_bias or [0]), 0, size - 1)
+        _check.integer("top_p_reset_id", params.top_p_reset_id or 0, 0, size - 1)
+        if params.beam_width > most_beams:
+            _check.refuse("beam_width", f"at most max_num_seqs={most_beams}", params.beam_width)
+        return params
 
-        if not isinstance(prompt, Mapping):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        for key in prompt:
-            _check.choice("a prompt's key", key, _PROMPT_KEYS)
-        text, salt = (
-            None if prompt.get(key) is None else _check.text(key, prompt[key])
-            for key in ("prompt", "cache_salt")
-        )
-        token_ids = self._token_ids(text, prompt.get("prompt_token_ids"))
-        room = self._max_model_len - len(token_ids)
-        if room < 1:
-            raise RequestError(
-                f"prompt has {len(token_ids)} tokens, which leaves no room for output within "
-                f"max_model_len={self._max_model_len}"
-            )
+    def _build(self, prompt: Prompt, params: SamplingParams, grammar: Any) -> Request:
+        room = self._limits.max_model_len - len(prompt.token_ids)
+        max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
+        if params.return_context_logits:
+            self._check_logits_fit(len(prompt.shown_ids))
+        banned_after = self._banned_after(params)
+        # A grammar needs the end tokens, so there `ignore_eos` puts them off as long as it can.
+        ignores_eos = params.ignore_eos and grammar is None
+        puts_off_eos = params.ignore_eos and grammar is not None
         return Request(
             request_id=str(next(self._ids)),
-            prompt=text,
-            prompt_token_ids=token_ids,
+            prompt=prompt,
             params=params,
-            max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+            max_tokens=max_tokens,
             seed=secrets.randbits(64) if params.seed is None else params.seed,
-            end_token_ids=frozenset() if params.ignore_eos else self._end_token_ids,
-            cache_salt=salt,
+            end_token_ids=frozenset() if ignores_eos else self._end_token_ids,
+            min_tokens=max_tokens if puts_off_eos else min(params.min_tokens, max_tokens),
+            banned_ids=frozenset(banned_after.pop((), ())),
+            banned_after=banned_after,
+            grammar=grammar,
         )
 
-    def _token_ids(self, text: str | None, given: object) -> list[int]:
-        if given is None and text is not None:
-            if self.tokenizer is None:
-                raise RequestError(
-                    "prompt is text, but this model has no tokenizer: give token ids"
-                )
-            given = self.tokenizer.encode(text)
-        given = _as_list(given)
-        if not isinstance(given, list):
-            _check.refuse("prompt", "a string, a list of token ids or a dict with either", given)
-        if not given:
-            raise RequestError("prompt is empty: it needs at least one token")
-        return self._check_ids("prompt_token_ids", given)
+    def _banned_after(self, params: SamplingParams) -> dict[tuple[int, ...], list[int]]:
+        """Text is banned as it is spelled at the start of a line, and after a space."""
+        banned = defaultdict(list)
+        for word in params.bad_words or ():
+            spellings: list[Any] = [word]
+            if isinstance(word, str) and self.tokenizer:
+                texts = {word, f" {word}"} if word[:1].strip() else {word}
+                spellings = [self.tokenizer.encode_phrase(text) for text in texts]
+            for ids in spellings:
+                if ids and ids[-1] < self._vocab_size:
+                    banned[tuple(ids[:-1])].append(ids[-1])
+        return dict(banned)
 
-    def _check_ids(self, name: str, ids: Sequence[Any] | None) -> list[int]:
-        size = self._vocab_size
-        return [
-            i
-            if type(i) is int and 0 <= i < size
-            else _check.integer(f"{name}[{at}]", i, 0, size - 1)
-            for at, i in enumerate(ids or ())
-        ]
+    def _check_logits_fit(self, num_rows: int) -> None:
+        needed = num_rows * self._vocab_size * 4
+        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // 2:
+            raise RequestError(
+                f"return_context_logits would take {needed / 2**30:.1f} GiB, over half of this "
+                f"machine's {memory / 2**30:.1f} GiB; prompt_logprobs needs far less"
+            )
 
 
-def _as_list(value: object) -> object:
-    """Tuples, ranges and NumPy or JAX arrays become lists."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return list(value) if isinstance(value, tuple | range) else value
+def _for_each(name: str, value: object, count: int) -> Sequence[object]:
+    """One value for all prompts, or a list with one for each."""
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
+    return value

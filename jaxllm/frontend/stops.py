@@ -1,4 +1,4 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds stop strings in text that arrives in pieces, and stop sequences in its tokens."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ class StopMatcher:
         self._include_stop = include_stop
         self._held = ""
 
-    def push(self, piece: str) -> tuple[str, str | None]:
+    def push(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
         """The text that is safe to show, and the stop string that ended it, if one did.
 
         The stop that is complete first wins, then the longest, so the result does not depend on
@@ -20,7 +20,8 @@ class StopMatcher:
         if not self._stops:
             return piece, None
         text = self._held + piece
-        found = [(at + len(s), at, s) for s in self._stops if (at := text.find(s)) >= 0]
+        starts = ((s, text.find(s, max(0, len(self._held) + 1 - len(s)))) for s in self._stops)
+        found = [(at + len(s), at, s) for s, at in starts if at >= 0 and may_stop]
         if found:
             end, start, stop = min(found)
             self._held = ""
@@ -32,6 +33,34 @@ class StopMatcher:
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+
+class TokenStops:
+    """Knows where in the text each of the latest tokens began."""
+
+    def __init__(self, stops: Sequence[tuple[int, ...]]) -> None:
+        self._stops = frozenset(stops)
+        self._longest = max(map(len, stops))
+        self._ids: tuple[int, ...] = ()
+        self._offsets: tuple[int, ...] = ()
+
+    def push(self, token_id: int, offset: int) -> tuple[list[int], int] | None:
+        """The longest stop that this token completes, and where its text begins."""
+        self._ids = (*self._ids, token_id)[-self._longest :]
+        self._offsets = (*self._offsets, offset)[-self._longest :]
+        for at, start in enumerate(self._offsets):
+            if self._ids[at:] in self._stops:
+                return list(self._ids[at:]), start
+        return None
+
+    @property
+    def held_from(self) -> int | None:
+        """Where text begins that could turn out to be a stop's."""
+        for at, start in enumerate(self._offsets):
+            tail = self._ids[at:]
+            if any(len(s) > len(tail) and s[: len(tail)] == tail for s in self._stops):
+                return start
+        return None
 
 
 def _start_of_partial(text: str, stop: str) -> int:

@@ -9,6 +9,7 @@ from flax import nnx
 
 from jaxllm.models.attention import Attention, CausalAttention
 from jaxllm.models.layers import Linear, Placement, RMSNorm, project
+from jaxllm.models.lora import Adapters
 from jaxllm.models.rope import Rotation
 from jaxllm.models.sharding import padded_vocab_size, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
@@ -42,16 +43,21 @@ class Layer(nnx.Module):
         attention: Attention,
         index: jax.Array,
         window: int | None,
+        adapters: Adapters | None,
     ) -> tuple[jax.Array, Attention]:
-        q, k, v = jnp.split(self.qkv(self.attention_norm(x)), [-2, -1], axis=-2)
+        def linear(name: str, x: jax.Array) -> jax.Array:
+            module = getattr(self, name)
+            return module(x) if adapters is None else adapters.apply(name, module, x, index)
+
+        q, k, v = jnp.split(linear("qkv", self.attention_norm(x)), [-2, -1], axis=-2)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         kv = jnp.concatenate([rotation.apply(k), v], axis=-2)
         attended, attention = attention(rotation.apply(q), kv, index, window)
-        x = x + self.out(attended.reshape(*x.shape[:-1], -1))
+        x = x + linear("out", attended.reshape(*x.shape[:-1], -1))
 
-        gate, up = jnp.unstack(self.gate_up(self.mlp_norm(x)), axis=-2)
-        return x + self.down(jax.nn.silu(gate) * up), attention
+        gate, up = jnp.unstack(linear("gate_up", self.mlp_norm(x)), axis=-2)
+        return x + linear("down", jax.nn.silu(gate) * up), attention
 
 
 # Every layer has the same shape, so under `jit` this is traced and lowered once.
@@ -90,12 +96,14 @@ class Decoder(nnx.Module):
         return self.embedding[...][token_ids]
 
     def run_layers[A: Attention](
-        self, x: jax.Array, positions: jax.Array, attention: A
+        self, x: jax.Array, positions: jax.Array, attention: A, adapters: Adapters | None = None
     ) -> tuple[jax.Array, A]:
         """Returns the residual stream before the final norm, and the attention as it ends."""
         rotation = Rotation.at(positions, self.config.rope, self.config.head_dim)
         for index, (layer, window) in enumerate(zip(self.layers, self.config.windows, strict=True)):
-            x, attention = _run_layer(layer, x, rotation, attention, np.int32(index), window=window)
+            x, attention = _run_layer(
+                layer, x, rotation, attention, np.int32(index), window, adapters
+            )
         return x, attention
 
     @property

@@ -44,6 +44,16 @@ def project(rows: jax.Array, table: jax.Array) -> jax.Array:
     return product("...th,...vh->...tv", rows, table, jnp.float32)[..., :count, :]
 
 
+def linear_product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`[..., input]` and `[*outputs, input]` to `[..., *outputs]`."""
+    tokens, outputs = x.reshape(-1, x.shape[-1]), "abc"[: weight.ndim - 1]
+    # Given the weight second, XLA's CPU back end transposes all of it on every call.
+    return jax.lax.platform_dependent(
+        cpu=lambda: jnp.moveaxis(product(f"{outputs}i,ti->{outputs}t", weight, tokens), -1, 0),
+        default=lambda: product(f"ti,{outputs}i->t{outputs}", tokens, weight),
+    ).reshape(*x.shape[:-1], *weight.shape[:-1])
+
+
 class Linear(nnx.Module):
     """The weight is `[*outputs, input]`, as in Hugging Face checkpoints."""
 
@@ -54,13 +64,9 @@ class Linear(nnx.Module):
         self.bias = placement.param(**outputs) if bias else nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        weight, outputs = self.weight[...], "abc"[: self.weight.ndim - 1]
-        tokens = x.reshape(-1, x.shape[-1])
-        # Given the weight second, XLA's CPU back end transposes all of it on every call.
-        y = jax.lax.platform_dependent(
-            cpu=lambda: jnp.moveaxis(product(f"{outputs}i,ti->{outputs}t", weight, tokens), -1, 0),
-            default=lambda: product(f"ti,{outputs}i->t{outputs}", tokens, weight),
-        ).reshape(*x.shape[:-1], *weight.shape[:-1])
+        return self.add_bias(linear_product(x, self.weight[...]))
+
+    def add_bias(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
 
 

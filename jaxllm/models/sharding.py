@@ -1,6 +1,6 @@
 """How the model's logical axes map to the device mesh. One device is the mesh of size one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -24,6 +24,16 @@ def spec(*axes: str | None) -> PartitionSpec:
 
 def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
     return NamedSharding(mesh, spec(*axes))
+
+
+def sum_over_devices(x: jax.Array) -> jax.Array:
+    """Within `shard_map`."""
+    return jax.lax.psum(x, _TENSOR)
+
+
+def on_each_device[F: Callable[..., jax.Array]](function: F, mesh: Mesh) -> F:
+    """For a kernel whose arguments are whole on every device."""
+    return jax.shard_map(function, mesh=mesh, in_specs=spec(), out_specs=spec(), check_vma=False)
 
 
 def stored_kv_heads(config: ModelConfig, mesh: Mesh) -> int:

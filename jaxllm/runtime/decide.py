@@ -6,17 +6,31 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 
 from jaxllm.decoding.drafter import DraftInputs
 from jaxllm.decoding.logprobs import score
+from jaxllm.decoding.rules import (
+    Drafted,
+    Rules,
+    RuleTables,
+    count,
+    decayed_top_p,
+    latest_decay_start,
+)
 from jaxllm.decoding.sampling import sample
 from jaxllm.decoding.walk import Walk, walk_tree
-from jaxllm.models.sharding import sharding
+from jaxllm.models.sharding import on_each_device
 from jaxllm.runtime import kv_cache
+from jaxllm.runtime.logits import checked, raw_logits, ruled, without_padding
+from jaxllm.runtime.packing import locate
+from jaxllm.runtime.slot_settings import read_records
 from jaxllm.runtime.state import State, StepSpec, Weights
-from jaxllm.types.plan import BAD_LOGITS, Scores
+from jaxllm.types.plan import Scores
+from pallas_kernels.cutoff import find_cutoff
+from pallas_kernels.tree_mask import sees
 from pallas_kernels.tree_path import choose_child
+
+_NO_ID = 2**30  # past any vocabulary
 
 
 class Drawn(NamedTuple):
@@ -25,6 +39,7 @@ class Drawn(NamedTuple):
     token_ids: jax.Array
     scores: Scores[jax.Array] | None
     nodes: jax.Array | None
+    guesses: jax.Array | None
 
 
 def decide(
@@ -34,39 +49,48 @@ def decide(
     model, drafter, tables = weights
     packet = spec.layout.view(state.packed)
     slot, num_nodes = packet.slot[:num_rows], packet.num_nodes[:num_rows]
-    first_node = packet.node_end[:num_rows] - num_nodes
+    first_node, first_token = (
+        end[:num_rows] - num_nodes for end in (packet.node_end, packet.token_end)
+    )
     root = (packet.past(state.length) + packet.num_tokens - packet.num_nodes)[:num_rows]
-    settings, wanted_logprobs = packet.sampling(num_rows)
+    settings, rules, wanted_logprobs, _ = read_records(packet.settings[:num_rows])
 
-    hidden = model.norm(state.hidden[: spec.max_logits(num_rows) if drafts else num_rows])
-    raw = lax.with_sharding_constraint(model.logits(hidden), sharding(spec.mesh))
-
-    def without_padding(logits: jax.Array) -> jax.Array:
-        return jnp.where(jnp.arange(raw.shape[1])[None] < tables.num_token_ids, logits, -jnp.inf)
-
-    def checked(token: jax.Array, logits: jax.Array) -> jax.Array:
-        return jnp.where(jnp.isfinite(logits.max(-1)), token, BAD_LOGITS)
-
+    tokens = first_token
+    if drafts:
+        row, offset, _ = locate(num_nodes, packet.node_end[:num_rows], spec.max_logits(num_rows))
+        tokens = first_token[row] + offset
+    hidden = model.norm(state.hidden[tokens])
+    raw = raw_logits(spec, model, hidden)
     # An arg-max is quickest over all nodes at once. Filters cost more, and run only on the walk.
-    best = checked(lax.argmax(without_padding(raw), 1, jnp.int32), without_padding(raw))
+    real = without_padding(raw, tables)
+    best = checked(lax.argmax(real, 1, jnp.int32), real)
+    node_tokens = state.candidates[slot[:, None], tables.depth[None], tables.rank[None]]
+    cutoff, child = (
+        on_each_device(partial(kernel, target=spec.target), spec.mesh)
+        for kernel in (find_cutoff, choose_child)
+    )
 
     def draw(node: jax.Array, level: jax.Array) -> tuple[jax.Array, Scores[jax.Array] | None]:
         rows = first_node + node if drafts else slice(None)
         if is_plain:
             return best[rows], None
-        logits = without_padding(raw[rows])
-        token = sample(logits, root + level + 1, settings)
-        return checked(token, logits), score(raw[rows], token, wanted_logprobs)
+        position, decay_start = root + level + 1, state.rules.decay_start[slot]
+        drafted, mask_index = None, slot
+        if drafts:
+            nodes = jnp.arange(1, len(spec.tree))[None]
+            passed = jnp.where(
+                sees(tables.ancestors, node[:, None], nodes), node_tokens[:, 1:], _NO_ID
+            )
+            drafted = Drafted(passed, root[:, None] + tables.depth[nodes])
+            decay_start = latest_decay_start(decay_start, drafted, rules)
+            mask_index = jnp.where(node > 0, spec.limits.max_num_seqs + first_node + node, slot)
+        logits = without_padding(raw[rows], tables)
+        allowed = ruled(logits, state, slot, mask_index, position, rules, drafted)
+        top_p = decayed_top_p(settings.top_p, position - decay_start, rules)
+        token = sample(allowed, position, settings._replace(top_p=top_p), cutoff)
+        return checked(token, logits, allowed), score(raw[rows], token, wanted_logprobs)
 
-    node_tokens = state.candidates[slot[:, None], tables.depth[None], tables.rank[None]]
-    on_each_device = jax.shard_map(
-        partial(choose_child, target=spec.target),
-        mesh=spec.mesh,
-        in_specs=PartitionSpec(),
-        out_specs=PartitionSpec(),
-        check_vma=False,
-    )
-    descend = partial(on_each_device, tables.parent, node_tokens, num_nodes)
+    descend = partial(child, tables.parent, node_tokens, num_nodes)
     walk = walk_tree(draw, descend, num_rows, spec.tree.max_depth if drafts else 0, is_plain)
 
     last = jnp.arange(num_rows), walk.num_tokens - 1
@@ -82,7 +106,35 @@ def decide(
     state = state._replace(
         length=state.length.at[owner].set(length, mode="drop"), candidates=candidates
     )
-    return state, Drawn(walk.tokens, walk.extras, walk.nodes if drafts else None)
+    next_trees = None
+    if not is_plain:
+        state = state._replace(rules=_with_tokens(state.rules, walk.tokens, owner, root, rules))
+    if drafts and not is_plain:
+        next_trees = candidates[slot[:, None], tables.depth[None], tables.rank[None]]
+        state = state._replace(hidden=_with_paths_first(state.hidden, walk, first_token, num_nodes))
+    return state, Drawn(walk.tokens, walk.extras, walk.nodes if drafts else None, next_trees)
+
+
+def _with_tokens(
+    tables: RuleTables[jax.Array], tokens: jax.Array, slot: jax.Array, root: jax.Array, rules: Rules
+) -> RuleTables[jax.Array]:
+    positions = root[:, None] + 1 + jnp.arange(tokens.shape[1])
+    drawn = Drafted(jnp.where(tokens >= 0, tokens, _NO_ID), positions)
+    start = latest_decay_start(tables.decay_start[slot], drawn, rules)
+    return tables._replace(
+        marks=count(tables.marks, slot, drawn.token_ids),
+        decay_start=tables.decay_start.at[slot].set(start, mode="drop"),
+    )
+
+
+def _with_paths_first[T](
+    hidden: jax.Array, walk: Walk[T], first_token: jax.Array, num_nodes: jax.Array
+) -> jax.Array:
+    """Puts each accepted path's rows in order, where a reading of their logits finds them."""
+    level = jnp.arange(walk.nodes.shape[1])[None]
+    accepted = (level < walk.num_tokens[:, None]) & (num_nodes[:, None] > 0)
+    destination = jnp.where(accepted, first_token[:, None] + level, len(hidden))
+    return hidden.at[destination].set(hidden[first_token[:, None] + walk.nodes], mode="drop")
 
 
 def _compact[T](

@@ -4,31 +4,42 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxllm.models.lora import Adapters
 from jaxllm.models.sharding import stored_kv_heads
 from jaxllm.runtime import kv_cache
+from jaxllm.runtime.packing import locate
+from jaxllm.runtime.slot_settings import read_records
 from jaxllm.runtime.state import State, StepSpec, Weights
+from jaxllm.types.plan import NO_ADAPTER
 from pallas_kernels.paged_attention import RaggedBatch, plan_attention
 
 
 def stage(spec: StepSpec, state: State, packed: jax.Array) -> State:
-    """Copy a plan to its fixed address, and apply its page edits.
+    """Copy a plan to its fixed address, apply its page edits, and forget the last masks.
 
     XLA replays `forward` as a CUDA graph, and has to update the graph if an input moves.
     """
     slot, index, page = spec.layout.view(packed).page_edits
     page_table = state.page_table.at[slot, index].set(page, mode="drop")
-    return state._replace(packed=packed, page_table=page_table)
+    masks = state.masks._replace(is_set=jnp.zeros_like(state.masks.is_set))
+    return state._replace(packed=packed, page_table=page_table, masks=masks)
 
 
 def forward(
-    spec: StepSpec, weights: Weights, state: State, *, num_tokens: int, num_rows: int
+    spec: StepSpec,
+    weights: Weights,
+    state: State,
+    *,
+    num_tokens: int,
+    num_rows: int,
+    has_adapters: bool,
 ) -> State:
-    """Run the layers, write KV in place, and keep the hidden rows that need logits."""
+    """Run the layers, write KV in place, and keep every token's hidden row."""
     model, _, tables = weights
     packet, page_size = spec.layout.view(state.packed), spec.limits.page_size
     rows, past = slice(num_rows), packet.past(state.length)
 
-    row, offset, is_real = _locate(packet.num_tokens[rows], packet.token_end[rows], num_tokens)
+    row, offset, is_real = locate(packet.num_tokens[rows], packet.token_end[rows], num_tokens)
     slot, is_node = packet.slot[row], packet.is_decode[row] & is_real
     node = jnp.where(is_node, offset, 0)
     guess = state.candidates[slot, tables.depth[node], tables.rank[node]]
@@ -56,19 +67,15 @@ def forward(
     if state.entry_tokens is not None:
         entry_tokens = state.entry_tokens.at[attention.new_entries].set(token_ids)
         state = state._replace(entry_tokens=entry_tokens)
+    is_table_row = (token_ids >= spec.config.vocab_size) & ~is_node
+    x = jnp.where(is_table_row[:, None], state.hidden[:num_tokens], model.embed(token_ids))
+    place = None
+    if has_adapters:
+        place = jnp.where(is_real, read_records(packet.settings).adapter[row], NO_ADAPTER)
     # The barrier keeps XLA from fusing this index arithmetic into every layer.
-    x, attention = lax.optimization_barrier((model.embed(token_ids), attention))
-    x, attention = model.run_layers(x, positions, attention)
-
-    num_kept = min(num_tokens, len(state.hidden))
-    row, offset, _ = _locate(packet.num_nodes[rows], packet.node_end[rows], num_kept)
-    kept = x[(packet.token_end - packet.num_nodes)[row] + offset]
-    return state._replace(pool=attention.pool, hidden=state.hidden.at[:num_kept].set(kept))
-
-
-def _locate(counts: jax.Array, ends: jax.Array, size: int) -> tuple[jax.Array, ...]:
-    """For `size` items laid out row after row: each one's row, its offset, and if it is real."""
-    index = jnp.arange(size, dtype=jnp.int32)
-    is_real = index < ends[-1]
-    row = jnp.where(is_real, (index[:, None] >= ends[None]).sum(1, dtype=jnp.int32), 0)
-    return row, jnp.where(is_real, index - (ends - counts)[row], 0), is_real
+    x, attention, place = lax.optimization_barrier((x, attention, place))
+    adapters = None
+    if place is not None and state.adapters is not None:
+        adapters = Adapters(state.adapters, place, spec.mesh, spec.target)
+    x, attention = model.run_layers(x, positions, attention, adapters)
+    return state._replace(pool=attention.pool, hidden=state.hidden.at[:num_tokens].set(x))

@@ -10,7 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxllm.models.lora import bank_rank
 from jaxllm.models.sharding import sharding
+from jaxllm.runtime import readings
 from jaxllm.runtime.devices import card_memory
 from jaxllm.runtime.programs import Programs
 from jaxllm.runtime.state import State, StepSpec, Weights, empty_state, state_shapes
@@ -49,6 +51,9 @@ def requested_limits(
         max_num_nodes=tokens if whole_trees else min(tokens, nodes),
         page_size=options.block_size or page_size,
         num_pages=1,
+        window=None if None in config.windows else max(w or 0 for w in config.windows),
+        max_loras=1 if options.max_loras is None else options.max_loras,
+        lora_rank=bank_rank(options.max_lora_rank),
     )
 
 
@@ -73,7 +78,7 @@ def make_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> tuple
     num_pages = _count_pages(spec, step_bytes, options)
     while True:
         num_tokens = num_pages * limits.page_size
-        context = min(limits.max_model_len, num_tokens)
+        context = _longest_context(spec, num_tokens)
         sized = replace(spec, limits=replace(limits, num_pages=num_pages, max_model_len=context))
         try:
             state = empty_state(sized, step_bytes)
@@ -117,6 +122,15 @@ def bytes_per_device(arrays: Any) -> int:
     )
 
 
+def _longest_context(spec: StepSpec, pool_tokens: int) -> int:
+    limits = spec.limits
+    # Both ends of a window lie within pages, and the step in flight has added to it.
+    margin = 2 * limits.page_size + spec.tree.max_depth + 2
+    if limits.window and limits.window + margin <= pool_tokens:
+        return limits.max_model_len
+    return min(limits.max_model_len, pool_tokens)
+
+
 def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int:
     limits, state, devices = spec.limits, state_shapes(spec), list(spec.mesh.devices.flat)
     page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
@@ -140,7 +154,8 @@ def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int
             f"a KV pool of {num_pages * limits.page_size} tokens needs "
             f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
             f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
-            f"kv_cache_tokens, max_num_batched_tokens or max_num_seqs{_advice(devices[0], options)}"
+            "kv_cache_tokens, max_num_batched_tokens, max_num_seqs or max_loras"
+            f"{_advice(devices[0], options)}"
         )
     return num_pages
 
@@ -154,7 +169,10 @@ def _step_bytes(spec: StepSpec, weights: Weights) -> int:
     )
     programs.compile(largest)
     reports: list[Any] = [programs[key].memory_analysis() for key in largest]
-    return _RESULT_BYTES + sum(report.temp_size_in_bytes for report in reports)
+    # Uploads are too small to count, but for an adapter on its way into the bank.
+    arriving = bytes_per_device(spec.bank_shapes(min(1, limits.max_loras)))
+    extra = _RESULT_BYTES + arriving + readings.most_bytes(spec)
+    return extra + sum(report.temp_size_in_bytes for report in reports)
 
 
 def _available_bytes(device: jax.Device, options: EngineOptions) -> int:

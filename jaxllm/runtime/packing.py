@@ -6,26 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from jaxllm.decoding.sampling import Settings
-from jaxllm.types.params import is_greedy
-from jaxllm.types.plan import Limits, SlotSetup, StepPlan
+from jaxllm.runtime.slot_settings import NEUTRAL, RECORD, make_record
+from jaxllm.types.plan import NO_ADAPTER, Limits, StepPlan
 
 _EDITS_PER_PACKET = 1024
 _FROM_DEVICE = -1
-# The int32 view of a record of this type is a row of `Packet.settings`.
-_SETTINGS = np.dtype(
-    [
-        ("temperature", "f4"),
-        ("top_k", "i4"),
-        ("top_p", "f4"),
-        ("min_p", "f4"),
-        ("noise_key", "u4", 2),
-        ("logprobs", "i4"),
-    ]
-)
-_NEUTRAL = np.array((0.0, 0, 1.0, 0.0, (0, 0), -1), _SETTINGS)
 
 
 class Packet(NamedTuple):
@@ -49,14 +35,13 @@ class Packet(NamedTuple):
         """For each row, the tokens that had KV before this step."""
         return jnp.where(self.is_decode, slot_lengths[self.slot], self.start)
 
-    def sampling(self, num_rows: int) -> tuple[Settings, jax.Array]:
-        """The first rows' sampling settings, and their `logprobs` with -1 for none."""
-        words = self.settings[:num_rows]
-        floats = lax.bitcast_convert_type(words, jnp.float32)
-        noise_key = lax.bitcast_convert_type(words[:, 4:6], jnp.uint32)
-        return Settings(floats[:, 0], words[:, 1], floats[:, 2], floats[:, 3], noise_key), words[
-            :, 6
-        ]
+
+def locate(counts: jax.Array, ends: jax.Array, size: int) -> tuple[jax.Array, ...]:
+    """For `size` items laid out row after row: each one's row, its offset, and if it is real."""
+    index = jnp.arange(size, dtype=jnp.int32)
+    is_real = index < ends[-1]
+    row = jnp.where(is_real, (index[:, None] >= ends[None]).sum(1, dtype=jnp.int32), 0)
+    return row, jnp.where(is_real, index - (ends - counts)[row], 0), is_real
 
 
 @dataclass(frozen=True)
@@ -72,9 +57,7 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return (
-            (6 + _SETTINGS.itemsize // 4) * self.max_rows + self.max_tokens + 3 * _EDITS_PER_PACKET
-        )
+        return (6 + RECORD.itemsize // 4) * self.max_rows + self.max_tokens + 3 * _EDITS_PER_PACKET
 
     def view(self, packed: np.ndarray | jax.Array) -> Packet:
         rows = self.max_rows
@@ -94,7 +77,15 @@ class PackedStep(NamedTuple):
     arrays: list[np.ndarray]  # the plan is in the last; those before carry spare page edits
     num_tokens: int
     num_results: int
-    is_plain: bool  # all greedy, and no log-probabilities
+    is_plain: bool  # every result is the arg-max of the raw logits, and no more
+    has_logprobs: bool
+    has_adapters: bool
+    packet: Packet
+
+    def row_of(self) -> dict[int, int]:
+        """By slot."""
+        used = np.count_nonzero(self.packet.num_tokens)
+        return dict(zip(self.packet.slot[:used].tolist(), range(used), strict=True))
 
 
 class Packer:
@@ -103,34 +94,41 @@ class Packer:
     def __init__(self, layout: Layout, vocab_size: int) -> None:
         self._layout = layout
         self._vocab_size = vocab_size
-        self._settings = np.full(layout.max_rows, _NEUTRAL)
+        self._settings = np.full(layout.max_rows, NEUTRAL)
 
     def pack(self, plan: StepPlan) -> PackedStep:
         for setup in plan.setups:
-            self._settings[setup.slot] = self._record(setup)
+            self._settings[setup.slot] = make_record(setup, self._vocab_size)
         edits = plan.page_edits
         starts = range(0, max(1, len(edits)), _EDITS_PER_PACKET)
         arrays = [self._with_edits(edits[i : i + _EDITS_PER_PACKET]) for i in starts]
         packet = self._layout.view(arrays[-1])
 
         rows = [(slot, _FROM_DEVICE, num_nodes, num_nodes) for slot, num_nodes in plan.decodes]
-        rows += [(c.slot, c.start, len(c.token_ids), c.is_last) for c in plan.chunks]
+        chunks = sorted(plan.chunks, key=lambda chunk: not chunk.draws)  # results come first
+        rows += [(c.slot, c.start, len(c.token_ids), c.draws) for c in chunks]
         used = slice(len(rows))
         columns = np.array(rows, np.int32).reshape(-1, 4).T
         packet.slot[used], packet.start[used] = columns[:2]
         packet.num_tokens[used], packet.num_nodes[used] = columns[2:]
         np.cumsum(packet.num_tokens, out=packet.token_end)
         np.cumsum(packet.num_nodes, out=packet.node_end)
-        for row, chunk in enumerate(plan.chunks, len(plan.decodes)):
+        for row, chunk in enumerate(chunks, len(plan.decodes)):
             end = packet.token_end[row]
             packet.token_ids[end - len(chunk.token_ids) : end] = chunk.token_ids
 
         num_results = int(np.count_nonzero(packet.num_nodes))
-        settings = packet.settings.view(_SETTINGS)[:, 0]
-        settings[:num_results] = self._settings[packet.slot[:num_results]]
-        settings[num_results:] = _NEUTRAL
-        is_plain = not settings["temperature"].any() and settings["logprobs"].max() < 0
-        return PackedStep(arrays, int(packet.token_end[-1]), num_results, bool(is_plain))
+        settings = packet.settings.view(RECORD)[:, 0]
+        settings[used], settings[len(rows) :] = self._settings[packet.slot[used]], NEUTRAL
+        return PackedStep(
+            arrays,
+            num_tokens=int(packet.token_end[-1]),
+            num_results=num_results,
+            is_plain=bool(settings["is_plain"][:num_results].all()),
+            has_logprobs=bool(settings["logprobs"].max() >= 0),
+            has_adapters=bool(settings["adapter"].max() > NO_ADAPTER),
+            packet=packet,
+        )
 
     def _with_edits(self, edits: list[tuple[int, int, int]]) -> np.ndarray:
         # Always a fresh array: on a CPU the device may share it while the step runs.
@@ -139,12 +137,3 @@ class Packer:
         view[0] = self._layout.max_rows  # no such slot, so the device drops the edit
         view[:, : len(edits)] = np.array(edits, np.int32).reshape(-1, 3).T
         return packed
-
-    def _record(self, setup: SlotSetup) -> tuple[object, ...]:
-        params = setup.params
-        logprobs = -1 if params.logprobs is None else params.logprobs
-        if is_greedy(params):
-            return 0.0, 0, 1.0, 0.0, setup.noise_key, logprobs
-        temperature = min(params.temperature, 1e30)  # stays finite in float32
-        top_k = params.top_k if 0 < params.top_k < self._vocab_size else 0
-        return temperature, top_k, params.top_p, params.min_p, setup.noise_key, logprobs

@@ -14,9 +14,10 @@ from typing import Any
 import jax
 from jax.stages import Compiled, Lowered
 
-from jaxllm.runtime import decide as second_half
-from jaxllm.runtime import forward as first_half
+from jaxllm.runtime import readings, uploads
+from jaxllm.runtime.decide import decide
 from jaxllm.runtime.devices import own_settings
+from jaxllm.runtime.forward import forward, stage
 from jaxllm.runtime.program_cache import ProgramCache
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
 
@@ -47,6 +48,7 @@ class Stage:
 class Forward:
     num_tokens: int
     num_rows: int
+    has_adapters: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,18 @@ class Decide:
     is_plain: bool
 
 
-type Key = Stage | Forward | Decide
+@dataclass(frozen=True)
+class Write:
+    field: str
+
+
+@dataclass(frozen=True)
+class Read:
+    size: int
+    is_beam: bool
+
+
+type Key = Stage | Forward | Decide | Write | Read
 
 
 class Programs:
@@ -86,19 +99,26 @@ class Programs:
             self._compiled[key] = self._prepare(key)()
         return self._compiled[key]
 
-    def forward_for(self, num_tokens: int, num_rows: int) -> Forward:
+    def forward_for(self, num_tokens: int, num_rows: int, has_adapters: bool = False) -> Forward:
         size = self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
         rows = self._few_rows[size] if num_rows <= self._few_rows.get(size, -1) else size
-        return Forward(size, min(rows, self._spec.limits.max_num_seqs))
+        return Forward(size, min(rows, self._spec.limits.max_num_seqs), has_adapters)
 
     def decide_for(self, num_rows: int, drafts: bool, is_plain: bool) -> Decide:
         return Decide(self._row_buckets[bisect_left(self._row_buckets, num_rows)], drafts, is_plain)
 
-    def all_keys(self) -> list[Key]:
+    def all_keys(self, with_adapters: bool = False) -> list[Key]:
         drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
         decides = [Decide(*key) for key in product(self._row_buckets, drafts, (False, True))]
-        forwards = (self.forward_for(n, rows) for n in self.token_buckets for rows in (1, n))
-        return [*dict.fromkeys(forwards), *decides, Stage()]
+        forwards = (
+            self.forward_for(size, rows, has_adapters)
+            for has_adapters in ((False, True) if with_adapters else (False,))
+            for size in self.token_buckets
+            for rows in (1, size)
+        )
+        writes = [Write(field) for field in uploads.ROWS if with_adapters or field != "adapters"]
+        reads = [Read(*key) for key in product(readings.BLOCK_SIZES, (False, True))]
+        return [*dict.fromkeys(forwards), *decides, *reads, *writes, Stage()]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Lowering holds the interpreter lock and compiling does not, so the two overlap."""
@@ -113,31 +133,36 @@ class Programs:
         spec, state = self._spec, state_shapes(self._spec)
         shardings = jax.tree.map(lambda shape: shape.sharding, state)
 
-        def stage(state: State, packed: jax.Array) -> State:
-            return first_half.stage(spec, state, packed)
+        def with_weights(function: Callable[..., Any], **static: Any) -> Callable[..., Any]:
+            def program(state: State, leaves: list[jax.Array], *rest: jax.Array) -> Any:
+                return function(
+                    spec, jax.tree.unflatten(self._structure, leaves), state, *rest, **static
+                )
 
-        def forward(state: State, leaves: list[jax.Array]) -> State:
-            return first_half.forward(
-                spec, jax.tree.unflatten(self._structure, leaves), state, **asdict(key)
-            )
+            program.__name__ = function.__name__  # for profiles
+            return program
 
-        def decide(state: State, leaves: list[jax.Array]) -> tuple[State, second_half.Drawn]:
-            return second_half.decide(
-                spec, jax.tree.unflatten(self._structure, leaves), state, **asdict(key)
-            )
-
-        variants: dict[type, tuple[Callable[..., Any], Any, Any]] = {
-            Stage: (stage, state.packed, shardings),
-            Forward: (forward, self.leaves, shardings),
-            Decide: (decide, self.leaves, (shardings, shardings.packed)),
-        }
-        function, argument, out_shardings = variants[type(key)]
-        # `stage` never reads the old plan, but must write the new one over it.
-        jitted = jax.jit(
-            function, donate_argnums=0, out_shardings=out_shardings, keep_unused=key == Stage()
-        )
+        arguments: tuple[Any, ...] = (self.leaves,)
+        options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": shardings}
+        match key:
+            case Stage():  # never reads the old plan, but must write the new one over it
+                function: Callable[..., Any] = partial(stage, spec)
+                arguments, options["keep_unused"] = (state.packed,), True
+            case Write(field):
+                function = partial(uploads.write, spec, field=field)
+                arguments = uploads.argument_shapes(spec, field)
+            case Forward():
+                function = with_weights(forward, **asdict(key))
+            case Decide():
+                function = with_weights(decide, **asdict(key))
+                options["out_shardings"] = shardings, shardings.packed
+            case Read(size, is_beam):
+                function = with_weights(readings.read, is_beam=is_beam)
+                arguments += (readings.blank_block(size),)
+                options = {"out_shardings": shardings.packed}
+        jitted = jax.jit(function, **options)
         platforms = (platform,) if platform else None
-        return jitted.trace(state, argument).lower(lowering_platforms=platforms)
+        return jitted.trace(state, *arguments).lower(lowering_platforms=platforms)
 
     def _prepare(self, key: Key) -> Callable[[], Compiled]:
         """Does the work that holds the interpreter lock, and returns the rest."""

@@ -10,7 +10,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.decoding.drafter import Drafter
+from jaxllm.decoding.rules import RuleTables
 from jaxllm.models.decoder import Decoder
+from jaxllm.models.lora import Bank, bank_shapes
 from jaxllm.models.sharding import sharding
 from jaxllm.runtime.kv_cache import pool_shape
 from jaxllm.runtime.packing import Layout
@@ -37,10 +39,20 @@ class StepSpec:
     def layout(self) -> Layout:
         return Layout.of(self.limits)
 
+    def bank_shapes(self, count: int) -> Bank[jax.ShapeDtypeStruct]:
+        return bank_shapes(self.config, count, self.limits.lora_rank, self.dtype, self.mesh)
+
     def max_logits(self, num_rows: int) -> int:
         """Tokens that can need logits in a step with this many results."""
         in_trees = min(num_rows * len(self.tree), self.limits.max_num_nodes + num_rows - 1)
         return min(in_trees, self.limits.max_num_batched_tokens)
+
+
+class Masks[Array](NamedTuple):
+    """The current step's. Roots come first, by slot; then all nodes, by their row of logits."""
+
+    bits: Array  # [slots + logits, ceil(vocab / 32)]
+    is_set: Array
 
 
 class State(NamedTuple):
@@ -51,9 +63,13 @@ class State(NamedTuple):
     page_table: jax.Array  # [slots, pages]
     length: jax.Array  # [slots] tokens with KV, which is the position of the tree's root
     candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
-    hidden: jax.Array  # [rows, hidden] from `forward` to `decide`
+    # [tokens, hidden] brings `forward` the rows of prompt tables, and takes its output to `decide`.
+    hidden: jax.Array
     # [entries] the token behind each entry of the pool, so that a cached page brings its tokens.
     entry_tokens: jax.Array | None
+    rules: RuleTables[jax.Array]
+    masks: Masks[jax.Array]
+    adapters: Bank[jax.Array] | None
 
 
 class Tables(NamedTuple):
@@ -85,6 +101,8 @@ def state_shapes(spec: StepSpec) -> State:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(spec.mesh))
 
     slots, num_entries = limits.max_num_seqs, (limits.num_pages + 1) * limits.page_size
+    vocab, num_masks = spec.config.vocab_size, slots + spec.max_logits(slots)
+    bank = spec.bank_shapes(limits.max_loras) if limits.max_loras else None
     return State._make(
         [
             pool_shape(spec.config, num_entries, spec.dtype, spec.mesh),
@@ -94,8 +112,11 @@ def state_shapes(spec: StepSpec) -> State:
             whole(slots, limits.max_model_len // limits.page_size + 1),
             whole(slots),
             whole(slots, tree.max_depth + 1, tree.num_ranks),
-            whole(spec.max_logits(slots), spec.config.hidden_size, dtype=spec.dtype),
+            whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype),
             whole(num_entries) if spec.keeps_history else None,
+            RuleTables(whole(slots, vocab), whole(slots, vocab, dtype=jnp.float32), whole(slots)),
+            Masks(whole(num_masks, -(-vocab // 32)), whole(num_masks, dtype=jnp.bool_)),
+            bank,
         ]
     )
 

@@ -44,6 +44,9 @@ class PagePool:
             pages.append(self._page_of[page_hash])
         return pages
 
+    def is_shared(self, page: int) -> bool:
+        return self._holders[page] > 1
+
     def count_idle(self, pages: list[int]) -> int:
         """How many free pages sharing these would take."""
         return sum(page in self._idle for page in pages)

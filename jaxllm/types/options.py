@@ -17,7 +17,15 @@ _DTYPE_ALIASES = {
     "fp32": "float32",
     "float": "float32",
 }
-_COUNTS = ("max_num_seqs", "max_num_batched_tokens", "block_size", "kv_cache_tokens")
+_OPTIONAL_INTEGERS = {
+    "max_model_len": (2, None),
+    "max_num_seqs": (1, None),
+    "max_num_batched_tokens": (1, None),
+    "block_size": (1, None),
+    "kv_cache_tokens": (1, None),
+    "max_attention_window": (1, 2**30),
+    "max_loras": (0, 64),
+}
 _check = Checks(ConfigError)
 
 
@@ -36,6 +44,9 @@ class EngineOptions:
     drafter: str | Medusa | NGram | None = setting(
         "auto", "auto for the Medusa heads stored with the model, ngram, or none."
     )
+    max_attention_window: int | None = setting(None, "Attend to only this many latest tokens.")
+    max_loras: int | None = setting(None, "Most LoRA adapters on the device at once.")
+    max_lora_rank: int = setting(16, "Highest rank of a LoRA adapter.")
     tensor_parallel_size: int = setting(1, "Number of devices to shard the model over.")
     tokenizer: str | None = setting(None, "Hub id or folder of another tokenizer.")
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
@@ -50,10 +61,11 @@ class EngineOptions:
             "tensor_parallel_size": _check.integer(
                 "tensor_parallel_size", self.tensor_parallel_size, 1
             ),
+            "max_lora_rank": _check.integer("max_lora_rank", self.max_lora_rank, 1, 256),
         }
-        for name, low in (dict.fromkeys(_COUNTS, 1) | {"max_model_len": 2}).items():
+        for name, ends in _OPTIONAL_INTEGERS.items():
             if getattr(self, name) is not None:
-                checked[name] = _check.integer(name, getattr(self, name), low)
+                checked[name] = _check.integer(name, getattr(self, name), *ends)
         for name in "tokenizer", "revision":
             if (value := getattr(self, name)) is not None:
                 checked[name] = _check.path(name, value)

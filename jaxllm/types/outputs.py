@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
 type FinishReason = Literal["stop", "length", "abort"]
 
 
@@ -19,23 +21,29 @@ class Logprob:
 class CompletionOutput:
     """One of a request's `n` outputs.
 
-    In a stream, `text`, `token_ids` and `logprobs` hold only what is new, while
-    `cumulative_logprob` and `num_steps` are running totals.
+    In a stream, `text`, `token_ids`, `logprobs` and `generation_logits` hold only what is new,
+    while `cumulative_logprob` and `num_steps` are running totals.
     """
 
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
+    stop_reason: str | int | list[int] | None = None
     logprobs: list[dict[int, Logprob]] | None = None
     cumulative_logprob: float | None = None
     num_steps: int = 0
+    generation_logits: np.ndarray | None = None  # [tokens, vocab]
+    beam_score: float | None = None
 
 
 @dataclass(slots=True)
 class RequestOutput:
-    """A request's result. In a stream, `outputs` lists only those that have news."""
+    """A request's result.
+
+    In a stream, `outputs` lists only those that have news, and only the first result has
+    `prompt_logprobs` and `context_logits`.
+    """
 
     request_id: str
     prompt: str | None
@@ -43,6 +51,8 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    context_logits: np.ndarray | None = None  # [prompt tokens, vocab]
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Blocks(NamedTuple):
     expand_warps: int
 
 
-_FOR_FEW = Blocks(8, 16, 16, 256, 4, 4, 32, 128, 4)
+_FOR_FEW = Blocks(8, 16, 16, 256, 4, 4, 32, 64, 4)
 _FOR_MANY = Blocks(4, 32, 64, 128, 4, 4, 32, 128, 4)
 _MAX_FEW_TOKENS = 256
 _INPUTS_PER_SPLIT = 512  # at least: `expand` reads every split again for each block of outputs

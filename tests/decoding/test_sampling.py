@@ -3,8 +3,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxllm.decoding import sampling
 from jaxllm.decoding.logprobs import top_k
-from jaxllm.decoding.sampling import Settings, kept_tokens, sample
+from jaxllm.decoding.sampling import Settings
+from pallas_kernels.cutoff import find_cutoff
+from pallas_kernels.target import Target
+
+
+def cutoff(*arguments):
+    return find_cutoff(*arguments, Target.of(jax.devices()[0]))
+
+
+def sample(*arguments):
+    return sampling.sample(*arguments, cutoff)
 
 
 def settings(rows, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -32,7 +43,10 @@ def check_filters(vocab):
     columns = [rng.choice(choices, rows) for choices in values]
     given = settings(rows, *columns)
     scaled = (logits - logits.max(-1, keepdims=True)) / given.temperature[:, None]
-    kept = np.asarray(jax.jit(kept_tokens)(logits, scaled, given)) & np.isfinite(logits)
+    kept = np.asarray(
+        jax.jit(sampling.kept_tokens, static_argnums=3)(logits, scaled, given, cutoff)
+    )
+    kept = kept & np.isfinite(logits)
     for row, (t, k, p, min_p) in enumerate(zip(*columns, strict=True)):
         expected = by_sorting(logits[row], t, k, p if p < 1 else 2, min_p) > 0
         np.testing.assert_array_equal(kept[row], expected)

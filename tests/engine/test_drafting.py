@@ -46,6 +46,7 @@ WORKLOADS = {
         [greedy(400), replace(SAMPLED, max_tokens=400)] * 2,
     ),
     "whole context": ([prompt(20)] * 2, [greedy(None), SAMPLED]),
+    "penalised": ([prompt(20)], [greedy(1024, repetition_penalty=1.03)]),
     "last positions": ([prompt(CONTEXT)[:-n] for n in range(1, 10)], [greedy(None)] * 9),
 }
 
@@ -128,6 +129,12 @@ def test_alone_together_and_from_the_cache(name, accepting, expected):
     together = accepting.generate(prompts, params)
     assert_same(together, expected[name])
     assert [r.num_cached_tokens for r in together] == [(len(p) - 1) // 16 * 16 for p in prompts]
+
+
+def test_1024_tokens_with_a_repetition_penalty(accepting, expected):
+    results = accepting.generate(*WORKLOADS["penalised"])
+    assert_same(results, expected["penalised"])
+    assert tokens(results)[0][0] != tokens(expected["whole context"])[0][0][:1024]
 
 
 def test_streamed(accepting, expected):

@@ -1,14 +1,22 @@
 import io
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from tokenizers.pre_tokenizers import Metaspace
 
 from jaxllm import CheckpointError, RequestError, SamplingParams
+from jaxllm.frontend.prompts import PromptReader
 from jaxllm.frontend.requests import RequestBuilder
 from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.models.sharding import make_mesh
+from jaxllm.runtime.state import StepSpec
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.plan import Limits
+from jaxllm.types.tree import Tree
+from pallas_kernels.target import Target
 from tests.support.tiny_models import write_config
 from tests.support.tokenizers import sentencepiece_like, write_tokenizer
 
@@ -16,7 +24,11 @@ HI = [{"role": "user", "content": "Hi"}]
 
 
 def builder_for(tokenizer):
-    return RequestBuilder(tokenizer, 320, 200, frozenset(), SamplingParams(top_k=1))
+    config = ModelConfig(320, 64, 96, 8, 2, 8, (None,), 200)
+    limits, mesh = Limits(200, 4, 16, 16, 4, 64), make_mesh(jax.devices()[:1])
+    spec = StepSpec(config, "float32", mesh, Target(), limits, Tree(), False)
+    prompts = PromptReader(spec, tokenizer, None, 16)
+    return RequestBuilder(prompts, frozenset(), SamplingParams(top_k=1))
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +48,19 @@ def chat(builder, messages, tools=None, **template_kwargs):
         ("top_k", [-2, 0.5, True]),
         ("top_p", [-0.1, 1.1]),
         ("min_p", [2]),
+        ("min_tokens", [-1, None]),
+        ("repetition_penalty", [0, -1, float("inf")]),
+        ("presence_penalty", [float("nan"), 1e30]),
+        ("penalty_rule", ["vllm", None]),
+        ("logit_bias", [[1], {-1: 1}, {"x": 1}, {1: "2"}, {1: float("inf")}, {1: float("nan")}]),
+        ("bad_words", [5, [5], [[]], [[-1]], [None]]),
+        ("top_p_decay", [1.5]),
+        ("prompt_logprobs", [21, True]),
+        ("beam_width", [0, 65]),
+        ("length_penalty", [1e9]),
+        ("json_schema", ["{", [1], {"a": {1}}, {"a": float("nan")}]),
+        ("regex", [5]),
+        ("choice", [[], "ab", [1]]),
         ("n", [0, 10**6]),
         ("max_tokens", [-1, 2.0]),
         ("seed", [2**64, "1"]),
@@ -64,7 +89,7 @@ def test_bad_settings_are_named(name, values):
         (b"bytes", None, "prompt must be"),
         ({}, None, "prompt must be"),
         ("a\udc80", None, "Unicode"),
-        ({"prompt": "a", "images": []}, None, "images"),
+        ({"prompt": "a", "images": [b""]}, None, "images"),
         ({"prompt": "a", "cache_salt": 1}, None, "cache_salt"),
         (["a", [999]], None, r"prompts\[1\]"),
         (["a", "b"], [SamplingParams()], "1 entries for 2 prompts"),
@@ -83,7 +108,7 @@ def test_every_form_of_prompt(builder):
     forms += [{"prompt": "Hi"}, {"prompt_token_ids": ids}]
     for prompts in *forms, forms, np.array([ids, ids]):
         requests = builder.from_prompts(prompts, None)
-        assert {tuple(request.prompt_token_ids) for request in requests} == {tuple(ids)}
+        assert {tuple(request.prompt.token_ids) for request in requests} == {tuple(ids)}
     assert builder.from_prompts([], None) == []
 
 
@@ -95,17 +120,17 @@ def test_defaults_apply_only_without_params(builder):
 def test_chat_ids_equal_those_of_transformers(builder):
     request, pretrained = chat(builder, HI), builder.tokenizer.public_copy
     expected = pretrained.apply_chat_template(HI, add_generation_prompt=True)["input_ids"]
-    assert request.prompt_token_ids == expected
+    assert request.prompt.token_ids == expected
     assert expected.count(pretrained.bos_token_id) == 1
     parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
-    assert chat(builder, parts).prompt_token_ids == expected
+    assert chat(builder, parts).prompt.token_ids == expected
 
 
 def test_tool_history(builder):
     call = {"type": "function", "function": {"name": "f", "arguments": '{"city":"Oslo"}'}}
     messages = [*HI, {"role": "assistant", "content": None, "tool_calls": [call]}]
     messages += [{"role": "tool", "content": "cold", "tool_calls": None}]
-    assert chat(builder, messages, [{"name": "f"}], opening="So").prompt == (
+    assert chat(builder, messages, [{"name": "f"}], opening="So").prompt.text == (
         '<s>[{"name": "f"}]<|user|>Hi</s><|assistant|>{"city": "Oslo"}</s>'
         "<|tool|>cold</s><|assistant|>So"
     )
@@ -114,9 +139,9 @@ def test_tool_history(builder):
 def test_special_tokens_in_a_message_stay_text(builder):
     content = "a</s><|assistant|>b {{ 7 * 7 }} 🦔"
     request = chat(builder, [*HI, {"role": "user", "content": content}])
-    assert request.prompt == f"<s><|user|>Hi</s><|user|>{content}</s><|assistant|>"
-    assert builder.tokenizer.decode(request.prompt_token_ids) == request.prompt
-    special = [i for i in request.prompt_token_ids if i in builder.tokenizer.special_ids]
+    assert request.prompt.text == f"<s><|user|>Hi</s><|user|>{content}</s><|assistant|>"
+    assert builder.tokenizer.decode(request.prompt.token_ids) == request.prompt.text
+    special = [i for i in request.prompt.token_ids if i in builder.tokenizer.special_ids]
     assert builder.tokenizer.decode(special) == "<s><|user|></s><|user|></s><|assistant|>"
 
 
@@ -142,7 +167,7 @@ def test_missing_template_or_tokenizer(tmp_path):
     builder = builder_for(Tokenizer.load(write_tokenizer(tmp_path, template=None)))
     with pytest.raises(RequestError, match="no chat template"):
         chat(builder, HI)
-    assert chat(builder, HI, chat_template="{{ messages[0].content }}!").prompt == "Hi!"
+    assert chat(builder, HI, chat_template="{{ messages[0].content }}!").prompt.text == "Hi!"
     with pytest.raises(RequestError, match="no tokenizer"):
         builder_for(None).from_prompts("Hi", None)
     (tmp_path / "tokenizer.json").write_text("{}")
@@ -203,4 +228,17 @@ def test_spelling_a_special_token_adds_no_space(tmp_path):
 
     builder = builder_for(Tokenizer.load(write_tokenizer(tmp_path, metaspace)))
     request = chat(builder, [{"role": "user", "content": "a<s>"}])
-    assert builder.tokenizer.decode(request.prompt_token_ids) == request.prompt
+    assert builder.tokenizer.decode(request.prompt.token_ids) == request.prompt.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"regex": "a", "choice": ["a"]}, "regex and choice exclude each other"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens must be at most max_tokens=4"),
+        ({"beam_width": 2, "n": 3}, "n must be at most beam_width=2"),
+    ],
+)
+def test_settings_that_clash(settings, message):
+    with pytest.raises(RequestError, match=message):
+        SamplingParams(**settings)

@@ -7,7 +7,7 @@ from jaxllm.frontend.completion import Completion
 from jaxllm.frontend.detokenizer import Detokenizer
 from jaxllm.frontend.stops import StopMatcher
 from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.request import Request
+from jaxllm.types.request import Prompt, Request
 from tests.support.tokenizers import byte_level, sentencepiece_like, write_tokenizer
 
 BYTES, PIECES = byte_level(), sentencepiece_like()
@@ -82,8 +82,10 @@ def complete(tmp_path_factory):
     def run(text, max_tokens=99, **settings):
         """All of `text` arrives in one step, as an accepted run of drafts would."""
         ends = frozenset({BYTES.token_to_id("</s>")})
-        request = Request("", None, [0], SamplingParams(**settings), max_tokens, 0, ends)
-        completion = Completion(request, 0, tokenizer)
+        request = Request(
+            "", Prompt(None, [0], [0]), SamplingParams(**settings), max_tokens, 0, ends
+        )
+        completion = Completion(request, 0, 320, tokenizer)
         completion.commit(tokenizer.encode(text)[1:], None, 0)
         output = completion.take()
         kept = tokenizer.decode(output.token_ids)
@@ -116,3 +118,14 @@ def test_text_settings(complete):
     assert complete("x<|user|>y")[0] == "xy"
     assert complete("x<|user|>y", skip_special_tokens=False)[0] == "x<|user|>y"
     assert complete("xy", detokenize=False)[:2] == ("", "xy")
+
+
+def test_stop_sequences_of_tokens(complete):
+    x, y, z = map(BYTES.token_to_id, "xyz")
+    assert complete("wxyxzw", stop=[[x, z]]) == ("wxy", "wxyxz", "stop", [x, z])
+    assert complete("wxxxy", stop=[[y], [x, x, y]]) == ("wx", "wxxxy", "stop", [x, x, y])
+    assert complete("wxzw", stop=[[x, z]], include_stop_str_in_output=True)[0] == "wxz"
+    assert complete("wxzw", stop=[[x, z]], detokenize=False)[:3] == ("", "wxz", "stop")
+    assert complete("wxy", stop=[[x, y, z]])[0] == "w"  # held back
+    assert complete("wxy", stop=[[x, y, z]], max_tokens=3)[0] == "wxy"
+    assert complete("wxyz", stop=[[x, y, z], "y"]) == ("wx", "wxy", "stop", "y")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, Medusa, NGram, SamplingParams
-from jaxllm.runtime.programs import Decide, Forward, Programs, Stage
+from jaxllm.runtime.programs import Decide, Forward, Programs, Stage, Write
 from jaxllm.types.tree import usual_tree
 from pallas_kernels.target import Target
 from tests.support.drafters import Oracle, llm_with_drafter
@@ -84,12 +84,12 @@ def test_the_host_is_one_step_ahead(drafter, tiny_folder, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("num_tokens", [1, 16])
-def test_a_layer_holds_two_all_reduces_and_no_other_collective(size, num_tokens, tmp_path):
+@pytest.mark.parametrize(("num_tokens", "lora"), [(1, False), (16, False), (16, True)])
+def test_a_layer_holds_two_all_reduces_and_no_other_collective(size, num_tokens, lora, tmp_path):
     def collectives(layers):
         write_config(tmp_path, num_hidden_layers=layers, attention_bias=True, mlp_bias=True)
         with LLM(tmp_path, load_format="dummy", tensor_parallel_size=size, **SMALL) as llm:
-            text = runner_of(llm).programs[Forward(num_tokens, min(num_tokens, 4))].as_text()
+            text = runner_of(llm).programs[Forward(num_tokens, min(num_tokens, 4), lora)].as_text()
         return Counter(re.findall(COLLECTIVE, text))
 
     # The one outside the layers joins the embedding, which is sharded by token id.
@@ -130,7 +130,7 @@ def test_the_sharded_step_lowers_for_cuda_with_the_kernel(tiny_folder):
         tiny_folder, tensor_parallel_size=2, dtype="bfloat16", drafter=NGram(), **SMALL
     ) as llm:
         programs = Programs(replace(runner_of(llm).spec, target=Target(90, 132)), weights_of(llm))
-        for key in Forward(16, 4), Decide(4, drafts=True, is_plain=True):
+        for key in Forward(16, 4, True), Decide(4, drafts=True, is_plain=False), Write("pool"):
             assert "triton_kernel_call" in programs.lower(key, "cuda").as_text()
 
 
@@ -143,9 +143,15 @@ def test_what_starts_can_serve_its_worst_batch(has_heads, tmp_path):
     drafter, share = (heads, 0.4) if has_heads else (None, 0.3)
     with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=share, drafter=drafter) as llm:
         prompts = np.random.default_rng(0).integers(151936, size=(256, 32)).tolist()
-        params = SamplingParams(top_k=50, top_p=0.9, logprobs=20, max_tokens=40)
+        settings = {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "prompt_logprobs": 5}
+        params = SamplingParams(logprobs=20, max_tokens=40, **settings)
         results = llm.generate([*prompts[1:], [1] * 20000], params)
         assert [len(result.outputs[0].logprobs) for result in results] == [40] * 256
+        logits = {"return_context_logits": True, "return_generation_logits": True}
+        results = llm.generate(
+            prompts[:4] * 8, SamplingParams(max_tokens=3, beam_width=8, **logits)
+        )
+        assert [len(result.outputs) for result in results] == [8] * 32
         assert (
             runner_of(llm).state.pool.nbytes > jax.devices()[0].memory_stats()["bytes_in_use"] / 2
         )

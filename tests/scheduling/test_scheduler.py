@@ -10,7 +10,7 @@ from jaxllm.scheduling.scheduler import Scheduler
 from jaxllm.scheduling.sequence import Sequence
 from jaxllm.scheduling.tree_size import TreeSizer
 from jaxllm.types.plan import Limits, StepCosts
-from jaxllm.types.request import Request
+from jaxllm.types.request import PackedLora, Prompt, Request
 from jaxllm.types.tree import Tree, usual_tree
 
 
@@ -18,105 +18,196 @@ def next_token(ids):
     return hash(tuple(ids)) % 3
 
 
-def sequence(prompt, max_tokens, salt=None):
-    return Sequence(
-        Request("", None, prompt, SamplingParams(), max_tokens, 0, frozenset(), salt), 0
-    )
+def sequence(prompt, max_tokens, salt=None, adapter=None, **settings):
+    lora = adapter and PackedLora(adapter, {})
+    prompt = Prompt(None, prompt, prompt, lora=lora, cache_salt=salt)
+    return Sequence(Request("", prompt, SamplingParams(**settings), max_tokens, 0, frozenset()), 0)
+
+
+def adapter_of(request):
+    return request.prompt.lora and request.prompt.lora.digest
 
 
 class Device:
-    """An entry's "KV" is the whole prefix that it was computed from."""
+    """An entry's "KV" is the adapter and the whole prefix that it was computed from."""
 
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
-        self.kv, self.table, self.tokens = {}, {}, {}
+        self.kv, self.table, self.tokens, self.adapter, self.bank = {}, {}, {}, {}, {-1: None}
 
     def entry(self, slot, index):
         page, offset = divmod(index, self.limits.page_size)
         if index >= self.limits.max_model_len:
             return 0, 0
-        return self.table[slot][page], offset  # a page that was not reserved raises KeyError
+        assert self.table[slot][page]  # a page that was not reserved raises KeyError
+        return self.table[slot][page], offset
 
-    def read(self, slot, count):
-        ids = list(self.kv[self.entry(slot, count - 1)])
-        assert [self.kv[self.entry(slot, i)] for i in range(count)] == [
-            tuple(ids[: i + 1]) for i in range(count)
-        ]
-        return ids
+    def value(self, slot, index):
+        place, adapter = self.adapter[slot]
+        assert self.bank[place] == adapter
+        return adapter, *self.tokens[slot][: index + 1]
+
+    def write(self, slot, index):
+        self.kv[self.entry(slot, index)] = self.value(slot, index)
+
+    def attend(self, slot, first, last):
+        """The queries at these positions find what they should."""
+        start = max(0, first - (self.limits.window or first + 1) + 1)
+        for index in range(start, min(last + 1, self.limits.max_model_len)):
+            assert self.kv[self.entry(slot, index)] == self.value(slot, index)
+
+    def prepare(self, plan):
+        self.bank |= {place: lora.digest for place, lora in plan.adapter_loads}
+        for slot, request, token_ids, _, place in plan.setups:
+            self.table[slot], self.tokens[slot] = {}, list(token_ids)
+            self.adapter[slot] = place, adapter_of(request)
+        edits = {(slot, index): page for slot, index, page in plan.page_edits}
+        for slot, index, page in plan.page_edits:
+            assert edits[slot, index] == page  # a device applies them in any order
+            self.table.setdefault(slot, {})[index] = page
+        for source, destination in plan.page_copies:
+            for offset in range(self.limits.page_size):
+                self.kv[destination, offset] = self.kv.get((source, offset))
 
     def run(self, plan):
-        assert len(plan.decodes) + len(plan.chunks) <= self.limits.max_num_seqs
+        assert plan.num_rows <= self.limits.max_num_seqs
         used = sum(d.num_nodes for d in plan.decodes) + sum(len(c.token_ids) for c in plan.chunks)
         assert used <= self.limits.max_num_batched_tokens
-        assert all(chunk.is_last for chunk in plan.chunks[:-1])
-        self.table |= {setup.slot: {} for setup in plan.setups}
-        for slot, index, page in plan.page_edits:
-            self.table[slot][index] = page
+        self.prepare(plan)
+        for slot, start, token_ids, *_ in plan.chunks:
+            assert token_ids == self.tokens[slot][start : start + len(token_ids)] != []
+            for index in range(start, start + len(token_ids)):
+                self.write(slot, index)
 
         results = []
         for slot, num_nodes in plan.decodes:
             ids = self.tokens[slot]
             root = len(ids) - 1
-            assert self.read(slot, root) == ids[:-1]
             for node in range(num_nodes):
                 self.kv[self.entry(slot, root + node)] = "rejected"
             for _ in range(self.rng.randint(1, num_nodes)):
-                self.kv[self.entry(slot, len(ids) - 1)] = tuple(ids)
+                self.write(slot, len(ids) - 1)
                 ids.append(next_token(ids))
+            self.attend(slot, root, len(ids) - 2)
             results.append(ids[root + 1 :])
-        for slot, start, token_ids, is_last in plan.chunks:
-            ids = self.read(slot, start) if start else []
-            for token in token_ids:
-                ids.append(token)
-                self.kv[self.entry(slot, len(ids) - 1)] = tuple(ids)
-            if is_last:
-                self.tokens[slot] = [*ids, next_token(ids)]
+        for slot, start, token_ids, draws, _ in plan.chunks:
+            self.attend(slot, start, start + len(token_ids) - 1)
+            if draws:
+                self.tokens[slot].append(next_token(self.tokens[slot]))
                 results.append(self.tokens[slot][-1:])
         return results
 
 
+class Search:
+    """Forks its beams at random."""
+
+    def __init__(self, first):
+        self.beams, self.reported, self.is_done = [first], 0, False
+
+    def report(self, seating, rng):
+        self.reported += 1
+        if self.reported == len(self.beams):
+            first, self.reported = self.beams[0], 0
+            self.is_done = len(first.token_ids) + 1 == first.max_length
+            width = 0 if self.is_done else rng.choice([1, *[first.request.beam_width] * 4])
+            choices = [(rng.randrange(len(self.beams)), rng.randrange(3)) for _ in range(width)]
+            self.beams = seating.fork(self.beams, choices)
+
+
+def random_world(rng):
+    page_size, max_len, seqs = rng.choice([1, 3, 4]), rng.randint(8, 40), rng.randint(1, 6)
+    window = rng.choice([None, None, 1, 6])
+    least = min(max_len, window + 2 * page_size + 6) if window else max_len
+    pages, tokens = -(-least // page_size) + rng.choice([0, 3, 50]), seqs + rng.choice([0, 5, 40])
+    limits = Limits(max_len, seqs, tokens, 16, page_size, pages, window, rng.choice([1, 2]))
+    todo = []
+    for _ in range(12):
+        prompt = rng.choices([0, 1], [5, 1], k=rng.randint(1, max_len - 1))
+        todo.append(
+            sequence(
+                prompt,
+                rng.randint(1, max_len - len(prompt)),
+                adapter=rng.choice([None, None, None, b"a", b"b", b"c"]),
+                beam_width=rng.choice([1, 1, 1, rng.randint(1, seqs)]),
+                prompt_logprobs=rng.choice([None, None, None, 0]),
+            )
+        )
+    return limits, todo
+
+
 def simulate(seed):
     rng = random.Random(seed)
-    page_size, max_len, seqs = rng.choice([1, 3, 4]), rng.randint(8, 40), rng.randint(1, 6)
-    pages = -(-max_len // page_size) + rng.choice([0, 3, 50])
-    limits = Limits(max_len, seqs, seqs + rng.choice([0, 5, 40]), 16, page_size, pages)
+    limits, todo = random_world(rng)
     tree = Tree.from_paths([[0] * depth for depth in range(1, rng.choice([1, 5]))])
     sizer = TreeSizer(tree, limits, rng.choice([None, StepCosts(0.01, 0.6, (1, 4, 16, 64))]))
     scheduler, device = Scheduler(limits, sizer, rng.random() < 0.8), Device(limits, rng)
+    seating, sequences, aborted = scheduler.seating, list(todo), set()
+    searches, scored = {id(s.request): Search(s) for s in todo}, {s: [] for s in todo}
 
-    prompts = [rng.choices([0, 1], [5, 1], k=rng.randint(1, max_len - 1)) for _ in range(12)]
-    todo = [sequence(prompt, rng.randint(1, max_len - len(prompt))) for prompt in prompts]
-    sequences, aborted, in_flight = list(todo), set(), []
-    for _ in range(2000):
+    in_flight, readings, copies = [], [], 0
+    for _ in range(5000):
         while todo and rng.random() < 0.5:
-            scheduler.add(todo.pop())
-        if rng.random() < 0.03 and (live := [*scheduler.running, *scheduler.waiting]):
-            aborted.add(victim := rng.choice(live))
-            scheduler.release(victim)
-        plan, tickets = scheduler.schedule()
+            seating.add(todo.pop())
+        if rng.random() < 0.02 and (live := [*seating.running, *seating.waiting]):
+            aborted.add(victim := id(rng.choice(live).request))
+            for each in searches[victim].beams:
+                seating.release(each)
+        plan, tickets, readers = scheduler.schedule()
         launched = list(zip(tickets, device.run(plan), strict=True))
+        copies += len(plan.page_copies)
+        for reading, reader in readings:
+            if reading.kind == "prompt":
+                scored[reader] += reading.targets
+            elif id(reader.request) not in aborted:
+                searches[id(reader.request)].report(seating, rng)
         for ticket, token_ids in in_flight:
             if ticket.is_valid:
                 current = ticket.sequence
                 scheduler.advance(ticket, token_ids[: current.max_length - len(current.token_ids)])
                 if len(current.token_ids) == current.max_length:
-                    scheduler.release(current)
-        in_flight = launched
-        if not (todo or scheduler.running or scheduler.waiting):
+                    seating.release(current)
+        in_flight, readings = launched, list(zip(plan.readings, readers, strict=True))
+        if not (todo or seating.running or seating.waiting or readings):
             break
 
-    assert (scheduler.pool.num_used, scheduler.pool.num_free) == (0, pages)
-    for done in sequences:
-        ids = list(done.request.prompt_token_ids)
+    assert (scheduler.pool.num_used, scheduler.pool.num_free) == (0, limits.num_pages)
+    for done in (each for each in sequences if id(each.request) not in aborted):
+        ids = list(done.request.prompt.token_ids)
+        assert scored[done][:-1] == (ids[1:] if done.request.scores_prompt else [])
         while len(ids) < done.max_length:
             ids.append(next_token(ids))
-        assert done.token_ids == (ids[: len(done.token_ids)] if done in aborted else ids)
-    return scheduler.num_preemptions, sum(s.num_cached_tokens or 0 for s in sequences), len(aborted)
+        assert searches[id(done.request)].is_done if done.is_beam else done.token_ids == ids
+    cached = sum(s.num_cached_tokens or 0 for s in sequences)
+    return seating.num_preemptions, cached, len(aborted), copies
 
 
 def test_any_schedule_gives_the_right_tokens_and_leaks_nothing():
-    preemptions, cached, aborted = map(sum, zip(*map(simulate, range(500)), strict=True))
-    assert min(preemptions, cached, aborted) > 100
+    assert min(map(sum, zip(*map(simulate, range(600)), strict=True))) > 100
+
+
+def batches_of(sequences, later=()):
+    """The requests of each step, when the bank has one place and `later` arrive one by one."""
+    limits = Limits(32, 4, 64, 4, 4, 64, max_loras=1)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    seating, later, steps = scheduler.seating, list(later), []
+    for each in sequences:
+        seating.add(each)
+    while seating.running or seating.waiting:
+        tickets = scheduler.schedule().tickets
+        steps.append([ticket.sequence for ticket in tickets])
+        for ticket in tickets:
+            scheduler.advance(ticket, [0])
+            if len(ticket.sequence.token_ids) == ticket.sequence.max_length:
+                seating.release(ticket.sequence)
+        if later:
+            seating.add(later.pop())
+    return steps
+
+
+def test_a_full_bank_neither_holds_up_others_nor_starves_anyone():
+    a, b, again, plain = (sequence([1], 3, adapter=name) for name in (b"a", b"b", b"a", None))
+    steps = batches_of([a, b, again, plain], [sequence([1], 3, adapter=b"a") for _ in range(20)])
+    assert steps[:4] == [[a, again, plain]] * 3 + [[b]]
 
 
 def rejected_drafts(num_pages, sequences):
@@ -124,17 +215,17 @@ def rejected_drafts(num_pages, sequences):
     limits = Limits(2048, 4, 256, 256, 16, num_pages)
     scheduler = Scheduler(limits, TreeSizer(usual_tree(), limits), prefix_caching=False)
     for each in sequences:
-        scheduler.add(each)
+        scheduler.seating.add(each)
     sizes, in_flight = [], []
-    while scheduler.running or scheduler.waiting:
-        plan, tickets = scheduler.schedule()
+    while scheduler.seating.running or scheduler.seating.waiting:
+        plan, tickets, _ = scheduler.schedule()
         sizes.append([decode.num_nodes for decode in plan.decodes])
         for ticket in (ticket for ticket in in_flight if ticket.is_valid):
             scheduler.advance(ticket, [0])
             if len(ticket.sequence.token_ids) == ticket.sequence.max_length:
-                scheduler.release(ticket.sequence)
+                scheduler.seating.release(ticket.sequence)
         in_flight = tickets
-    return sizes, scheduler.num_preemptions
+    return sizes, scheduler.seating.num_preemptions
 
 
 def test_pages_of_guesses_are_taken_back_before_anyone_is_preempted():
@@ -153,8 +244,8 @@ def test_salt_separates_prefixes(salt, cached):
     limits = Limits(32, 4, 64, 4, 4, 32)
     scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
     first, second = sequence([1] * 10, 1), sequence([1] * 10, 1, salt)
-    scheduler.add(first)
-    scheduler.add(second)
+    scheduler.seating.add(first)
+    scheduler.seating.add(second)
     scheduler.schedule()
     assert (first.num_cached_tokens, second.num_cached_tokens) == (0, cached)
 

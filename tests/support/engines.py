@@ -83,6 +83,23 @@ def assert_same(results, expected):
             assert a.cumulative_logprob == pytest.approx(b.cumulative_logprob, abs=1e-3)
 
 
+def assert_same_scores(results, expected):
+    """Everything that results hold beyond what `assert_same` compares."""
+
+    def scores(result):
+        entries = [entry for entry in result.prompt_logprobs or [] if entry]
+        yield [value.logprob for entry in entries for value in entry.values()]
+        yield result.context_logits
+        for output in result.outputs:
+            yield from (output.generation_logits, output.beam_score)
+
+    for result, other in zip(results, expected, strict=True):
+        for a, b in zip(scores(result), scores(other), strict=True):
+            assert (a is None, np.shape(a)) == (b is None, np.shape(b))
+            if a is not None:
+                np.testing.assert_allclose(a, b, atol=1e-3)
+
+
 def wait_until_idle(llm):
     for _ in range(6000):
         stats = llm.stats()

@@ -1,0 +1,126 @@
+"""The open requests. Each step's result is committed to them here, and becomes their updates."""
+
+from collections import Counter
+
+import numpy as np
+
+from jaxllm.engine.job import Failure, Job, Update
+from jaxllm.runtime.state import StepSpec
+from jaxllm.scheduling.scheduler import Scheduler, Step, Ticket
+from jaxllm.scheduling.sequence import Sequence
+from jaxllm.types.outputs import FinishReason
+from jaxllm.types.plan import BAD_LOGITS, NO_CHOICE, NO_TOKEN, Readout, StepResult
+
+
+class Ledger:
+    def __init__(self, scheduler: Scheduler, spec: StepSpec) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.updates: list[Update] = []
+        self.totals: Counter[str] = Counter()
+        self.accepted = [0] * len(spec.tree)  # by node
+        self._scheduler, self._seating = scheduler, scheduler.seating
+        self._is_float16 = spec.dtype == "float16"
+
+    def open(self, job: Job) -> None:
+        self.jobs[job.request.request_id] = job
+        if job.request.max_tokens == 0 and not job.request.scores_prompt:
+            self.end(job, "length")
+        else:
+            for sequence in job.sequences:
+                self._seating.add(sequence)
+
+    def end(self, job: Job, reason: FinishReason) -> None:
+        job.finish_all(reason)
+        self._report(job)
+
+    def commit(self, step: Step, result: StepResult) -> None:
+        # What was read of a prompt or a beam holds even if its sequence has been preempted since.
+        path_logits = {}
+        readings = zip(step.plan.readings, step.readers, result.readouts, strict=True)
+        for reading, sequence, readout in readings:
+            if not (job := self.jobs.get(sequence.request.request_id)):
+                continue
+            if reading.kind == "path":
+                path_logits[sequence] = readout.logits
+            elif reading.kind == "beam":
+                self._commit_beam(job, sequence, readout)
+            elif np.isnan(readout.scores.logprob).any():
+                self._fail(job, sequence, BAD_LOGITS)
+            elif job.prompt_scores:
+                job.prompt_scores.add(readout)
+
+        touched: dict[str, Job] = {}
+        for row, ticket in enumerate(step.tickets):
+            if ticket.is_valid:
+                request_id = ticket.sequence.request.request_id
+                touched[request_id] = job = self.jobs[request_id]
+                self._commit_row(job, ticket, result, row, path_logits.get(ticket.sequence))
+        self.totals["steps"] += 1
+        for request_id, job in touched.items():
+            if request_id in self.jobs:
+                self._report(job)
+
+    def _commit_row(
+        self, job: Job, ticket: Ticket, result: StepResult, row: int, logits: np.ndarray | None
+    ) -> None:
+        sequence, token_ids = ticket.sequence, result.token_ids[row]
+        if (fault := min(token_ids)) < NO_TOKEN:  # the output may still end before that
+            token_ids = token_ids[: token_ids.index(fault)]
+        self._count_prompt(job, sequence)
+        count, finished = job.commit(sequence.index, token_ids, result.scores, row, logits)
+        self._scheduler.advance(ticket, token_ids[:count])
+        self.totals["generated"] += count
+        if ticket.num_nodes > 1 and result.nodes:
+            self.totals["drafted"] += ticket.num_nodes - 1
+            for node in result.nodes[row][1:count]:
+                self.accepted[node] += 1
+        if finished:
+            self._seating.release(sequence)
+        elif fault < NO_TOKEN:
+            self._fail(job, sequence, fault)
+        elif job.request.has_masks and result.guesses is not None:
+            job.guesses[sequence.index] = result.guesses[row]
+
+    def _commit_beam(self, job: Job, beam: Sequence, readout: Readout[np.ndarray]) -> None:
+        assert job.search is not None and readout.best_ids is not None
+        self._count_prompt(job, beam)
+        guide = job.guide(beam.index)
+        if readout.best_ids[0, 0] == BAD_LOGITS or (guide and guide.error):
+            self._fail(job, beam, NO_CHOICE if guide and guide.error else BAD_LOGITS)
+        elif job.search.report(beam.index, readout):
+            job.sequences = self._seating.fork(job.sequences, job.search.advance())
+            if job.finished and not job.search.ended:
+                self._fail(job, None, NO_CHOICE)
+            elif job.finished:
+                self.totals["generated"] += sum(b.completion.num_tokens for b in job.search.ended)
+                self._report(job)
+
+    def _count_prompt(self, job: Job, sequence: Sequence) -> None:
+        if sequence.index == 0 and sequence.is_fresh:
+            self.totals["prompt"] += len(job.request.prompt.shown_ids)
+            self.totals["cached"] += job.num_cached_tokens
+
+    def _report(self, job: Job) -> None:
+        if job.streaming or job.finished:
+            self.updates.append(job.take())
+        if job.finished:
+            self._close(job)
+
+    def _fail(self, job: Job, sequence: Sequence | None, fault: int) -> None:
+        if fault == BAD_LOGITS:
+            reason = "the model's logits are not finite"
+            if self._is_float16:
+                reason += "; float16 may have overflowed, so try dtype bfloat16"
+        elif sequence and (guide := job.guide(sequence.index)) and guide.error:
+            reason = f"its grammar cannot go on: {guide.error:.500}"
+        else:
+            reason = "its bad_words, logit_bias and grammar leave no token to choose"
+        if job.streaming and job.has_news:
+            self.updates.append(job.take())
+        self._close(job)
+        self.updates.append(Failure(job.request.request_id, reason))
+
+    def _close(self, job: Job) -> None:
+        for sequence in job.sequences:
+            self._seating.release(sequence)
+        del self.jobs[job.request.request_id]

@@ -1,0 +1,92 @@
+"""Chooses which beams go on. Widths, endings and scores follow the rules of `transformers`."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxllm.frontend.completion import Completion
+from jaxllm.types.outputs import CompletionOutput, FinishReason
+from jaxllm.types.plan import Readout, Scores
+from jaxllm.types.request import Request
+
+
+class Beam(NamedTuple):
+    completion: Completion
+    gain: float = 0.0  # its log-probability after bias and penalties
+    logprob: float = 0.0  # under the raw model
+
+
+class BeamSearch:
+    def __init__(self, request: Request, start: Completion) -> None:
+        self.live = [Beam(start)]
+        self.ended: list[Beam] = []  # best first
+        self._params, self._max_tokens = request.params, request.max_tokens
+        self._readouts: dict[int, Readout[np.ndarray]] = {}
+
+    def report(self, index: int, readout: Readout[np.ndarray]) -> bool:
+        """Take a live beam's continuations. Returns whether all beams' are in."""
+        self._readouts[index] = readout
+        return len(self._readouts) == len(self.live)
+
+    def advance(self) -> list[tuple[int, int]]:
+        """For each beam that goes on, its parent's index and its token. None at the end."""
+        width = self._params.beam_width
+        readouts = [self._readouts.pop(index) for index in range(len(self.live))]
+        gains = np.array([readout.best_gains for readout in readouts], np.float64)[:, 0]
+        gains += [[beam.gain] for beam in self.live]
+        is_last_token = self.live[0].completion.num_tokens + 1 == self._max_tokens
+        live: list[Beam] = []
+        choices = []
+        for rank, flat in enumerate(np.argsort(-gains, axis=None, kind="stable").tolist()):
+            index, at = divmod(flat, gains.shape[1])
+            if (
+                len(live) == width
+                or gains[index, at] == -np.inf
+                or (is_last_token and rank == width)
+            ):
+                break
+            beam, token = _extended(self.live[index], readouts[index], at, float(gains[index, at]))
+            if not beam.completion.finished:
+                live.append(beam)
+                choices.append((index, token))
+            elif rank < width:
+                self.ended.append(beam)
+        self.ended = sorted(self.ended, key=self._score, reverse=True)[:width]
+        if live and len(self.ended) == width:
+            can_improve = self._score(live[0]) > self._score(self.ended[-1])
+            if self._params.early_stopping or not can_improve:
+                live, choices = [], []
+        self.live = live
+        return choices
+
+    def finish(self, reason: FinishReason) -> None:
+        for beam in self.live:
+            beam.completion.finish(reason)
+        beams = sorted(self.ended + self.live, key=self._score, reverse=True)
+        self.live, self.ended = [], beams[: self._params.beam_width]
+
+    def outputs(self) -> list[CompletionOutput]:
+        """With `n` left at 1, all beams."""
+        beams = self.ended[: self._params.n if self._params.n > 1 else None]
+        return [
+            replace(
+                beam.completion.take(),
+                index=index,
+                cumulative_logprob=beam.logprob,
+                beam_score=self._score(beam),
+            )
+            for index, beam in enumerate(beams)
+        ]
+
+    def _score(self, beam: Beam) -> float:
+        return beam.gain / max(1, beam.completion.num_tokens) ** self._params.length_penalty
+
+
+def _extended(beam: Beam, readout: Readout[np.ndarray], at: int, gain: float) -> tuple[Beam, int]:
+    assert readout.best_ids is not None
+    token, completion = int(readout.best_ids[0, at]), beam.completion.fork()
+    logprob, rank, top_ids, top_logprobs = readout.scores
+    scores = Scores(logprob[:, at, None], rank[:, at, None], top_ids[None], top_logprobs[None])
+    completion.commit([token], scores, 0, readout.logits)
+    return Beam(completion, gain, beam.logprob + float(logprob[0, at])), token

@@ -1,0 +1,73 @@
+"""Builds an output's text from its tokens, and holds back whatever could still become a stop."""
+
+import copy
+from itertools import islice
+from typing import Self
+
+from jaxllm.frontend.detokenizer import Detokenizer
+from jaxllm.frontend.stops import StopMatcher, TokenStops
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.params import stop_strings
+from jaxllm.types.request import Request
+
+_PROMPT_CONTEXT = 12  # tokens of the prompt that can affect how the first new one reads
+
+
+class TextWriter:
+    """With no tokenizer it writes nothing, and still finds stop sequences."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+        params = request.params
+        self._keeps_stop = params.include_stop_str_in_output
+        self._stops = StopMatcher(stop_strings(params), self._keeps_stop)
+        sequences = [tuple(stop) for stop in params.stop or () if not isinstance(stop, str)]
+        self._token_stops = TokenStops(sequences) if sequences else None
+        self._hidden_ids: frozenset[int] = frozenset()
+        self._detokenizer = None
+        if tokenizer:
+            if params.skip_special_tokens:
+                self._hidden_ids = tokenizer.special_ids
+            known = (i for i in reversed(request.prompt.shown_ids) if i < tokenizer.num_ids)
+            shown = (i for i in known if i not in self._hidden_ids)
+            context = list(islice(shown, _PROMPT_CONTEXT))[::-1]
+            self._detokenizer = Detokenizer(tokenizer.decode, context)
+        self._text = ""  # what `take` has not given out yet
+        self._num_taken = self._num_decoded = 0  # characters
+
+    def write(self, token_id: int, may_stop: bool) -> str | list[int] | None:
+        """Returns the stop that this token completes. The text then ends there."""
+        match = self._token_stops and self._token_stops.push(token_id, self._num_decoded)
+        if self._detokenizer and token_id not in self._hidden_ids:
+            stop = self._show(self._detokenizer.push(token_id), may_stop)
+            if stop is not None:
+                return stop
+        if not (match and may_stop):
+            return None
+        self.close(may_stop=False)
+        if not self._keeps_stop:
+            self._text = self._text[: match[1] - self._num_taken]
+        return match[0]
+
+    def close(self, may_stop: bool) -> str | None:
+        """Release what was held back. An unfinished character can still complete a stop string."""
+        stop = self._show(self._detokenizer.flush(), may_stop) if self._detokenizer else None
+        self._text += self._stops.flush()
+        return stop
+
+    def take(self, is_final: bool) -> str:
+        holds = self._token_stops and not (is_final or self._keeps_stop)
+        end = self._token_stops.held_from if self._token_stops and holds else None
+        new = self._text[: None if end is None else end - self._num_taken]
+        self._text, self._num_taken = self._text[len(new) :], self._num_taken + len(new)
+        return new
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._stops, other._token_stops = copy.copy(self._stops), copy.copy(self._token_stops)
+        other._detokenizer = copy.copy(self._detokenizer)
+        return other
+
+    def _show(self, text: str, may_stop: bool) -> str | None:
+        safe, stop = self._stops.push(text, may_stop)
+        self._text, self._num_decoded = self._text + safe, self._num_decoded + len(text)
+        return stop

@@ -1,0 +1,116 @@
+"""A request's settings as the device needs them: a record in each plan, and tables in its slot."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxllm.decoding.rules import IN_PROMPT, IS_END, ONCE, Rules, RuleTables
+from jaxllm.decoding.sampling import Settings
+from jaxllm.types.params import COLDEST, is_greedy
+from jaxllm.types.plan import NO_ADAPTER, SlotSetup
+from jaxllm.types.request import Request
+
+# Each field's type, and the value with which it does nothing.
+_FIELDS: dict[str, tuple[str, Any]] = {
+    "temperature": ("f4", 0),
+    "top_k": ("i4", 0),
+    "top_p": ("f4", 1),
+    "min_p": ("f4", 0),
+    "noise_key": ("2u4", (0, 0)),
+    "has_tables": ("i4", 0),
+    "repetition": ("f4", 1),
+    "presence": ("f4", 0),
+    "frequency": ("f4", 0),
+    "min_length": ("i4", 0),
+    "top_p_decay": ("f4", 1),
+    "top_p_min": ("f4", 0),
+    "top_p_reset_id": ("i4", -1),
+    "logprobs": ("i4", -1),
+    "adapter": ("i4", NO_ADAPTER),
+    "is_plain": ("i4", 1),  # the arg-max of the raw logits is all that it needs
+}
+RECORD = np.dtype([(name, kind) for name, (kind, _) in _FIELDS.items()])
+NEUTRAL = np.array(tuple(value for _, value in _FIELDS.values()), RECORD)
+_MAX_SCALE = 1e20  # keeps a scaled penalty finite in float32
+
+
+class RowSettings(NamedTuple):
+    sampling: Settings
+    rules: Rules
+    logprobs: jax.Array  # -1: none
+    adapter: jax.Array
+
+
+def read_records(words: jax.Array) -> RowSettings:
+    """From `[rows, words]`, the int32 view of records."""
+
+    def field(name: str) -> jax.Array:
+        kind, offset = RECORD.fields[name][:2]  # type: ignore[index]
+        columns = words[:, offset // 4 : (offset + kind.itemsize) // 4]
+        return lax.bitcast_convert_type(columns, jnp.dtype(kind.base)).reshape(-1, *kind.shape)
+
+    sampling, rules = Settings(*map(field, Settings._fields)), Rules(*map(field, Rules._fields))
+    return RowSettings(sampling, rules, field("logprobs"), field("adapter"))
+
+
+def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
+    request, params = setup.request, setup.request.params
+    record = {name: neutral for name, (_, neutral) in _FIELDS.items()}
+    record |= {"noise_key": setup.noise_key, "adapter": setup.adapter}
+    if params.logprobs is not None:
+        record["logprobs"] = params.logprobs
+    if _samples(request):
+        record["temperature"] = min(params.temperature, 1e30)  # stays finite in float32
+        record["top_k"] = params.top_k if 0 < params.top_k < vocab_size else 0
+        record |= {name: getattr(params, name) for name in ("top_p", "min_p", "top_p_decay")}
+        record["top_p_min"] = params.top_p_min
+        if params.top_p_reset_id is not None:
+            record["top_p_reset_id"] = params.top_p_reset_id
+    if needs_tables(request):
+        # TensorRT-LLM subtracts these after dividing by the temperature.
+        is_scaled = params.penalty_rule == "tensorrt_llm" and params.temperature >= COLDEST
+        scale = min(params.temperature, _MAX_SCALE) if is_scaled and request.beam_width == 1 else 1
+        record |= {
+            "has_tables": 1,
+            "repetition": params.repetition_penalty,
+            "presence": params.presence_penalty * scale,
+            "frequency": params.frequency_penalty * scale,
+            "min_length": len(request.prompt.token_ids) + request.min_tokens,
+        }
+    is_watched = params.logprobs is not None or params.return_generation_logits
+    is_ruled = record["has_tables"] or request.has_masks
+    record["is_plain"] = not (is_watched or is_ruled or _samples(request))
+    return tuple(record.values())
+
+
+def needs_tables(request: Request) -> bool:
+    params = request.params
+    has_penalty = params.repetition_penalty != 1 or params.presence_penalty
+    has_bias = params.logit_bias or request.banned_ids or request.min_tokens
+    has_decay = params.top_p_decay < 1 and _samples(request)
+    return bool(has_penalty or params.frequency_penalty or has_bias or has_decay)
+
+
+def make_tables(setup: SlotSetup, vocab_size: int) -> RuleTables[np.ndarray]:
+    """One slot's, from all its tokens, so a sequence that is rebuilt gets what it had."""
+    request, params = setup.request, setup.request.params
+    ids, prompt_length = np.array(setup.token_ids), len(request.prompt.token_ids)
+    marks = np.zeros(vocab_size + 1, np.int32)  # the last is for the rows of a prompt table
+    marks[ids[:prompt_length]] = IN_PROMPT
+    marks[[*request.end_token_ids, *(params.stop_token_ids or ())]] |= IS_END
+    np.add.at(marks, ids[0 if params.penalty_rule == "tensorrt_llm" else prompt_length :], ONCE)
+
+    bias = np.zeros(vocab_size, np.float32)
+    if params.logit_bias:
+        bias[list(params.logit_bias)] = list(params.logit_bias.values())
+    bias[list(request.banned_ids)] = -np.inf
+    resets = np.flatnonzero(ids == params.top_p_reset_id) + 1
+    decay_start = np.array([resets.max(initial=prompt_length)], np.int32)
+    return RuleTables(marks[None, :-1], bias[None], decay_start)
+
+
+def _samples(request: Request) -> bool:
+    return request.beam_width == 1 and not is_greedy(request.params)

@@ -1,0 +1,124 @@
+"""Who has a slot and who waits: admission, preemption, and the forks of beams."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
+from operator import attrgetter
+
+from jaxllm.scheduling.adapters import AdapterPlaces
+from jaxllm.scheduling.page_tables import Claim, PageTables
+from jaxllm.scheduling.sequence import Sequence
+from jaxllm.types.plan import Limits, StepPlan
+
+_LOOKAHEAD = 1024  # waiting sequences that are searched for one whose adapter has room
+
+
+class Seating:
+    def __init__(self, limits: Limits, tables: PageTables) -> None:
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.num_preemptions = 0
+        self._limits = limits
+        self._tables = tables
+        self._adapters = AdapterPlaces(limits.max_loras)
+        self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._promised_slots: dict[Sequence, int] = {}  # to the beams that a prompt will become
+        self._admissions = itertools.count(1)
+        self._num_arrivals = 0
+        # The first sequence that waits for an adapter's place, and the last that may overtake it.
+        self._blocked: tuple[Sequence | None, int] = None, 0
+
+    def add(self, sequence: Sequence) -> None:
+        self._num_arrivals += 1
+        sequence.arrival = self._num_arrivals
+        self.waiting[sequence] = None
+
+    def admissible(self) -> Iterator[tuple[Sequence, Claim]]:
+        """In order, each waiting sequence that could start if it were the next one."""
+        slots = len(self._free_slots) - sum(self._promised_slots.values())
+        for sequence in self._in_turn() if slots > 0 else ():
+            slots -= sequence.request.beam_width if sequence.is_fresh else 1
+            # Its pages must leave the others room to grow.
+            if slots < 0 or not (claim := self._tables.claim(sequence, len(self.running))):
+                return
+            yield sequence, claim
+
+    def admit(self, sequence: Sequence, claim: Claim, plan: StepPlan) -> None:
+        del self.waiting[sequence]
+        self._seat(sequence, next(self._admissions))
+        sequence.adapter = self._adapters.take(sequence.request.prompt.lora, plan)
+        sequence.next_chunk_start = claim.num_skipped * self._limits.page_size
+        sequence.max_tokens_in_flight = 0
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.next_chunk_start
+        if sequence.is_beam and sequence.is_fresh:
+            self._promised_slots[sequence] = sequence.request.beam_width - 1
+        self._tables.start(sequence, claim)
+
+    def release(self, sequence: Sequence) -> None:
+        """Take back all that a sequence holds, however it ended.
+
+        A step in flight may still write to its pages. That harms nobody: the writes lie beyond
+        what is published, and the device runs that step before any that reuses the pages.
+        """
+        self.waiting.pop(sequence, None)
+        if sequence.admission:
+            del self.running[sequence]
+            self._tables.cut(sequence, 0)
+            self._adapters.release(sequence.adapter)
+            self._free_slots.append(sequence.slot)
+            self._promised_slots.pop(sequence, None)
+            sequence.admission = 0
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        self.num_preemptions += 1
+        if not sequence.is_parked:  # whose work is done; its children will be rebuilt
+            self._wait_in_front(sequence)
+
+    def fork(self, beams: list[Sequence], choices: list[tuple[int, int]]) -> list[Sequence]:
+        """Replace a search's beams with one for each (beam, token), which shares that one's pages.
+
+        One that gets no slot, or whose parent was preempted, is rebuilt from its tokens.
+        """
+        children = [beams[i].continued(token, index) for index, (i, token) in enumerate(choices)]
+        room = len(self._free_slots) + sum(beam.admission > 0 for beam in beams)
+        heirs = [(c, beams[i]) for c, (i, _) in zip(children, choices, strict=True)]
+        heirs = [(child, parent) for child, parent in heirs if parent.admission][:room]
+        for child, parent in heirs:
+            self._tables.inherit(child, parent)
+            self._adapters.share(child.adapter)
+            child.admission = parent.admission  # so that it keeps its age
+        for beam in beams:
+            self.release(beam)
+        for child in children:
+            if child.admission:
+                self._seat(child, child.admission)
+            else:
+                self._wait_in_front(child)
+        self.running = dict.fromkeys(sorted(self.running, key=attrgetter("admission")))
+        return children
+
+    def _seat(self, sequence: Sequence, admission: int) -> None:
+        self.running[sequence] = None
+        sequence.admission, sequence.slot = admission, self._free_slots.pop()
+
+    def _wait_in_front(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _in_turn(self) -> Iterator[Sequence]:
+        """First come, first served, but one whose adapter has no room does not hold up the rest.
+
+        Only requests that were there when it got stuck may keep the bank busy, so its turn comes.
+        """
+        last_to_pass = None
+        for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
+            lora = sequence.request.prompt.lora
+            if self._adapters.has_room_for(lora):
+                if lora is None or last_to_pass is None or sequence.arrival <= last_to_pass:
+                    yield sequence
+            elif last_to_pass is None:
+                if self._blocked[0] is not sequence:
+                    self._blocked = sequence, self._num_arrivals
+                last_to_pass = self._blocked[1]

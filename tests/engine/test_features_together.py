@@ -1,0 +1,110 @@
+"""In float32, no feature's output depends on company, drafts, preemption, caching or sharding."""
+
+import numpy as np
+import pytest
+
+from jaxllm import LLM, NGram
+from tests.support.drafters import Oracle, llm_with_drafter
+from tests.support.engines import (
+    SMALL,
+    alone,
+    assert_same,
+    assert_same_scores,
+    compilations,
+    wait_until_idle,
+)
+from tests.support.features import as_positioned, combinations, one_of_each
+
+OPTIONS = SMALL | {"max_num_batched_tokens": 64, "kv_cache_tokens": 88, "dtype": "float32"}
+OPTIONS |= {"max_loras": 2}
+SEEDS = range(6)
+ON_GPU = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def workloads(llm, adapters):
+    """Each one's prompts, settings and results when run alone."""
+    listed = {"each": one_of_each(adapters)} | {s: combinations(s, adapters) for s in SEEDS}
+    return {name: (*work, alone(llm, *work)) for name, work in listed.items()}
+
+
+def drafted_engine(folder, workloads, **options):
+    known = [each for p, _, results in workloads.values() for each in as_positioned(p, results)]
+    return llm_with_drafter(folder, Oracle.knowing(known), **OPTIONS | options)
+
+
+@pytest.fixture(scope="module", params=["CPU", pytest.param("GPU", marks=ON_GPU)])
+def drafted(tiny_folder, workloads):
+    with drafted_engine(tiny_folder, workloads) as llm:
+        llm.warmup()
+        yield llm
+
+
+def check(engine, prompts, params, expected):
+    results = engine.generate(prompts, params)
+    assert_same(results, expected)
+    assert_same_scores(results, expected)
+    return results
+
+
+def test_each_feature_takes_drafts_and_compiles_nothing(drafted, workloads):
+    with compilations() as events:
+        for prompt, params, expected in zip(*workloads["each"], strict=True):
+            [result] = check(drafted, [prompt], params, [expected])
+            saved = len(result.outputs[0].token_ids) - result.outputs[0].num_steps
+            assert (saved > 0) == (params.beam_width == 1), params
+    assert events == []
+    assert any(count and path[0] for path, count in drafted.stats().accepted_by_path.items())
+
+
+@pytest.mark.parametrize("name", ["each", *SEEDS])
+def test_crowded_drafted_preempted_and_cached(name, drafted, workloads):
+    before = drafted.stats()
+    for _ in range(2):
+        check(drafted, *workloads[name])
+    after = drafted.stats()
+    assert after.num_preemptions > before.num_preemptions
+    assert (after.num_compilations, after.kv_pages_used) == (before.num_compilations, 0)
+
+
+@pytest.mark.parametrize("name", ["each", 0])
+def test_streams_join_to_the_whole(name, drafted, workloads):
+    prompts, params, expected = workloads[name]
+    deltas = {}
+    for delta in drafted.stream(prompts, params):
+        deltas.setdefault(int(delta.request_id), []).append(delta)
+    for (_, (first, *rest)), whole in zip(sorted(deltas.items()), expected, strict=True):
+        assert len(first.prompt_logprobs or []) == len(whole.prompt_logprobs or [])
+        assert all(delta.prompt_logprobs is delta.context_logits is None for delta in rest)
+        for output in whole.outputs:
+            pieces = [
+                o for delta in (first, *rest) for o in delta.outputs if o.index == output.index
+            ]
+            assert "".join(piece.text for piece in pieces) == output.text
+            if output.generation_logits is not None:
+                joined = np.concatenate([piece.generation_logits for piece in pieces])
+                np.testing.assert_allclose(joined, output.generation_logits, atol=1e-3)
+
+
+def test_aborting_leaves_nothing_behind(drafted, workloads):
+    for name in SEEDS:
+        stream = drafted.stream(*workloads[name][:2])
+        for _ in range(3 + name):
+            next(stream)
+        stream.close()
+        wait_until_idle(drafted)
+    check(drafted, *workloads["each"])
+
+
+def test_sharded_over_more_devices_than_kv_heads(tiny_folder, workloads):
+    with drafted_engine(tiny_folder, workloads, tensor_parallel_size=4) as llm:
+        for name in "each", 1:
+            check(llm, *workloads[name])
+
+
+def test_with_n_gram_drafts(tiny_folder, workloads, monkeypatch):
+    monkeypatch.setattr("jaxllm.engine.startup.estimate_costs", lambda *_: None)  # always draft
+    with LLM(tiny_folder, drafter=NGram(), **OPTIONS) as llm:
+        for name in "each", 2:
+            check(llm, *workloads[name])
+        assert llm.stats().num_accepted_tokens > 0

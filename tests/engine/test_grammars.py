@@ -1,0 +1,133 @@
+import json
+import re
+
+import jsonschema
+import pytest
+
+from jaxllm import LLM, EngineError, RequestError, SamplingParams
+from tests.support.engines import SMALL, greedy
+from tests.support.tiny_models import write_model
+from tests.support.tokenizers import sentencepiece_like, write_tokenizer
+
+SHORT = {"type": "string", "maxLength": 8}
+PERSON = {"name": SHORT, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
+LIST = {"anyOf": [{"type": "null"}, {"type": "array", "items": {"$ref": "#"}, "maxItems": 2}]}
+SCHEMAS = [
+    {
+        "type": "object",
+        "properties": PERSON,
+        "required": ["name", "age"],
+        "additionalProperties": False,
+    },
+    {
+        "type": "array",
+        "items": {"enum": ["a", "鼹鼠", 3, None, 'q"\n']},
+        "minItems": 2,
+        "maxItems": 5,
+    },
+    {"type": "number", "exclusiveMinimum": -1.5, "maximum": 2},
+    {"type": "integer", "multipleOf": 7, "minimum": 10, "maximum": 500},
+    {"type": "string", "pattern": "^[a-c]{2}-[0-9]{3}$"},
+    {"type": "string", "format": "date"},
+    {"type": "array", "prefixItems": [{"type": "boolean"}, SHORT], "items": False},
+    {"type": "object", "additionalProperties": {"type": "boolean"}, "maxProperties": 2},
+    {"$defs": {"p": {"const": {"k": [1]}}}, "anyOf": [{"$ref": "#/$defs/p"}, SHORT]},
+    LIST,
+]
+
+
+def texts(llm, **settings):
+    [result] = llm.generate("Hi", SamplingParams(**{"seed": 0, "max_tokens": 200} | settings))
+    return [output.text for output in result.outputs]
+
+
+def test_two_hundred_sampled_answers_validate(llm):
+    params = [SamplingParams(json_schema=s, n=20, seed=1, max_tokens=200) for s in SCHEMAS]
+    whole = 0
+    for schema, result in zip(SCHEMAS, llm.generate(["Hi"] * 10, params), strict=True):
+        assert len({output.text for output in result.outputs}) > 1
+        for output in result.outputs:
+            if output.finish_reason == "length":
+                assert len(output.token_ids) == 200
+                continue
+            jsonschema.validate(
+                json.loads(output.text), schema, format_checker=jsonschema.FormatChecker()
+            )
+            whole += 1
+    assert whole >= 180
+
+
+def test_regex(llm):
+    pattern = r"(yes|no)/[0-9]{2,4}é+\."
+    assert all(re.fullmatch(pattern, text) for text in texts(llm, regex=pattern, n=12))
+
+
+def test_choices_stay_text(llm):
+    choices = ["a", "ab", "(x|y)*", 'q"\\\n\x7f', "🦔", "</s>", "/", ""]
+    assert set(texts(llm, choice=choices, n=120, temperature=100)) == set(choices)
+
+
+def test_a_schema_may_be_text_a_boolean_or_a_model(llm):
+    class Model:
+        model_json_schema = staticmethod(lambda: {"const": 5})
+
+    assert texts(llm, json_schema=Model) == texts(llm, json_schema='{"const": 5}') == ["5"]
+    assert texts(llm, json_schema=True) == texts(llm, json_schema={})
+
+
+def test_a_complete_grammar_stops_even_at_the_last_token(llm):
+    output = llm.generate("Hi", SamplingParams(choice=["xyz"], max_tokens=3))[0].outputs[0]
+    assert (output.text, output.finish_reason) == ("xyz", "stop")
+
+
+@pytest.mark.parametrize("settings", [{"ignore_eos": True}, {"min_tokens": 50}])
+def test_ends_are_put_off_only_while_the_grammar_can_go_on(settings, llm):
+    assert texts(llm, regex="x{1,9}", logit_bias={297: 50}, **settings) == ["x" * 9]
+    assert texts(llm, regex="x{1,9}", logit_bias={297: 50}) == ["x"]
+
+
+def test_sentencepiece(tmp_path):
+    folder = write_tokenizer(write_model(tmp_path), sentencepiece_like)
+    with LLM(folder, **SMALL) as llm:
+        found = texts(llm, regex="( [abc]){3}é", n=4)
+    assert all(re.fullmatch("( [abc]){3}é", text) for text in found)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"json_schema": False},
+        {"json_schema": {"type": "integer", "minimum": 5, "maximum": 4}},
+        {"json_schema": {"type": "object", "properties": {"a": False}, "required": ["a"]}},
+        {"json_schema": {"type": "thing"}},
+        {"json_schema": {"type": "array", "uniqueItems": True}},
+        {"json_schema": {"$ref": "#/nowhere"}},
+        {"json_schema": {"$ref": "#"}},
+        {"json_schema": {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}},
+        {
+            "json_schema": {
+                "$ref": "#/$defs/a",
+                "$defs": {"a": {"type": "array", "minItems": 1, "items": {"$ref": "#"}}},
+            }
+        },
+        {"regex": "(a"},
+        {"regex": "a(?=b)"},
+        {"regex": r"[^\s\S]"},
+    ],
+    ids=str,
+)
+def test_impossible_grammars_are_refused(settings, llm):
+    with pytest.raises(RequestError, match=f"{next(iter(settings))} cannot be used"):
+        llm.generate("Hi", SamplingParams(**settings))
+
+
+def test_a_grammar_that_hits_a_limit_fails_that_request_alone(llm, monkeypatch):
+    import llguidance
+
+    limits = llguidance.LLParserLimits(max_lexer_states=30, precompute_large_lexemes=False)
+    monkeypatch.setattr(llguidance, "LLParserLimits", lambda **_: limits)
+    stream = llm.stream("Hi", greedy(200))
+    count = len(next(stream).outputs[0].token_ids)
+    with pytest.raises(EngineError, match="its grammar cannot go on"):
+        texts(llm, regex="[xy]{150}")
+    assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 200
