@@ -112,7 +112,9 @@ def _load_frozen(name: str, engine: dict[str, Any], placement: Placement) -> Dec
     shared = {
         k: engine[k] for k in ("tensor_parallel_size", "revision", "load_format") if k in engine
     }
-    return load_model(name, dtype=str(placement.dtype), **shared)
+    model = load_model(name, dtype=str(placement.dtype), **shared)
+    model.config = model.config.within_window(engine.get("max_attention_window"))
+    return model
 
 
 def _report(

@@ -105,4 +105,6 @@ def _arrivals(llm: LLM, workload: Workload, params: SamplingParams) -> np.ndarra
     started = time.perf_counter()
     for delta in llm.stream(prompts, params):
         times[delta.request_id] += [time.perf_counter() - started] * len(delta.outputs[0].token_ids)
+    if any(len(each) < workload.output_len for each in times.values()):
+        raise ConfigError("an output was cut short: max_model_len must hold an adapter's rows too")
     return np.array(list(times.values()))

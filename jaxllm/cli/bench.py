@@ -86,7 +86,7 @@ def _run(
     engine: Given,
 ) -> dict[str, Any]:
     if clashing := sorted(sampling.keys() & _SET_BY_WORKLOAD):
-        raise RequestError(f"{', '.join(clashing)}: bench sets this itself; see --output-len")
+        raise RequestError(f"{', '.join(clashing)}: bench makes one output of --output-len tokens")
     params = replace(SamplingParams(temperature=0), **sampling)
     if trace:
         try:

@@ -78,6 +78,9 @@ def chat(
         if not llm.get_tokenizer().chat_template:
             raise RequestError(f"{model} has no chat template; use generate")
         params = replace(llm.get_default_sampling_params(), **sampling)
+        llm.stream(
+            {"prompt_token_ids": [0], "adapter": adapter}, params
+        ).close()  # checks the flags
         messages = [{"role": "system", "content": system}] if system else []
         while (line := _read_turn()) is not None:
             turn = [*messages, {"role": "user", "content": line}]

@@ -1,6 +1,8 @@
 """The open requests. Each step's result is committed to them here, and becomes their updates."""
 
+import logging
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,6 +12,8 @@ from jaxllm.scheduling.scheduler import Scheduler, Step, Ticket
 from jaxllm.scheduling.sequence import Sequence
 from jaxllm.types.outputs import FinishReason
 from jaxllm.types.plan import BAD_LOGITS, NO_CHOICE, NO_TOKEN, Readout, StepResult
+
+_log = logging.getLogger(__name__)
 
 
 class Ledger:
@@ -42,23 +46,40 @@ class Ledger:
                 continue
             if reading.kind == "path":
                 path_logits[sequence] = readout.logits
-            elif reading.kind == "beam":
-                self._commit_beam(job, sequence, readout)
-            elif np.isnan(readout.scores.logprob).any():
-                self._fail(job, sequence, BAD_LOGITS)
-            elif job.prompt_scores:
-                job.prompt_scores.add(readout)
+            else:
+                commit = self._commit_beam if reading.kind == "beam" else self._commit_prompt
+                self.guarded(job, commit, job, sequence, readout)
 
         touched: dict[str, Job] = {}
         for row, ticket in enumerate(step.tickets):
             if ticket.is_valid:
                 request_id = ticket.sequence.request.request_id
                 touched[request_id] = job = self.jobs[request_id]
-                self._commit_row(job, ticket, result, row, path_logits.get(ticket.sequence))
+                logits = path_logits.get(ticket.sequence)
+                self.guarded(job, self._commit_row, job, ticket, result, row, logits)
         self.totals["steps"] += 1
         for request_id, job in touched.items():
             if request_id in self.jobs:
-                self._report(job)
+                self.guarded(job, self._report, job)
+
+    def guarded[T, **P](
+        self, job: Job, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs
+    ) -> T | None:
+        """Work for one request runs its tokenizer and grammar, and stores its logits. Whatever
+        goes wrong there fails that request, and not the engine."""
+        try:
+            return work(*args, **kwargs)
+        except Exception as error:
+            _log.exception("Request %s has failed", job.request.request_id)
+            self._close(job)
+            self.updates.append(Failure(job.request.request_id, repr(error), error))
+            return None
+
+    def _commit_prompt(self, job: Job, sequence: Sequence, readout: Readout[np.ndarray]) -> None:
+        if np.isnan(readout.scores.logprob).any():
+            self._fail(job, sequence, BAD_LOGITS)
+        elif job.prompt_scores:
+            job.prompt_scores.add(readout)
 
     def _commit_row(
         self, job: Job, ticket: Ticket, result: StepResult, row: int, logits: np.ndarray | None
@@ -123,4 +144,4 @@ class Ledger:
     def _close(self, job: Job) -> None:
         for sequence in job.sequences:
             self._seating.release(sequence)
-        del self.jobs[job.request.request_id]
+        self.jobs.pop(job.request.request_id, None)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 
@@ -122,9 +122,7 @@ def load_model(
 def open_model(name: str, options: EngineOptions) -> tuple[Source, ModelConfig, Placement]:
     is_dummy = options.load_format == "dummy"
     source = Source.find(name, options.revision, dummy=is_dummy)
-    config = read_config(source.folder)
-    if limit := options.max_attention_window:
-        config = replace(config, windows=tuple(min(w or limit, limit) for w in config.windows))
+    config = read_config(source.folder).within_window(options.max_attention_window)
     check_tensor_parallel_size(config, options.tensor_parallel_size)
     chosen = devices.choose_devices(options)
     dtype = devices.choose_dtype(options, config, chosen[0])

@@ -15,13 +15,14 @@ class Beam(NamedTuple):
     completion: Completion
     gain: float = 0.0  # its log-probability after bias and penalties
     logprob: float = 0.0  # under the raw model
+    spelling: bytes = b""  # kept only under a grammar
 
 
 class BeamSearch:
     def __init__(self, request: Request, start: Completion) -> None:
         self.live = [Beam(start)]
         self.ended: list[Beam] = []  # best first
-        self._params, self._max_tokens = request.params, request.max_tokens
+        self._request, self._params = request, request.params
         self._readouts: dict[int, Readout[np.ndarray]] = {}
 
     def report(self, index: int, readout: Readout[np.ndarray]) -> bool:
@@ -35,7 +36,7 @@ class BeamSearch:
         readouts = [self._readouts.pop(index) for index in range(len(self.live))]
         gains = np.array([readout.best_gains for readout in readouts], np.float64)[:, 0]
         gains += [[beam.gain] for beam in self.live]
-        is_last_token = self.live[0].completion.num_tokens + 1 == self._max_tokens
+        is_last_token = self.live[0].completion.num_tokens + 1 == self._request.max_tokens
         live: list[Beam] = []
         choices = []
         for rank, flat in enumerate(np.argsort(-gains, axis=None, kind="stable").tolist()):
@@ -46,13 +47,13 @@ class BeamSearch:
                 or (is_last_token and rank == width)
             ):
                 break
-            beam, token = _extended(self.live[index], readouts[index], at, float(gains[index, at]))
-            if not beam.completion.finished:
+            beam, token = self._extended(index, readouts[index], at, float(gains[index, at]))
+            if beam.completion.finished:
+                self.ended += [beam] if rank < width else []
+            elif not self._repeats(beam, live):
                 live.append(beam)
                 choices.append((index, token))
-            elif rank < width:
-                self.ended.append(beam)
-        self.ended = sorted(self.ended, key=self._score, reverse=True)[:width]
+        self.ended = self._best(self.ended)
         if live and len(self.ended) == width:
             can_improve = self._score(live[0]) > self._score(self.ended[-1])
             if self._params.early_stopping or not can_improve:
@@ -63,8 +64,7 @@ class BeamSearch:
     def finish(self, reason: FinishReason) -> None:
         for beam in self.live:
             beam.completion.finish(reason)
-        beams = sorted(self.ended + self.live, key=self._score, reverse=True)
-        self.live, self.ended = [], beams[: self._params.beam_width]
+        self.live, self.ended = [], self._best(self.ended + self.live)
 
     def outputs(self) -> list[CompletionOutput]:
         """With `n` left at 1, all beams."""
@@ -82,11 +82,25 @@ class BeamSearch:
     def _score(self, beam: Beam) -> float:
         return beam.gain / max(1, beam.completion.num_tokens) ** self._params.length_penalty
 
+    def _best(self, beams: list[Beam]) -> list[Beam]:
+        kept: list[Beam] = []
+        for beam in sorted(beams, key=self._score, reverse=True):
+            kept += [] if self._repeats(beam, kept) else [beam]
+        return kept[: self._params.beam_width]
 
-def _extended(beam: Beam, readout: Readout[np.ndarray], at: int, gain: float) -> tuple[Beam, int]:
-    assert readout.best_ids is not None
-    token, completion = int(readout.best_ids[0, at]), beam.completion.fork()
-    logprob, rank, top_ids, top_logprobs = readout.scores
-    scores = Scores(logprob[:, at, None], rank[:, at, None], top_ids[None], top_logprobs[None])
-    completion.commit([token], scores, 0, readout.logits)
-    return Beam(completion, gain, beam.logprob + float(logprob[0, at])), token
+    def _repeats(self, beam: Beam, better: list[Beam]) -> bool:
+        """A narrow grammar would otherwise fill the beams with one text in different tokens."""
+        return bool(self._request.grammar) and any(b.spelling == beam.spelling for b in better)
+
+    def _extended(
+        self, index: int, readout: Readout[np.ndarray], at: int, gain: float
+    ) -> tuple[Beam, int]:
+        assert readout.best_ids is not None
+        parent, token = self.live[index], int(readout.best_ids[0, at])
+        logprob, rank, top_ids, top_logprobs = readout.scores
+        scores = Scores(logprob[:, at, None], rank[:, at, None], top_ids[None], top_logprobs[None])
+        completion, spelling = parent.completion.fork(), parent.spelling
+        completion.commit([token], scores, 0, readout.logits)
+        if self._request.grammar and token not in self._request.end_token_ids:
+            spelling += self._request.grammar.vocabulary.decode_bytes([token])
+        return Beam(completion, gain, parent.logprob + float(logprob[0, at]), spelling), token

@@ -104,14 +104,12 @@ class Completion:
     def _judge(self, token_id: int) -> None:
         """Write the newest token, and end the output if that token ends it."""
         is_stop_id = token_id in self._stop_ids
-        if not is_stop_id and token_id in self._end_ids:
-            self.finish("stop")
-            return
-        is_written = not is_stop_id or self._params.include_stop_str_in_output
-        if is_written and (stop := self._writer.write(token_id, self._may_stop)) is not None:
+        is_end = is_stop_id or token_id in self._end_ids
+        is_shown = self._params.include_stop_str_in_output if is_stop_id else not is_end
+        if (stop := self._writer.write(token_id, self._may_stop, is_shown)) is not None:
             self._output.finish_reason, self._output.stop_reason = "stop", stop
-        elif is_stop_id:
-            self.finish("stop", token_id)
+        elif is_end:
+            self.finish("stop", token_id if is_stop_id else None)
         elif self.guide:
             self.guide.push(token_id)
             if self.guide.is_complete:

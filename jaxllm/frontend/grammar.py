@@ -10,6 +10,7 @@ from jaxllm.frontend.schema_cycles import has_finite_value
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.errors import RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
+from jaxllm.types.request import Grammar
 
 # Where any white space is allowed, a model can write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -23,8 +24,7 @@ class GrammarCompiler:
         self._vocabulary: Any = None  # takes about a second to build, so not before it is needed
         self._lock = threading.Lock()
 
-    def compile(self, params: SamplingParams) -> Any:
-        """A matcher at its start, or `None` if the request has no grammar."""
+    def compile(self, params: SamplingParams) -> Grammar | None:
         name = next((name for name in GRAMMAR_FIELDS if getattr(params, name) is not None), None)
         if name is None:
             return None
@@ -38,9 +38,10 @@ class GrammarCompiler:
         trial = matcher.deep_copy()
         can_start = np.frombuffer(trial.compute_bitmask(), np.int32).any()
         if trial.is_error() or not can_start:
-            reason = " ".join(trial.get_error().split()) or "no text fits it"
+            reason = " ".join(trial.get_error().split())
+            reason = "no text fits it" if not reason or "NoExtension" in reason else reason
             raise RequestError(f"{name} cannot be used: {reason:.500}")
-        return matcher
+        return Grammar(matcher, vocabulary)
 
     def _get_vocabulary(self, name: str) -> Any:
         from llguidance import LLTokenizer
@@ -60,16 +61,34 @@ class GrammarCompiler:
 
 
 def _source(params: SamplingParams) -> str:
-    from llguidance import LLMatcher
+    from llguidance import regex_to_lark
 
     if params.regex is not None:
-        return LLMatcher.grammar_from_regex(params.regex)
-    if params.choice is not None:
+        start = f"/{regex_to_lark(params.regex, '') or '()'}/"
+    elif params.choice is not None:
         escaped = ("".join(f"\\x{{{ord(c):x}}}" for c in choice) for choice in params.choice)
-        return LLMatcher.grammar_from_regex("|".join(escaped))
-    schema = json.loads(params.json_schema)
+        start = f"/({'|'.join(escaped)})/"
+    else:
+        start = f"%json {json.dumps(_prepared_schema(params.json_schema))}"
+    # Otherwise text that the grammar dictates goes through the tokenizer, which would turn the
+    # spelling of a special token into that token.
+    return f'%llguidance {{"no_forcing": true}}\nstart: {start}'
+
+
+def _prepared_schema(text: str) -> dict[str, Any]:
+    schema = json.loads(text, object_hook=_with_exact_constants)
     if isinstance(schema, bool):
         schema = {"allOf": [schema]}
     if not has_finite_value(schema):
         raise ValueError("it requires a value that contains itself")
-    return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)  # type: ignore[arg-type]
+    if not isinstance(style := schema.get("x-guidance", {}), dict):
+        raise ValueError("x-guidance must be an object")
+    return schema | {"x-guidance": _JSON_STYLE | style}
+
+
+def _with_exact_constants(schema: dict[str, Any]) -> dict[str, Any]:
+    listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
+    for value in schema.get("const"), *listed:
+        if isinstance(value, int) and abs(value) > 2**53:
+            raise ValueError(f"llguidance would round the constant {value}")
+    return schema

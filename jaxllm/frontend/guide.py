@@ -1,6 +1,7 @@
 """Works out which tokens may come next, where a grammar or a bad word's start decides that."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -13,11 +14,13 @@ class Guide:
     """Follows one output."""
 
     def __init__(self, request: Request, vocab_size: int) -> None:
-        self._matcher = request.grammar and request.grammar.deep_copy()
+        self._matcher = request.grammar.matcher.deep_copy() if request.grammar else None
         self._banned_after = request.banned_after or {}
         self._lengths = sorted({len(start) for start in self._banned_after})
         self._recent = self._trimmed(request.prompt.token_ids)
-        self._num_words = -(-vocab_size // 32)
+        self._vocab_size = vocab_size
+        self._end_ids = request.end_token_ids
+        self._puts_off_end = request.params.ignore_eos
 
     @property
     def is_complete(self) -> bool:
@@ -42,36 +45,65 @@ class Guide:
     def masks(self, guesses: Sequence[int], parent: Sequence[int]) -> Iterator[tuple[int, Any]]:
         """Each node of a tree that needs a mask, and its bits. Node 0 is the newest token.
 
-        A node that its parent's mask rules out is never reached, and neither are those below it.
+        A guess that is ruled out is never reached, and neither is anything after an end token.
         """
-        reached: dict[int, tuple[Guide, np.ndarray | None]] = {}
-        for node, token in enumerate(guesses):
-            guide = self
-            if node:
-                if parent[node] not in reached:
-                    continue
-                above, bits = reached[parent[node]]
-                word, bit = divmod(token, 32)
-                if bits is not None and (word >= len(bits) or not bits[word] >> bit & 1):
-                    continue
-                guide = above.fork()
-                guide.push(token)
-            bits = guide._mask()
-            reached[node] = guide, bits
+        children = defaultdict(list)
+        for node in range(1, len(guesses)):
+            if 0 <= guesses[node] < self._vocab_size and guesses[node] not in self._end_ids:
+                children[parent[node]].append(node)
+        scout = _Scout(self._matcher)
+        todo: list[tuple[int, tuple[int, ...]]] = [(0, ())]
+        while todo:
+            node, path = todo.pop()
+            bits = self._mask(scout.after(path), self._recent + path)
             if bits is not None:
                 yield node, bits
+            for child in children[node]:
+                token = guesses[child]
+                if bits is None or bits[token // 32] >> token % 32 & 1:
+                    todo.append((child, (*path, token)))
 
-    def _mask(self) -> np.ndarray | None:
-        starts = (self._recent[-length:] for length in self._lengths)
-        banned = np.array([i for start in starts for i in self._banned_after.get(start, ())], int)
-        if not self._matcher and not len(banned):
+    def _mask(self, matcher: Any, recent: tuple[int, ...]) -> np.ndarray | None:
+        starts = (recent[-length:] for length in self._lengths)
+        banned = [token for start in starts for token in self._banned_after.get(start, ())]
+        if not matcher and not banned:
             return None
-        bits = np.full(self._num_words, -1, np.int32)
-        if self._matcher:
-            allowed = np.frombuffer(self._matcher.compute_bitmask(), np.int32, len(bits))
-            bits &= 0 if self._matcher.is_error() else allowed
-        np.bitwise_and.at(bits, banned // 32, (~(1 << banned % 32)).astype(np.int32))
+        bits = np.full(-(-self._vocab_size // 32), -1, np.int32)
+        if matcher:
+            allowed = np.frombuffer(matcher.compute_bitmask(), np.int32, len(bits))
+            bits &= 0 if matcher.is_error() else allowed
+        bits = without(bits, banned) if banned else bits
+        if self._puts_off_end and (going_on := without(bits, list(self._end_ids))).any():
+            return going_on
         return bits
 
     def _trimmed(self, token_ids: Sequence[int]) -> tuple[int, ...]:
         return tuple(token_ids[-self._lengths[-1] :]) if self._lengths else ()
+
+
+def without(bits: np.ndarray, token_ids: Sequence[int]) -> np.ndarray:
+    ids, bits = np.array(token_ids, np.int64), bits.copy()
+    np.bitwise_and.at(bits, ids // 32, (~(1 << ids % 32)).astype(np.int32))
+    return bits
+
+
+class _Scout:
+    """Walks a tree with one copy of a matcher. A copy costs more the longer the output is, and an
+    error, which a guess must not cause in the original, lasts."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+        self._copy: Any = None
+        self._path: tuple[int, ...] = ()
+
+    def after(self, path: tuple[int, ...]) -> Any:
+        """Paths must come depth first."""
+        if not path or not self._original:
+            return self._original
+        if self._copy is None or self._copy.is_error():
+            self._copy, self._path = self._original.deep_copy(), ()
+        shared = min(len(self._path), len(path) - 1)
+        self._copy.rollback(len(self._path) - shared)
+        self._copy.consume_tokens(list(path[shared:]))
+        self._path = path
+        return self._copy

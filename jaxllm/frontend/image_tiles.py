@@ -16,7 +16,11 @@ _MODULE = "transformers.models.idefics3.image_processing_pil_idefics3"
 class Tiler:
     def __init__(self, config: VisionConfig, settings: Preprocessing, tokenizer: Tokenizer) -> None:
         ids = tokenizer.encode_rendered(_ROW + _BORDER)[1]
-        if len(ids) != 2 or ids[0] != config.token_id or not tokenizer.special_ids.issuperset(ids):
+        if (
+            len(ids) != 2
+            or ids[0] != config.token_id
+            or set(ids) - tokenizer.special_spellings.keys()
+        ):
             raise CheckpointError(
                 f"the tokenizer must have the special tokens {_BORDER} and {_ROW}, the latter "
                 f"as image_token_id={config.token_id}"

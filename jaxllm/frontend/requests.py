@@ -1,6 +1,7 @@
 """Turns what users pass into validated requests."""
 
 import itertools
+import math
 import os
 import secrets
 from collections import defaultdict
@@ -8,13 +9,16 @@ from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
 
+import numpy as np
+
 from jaxllm.frontend import chat
 from jaxllm.frontend.grammar import GrammarCompiler
+from jaxllm.frontend.guide import Guide, without
 from jaxllm.frontend.prompts import PromptReader, SharedBlocks, as_list, checked_ids
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams, stop_strings
-from jaxllm.types.request import Prompt, Request
+from jaxllm.types.request import Grammar, Prompt, Request
 
 type OnePrompt = str | Sequence[int] | Mapping[str, Any]
 type Prompts = OnePrompt | Sequence[OnePrompt]
@@ -81,6 +85,7 @@ class RequestBuilder:
                 if len(prompts) == 1:
                     raise
                 raise RequestError(f"prompts[{index}]: {error}") from None
+        self._check_logits_fit(requests)
         return requests
 
     def _checked(self, params: object) -> SamplingParams:
@@ -102,27 +107,33 @@ class RequestBuilder:
             _check.refuse("beam_width", f"at most max_num_seqs={most_beams}", params.beam_width)
         return params
 
-    def _build(self, prompt: Prompt, params: SamplingParams, grammar: Any) -> Request:
+    def _build(self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None) -> Request:
         room = self._limits.max_model_len - len(prompt.token_ids)
         max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
-        if params.return_context_logits:
-            self._check_logits_fit(len(prompt.shown_ids))
         banned_after = self._banned_after(params)
-        # A grammar needs the end tokens, so there `ignore_eos` puts them off as long as it can.
-        ignores_eos = params.ignore_eos and grammar is None
-        puts_off_eos = params.ignore_eos and grammar is not None
-        return Request(
+        request = Request(
             request_id=str(next(self._ids)),
             prompt=prompt,
             params=params,
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if params.seed is None else params.seed,
-            end_token_ids=frozenset() if ignores_eos else self._end_token_ids,
-            min_tokens=max_tokens if puts_off_eos else min(params.min_tokens, max_tokens),
+            end_token_ids=frozenset() if params.ignore_eos and not grammar else self._end_token_ids,
             banned_ids=frozenset(banned_after.pop((), ())),
             banned_after=banned_after,
             grammar=grammar,
         )
+        if params.bad_words or params.logit_bias:
+            self._check_it_can_start(request)
+        return request
+
+    def _check_it_can_start(self, request: Request) -> None:
+        size, bias = self._vocab_size, request.params.logit_bias or {}
+        masks = dict(Guide(request, size).masks([0], [-1]))
+        bits = masks[0] if masks else np.full(-(-size // 32), -1, np.int32)
+        padding = range(self.tokenizer.num_ids if self.tokenizer else size, 32 * len(bits))
+        banned = [*request.banned_ids, *(i for i in bias if bias[i] == -math.inf), *padding]
+        if not without(bits, banned).any():
+            raise RequestError("bad_words, logit_bias and the grammar leave no token to start with")
 
     def _banned_after(self, params: SamplingParams) -> dict[tuple[int, ...], list[int]]:
         """Text is banned as it is spelled at the start of a line, and after a space."""
@@ -131,18 +142,26 @@ class RequestBuilder:
             spellings: list[Any] = [word]
             if isinstance(word, str) and self.tokenizer:
                 texts = {word, f" {word}"} if word[:1].strip() else {word}
-                spellings = [self.tokenizer.encode_phrase(text) for text in texts]
+                spellings = [ids for text in texts for ids in self.tokenizer.encodings(text)]
             for ids in spellings:
                 if ids and ids[-1] < self._vocab_size:
                     banned[tuple(ids[:-1])].append(ids[-1])
         return dict(banned)
 
-    def _check_logits_fit(self, num_rows: int) -> None:
-        needed = num_rows * self._vocab_size * 4
+    def _check_logits_fit(self, requests: list[Request]) -> None:
+        """An output with no `max_tokens` is not counted, since it rarely fills the context."""
+        rows = 0
+        for request in requests:
+            params = request.params
+            rows += params.return_context_logits * len(request.prompt.shown_ids)
+            if params.return_generation_logits and params.max_tokens:
+                rows += max(params.n, params.beam_width) * request.max_tokens
+        needed = rows * self._vocab_size * 4
         if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // 2:
             raise RequestError(
-                f"return_context_logits would take {needed / 2**30:.1f} GiB, over half of this "
-                f"machine's {memory / 2**30:.1f} GiB; prompt_logprobs needs far less"
+                f"return_context_logits and return_generation_logits would take "
+                f"{needed / 2**30:.1f} GiB, over half of this machine's {memory / 2**30:.1f} GiB; "
+                "send fewer prompts at once, or ask for log-probabilities"
             )
 
 

@@ -12,10 +12,12 @@ def has_finite_value(root: dict[str, Any]) -> bool:
         if not isinstance(schema, dict):
             return True
         needed = _listed(schema.get("allOf"))
-        if schema.get("type") == "object" and isinstance(schema.get("properties"), dict):
+        if schema.get("type") in ("object", ["object"]) and isinstance(
+            schema.get("properties"), dict
+        ):
             required = _listed(schema.get("required"))
             needed += [value for name, value in schema["properties"].items() if name in required]
-        if schema.get("type") == "array" and schema.get("minItems"):
+        if schema.get("type") in ("array", ["array"]) and schema.get("minItems"):
             needed.append((_listed(schema.get("prefixItems")) or [schema.get("items")])[0])
         choices = [_listed(schema.get(keyword)) for keyword in ("anyOf", "oneOf")]
         reference = schema.get("$ref")

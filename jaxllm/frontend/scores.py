@@ -32,13 +32,14 @@ class PromptScores:
         self._vocab_size, self._tokenizer = vocab_size, tokenizer
         self._count = 0
         self._logprobs: list[dict[int, Logprob] | None] = [None]
-        self._logits = None
-        if request.params.return_context_logits:
-            self._logits = np.empty((len(self._ids), vocab_size), np.float32)
+        self._wants_logits = request.params.return_context_logits
+        self._logits: np.ndarray | None = None
 
     def add(self, readout: Readout[np.ndarray]) -> None:
         start, self._count = self._count, self._count + len(readout.scores.logprob)
-        if self._logits is not None:
+        if self._wants_logits:
+            if self._logits is None:
+                self._logits = np.empty((len(self._ids), self._vocab_size), np.float32)
             self._logits[start : self._count] = readout.logits
         if self._num_top is None:
             return

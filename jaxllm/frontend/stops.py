@@ -1,6 +1,7 @@
 """Finds stop strings in text that arrives in pieces, and stop sequences in its tokens."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 
 class StopMatcher:
@@ -39,7 +40,7 @@ class TokenStops:
     """Knows where in the text each of the latest tokens began."""
 
     def __init__(self, stops: Sequence[tuple[int, ...]]) -> None:
-        self._stops = frozenset(stops)
+        self._stops, self._starts = _with_starts(tuple(stops))
         self._longest = max(map(len, stops))
         self._ids: tuple[int, ...] = ()
         self._offsets: tuple[int, ...] = ()
@@ -57,10 +58,14 @@ class TokenStops:
     def held_from(self) -> int | None:
         """Where text begins that could turn out to be a stop's."""
         for at, start in enumerate(self._offsets):
-            tail = self._ids[at:]
-            if any(len(s) > len(tail) and s[: len(tail)] == tail for s in self._stops):
+            if self._ids[at:] in self._starts:
                 return start
         return None
+
+
+@lru_cache(maxsize=1)  # for the `n` outputs of a request
+def _with_starts(stops: tuple[tuple[int, ...], ...]) -> tuple[frozenset[tuple[int, ...]], ...]:
+    return frozenset(stops), frozenset(stop[:n] for stop in stops for n in range(1, len(stop)))
 
 
 def _start_of_partial(text: str, stop: str) -> int:

@@ -1,6 +1,7 @@
 """Builds an output's text from its tokens, and holds back whatever could still become a stop."""
 
 import copy
+from collections.abc import Mapping
 from itertools import islice
 from typing import Self
 
@@ -19,28 +20,32 @@ class TextWriter:
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
         params = request.params
         self._keeps_stop = params.include_stop_str_in_output
-        self._stops = StopMatcher(stop_strings(params), self._keeps_stop)
+        self._stop_strings = stop_strings(params)
+        self._stops = StopMatcher(self._stop_strings, self._keeps_stop)
         sequences = [tuple(stop) for stop in params.stop or () if not isinstance(stop, str)]
         self._token_stops = TokenStops(sequences) if sequences else None
-        self._hidden_ids: frozenset[int] = frozenset()
+        self._hidden: Mapping[int, str] = {}  # tokens that are left out of the text
         self._detokenizer = None
         if tokenizer:
             if params.skip_special_tokens:
-                self._hidden_ids = tokenizer.special_ids
+                self._hidden = tokenizer.special_spellings
             known = (i for i in reversed(request.prompt.shown_ids) if i < tokenizer.num_ids)
-            shown = (i for i in known if i not in self._hidden_ids)
+            shown = (i for i in known if i not in self._hidden)
             context = list(islice(shown, _PROMPT_CONTEXT))[::-1]
             self._detokenizer = Detokenizer(tokenizer.decode, context)
         self._text = ""  # what `take` has not given out yet
         self._num_taken = self._num_decoded = 0  # characters
 
-    def write(self, token_id: int, may_stop: bool) -> str | list[int] | None:
+    def write(self, token_id: int, may_stop: bool, is_shown: bool) -> str | list[int] | None:
         """Returns the stop that this token completes. The text then ends there."""
         match = self._token_stops and self._token_stops.push(token_id, self._num_decoded)
-        if self._detokenizer and token_id not in self._hidden_ids:
+        if is_shown and self._detokenizer and token_id not in self._hidden:
             stop = self._show(self._detokenizer.push(token_id), may_stop)
             if stop is not None:
                 return stop
+        elif is_shown and may_stop and self._hidden.get(token_id) in self._stop_strings:
+            self.close(may_stop=False)
+            return self._hidden[token_id]
         if not (match and may_stop):
             return None
         self.close(may_stop=False)

@@ -31,8 +31,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self._special = {i: token.content for i, token in added.items() if token.special}
-        self.special_ids = frozenset(self._special)
+        self.special_spellings = {i: token.content for i, token in added.items() if token.special}
         self.num_ids: int = max(self._backend.get_vocab().values()) + 1
         self._letter = self._backend.encode("a", add_special_tokens=False).ids
         self._letter_text = self.decode(self._letter)
@@ -63,9 +62,13 @@ class Tokenizer:
         # Unlike `encode`, this lets the engine's thread run meanwhile.
         return self._backend.encode_batch([text])[0].ids
 
-    def encode_phrase(self, text: str) -> list[int]:
-        """With no start token."""
-        return self._backend.encode(text, add_special_tokens=False).ids
+    def encodings(self, text: str) -> list[list[int]]:
+        """Alone and after a line break. They differ where SentencePiece adds a leading space."""
+        alone, start, later = (
+            self._backend.encode(each, add_special_tokens=False).ids
+            for each in (text, "\n", f"\n{text}")
+        )
+        return [alone, later[len(start) :]] if later[: len(start)] == start else [alone]
 
     def to_json(self) -> str:
         return self._backend.to_str()
@@ -82,7 +85,7 @@ class Tokenizer:
 
     def protect(self, text: str) -> str:
         """Mark the special tokens' spellings in `text`, so `encode_rendered` reads them as text."""
-        for spelling in self._special.values():
+        for spelling in self.special_spellings.values():
             if spelling in text:
                 text = text.replace(spelling, spelling[0] + self._mark + spelling[1:])
         return text
@@ -94,7 +97,11 @@ class Tokenizer:
         if self._mark not in text:
             return text, ids
         # Between two of the template's own special tokens, encode a marked stretch afresh.
-        fences = [(i, *span) for i, span in enumerate(encoding.offsets) if ids[i] in self._special]
+        fences = [
+            (i, *span)
+            for i, span in enumerate(encoding.offsets)
+            if ids[i] in self.special_spellings
+        ]
         fences = [(-1, 0, 0), *fences, (len(ids), len(text), len(text))]
         result = []
         for (left, _, start), (right, end, _) in pairwise(fences):

@@ -149,10 +149,10 @@ def _compact[T](
         )
         for at in (jnp.where(accepted, walk.nodes[:, 1:], level), level)
     )
-    tokens = state.entry_tokens
+    tokens, drawn = state.entry_tokens, jnp.maximum(walk.tokens[:, :-1], 0)
     return state._replace(
         pool=kv_cache.compact(state.pool, source, destination, spec.mesh, spec.target),
-        entry_tokens=None if tokens is None else tokens.at[destination].set(walk.tokens[:, :-1]),
+        entry_tokens=None if tokens is None else tokens.at[destination].set(drawn),
     )
 
 

@@ -33,6 +33,7 @@ def forward(
     num_tokens: int,
     num_rows: int,
     has_adapters: bool,
+    has_trees: bool,
 ) -> State:
     """Run the layers, write KV in place, and keep every token's hidden row."""
     model, _, tables = weights
@@ -52,8 +53,8 @@ def forward(
         past=past[rows],
         is_tree=packet.is_decode[rows],
         page_table=state.page_table,
-        ancestors=tables.ancestors,
-        depth=tables.depth,
+        ancestors=tables.ancestors if has_trees else tables.ancestors[:1, :1],
+        depth=tables.depth if has_trees else tables.depth[:1],
     )
     group = spec.config.num_heads // stored_kv_heads(spec.config, spec.mesh)
     attention = kv_cache.PagedAttention(

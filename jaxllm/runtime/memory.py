@@ -14,7 +14,7 @@ from jaxllm.models.lora import bank_rank
 from jaxllm.models.sharding import sharding
 from jaxllm.runtime import readings
 from jaxllm.runtime.devices import card_memory
-from jaxllm.runtime.programs import Programs
+from jaxllm.runtime.programs import Programs, Read
 from jaxllm.runtime.state import State, StepSpec, Weights, empty_state, state_shapes
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.model_config import ModelConfig
@@ -166,6 +166,7 @@ def _step_bytes(spec: StepSpec, weights: Weights) -> int:
     largest = (
         programs.forward_for(limits.max_num_batched_tokens, limits.max_num_seqs),
         programs.decide_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
+        Read(readings.BLOCK_SIZES[-1], is_beam=True),
     )
     programs.compile(largest)
     reports: list[Any] = [programs[key].memory_analysis() for key in largest]

@@ -49,6 +49,7 @@ class Forward:
     num_tokens: int
     num_rows: int
     has_adapters: bool = False
+    has_trees: bool = True  # if not, no row has more nodes than a root
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,11 @@ class Programs:
         self.token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
         self._few_rows = _FEW_ROWS if spec.target.uses_triton and len(spec.tree) > 1 else {}
+        # Attention is faster if it need not expect trees. These buckets can hold plain decoding.
+        decoding = self.token_buckets[
+            : bisect_left(self.token_buckets, spec.limits.max_num_seqs) + 1
+        ]
+        self._treeless = decoding if self._few_rows else []
         self._compiled: dict[Key, Compiled] = {}
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
         self._cache = ProgramCache.within_jax_cache(
@@ -99,10 +105,15 @@ class Programs:
             self._compiled[key] = self._prepare(key)()
         return self._compiled[key]
 
-    def forward_for(self, num_tokens: int, num_rows: int, has_adapters: bool = False) -> Forward:
+    def forward_for(
+        self, num_tokens: int, num_rows: int, has_adapters: bool = False, has_trees: bool = True
+    ) -> Forward:
         size = self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
+        most_rows = min(size, self._spec.limits.max_num_seqs)
+        if size in self._treeless and (size == 1 or not has_trees):
+            return Forward(size, most_rows, has_adapters, has_trees=False)
         rows = self._few_rows[size] if num_rows <= self._few_rows.get(size, -1) else size
-        return Forward(size, min(rows, self._spec.limits.max_num_seqs), has_adapters)
+        return Forward(size, min(rows, most_rows), has_adapters)
 
     def decide_for(self, num_rows: int, drafts: bool, is_plain: bool) -> Decide:
         return Decide(self._row_buckets[bisect_left(self._row_buckets, num_rows)], drafts, is_plain)
@@ -111,10 +122,11 @@ class Programs:
         drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
         decides = [Decide(*key) for key in product(self._row_buckets, drafts, (False, True))]
         forwards = (
-            self.forward_for(size, rows, has_adapters)
+            self.forward_for(size, rows, has_adapters, has_trees)
             for has_adapters in ((False, True) if with_adapters else (False,))
             for size in self.token_buckets
             for rows in (1, size)
+            for has_trees in (False, True)
         )
         writes = [Write(field) for field in uploads.ROWS if with_adapters or field != "adapters"]
         reads = [Read(*key) for key in product(readings.BLOCK_SIZES, (False, True))]

@@ -53,7 +53,8 @@ class Runner:
         self._upload(uploads.before_forward(self.spec, plan, packed))
         for array in packed.arrays:
             self.state = programs[Stage()](self.state, array)
-        key = bucket or programs.forward_for(packed.num_tokens, plan.num_rows, packed.has_adapters)
+        needs = packed.num_tokens, plan.num_rows, packed.has_adapters, plan.drafts
+        key = bucket or programs.forward_for(*needs)
         self.state = programs[key](self.state, programs.leaves)
         return HalfStep(plan, packed)
 

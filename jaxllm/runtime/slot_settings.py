@@ -78,7 +78,8 @@ def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
             "repetition": params.repetition_penalty,
             "presence": params.presence_penalty * scale,
             "frequency": params.frequency_penalty * scale,
-            "min_length": len(request.prompt.token_ids) + request.min_tokens,
+            "min_length": len(request.prompt.token_ids)
+            + min(params.min_tokens, request.max_tokens),
         }
     is_watched = params.logprobs is not None or params.return_generation_logits
     is_ruled = record["has_tables"] or request.has_masks
@@ -89,7 +90,7 @@ def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
 def needs_tables(request: Request) -> bool:
     params = request.params
     has_penalty = params.repetition_penalty != 1 or params.presence_penalty
-    has_bias = params.logit_bias or request.banned_ids or request.min_tokens
+    has_bias = params.logit_bias or request.banned_ids or params.min_tokens
     has_decay = params.top_p_decay < 1 and _samples(request)
     return bool(has_penalty or params.frequency_penalty or has_bias or has_decay)
 

@@ -17,6 +17,9 @@ class AdapterPlaces:
     def has_room_for(self, lora: PackedLora | None) -> bool:
         return lora is None or bool(self._idle) or lora.digest in self._digests
 
+    def least_held(self) -> bytes | None:
+        return self._digests[min(range(len(self._digests)), key=self._holders.__getitem__)]
+
     def take(self, lora: PackedLora | None, plan: StepPlan) -> int:
         if lora is None:
             return NO_ADAPTER

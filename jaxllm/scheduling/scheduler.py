@@ -65,7 +65,7 @@ class Scheduler:
             seating.admit(sequence, claim, step.plan)
             self._set_up(sequence, step.plan)
             budget -= self._plan_prompt(sequence, budget, step)
-        self._end_any_deadlock(step.plan)
+        self._unblock_beams(step.plan)
         return step
 
     def advance(self, ticket: Ticket, token_ids: list[int]) -> None:
@@ -174,13 +174,16 @@ class Scheduler:
             self.seating.preempt(next(reversed(self.seating.running)))
         return sequence.admission > 0
 
-    def _end_any_deadlock(self, plan: StepPlan) -> None:
+    def _unblock_beams(self, plan: StepPlan) -> None:
         """Parked beams may hold just what the rest of their search is waiting for."""
+        seating, first = self.seating, next(iter(self.seating.waiting), None)
         was_idle, self._was_idle = self._was_idle, plan.num_rows == 0
-        if was_idle and self._was_idle:  # so nothing is in flight either
-            parked = (beam for beam in reversed(self.seating.running) if beam.is_parked)
-            if victim := next(parked, None):
-                self.seating.preempt(victim)
+        is_stuck = was_idle and self._was_idle  # so nothing is in flight either
+        if is_stuck or (first and first.is_beam and not next(seating.admissible(), None)):
+            for beam in reversed(seating.running):
+                if beam.is_parked and (is_stuck or (first and beam.request is first.request)):
+                    seating.preempt(beam)
+                    return
 
     def _set_up(self, sequence: Sequence, plan: StepPlan) -> None:
         self._tables.announce(sequence, plan)

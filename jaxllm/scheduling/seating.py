@@ -4,6 +4,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterator
 from operator import attrgetter
+from typing import NamedTuple
 
 from jaxllm.scheduling.adapters import AdapterPlaces
 from jaxllm.scheduling.page_tables import Claim, PageTables
@@ -11,6 +12,14 @@ from jaxllm.scheduling.sequence import Sequence
 from jaxllm.types.plan import Limits, StepPlan
 
 _LOOKAHEAD = 1024  # waiting sequences that are searched for one whose adapter has room
+
+
+class _Drain(NamedTuple):
+    """Makes room in the bank: an adapter takes no new requests, so that its place comes free."""
+
+    waiter: int  # the arrival of the sequence that needs the place
+    last_to_pass: int  # the latest arrival that may still use the adapter
+    digest: bytes | None
 
 
 class Seating:
@@ -25,8 +34,7 @@ class Seating:
         self._promised_slots: dict[Sequence, int] = {}  # to the beams that a prompt will become
         self._admissions = itertools.count(1)
         self._num_arrivals = 0
-        # The first sequence that waits for an adapter's place, and the last that may overtake it.
-        self._blocked: tuple[Sequence | None, int] = None, 0
+        self._drain = _Drain(0, 0, None)
 
     def add(self, sequence: Sequence) -> None:
         self._num_arrivals += 1
@@ -108,17 +116,17 @@ class Seating:
         self.waiting.move_to_end(sequence, last=False)
 
     def _in_turn(self) -> Iterator[Sequence]:
-        """First come, first served, but one whose adapter has no room does not hold up the rest.
-
-        Only requests that were there when it got stuck may keep the bank busy, so its turn comes.
-        """
-        last_to_pass = None
+        """First come, first served, but one whose adapter has no room holds up nobody."""
+        drain = None
         for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
             lora = sequence.request.prompt.lora
             if self._adapters.has_room_for(lora):
-                if lora is None or last_to_pass is None or sequence.arrival <= last_to_pass:
+                is_drained = drain and lora and lora.digest == drain.digest
+                if not (drain and is_drained and sequence.arrival > drain.last_to_pass):
                     yield sequence
-            elif last_to_pass is None:
-                if self._blocked[0] is not sequence:
-                    self._blocked = sequence, self._num_arrivals
-                last_to_pass = self._blocked[1]
+            elif drain is None:
+                if self._drain.waiter != sequence.arrival:
+                    self._drain = _Drain(
+                        sequence.arrival, self._num_arrivals, self._adapters.least_held()
+                    )
+                drain = self._drain

@@ -18,7 +18,9 @@ class Checks:
     prefix: str = ""
 
     def refuse(self, name: str, wanted: str, value: object) -> NoReturn:
-        raise self.error(f"{self.prefix}{name} must be {wanted}, not {reprlib.repr(value)}")
+        is_huge = isinstance(value, int) and value.bit_length() > 4096  # Python will not print it
+        shown = "so large a number" if is_huge else reprlib.repr(value)
+        raise self.error(f"{self.prefix}{name} must be {wanted}, not {shown}")
 
     def integer(self, name: str, value: Any, low: int, high: int | None = None) -> int:
         if not _is_within(value, Integral, low, high):

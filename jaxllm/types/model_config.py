@@ -1,6 +1,6 @@
 """The shape of a decoder, free of any file format's spelling."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,11 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    def within_window(self, limit: int | None) -> "ModelConfig":
+        if limit is None:
+            return self
+        return replace(self, windows=tuple(min(window or limit, limit) for window in self.windows))
 
 
 @dataclass(frozen=True)

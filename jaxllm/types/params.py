@@ -14,6 +14,7 @@ from jaxllm.types.errors import RequestError
 MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
 MAX_BEAM_WIDTH = 64
+MAX_STOPS = 256  # entries, and tokens in one; the engine's thread checks each at every token
 GRAMMAR_FIELDS = ("json_schema", "regex", "choice")
 COLDEST = 1e-5  # below this temperature, sampling is the arg-max anyway
 _check = Checks(RequestError)
@@ -108,6 +109,11 @@ class SamplingParams:
             object.__setattr__(self, name, value)
         if "" in (self.stop or ()):
             raise RequestError("stop must not hold an empty string")
+        sizes = (len(stop) for stop in self.stop or () if not isinstance(stop, str))
+        if max([len(self.stop or ()), *sizes]) > MAX_STOPS:
+            raise RequestError(
+                f"stop may have {MAX_STOPS} entries, each of {MAX_STOPS} ids at most"
+            )
         if stop_strings(self) and not self.detokenize:
             raise RequestError("stop is matched in the text, so it needs detokenize=True")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -27,6 +27,13 @@ class PackedLora(NamedTuple):
     factors: Mapping[str, Any]
 
 
+class Grammar(NamedTuple):
+    """In llguidance's types."""
+
+    matcher: Any  # at its start; each output takes a copy
+    vocabulary: Any
+
+
 @dataclass(frozen=True)
 class Prompt:
     text: str | None
@@ -58,11 +65,10 @@ class Request:
     params: SamplingParams
     max_tokens: int  # cut to what the context has room for
     seed: int  # the user's, or a fresh one
-    end_token_ids: frozenset[int]  # empty with `ignore_eos`
-    min_tokens: int = 0  # before which no end token is drawn, unless nothing else is allowed
+    end_token_ids: frozenset[int]  # empty with `ignore_eos`, unless a grammar needs them
     banned_ids: frozenset[int] = frozenset()  # bad words of one token
     banned_after: Mapping[tuple[int, ...], list[int]] | None = None  # the longer ones' last tokens
-    grammar: Any = None  # an llguidance matcher at its start; each output takes a copy
+    grammar: Grammar | None = None
 
     @cached_property
     def beam_width(self) -> int:

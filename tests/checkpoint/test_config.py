@@ -126,11 +126,11 @@ def test_generation_config(tmp_path, caplog):
     assert read_generation_config(tmp_path).defaults == SamplingParams()
 
     given = {"eos_token_id": [2, 7], "top_k": 5, "top_p": None, "max_new_tokens": 9}
-    path.write_text(json.dumps(given | {"do_sample": False, "repetition_penalty": 1.1}))
+    path.write_text(json.dumps(given | {"do_sample": False, "typical_p": 0.5}))
     config = read_generation_config(tmp_path)
     assert config.end_token_ids == {2, 7}
     assert config.defaults == SamplingParams(top_k=5, max_tokens=9, temperature=0)
-    assert "repetition_penalty=1.1" in caplog.text
+    assert "typical_p=0.5" in caplog.text
 
     path.write_text('{"top_p": 2}')
     with pytest.raises(CheckpointError, match=r"generation_config\.json: top_p"):

@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 from jaxllm import SamplingParams
 from jaxllm.types.options import EngineOptions
 from tests.support.commands import run
 from tests.support.engines import greedy
 from tests.support.tiny_models import write_config
+from tests.support.vision import picture, write_vision_model
 
 GREEDY = ["--temperature", "0", "--max-tokens", "12", "--ignore-eos"]
 SMALL = ["--max-num-seqs", "4", "--max-num-batched-tokens", "16", "--kv-cache-tokens", "1024"]
@@ -70,6 +72,9 @@ def test_chat_keeps_the_history_and_survives_a_bad_turn(tiny_folder, llm, monkey
         (["generate", "./absent"], "prompts"),
         (["bench", "latency", "./absent", "--max-tokens", "3"], "--output-len"),
         (["bench", "latency", "./absent", "--trace", "/dev/null/x"], "--trace"),
+        (["generate", "./absent", "Hi", "--logit-bias", "{"], "--logit-bias"),
+        (["generate", "./absent", "Hi", "--prompt-logprobs", "0"], "needs --json"),
+        (["bench", "latency", "./absent", "--beam-width", "2"], "beam_width"),
         (["frobnicate"], "frobnicate"),
         (["generate", "./absent", "Hi", "--drafter", "eagle"], "--drafter"),
         (["generate", "./absent", "Hi", "--drafter", "ngram", "--medusa", "x"], "exclude"),
@@ -123,3 +128,26 @@ def test_bench(kind, flag, tmp_path, monkeypatch):
     assert figures["bandwidth_share"] == figures["gigabytes_per_second"] / 50
     assert list((tmp_path / "trace").rglob("*.xplane.pb"))
     assert "ms/token" in run(*command).out
+
+
+def test_controls_and_adapters_as_flags(tiny_folder, llm, adapters):
+    flags = ["--logit-bias", '{"5": 4}', "--bad-words", "a", "--adapter", adapters[0], "--json"]
+    flags += ["--json-schema", '{"type": "string"}', "--return-generation-logits"]
+    [output] = json.loads(run("generate", tiny_folder, "Hi", *flags, *GREEDY, *SMALL).out)[
+        "outputs"
+    ]
+    params = greedy(12, logit_bias={5: 4}, bad_words="a", json_schema={"type": "string"})
+    assert (
+        output["token_ids"]
+        == llm.chat([user("Hi")], params, adapter=adapters[0])[0].outputs[0].token_ids
+    )
+    assert [len(row) for row in output["generation_logits"]] == [320] * len(output["token_ids"])
+    assert "adapter" in run("chat", tiny_folder, "--adapter", "./absent", *SMALL, status=2).err
+
+
+def test_an_image_as_a_flag(tmp_path):
+    folder, answers = write_vision_model(tmp_path / "model"), []
+    for seed in range(2):
+        Image.fromarray(picture(40, 30, seed)).save(file := tmp_path / f"{seed}.png")
+        answers.append(run("generate", folder, "Hi", "--image", file, *GREEDY, *SMALL).out)
+    assert answers[0] != answers[1]

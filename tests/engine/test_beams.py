@@ -79,3 +79,8 @@ def test_an_aborted_search_gives_the_beams_that_it_has(llm):
     [last] = stream
     assert [output.finish_reason for output in last.outputs] == ["abort"] * 3
     assert llm.stats().kv_pages_used == 0
+
+
+def test_under_a_grammar_one_text_fills_one_beam(llm):
+    [result] = llm.generate("Hi", beams(8, choice=["abed", " bad"]))  # both have merged tokens
+    assert sorted(output.text for output in result.outputs) == [" bad", "abed"]

@@ -124,3 +124,25 @@ def test_the_checkpoints_penalty_and_bans_apply_by_default(tmp_path):
             llm.generate([1], SamplingParams(bad_words="x"))
         with pytest.raises(RequestError, match="regex needs a model with a tokenizer"):
             llm.generate([1], SamplingParams(regex="x"))
+
+
+def test_rules_that_allow_no_start_are_refused(llm):
+    for settings in {"choice": ["xy"], "bad_words": "x"}, {"logit_bias": only()}:
+        with pytest.raises(RequestError, match="leave no token to start with"):
+            llm.generate("Hi", SamplingParams(**settings))
+
+
+@pytest.mark.parametrize(
+    "method", ["guide.Guide.push", "scores.PromptScores.add", "guide.Guide._mask"]
+)
+def test_a_fault_in_one_requests_work_fails_it_alone(method, llm, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    stream = llm.stream("Hi", greedy(100))
+    count = len(next(stream).outputs[0].token_ids)
+    monkeypatch.setattr(f"jaxllm.frontend.{method}", fail)
+    with pytest.raises(EngineError, match="MemoryError"):
+        llm.generate("Hi", greedy(5, regex="x+", prompt_logprobs=0, n=2))
+    assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 100
+    assert llm.stats().kv_pages_used == 0

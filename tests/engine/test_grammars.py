@@ -1,7 +1,6 @@
 import json
 import re
 
-import jsonschema
 import pytest
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
@@ -42,6 +41,8 @@ def texts(llm, **settings):
 
 
 def test_two_hundred_sampled_answers_validate(llm):
+    import jsonschema  # here, so that the GPU tests can be collected without it
+
     params = [SamplingParams(json_schema=s, n=20, seed=1, max_tokens=200) for s in SCHEMAS]
     whole = 0
     for schema, result in zip(SCHEMAS, llm.generate(["Hi"] * 10, params), strict=True):
@@ -63,8 +64,8 @@ def test_regex(llm):
 
 
 def test_choices_stay_text(llm):
-    choices = ["a", "ab", "(x|y)*", 'q"\\\n\x7f', "🦔", "</s>", "/", ""]
-    assert set(texts(llm, choice=choices, n=120, temperature=100)) == set(choices)
+    choices = ["a", "ab", "(x|y)*", 'q"\\\n\x7f', "🦔", "</s>", "x</s>", "<s>", "/", ""]
+    assert set(texts(llm, choice=choices, n=240, temperature=100)) == set(choices)
 
 
 def test_a_schema_may_be_text_a_boolean_or_a_model(llm):
@@ -86,10 +87,25 @@ def test_ends_are_put_off_only_while_the_grammar_can_go_on(settings, llm):
     assert texts(llm, regex="x{1,9}", logit_bias={297: 50}) == ["x"]
 
 
+def test_ignore_eos_leaves_stop_ids_alone(llm):
+    [x] = llm.get_tokenizer().encode("x", add_special_tokens=False)
+    assert texts(llm, regex="yx+", stop_token_ids=[x], ignore_eos=True) == ["y"]
+
+
+def test_spellings_of_special_tokens_stay_text(llm):
+    assert texts(llm, regex="<s>a</s>") == ["<s>a</s>"]
+    assert texts(llm, json_schema={"const": "<|user|>"}) == ['"<|user|>"']
+    assert texts(llm, regex="") == [""]
+
+
 def test_sentencepiece(tmp_path):
     folder = write_tokenizer(write_model(tmp_path), sentencepiece_like)
     with LLM(folder, **SMALL) as llm:
         found = texts(llm, regex="( [abc]){3}é", n=4)
+        for word in "\n", "7", "b", " b":
+            bias = {llm.get_tokenizer().encode(f"\n{word}")[-1]: 100}
+            assert word in texts(llm, max_tokens=4, logit_bias=bias)[0]
+            assert word not in texts(llm, max_tokens=4, logit_bias=bias, bad_words=word)[0]
     assert all(re.fullmatch("( [abc]){3}é", text) for text in found)
 
 
@@ -110,6 +126,8 @@ def test_sentencepiece(tmp_path):
                 "$defs": {"a": {"type": "array", "minItems": 1, "items": {"$ref": "#"}}},
             }
         },
+        {"json_schema": {"enum": [2**53 + 1]}},
+        {"json_schema": {"x-guidance": 5}},
         {"regex": "(a"},
         {"regex": "a(?=b)"},
         {"regex": r"[^\s\S]"},

@@ -193,7 +193,7 @@ def test_if_the_loop_dies_every_caller_hears(tiny_folder):
     with LLM(tiny_folder, **SMALL) as llm:
         stream = llm.stream("Hi", LONG)
         next(stream)
-        runner_of(llm).decide = lambda key: 1 / 0
+        runner_of(llm).decide = lambda *_: 1 / 0
         for call in lambda: list(stream), lambda: llm.generate("Hi"), llm.warmup:
             with pytest.raises(EngineError, match="ZeroDivisionError"):
                 call()

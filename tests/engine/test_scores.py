@@ -67,5 +67,5 @@ def test_few_blocks_of_logits_wait_on_the_device(settings, most, cached, monkeyp
 
 def test_logits_that_the_host_cannot_hold_are_refused(cached, monkeypatch):
     monkeypatch.setattr("os.sysconf", lambda name: 512)
-    with pytest.raises(RequestError, match="return_context_logits would take"):
+    with pytest.raises(RequestError, match=r"return_context_logits .* would take"):
         cached.generate(PROMPT, SamplingParams(return_context_logits=True))

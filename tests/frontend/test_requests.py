@@ -141,7 +141,7 @@ def test_special_tokens_in_a_message_stay_text(builder):
     request = chat(builder, [*HI, {"role": "user", "content": content}])
     assert request.prompt.text == f"<s><|user|>Hi</s><|user|>{content}</s><|assistant|>"
     assert builder.tokenizer.decode(request.prompt.token_ids) == request.prompt.text
-    special = [i for i in request.prompt.token_ids if i in builder.tokenizer.special_ids]
+    special = [i for i in request.prompt.token_ids if i in builder.tokenizer.special_spellings]
     assert builder.tokenizer.decode(special) == "<s><|user|></s><|user|></s><|assistant|>"
 
 
@@ -236,6 +236,8 @@ def test_spelling_a_special_token_adds_no_space(tmp_path):
     [
         ({"regex": "a", "choice": ["a"]}, "regex and choice exclude each other"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens must be at most max_tokens=4"),
+        ({"stop": ["a"] * 257}, "stop may have 256 entries"),
+        ({"top_p": 10**5000}, "top_p must be"),
         ({"beam_width": 2, "n": 3}, "n must be at most beam_width=2"),
     ],
 )

@@ -129,3 +129,9 @@ def test_stop_sequences_of_tokens(complete):
     assert complete("wxy", stop=[[x, y, z]])[0] == "w"  # held back
     assert complete("wxy", stop=[[x, y, z]], max_tokens=3)[0] == "wxy"
     assert complete("wxyz", stop=[[x, y, z], "y"]) == ("wx", "wxy", "stop", "y")
+
+
+def test_stops_may_be_or_end_in_special_tokens(complete):
+    x, end = map(BYTES.token_to_id, ("x", "</s>"))
+    assert complete("wx</s>", stop=[[x, end]]) == ("w", "wx</s>", "stop", [x, end])
+    assert complete("w<|user|>x", stop="<|user|>") == ("w", "w<|user|>", "stop", "<|user|>")

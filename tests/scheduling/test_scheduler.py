@@ -185,9 +185,9 @@ def test_any_schedule_gives_the_right_tokens_and_leaks_nothing():
     assert min(map(sum, zip(*map(simulate, range(600)), strict=True))) > 100
 
 
-def batches_of(sequences, later=()):
-    """The requests of each step, when the bank has one place and `later` arrive one by one."""
-    limits = Limits(32, 4, 64, 4, 4, 64, max_loras=1)
+def batches_of(sequences, later=(), max_loras=1):
+    """The requests of each step, while `later` arrive one by one."""
+    limits = Limits(32, 4, 64, 4, 4, 64, max_loras=max_loras)
     scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
     seating, later, steps = scheduler.seating, list(later), []
     for each in sequences:
@@ -208,6 +208,30 @@ def test_a_full_bank_neither_holds_up_others_nor_starves_anyone():
     a, b, again, plain = (sequence([1], 3, adapter=name) for name in (b"a", b"b", b"a", None))
     steps = batches_of([a, b, again, plain], [sequence([1], 3, adapter=b"a") for _ in range(20)])
     assert steps[:4] == [[a, again, plain]] * 3 + [[b]]
+
+
+def test_only_one_adapter_is_drained_for_one_that_waits():
+    first = [sequence([1], 20, adapter=name) for name in (b"a", b"b", b"c")]
+    late = [sequence([1], 1, adapter=name) for name in (b"a", b"b")]
+    assert [*late[1:]] == [s for step in batches_of(first, late, 2)[:5] for s in step if s in late]
+
+
+def test_a_search_that_outgrows_the_pool_goes_on_beside_a_long_request():
+    limits, rng = Limits(512, 8, 64, 8, 4, 110), random.Random(0)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    long, first = sequence([1] * 300, 100), sequence([2] * 60, 4, beam_width=4)
+    search, seating = Search(first), scheduler.seating
+    seating.add(long)
+    seating.add(first)
+    for _ in range(60):
+        _, tickets, readers = scheduler.schedule()
+        for ticket in tickets:
+            scheduler.advance(ticket, [0])
+        for beam in readers:
+            if beam is first:  # so that its children share no page
+                seating.preempt(first)
+            search.report(seating, rng)
+    assert (search.is_done, long.admission) == (True, 1)
 
 
 def rejected_drafts(num_pages, sequences):
