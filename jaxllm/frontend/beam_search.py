@@ -97,10 +97,13 @@ class BeamSearch:
     ) -> tuple[Beam, int]:
         assert readout.best_ids is not None
         parent, token = self.live[index], int(readout.best_ids[0, at])
-        logprob, rank, top_ids, top_logprobs = readout.scores
-        scores = Scores(logprob[:, at, None], rank[:, at, None], top_ids[None], top_logprobs[None])
+        (logprob, _, top_ids, top_logprobs), logits = readout.scores, readout.logits
+        rank = np.full((1, 1), 0 if logits is None else 1 + (logits > logits[0, token]).sum())
+        scores = Scores(logprob[:, at, None], rank, top_ids[None], top_logprobs[None])
         completion, spelling = parent.completion.fork(), parent.spelling
-        completion.commit([token], scores, 0, readout.logits)
+        completion.commit(
+            [token], scores, 0, logits if self._params.return_generation_logits else None
+        )
         if self._request.grammar and token not in self._request.end_token_ids:
             spelling += self._request.grammar.vocabulary.decode_bytes([token])
         return Beam(completion, gain, parent.logprob + float(logprob[0, at]), spelling), token

@@ -76,6 +76,10 @@ class RMSNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if x.shape[:-1] == (1,):
+            # On a GPU, XLA norms two rows in one kernel but a single row in two.
+            with_spare_row = x * (1 - jnp.arange(2)).astype(x.dtype)[:, None]
+            return jax.lax.optimization_barrier(self(with_spare_row))[:1]
         wide = x.astype(jnp.float32)
         normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
         return normed.astype(x.dtype) * jnp.broadcast_to(self.weight[...], x.shape)

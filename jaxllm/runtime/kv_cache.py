@@ -87,6 +87,8 @@ def _store_and_attend(
     k, v = kv[:, :, :1], kv[:, :, 1:]
     is_finite = jnp.isfinite(v)
     kv = jnp.concatenate([jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)], axis=2)
-    # Indices repeat only within the null page, where it does not matter which write wins.
-    pool = pool.at[layer, new_entries].set(kv, unique_indices=True, mode="promise_in_bounds")
+    if len(new_entries) == 1:  # for a scatter of one entry, XLA would spend a second kernel
+        pool = jax.lax.dynamic_update_slice(pool, kv[None], (layer, new_entries[0], 0, 0, 0))
+    else:  # indices repeat only within the null page, where it does not matter which write wins
+        pool = pool.at[layer, new_entries].set(kv, unique_indices=True, mode="promise_in_bounds")
     return paged_attention(q, pool, layer, plan, window), pool

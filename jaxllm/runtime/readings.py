@@ -4,7 +4,6 @@ They run in blocks of a fixed size, so a prompt of any length needs little devic
 """
 
 from collections.abc import Callable
-from functools import partial
 from itertools import batched
 from operator import itemgetter
 from typing import NamedTuple
@@ -12,7 +11,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxllm.decoding.logprobs import score, top_k
 from jaxllm.runtime.logits import checked, raw_logits, ruled, without_padding
@@ -53,17 +51,8 @@ def read(
     allowed = ruled(real, state, slot, slot, packet.start[row] + offset + 1, rules)
     gains, ids = top_k(allowed, min(_CONTINUATIONS, raw.shape[1]))
     chosen = jnp.take_along_axis(logprobs, ids, axis=1, mode="clip")
-    rank = lax.cond((wanted >= 0).any(), lambda: _ranks(logprobs, chosen), lambda: 0 * ids)
-    scores = score(raw, target, wanted)._replace(logprob=chosen, rank=rank)
+    scores = score(raw, target, wanted)._replace(logprob=chosen)
     return Readout(scores, raw, ids.at[:, 0].set(checked(ids[:, 0], real)), gains)
-
-
-def _ranks(logprobs: jax.Array, chosen: jax.Array) -> jax.Array:
-    def rank(values: jax.Array) -> jax.Array:
-        return 1 + (logprobs > values[:, None]).sum(-1, dtype=jnp.int32)
-
-    # A CPU would store all the comparisons, which take gigabytes. A GPU must not loop here.
-    return lax.platform_dependent(chosen.T, cpu=partial(lax.map, rank), default=jax.vmap(rank)).T
 
 
 def most_bytes(spec: StepSpec) -> int:

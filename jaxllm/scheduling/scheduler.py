@@ -211,7 +211,8 @@ def _read(
     wanted = {
         "prompt": (params.prompt_logprobs, params.return_context_logits),
         "path": (None, True),
-        "beam": (params.logprobs, params.return_generation_logits),
+        # The host ranks the few continuations that it takes.
+        "beam": (params.logprobs, params.return_generation_logits or params.logprobs is not None),
     }
     step.plan.readings.append(Reading(kind, sequence.slot, offset, targets, *wanted[kind]))
     step.readers.append(sequence)

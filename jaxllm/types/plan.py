@@ -118,7 +118,7 @@ class Scores[Array](NamedTuple):
 class Readout[Array](NamedTuple):
     """The answer to a `Reading`. The leading axis is that of its tokens."""
 
-    scores: Scores[Array]  # of the target; for a beam, on a second axis, of each continuation
+    scores: Scores[Array]  # of the target; a beam has each continuation's `logprob`, and no `rank`
     logits: Array | None
     best_ids: Array | None = None  # a beam's continuations, best first
     best_gains: Array | None = None  # what each adds to the beam's score
