@@ -75,7 +75,7 @@ def make_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> tuple
     """
     on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
     step_bytes, limits = _step_bytes(spec, weights) if on_gpu else 0, spec.limits
-    num_pages = _count_pages(spec, step_bytes, options)
+    num_pages, kept_share = _count_pages(spec, step_bytes, options), 7 / 8
     while True:
         num_tokens = num_pages * limits.page_size
         context = _longest_context(spec, num_tokens)
@@ -90,7 +90,8 @@ def make_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> tuple
             if options.kv_cache_tokens or num_pages == 1:
                 raise ConfigError(f"{problem}; lower kv_cache_tokens") from error
             _log.warning("Trying a smaller pool, since %s", problem)
-            num_pages = num_pages * 7 // 8
+            # XLA's allocator waits for memory before it gives up, so there must be few tries.
+            num_pages, kept_share = int(num_pages * kept_share), max(kept_share**2, 1 / 2)
 
     pool_bytes = bytes_per_device(state.pool)
     _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(pool_bytes))
