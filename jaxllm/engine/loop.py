@@ -79,7 +79,5 @@ class EngineLoop:
             job = self._ledger.jobs.get(sequence.request.request_id)
             if job and (guide := job.guide(sequence.index)):
                 guesses = job.guesses[sequence.index][:size].tolist() if size > 1 else [0]
-                for node, bits in (
-                    self._ledger.guarded(job, list, guide.masks(guesses, self._parents)) or ()
-                ):
-                    yield Mask(sequence.slot, node, bits)
+                masks = self._ledger.guarded(job, list, guide.masks(guesses, self._parents))
+                yield from (Mask(sequence.slot, node, bits) for node, bits in masks or ())

@@ -110,8 +110,6 @@ class ImageReader:
     def _remember(self, key: bytes, picture: _Picture) -> None:
         with self._cache_lock:
             self._cache[key] = picture
-            capacity = _CACHE_BYTES // (
-                4 * self._row_size
-            )  # in rows; a picture has more ids than those
+            capacity = _CACHE_BYTES // (4 * self._row_size)  # in rows; a picture has more ids
             while sum(len(held.ids) for held in self._cache.values()) > capacity:
                 self._cache.popitem(last=False)

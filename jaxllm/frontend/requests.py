@@ -74,13 +74,11 @@ class RequestBuilder:
         for index, (prompt, given) in enumerate(zip(prompts, all_params, strict=True)):
             try:
                 settings = self._checked(self.defaults if given is None else given)
-                if (
-                    key := tuple(getattr(settings, name) for name in GRAMMAR_FIELDS)
-                ) not in grammars:
+                key = tuple(getattr(settings, name) for name in GRAMMAR_FIELDS)
+                if key not in grammars:
                     grammars[key] = self._grammars.compile(settings)
-                requests.append(
-                    self._build(self.prompts.read(prompt, blocks), settings, grammars[key])
-                )
+                read = self.prompts.read(prompt, blocks)
+                requests.append(self._build(read, settings, grammars[key]))
             except RequestError as error:
                 if len(prompts) == 1:
                     raise

@@ -86,10 +86,8 @@ class Programs:
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
         self._few_rows = _FEW_ROWS if spec.target.uses_triton and len(spec.tree) > 1 else {}
         # Attention is faster if it need not expect trees. These buckets can hold plain decoding.
-        decoding = self.token_buckets[
-            : bisect_left(self.token_buckets, spec.limits.max_num_seqs) + 1
-        ]
-        self._treeless = decoding if self._few_rows else []
+        count = bisect_left(self.token_buckets, spec.limits.max_num_seqs) + 1
+        self._treeless = self.token_buckets[:count] if self._few_rows else []
         self._compiled: dict[Key, Compiled] = {}
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
         self._cache = ProgramCache.within_jax_cache(
