@@ -1,0 +1,1 @@
+"""The server: each protocol is translated into calls on an engine in a process of its own."""
