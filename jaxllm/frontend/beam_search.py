@@ -105,5 +105,7 @@ class BeamSearch:
             [token], scores, 0, logits if self._params.return_generation_logits else None
         )
         if self._request.grammar and token not in self._request.end_token_ids:
-            spelling += self._request.grammar.vocabulary.decode_bytes([token])
+            vocabulary = self._request.grammar.vocabulary
+            mark = b"\xff" if vocabulary.is_special_token(token) else b""  # no text has this byte
+            spelling += mark + vocabulary.decode_bytes([token])
         return Beam(completion, gain, parent.logprob + float(logprob[0, at]), spelling), token

@@ -99,7 +99,9 @@ class Completion:
 
     @property
     def _may_stop(self) -> bool:
-        return self.num_tokens > self._params.min_tokens
+        """TensorRT-LLM's minimum length bans end tokens, and does nothing else."""
+        params = self._params
+        return params.penalty_rule == "tensorrt_llm" or self.num_tokens > params.min_tokens
 
     def _judge(self, token_id: int) -> None:
         """Write the newest token, and end the output if that token ends it."""

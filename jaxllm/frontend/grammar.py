@@ -1,4 +1,4 @@
-"""Compiles `json_schema`, `regex` and `choice` with llguidance, on the caller's thread."""
+"""Compiles a request's schema, pattern, choices or Lark text with llguidance, on the caller's thread."""
 
 import json
 import threading
@@ -14,6 +14,31 @@ from jaxllm.types.request import Grammar
 
 # Where any white space is allowed, a model can write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Otherwise text that the grammar dictates goes through the tokenizer, which would turn the
+# spelling of a special token into that token.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+
+
+def expression(params: SamplingParams) -> str | None:
+    """The right-hand side of a Lark rule for `json_schema`, `regex` or `choice`, if one is set."""
+    if params.regex is not None:
+        from llguidance import regex_to_lark
+
+        return f"/{regex_to_lark(params.regex, '') or '()'}/"
+    if params.choice is not None:
+        escaped = ("".join(f"\\x{{{ord(c):x}}}" for c in choice) for choice in params.choice)
+        return f"/({'|'.join(escaped)})/"
+    if params.json_schema is not None:
+        return json_expression("json_schema", params.json_schema)
+    return None
+
+
+def json_expression(name: str, schema_text: str) -> str:
+    """The same for any schema. An error calls it `name`."""
+    try:
+        return f"%json {json.dumps(_prepared_schema(schema_text), allow_nan=False)}"
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} cannot be used: {error!s:.500}") from error
 
 
 class GrammarCompiler:
@@ -23,6 +48,9 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_token_ids
         self._vocabulary: Any = None  # takes about a second to build, so not before it is needed
         self._lock = threading.Lock()
+        num_ids = min(vocab_size, tokenizer.num_ids) if tokenizer else 0
+        is_drawable = np.arange(-(-vocab_size // 32) * 32) < num_ids
+        self._drawable = np.packbits(is_drawable, bitorder="little").view(np.int32)
 
     def compile(self, params: SamplingParams) -> Grammar | None:
         name = next((name for name in GRAMMAR_FIELDS if getattr(params, name) is not None), None)
@@ -31,17 +59,20 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         vocabulary, limits = self._get_vocabulary(name), LLParserLimits(verbose_errors=False)
-        try:
-            matcher = LLMatcher(vocabulary, _source(params), log_level=0, limits=limits)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{name} cannot be used: {error!s:.500}") from error
-        trial = matcher.deep_copy()
-        can_start = np.frombuffer(trial.compute_bitmask(), np.int32).any()
+        rules = f"start: {expression(params)}" if params.grammar is None else params.grammar
+        if rules.lstrip().startswith("{"):
+            raise RequestError(f"{name} must be Lark text, not JSON")
+        # The options come last, so that an error's line number is the user's.
+        matcher = LLMatcher(vocabulary, f"{rules}\n{_OPTIONS}", log_level=0, limits=limits)
+        trial, drawable = matcher.deep_copy(), self._drawable
+        can_start = (
+            np.frombuffer(trial.compute_bitmask(), np.int32, len(drawable)) & drawable
+        ).any()
         if trial.is_error() or not can_start:
             reason = " ".join(trial.get_error().split())
             reason = "no text fits it" if not reason or "NoExtension" in reason else reason
             raise RequestError(f"{name} cannot be used: {reason:.500}")
-        return Grammar(matcher, vocabulary)
+        return Grammar(matcher, vocabulary, drawable)
 
     def _get_vocabulary(self, name: str) -> Any:
         from llguidance import LLTokenizer
@@ -60,25 +91,12 @@ class GrammarCompiler:
             return self._vocabulary
 
 
-def _source(params: SamplingParams) -> str:
-    from llguidance import regex_to_lark
-
-    if params.regex is not None:
-        start = f"/{regex_to_lark(params.regex, '') or '()'}/"
-    elif params.choice is not None:
-        escaped = ("".join(f"\\x{{{ord(c):x}}}" for c in choice) for choice in params.choice)
-        start = f"/({'|'.join(escaped)})/"
-    else:
-        start = f"%json {json.dumps(_prepared_schema(params.json_schema))}"
-    # Otherwise text that the grammar dictates goes through the tokenizer, which would turn the
-    # spelling of a special token into that token.
-    return f'%llguidance {{"no_forcing": true}}\nstart: {start}'
-
-
 def _prepared_schema(text: str) -> dict[str, Any]:
     schema = json.loads(text, object_hook=_with_exact_constants)
     if isinstance(schema, bool):
         schema = {"allOf": [schema]}
+    if not isinstance(schema, dict):
+        raise ValueError("a schema must be a JSON object")
     if not has_finite_value(schema):
         raise ValueError("it requires a value that contains itself")
     if not isinstance(style := schema.get("x-guidance", {}), dict):

@@ -15,6 +15,7 @@ class Guide:
 
     def __init__(self, request: Request, vocab_size: int) -> None:
         self._matcher = request.grammar.matcher.deep_copy() if request.grammar else None
+        self._drawable = request.grammar.drawable if request.grammar else -1
         self._banned_after = request.banned_after or {}
         self._lengths = sorted({len(start) for start in self._banned_after})
         self._recent = self._trimmed(request.prompt.token_ids)
@@ -71,7 +72,7 @@ class Guide:
         bits = np.full(-(-self._vocab_size // 32), -1, np.int32)
         if matcher:
             allowed = np.frombuffer(matcher.compute_bitmask(), np.int32, len(bits))
-            bits &= 0 if matcher.is_error() else allowed
+            bits &= 0 if matcher.is_error() else allowed & self._drawable
         bits = without(bits, banned) if banned else bits
         if self._puts_off_end and (going_on := without(bits, list(self._end_ids))).any():
             return going_on
@@ -100,10 +101,10 @@ class _Scout:
         """Paths must come depth first."""
         if not path or not self._original:
             return self._original
-        if self._copy is None or self._copy.is_error():
-            self._copy, self._path = self._original.deep_copy(), ()
         shared = min(len(self._path), len(path) - 1)
-        self._copy.rollback(len(self._path) - shared)
+        # This fails after an error, and in a grammar whose rules have `stop` or `max_tokens`.
+        if self._copy is None or not self._copy.rollback(len(self._path) - shared):
+            self._copy, shared = self._original.deep_copy(), 0
         self._copy.consume_tokens(list(path[shared:]))
         self._path = path
         return self._copy

@@ -17,7 +17,7 @@ from jaxllm.frontend.guide import Guide, without
 from jaxllm.frontend.prompts import PromptReader, SharedBlocks, as_list, checked_ids
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams, stop_strings
+from jaxllm.types.params import GRAMMAR_FIELDS, TOKEN_ID_FIELDS, SamplingParams, stop_strings
 from jaxllm.types.request import Grammar, Prompt, Request
 
 type OnePrompt = str | Sequence[int] | Mapping[str, Any]
@@ -95,7 +95,8 @@ class RequestBuilder:
         if self.tokenizer is None and (stop_strings(params) or has_text_words):
             name = "bad_words as text" if has_text_words else "stop"
             raise RequestError(f"{name} needs a tokenizer, and this model has none")
-        checked_ids("stop_token_ids", params.stop_token_ids or (), size)
+        for name in TOKEN_ID_FIELDS:
+            checked_ids(name, getattr(params, name), size)
         for name in "stop", "bad_words":
             for at, phrase in enumerate(getattr(params, name)):
                 checked_ids(f"{name}[{at}]", () if isinstance(phrase, str) else phrase, size)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Self
 
@@ -12,6 +13,7 @@ from jaxllm.types.params import stop_strings
 from jaxllm.types.request import Request
 
 _PROMPT_CONTEXT = 12  # tokens of the prompt that can affect how the first new one reads
+_as_set = lru_cache(maxsize=1)(frozenset[int])  # for the `n` outputs of a request
 
 
 class TextWriter:
@@ -24,13 +26,14 @@ class TextWriter:
         self._stops = StopMatcher(self._stop_strings, self._keeps_stop)
         sequences = [tuple(stop) for stop in params.stop or () if not isinstance(stop, str)]
         self._token_stops = TokenStops(sequences) if sequences else None
-        self._hidden: Mapping[int, str] = {}  # tokens that are left out of the text
+        self._skipped: Mapping[int, str] = {}  # tokens that are left out of the text, unless kept
+        self._kept = _as_set(params.keep_special_tokens or ())
         self._detokenizer = None
         if tokenizer:
             if params.skip_special_tokens:
-                self._hidden = tokenizer.special_spellings
+                self._skipped = tokenizer.special_spellings
             known = (i for i in reversed(request.prompt.shown_ids) if i < tokenizer.num_ids)
-            shown = (i for i in known if i not in self._hidden)
+            shown = (i for i in known if self._hidden(i) is None)
             context = list(islice(shown, _PROMPT_CONTEXT))[::-1]
             self._detokenizer = Detokenizer(tokenizer.decode, context)
         self._text = ""  # what `take` has not given out yet
@@ -39,13 +42,14 @@ class TextWriter:
     def write(self, token_id: int, may_stop: bool, is_shown: bool) -> str | list[int] | None:
         """Returns the stop that this token completes. The text then ends there."""
         match = self._token_stops and self._token_stops.push(token_id, self._num_decoded)
-        if is_shown and self._detokenizer and token_id not in self._hidden:
+        hidden = self._hidden(token_id)
+        if is_shown and self._detokenizer and hidden is None:
             stop = self._show(self._detokenizer.push(token_id), may_stop)
             if stop is not None:
                 return stop
-        elif is_shown and may_stop and self._hidden.get(token_id) in self._stop_strings:
+        elif is_shown and may_stop and hidden in self._stop_strings:
             self.close(may_stop=False)
-            return self._hidden[token_id]
+            return hidden
         if not (match and may_stop):
             return None
         self.close(may_stop=False)
@@ -71,6 +75,10 @@ class TextWriter:
         other._stops, other._token_stops = copy.copy(self._stops), copy.copy(self._token_stops)
         other._detokenizer = copy.copy(self._detokenizer)
         return other
+
+    def _hidden(self, token_id: int) -> str | None:
+        """The token's spelling, if the text leaves it out."""
+        return None if token_id in self._kept else self._skipped.get(token_id)
 
     def _show(self, text: str, may_stop: bool) -> str | None:
         safe, stop = self._stops.push(text, may_stop)

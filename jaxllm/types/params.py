@@ -15,7 +15,8 @@ MAX_LOGPROBS = 20
 MAX_CHOICES = 1024
 MAX_BEAM_WIDTH = 64
 MAX_STOPS = 256  # entries, and tokens in one; the engine's thread checks each at every token
-GRAMMAR_FIELDS = ("json_schema", "regex", "choice")
+GRAMMAR_FIELDS = ("json_schema", "regex", "choice", "grammar")
+TOKEN_ID_FIELDS = ("stop_token_ids", "keep_special_tokens")
 COLDEST = 1e-5  # below this temperature, sampling is the arg-max anyway
 _check = Checks(RequestError)
 
@@ -91,6 +92,7 @@ class SamplingParams:
     json_schema: Any = setting(None, "Write JSON that fits this schema.", str)
     regex: str | None = setting(None, "Write text that matches this pattern.")
     choice: Sequence[str] | None = setting(None, "Write one of these.", list[str])
+    grammar: str | None = setting(None, "Write text that fits this Lark grammar.")
 
     beam_width: int = setting(1, "Above 1, search with this many beams rather than sample.")
     length_penalty: float = setting(0.0, "A beam's score is over its length to this power.")
@@ -101,6 +103,7 @@ class SamplingParams:
     return_context_logits: bool = setting(False, "Logits at each position of the prompt.")
     return_generation_logits: bool = setting(False, "Logits that each token was drawn from.")
     skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
+    keep_special_tokens: Sequence[int] | None = setting((), "Keep this special token.", list[int])
     include_stop_str_in_output: bool = setting(False, "Keep the matched stop in the text.")
     detokenize: bool = setting(True, "Produce text as well as token ids.")
 
@@ -141,14 +144,15 @@ def _plain_values(params: SamplingParams) -> dict[str, object]:
         if name in _INTEGERS or given[name] is not None:
             plain[name] = _check.integer(name, given[name], *ends)
     _check.choice("penalty_rule", params.penalty_rule, ("openai", "tensorrt_llm"))
-    plain["stop_token_ids"] = _token_ids("stop_token_ids", params.stop_token_ids)
+    plain |= {name: _token_ids(name, given[name]) for name in TOKEN_ID_FIELDS}
     plain |= {name: _phrases(name, given[name]) for name in ("stop", "bad_words")}
     if params.logit_bias is not None:
         plain["logit_bias"] = _bias(params.logit_bias)
     if params.json_schema is not None:
         plain["json_schema"] = _schema_text(params.json_schema)
-    if params.regex is not None:
-        _check.text("regex", params.regex)
+    for name in "regex", "grammar":
+        if given[name] is not None:
+            _check.text(name, given[name])
     if params.choice is not None:
         plain["choice"] = tuple(_check.text("choice", c) for c in _listed("choice", params.choice))
         if not plain["choice"]:

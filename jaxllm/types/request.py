@@ -32,6 +32,7 @@ class Grammar(NamedTuple):
 
     matcher: Any  # at its start; each output takes a copy
     vocabulary: Any
+    drawable: np.ndarray  # a mask of the ids that both the model and the tokenizer have
 
 
 @dataclass(frozen=True)

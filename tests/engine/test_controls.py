@@ -63,6 +63,15 @@ def test_stops_count_only_after_min_tokens(as_ids, llm):
     assert (output.text, len(output.token_ids)) == ("xxxx", 6)
 
 
+@pytest.mark.parametrize("as_ids", [False, True])
+def test_tensorrt_llms_min_tokens_only_bans(as_ids, llm):
+    [x] = ids_of(llm, "x")
+    settings = {"min_tokens": 5, "penalty_rule": "tensorrt_llm", "stop_token_ids": [9]}
+    settings |= {"logit_bias": only(x, 9) | {9: 1e6}, "stop": [[x, x] if as_ids else "xx"]}
+    output = answer(llm, greedy(20, **settings))
+    assert (output.text, output.token_ids) == ("", [x, x])
+
+
 def test_bad_words_as_text_are_banned_after_a_space_too(llm):
     allowed = {i: 30 for text in (" b", "b", "x", "y") for i in ids_of(llm, text)}
     params = SamplingParams(temperature=3, seed=0, max_tokens=150, logit_bias=allowed)

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
+from jaxllm.frontend.grammar import expression, json_expression
 from tests.support.engines import SMALL, greedy
 from tests.support.tiny_models import write_model
 from tests.support.tokenizers import sentencepiece_like, write_tokenizer
@@ -98,6 +99,40 @@ def test_spellings_of_special_tokens_stay_text(llm):
     assert texts(llm, regex="") == [""]
 
 
+def test_kept_special_tokens_stay_in_the_text(llm):
+    grammar = 'start: <s> "a" <[298]> "b" </s>'
+    assert texts(llm, grammar=grammar) == ["ab"]
+    assert texts(llm, grammar=grammar, keep_special_tokens=[297, 298]) == ["a<|user|>b"]
+    assert texts(llm, grammar=grammar, keep_special_tokens=[298], stop="<|user|>") == ["a"]
+
+
+def test_expressions_compose(llm):
+    parts = [expression(SamplingParams(**s)) for s in ({"regex": "a/b"}, {"choice": ['"']})]
+    parts += [expression(SamplingParams(json_schema={"const": 1})), "<s>"]
+    parts.append(json_expression("tools", '{"const": "<s>"}'))
+    grammar = f"start: head {' '.join(parts)} // no line break\nhead[lazy]: /x*y/ // here"
+    assert re.fullmatch('x*ya/b"1"<s>"', texts(llm, grammar=grammar)[0])
+    assert expression(SamplingParams(grammar=grammar)) is None
+    for text in "{", "[]", '{"$ref": "#"}', '{"const": NaN}':
+        with pytest.raises(RequestError, match="tools cannot be used"):
+            json_expression("tools", text)
+
+
+def test_beams_tell_a_special_token_from_its_spelling(llm):
+    grammar = 'start: (<s> | "<s>" | <|user|>) "a"'
+    found = texts(llm, grammar=grammar, beam_width=4, keep_special_tokens=[298])
+    assert sorted(found) == ["<s>a", "<|user|>a", "a"]
+
+
+@pytest.mark.parametrize("beam_width", [1, 2])
+def test_end_tokens_and_padding_in_a_grammar(beam_width, llm):
+    assert texts(llm, grammar='start: "a" </s> "b"', beam_width=beam_width) == ["a"]
+    settings = {"beam_width": beam_width, "ignore_eos": True}
+    assert texts(llm, grammar='start: "a" <[310]>?', **settings) == ["a"]
+    with pytest.raises(EngineError, match="no token to choose"):
+        texts(llm, grammar='start: "a" <[310]>', **settings)
+
+
 def test_sentencepiece(tmp_path):
     folder = write_tokenizer(write_model(tmp_path), sentencepiece_like)
     with LLM(folder, **SMALL) as llm:
@@ -131,6 +166,11 @@ def test_sentencepiece(tmp_path):
         {"regex": "(a"},
         {"regex": "a(?=b)"},
         {"regex": r"[^\s\S]"},
+        {"grammar": ""},
+        {"grammar": "start: other"},
+        {"grammar": "start: <[310]>"},
+        {"grammar": 'start: "a" <[320]>'},
+        {"grammar": "start: <nothing>"},
     ],
     ids=str,
 )

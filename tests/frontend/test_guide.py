@@ -26,6 +26,13 @@ def allowed(bits):
         {"regex": "[ab]{1,3}"},
         {"regex": "(a|bc)+é"},
         {"json_schema": {"type": "array", "items": {"type": "integer"}}},
+        {"grammar": 'start: (<s> | <[298-299]> "a" | /b+/ <|user|>)+'},
+        {"grammar": 'start: (<[64-66]> | <[260]> "b" | "xy")+'},
+        {"grammar": 'start: ("a" <[296-319]> | "b" </s> "c")+'},
+        {"grammar": "start: <[*]> <[^64]> <[*]>+"},
+        {"grammar": "start: (head <s>)+\nhead[lazy]: /[ab]*c/"},
+        {"grammar": 'start: (head "x")+\nhead[max_tokens=2]: /[ab]+/'},
+        {"grammar": 'start: (head "x")+\nhead[stop="c"]: /[ab]+/'},
     ],
     ids=str,
 )

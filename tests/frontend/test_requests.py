@@ -60,6 +60,8 @@ def chat(builder, messages, tools=None, **template_kwargs):
         ("length_penalty", [1e9]),
         ("json_schema", ["{", [1], {"a": {1}}, {"a": float("nan")}]),
         ("regex", [5]),
+        ("grammar", [5, "\ud800"]),
+        ("keep_special_tokens", [5, [-1], ["<s>"]]),
         ("choice", [[], "ab", [1]]),
         ("n", [0, 10**6]),
         ("max_tokens", [-1, 2.0]),
@@ -95,6 +97,7 @@ def test_bad_settings_are_named(name, values):
         (["a", "b"], [SamplingParams()], "1 entries for 2 prompts"),
         ("a", {"top_k": 1}, "SamplingParams"),
         ("a", SamplingParams(stop_token_ids=[320]), "stop_token_ids"),
+        ("a", SamplingParams(keep_special_tokens=[320]), "keep_special_tokens"),
     ],
 )
 def test_bad_prompts_are_named(prompt, params, named, builder):
