@@ -16,6 +16,7 @@ _COMMANDS = {
     "chat": "jaxllm.cli.text:chat",
     "bench latency": "jaxllm.cli.bench:latency",
     "bench throughput": "jaxllm.cli.bench:throughput",
+    "bench serve": "jaxllm.cli.bench_serve:serve",
     "medusa train": "convert.medusa.commands:train",
     "medusa tree": "convert.medusa.commands:tree",
 }
