@@ -58,7 +58,7 @@ async def _measure(
     arrivals: Sequence[float] | None,
     progress: tqdm,
 ) -> Run:
-    queue, replies, failures = enumerate(posts), [], Counter[str]()
+    queue, replies, failures = enumerate(posts), list[Reply](), Counter[str]()
 
     async def client() -> None:
         for index, post in queue:

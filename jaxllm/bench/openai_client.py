@@ -77,7 +77,8 @@ async def send(session: aiohttp.ClientSession, server: Server, post: Post, start
 
 
 async def _read(stream: aiohttp.StreamReader, started: float) -> Reply:
-    parser, times, usage, finished = EventParser(), array("d"), None, set()
+    parser, times, usage = EventParser(), array("d"), None
+    finished: set[int | None] = set()  # indices of choices
     while True:
         read = await stream.readany()
         now = time.perf_counter() - started
