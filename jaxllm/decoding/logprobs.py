@@ -1,25 +1,43 @@
-"""Log-probabilities under the raw model, before temperature and filters."""
+"""Log-probabilities under the raw model, or after a request's rules, temperature and top-k."""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxllm.decoding.sampling import FindCutoff
 from jaxllm.types.params import MAX_LOGPROBS
 from jaxllm.types.plan import Scores
 
 _BLOCK = 128
 
 
-def score(logits: jax.Array, token: jax.Array, wanted: jax.Array) -> Scores[jax.Array]:
+class Scoring(NamedTuple):
+    """One value for each row. The sampler's own will not do: a greedy row has none there."""
+
+    logprobs: jax.Array  # the number of alternatives; -1: no scores at all
+    score_temperature: jax.Array  # 0: the raw model's scores
+    score_top_k: jax.Array  # 0: all; 1: the drawn token alone, even if it has equals
+
+
+def score(
+    raw: jax.Array,
+    token: jax.Array,
+    wanted: jax.Array,
+    process: Callable[[jax.Array], jax.Array] | None = None,
+) -> Scores[jax.Array]:
     """`wanted` is each row's number of alternatives, or -1 for no scores at all.
 
     What no row wants is not computed, and comes back as zeros.
     """
-    rows, vocab = logits.shape
+    rows, vocab = raw.shape
     count = min(MAX_LOGPROBS, vocab)
     no_top = jnp.zeros((rows, count), jnp.float32), jnp.zeros((rows, count), jnp.int32)
 
     def compute() -> Scores[jax.Array]:
+        logits = process(raw) if process else raw
         normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
         chosen = jnp.take_along_axis(logits, token[:, None], axis=-1, mode="clip")
         top, top_ids = lax.cond((wanted > 0).any(), lambda: top_k(logits, count), lambda: no_top)
@@ -28,6 +46,26 @@ def score(logits: jax.Array, token: jax.Array, wanted: jax.Array) -> Scores[jax.
 
     nothing = Scores(no_top[0][:, 0], no_top[1][:, 0], no_top[1], no_top[0])
     return lax.cond((wanted >= 0).any(), compute, lambda: nothing)
+
+
+def processed(
+    raw: jax.Array, allowed: jax.Array, token: jax.Array, scoring: Scoring, find_cutoff: FindCutoff
+) -> jax.Array:
+    """The logits that each row is scored by. `allowed` is `raw` after the rules."""
+    _, temperature, k = scoring
+    is_processed = temperature > 0
+
+    def apply() -> jax.Array:
+        one = jnp.ones_like(temperature)
+        cutoff = find_cutoff(allowed, one, jnp.where(k > 1, k, 0), one)
+        is_drawn = jnp.arange(raw.shape[1])[None] == token[:, None]
+        is_kept = jnp.where(k[:, None] == 1, is_drawn, allowed >= cutoff[:, None])
+        # From the drawn token, since a large bias over a small temperature would lose all digits.
+        drawn = jnp.take_along_axis(allowed, token[:, None], axis=-1, mode="clip")
+        scaled = (allowed - drawn) / jnp.where(is_processed, temperature, one)[:, None]
+        return jnp.where(is_processed[:, None], jnp.where(is_kept, scaled, -jnp.inf), raw)
+
+    return lax.cond(is_processed.any(), apply, lambda: raw)
 
 
 def top_k(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

@@ -14,7 +14,7 @@ from jaxllm.types.request import Request
 class Beam(NamedTuple):
     completion: Completion
     gain: float = 0.0  # its log-probability after bias and penalties
-    logprob: float = 0.0  # under the raw model
+    logprob: float = 0.0  # the sum of what `logprobs_mode` reports
     spelling: bytes = b""  # kept only under a grammar
 
 
@@ -97,9 +97,7 @@ class BeamSearch:
     ) -> tuple[Beam, int]:
         assert readout.best_ids is not None
         parent, token = self.live[index], int(readout.best_ids[0, at])
-        (logprob, _, top_ids, top_logprobs), logits = readout.scores, readout.logits
-        rank = np.full((1, 1), 0 if logits is None else 1 + (logits > logits[0, token]).sum())
-        scores = Scores(logprob[:, at, None], rank, top_ids[None], top_logprobs[None])
+        scores, logits = self._scores(readout, at), readout.logits
         completion, spelling = parent.completion.fork(), parent.spelling
         completion.commit(
             [token], scores, 0, logits if self._params.return_generation_logits else None
@@ -108,4 +106,14 @@ class BeamSearch:
             vocabulary = self._request.grammar.vocabulary
             mark = b"\xff" if vocabulary.is_special_token(token) else b""  # no text has this byte
             spelling += mark + vocabulary.decode_bytes([token])
-        return Beam(completion, gain, parent.logprob + float(logprob[0, at]), spelling), token
+        return Beam(completion, gain, parent.logprob + scores.logprob.item(), spelling), token
+
+    def _scores(self, readout: Readout[np.ndarray], at: int) -> Scores[np.ndarray]:
+        """Of one continuation, as those of a step with one row and one token."""
+        (logprobs, _, top_ids, top), logits, ids, gains = readout
+        assert ids is not None and gains is not None
+        if self._params.logprobs_mode == "raw":
+            rank = 0 if logits is None else 1 + (logits > logits[0, ids[0, at]]).sum()
+        else:
+            logprobs, rank, top_ids, top = gains, 1 + (gains > gains[0, at]).sum(), ids, gains
+        return Scores(logprobs[:, at, None], np.full((1, 1), rank), top_ids[None], top[None])

@@ -1,4 +1,4 @@
-"""Compiles a request's schema, pattern, choices or Lark text with llguidance, on the caller's thread."""
+"""Compiles a request's grammar with llguidance, on the caller's thread."""
 
 import json
 import threading

@@ -11,12 +11,14 @@ from jaxllm.types.request import Request
 def logprob_entry(
     token_id: int, scores: Scores[np.ndarray], num_top: int, tokenizer: Tokenizer | None
 ) -> dict[int, Logprob]:
-    """The chosen token first, then the likeliest ones in order."""
+    """The chosen token first, then the likeliest ones in order. None has probability zero."""
     top = zip(
         scores.top_ids[:num_top].tolist(), scores.top_logprobs[:num_top].tolist(), strict=True
     )
     found = {token_id: (float(scores.logprob), int(scores.rank))}
-    found |= {i: (logprob, rank) for rank, (i, logprob) in enumerate(top, start=1)}
+    found |= {
+        i: (logprob, rank) for rank, (i, logprob) in enumerate(top, start=1) if logprob > -np.inf
+    }
     return {
         i: Logprob(logprob, rank, tokenizer.spell(i) if tokenizer else None)
         for i, (logprob, rank) in found.items()

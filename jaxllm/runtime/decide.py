@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.decoding.drafter import DraftInputs
-from jaxllm.decoding.logprobs import score
+from jaxllm.decoding.logprobs import processed, score
 from jaxllm.decoding.rules import (
     Drafted,
     Rules,
@@ -53,7 +53,7 @@ def decide(
         end[:num_rows] - num_nodes for end in (packet.node_end, packet.token_end)
     )
     root = (packet.past(state.length) + packet.num_tokens - packet.num_nodes)[:num_rows]
-    settings, rules, wanted_logprobs, _ = read_records(packet.settings[:num_rows])
+    settings, rules, scoring, _ = read_records(packet.settings[:num_rows])
 
     tokens = first_token
     if drafts:
@@ -88,7 +88,13 @@ def decide(
         allowed = ruled(logits, state, slot, mask_index, position, rules, drafted)
         top_p = decayed_top_p(settings.top_p, position - decay_start, rules)
         token = sample(allowed, position, settings._replace(top_p=top_p), cutoff)
-        return checked(token, logits, allowed), score(raw[rows], token, wanted_logprobs)
+        scores = score(
+            raw[rows],
+            token,
+            scoring.logprobs,
+            lambda raw: processed(raw, allowed, token, scoring, cutoff),
+        )
+        return checked(token, logits, allowed), scores
 
     descend = partial(child, tables.parent, node_tokens, num_nodes)
     walk = walk_tree(draw, descend, num_rows, spec.tree.max_depth if drafts else 0, is_plain)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxllm.decoding.logprobs import Scoring
 from jaxllm.decoding.rules import IN_PROMPT, IS_END, ONCE, Rules, RuleTables
 from jaxllm.decoding.sampling import Settings
 from jaxllm.types.params import COLDEST, is_greedy
@@ -29,6 +30,8 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "top_p_min": ("f4", 0),
     "top_p_reset_id": ("i4", -1),
     "logprobs": ("i4", -1),
+    "score_temperature": ("f4", 0),
+    "score_top_k": ("i4", 0),
     "adapter": ("i4", NO_ADAPTER),
     "is_plain": ("i4", 1),  # the arg-max of the raw logits is all that it needs
 }
@@ -40,7 +43,7 @@ _MAX_SCALE = 1e20  # keeps a scaled penalty finite in float32
 class RowSettings(NamedTuple):
     sampling: Settings
     rules: Rules
-    logprobs: jax.Array  # -1: none
+    scoring: Scoring
     adapter: jax.Array
 
 
@@ -53,18 +56,23 @@ def read_records(words: jax.Array) -> RowSettings:
         return lax.bitcast_convert_type(columns, jnp.dtype(kind.base)).reshape(-1, *kind.shape)
 
     sampling, rules = Settings(*map(field, Settings._fields)), Rules(*map(field, Rules._fields))
-    return RowSettings(sampling, rules, field("logprobs"), field("adapter"))
+    return RowSettings(sampling, rules, Scoring(*map(field, Scoring._fields)), field("adapter"))
 
 
 def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
     request, params = setup.request, setup.request.params
     record = {name: neutral for name, (_, neutral) in _FIELDS.items()}
     record |= {"noise_key": setup.noise_key, "adapter": setup.adapter}
+    temperature = min(params.temperature, 1e30)  # stays finite in float32
+    top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     if params.logprobs is not None:
         record["logprobs"] = params.logprobs
+        if params.logprobs_mode != "raw" and request.beam_width == 1:
+            k = top_k if params.logprobs_mode == "top_k" else 0
+            record["score_temperature"] = max(temperature, COLDEST)
+            record["score_top_k"] = 1 if temperature < COLDEST else k
     if _samples(request):
-        record["temperature"] = min(params.temperature, 1e30)  # stays finite in float32
-        record["top_k"] = params.top_k if 0 < params.top_k < vocab_size else 0
+        record |= {"temperature": temperature, "top_k": top_k}
         record |= {name: getattr(params, name) for name in ("top_p", "min_p", "top_p_decay")}
         record["top_p_min"] = params.top_p_min
         if params.top_p_reset_id is not None:

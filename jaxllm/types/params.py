@@ -100,6 +100,7 @@ class SamplingParams:
 
     logprobs: int | None = setting(None, "Log-probabilities of each token and this many others.")
     prompt_logprobs: int | None = setting(None, "The same for the prompt's tokens.")
+    logprobs_mode: str = setting("raw", "raw; processed, after temperature; or top_k, after that.")
     return_context_logits: bool = setting(False, "Logits at each position of the prompt.")
     return_generation_logits: bool = setting(False, "Logits that each token was drawn from.")
     skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
@@ -144,6 +145,7 @@ def _plain_values(params: SamplingParams) -> dict[str, object]:
         if name in _INTEGERS or given[name] is not None:
             plain[name] = _check.integer(name, given[name], *ends)
     _check.choice("penalty_rule", params.penalty_rule, ("openai", "tensorrt_llm"))
+    _check.choice("logprobs_mode", params.logprobs_mode, ("raw", "processed", "top_k"))
     plain |= {name: _token_ids(name, given[name]) for name in TOKEN_ID_FIELDS}
     plain |= {name: _phrases(name, given[name]) for name in ("stop", "bad_words")}
     if params.logit_bias is not None:

@@ -104,7 +104,7 @@ class StepPlan:
 
 
 class Scores[Array](NamedTuple):
-    """Log-probabilities under the raw model. Leading axes are those of the tokens."""
+    """Log-probabilities. Leading axes are those of the tokens."""
 
     logprob: Array
     rank: Array

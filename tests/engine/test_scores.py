@@ -1,11 +1,12 @@
-"""Prompt log-probabilities and logits, against the model that has no cache."""
+"""Log-probabilities and logits, against NumPy and the model that has no cache."""
 
 import numpy as np
 import pytest
 
 from jaxllm import LLM, RequestError, SamplingParams, load_model
 from jaxllm.runtime import readings
-from tests.support.engines import greedy, tokens
+from tests.support.drafters import Oracle, llm_with_drafter
+from tests.support.engines import SMALL, greedy, tokens
 from tests.support.features import table
 
 PROMPT = np.random.default_rng(0).integers(296, size=230).tolist()
@@ -33,6 +34,94 @@ def test_they_equal_the_models_cold_and_warm(cached, tiny_folder):
             assert set(entry) == {token, row.argmax()}
             assert entry[token].logprob == pytest.approx(row[token], abs=1e-3)
     assert cached.generate(PROMPT, greedy(1))[0].num_cached_tokens > 128
+
+
+def log_softmax(logits):
+    return logits - logits.max() - np.log(np.exp(logits - logits.max()).sum())
+
+
+def expected_logprobs(params, logits, prompt, earlier):
+    """For the token after `earlier`. The only grammar is one that allows the tokens 64 to 66."""
+    logits, is_beam = logits.astype(np.float64), params.beam_width > 1
+    if params.logprobs_mode == "raw":
+        return log_softmax(logits)
+    logits = log_softmax(logits) if is_beam else logits
+    for token, bias in (params.logit_bias or {}).items():
+        logits[token] += bias
+    for token in {*prompt, *earlier}:
+        logits[token] *= params.repetition_penalty ** -np.sign(logits[token])
+    logits[300:] = -np.inf
+    if len(earlier) < params.min_tokens:
+        logits[297] = -np.inf
+    if params.grammar:
+        logits[:64] = logits[67:] = -np.inf
+    is_late = params.penalty_rule == "tensorrt_llm"
+    counts = np.bincount(prompt * is_late + earlier, minlength=320)
+    penalty = params.presence_penalty * (counts > 0) + params.frequency_penalty * counts
+    if is_beam:
+        return logits - penalty
+    if params.temperature < 1e-5:
+        return np.where(np.arange(320) == (logits - penalty).argmax(), 0, -np.inf)
+    logits = logits / params.temperature - penalty / (1 if is_late else params.temperature)
+    if params.logprobs_mode == "top_k" and params.top_k > 0:
+        logits[np.argsort(-logits)[params.top_k :]] = -np.inf
+    return log_softmax(logits)
+
+
+def check_logprobs(params, result):
+    for output in result.outputs:
+        ids, total = output.token_ids, 0
+        for at, (token, entry) in enumerate(zip(ids, output.logprobs, strict=True)):
+            row = expected_logprobs(params, output.generation_logits[at], PROMPT[:9], ids[:at])
+            best = [i for i in np.argsort(-row)[:5] if row[i] > -np.inf]
+            assert list(entry) == list(dict.fromkeys([token, *best])), params
+            for i, found in entry.items():
+                assert found.logprob == pytest.approx(row[i], abs=1e-3), params
+                assert found.rank == 1 + (row > row[i]).sum(), params
+            total += row[token]
+        assert output.cumulative_logprob == pytest.approx(total, abs=1e-3), params
+
+
+def test_each_mode_in_one_batch_and_with_drafts(cached, tiny_folder):
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.6, "frequency_penalty": 0.4}
+    cases = [
+        {"top_p": 0.5, "min_p": 0.1},
+        {"top_k": 3, "top_p": 0.6},
+        {"top_k": 40, "min_tokens": 5, "logit_bias": {297: 5, 7: -np.inf}} | penalties,
+        {"top_k": 1, "penalty_rule": "tensorrt_llm"} | penalties,
+        {"top_k": 4, "top_p": 0},
+        {"temperature": 0} | penalties,
+        {"top_k": 9, "grammar": "start: <[64-66]>~20"},
+        {"beam_width": 2, "logit_bias": {5: 2}, "top_k": 1} | penalties,
+        {"beam_width": 2, "grammar": "start: <[64-66]>~20"},
+    ]
+    shared = {"max_tokens": 12, "temperature": 0.7, "logprobs": 5, "return_generation_logits": True}
+    params = [
+        SamplingParams(**shared | case, seed=seed, logprobs_mode=mode)
+        for seed, case in enumerate(cases)
+        for mode in ("raw", "processed", "top_k")
+    ]
+    prompts = [PROMPT[:9]] * len(params)
+    plain = cached.generate(prompts, params)
+    assert tokens(plain[::3]) == tokens(plain[1::3]) == tokens(plain[2::3])
+    options = SMALL | {"max_num_batched_tokens": 64, "dtype": "float32"}
+    with llm_with_drafter(tiny_folder, Oracle.knowing(plain), **options) as llm:
+        drafted = llm.generate(prompts, params)
+        assert llm.stats().num_accepted_tokens > 50
+    assert tokens(drafted) == tokens(plain)
+    for each, result in zip(params * 2, plain + drafted, strict=True):
+        check_logprobs(each, result)
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0}, {"top_k": 1}])
+def test_a_certain_token_scores_zero_even_among_equals(settings, cached):
+    settings |= {"logit_bias": {5: 1e20, 6: 1e20}, "logprobs": 2, "prompt_logprobs": 2}
+    modes = [SamplingParams(max_tokens=1, logprobs_mode=m, **settings) for m in ("raw", "top_k")]
+    raw, result = cached.generate([PROMPT[:9]] * 2, modes)
+    assert {i: found.logprob for i, found in result.outputs[0].logprobs[0].items()} == {5: 0}
+    for entry, other in zip(result.prompt_logprobs[1:], raw.prompt_logprobs[1:], strict=True):
+        expected = {i: found.logprob for i, found in other.items()}
+        assert {i: found.logprob for i, found in entry.items()} == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize("width", [1, 3])

@@ -67,6 +67,7 @@ def chat(builder, messages, tools=None, **template_kwargs):
         ("max_tokens", [-1, 2.0]),
         ("seed", [2**64, "1"]),
         ("logprobs", [-1, 21, True]),
+        ("logprobs_mode", ["cooked", None]),
         ("stop", ["", [""], [1], 5, "\ud800"]),
         ("stop_token_ids", [5, [-1], ["a"], "12"]),
         ("ignore_eos", ["no"]),

@@ -18,6 +18,7 @@ GRAMMARS = [
     {"json_schema": SCHEMA},
     {"regex": "([a-k]{1,5} )+é[0-9]{3}"},
     {"choice": ["a bad idea", "a bad ideal of old", "echo echo echo"]},
+    {"grammar": 'start: (head <[298]>){2} %json {"type": "boolean"}\nhead[lazy]: /[a-k]{3,9}x/'},
 ]
 CONTROLS = [
     {"repetition_penalty": 1.3},
@@ -31,6 +32,8 @@ CONTROLS = [
     {"top_p": 0.95, "top_p_decay": 0.7, "top_p_reset_id": 5, "logit_bias": {5: 4}},
     {"prompt_logprobs": 2, "return_context_logits": True},
     {"return_generation_logits": True, "logprobs": 1},
+    {"logprobs": 2, "logprobs_mode": "processed", "top_p": 0.9, "repetition_penalty": 1.2},
+    {"logprobs": 0, "logprobs_mode": "top_k", "top_k": 7, "frequency_penalty": 0.5},
     {"beam_width": 3, "length_penalty": 1},
 ]
 
