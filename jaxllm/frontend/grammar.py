@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.frontend.matcher import Launcher, Matcher, RemoteMatchers
+from jaxllm.frontend.matcher_host import Matchers
 from jaxllm.frontend.schema_cycles import has_finite_value
 from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.errors import RequestError
+from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 from jaxllm.types.request import Grammar
 
@@ -47,6 +49,7 @@ class GrammarCompiler:
     ) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_token_ids
         self._vocabulary: Any = None  # takes about a second to build, so not before it is needed
+        self._launcher: Launcher | None = None
         self._lock = threading.Lock()
         num_ids = min(vocab_size, tokenizer.num_ids) if tokenizer else 0
         is_drawable = np.arange(-(-vocab_size // 32) * 32) < num_ids
@@ -56,39 +59,45 @@ class GrammarCompiler:
         name = next((name for name in GRAMMAR_FIELDS if getattr(params, name) is not None), None)
         if name is None:
             return None
-        from llguidance import LLMatcher, LLParserLimits
-
-        vocabulary, limits = self._get_vocabulary(name), LLParserLimits(verbose_errors=False)
         rules = f"start: {expression(params)}" if params.grammar is None else params.grammar
         if rules.lstrip().startswith("{"):
             raise RequestError(f"{name} must be Lark text, not JSON")
-        # The options come last, so that an error's line number is the user's.
-        matcher = LLMatcher(vocabulary, f"{rules}\n{_OPTIONS}", log_level=0, limits=limits)
-        trial, drawable = matcher.deep_copy(), self._drawable
-        can_start = (
-            np.frombuffer(trial.compute_bitmask(), np.int32, len(drawable)) & drawable
-        ).any()
-        if trial.is_error() or not can_start:
-            reason = " ".join(trial.get_error().split())
-            reason = "no text fits it" if not reason or "NoExtension" in reason else reason
+        source = f"{rules}\n{_OPTIONS}"  # last, so that an error's line number is the user's
+        try:
+            matcher = Matcher.first_of(RemoteMatchers(self._get_launcher(name).fork(), source))
+        except (EOFError, OSError) as error:
+            raise EngineError(f"{name} needs a process, and none could start: {error!r}") from error
+        if reason := self._why_unusable(matcher, max(params.n, params.beam_width)):
             raise RequestError(f"{name} cannot be used: {reason:.500}")
-        return Grammar(matcher, vocabulary, drawable)
+        # Nothing bounds the work of one token under free-form rules, so those stay where they can
+        # be killed. For the others, llguidance's own limits do, and a call costs less here.
+        if params.grammar is None:
+            matcher = Matcher.first_of(Matchers(self._vocabulary, source))
+        return Grammar(matcher, self._vocabulary, self._drawable)
 
-    def _get_vocabulary(self, name: str) -> Any:
+    def _why_unusable(self, matcher: Matcher, num_outputs: int) -> str:
+        copies = [matcher.copy() for _ in range(num_outputs)]  # all must fit in memory at once
+        bits, drawable = copies[0].mask(), self._drawable
+        if bits and (np.frombuffer(bits, np.int32, len(drawable)) & drawable).any():
+            return ""
+        reason = copies[0].error
+        return "no text fits it" if not reason or "NoExtension" in reason else reason
+
+    def _get_launcher(self, name: str) -> Launcher:
         from llguidance import LLTokenizer
 
         if self._tokenizer is None or not self._end_ids:
             raise RequestError(f"{name} needs a model with a tokenizer and an end token")
         with self._lock:
-            if self._vocabulary is None:
+            if self._launcher is None or self._launcher.process.poll() is not None:
                 size = max(self._vocab_size, self._tokenizer.num_ids)
+                arguments = self._tokenizer.to_json(), size, sorted(self._end_ids)
                 try:
-                    self._vocabulary = LLTokenizer(
-                        self._tokenizer.to_json(), n_vocab=size, eos_token=sorted(self._end_ids)
-                    )
+                    self._vocabulary = self._vocabulary or LLTokenizer(*arguments)
                 except ValueError as error:
                     raise RequestError(f"{name} cannot use this tokenizer: {error}") from error
-            return self._vocabulary
+                self._launcher = Launcher(arguments)
+            return self._launcher
 
 
 def _prepared_schema(text: str) -> dict[str, Any]:

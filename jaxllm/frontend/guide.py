@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxllm.frontend.matcher import Matcher
 from jaxllm.types.request import Request
 
 
@@ -14,7 +15,7 @@ class Guide:
     """Follows one output."""
 
     def __init__(self, request: Request, vocab_size: int) -> None:
-        self._matcher = request.grammar.matcher.deep_copy() if request.grammar else None
+        self._matcher: Matcher | None = request.grammar.matcher.copy() if request.grammar else None
         self._drawable = request.grammar.drawable if request.grammar else -1
         self._banned_after = request.banned_after or {}
         self._lengths = sorted({len(start) for start in self._banned_after})
@@ -26,21 +27,21 @@ class Guide:
     @property
     def is_complete(self) -> bool:
         """Whether the grammar is fulfilled, and allows nothing more."""
-        return bool(self._matcher and self._matcher.is_stopped() and not self._matcher.is_error())
+        return bool(self._matcher and self._matcher.is_stopped and not self._matcher.error)
 
     @property
     def error(self) -> str:
         """Why the grammar cannot go on, such as a limit of its parser."""
-        return " ".join(self._matcher.get_error().split()) if self._matcher else ""
+        return self._matcher.error if self._matcher else ""
 
     def push(self, token_id: int) -> None:
         self._recent = self._trimmed((*self._recent, token_id))
         if self._matcher:
-            self._matcher.consume_token(token_id)
+            self._matcher.consume(token_id)
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        other._matcher = self._matcher and self._matcher.deep_copy()
+        other._matcher = self._matcher and self._matcher.copy()
         return other
 
     def masks(self, guesses: Sequence[int], parent: Sequence[int]) -> Iterator[tuple[int, Any]]:
@@ -64,15 +65,15 @@ class Guide:
                 if bits is None or bits[token // 32] >> token % 32 & 1:
                     todo.append((child, (*path, token)))
 
-    def _mask(self, matcher: Any, recent: tuple[int, ...]) -> np.ndarray | None:
+    def _mask(self, matcher: Matcher | None, recent: tuple[int, ...]) -> np.ndarray | None:
         starts = (recent[-length:] for length in self._lengths)
         banned = [token for start in starts for token in self._banned_after.get(start, ())]
         if not matcher and not banned:
             return None
         bits = np.full(-(-self._vocab_size // 32), -1, np.int32)
         if matcher:
-            allowed = np.frombuffer(matcher.compute_bitmask(), np.int32, len(bits))
-            bits &= 0 if matcher.is_error() else allowed & self._drawable
+            allowed = matcher.mask()
+            bits &= np.frombuffer(allowed, np.int32, len(bits)) & self._drawable if allowed else 0
         bits = without(bits, banned) if banned else bits
         if self._puts_off_end and (going_on := without(bits, list(self._end_ids))).any():
             return going_on
@@ -92,19 +93,18 @@ class _Scout:
     """Walks a tree with one copy of a matcher. A copy costs more the longer the output is, and an
     error, which a guess must not cause in the original, lasts."""
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Matcher | None) -> None:
         self._original = original
-        self._copy: Any = None
+        self._copy: Matcher | None = None
         self._path: tuple[int, ...] = ()
 
-    def after(self, path: tuple[int, ...]) -> Any:
+    def after(self, path: tuple[int, ...]) -> Matcher | None:
         """Paths must come depth first."""
         if not path or not self._original:
             return self._original
         shared = min(len(self._path), len(path) - 1)
-        # This fails after an error, and in a grammar whose rules have `stop` or `max_tokens`.
-        if self._copy is None or not self._copy.rollback(len(self._path) - shared):
-            self._copy, shared = self._original.deep_copy(), 0
-        self._copy.consume_tokens(list(path[shared:]))
+        if self._copy is None or not self._copy.roll_back(len(self._path) - shared):
+            self._copy, shared = self._original.copy(), 0
+        self._copy.consume(*path[shared:])
         self._path = path
         return self._copy

@@ -75,6 +75,7 @@ class RequestBuilder:
             try:
                 settings = self._checked(self.defaults if given is None else given)
                 key = tuple(getattr(settings, name) for name in GRAMMAR_FIELDS)
+                key += (max(settings.n, settings.beam_width),)
                 if key not in grammars:
                     grammars[key] = self._grammars.compile(settings)
                 read = self.prompts.read(prompt, blocks)

@@ -28,10 +28,8 @@ class PackedLora(NamedTuple):
 
 
 class Grammar(NamedTuple):
-    """In llguidance's types."""
-
-    matcher: Any  # at its start; each output takes a copy
-    vocabulary: Any
+    matcher: Any  # the front end's `Matcher` at its start; each output takes a copy
+    vocabulary: Any  # llguidance's
     drawable: np.ndarray  # a mask of the ids that both the model and the tokenizer have
 
 

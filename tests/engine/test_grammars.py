@@ -5,6 +5,7 @@ import pytest
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
 from jaxllm.frontend.grammar import expression, json_expression
+from jaxllm.frontend.matcher import RemoteMatchers
 from tests.support.engines import SMALL, greedy
 from tests.support.tiny_models import write_model
 from tests.support.tokenizers import sentencepiece_like, write_tokenizer
@@ -177,6 +178,21 @@ def test_sentencepiece(tmp_path):
 def test_impossible_grammars_are_refused(settings, llm):
     with pytest.raises(RequestError, match=f"{next(iter(settings))} cannot be used"):
         llm.generate("Hi", SamplingParams(**settings))
+
+
+@pytest.mark.parametrize("beam_width", [1, 2])
+def test_a_grammar_whose_process_dies_fails_that_request_alone(beam_width, llm, monkeypatch):
+    call = RemoteMatchers.call
+
+    def dying(self, number, method, *rest):
+        if method == "consume_tokens":
+            raise EOFError
+        return call(self, number, method, *rest)
+
+    monkeypatch.setattr(RemoteMatchers, "call", dying)
+    with pytest.raises(EngineError, match="its grammar cannot go on: it takes too much"):
+        texts(llm, grammar='start: "xyz"', beam_width=beam_width)
+    assert texts(llm, regex="xyz") == ["xyz"]
 
 
 def test_a_grammar_that_hits_a_limit_fails_that_request_alone(llm, monkeypatch):
