@@ -11,7 +11,7 @@ import typer
 
 from jaxllm.bench import load_bodies
 from jaxllm.cli.bench import OutputLen
-from jaxllm.cli.flags import AsJson, _parsed
+from jaxllm.cli.flags import AsJson, parsed_json
 from jaxllm.cli.input_file import read_records
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import ConfigError, EngineError
@@ -73,7 +73,7 @@ def serve(
     _check.positive("--timeout", timeout)
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise ConfigError("the API key must be printable ASCII")
-    if not isinstance(extra := _parsed("--extra-body", extra_body), dict):
+    if not isinstance(extra := parsed_json("--extra-body", extra_body), dict):
         _check.refuse("--extra-body", "a JSON object", extra)
     template = load_bodies.Template(model, output_len, chat, extra)
     rng = np.random.default_rng(seed)

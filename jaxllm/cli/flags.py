@@ -35,7 +35,7 @@ def with_settings(command: Command) -> Command:
             }
             arguments[group] = {name: v for name, v in values.items() if v not in (None, [])}
             if group == "sampling" and (bias := values["logit_bias"]) is not None:
-                arguments[group]["logit_bias"] = _parsed("--logit-bias", bias)
+                arguments[group]["logit_bias"] = parsed_json("--logit-bias", bias)
             if group == "engine":
                 medusa = (arguments.pop(flag.name) for flag in _MEDUSA_FLAGS)
                 arguments[group] |= _drafter(arguments["model"], values["drafter"], *medusa)
@@ -92,11 +92,11 @@ def _drafter(
         return {} if kind is None else {"drafter": kinds[kind]}
     if kind not in (None, "auto"):
         raise ConfigError(f"--drafter {kind} and the --medusa flags exclude each other")
-    paths = None if choices is None else _parsed("--medusa-choices", choices) or []
+    paths = None if choices is None else parsed_json("--medusa-choices", choices) or []
     return {"drafter": Medusa(model if path is None else path, paths, num_heads)}
 
 
-def _parsed(flag: str, text: str) -> Any:
+def parsed_json(flag: str, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

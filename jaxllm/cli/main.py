@@ -14,6 +14,7 @@ from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, Reque
 _COMMANDS = {
     "generate": "jaxllm.cli.text:generate",
     "chat": "jaxllm.cli.text:chat",
+    "serve": "serve.command:serve",
     "bench latency": "jaxllm.cli.bench:latency",
     "bench throughput": "jaxllm.cli.bench:throughput",
     "bench serve": "jaxllm.cli.bench_serve:serve",
@@ -31,10 +32,7 @@ def main() -> None:
     for stream, errors in (sys.stdin, "surrogateescape"), (sys.stdout, "backslashreplace"):
         if isinstance(stream, io.TextIOWrapper):  # its encoding may not suit the text
             stream.reconfigure(errors=errors)
-    logger = logging.getLogger("jaxllm")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+    log_to_stderr()
     try:
         status = _app()(prog_name="jaxllm", standalone_mode=False)
     except (RequestError, ConfigError, CheckpointError) as error:
@@ -44,6 +42,13 @@ def main() -> None:
     except EngineError as error:
         _fail(str(error), 1)
     sys.exit(status)
+
+
+def log_to_stderr() -> None:
+    logger = logging.getLogger("jaxllm")
+    logger.addHandler(logging.StreamHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
 
 
 def _app() -> typer.Typer:
@@ -62,7 +67,7 @@ def _app() -> typer.Typer:
 
 
 def _load(command: str) -> Command:
-    """Our packages come first meanwhile: a user's own `convert.py` would hide that one."""
+    """Our packages come first meanwhile: a user's own `convert.py` or `serve.py` would hide one."""
     sys.path.insert(0, str(Path(__file__).parents[2]))
     try:
         return pkgutil.resolve_name(command)

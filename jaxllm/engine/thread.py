@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -50,7 +51,8 @@ class EngineThread:
         self._inbox: SimpleQueue[_Submit | _Abort | _WarmUp | _Close] = SimpleQueue()
         self._sinks: dict[str, Sink] = {}
         self._lock = threading.Lock()  # orders new work against the end of the thread
-        self._end_reason: str | None = None
+        self.end_reason: str | None = None
+        self._busy_since: float | None = None  # the start of this step or message
         self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
         self._thread.start()
 
@@ -70,6 +72,11 @@ class EngineThread:
         loop = self.loop
         return loop.stats() if loop else self._last_stats
 
+    def busy_seconds(self) -> float:
+        """How long the current step has taken so far. 0 while there is nothing to do."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
     def close(self) -> None:
         self._inbox.put(_Close())
         if threading.current_thread() is not self._thread:  # the garbage collector may call this
@@ -77,8 +84,8 @@ class EngineThread:
 
     def _send(self, message: _Submit | _WarmUp) -> None:
         with self._lock:
-            if self._end_reason:
-                raise EngineError(self._end_reason)
+            if self.end_reason:
+                raise EngineError(self.end_reason)
             self._inbox.put(message)
 
     @own_settings()
@@ -87,20 +94,24 @@ class EngineThread:
         reason, cause = "the engine is closed", None
         try:
             while self._read_inbox(self.loop):
+                self._busy_since = time.monotonic()
                 self.loop.step()
                 self._deliver(self.loop.take_updates())
         except BaseException as error:
             _log.exception("The engine has stopped")
             reason, cause = f"the engine has stopped: {error!r}", error
         with self._lock:
-            self._end_reason = reason
+            self.end_reason = reason
         self._last_stats, self.loop = self.loop.stats(), None
         self._fail_the_rest(reason, cause)
 
     def _read_inbox(self, loop: EngineLoop) -> bool:
         """Waits while there is nothing to run. Returns False when it is time to close."""
         while not (loop.has_work and self._inbox.empty()):
-            match message := self._inbox.get():
+            self._busy_since = None
+            message = self._inbox.get()
+            self._busy_since = time.monotonic()
+            match message:
                 case _Submit(requests, sink, streaming):
                     self._sinks |= {request.request_id: sink for request in requests}
                     for request in requests:

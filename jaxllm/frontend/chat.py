@@ -28,9 +28,13 @@ def render(
     template_kwargs: Mapping[str, Any] | None,
     *,
     reads_images: bool = False,
+    max_tokens: int | None = None,
 ) -> tuple[str, list[int], list[object]]:
     """The prompt's text, ids and images. Only the template can write special tokens: where a
-    message spells one, it stays text, so a message cannot end its own turn and begin another's."""
+    message spells one, it stays text, so a message cannot end its own turn and begin another's.
+
+    A text that is far beyond `max_tokens` is refused before it is encoded.
+    """
     if not isinstance(conversation, list | tuple) or not conversation:
         _check.refuse("messages", "a list of at least one message", conversation)
     if not isinstance(template_kwargs, Mapping | None):
@@ -45,6 +49,8 @@ def render(
         )
     turns = [_normalize(f"messages[{i}]", m, reads_images) for i, m in enumerate(conversation)]
     messages, tools = _protect([[message for message, _ in turns], tools], tokenizer)
+    if "documents" in extra:
+        extra["documents"] = _protect(extra["documents"], tokenizer)
     settings = {"add_generation_prompt": not extra.get("continue_final_message")} | extra
     try:
         text = tokenizer.pretrained.apply_chat_template(
@@ -52,6 +58,8 @@ def render(
         )
     except Exception as error:  # a template is a program, and can fail in any way
         raise RequestError(f"messages: the chat template refused them: {error}") from error
+    if max_tokens:
+        tokenizer.check_length("messages", _check.text("messages", text), max_tokens)
     text, ids = tokenizer.encode_rendered(_check.text("messages", text))
     return text, ids, [image for _, images in turns for image in images]
 

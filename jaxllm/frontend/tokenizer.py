@@ -3,16 +3,17 @@
 import copy
 import importlib
 import logging
+import re
 import secrets
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
 
 from jaxllm.checkpoint.source import read_json
-from jaxllm.types.errors import CheckpointError
+from jaxllm.types.errors import CheckpointError, RequestError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # The classes that `AutoTokenizer` takes as a checkpoint declares them, for these model types.
@@ -21,6 +22,14 @@ _TRUSTED_CLASSES = {
     "TokenizersBackend": ("llama", "idefics3", None),
     "GPT2Tokenizer": ("llama", "idefics3", None),
     "Qwen2Tokenizer": ("qwen2", "qwen3", None),
+}
+_STRETCH = 2**16  # characters
+_TOKENS_A_CUT = 64  # far more than cutting a text in two adds
+# A byte-level vocabulary writes these bytes as the characters of the same number, and the rest as
+# the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + at): byte for at, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
 
 
@@ -32,6 +41,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_spellings = {i: token.content for i, token in added.items() if token.special}
+        self.added_ids = {token.content: i for i, token in added.items()}  # special or not
         self.num_ids: int = max(self._backend.get_vocab().values()) + 1
         self._letter = self._backend.encode("a", add_special_tokens=False).ids
         self._letter_text = self.decode(self._letter)
@@ -58,9 +68,21 @@ class Tokenizer:
         """For users: calling a `transformers` tokenizer can change its padding and truncation."""
         return copy.deepcopy(self.pretrained)
 
-    def encode(self, text: str) -> list[int]:
-        # Unlike `encode`, this lets the engine's thread run meanwhile.
-        return self._backend.encode_batch([text])[0].ids
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._encoding(text, add_special_tokens).ids
+
+    def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The character at which each token of `encode` begins."""
+        starts = (start for start, _ in self._encoding(text, add_special_tokens).offsets)
+        return list(accumulate(starts, max))  # an added end token has none
+
+    def check_length(self, name: str, text: str, max_tokens: int) -> None:
+        """Refuse a text that surely has more tokens, before encoding all of it takes gigabytes."""
+        count, text = 0, text.replace(self._mark, "")
+        for start in range(0, len(text) - _STRETCH, _STRETCH):
+            count += len(self.encode(text[start : start + _STRETCH])) - _TOKENS_A_CUT
+            if count > max_tokens:
+                raise RequestError(f"{name} has more than the limit of {max_tokens} tokens")
 
     def encodings(self, text: str) -> list[list[int]]:
         """Alone and after a line break. They differ where SentencePiece adds a leading space."""
@@ -73,8 +95,8 @@ class Tokenizer:
     def to_json(self) -> str:
         return self._backend.to_str()
 
-    def decode(self, token_ids: list[int]) -> str:
-        return self._backend.decode(token_ids, skip_special_tokens=False)
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def spell(self, token_id: int) -> str:
         """One token as it reads within a text. Alone, SentencePiece would drop its space."""
@@ -82,6 +104,17 @@ class Tokenizer:
             text = self.decode([*self._letter, token_id])
             self._spellings[token_id] = text.removeprefix(self._letter_text)
         return self._spellings[token_id]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """`spell`, but exact for a token that holds part of a character."""
+        text = self.spell(token_id)
+        if "\ufffd" in text:
+            piece = self._backend.id_to_token(token_id)
+            if byte := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+                return bytes.fromhex(byte[1])
+            if all(character in _BYTES for character in piece):
+                return bytes(_BYTES[character] for character in piece)
+        return text.encode()
 
     def protect(self, text: str) -> str:
         """Mark the special tokens' spellings in `text`, so `encode_rendered` reads them as text."""
@@ -92,7 +125,7 @@ class Tokenizer:
 
     def encode_rendered(self, text: str) -> tuple[str, list[int]]:
         """Encode a chat template's output, adding nothing. Also returns the text, unmarked."""
-        encoding = self._backend.encode_batch([text], add_special_tokens=False)[0]
+        encoding = self._encoding(text, add_special_tokens=False)
         ids = encoding.ids
         if self._mark not in text:
             return text, ids
@@ -115,6 +148,10 @@ class Tokenizer:
                 result += ids[left + 1 : right]
             result += ids[right : right + 1]
         return text.replace(self._mark, ""), result
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+        # Unlike the back end's `encode`, this lets other threads run meanwhile.
+        return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
     @cached_property
     def _text_only(self) -> Any:

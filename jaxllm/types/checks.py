@@ -4,7 +4,7 @@ names the field."""
 import os
 import reprlib
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -26,6 +26,12 @@ class Checks:
         if not _is_within(value, Integral, low, high):
             self.refuse(name, f"an integer {_limits(low, high)}", value)
         return int(value)
+
+    def token_ids(self, name: str, ids: Sequence[Any], size: int) -> list[int]:
+        return [
+            i if type(i) is int and 0 <= i < size else self.integer(f"{name}[{at}]", i, 0, size - 1)
+            for at, i in enumerate(ids)
+        ]
 
     def number(self, name: str, value: Any, low: float, high: float | None = None) -> float:
         if not _is_within(value, Real, low, sys.float_info.max if high is None else high):

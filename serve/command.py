@@ -1,0 +1,101 @@
+"""`jaxllm serve`."""
+
+import importlib.util
+from typing import Annotated, Any
+
+import typer
+
+from jaxllm.cli.flags import Given, Model, with_settings
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import ConfigError
+from serve.openai.dialect import TOOL_FORMATS
+from serve.settings import Settings
+
+_check = Checks(ConfigError)
+
+
+def _option(text: str, **more: Any) -> Any:
+    return typer.Option(help=text, **more)
+
+
+@with_settings
+def serve(
+    model: Model,
+    host: Annotated[str, _option("Address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, _option("For HTTP. 0 takes a free one.", min=0, max=65535)] = 8000,
+    grpc_port: Annotated[int | None, _option("Also serve gRPC here.", min=0, max=65535)] = None,
+    api_key: Annotated[str | None, _option("Require this key.", envvar="JAXLLM_API_KEY")] = None,
+    served_model_name: Annotated[
+        list[str] | None, _option("What clients call the model. May be repeated.")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, _option("NAME=FOLDER: a PEFT adapter to serve. May be repeated.")
+    ] = None,
+    warmup: Annotated[
+        bool | None, _option("Compile everything before serving.", show_default="on a GPU")
+    ] = None,
+    max_body_mb: Annotated[float, _option("Largest request, in MiB.")] = 32,
+    max_queue: Annotated[int, _option("Outputs that may wait for a slot.", min=0)] = 1024,
+    client_timeout: Annotated[float, _option("Seconds a client may stop sending or reading.")] = 30,
+    stall_timeout: Annotated[float, _option("Seconds after which a step counts as hung.")] = 120,
+    drain_timeout: Annotated[float, _option("Seconds that requests get after SIGTERM.")] = 25,
+    tool_format: Annotated[
+        str | None, _option(f"{', '.join(TOOL_FORMATS)}.", show_default="from the chat template")
+    ] = None,
+    reasoning: Annotated[
+        bool | None, _option("Keep reasoning text apart.", show_default="from the chat template")
+    ] = None,
+    exclude_input_in_output: Annotated[
+        bool, _option("Triton: leave the prompt out, unless a request says otherwise.")
+    ] = False,
+    normalize_log_probs: Annotated[
+        bool, _option("Triton: renormalise log-probabilities over the top k.")
+    ] = True,
+    *,
+    sampling: Given,
+    engine: Given,
+) -> None:
+    """Serve the OpenAI and Triton protocols. Sampling flags set the OpenAI routes' defaults."""
+    if grpc_port is not None and not all(map(importlib.util.find_spec, ("grpc", "tritonclient"))):
+        raise ConfigError('--grpc-port needs the grpc extra: pip install ".[grpc]" in a checkout')
+    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
+        raise ConfigError("--api-key must be ASCII text with no spaces, and not empty")
+    names = tuple(dict.fromkeys(served_model_name or [model]))
+    settings = Settings(
+        model=model,
+        engine=engine,
+        sampling=sampling,
+        warmup=warmup,
+        names=names,
+        adapters=_adapters(adapter or [], names),
+        host=host,
+        port=port,
+        grpc_port=grpc_port,
+        api_key=api_key,
+        max_body_bytes=int(_check.positive("--max-body-mb", max_body_mb, 1024) * 2**20),
+        max_queue=max_queue,
+        client_timeout=_check.positive("--client-timeout", client_timeout),
+        stall_timeout=_check.number("--stall-timeout", stall_timeout, 1),
+        drain_timeout=_check.number("--drain-timeout", drain_timeout, 0),
+        tool_format=tool_format and _check.choice("--tool-format", tool_format, TOOL_FORMATS),
+        reasoning=reasoning,
+        exclude_input_in_output=exclude_input_in_output,
+        normalize_log_probs=normalize_log_probs,
+    )
+    import uvloop
+
+    from serve.lifecycle import run
+
+    uvloop.run(run(settings))
+
+
+def _adapters(flags: list[str], taken: tuple[str, ...]) -> dict[str, str]:
+    adapters = {}
+    for flag in flags:
+        name, _, path = flag.partition("=")
+        if not name or not path:
+            _check.refuse("--adapter", "NAME=FOLDER", flag)
+        if name in adapters or name in taken:
+            raise ConfigError(f"--adapter: the name {name} is given twice")
+        adapters[name] = path
+    return adapters

@@ -1,0 +1,95 @@
+"""One call's results, as they arrive from the engine."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxllm.types.outputs import CompletionOutput, RequestOutput
+
+
+class Piece(NamedTuple):
+    prompt: int
+    output: CompletionOutput
+
+
+class Generation:
+    """What a reader has not taken yet is joined, so a slow one gets fewer and longer pieces."""
+
+    def __init__(self, call: int, num_prompts: int, num_outputs: int) -> None:
+        self.call = call
+        self.num_outputs = num_outputs
+        self.heads: dict[int, RequestOutput] = {}  # each prompt's result, but for its outputs
+        self.is_accepted = False
+        self.first_news_at: float | None = None
+        self.num_tokens = 0
+        self._num_unfinished = num_prompts
+        self._error: Exception | None = None
+        self._unread: dict[tuple[int, int], list[CompletionOutput]] = {}
+        self._changed = asyncio.Event()
+        self._wants_news = False
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._num_unfinished
+
+    def accept(self) -> None:
+        self.is_accepted = True
+        self._changed.set()
+
+    def add(self, prompt: int, outputs: list[CompletionOutput], is_last: bool) -> None:
+        self.first_news_at = self.first_news_at or time.monotonic()
+        for output in outputs:
+            self.num_tokens += len(output.token_ids)
+            self._unread.setdefault((prompt, output.index), []).append(output)
+        self._num_unfinished -= is_last
+        if self._wants_news or self.is_finished:
+            self._changed.set()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._changed.set()
+
+    async def accepted(self) -> None:
+        while not self.is_accepted:
+            await self._change()
+
+    async def news(self) -> AsyncIterator[tuple[list[Piece], bool]]:
+        """What is new, and whether it is the last."""
+        self._wants_news, is_last = True, False
+        while not is_last:
+            while not self._unread and not self.is_finished:
+                await self._change()
+            is_last = self.is_finished
+            yield self._take(), is_last
+
+    async def result(self) -> list[Piece]:
+        """Every output whole, in order."""
+        while not self.is_finished:
+            await self._change()
+        return self._take()
+
+    async def _change(self) -> None:
+        if self._error:
+            raise self._error
+        self._changed.clear()
+        await self._changed.wait()
+
+    def _take(self) -> list[Piece]:
+        unread, self._unread = self._unread, {}
+        return [Piece(key[0], _joined(unread[key])) for key in sorted(unread)]
+
+
+def _joined(parts: list[CompletionOutput]) -> CompletionOutput:
+    if len(parts) == 1:
+        return parts[0]
+    whole = replace(parts[-1], text="".join(part.text for part in parts))
+    whole.token_ids = [token_id for part in parts for token_id in part.token_ids]
+    if whole.logprobs is not None:
+        whole.logprobs = [entry for part in parts for entry in part.logprobs or ()]
+    if logits := [part.generation_logits for part in parts if part.generation_logits is not None]:
+        whole.generation_logits = np.concatenate(logits)
+    return whole

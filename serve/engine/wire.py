@@ -1,0 +1,77 @@
+"""The messages between the server and the engine's process. Only those two hold the socket."""
+
+import pickle
+import struct
+from dataclasses import fields
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.outputs import CompletionOutput, EngineStats, RequestOutput
+from jaxllm.types.params import SamplingParams
+from serve.settings import Settings
+
+LENGTH = struct.Struct("<Q")
+
+
+class Submit(NamedTuple):
+    call: int
+    prompts: list[dict[str, Any]]
+    params: list[SamplingParams]
+
+
+class Abort(NamedTuple):
+    call: int
+
+
+class Probe:
+    """Asks for a `Status`."""
+
+
+class ModelInfo(NamedTuple):
+    """Says that the engine is ready."""
+
+    vocab_size: int
+    hidden_size: int
+    max_model_len: int
+    max_num_seqs: int
+    reads_images: bool
+    defaults: SamplingParams
+    tokenizer: Tokenizer | None
+
+
+class Accepted(NamedTuple):
+    call: int
+
+
+class Failed(NamedTuple):
+    """Ends a call, accepted or not."""
+
+    call: int
+    reason: str
+    is_clients_fault: bool
+
+
+class Step(NamedTuple):
+    """A row is: call, prompt, whether that prompt is finished, its outputs as `flat` gives them,
+    and with its first news the rest of its result. Plain tuples pickle many times as fast."""
+
+    rows: list[tuple[int, int, bool, list[tuple[Any, ...]], RequestOutput | None]]
+
+
+class Status(NamedTuple):
+    stats: EngineStats
+    num_compilations: int  # all that JAX has compiled, steps or not
+    busy_seconds: float
+    end_reason: str | None
+
+
+type ToEngine = Settings | Submit | Abort | Probe
+type FromEngine = ModelInfo | Exception | Accepted | Failed | Step | Status
+
+flat = attrgetter(*(field.name for field in fields(CompletionOutput)))
+
+
+def frame(message: ToEngine | FromEngine) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return LENGTH.pack(len(data)) + data

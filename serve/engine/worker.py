@@ -1,0 +1,196 @@
+"""Runs in the engine's process, until the server closes its socket."""
+
+import gc
+import logging
+import os
+import pickle
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+import jax
+
+from jaxllm.cli.main import log_to_stderr
+from jaxllm.engine.job import Failure, Update
+from jaxllm.engine.startup import Engine, start_engine
+from jaxllm.types.errors import CheckpointError, ConfigError, RequestError
+from jaxllm.types.options import EngineOptions
+from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
+from jaxllm.types.request import Request
+from serve.engine import wire
+from serve.settings import Settings
+
+_log = logging.getLogger("jaxllm.serve")
+_MAX_LORAS = 8  # on the device at once, unless the operator says otherwise
+_SLOW_KEYS = ("images", "adapter", "prompt_table")
+_SLOW_FIELDS = (*GRAMMAR_FIELDS, "bad_words", "logit_bias")
+
+
+def main(descriptor: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a supervisor sends it to both processes
+    log_to_stderr()
+    connection = socket.socket(fileno=descriptor)
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    _until_exit(_receive, connection, inbox)
+    settings = inbox.get()
+    try:
+        worker = _Worker(settings)
+    except (RequestError, ConfigError, CheckpointError) as error:
+        connection.sendall(wire.frame(error))
+        return
+    connection.sendall(wire.frame(worker.info))
+    gc.freeze()  # or each full collection would walk all of JAX, and stall a step
+    _until_exit(worker.read, inbox)
+    _until_exit(worker.write, connection).join()
+
+
+def _until_exit(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+    """The process ends with any of these threads, even while the engine's is stuck."""
+
+    def run() -> NoReturn:
+        try:
+            with suppress(ConnectionError):
+                work(*arguments)
+        except BaseException:
+            _log.exception("The engine's process has a fault")
+            os._exit(1)
+        os._exit(0)
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    return thread
+
+
+def _receive(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
+    stream = connection.makefile("rb")
+    while header := stream.read(wire.LENGTH.size):
+        inbox.put(pickle.loads(stream.read(*wire.LENGTH.unpack(header))))
+
+
+@dataclass
+class _Call:
+    is_aborted: bool = False
+    unfinished: set[str] = field(default_factory=set)
+
+
+@dataclass(slots=True)
+class _Origin:
+    call: int
+    prompt: int
+    is_new: bool = True
+
+
+class _Worker:
+    def __init__(self, settings: Settings) -> None:
+        self._num_compilations = 0
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
+        self._engine, self.info = _start(settings)
+        self._outbox: SimpleQueue[list[Update] | wire.FromEngine] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._calls: dict[int, _Call] = {}
+        self._origins: dict[str, _Origin] = {}  # by request id
+        # Plain requests do not wait behind others' images and grammars.
+        self._quick, self._slow = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
+
+    def read(self, inbox: SimpleQueue[wire.ToEngine]) -> None:
+        while True:
+            match message := inbox.get():
+                case wire.Submit(call, prompts, params):
+                    self._calls[call] = _Call()
+                    extras = [
+                        prompt.get(key) is not None for prompt in prompts for key in _SLOW_KEYS
+                    ]
+                    extras += [getattr(each, name) for each in params for name in _SLOW_FIELDS]
+                    (self._slow if any(extras) else self._quick).submit(self._submit, message)
+                case wire.Abort(call):
+                    self._abort(call)
+                case wire.Probe():
+                    self._outbox.put(self._status())
+
+    def write(self, connection: socket.socket) -> None:
+        while True:
+            item = self._outbox.get()
+            for message in self._translate(item) if isinstance(item, list) else [item]:
+                connection.sendall(wire.frame(message))
+
+    def _submit(self, message: wire.Submit) -> None:
+        call = message.call
+        try:
+            self._enter(call, self._engine.requests.from_prompts(message.prompts, message.params))
+        except BaseException as error:  # a panic in a Rust library is no `Exception`
+            if not (is_refusal := isinstance(error, RequestError)):
+                _log.exception("A request could not be started")
+            self._calls.pop(call, None)
+            self._outbox.put(wire.Failed(call, str(error), is_refusal))
+
+    def _enter(self, call: int, requests: list[Request]) -> None:
+        with self._lock:
+            entry = self._calls[call]
+            for prompt, request in enumerate(requests):
+                self._origins[request.request_id] = _Origin(call, prompt)
+                entry.unfinished.add(request.request_id)
+            self._outbox.put(wire.Accepted(call))
+            self._engine.thread.submit(requests, self._outbox.put, streaming=True)
+            if entry.is_aborted:
+                self._engine.thread.abort(entry.unfinished)
+
+    def _abort(self, call: int) -> None:
+        with self._lock:
+            if entry := self._calls.get(call):
+                entry.is_aborted = True
+                self._engine.thread.abort(entry.unfinished)
+
+    def _translate(self, updates: list[Update]) -> list[wire.FromEngine]:
+        step, failures = wire.Step([]), list[wire.FromEngine]()
+        for update in updates:
+            origin = self._origins[update.request_id]
+            if isinstance(update, Failure):
+                self._abort(origin.call)
+                failed = wire.Failed(origin.call, update.reason, update.cause is None)
+                failures += [self._status(), failed]
+            else:
+                head = replace(update, outputs=[]) if origin.is_new else None
+                outputs, origin.is_new = list(map(wire.flat, update.outputs)), False
+                step.rows.append((origin.call, origin.prompt, update.finished, outputs, head))
+            if update.finished:
+                self._forget(update.request_id)
+        return [step, *failures]
+
+    def _forget(self, request_id: str) -> None:
+        with self._lock:
+            call = self._origins.pop(request_id).call
+            self._calls[call].unfinished.remove(request_id)
+            if not self._calls[call].unfinished:
+                del self._calls[call]
+
+    def _status(self) -> wire.Status:
+        thread = self._engine.thread
+        busy = thread.busy_seconds()
+        return wire.Status(thread.stats(), self._num_compilations, busy, thread.end_reason)
+
+    def _count_compilation(self, event: str, duration_secs: float, **_: object) -> None:
+        self._num_compilations += event == "/jax/core/compile/backend_compile_duration"
+
+
+def _start(settings: Settings) -> tuple[Engine, wire.ModelInfo]:
+    options = {"max_loras": min(len(settings.adapters), _MAX_LORAS), **settings.engine}
+    engine = start_engine(settings.model, EngineOptions(**options))
+    requests, config, limits = engine.requests, engine.spec.config, engine.spec.limits
+    defaults = replace(requests.defaults, **settings.sampling)
+    for adapter in None, *settings.adapters.values():  # refused now, and not in every request
+        requests.from_prompts({"prompt_token_ids": [0], "adapter": adapter}, defaults)
+    on_gpu = engine.spec.mesh.devices.flat[0].platform == "gpu"
+    if on_gpu if settings.warmup is None else settings.warmup:
+        _log.info("Compiling")
+        engine.warm_up()
+        with suppress(RequestError):  # the first grammar would have to index the vocabulary
+            requests.from_prompts([0], SamplingParams(regex="."))
+    sizes = config.vocab_size, config.hidden_size, limits.max_model_len, limits.max_num_seqs
+    reads_images = requests.prompts.images is not None
+    return engine, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer)

@@ -1,0 +1,41 @@
+"""What a client is told when its request is not served. Each protocol gives it its own shape."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from jaxllm.types.errors import RequestError
+
+_log = logging.getLogger("jaxllm.serve")
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status  # as in HTTP
+        self.message = message
+        self.code = code
+
+
+def as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestError):
+        return ApiError(400, str(error))
+    _log.error("A request has met a fault in the server", exc_info=error)
+    return ApiError(500, f"the server has a fault ({type(error).__name__}); see its log")
+
+
+@contextmanager
+def renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """A refusal begins with the engine's name for a field. This puts the client's in its place."""
+
+    def rename(match: re.Match[str]) -> str:
+        return match[1] + names.get(match[2], match[2])
+
+    try:
+        yield
+    except RequestError as error:
+        start = r"^((?:prompts\[\d+\]: |a key of |each entry of )*)(\w+)"
+        raise RequestError(re.sub(start, rename, str(error))) from None

@@ -1,0 +1,1 @@
+"""HTTP, whatever the protocol above it."""

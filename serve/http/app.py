@@ -1,0 +1,44 @@
+"""The FastAPI application: each protocol's routes, and those for operations."""
+
+from typing import Any, NoReturn
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from serve.errors import ApiError
+from serve.http.gate import Gate
+from serve.openai import routes as openai_routes
+from serve.service import Service
+from serve.triton import routes as triton_routes
+
+
+def make_app(service: Service) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_middleware(Gate, service=service, error_body=_error_body)
+    app.add_exception_handler(HTTPException, _no_such_route)
+    openai_routes.add_routes(app, service)
+    triton_routes.add_routes(app, service)
+
+    @app.get("/health")
+    async def health() -> Response:
+        if service.is_ready:
+            return Response()
+        failure, is_draining = service.engine.failure, service.is_draining
+        reason = "the server is shutting down" if is_draining else "the engine is not advancing"
+        raise ApiError(503, failure.message if failure else reason)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        await service.engine.refresh()
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return app
+
+
+def _error_body(path: str, error: ApiError) -> object:
+    return (triton_routes if path.startswith("/v2") else openai_routes).error_body(error)
+
+
+async def _no_such_route(request: Request, error: Any) -> NoReturn:
+    raise ApiError(error.status_code, f"there is no {request.method} {request.scope['path']:.200}")

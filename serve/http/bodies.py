@@ -1,0 +1,77 @@
+"""JSON in and out, and server-sent events."""
+
+import codecs
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from pydantic_core import from_json, to_json
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from jaxllm.types.errors import RequestError
+from serve.errors import ApiError, as_api_error
+from serve.limits import MAX_JSON_VALUES, MAX_NESTING
+from serve.service import Visit
+
+_TOO_DEEP = f"the body is nested deeper than the limit of {MAX_NESTING} levels"
+
+
+def parse_object(body: bytes, max_values: int = MAX_JSON_VALUES) -> dict[str, Any]:
+    # The parser holds the interpreter lock, so its work is bounded beforehand.
+    if sum(map(body.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
+        raise ApiError(413, f"the body has more than {MAX_JSON_VALUES} commas and brackets")
+    try:
+        parsed = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        is_deep = "recursion limit" in str(error)
+        raise RequestError(_TOO_DEEP if is_deep else f"the body is not JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise RequestError("the body must be a JSON object")
+    level: list[Any] = [parsed]
+    for _ in range(MAX_NESTING):
+        if (max_values := max_values - sum(map(len, level))) < 0:
+            raise ApiError(413, "the body has more values than this route takes")
+        values = (each.values() if type(each) is dict else each for each in level)
+        if not (level := [v for each in values for v in each if type(v) in (dict, list)]):
+            return parsed
+    raise RequestError(_TOO_DEEP)
+
+
+def dumps(value: object) -> bytes:
+    return to_json(value, inf_nan_mode="null")
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(dumps(value), status, media_type="application/json")
+
+
+def event(value: object) -> bytes:
+    return b"data: %b\n\n" % dumps(value)
+
+
+class EventStream(Response):
+    """An error in mid-stream becomes the last event."""
+
+    def __init__(
+        self, events: AsyncGenerator[bytes], visit: Visit, error_body: Callable[[ApiError], object]
+    ) -> None:
+        self._events, self._visit, self._error_body = events, visit, error_body
+        self.background = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx would hold events back
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        last = b""
+        try:
+            async with aclosing(self._events):
+                async for data in self._events:
+                    await send({"type": "http.response.body", "body": data, "more_body": True})
+        except Exception as cause:
+            error = as_api_error(cause)
+            self._visit.status, last = error.status, event(self._error_body(error))
+        await send({"type": "http.response.body", "body": last})

@@ -1,0 +1,76 @@
+"""What one request may ask for. The engine allows more, to a program that has it to itself."""
+
+from collections.abc import Sequence, Sized
+
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import RequestError
+from jaxllm.types.params import SamplingParams
+
+MAX_HEAD_BYTES = 2**16
+MAX_NESTING = 64
+MAX_JSON_VALUES = 2**21
+MAX_CHAT_VALUES = 2**17  # a template takes far longer over a value than the parser does
+MAX_TOKENIZED = 2**18  # or the context's length, if that is more
+MAX_N = 128
+MAX_OUTPUTS = 1024  # of all of a request's prompts
+MAX_TOOLS = 128
+MAX_STOPS = 64
+MAX_PHRASES = 1024  # in any other list of words or ids
+MAX_PHRASE_LENGTH = 256
+MAX_ANSWER_BYTES = 2**30
+MAX_HELD_BYTES = 2**32  # of all open requests
+
+# Roughly what each takes in memory on its way through the server.
+REQUEST_BYTES = 2**16
+_TOKEN_BYTES = 2**7
+_LOGPROB_BYTES = 2**8
+BINARY_LOGIT_BYTES, JSON_LOGIT_BYTES = 2**3, 2**6
+
+_check = Checks(RequestError)
+
+
+def check_count(name: str, values: Sized, most: int, unit: str = "entries") -> None:
+    if len(values) > most:
+        raise RequestError(f"{name} has {len(values)} {unit}, and the limit is {most}")
+
+
+def check_params(params: SamplingParams) -> None:
+    _check.integer("n", params.n, 1, MAX_N)
+    check_phrases("stop", params.stop or (), MAX_STOPS)
+    check_phrases("bad_words", params.bad_words or ())
+    for name in "stop_token_ids", "keep_special_tokens":
+        check_count(name, getattr(params, name), MAX_PHRASES)
+
+
+def check_phrases(name: str, phrases: Sequence[Sized], most: int = MAX_PHRASES) -> None:
+    check_count(name, phrases, most)
+    for at, phrase in enumerate(phrases):
+        check_count(f"{name}[{at}]", phrase, MAX_PHRASE_LENGTH, "characters or ids")
+
+
+def num_outputs(params: SamplingParams) -> int:
+    return max(params.n, params.beam_width)
+
+
+def bytes_to_hold(
+    prompts: list[tuple[int, SamplingParams]], context: int, logits_row_bytes: int
+) -> int:
+    """Each prompt is its length and its settings. Refuses an answer that could be too large."""
+    tokens = soon = slowly = 0
+    for length, params in prompts:
+        most = context if params.max_tokens is None else params.max_tokens
+        generated = num_outputs(params) * max(0, min(most, context - length))
+        rows = params.return_context_logits * length + params.return_generation_logits * generated
+        tokens += length * _TOKEN_BYTES
+        soon += rows * logits_row_bytes
+        if params.prompt_logprobs is not None:
+            soon += length * (params.prompt_logprobs + 1) * _LOGPROB_BYTES
+        if params.logprobs is not None:  # the KV pool bounds how many of these arise at a time
+            slowly += generated * (params.logprobs + 1) * _LOGPROB_BYTES
+    if soon + slowly > MAX_ANSWER_BYTES:
+        raise RequestError(
+            "logprobs, return_context_logits and return_generation_logits could take "
+            f"{(soon + slowly) / 2**30:.1f} GiB, and the limit is {MAX_ANSWER_BYTES / 2**30:.0f}; "
+            "ask for fewer tokens or outputs"
+        )
+    return tokens + soon

@@ -1,0 +1,95 @@
+"""Wraps a generation's outputs into one answer, or into chunks."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from serve.engine.generation import Generation, Piece
+from serve.http.bodies import dumps, event
+from serve.openai import logprobs
+from serve.openai.order import Order, Writer
+
+_MANY_TOKENS = 256  # from here on, the work is kept off the event loop
+
+
+class Answer:
+    def __init__(self, order: Order, generation: Generation) -> None:
+        self._order, self._delivery, self._generation = order, order.delivery, generation
+        self._writers: dict[int, Writer] = {}
+        self._num_tokens = 0
+        self._head = {
+            "id": f"{order.kind.id_prefix}-{uuid.uuid4().hex}",
+            "object": order.kind.chunk if order.delivery.streams else order.kind.whole,
+            "created": int(time.time()),
+            "model": order.delivery.model,
+        }
+
+    async def whole(self) -> bytes:
+        def write(pieces: list[Piece]) -> bytes:
+            choices = [self._choice(piece) for piece in self._wanted(pieces)]
+            return dumps(self._head | {"choices": choices, "usage": self._usage()})
+
+        return await asyncio.to_thread(write, await self._generation.result())
+
+    async def events(self) -> AsyncGenerator[bytes]:
+        generation, params = self._generation, self._order.params
+        has_logits = params.return_context_logits or params.return_generation_logits
+        async for pieces, is_last in generation.news():
+            # Any output's first chunk may have to carry its whole prompt.
+            has_prompt = len(self._writers) < generation.num_outputs and self._order.shows_prompt
+            if has_logits or has_prompt or generation.num_tokens - self._num_tokens > _MANY_TOKENS:
+                yield await asyncio.to_thread(self._chunks, pieces, is_last)
+            else:
+                yield self._chunks(pieces, is_last)
+
+    def _chunks(self, pieces: list[Piece], is_last: bool) -> bytes:
+        delivery, events = self._delivery, []
+        for piece in self._wanted(pieces):
+            chunk = self._head | {"choices": [self._choice(piece)]}
+            if delivery.always_has_usage or delivery.ends_with_usage:
+                chunk["usage"] = self._usage() if delivery.always_has_usage else None
+            events.append(event(chunk))
+        if is_last and delivery.ends_with_usage:
+            events.append(event(self._head | {"choices": [], "usage": self._usage()}))
+        return b"".join([*events, b"data: [DONE]\n\n" if is_last else b""])
+
+    def _wanted(self, pieces: list[Piece]) -> list[Piece]:
+        """A search gives all its beams."""
+        return [piece for piece in pieces if piece.output.index < self._order.params.n]
+
+    def _choice(self, piece: Piece) -> dict[str, Any]:
+        prompt, output = piece
+        index = prompt * self._order.params.n + output.index
+        choice: dict[str, Any] = {"index": index}
+        if index not in self._writers:
+            head = self._generation.heads[prompt]
+            self._writers[index] = self._order.make_writer(prompt, head)
+            if self._delivery.has_token_ids:
+                choice["prompt_token_ids"] = head.prompt_token_ids
+            if output.index == 0 and self._delivery.has_prompt_logprobs:
+                choice["prompt_logprobs"] = logprobs.by_token_id(head.prompt_logprobs or ())
+            if output.index == 0 and head.context_logits is not None:
+                choice["context_logits"] = head.context_logits.tolist()
+        choice |= self._writers[index](output)
+        self._num_tokens += len(output.token_ids)
+        if self._delivery.has_token_ids:
+            choice["token_ids"] = output.token_ids
+        if output.stop_reason is not None:
+            choice["stop_reason"] = output.stop_reason
+        if output.beam_score is not None:
+            choice["beam_score"] = output.beam_score
+        if output.generation_logits is not None:
+            choice["generation_logits"] = output.generation_logits.tolist()
+        return choice
+
+    def _usage(self) -> dict[str, Any]:
+        heads = list(self._generation.heads.values())
+        num_prompt_tokens = sum(len(head.prompt_token_ids) for head in heads)
+        return {
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": self._num_tokens,
+            "total_tokens": num_prompt_tokens + self._num_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(h.num_cached_tokens for h in heads)},
+        }

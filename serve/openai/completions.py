@@ -1,0 +1,100 @@
+"""`/v1/completions`."""
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from jaxllm.frontend.detokenizer import Detokenizer
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import RequestError
+from jaxllm.types.outputs import CompletionOutput, RequestOutput
+from jaxllm.types.params import SamplingParams
+from serve.errors import renamed
+from serve.http.bodies import parse_object
+from serve.limits import MAX_OUTPUTS, check_count
+from serve.openai import logprobs
+from serve.openai.fields import Fields
+from serve.openai.order import Common, Kind, Order
+from serve.service import Service
+
+_KIND = Kind("cmpl", "text_completion", "text_completion")
+_DEFAULT_MAX_TOKENS = 16
+_check = Checks(RequestError)
+
+type _Echo = tuple[str, list[int]]  # a prompt's text, and where each token begins in it
+
+
+def read_order(service: Service, data: bytes) -> Order:
+    with Fields("", parse_object(data)) as body:
+        common, given = Common(body, service), _listed(body.take("prompt"))
+        echoes, adds_special = body.flag("echo"), body.flag("add_special_tokens", True)
+        body.drop_if("suffix", "")
+    with renamed(common.names):
+        params = common.params(_DEFAULT_MAX_TOKENS)
+    if echoes and params.logprobs is not None:
+        params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
+    tokenizer = service.tokenizer("echo") if echoes else service.model.tokenizer
+    prompts = [
+        common.prompt_extras
+        | {"prompt_token_ids": service.encode("prompt", p, adds_special) if type(p) is str else p}
+        for p in given
+    ]
+
+    def make_writer(prompt: int, head: RequestOutput) -> _Writer:
+        echo = (
+            _echo(given[prompt], adds_special, tokenizer, params) if echoes and tokenizer else None
+        )
+        return _Writer(tokenizer, params, head, echo)
+
+    names = common.names | {"prompt_token_ids": "prompt"}
+    return Order(_KIND, common.delivery, prompts, params, names, make_writer, echoes)
+
+
+def _listed(prompt: object) -> list[Any]:
+    if isinstance(prompt, list) and prompt and all(isinstance(p, str | list) for p in prompt):
+        check_count("prompt", prompt, MAX_OUTPUTS)
+        return prompt
+    if not isinstance(prompt, str | list):
+        _check.refuse("prompt", "a string, a list of token ids, or a list of either", prompt)
+    return [prompt]
+
+
+def _echo(
+    prompt: str | list[int], adds_special: bool, tokenizer: Tokenizer, params: SamplingParams
+) -> _Echo:
+    if isinstance(prompt, str):
+        return prompt, [] if params.logprobs is None else tokenizer.offsets(prompt, adds_special)
+    # A character that the prompt leaves unfinished comes with the output's first token.
+    hidden, detokenizer = (
+        logprobs.hidden_tokens(tokenizer, params),
+        Detokenizer(tokenizer.decode, []),
+    )
+    pieces = ["" if i in hidden else detokenizer.push(i) for i in prompt]
+    return "".join(pieces), [0, *accumulate(map(len, pieces[:-1]))]
+
+
+class _Writer:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        params: SamplingParams,
+        head: RequestOutput,
+        echo: _Echo | None,
+    ) -> None:
+        self._tokenizer, self._num_top = tokenizer, params.logprobs
+        self._head, self._echo = head, echo
+        if params.logprobs is not None:
+            self._offsets = logprobs.Offsets(tokenizer, params, len(echo[0]) if echo else 0)
+
+    def __call__(self, output: CompletionOutput) -> dict[str, Any]:
+        echo, self._echo = self._echo, None
+        text, scores = (echo[0] if echo else "") + output.text, None
+        if self._num_top is not None:
+            ids, offsets = output.token_ids, self._offsets.of(output.token_ids)
+            entries: list[logprobs.Entry | None] = [*(output.logprobs or ())]
+            if echo and self._head.prompt_logprobs:
+                ids, offsets = self._head.prompt_token_ids + ids, echo[1] + offsets
+                entries = self._head.prompt_logprobs + entries
+            scores = logprobs.for_completion(ids, entries, offsets, self._num_top, self._tokenizer)
+        return {"text": text, "logprobs": scores, "finish_reason": output.finish_reason}

@@ -1,0 +1,181 @@
+"""Splits an answer into reasoning, content and tool calls while it is being written.
+
+Whatever only looked like the start of a call stays content.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from serve.openai.dialect import ARGS, CALL_ID, TOOL_NAME, Thinking
+from serve.openai.scanner import SPACE, Scanner, Waits
+from serve.openai.tools import ToolUse
+
+_LINE_BREAKS = re.compile(r"\n*")
+_SEPARATORS = re.compile(r"[\s,;]*")
+_NAME = re.compile(r"[\w.:-]*")
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    content: str = ""
+    calls: dict[int, dict[str, Any]] = field(default_factory=dict)  # as in a chunk, by index
+
+
+class AnswerParser:
+    def __init__(
+        self,
+        marks: tuple[str, str] | None,
+        thinking: Thinking,
+        use: ToolUse | None,
+        is_formatted: bool,
+    ) -> None:
+        """Within content that `is_formatted` by a grammar, nothing is a call."""
+        self.num_calls = 0
+        self.is_in_call = False
+        self._is_dropping = False
+        self._use = use
+        self._text, self._parts = Scanner(), Parts()
+        self._reading = self._answer(marks, thinking, is_formatted)
+
+    def feed(self, text: str, is_last: bool) -> Parts:
+        self._text.text += text
+        self._text.is_complete = is_last
+        next(self._reading, None)
+        parts, self._parts = self._parts, Parts()
+        return parts
+
+    def _answer(
+        self, marks: tuple[str, str] | None, thinking: Thinking, is_formatted: bool
+    ) -> Waits[None]:
+        text, use = self._text, self._use
+        if marks and thinking != "is over":
+            yield from self._reasoning(*marks, has_begun=thinking == "has begun")
+        if use and (use.format.is_bare or is_formatted):
+            yield from self._calls(use)
+        elif use:
+            while (yield from text.until(use.format.opener, self._add_content)):
+                if not (yield from self._calls(use)):
+                    self._add_content((yield from text.run(SPACE)) + use.format.opener)
+                    yield from text.take(use.format.opener)
+        yield from text.rest(self._add_content)
+
+    def _reasoning(self, begin: str, end: str, has_begun: bool) -> Waits[None]:
+        text = self._text
+        yield from text.run(SPACE)
+        if not (yield from text.take(begin)) and not has_begun:
+            text.at = 0
+            return
+        yield from text.run(SPACE)
+        yield from text.until(end, self._add_reasoning)
+        yield from text.run(SPACE)
+        yield from text.take(end)
+        yield from text.run(_LINE_BREAKS)
+
+    def _calls(self, use: ToolUse) -> Waits[bool]:
+        """All that follow one opener. If there are none, nothing is taken."""
+        text, found = self._text, False
+        after_last = text.at
+        yield from text.run(SPACE)
+        is_marked = yield from text.take(use.format.opener)
+        yield from text.run(SPACE)
+        is_list = is_marked and (yield from text.take("["))
+        while is_marked or use.format.is_bare:
+            yield from text.run(_SEPARATORS if found else SPACE)
+            if (yield from text.take("{")):
+                is_call = yield from self._json_call(use, is_marked)
+            else:
+                is_named = use.format.name == "mistral" and not found
+                is_call = is_named and (yield from self._named_call(use))
+            if not is_call:
+                break
+            found, after_last = True, text.at
+        text.at = after_last
+        for ending in ("]" if is_list else "", use.format.closer, "") if found else ():
+            yield from text.run(SPACE)
+            yield from text.take(ending)
+        return found
+
+    def _json_call(self, use: ToolUse, is_marked: bool) -> Waits[bool]:
+        """Its keys may come in any order. Without a mark, it takes a known name and arguments."""
+        text, name, is_open = self._text, None, False
+        early: list[str] = []  # arguments that came before the name
+        while (key := (yield from self._key())) is not None:
+            if key == "name" and name is None:
+                name = (yield from text.string()) or ""
+                is_known = any(name == tool.name for tool in use.allowed)
+                if not (is_known or (is_marked and TOOL_NAME.fullmatch(name))):
+                    return False
+            elif key in _ARGUMENTS_KEYS and not is_open and not early:
+                if name is not None:
+                    is_open = self._open(use, name)
+                if not (yield from self._arguments(early if name is None else None)):
+                    return is_open
+            elif not (is_marked or is_open or key == "type"):
+                return False
+            elif not (yield from text.value(str)):
+                return is_open
+        is_closed = yield from text.take("}")
+        if name is not None and not is_open and is_closed and (early or is_marked):
+            is_open = self._open(use, name)
+            self._add_arguments("".join(early) or "{}")
+            self.is_in_call = False
+        return is_open
+
+    def _named_call(self, use: ToolUse) -> Waits[bool]:
+        """Newer Mistral models write `name[ARGS]{...}`."""
+        text = self._text
+        name = yield from text.run(_NAME)
+        if (yield from text.take(CALL_ID)):
+            yield from text.run(_NAME)
+        yield from text.take(ARGS)
+        if not TOOL_NAME.fullmatch(name) or (yield from text.peek()) != "{":
+            return False
+        self._open(use, name)
+        yield from self._arguments(None)
+        return True
+
+    def _key(self) -> Waits[str | None]:
+        text = self._text
+        yield from text.run(_SEPARATORS)
+        key = yield from text.string()
+        yield from text.run(SPACE)
+        if key is None or not (yield from text.take(":")):
+            return None
+        yield from text.run(SPACE)
+        return key
+
+    def _arguments(self, held: list[str] | None) -> Waits[bool]:
+        sink = self._add_arguments if held is None else held.append
+        if (yield from self._text.peek()) == '"':  # some models write them as a string
+            sink((value := (yield from self._text.string())) or "")
+            is_whole = value is not None
+        else:
+            is_whole = yield from self._text.value(sink)
+        self.is_in_call = self.is_in_call and not is_whole
+        return is_whole
+
+    def _open(self, use: ToolUse, name: str) -> bool:
+        self._is_dropping = use.is_single and self.num_calls > 0
+        if not self._is_dropping:
+            self._parts.calls[self.num_calls] = {
+                "id": use.format.new_call_id(),
+                "type": "function",
+                "function": {"name": name, "arguments": ""},
+            }
+            self.num_calls += 1
+            self.is_in_call = True
+        return True
+
+    def _add_arguments(self, text: str) -> None:
+        if text and not self._is_dropping:
+            call = self._parts.calls.setdefault(self.num_calls - 1, {"function": {"arguments": ""}})
+            call["function"]["arguments"] += text
+
+    def _add_content(self, text: str) -> None:
+        self._parts.content += text
+
+    def _add_reasoning(self, text: str) -> None:
+        self._parts.reasoning += text

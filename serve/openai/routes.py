@@ -1,0 +1,85 @@
+"""The routes under `/v1`, and the two for tokens."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from serve.errors import ApiError, renamed
+from serve.http.bodies import EventStream, json_response
+from serve.openai import chat, completions, tokenizing
+from serve.openai.answer import Answer
+from serve.openai.dialect import Dialect
+from serve.openai.order import Order, find_adapter
+from serve.service import Service
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_FIELD = re.compile(r"(?:prompts\[\d+\]: |a key of |each entry of )*(?!the |its )([a-z_]+)")
+
+
+def error_body(error: ApiError) -> dict[str, Any]:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    field = _FIELD.match(error.message) if error.status == 400 else None
+    return {
+        "error": {
+            "message": error.message,
+            "type": _ERROR_TYPES.get(error.status, kind),
+            "param": field and field[1],
+            "code": error.code,
+        }
+    }
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    settings, tokenizer = service.settings, service.model.tokenizer
+    template = tokenizer and tokenizer.pretrained.chat_template
+    dialect = Dialect.of(template, settings.tool_format, settings.reasoning)
+
+    async def answer(request: Request, read_order: Callable[[bytes], Order]) -> Response:
+        service.check_room()
+        order, visit = await asyncio.to_thread(read_order, request.state.body), request.state.visit
+        with renamed(order.names):
+            params = [order.params] * len(order.prompts)
+            reply = Answer(order, await service.generate(visit, order.prompts, params))
+        if order.delivery.streams:
+            return EventStream(reply.events(), visit, error_body)
+        return Response(await reply.whole(), media_type="application/json")
+
+    @app.post("/v1/completions")
+    async def completion(request: Request) -> Response:
+        return await answer(request, partial(completions.read_order, service))
+
+    @app.post("/v1/chat/completions")
+    async def chat_completion(request: Request) -> Response:
+        return await answer(request, partial(chat.read_order, service, dialect))
+
+    @app.post("/tokenize")
+    def tokenize(request: Request) -> Response:
+        return json_response(tokenizing.tokenize(service, dialect, request.state.body))
+
+    @app.post("/detokenize")
+    def detokenize(request: Request) -> Response:
+        return json_response(tokenizing.detokenize(service, request.state.body))
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        cards = [_card(service, name) for name in (*settings.names, *settings.adapters)]
+        return json_response({"object": "list", "data": cards})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(_card(service, name))
+
+
+def _card(service: Service, name: str) -> dict[str, Any]:
+    return {
+        "id": name,
+        "object": "model",
+        "created": service.started_at,
+        "owned_by": "jaxllm",
+        "parent": service.settings.names[0] if find_adapter(service, name) else None,
+        "max_model_len": service.model.max_model_len,
+    }

@@ -1,0 +1,97 @@
+"""Reads text that is still arriving. A method yields whenever it must wait for more, so what it
+finds cannot depend on where the text was cut into pieces."""
+
+import json
+import re
+from collections.abc import Callable, Generator
+
+type Waits[T] = Generator[None, None, T]
+type Sink = Callable[[str], object]
+
+SPACE = re.compile(r"\s*")
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0  # may be set back, but not past what `until` or `rest` gave out
+        self.is_complete = False
+
+    def peek(self) -> Waits[str]:
+        """The next character, or "" at the end."""
+        while self.at == len(self.text) and not self.is_complete:
+            yield
+        return self.text[self.at : self.at + 1]
+
+    def take(self, word: str) -> Waits[bool]:
+        while not (found := self.text.startswith(word, self.at)):
+            if self.is_complete or not word.startswith(self.text[self.at :]):
+                return False
+            yield
+        self.at += len(word)
+        return found
+
+    def run(self, pattern: re.Pattern[str]) -> Waits[str]:
+        """`pattern` matches any number of characters from a set."""
+        start = self.at
+        while True:
+            self.at = match.end() if (match := pattern.match(self.text, self.at)) else self.at
+            if self.at < len(self.text) or self.is_complete:
+                return self.text[start : self.at]
+            yield
+
+    def until(self, mark: str, sink: Sink) -> Waits[bool]:
+        """Gives out the text before `mark` and the white space in front of it, or else all."""
+        while (end := self.text.find(mark, self.at)) < 0:
+            if self.is_complete:
+                self._give(len(self.text), sink)
+                return False
+            tails = range(max(self.at, len(self.text) - len(mark)), len(self.text) + 1)
+            end = next(start for start in tails if mark.startswith(self.text[start:]))
+            self._give(self.at + len(self.text[self.at : end].rstrip()), sink)
+            yield
+        self._give(self.at + len(self.text[self.at : end].rstrip()), sink)
+        return True
+
+    def rest(self, sink: Sink) -> Waits[None]:
+        while (yield from self.peek()):
+            self._give(len(self.text), sink)
+
+    def string(self) -> Waits[str | None]:
+        """A JSON string's value, or `None` if there is no valid one."""
+        pieces: list[str] = []
+        if (yield from self.peek()) != '"':
+            return None
+        yield from self.value(pieces.append)
+        try:
+            return json.loads("".join(pieces), strict=False).encode().decode()
+        except ValueError:  # half of a surrogate pair is one too
+            return None
+
+    def value(self, sink: Sink) -> Waits[bool]:
+        """Gives out one JSON value as it is spelled. Returns whether it came to its end."""
+        depth, in_string, is_escaped = 0, False, False
+        while (yield from self.peek()):
+            start, is_whole = self.at, None
+            while is_whole is None and self.at < len(self.text):
+                character = self.text[self.at]
+                if in_string:
+                    in_string = is_escaped or character != '"'
+                    is_escaped = not is_escaped and character == "\\"
+                elif character == "<" or (not depth and character in ",]}"):
+                    is_whole = character != "<"  # a closing tag ends JSON that lacks a bracket
+                    break
+                else:
+                    in_string = character == '"'
+                    depth += (character in "[{") - (character in "]}")
+                self.at += 1
+                if not depth and not in_string and character in '"]}':
+                    is_whole = True
+            sink(self.text[start : self.at])
+            if is_whole is not None:
+                return is_whole
+        return False
+
+    def _give(self, end: int, sink: Sink) -> None:
+        sink(self.text[self.at : end])
+        self.text, self.at = self.text[end:], 0

@@ -1,0 +1,46 @@
+"""`/tokenize` and `/detokenize`."""
+
+from typing import Any
+
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import RequestError
+from serve.http.bodies import parse_object
+from serve.limits import MAX_CHAT_VALUES, MAX_TOKENIZED, check_count
+from serve.openai.dialect import Dialect
+from serve.openai.fields import Fields
+from serve.openai.messages import read_prompt
+from serve.openai.order import find_adapter
+from serve.service import Service
+
+_check = Checks(RequestError)
+
+
+def tokenize(service: Service, dialect: Dialect, data: bytes) -> dict[str, Any]:
+    context = service.model.max_model_len
+    parsed, most = parse_object(data, MAX_CHAT_VALUES), max(context, MAX_TOKENIZED)
+    with _fields(service, parsed) as body:
+        if parsed.get("messages") is None:
+            text, adds_special = body.text("prompt"), body.flag("add_special_tokens", True)
+            ids = service.encode("prompt", text, adds_special, most)
+        else:
+            _, ids, images = read_prompt(body, service, dialect, body.take("tools"), most)
+            if images:
+                raise RequestError("messages: the tokens of an image are counted only in usage")
+    return {"tokens": ids, "count": len(ids), "max_model_len": context}
+
+
+def detokenize(service: Service, data: bytes) -> dict[str, Any]:
+    tokenizer = service.tokenizer("tokens")
+    with _fields(service, parse_object(data)) as body:
+        ids, skips_special = body.take("tokens"), body.flag("skip_special_tokens")
+    if not isinstance(ids, list):
+        _check.refuse("tokens", "a list of token ids", ids)
+    check_count("tokens", ids, max(service.model.max_model_len, MAX_TOKENIZED))
+    ids = _check.token_ids("tokens", ids, max(tokenizer.num_ids, service.model.vocab_size))
+    return {"prompt": tokenizer.decode(ids, skips_special)}
+
+
+def _fields(service: Service, parsed: dict[str, Any]) -> Fields:
+    body = Fields("", parsed)
+    find_adapter(service, body.text("model", service.settings.names[0]))
+    return body

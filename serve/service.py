@@ -1,0 +1,129 @@
+"""What all protocols share: the key, admission, and cleaning up after a request."""
+
+import hmac
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.errors import RequestError
+from jaxllm.types.params import SamplingParams
+from serve import limits
+from serve.engine.generation import Generation
+from serve.engine.process import EngineProcess
+from serve.errors import ApiError
+from serve.metrics import Metrics
+from serve.settings import Settings
+
+HUNG_UP = 499  # a status for the metrics alone
+
+
+@dataclass
+class Visit:
+    """A request, from its first byte to the last of its answer."""
+
+    route: str = "other"
+    status: int = HUNG_UP  # until it is answered
+    held_bytes: int = 0
+    arrived_at: float = field(default_factory=time.monotonic)
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+
+class Service:
+    def __init__(self, settings: Settings, engine: EngineProcess) -> None:
+        self.settings, self.engine, self.model = settings, engine, engine.info
+        self.metrics = Metrics(engine)
+        self.started_at = int(time.time())
+        self.is_draining = False
+        self.num_visits = 0
+        self._held_bytes = 0
+        self._capacity = self.model.max_num_seqs + settings.max_queue
+
+    @property
+    def is_ready(self) -> bool:
+        return self.engine.is_healthy and not self.is_draining
+
+    def tokenizer(self, field: str) -> Tokenizer:
+        if self.model.tokenizer is None:
+            raise RequestError(f"{field} needs a tokenizer, and this model has none")
+        return self.model.tokenizer
+
+    def encode(
+        self, field: str, text: str, add_special_tokens: bool = True, most: int | None = None
+    ) -> list[int]:
+        """A text that is far beyond `most` tokens, or the context, is refused unread."""
+        tokenizer = self.tokenizer(field)
+        tokenizer.check_length(field, text, most or self.model.max_model_len)
+        return tokenizer.encode(text, add_special_tokens)
+
+    def authorize(self, authorization: str | None) -> None:
+        if self.settings.api_key is None:
+            return
+        scheme, _, key = (authorization or "").partition(" ")
+        is_ours = hmac.compare_digest(key.strip().encode(), self.settings.api_key.encode())
+        if scheme.lower() != "bearer" or not is_ours:
+            message = "the API key is missing or wrong: send Authorization: Bearer KEY"
+            raise ApiError(401, message, "invalid_api_key")
+
+    @contextmanager
+    def visit(self) -> Iterator[Visit]:
+        """However the block ends, the generation is aborted and its memory counts as free."""
+        visit = Visit()
+        self.num_visits += 1
+        try:
+            with visit.cleanup:
+                yield visit
+        finally:
+            self.num_visits -= 1
+            self._held_bytes -= visit.held_bytes
+            self.metrics.requests.labels(visit.route, visit.status).inc()
+
+    def hold(self, visit: Visit, num_bytes: int) -> None:
+        if self._held_bytes + num_bytes > limits.MAX_HELD_BYTES:
+            raise ApiError(429, "the open requests fill the server's memory; try again later")
+        self._held_bytes += num_bytes
+        visit.held_bytes += num_bytes
+
+    def check_room(self, num_outputs: int = 1) -> None:
+        if failure := self.engine.failure:
+            raise ApiError(503, failure.message)
+        if self.is_draining:
+            raise ApiError(503, "the server is shutting down")
+        if self.engine.num_open_outputs + num_outputs > self._capacity:
+            raise ApiError(429, "the queue is full; try again later")
+
+    async def generate(
+        self,
+        visit: Visit,
+        prompts: list[dict[str, Any]],
+        params: list[SamplingParams],
+        logit_bytes: int = limits.JSON_LOGIT_BYTES,
+    ) -> Generation:
+        """Returns once the engine has accepted all prompts. Each has `prompt_token_ids`."""
+        for each in {id(each): each for each in params}.values():
+            limits.check_params(each)
+        num_outputs = sum(map(limits.num_outputs, params))
+        if num_outputs > (most := min(self._capacity, limits.MAX_OUTPUTS)):
+            raise RequestError(
+                f"n for all prompts makes {num_outputs} outputs; the limit is {most}"
+            )
+        self.check_room(num_outputs)
+        sizes = list(zip(map(self._most_tokens, prompts), params, strict=True))
+        row_bytes = logit_bytes * self.model.vocab_size
+        self.hold(visit, limits.bytes_to_hold(sizes, self.model.max_model_len, row_bytes))
+        generation = self.engine.submit(prompts, params)
+        visit.cleanup.callback(self._end, visit, generation)
+        await generation.accepted()
+        return generation
+
+    def _most_tokens(self, prompt: dict[str, Any]) -> int:
+        context = self.model.max_model_len  # only the engine knows what an image takes
+        return (
+            context - 1 if prompt.get("images") else min(context, len(prompt["prompt_token_ids"]))
+        )
+
+    def _end(self, visit: Visit, generation: Generation) -> None:
+        self.engine.abort(generation)
+        self.metrics.observe(generation, visit.arrived_at, time.monotonic())

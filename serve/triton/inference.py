@@ -1,0 +1,65 @@
+"""A request and a response, whichever way they travel."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jaxllm.types.errors import RequestError
+from serve.limits import MAX_OUTPUTS
+from serve.triton.models import Model, Spec
+
+type Tensors = dict[str, np.ndarray]
+
+WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
+_HARMLESS = ("binary_data_output", "priority", WANTS_EMPTY_FINAL)
+_ONLY_WHEN_OFF = ("timeout", "sequence_id", "sequence_start", "sequence_end")
+
+
+@dataclass
+class Inference:
+    model: Model
+    id: str
+    has_json_outputs: bool = False
+    inputs: Tensors = field(default_factory=dict)  # each with its batch axis
+    outputs: list[str] = field(default_factory=list)  # none: all
+
+    def spec(self, name: object) -> Spec:
+        if not isinstance(name, str) or name not in self.model.inputs:
+            raise RequestError(f"{name!s:.200}: {self.model.name} has no such input")
+        return self.model.inputs[name]
+
+    def add_input(self, name: str, tensor: np.ndarray) -> None:
+        dims = self.spec(name).dims
+        tensor = tensor[:, None] if dims == (1,) and tensor.ndim == 1 else tensor
+        sizes = zip(dims, tensor.shape[1:], strict=False)
+        if tensor.ndim != 1 + len(dims) or any(want not in (-1, size) for want, size in sizes):
+            raise RequestError(f"{name} has the shape {list(tensor.shape)}, not {[-1, *dims]}")
+        if not 1 <= len(tensor) <= MAX_OUTPUTS:
+            raise RequestError(f"{name} has a batch of {len(tensor)}, not 1 to {MAX_OUTPUTS}")
+        if name in self.inputs:
+            raise RequestError(f"{name} is given twice")
+        self.inputs[name] = tensor
+
+    def add_output(self, name: object, parameters: Iterable[str]) -> None:
+        if not isinstance(name, str) or name not in self.model.outputs:
+            raise RequestError(f"{name!s:.200}: {self.model.name} has no such output")
+        check_tensor_parameters(name, parameters, "binary_data")
+        self.outputs.append(name)
+
+    @property
+    def is_cancellation(self) -> bool:
+        return "stop" in self.inputs and bool(self.inputs["stop"].any())
+
+
+def check_parameters(parameters: Mapping[str, Any]) -> None:
+    for name, value in parameters.items():
+        if name not in _HARMLESS and (value or name not in _ONLY_WHEN_OFF):
+            raise RequestError(f"{name:.200} is no input of this model, nor a supported parameter")
+
+
+def check_tensor_parameters(tensor: str, names: Iterable[str], known: str) -> None:
+    for name in names:
+        if name != known:
+            raise RequestError(f"{tensor}: the parameter {name:.200} is not supported")

@@ -1,0 +1,78 @@
+"""From outputs to a response's tensors."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.outputs import CompletionOutput, RequestOutput
+from serve.triton.inference import Inference, Tensors
+from serve.triton.rows import Row
+from serve.triton.tensors import stacked
+
+
+class Sequences(NamedTuple):
+    """Outputs of one row that stand together on the beam axis."""
+
+    batch_index: int
+    row: Row
+    head: RequestOutput
+    outputs: list[CompletionOutput]
+    is_first: bool  # of its row's responses
+
+
+def response(inference: Inference, batch: list[Sequences], tokenizer: Tokenizer | None) -> Tensors:
+    result: Tensors = {}
+    if inference.model.takes_text:  # which has no batch axis
+        texts = [_text(each, output, tokenizer) for each in batch for output in each.outputs]
+        result["text_output"] = np.array(texts, object)
+    rows = [_numbers(each) for each in batch]
+    for name in inference.model.outputs:
+        if present := [row[name] for row in rows if name in row]:
+            nothing = present[0][:0]
+            padding = -1 if name == "output_ids" else 0
+            result[name] = stacked([row.get(name, nothing) for row in rows], padding)
+    return {name: result[name] for name in inference.outputs or result if name in result}
+
+
+def _text(sequences: Sequences, output: CompletionOutput, tokenizer: Tokenizer | None) -> str:
+    assert tokenizer is not None
+    text = output.text
+    if sequences.row.shows_prompt:
+        ids = [i for i in sequences.head.prompt_token_ids if i < tokenizer.num_ids]
+        text = tokenizer.decode(ids, skip_special_tokens=True) + text
+    stop = output.stop_reason  # it stays in the output, unless it is a special token
+    is_shown = isinstance(stop, str) and stop not in tokenizer.special_spellings.values()
+    return text + str(stop) if is_shown else text
+
+
+def _numbers(sequences: Sequences) -> Tensors:
+    batch_index, row, head, outputs, is_first = sequences
+    prompt = head.prompt_token_ids if row.shows_prompt else []
+    sizes = [len(output.token_ids) - _has_end_id(output) for output in outputs]
+    pairs = list(zip(outputs, sizes, strict=True))
+    tensors = {
+        "batch_index": np.array([batch_index], np.int32),
+        "sequence_index": np.array([outputs[0].index], np.int32),
+    }
+    if not row.params.detokenize:
+        ids = [np.array(prompt + output.token_ids[:size], np.int32) for output, size in pairs]
+        tensors["output_ids"] = stacked(ids, -1)
+        tensors["sequence_length"] = np.array(list(map(len, ids)), np.int32)
+    if row.params.logprobs is not None:
+        scores = [np.array(_chosen_logprobs(output)[:size], np.float32) for output, size in pairs]
+        tensors["output_log_probs"] = stacked(scores, 0)
+        tensors["cum_log_probs"] = np.array([o.cumulative_logprob for o in outputs], np.float32)
+    if head.context_logits is not None and is_first:
+        tensors["context_logits"] = head.context_logits
+    logits = [o.generation_logits[:size] for o, size in pairs if o.generation_logits is not None]
+    return tensors | ({"generation_logits": stacked(logits, 0)} if logits else {})
+
+
+def _has_end_id(output: CompletionOutput) -> bool:
+    return output.finish_reason == "stop" and isinstance(output.stop_reason, int | None)
+
+
+def _chosen_logprobs(output: CompletionOutput) -> list[float]:
+    entries = zip(output.token_ids, output.logprobs or (), strict=True)
+    return [entry[token_id].logprob for token_id, entry in entries]

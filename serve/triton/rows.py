@@ -1,0 +1,199 @@
+"""From a request's tensors to prompts and sampling settings, with this protocol's defaults."""
+
+from collections import defaultdict
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import RequestError
+from jaxllm.types.params import _MAX_BIAS as MAX_BIAS
+from jaxllm.types.params import SamplingParams
+from serve import limits
+from serve.errors import renamed
+from serve.service import Service
+from serve.triton.inference import Inference, Tensors
+
+_check = Checks(RequestError)
+_MAX_TOP_K = 1024
+# The inputs that may give each of our settings.
+_INPUTS = {
+    "max_tokens": ("max_tokens", "request_output_len"),
+    "min_tokens": ("min_length", "min_tokens"),
+    "seed": ("random_seed", "seed"),
+    "top_k": ("top_k", "runtime_top_k"),
+    "top_p": ("top_p", "runtime_top_p"),
+    "top_p_decay": ("runtime_top_p_decay",),
+    "top_p_min": ("runtime_top_p_min",),
+    "top_p_reset_id": ("runtime_top_p_reset_ids",),
+    "length_penalty": ("length_penalty", "len_penalty"),
+    "n": ("num_return_sequences",),
+    **{name: (name,) for name in ("temperature", "beam_width", "early_stopping")},
+    **{f"{kind}_penalty": (f"{kind}_penalty",) for kind in ("repetition", "presence", "frequency")},
+    **{f"return_{kind}_logits": (f"return_{kind}_logits",) for kind in ("context", "generation")},
+}
+_OTHER_INPUTS = {
+    "prompt": ("text_input", "input_ids"),
+    "prompt_token_ids": ("text_input", "input_ids"),
+    "prompt_table": ("prompt_embedding_table",),
+    "stop": ("stop_words", "stop_words_list"),
+    "bad_words": ("bad_words", "bad_words_list"),
+    "logit_bias": ("embedding_bias", "embedding_bias_weights"),
+    "adapter": ("lora_task_id",),
+}
+
+
+class Row(NamedTuple):
+    prompt: dict[str, Any]
+    params: SamplingParams
+    num_sequences: int  # that the client wants
+    streams: bool
+    shows_prompt: bool
+
+
+def input_names(inference: Inference) -> dict[str, str]:
+    """What this request calls each of our settings."""
+    pairs = (_INPUTS | _OTHER_INPUTS).items()
+    return {ours: name for ours, names in pairs for name in names if name in inference.inputs}
+
+
+def read_rows(service: Service, inference: Inference) -> list[Row]:
+    model, inputs = inference.model, inference.inputs
+    if missing := [name for name in model.required if name not in inputs]:
+        raise RequestError(f"{', '.join(missing)}: {model.name} requires this input")
+    size = len(inputs[model.required[0]])
+    for name, tensor in inputs.items():
+        if len(tensor) not in (1, size):
+            raise RequestError(f"{name} has a batch of {len(tensor)}, but the prompts are {size}")
+    # What all rows share is still read, and sent, for each of them.
+    if (
+        size > 1
+        and size * sum(tensor[0].size for tensor in inputs.values()) > limits.MAX_JSON_VALUES
+    ):
+        raise RequestError(f"the rows of a batch may have {limits.MAX_JSON_VALUES} values in all")
+    with renamed(input_names(inference)):
+        each = ({name: t[at % len(t)] for name, t in inputs.items()} for at in range(size))
+        rows = [_RowReader(service, tensors, model.takes_text).read() for tensors in each]
+    if len({row.streams for row in rows}) > 1:
+        raise RequestError("stream and streaming must be the same for all rows of a batch")
+    return rows
+
+
+class _RowReader:
+    def __init__(self, service: Service, tensors: Tensors, takes_text: bool) -> None:
+        self._service, self._tensors, self._takes_text = service, tensors, takes_text
+        self._vocab_size = service.model.vocab_size
+
+    def read(self) -> Row:
+        settings = self._service.settings
+        if self._one("beam_search_diversity_rate"):
+            raise RequestError("beam_search_diversity_rate other than 0 is not supported")
+        given = {ours: v for ours, names in _INPUTS.items() if (v := self._one(*names)) is not None}
+        top_k = _check.integer("top_k", given.get("top_k", 0), 0)
+        top_p = _check.number("top_p", given.get("top_p", 0), 0, 1)
+        reset_id = given.get("top_p_reset_id", -1)
+        given |= {
+            "seed": given.get("seed", 0),
+            "top_k": min(top_k, _MAX_TOP_K) if top_k or top_p else 1,
+            "top_p": top_p or 1,
+            "top_p_reset_id": None if reset_id == -1 else reset_id,
+            "min_tokens": min(given.get("min_tokens", 1), max(0, given["max_tokens"])),
+        }
+        params = SamplingParams(
+            **given | self._ending(),
+            stop=self._words("stop_words") or self._sequences("stop_words_list"),
+            bad_words=self._bad_words(),
+            logit_bias=self._bias(),
+            penalty_rule="tensorrt_llm",
+            logprobs=0 if self._one("return_log_probs") else None,
+            logprobs_mode="top_k" if settings.normalize_log_probs else "processed",
+            detokenize=self._takes_text,
+        )
+        streams = bool(self._one("stream", "streaming"))
+        excludes = self._one("exclude_input_in_output")
+        shows_prompt = not (settings.exclude_input_in_output if excludes is None else excludes)
+        num_sequences = given.get("n", params.beam_width)
+        return Row(self._prompt(), params, num_sequences, streams, shows_prompt and not streams)
+
+    def _one(self, *names: str) -> Any:
+        """The scalar under any of these names."""
+        values = {self._tensors[name].tolist()[0] for name in names if name in self._tensors}
+        if len(values) > 1:
+            raise RequestError(f"{' and '.join(names)} are one setting, and must not differ")
+        return values.pop() if values else None
+
+    def _prompt(self) -> dict[str, Any]:
+        table = self._tensors.get("prompt_embedding_table")
+        table = table if table is not None and table.size else None
+        if self._takes_text:
+            # A text cannot name a table's rows, so they come first.
+            num_rows = 0 if table is None else len(table)
+            count = self._one("prompt_vocab_size") if num_rows else None
+            count = _check.integer("prompt_vocab_size", count or num_rows, 0, num_rows)
+            ids = [*range(self._vocab_size, self._vocab_size + count)]
+            ids += self._service.encode("text_input", self._one("text_input"))
+        else:
+            padded = self._tensors["input_ids"]
+            length = _check.integer("input_lengths", self._one("input_lengths"), 1, len(padded))
+            ids = padded[:length].tolist()
+        return {"prompt_token_ids": ids, "prompt_table": table, "adapter": self._adapter()}
+
+    def _adapter(self) -> str | None:
+        adapters = self._service.settings.adapters
+        if (task := self._one("lora_task_id")) is not None and str(task) not in adapters:
+            raise RequestError(
+                f"lora_task_id {task} is unknown: start with --adapter {task}=FOLDER"
+            )
+        return None if task is None else adapters[str(task)]
+
+    def _ending(self) -> dict[str, Any]:
+        if (end_id := self._one("end_id")) is None and self._takes_text:
+            end_id = self._service.tokenizer("text_input").pretrained.eos_token_id
+            if end_id is None:
+                return {}  # the model's own end tokens
+        end_id = _check.integer(
+            "end_id", -1 if end_id is None else end_id, -1, self._vocab_size - 1
+        )
+        return {"ignore_eos": True, "stop_token_ids": [end_id] if end_id >= 0 else []}
+
+    def _words(self, name: str) -> list[str]:
+        words = [word for word in self._tensors.get(name, ()) if word]
+        limits.check_phrases(name, words)
+        return words
+
+    def _encoded(self, name: str, word: str) -> list[int]:
+        return self._service.encode(name, word, add_special_tokens=False)
+
+    def _bad_words(self) -> list[list[int]]:
+        encoded = (self._encoded("bad_words", word) for word in self._words("bad_words"))
+        return [ids for ids in encoded if ids] or self._sequences("bad_words_list")
+
+    def _sequences(self, name: str) -> list[list[int]]:
+        """Row 0 has all their tokens, and row 1 where each ends."""
+        tokens, offsets = self._tensors[name].tolist() if name in self._tensors else ([], [])
+        ends = [0, *(end for end in offsets if end != -1)]
+        if ends != sorted(ends) or ends[-1] > len(tokens):
+            _check.refuse(f"{name}: row 1", f"rising offsets up to {len(tokens)}, or -1", offsets)
+        return [tokens[start:end] for start, end in pairwise(ends) if start < end]
+
+    def _bias(self) -> dict[int, float] | None:
+        bias: defaultdict[int, float] = defaultdict(float)
+        if len(dense := self._tensors.get("embedding_bias", np.empty(0))):
+            if len(dense) != self._vocab_size:
+                raise RequestError(
+                    f"embedding_bias has {len(dense)} values, not {self._vocab_size}"
+                )
+            # Clients ban a token with float32's lowest value, which would overflow in the sum.
+            dense = np.where(dense.astype(float) < -MAX_BIAS, -np.inf, dense.astype(float))
+            ids = np.flatnonzero(dense)
+            bias.update(zip(ids.tolist(), dense[ids].tolist(), strict=True))
+        words, weights = (
+            self._tensors.get(f"embedding_bias_{k}", ()) for k in ("words", "weights")
+        )
+        if self._words("embedding_bias_words") and len(words) != len(weights):
+            raise RequestError("embedding_bias_words and embedding_bias_weights differ in length")
+        for word, weight in zip(words, weights, strict=False):
+            for token_id in self._encoded("embedding_bias_words", word):
+                bias[token_id] += float(weight)
+        return dict(bias) or None

@@ -1,0 +1,106 @@
+"""Tensors to and from the wire. One of BYTES is an array of `str` objects."""
+
+import math
+import struct
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import RequestError
+from serve.limits import MAX_JSON_VALUES, MAX_OUTPUTS
+
+_DTYPES: dict[str, np.dtype] = {
+    "BOOL": np.dtype(bool),
+    "BYTES": np.dtype(object),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+}
+_LENGTH = struct.Struct("<I")
+_MAX_STRINGS = 64 * MAX_OUTPUTS
+_check = Checks(RequestError)
+
+
+def check_datatype(name: str, given: object, declared: str) -> str:
+    """Releases of the back end differ in the width and sign of their inputs, so any will do."""
+    datatype = _check.choice(f"{name}: datatype", given, _DTYPES)
+    if _element_types(datatype) != _element_types(declared):
+        _check.refuse(f"{name}: datatype", declared, given)
+    return datatype
+
+
+def from_values(name: str, datatype: str, values: Any) -> np.ndarray:
+    """Flat, from a list that may be nested."""
+    if not isinstance(values, list):
+        _check.refuse(f"{name}: data", "a list", values)
+    while values and all(type(value) is list for value in values):
+        values = [value for row in values for value in row]
+    allowed = _element_types(datatype)
+    for value in values:
+        if type(value) not in allowed:
+            _check.refuse(name, f"of the type {datatype}", value)
+    try:
+        with np.errstate(over="ignore"):  # infinities are refused where they matter
+            return np.array(values, _DTYPES[datatype])
+    except (OverflowError, TypeError):
+        raise RequestError(f"{name} has a value that does not fit in {datatype}") from None
+
+
+def from_bytes(name: str, datatype: str, data: bytes | memoryview) -> np.ndarray:
+    if datatype == "BYTES":
+        return from_strings(name, _split(name, data))
+    if len(data) % (dtype := _DTYPES[datatype]).itemsize:
+        raise RequestError(f"{name} has {len(data)} bytes, which is no number of {datatype} values")
+    return np.frombuffer(data, np.uint8) != 0 if datatype == "BOOL" else np.frombuffer(data, dtype)
+
+
+def from_strings(name: str, strings: list[bytes]) -> np.ndarray:
+    try:
+        return np.array([string.decode() for string in strings], object)
+    except UnicodeDecodeError as error:
+        raise RequestError(f"{name} is not UTF-8: see byte {error.start}") from None
+
+
+def shaped(name: str, flat: np.ndarray, shape: object) -> np.ndarray:
+    if not isinstance(shape, list) or len(shape) > 8:
+        _check.refuse(f"{name}: shape", "a short list of sizes", shape)
+    sizes = [_check.integer(f"{name}: each size in shape", size, 0, 2**31) for size in shape]
+    if math.prod(sizes) != len(flat) or math.prod(filter(None, sizes)) > 2**40:
+        raise RequestError(f"{name} has {len(flat)} values, which is not the shape {sizes}")
+    if flat.dtype.kind in "iuO" and len(flat) > MAX_JSON_VALUES:
+        raise RequestError(f"{name} has {len(flat)} values, and the limit is {MAX_JSON_VALUES}")
+    return flat.reshape(sizes)
+
+
+def to_bytes(tensor: np.ndarray) -> bytes:
+    if tensor.dtype != object:
+        return tensor.tobytes()
+    return b"".join(_LENGTH.pack(len(data)) + data for data in map(str.encode, tensor.flat))
+
+
+def stacked(tensors: list[np.ndarray], padding: float) -> np.ndarray:
+    shape = np.max([tensor.shape for tensor in tensors], axis=0)
+    result = np.full((len(tensors), *shape), padding, tensors[0].dtype)
+    for row, tensor in zip(result, tensors, strict=True):
+        row[tuple(map(slice, tensor.shape))] = tensor
+    return result
+
+
+def _element_types(datatype: str) -> tuple[type, ...]:
+    if "INT" in datatype:
+        return (int,)
+    return {"BOOL": (bool,), "BYTES": (str,)}.get(datatype, (int, float))
+
+
+def _split(name: str, data: bytes | memoryview) -> list[bytes]:
+    strings, at = list[bytes](), 0
+    while at + _LENGTH.size <= len(data) and len(strings) < _MAX_STRINGS:
+        start = at + _LENGTH.size
+        at = start + _LENGTH.unpack_from(data, at)[0]
+        strings.append(bytes(data[start:at]))
+    if at != len(data):
+        raise RequestError(f"{name}: its bytes are not up to {_MAX_STRINGS} strings with lengths")
+    return strings
