@@ -109,10 +109,11 @@ class Service:
             raise RequestError(
                 f"n for all prompts makes {num_outputs} outputs; the limit is {most}"
             )
-        self.check_room(num_outputs)
         sizes = list(zip(map(self._most_tokens, prompts), params, strict=True))
         row_bytes = logit_bytes * self.model.vocab_size
-        self.hold(visit, limits.bytes_to_hold(sizes, self.model.max_model_len, row_bytes))
+        num_bytes = limits.bytes_to_hold(sizes, self.model.max_model_len, row_bytes)
+        self.check_room(num_outputs)
+        self.hold(visit, num_bytes)
         generation = self.engine.submit(prompts, params)
         visit.cleanup.callback(self._end, visit, generation)
         await generation.accepted()

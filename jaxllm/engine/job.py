@@ -21,6 +21,7 @@ class Failure:
     request_id: str
     reason: str
     cause: BaseException | None = None
+    is_requests_fault: bool = False  # its own rules or rows made it fail
     finished: bool = True
 
 

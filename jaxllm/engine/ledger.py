@@ -139,7 +139,8 @@ class Ledger:
         if job.streaming and job.has_news:
             self.updates.append(job.take())
         self._close(job)
-        self.updates.append(Failure(job.request.request_id, reason))
+        is_own = fault != BAD_LOGITS or bool(job.request.prompt.blocks)
+        self.updates.append(Failure(job.request.request_id, reason, is_requests_fault=is_own))
 
     def _close(self, job: Job) -> None:
         for sequence in job.sequences:

@@ -2,7 +2,7 @@
 so everything is checked here."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -54,7 +54,9 @@ class PromptReader:
         )
         vocab, table = self.spec.config.vocab_size, self._table(given.get("prompt_table"))
         ids = self._token_ids(text, given.get("prompt_token_ids"))
-        ids = checked_ids("prompt_token_ids", ids, vocab + (0 if table is None else len(table)))
+        ids = _check.token_ids(
+            "prompt_token_ids", ids, vocab + (0 if table is None else len(table))
+        )
         adapter = None if given.get("adapter") is None else self._adapters.get(given["adapter"])
         lora = self._pack(adapter) if isinstance(adapter, Lora) else None
         lead = len(adapter.embeddings) if isinstance(adapter, SoftPrompt) else 0
@@ -137,13 +139,6 @@ class PromptReader:
             if lora not in self._packed:
                 self._packed[lora] = pack(lora, self.spec.bank_shapes(1))
             return self._packed[lora]
-
-
-def checked_ids(name: str, ids: Sequence[Any], size: int) -> list[int]:
-    return [
-        i if type(i) is int and 0 <= i < size else _check.integer(f"{name}[{at}]", i, 0, size - 1)
-        for at, i in enumerate(ids)
-    ]
 
 
 def as_list(value: object) -> object:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxllm.frontend import chat
 from jaxllm.frontend.grammar import GrammarCompiler
 from jaxllm.frontend.guide import Guide, without
-from jaxllm.frontend.prompts import PromptReader, SharedBlocks, as_list, checked_ids
+from jaxllm.frontend.prompts import PromptReader, SharedBlocks, as_list
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, TOKEN_ID_FIELDS, SamplingParams, stop_strings
@@ -97,10 +97,10 @@ class RequestBuilder:
             name = "bad_words as text" if has_text_words else "stop"
             raise RequestError(f"{name} needs a tokenizer, and this model has none")
         for name in TOKEN_ID_FIELDS:
-            checked_ids(name, getattr(params, name), size)
+            _check.token_ids(name, getattr(params, name), size)
         for name in "stop", "bad_words":
             for at, phrase in enumerate(getattr(params, name)):
-                checked_ids(f"{name}[{at}]", () if isinstance(phrase, str) else phrase, size)
+                _check.token_ids(f"{name}[{at}]", () if isinstance(phrase, str) else phrase, size)
         _check.integer("a key of logit_bias", max(params.logit_bias or [0]), 0, size - 1)
         _check.integer("top_p_reset_id", params.top_p_reset_id or 0, 0, size - 1)
         if params.beam_width > most_beams:

@@ -10,7 +10,7 @@ type FinishReason = Literal["stop", "length", "abort"]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's log-probability under the raw model. The likeliest token has rank 1."""
+    """A token's log-probability, as `logprobs_mode` says. The likeliest token has rank 1."""
 
     logprob: float
     rank: int

@@ -21,7 +21,7 @@ COLDEST = 1e-5  # below this temperature, sampling is the arg-max anyway
 _check = Checks(RequestError)
 
 # Each field's lowest and highest value. Those of biases and penalties keep float32 logits finite.
-_MAX_BIAS = 1e20
+MAX_BIAS = 1e20
 _NUMBERS = {
     "temperature": (0, None),
     "top_p": (0, 1),
@@ -195,7 +195,7 @@ def _bias(bias: object) -> dict[int, float]:
         token_id = _check.integer("a key of logit_bias", int(key) if is_digits else key, 0)
         is_ban = isinstance(value, float | np.floating) and value == -math.inf
         name = f"logit_bias[{token_id}]"
-        plain[token_id] = -math.inf if is_ban else _check.number(name, value, -_MAX_BIAS, _MAX_BIAS)
+        plain[token_id] = -math.inf if is_ban else _check.number(name, value, -MAX_BIAS, MAX_BIAS)
     return plain
 
 

@@ -152,7 +152,7 @@ class _Worker:
             origin = self._origins[update.request_id]
             if isinstance(update, Failure):
                 self._abort(origin.call)
-                failed = wire.Failed(origin.call, update.reason, update.cause is None)
+                failed = wire.Failed(origin.call, update.reason, update.is_requests_fault)
                 failures += [self._status(), failed]
             else:
                 head = replace(update, outputs=[]) if origin.is_new else None

@@ -74,7 +74,8 @@ class _Grammar:
             return call
         if use.format.closer:
             call = f'"\\n" {call} "\\n" {self.mark(use.format.closer)}'
-            first, later, last = call, f'"\\n" {opener} {call}', ""
+            # A line break must not commit the model to one more call.
+            first, later, last = call, f'"\\n" {opener} {call}', "" if use.is_single else '"\\n"?'
         elif is_named:
             first, later, last = call, f"{opener} {call}", ""
         else:

@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from jaxllm.types.params import _MAX_BIAS as MAX_BIAS
-from jaxllm.types.params import SamplingParams
+from jaxllm.types.params import MAX_BIAS, SamplingParams
 from serve import limits
 from serve.errors import renamed
 from serve.service import Service

@@ -71,12 +71,15 @@ class Server:
 
         self.grpc_port, self.port = map(int, eventually(ports, "the server to start"))
         self.address, self.grpc_address = f"127.0.0.1:{self.port}", f"127.0.0.1:{self.grpc_port}"
-        self.headers = {"authorization": f"Bearer {KEY}"}
         [self.engine_process] = psutil.Process(process.pid).children()
 
     @property
     def log(self):
         return self._log.read_text()
+
+    @property
+    def headers(self):
+        return {"authorization": f"Bearer {KEY}"}  # new each time, since tritonclient adds to it
 
     @cached_property
     def openai(self):

@@ -1,0 +1,128 @@
+"""Models and flags that differ from those of the shared servers."""
+
+import base64
+import io
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxllm import LLM
+from tests.support import vision
+from tests.support.commands import run
+from tests.support.engines import SMALL, greedy
+from tests.support.servers import CHAT, COMPLETIONS, GENERATE, KEY, SMALL_FLAGS, both_ways, serving
+from tests.support.tiny_models import write_model
+from tests.support.tokenizers import sentencepiece_like, write_tokenizer
+
+
+def test_images_are_data_urls_and_nothing_else(tmp_path):
+    folder, picture, png = vision.write_vision_model(tmp_path), vision.picture(40, 30), io.BytesIO()
+    picture = Image.fromarray(picture)
+    picture.save(png, "PNG")
+    picture.save(tmp_path / "picture.png")
+
+    def messages(url, **more):
+        image = {"type": "image_url", "image_url": {"url": url} | more}
+        return [{"role": "user", "content": [image, {"type": "text", "text": "What?"}]}]
+
+    url = "data:image/png;base64," + base64.b64encode(png.getvalue()).decode()
+    with LLM(folder, **SMALL) as llm:
+        [expected] = llm.chat(messages(url), greedy(12))
+    with serving(folder, *SMALL_FLAGS) as server:
+        request = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
+        answer = both_ways(server, CHAT, messages=messages(url, detail="auto"), **request)
+        assert answer["choices"][0]["message"]["content"] == expected.outputs[0].text
+        assert answer["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
+
+        path = tmp_path / "picture.png"
+        for bad in (
+            str(path),
+            path.as_uri(),
+            f"http://{server.address}/health",
+            "data:,a",
+            [1],
+            None,
+        ):
+            assert server.call(CHAT, {"messages": messages(bad)}).status == 400
+        assert server.metric("requests_total", route="health") == 0
+        assert "detail" in server.call(CHAT, {"messages": messages(url, detail="low")}).text
+        assert server.call(COMPLETIONS, {"prompt": "<image>"}).status == 400
+
+
+@pytest.fixture(scope="module")
+def configured(tmp_path_factory):
+    """SentencePiece, with defaults in the checkpoint and in flags. It runs beside a `serve.py`."""
+    folder = write_tokenizer(write_model(tmp_path_factory.mktemp("sp")), sentencepiece_like)
+    config = {"top_k": 1, "max_new_tokens": 9, "min_new_tokens": 3, "eos_token_id": [264, 7]}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    (folder / "serve.py").write_text("raise SystemExit('a script of the user')")
+    flags = "--max-tokens=20", "--exclude-input-in-output", "--no-normalize-log-probs"
+    with serving(
+        folder, *SMALL_FLAGS, *flags, "--served-model-name=org/alias", cwd=folder
+    ) as server:
+        yield server
+
+
+def test_a_request_overrides_flags_which_override_the_checkpoint(configured):
+    def outputs(**more):
+        request = {"prompt": "a", "n": 3, "ignore_eos": True, "return_token_ids": True} | more
+        return [tuple(c["token_ids"]) for c in configured.post(COMPLETIONS, **request)["choices"]]
+
+    assert len(set(outputs())) == 1 and len(set(outputs(top_k=50))) == 3
+    assert [len(outputs(max_tokens=most)[0]) for most in (None, 5, 1)] == [20, 5, 1]
+    assert outputs(logit_bias={"7": 99}, ignore_eos=False, model="org/alias")[0][3:] == (7,)
+    assert outputs(logit_bias={"7": 99}, min_tokens=0) == [(7,) * 20] * 3
+    assert "max_tokens=20" in configured.log and "top_k=1" in configured.log
+    assert configured.openai.models.retrieve("org/alias").id == "org/alias"
+
+
+def test_a_space_before_the_first_new_word_is_kept(configured):
+    request = {"text_input": "b c", "max_tokens": 3}
+    request |= {"embedding_bias_words": "a", "embedding_bias_weights": 99}
+    events = configured.post(f"{GENERATE}_stream", **request, stream=True)
+    assert "".join(event["text_output"] for event in events) == " a a a"
+    assert configured.post(GENERATE, **request)["text_output"] == " a a a"
+    assert (
+        configured.post(GENERATE, **request, exclude_input_in_output=False)["text_output"]
+        == "b c a a a"
+    )
+
+    request = {"prompt": "b 鼹", "echo": True, "logprobs": 0, "regex": " a", "top_k": 0, "seed": 0}
+    [choice] = both_ways(configured, COMPLETIONS, **request, min_tokens=0)["choices"]
+    assert choice["text"] == "b 鼹 a"
+    assert choice["logprobs"]["tokens"][1:4] == [" b", " ", "bytes:\\xe9"]
+
+
+def test_log_probs_need_not_be_renormalised(configured):
+    asked = {"return_log_probs": True, "return_generation_logits": True, "temperature": 0.5}
+    answer = configured.post(GENERATE, text_input="a", max_tokens=1, min_length=0, **asked)
+    logits = np.array(answer["generation_logits"][:267]) / 0.5
+    expected = logits.max() - np.logaddexp.reduce(logits)
+    assert (
+        answer["output_log_probs"] == answer["cum_log_probs"] == pytest.approx(expected, abs=1e-3)
+    )
+
+
+def test_a_model_with_no_tokenizer_takes_ids_and_can_be_benchmarked(tmp_path):
+    command = [str(Path(sys.executable).with_name("jaxllm"))]
+    with serving(write_model(tmp_path), *SMALL_FLAGS, command=command) as server:
+        [choice] = both_ways(server, COMPLETIONS, prompt=[1, 2], logprobs=0, seed=0)["choices"]
+        assert choice["text"] == "" and choice["logprobs"]["tokens"][0].startswith("token_id:")
+        for path, body in [
+            (COMPLETIONS, {"prompt": "a"}),
+            (CHAT, {"messages": [{"role": "user", "content": "a"}]}),
+            (GENERATE, {"text_input": "a", "max_tokens": 1}),
+        ]:
+            answer = server.call(path, body)
+            assert answer.status == 400 and "needs a tokenizer" in answer.text
+
+        before = server.metric("generated_tokens_total")
+        sizes = "--num-prompts=12", "--concurrency=6", "--input-len=5", "--output-len=7"
+        where = f"--url=http://{server.address}", f"--api-key={KEY}", "--vocab-size=300"
+        report = json.loads(run("bench", "serve", "tiny", *sizes, *where, "--json").out)
+        assert (report["num_succeeded"], report["num_input_tokens"]) == (12, 12 * 5)
+        assert server.metric("generated_tokens_total") - before >= report["num_output_tokens"] == 12 * 7

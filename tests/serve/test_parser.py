@@ -1,0 +1,117 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from serve.openai.dialect import TOOL_FORMATS, Dialect
+from serve.openai.parser import AnswerParser
+from serve.openai.tools import Tool, ToolUse
+
+THINK = "<think>", "</think>"
+F = '{"name": "f", "arguments": {"a": 1}}'
+CALL = ("f", '{"a": 1}')
+
+
+def parse(pieces, tool_format, thinking="may begin"):
+    tools = Tool("f", "{}", False), Tool("g", "{}", False)
+    use = tool_format and ToolUse([], tools, TOOL_FORMATS[tool_format], False, False)
+    parser, reasoning, content, calls = AnswerParser(THINK, thinking, use, False), "", "", {}
+    for count, piece in enumerate(pieces, 1):
+        parts = parser.feed(piece, count == len(pieces))
+        reasoning, content = reasoning + parts.reasoning, content + parts.content
+        for index, call in parts.calls.items():
+            assert ("id" in call) == (index not in calls)
+            name, arguments = calls.get(index) or (call["function"]["name"], "")
+            calls[index] = name, arguments + call["function"]["arguments"]
+    return reasoning, content, list(calls.values())
+
+
+NESTED = json.dumps({"s": 'a "}" \\ </tool_call> <', "l": [[], {"b": None}]})
+CASES = [
+    (None, "\n<think>\nSo\n</think>\n\n  Yes ", ("So", "  Yes ", [])),
+    (None, "<think>\n\n</think>\n\nYes", ("", "Yes", [])),
+    (None, "<think>cut </thi", ("cut </thi", "", [])),
+    (None, " <thin air <think>a</think>", None),
+    (None, f"<tool_call>{F}</tool_call>", None),
+    ("hermes", f"Sure.\n\n<tool_call>\n{F}\n</tool_call>\n", ("", "Sure.", [CALL])),
+    ("hermes", f"<tool_call>{F}</tool_call>\n<tool_call>{F}</tool_call> Done", ("", "Done", [CALL] * 2)),
+    ("hermes", f"<think><tool_call>{F}</think>No", (f"<tool_call>{F}", "No", [])),
+    ("hermes", f'<tool_call>{{"name": "f", "arguments": {NESTED}}}', ("", "", [("f", NESTED)])),
+    ("hermes", '<tool_call>{"arguments": {"a": 1}, "id": 5, "name": "f"}</tool_call>', ("", "", [CALL])),
+    ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', ("", "", [CALL])),
+    ("hermes", '<tool_call>{"name": "other"}</tool_call>', ("", "", [("other", "{}")])),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"a', ("", "", [("f", '{"a')])),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>', ("", "", [("f", '{"a": 1')])),
+    ("hermes", f"Use <tool_call> tags.<tool_call>{F}", ("", "Use <tool_call> tags.", [CALL])),
+    ("hermes", "a \n<tool_call>\n{not json}\n</tool_call> b ", None),
+    ("hermes", '<tool_call>{"name": "\\ud800", "arguments": {}}', None),
+    ("hermes", '<tool_call>{"name": "f', None),
+    ("hermes", f"{F} <tool_ca", None),
+    ("llama3", '{"name": "f", "parameters": {"a": 1}}', ("", "", [CALL])),
+    ("llama3", f'<|python_tag|>{{"type": "function", {F[1:]}; {F}', ("", "", [CALL] * 2)),
+    ("llama3", f'{F}\n{{"x": 1}}', ("", '{"x": 1}', [CALL])),
+    ("llama3", '{"name": "Ada", "parameters": {}}', None),
+    ("llama3", ' {"name": "f", "age": 3}', None),
+    ("llama3", '{"name": "f"}', None),
+    ("llama3", f"Like so: {F}", None),
+    ("mistral", f"[TOOL_CALLS] [{F}, {F}]", ("", "", [CALL] * 2)),
+    ("mistral", f'Well[TOOL_CALLS][{F[:-1]}, "id": "abc"}}]', ("", "Well", [CALL])),
+    ("mistral", '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}', ("", "", [CALL, ("g", "{}")])),
+    ("mistral", "[TOOL_CALLS] is a token", None),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("tool_format", "text", "expected"), CASES)
+def test_answers_in_pieces_of_any_size(tool_format, text, expected):
+    for size in *range(1, 12), len(text):
+        pieces = [text[start : start + size] for start in range(0, len(text), size)]
+        assert parse(pieces, tool_format) == (expected or ("", text, []))
+        assert parse([*pieces, ""], tool_format) == (expected or ("", text, []))
+
+
+def test_a_prompt_can_begin_or_end_the_reasoning():
+    assert parse(["So</think>\n\nYes"], None, "has begun") == ("So", "Yes", [])
+    assert parse(["<think>So</think>Yes"], None, "has begun") == ("So", "Yes", [])
+    assert parse(["<think>So</think>"], None, "is over") == ("", "<think>So</think>", [])
+
+
+def test_nothing_is_held_back_without_need():
+    use = ToolUse([], (), TOOL_FORMATS["hermes"], False, False)
+    parser = AnswerParser(THINK, "may begin", use, False)
+    assert parser.feed("<think>a b", False).reasoning == "a b"
+    assert parser.feed("</think>c < d <to", False).content == "c < d"
+    parts = parser.feed('ol_call>{"name": "f", "arguments": {"a": "b', False)
+    assert parts.calls[0]["function"] == {"name": "f", "arguments": '{"a": "b'}
+
+
+FRAGMENTS = [*THINK, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", F]
+FRAGMENTS += ['{"name": "f"', '"arguments":', *'{}[],;:"\\<f \n']
+
+
+@given(
+    st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join),
+    st.sampled_from(list(TOOL_FORMATS)),
+)
+def test_any_text_parses_alike_whole_or_letter_by_letter(text, tool_format):
+    reasoning, content, calls = parse([text], tool_format)
+    assert parse([*text, ""], tool_format) == (reasoning, content, calls)
+    assert content == text or calls or text.lstrip().startswith("<think>")
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "reasoning"),
+    [
+        ("<tool_call> </think>", "hermes", THINK),
+        ("<tool_call><function=", None, None),
+        ("<|start_header_id|> ipython", "llama3", None),
+        ("<|start_header_id|>", None, None),
+        ({"default": "[/THINK]", "tool_use": "[TOOL_CALLS]"}, "mistral", ("[THINK]", "[/THINK]")),
+        (None, None, None),
+    ],
+)
+def test_a_template_shows_its_dialect(template, tools, reasoning):
+    dialect = Dialect.of(template, None, None)
+    assert (dialect.tools, dialect.reasoning) == (TOOL_FORMATS.get(tools), reasoning)
+    told = Dialect.of(template, "hermes", not reasoning)
+    assert (told.tools.name, told.reasoning) == ("hermes", None if reasoning else THINK)
