@@ -1,7 +1,6 @@
 """Starts the server's parts, and ends them in order on a signal or when the engine stops."""
 
 import asyncio
-import gc
 import logging
 import resource
 import signal
@@ -13,6 +12,8 @@ from functools import partial
 import uvicorn
 
 from jaxllm.types.errors import ConfigError
+from jaxllm.types.params import SamplingParams
+from serve import collector
 from serve.engine.process import EngineProcess
 from serve.errors import ApiError
 from serve.http.app import make_app
@@ -64,8 +65,8 @@ async def run(settings: Settings) -> None:
             _log.info("Serving gRPC on %s:%d", host, rpc.port)
         server = _http_server(service)
         serving = asyncio.create_task(server.serve([listener]))
-        gc.freeze()
-        _log.info("Default settings of the OpenAI routes: %s", service.model.defaults)
+        collector.settle()
+        _log.info("Defaults of the OpenAI routes: %s", _not_neutral(service.model.defaults))
         _log.info("Serving %s on http://%s:%d", settings.names[0], host, port)
 
         await asyncio.wait([told_to_stop, watching, serving], return_when=asyncio.FIRST_COMPLETED)
@@ -95,6 +96,14 @@ async def _drain(service: Service, signals: asyncio.Queue[None]) -> None:
     if service.num_visits or engine.failure:
         engine.fail(ApiError(503, "the server is shutting down"))
         await asyncio.sleep(_LAST_WORDS_SECONDS)
+
+
+def _not_neutral(params: SamplingParams) -> str:
+    neutral = vars(SamplingParams())
+    set_apart = (
+        f"{name}={value!r}" for name, value in vars(params).items() if value != neutral[name]
+    )
+    return ", ".join(set_apart) or "all neutral"
 
 
 def _http_server(service: Service) -> uvicorn.Server:

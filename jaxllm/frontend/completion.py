@@ -81,7 +81,14 @@ class Completion:
     def take(self) -> CompletionOutput:
         """What is new since the last call."""
         news = self._output
-        self._output = replace(news, token_ids=[], logprobs=None if news.logprobs is None else [])
+        self._output = CompletionOutput(  # `replace` takes several times as long
+            news.index,
+            finish_reason=news.finish_reason,
+            stop_reason=news.stop_reason,
+            logprobs=None if news.logprobs is None else [],
+            cumulative_logprob=news.cumulative_logprob,
+            num_steps=news.num_steps,
+        )
         news.text = self._writer.take(self.finished)
         if self._params.return_generation_logits:
             none = np.empty((0, self._vocab_size), np.float32)

@@ -45,7 +45,9 @@ class Detokenizer:
         return self._decode(self._pending)  # one invalid byte spoils a whole run of byte tokens
 
     def _give(self, text: str) -> str:
-        known = max(len(self._given), len(commonprefix([text, self._prompt_tail])))  # noqa: RUF071
+        known = len(self._given)
+        if self._prompt_tail:
+            known = max(known, len(commonprefix([text, self._prompt_tail])))  # noqa: RUF071
         if len(text) > len(self._given):
             self._given = text
         return text[known:]

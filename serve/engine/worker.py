@@ -1,6 +1,5 @@
 """Runs in the engine's process, until the server closes its socket."""
 
-import gc
 import logging
 import os
 import pickle
@@ -23,6 +22,7 @@ from jaxllm.types.errors import CheckpointError, ConfigError, RequestError
 from jaxllm.types.options import EngineOptions
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 from jaxllm.types.request import Request
+from serve import collector
 from serve.engine import wire
 from serve.settings import Settings
 
@@ -45,7 +45,7 @@ def main(descriptor: int) -> None:
         connection.sendall(wire.frame(error))
         return
     connection.sendall(wire.frame(worker.info))
-    gc.freeze()  # or each full collection would walk all of JAX, and stall a step
+    collector.settle()
     _until_exit(worker.read, inbox)
     _until_exit(worker.write, connection).join()
 

@@ -125,4 +125,8 @@ def test_a_model_with_no_tokenizer_takes_ids_and_can_be_benchmarked(tmp_path):
         where = f"--url=http://{server.address}", f"--api-key={KEY}", "--vocab-size=300"
         report = json.loads(run("bench", "serve", "tiny", *sizes, *where, "--json").out)
         assert (report["num_succeeded"], report["num_input_tokens"]) == (12, 12 * 5)
-        assert server.metric("generated_tokens_total") - before >= report["num_output_tokens"] == 12 * 7
+        assert (
+            server.metric("generated_tokens_total") - before
+            >= report["num_output_tokens"]
+            == 12 * 7
+        )
