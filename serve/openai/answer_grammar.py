@@ -12,6 +12,7 @@ from serve.openai.dialect import ARGS, Dialect, Thinking
 from serve.openai.tools import Tool, ToolUse
 
 _ANY = "/(?s:.*)/"
+_MISTRAL_ID = '/, "id": "[A-Za-z0-9]{9}"/'
 
 
 def answer_grammar(
@@ -97,7 +98,8 @@ class _Grammar:
         if is_named:
             return f'"{tool.name}" {self.mark(ARGS)} {arguments}'
         head = f'{{"name": "{tool.name}", "{use.format.arguments_key}": '
-        return f'{json.dumps(head)} {arguments} "}}"'
+        own_id = f"{_MISTRAL_ID}?" if use.format.name == "mistral" else ""
+        return f'{json.dumps(head)} {arguments} {own_id} "}}"'
 
     def _text_without(self, name: str, spelling: str) -> str:
         return self.rule(name.upper(), f"{_ANY} & ~({_ANY} {json.dumps(spelling)} {_ANY})")

@@ -33,6 +33,7 @@ TOOL_FORMATS = {
         ToolFormat("mistral", "[TOOL_CALLS]"),
     )
 }
+PLAIN_JSON = TOOL_FORMATS["llama3"]  # for a model that has no format
 _REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 

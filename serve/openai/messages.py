@@ -8,6 +8,7 @@ from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from serve.openai.dialect import Dialect
 from serve.openai.fields import Fields
+from serve.openai.tool_text import with_tools_as_text
 from serve.service import Service
 
 _check = Checks(RequestError)
@@ -26,9 +27,10 @@ def read_prompt(
         raise RequestError("messages: this model has no chat template; use /v1/completions")
     if not isinstance(messages, list):
         _check.refuse("messages", "a list of at least one message", messages)
+    messages = [_message(f"messages[{at}]", each, dialect) for at, each in enumerate(messages)]
     return chat.render(
         tokenizer,
-        [_message(f"messages[{at}]", each, dialect) for at, each in enumerate(messages)],
+        with_tools_as_text(messages, tools, dialect),
         tools,
         _template_variables(body, dialect, tokenizer.pretrained),
         reads_images=service.model.reads_images,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from serve.limits import MAX_TOOLS, check_count
-from serve.openai.dialect import TOOL_FORMATS, TOOL_NAME, Dialect, ToolFormat
+from serve.openai.dialect import PLAIN_JSON, TOOL_FORMATS, TOOL_NAME, Dialect, ToolFormat
 from serve.openai.fields import Fields
 
 _check = Checks(RequestError)
@@ -51,12 +51,12 @@ def read_tool_use(body: Fields, dialect: Dialect) -> ToolUse | None:
         raise RequestError("tool_choice is required, but there are no tools")
     if choice == "none" or not tools:
         return None
-    if not is_required and not (dialect.tools and dialect.reads("tools")):
+    if not is_required and dialect.reads("tools") and not dialect.tools:
         raise RequestError(
-            "tools: this model's chat template has no tools, or none of the formats "
-            f'{", ".join(TOOL_FORMATS)}; tool_choice "required" or a named tool still works'
+            f"tools: this model's chat template asks for calls in none of {', '.join(TOOL_FORMATS)}"
+            '; tool_choice "required" or a named tool still works'
         )
-    tool_format = dialect.tools or TOOL_FORMATS["llama3"]  # which is plain JSON
+    tool_format = dialect.tools or PLAIN_JSON
     return ToolUse(shown, tuple(tools.values()), tool_format, is_required, is_single)
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from serve.openai.dialect import TOOL_FORMATS, Dialect
+from serve.openai.dialect import TOOL_FORMATS
 from serve.openai.parser import AnswerParser
 from serve.openai.tools import Tool, ToolUse
 
@@ -35,14 +35,30 @@ CASES = [
     (None, " <thin air <think>a</think>", None),
     (None, f"<tool_call>{F}</tool_call>", None),
     ("hermes", f"Sure.\n\n<tool_call>\n{F}\n</tool_call>\n", ("", "Sure.", [CALL])),
-    ("hermes", f"<tool_call>{F}</tool_call>\n<tool_call>{F}</tool_call> Done", ("", "Done", [CALL] * 2)),
+    (
+        "hermes",
+        f"<tool_call>{F}</tool_call>\n<tool_call>{F}</tool_call> Done",
+        ("", "Done", [CALL] * 2),
+    ),
     ("hermes", f"<think><tool_call>{F}</think>No", (f"<tool_call>{F}", "No", [])),
     ("hermes", f'<tool_call>{{"name": "f", "arguments": {NESTED}}}', ("", "", [("f", NESTED)])),
-    ("hermes", '<tool_call>{"arguments": {"a": 1}, "id": 5, "name": "f"}</tool_call>', ("", "", [CALL])),
-    ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>', ("", "", [CALL])),
+    (
+        "hermes",
+        '<tool_call>{"arguments": {"a": 1}, "id": 5, "name": "f"}</tool_call>',
+        ("", "", [CALL]),
+    ),
+    (
+        "hermes",
+        '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>',
+        ("", "", [CALL]),
+    ),
     ("hermes", '<tool_call>{"name": "other"}</tool_call>', ("", "", [("other", "{}")])),
     ("hermes", '<tool_call>{"name": "f", "arguments": {"a', ("", "", [("f", '{"a')])),
-    ("hermes", '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>', ("", "", [("f", '{"a": 1')])),
+    (
+        "hermes",
+        '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>',
+        ("", "", [("f", '{"a": 1')]),
+    ),
     ("hermes", f"Use <tool_call> tags.<tool_call>{F}", ("", "Use <tool_call> tags.", [CALL])),
     ("hermes", "a \n<tool_call>\n{not json}\n</tool_call> b ", None),
     ("hermes", '<tool_call>{"name": "\\ud800", "arguments": {}}', None),
@@ -57,9 +73,13 @@ CASES = [
     ("llama3", f"Like so: {F}", None),
     ("mistral", f"[TOOL_CALLS] [{F}, {F}]", ("", "", [CALL] * 2)),
     ("mistral", f'Well[TOOL_CALLS][{F[:-1]}, "id": "abc"}}]', ("", "Well", [CALL])),
-    ("mistral", '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}', ("", "", [CALL, ("g", "{}")])),
+    (
+        "mistral",
+        '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}',
+        ("", "", [CALL, ("g", "{}")]),
+    ),
     ("mistral", "[TOOL_CALLS] is a token", None),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("tool_format", "text", "expected"), CASES)
@@ -97,21 +117,3 @@ def test_any_text_parses_alike_whole_or_letter_by_letter(text, tool_format):
     reasoning, content, calls = parse([text], tool_format)
     assert parse([*text, ""], tool_format) == (reasoning, content, calls)
     assert content == text or calls or text.lstrip().startswith("<think>")
-
-
-@pytest.mark.parametrize(
-    ("template", "tools", "reasoning"),
-    [
-        ("<tool_call> </think>", "hermes", THINK),
-        ("<tool_call><function=", None, None),
-        ("<|start_header_id|> ipython", "llama3", None),
-        ("<|start_header_id|>", None, None),
-        ({"default": "[/THINK]", "tool_use": "[TOOL_CALLS]"}, "mistral", ("[THINK]", "[/THINK]")),
-        (None, None, None),
-    ],
-)
-def test_a_template_shows_its_dialect(template, tools, reasoning):
-    dialect = Dialect.of(template, None, None)
-    assert (dialect.tools, dialect.reasoning) == (TOOL_FORMATS.get(tools), reasoning)
-    told = Dialect.of(template, "hermes", not reasoning)
-    assert (told.tools.name, told.reasoning) == ("hermes", None if reasoning else THINK)

@@ -37,7 +37,10 @@ ON_BOTH = [
     ({"regex": "("}, "regex"),
     ({"grammar": "start: missing"}, "grammar"),
     ({"response_format": {"type": "yaml"}}, "response_format"),
-    ({"response_format": {"type": "json_schema", "json_schema": {"schema": False}}}, "response_format"),
+    (
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": False}}},
+        "response_format",
+    ),
     ({"response_format": {"type": "json_object"}, "regex": "a"}, "response_format"),
     ({"stream": "yes"}, "stream"),
     ({"stream_options": {"chunk_size": 2}}, "stream_options"),
@@ -45,7 +48,7 @@ ON_BOTH = [
     ({"model": ["tiny"]}, "model"),
     ({"adapter": "/some/folder"}, "adapter"),
     ({"typical_p": 0.9}, "typical_p"),
-]  # fmt: skip
+]
 ON_COMPLETIONS = [
     ({"prompt": None}, "prompt"),
     ({"prompt": []}, "prompt"),

@@ -68,7 +68,7 @@ FAMILIES = {
         "scripts": {
             "A": [
                 *("[TOOL_CALLS]", ' [{"name": "', "weather", '", "arguments": ', '{"city": "Łódź'),
-                *('"}', "}, ", '{"name": "now", ', '"arguments": {}}]'),
+                *('"}', "}, ", '{"name": "now", ', '"arguments": {}, "id": "a1b2c3d4e"}]'),
             ],
             "B": PLAIN,
             "C": ['[TOOL_CALLS][{"name": "weather", "arguments": {"city": "', 'Rome"}}]'],

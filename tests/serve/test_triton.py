@@ -338,9 +338,9 @@ def test_grpc_wants_the_key(plain_server):
         for headers in None, {"authorization": "Bearer wrong"}:
             with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
                 client.infer("tensorrt_llm", given, headers=headers)
-    with streaming(plain_server, authorization="Bearer wrong") as stream:
-        with pytest.raises(InferenceServerException, match="UNAUTHENTICATED"):
-            stream.next()
+    refused = pytest.raises(InferenceServerException, match="UNAUTHENTICATED")
+    with streaming(plain_server, authorization="Bearer wrong") as stream, refused:
+        stream.next()
 
 
 def tensor(name, data, datatype="INT32", shape=None, **more):

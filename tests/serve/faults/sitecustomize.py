@@ -1,4 +1,4 @@
-"""On the path of a server under test. The file that FAULT_FILE names says what its next step does."""
+"""On the path of a server under test. The file FAULT_FILE says what its next step does."""
 
 import os
 import sys
