@@ -144,6 +144,14 @@ def test_tied_embeddings_however_they_are_stored(folder, expected):
     assert_loads_as(folder, expected)
 
 
+def test_an_untied_model_needs_its_head(folder):
+    write_config(folder, **MICRO, tie_word_embeddings=False)
+    tensors = {name: t for name, t in TENSORS.items() if name != "lm_head.weight"}
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match=r"lacks.*lm_head\.weight"):
+        load_model(folder)
+
+
 def test_dummy_weights_are_random_and_repeatable(folder):
     a, b = (load_model(folder, load_format="dummy") for _ in range(2))
     np.testing.assert_array_equal(a.embedding[...], b.embedding[...])

@@ -4,12 +4,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm import LLM, Medusa, SamplingParams, load_model
+from jaxllm import LLM, Medusa, NGram, SamplingParams, load_model
 from jaxllm.decoding.drafter import DraftInputs
 from jaxllm.decoding.ngram import NGramDrafter
+from jaxllm.engine.drafting import Drafting
 from jaxllm.types.tree import Tree
-from tests.support.drafters import llm_with_drafter
-from tests.support.engines import SMALL, greedy
+from tests.support.drafters import Oracle, llm_with_drafter
+from tests.support.engines import SMALL, assert_same, compilations, greedy
 from tests.support.heads import head_logits, make_heads, without_projections, write_heads
 from tests.support.tiny_models import write_model
 
@@ -67,6 +68,20 @@ def test_ngram_reads_the_accepted_tokens(model):
         check_steps(llm, NGramDrafter.tree, guesses_after)
 
 
+def test_heads_waste_no_guess_on_padding_rows(tiny_folder, tmp_path):
+    """The 20 padding rows outscore all others, and would fill the tree."""
+    heads = make_heads(num_heads=1)
+    projection = heads["0.1.weight"]
+    projection[300:310] *= 1000
+    projection[310:] = -projection[300:310]
+    drafter = Medusa(write_heads(tmp_path, heads), [[rank] for rank in range(10)])
+    params = SamplingParams(temperature=2, seed=0, n=2, max_tokens=250, ignore_eos=True)
+    with LLM(tiny_folder, drafter=drafter, **OPTIONS) as llm:
+        outputs = llm.generate(PROMPT[:2], params)[0].outputs
+        assert llm.stats().num_accepted_tokens > 5
+    assert max(token for output in outputs for token in output.token_ids) < 300
+
+
 def test_the_default_tree_gives_up_on_useless_heads(tmp_path):
     """The model is large enough beside the heads for the engine to try them first."""
     model = write_model(tmp_path / "model", intermediate_size=2048)
@@ -78,3 +93,21 @@ def test_the_default_tree_gives_up_on_useless_heads(tmp_path):
             drafted.append(llm.stats().num_drafted_tokens)
     assert drafted[0] > 2 * (drafted[2] - drafted[1]) > 0
     assert drafted[2] - drafted[1] < 30
+
+
+def test_drafting_stops_under_load_and_resumes_with_no_compilation(llm, tiny_folder, monkeypatch):
+    prompts = [[i, i + 1] for i in range(4)]
+    expected = llm.generate(prompts, greedy(40))
+    oracle = Oracle.knowing(expected, error_rate=0)
+    monkeypatch.setattr("jaxllm.engine.startup.open_drafter", lambda *_: Drafting(oracle))
+    options = SMALL | {"max_num_batched_tokens": 4, "dtype": "float32"}
+    with LLM(tiny_folder, drafter=NGram(), **options) as drafted:
+        drafted.warmup()
+        guesses = []
+        with compilations() as events:
+            for load in 1, 2, 4, 1:
+                before = drafted.stats().num_drafted_tokens
+                assert_same(drafted.generate(prompts[:load], greedy(40)), expected[:load])
+                guesses.append((drafted.stats().num_drafted_tokens - before) / load)
+    assert events == []
+    assert min(guesses[0], guesses[3]) > guesses[1] > 5 * guesses[2]

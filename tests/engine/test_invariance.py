@@ -1,5 +1,8 @@
 """In float32, a request's output does not depend on how it was run."""
 
+from dataclasses import replace
+from itertools import product
+
 import jax.numpy as jnp
 import pytest
 
@@ -12,6 +15,7 @@ from tests.support.engines import (
     greedy,
     random_requests,
     runner_of,
+    tokens,
     wait_until_idle,
 )
 
@@ -48,9 +52,24 @@ def test_crowded_chunked_cached_or_preempted(seed, llm, small, tight):
         assert engine.stats().kv_pages_used == 0
 
 
-def test_preempted_streams_repeat_nothing(llm, tight):
+def test_a_seed_gives_the_same_tokens_beside_unseeded_requests(llm, tiny_folder):
+    unseeded = SamplingParams(max_tokens=24, ignore_eos=True)
+    seeded = replace(unseeded, seed=11)
+    expected = llm.generate("A fox", seeded)
+    with llm_with_drafter(tiny_folder, Oracle.knowing(expected), **SMALL | ROOMY_STEPS) as drafted:
+        for engine, place in product((llm, drafted), range(4)):
+            params = [seeded if i == place else unseeded for i in range(4)]
+            results = engine.generate(["A fox"] * 4, params)
+            assert_same([results[place]], expected)
+            assert len(set(map(str, tokens(results)))) == 4
+            assert (results[place].outputs[0].num_steps < 24) == (engine is drafted)
+
+
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_preempted_streams_repeat_nothing(penalty, llm, tight):
     prompts = [[i] * 20 for i in range(6)]
-    params = [SamplingParams(seed=i, max_tokens=80, ignore_eos=True) for i in range(6)]
+    settings = {"max_tokens": 80, "ignore_eos": True, "presence_penalty": penalty}
+    params = [SamplingParams(seed=i, **settings) for i in range(6)]
     before, streamed = tight.stats().num_preemptions, {}
     for delta in tight.stream(prompts, params):
         streamed.setdefault(delta.prompt_token_ids[0], []).extend(delta.outputs[0].token_ids)
@@ -66,12 +85,16 @@ def test_generated_tokens_are_cached_for_the_next_turn(llm, small):
     assert_same([second], llm.generate(turn, greedy(10)))
 
 
-def test_nan_in_free_pages_is_never_read(llm, tiny_folder):
+@pytest.mark.parametrize("drafts", [False, True])
+def test_nan_in_free_pages_is_never_read(drafts, llm, tiny_folder):
     prompts, params = random_requests(0)
-    with LLM(tiny_folder, **SMALL) as poisoned:
+    expected = alone(llm, prompts, params)
+    drafter, options = (Oracle.knowing(expected), ROOMY_STEPS) if drafts else (None, {})
+    with llm_with_drafter(tiny_folder, drafter, **SMALL | options) as poisoned:
         runner = runner_of(poisoned)
         runner.state = runner.state._replace(pool=runner.state.pool * jnp.nan)
-        assert_same(poisoned.generate(prompts, params), alone(llm, prompts, params))
+        assert_same(poisoned.generate(prompts, params), expected)
+        assert (poisoned.stats().num_accepted_tokens > 0) == drafts
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -102,6 +125,17 @@ def test_trees_change_only_the_number_of_steps(llm, tiny_folder):
 @pytest.mark.gpu
 def test_trees_on_gpu(llm, tiny_folder):
     check_trees(llm, tiny_folder)
+
+
+def test_rows_of_one_batch_accept_runs_of_their_own_lengths(llm, tiny_folder):
+    prompts = [list(range(length, 2 * length)) for length in (3, 15, 16, 17)]
+    expected = llm.generate(prompts, greedy(64))
+    oracle = Oracle.knowing(expected[1:], error_rate=0.2)
+    with llm_with_drafter(tiny_folder, oracle, **SMALL | ROOMY_STEPS) as drafted:
+        results = drafted.generate(prompts, greedy(64))
+    assert_same(results, expected)
+    unknown, *known = (result.outputs[0].num_steps for result in results)
+    assert unknown > 60 and max(known) < 40 and len(set(known)) > 1
 
 
 def test_trees_up_to_the_last_position(llm, tiny_folder):

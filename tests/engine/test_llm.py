@@ -61,6 +61,20 @@ def test_joined_streams_equal_whole_answers(seed, llm):
             assert sum(len(part.logprobs or ()) for part in parts) == len(output.logprobs or ())
 
 
+def test_a_stream_holds_back_what_may_become_a_stop_string(llm):
+    def pieces(**settings):
+        params = greedy(**{"max_tokens": 40, "regex": " four five six seven"} | settings)
+        return [delta.outputs[0] for delta in llm.stream("one two three", params)]
+
+    stopped = pieces(stop=" five six")
+    assert ("".join(p.text for p in stopped), stopped[-1].stop_reason) == (" four", " five six")
+
+    count = sum(len(piece.token_ids) for piece in pieces(stop=" five"))
+    *early, last = pieces(stop=" five zebra", max_tokens=count)
+    assert "".join(piece.text for piece in early) == " four"
+    assert (last.text, last.finish_reason) == (" five", "length")
+
+
 def test_choices_and_seeds(llm):
     def draw(**settings):
         return tokens(llm.generate("Hi", SamplingParams(max_tokens=12, **settings)))[0]
@@ -88,6 +102,16 @@ def test_choices_share_their_prompt(tiny_folder):
 def test_edges_that_mean_greedy(settings, llm):
     drawn = llm.generate("Hi", greedy(16, **{"temperature": 1, "seed": 0} | settings))
     assert tokens(drawn) == tokens(llm.generate("Hi", greedy(16)))
+
+
+def test_tiny_temperatures_are_greedy_in_float16(tiny_folder):
+    temperatures = 0, 1e-3, 1e-4, 1e-5, 1e-8, 1e-40
+    params = [greedy(12, temperature=t, seed=0, logprobs=2) for t in temperatures]
+    with LLM(tiny_folder, dtype="float16", **SMALL) as llm:
+        expected, *outputs = (llm.generate("Water boils at", p)[0].outputs[0] for p in params)
+    for output in outputs:
+        assert output.token_ids == expected.token_ids
+        assert np.isfinite([v.logprob for entry in output.logprobs for v in entry.values()]).all()
 
 
 def test_edges_that_filter_nothing(llm):

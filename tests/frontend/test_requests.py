@@ -18,7 +18,7 @@ from jaxllm.types.plan import Limits
 from jaxllm.types.tree import Tree
 from pallas_kernels.target import Target
 from tests.support.tiny_models import write_config
-from tests.support.tokenizers import sentencepiece_like, write_tokenizer
+from tests.support.tokenizers import byte_level, sentencepiece_like, write_tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -104,6 +104,19 @@ def test_bad_settings_are_named(name, values):
 def test_bad_prompts_are_named(prompt, params, named, builder):
     with pytest.raises(RequestError, match=named):
         builder.from_prompts(prompt, params)
+
+
+def test_an_empty_text_is_refused_unless_the_tokenizer_adds_a_start(builder, tmp_path):
+    def without_start():
+        tokenizer = byte_level()
+        tokenizer.post_processor = None
+        return tokenizer
+
+    [request] = builder.from_prompts("", None)
+    assert request.prompt.token_ids == [builder.tokenizer.pretrained.bos_token_id]
+    bare = builder_for(Tokenizer.load(write_tokenizer(tmp_path, without_start)))
+    with pytest.raises(RequestError, match="empty"):
+        bare.from_prompts("", None)
 
 
 def test_every_form_of_prompt(builder):

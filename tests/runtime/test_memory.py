@@ -1,9 +1,11 @@
 import jax
 import pytest
 
-from jaxllm import LLM, ConfigError
+from jaxllm import LLM, ConfigError, Medusa
 from jaxllm.runtime import memory
 from tests.support.engines import SMALL, assert_same, greedy
+from tests.support.heads import write_heads
+from tests.support.tiny_models import write_config
 
 
 @pytest.fixture
@@ -31,3 +33,14 @@ def test_the_pool_shrinks_until_it_fits(fragmented, tiny_folder, llm):
 def test_an_exact_pool_that_does_not_fit_is_refused(fragmented, tiny_folder):
     with pytest.raises(ConfigError, match="1024 tokens; lower kv_cache_tokens"):
         LLM(tiny_folder, **SMALL)
+
+
+def test_a_full_drafted_batch_runs_beside_a_scored_prompt_with_a_large_vocabulary(tmp_path):
+    write_config(tmp_path, vocab_size=151936, hidden_size=16)
+    heads = Medusa(write_heads(tmp_path / "heads", {}, medusa_num_heads=2), [[0, 0]])
+    with LLM(tmp_path, load_format="dummy", drafter=heads, **SMALL) as llm:
+        params = greedy(8, logprobs=5, prompt_logprobs=5, top_p=0.9, repetition_penalty=1.1)
+        *short, longest = llm.generate([[1], [2], [3], [151935] * 255], params)
+        assert llm.stats().num_drafted_tokens > 0
+    assert [len(result.outputs[0].logprobs) for result in (*short, longest)] == [8, 8, 8, 1]
+    assert [len(entry) >= 5 for entry in longest.prompt_logprobs[1:]] == [True] * 254

@@ -21,6 +21,7 @@ from tests.support.engines import (
     runner_of,
     weights_of,
 )
+from tests.support.features import table
 from tests.support.heads import make_heads, write_heads
 from tests.support.tiny_models import write_config
 
@@ -55,6 +56,17 @@ def test_nothing_compiles_after_warmup(size, tiny_folder):
 def test_nothing_compiles_after_warmup_with_heads(size, tiny_folder, tmp_path):
     drafter = Medusa(write_heads(tmp_path, make_heads()), [[0, 0], [1], [2], [3]])
     check_nothing_compiles_after_warmup(tiny_folder, drafter=drafter, tensor_parallel_size=size)
+
+
+def test_penalties_and_tables_compile_nothing_when_sharded(tiny_folder):
+    with_table = {"prompt_token_ids": [5, 322, 7, 321], "prompt_table": table(0)}
+    penalised = greedy(3, repetition_penalty=1.3, frequency_penalty=1, prompt_logprobs=1)
+    with LLM(tiny_folder, **SMALL | {"kv_cache_tokens": 128}, tensor_parallel_size=2) as llm:
+        llm.warmup()
+        with compilations() as events:
+            for count in range(1, 5):
+                llm.generate([with_table, "Hi", with_table, [5] * 30][:count], penalised)
+    assert events == []
 
 
 def test_warmup_does_not_disturb_running_requests(llm, tiny_folder):
