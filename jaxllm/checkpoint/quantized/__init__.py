@@ -1,0 +1,1 @@
+"""Quantised weights: reading those that are published, and making our own."""

@@ -1,0 +1,15 @@
+"""How a linear layer's weight is quantised, free of any file format's spelling."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+KINDS = ("fp8", "int8", "int4")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    kind: str  # one of `KINDS`
+    group_size: int = 0  # consecutive inputs that share a scale; 0: all of them
+    # Whether FP8 rounds its inputs too, by a scale for each token or by one that is stored.
+    activations: Literal["dynamic", "static"] | None = None
+    is_reordered: bool = False  # its groups are consecutive only after sorting the inputs
