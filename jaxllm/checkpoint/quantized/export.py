@@ -1,0 +1,52 @@
+"""Spells quantised weights as compressed-tensors does, for `formats.fold` to read back."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxllm.checkpoint.quantized.packing import pack_nibbles
+from jaxllm.checkpoint.quantized.weight import QuantizedWeight
+from jaxllm.types.quantization import Scheme
+
+_FORMATS = {"fp8": "float-quantized", "int8": "int-quantized", "int4": "pack-quantized"}
+
+
+def unfold(name: str, scheme: Scheme, weight: QuantizedWeight) -> dict[str, np.ndarray]:
+    """`name` ends in `.weight`."""
+    values, parts = weight.values, {"weight_scale": weight.scale}
+    if weight.order is not None:
+        columns = np.argsort(weight.order).astype(np.int32)
+        values = np.take(values, columns, axis=1)
+        parts["weight_g_idx"] = columns // (scheme.group_size or len(columns))
+    if weight.input_scale is not None:
+        parts["input_scale"] = np.array([weight.input_scale], np.float32)
+    if weight.zero is None:
+        parts["weight"] = values
+    else:
+        parts["weight_packed"] = pack_nibbles(values)
+        parts["weight_zero_point"] = pack_nibbles(weight.zero.T).T
+        parts["weight_shape"] = np.array(values.shape, np.int32)
+    layer = name.removesuffix(".weight")
+    return {f"{layer}.{part}": np.ascontiguousarray(array) for part, array in parts.items()}
+
+
+def quantization_config(scheme: Scheme) -> dict[str, Any]:
+    """For config.json."""
+    weights = {
+        "type": "float" if scheme.kind == "fp8" else "int",
+        "num_bits": 4 if scheme.kind == "int4" else 8,
+        "symmetric": scheme.kind != "int4",
+        "strategy": "group" if scheme.group_size else "channel",
+        "group_size": scheme.group_size or None,
+    }
+    group: dict[str, Any] = {"targets": ["Linear"], "weights": weights}
+    if scheme.activations:
+        is_dynamic = scheme.activations == "dynamic"
+        strategy = "token" if is_dynamic else "tensor"
+        group["input_activations"] = weights | {"strategy": strategy, "dynamic": is_dynamic}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": _FORMATS[scheme.kind],
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": group},
+    }
