@@ -108,7 +108,7 @@ def _gptq_rule(settings: Settings) -> Rule:
     symmetries = (True, False) if kind == "int4" else (True,)
     is_symmetric = settings.among("sym", *symmetries, default=True)
     settings.among("pack_dtype", "int32", None)
-    settings.forbid("is_marlin_format", "awq_gemm_checkpoint", "rotation", "adapter")
+    settings.forbid("is_marlin_format", "awq_gemm_checkpoint", "rotation", "adapter", "activation")
     versions = [settings.among(n, "gptq", "gptq_v2", None) for n in ("checkpoint_format", "format")]
     scheme = Scheme(kind, settings.group_size(-1))
     return Rule(scheme, is_symmetric=is_symmetric, lowers_zeros="gptq_v2" not in versions)
