@@ -1,12 +1,12 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from jaxllm.checkpoint import hub
+from jaxllm.checkpoint.json_file import read_json
+from jaxllm.checkpoint.manifest import MANIFEST, WEIGHTS, read_manifest, refuse_damaged
 from jaxllm.types.errors import CheckpointError
 
 _SHAPES = Path(__file__).parent / "shapes"
@@ -14,13 +14,15 @@ _SHAPES = Path(__file__).parent / "shapes"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 HEADS_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 TREE_FILE = "medusa_tree.json"
-_SMALL_FILES = [
+# Patterns of all that a model has but its weights.
+SMALL_FILES = [
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", TREE_FILE),
     *("preprocessor_config.json", "processor_config.json", "chat_template.json"),
-    *(f"{name}.index.json" for name in WEIGHT_FILES),
+    *("hf_quant_config.json", "quantize_config.json", "additional_chat_templates/*.jinja"),
 ]
+_INDEXES = [MANIFEST, *(f"{name}.index.json" for name in WEIGHT_FILES)]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Source:
         try:
             path = Path(name).expanduser()
             if path.is_dir():
-                return cls(path)
+                return cls(path)._checked()
         except (OSError, RuntimeError) as error:
             raise CheckpointError(f"{name:.80} is not a usable path: {error!s:.80}") from error
         if name.lower() in (shape.name for shape in _SHAPES.iterdir()):
@@ -46,10 +48,14 @@ class Source:
             raise CheckpointError(f"{name} is a file; give the folder that holds the model")
         if name.startswith(("/", ".", "~")) or name.count("/") > 1:
             raise CheckpointError(f"the folder {name} does not exist")
-        return cls(hub.fetch_folder(name, revision, _SMALL_FILES), name)
+        return cls(hub.fetch_folder(name, revision, SMALL_FILES + _INDEXES), name)._checked()
 
     def weight_files(self, names: tuple[str, ...] = WEIGHT_FILES) -> dict[Path, set[str] | None]:
         """The files to read, each with the tensors that an index promises in it."""
+        if WEIGHT_FILES[0] in names and self._is_here(MANIFEST):
+            if self.repo_id:
+                hub.fetch_folder(self.repo_id, self.folder.name, [f"{WEIGHTS}/*"])
+            return {self.folder / MANIFEST: None}
         # What is already here is better than a download of the preferred format.
         for is_present in self._is_here, self._fetch:
             for layout in self._layouts(names):
@@ -62,9 +68,22 @@ class Source:
                 raise CheckpointError(
                     f"{where}: its index names missing shards: {', '.join(missing)}"
                 )
+        if WEIGHT_FILES[0] in names and (self.folder / WEIGHTS).is_dir():
+            refuse_damaged(self.folder, f"it has {WEIGHTS}/ but no {MANIFEST}")
         raise CheckpointError(
             f"{where} has neither {' nor '.join(names)}, nor an index of their shards"
         )
+
+    def _checked(self) -> "Source":
+        """Before its config is read, which in these formats may mean something else."""
+        if self._is_here(MANIFEST):
+            read_manifest(self.folder)
+        elif self._is_here("rank0.engine") or self._is_here("rank0.safetensors"):
+            raise CheckpointError(
+                f"{self.folder} was made by TensorRT-LLM; give the Hugging Face model that it came "
+                "from, or a folder from `jaxllm convert`"
+            )
+        return self
 
     def _layouts(self, names: tuple[str, ...]) -> Iterator[Mapping[str, set[str] | None]]:
         """Each format's single file, then its shards. An index is read only when it is reached."""
@@ -93,15 +112,3 @@ def _read_index(index: Path) -> dict[str, set[str]]:
             raise CheckpointError(f"{index} puts {tensor} in {file!r}: no file name")
         shards.setdefault(file, set()).add(tensor)
     return shards
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())  # from bytes, a byte-order mark is understood
-    except FileNotFoundError:
-        raise CheckpointError(f"{path.parent} has no {path.name}") from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} is not readable as JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object")
-    return content

@@ -13,6 +13,7 @@ class StoredTensor(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in elements; None is row-major
+    checksum: int | None = None  # of its values, where the format has one
 
     @property
     def span(self) -> int:

@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from jaxllm.checkpoint import safetensors_file, torch_file
+from jaxllm.checkpoint import orbax_folder, safetensors_file, torch_file
+from jaxllm.checkpoint.manifest import MANIFEST
 from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.types.errors import CheckpointError
 
+FLOATS = ("bfloat16", "float16", "float32", "float64")
 _DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from the config
 
 
@@ -15,7 +17,7 @@ def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, StoredTenso
     tensors: dict[str, StoredTensor] = {}
     for path, promised in files.items():
         reader = safetensors_file if path.suffix == ".safetensors" else torch_file
-        found = reader.list_tensors(path)
+        found = (orbax_folder if path.name == MANIFEST else reader).list_tensors(path)
         if absent := (promised or set()) - found.keys():
             raise CheckpointError(f"{path} lacks tensors that its index lists: {some(absent)}")
         if repeated := found.keys() & tensors.keys():
@@ -44,7 +46,7 @@ def check_complete(
             raise CheckpointError(
                 f"{where}: {name} has shape {tensor.shape}, but {authority} calls for {shape}"
             )
-        if tensor.dtype.kind == "i":
+        if tensor.dtype.name not in FLOATS:
             raise CheckpointError(f"{where}: {name} has the unsupported type {tensor.dtype}")
 
 
