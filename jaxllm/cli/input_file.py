@@ -2,19 +2,27 @@
 
 import codecs
 import json
+import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 
+_log = logging.getLogger(__name__)
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 class Record(NamedTuple):
     where: str  # for error messages
-    content: str | list[Any]  # a text, or a conversation
+    content: str | list[Any]  # a text, a conversation or token ids
+
+    @property
+    def is_conversation(self) -> bool:
+        return isinstance(self.content, list) and not isinstance(self.content[0], int)
 
 
 def read_records(path: Path, *, as_prompts: bool) -> list[Record]:
@@ -32,10 +40,23 @@ def read_records(path: Path, *, as_prompts: bool) -> list[Record]:
         records = [_record(f"{path}, item {number}", item, keys) for number, item in items]
     else:
         records = [_record(where, _parse(where, line), keys) for where, line in lines]
-    records = [r for r in records if not isinstance(r.content, str) or r.content.strip()]
-    if not records:
+    blank = {r.where: r for r in records if isinstance(r.content, str) and not r.content.strip()}
+    if len(blank) == len(records):
         raise RequestError(f"{path} is empty")
-    return records
+    if blank:
+        _log.warning(
+            "Skipping %d record(s) with no text; the first is %s", len(blank), next(iter(blank))
+        )
+    return [record for record in records if record.where not in blank]
+
+
+@contextmanager
+def naming(record: Record) -> Iterator[None]:
+    """If the engine refuses the record, say where it came from."""
+    try:
+        yield
+    except RequestError as error:
+        raise RequestError(f"{record.where}: {error}") from None
 
 
 def _decode(path: Path) -> str:
@@ -57,6 +78,11 @@ def _decode(path: Path) -> str:
 def _parse(where: str, text: str) -> Any:
     try:
         return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        raise RequestError(
+            f"{where} is not JSON: {error.msg} ({line}column {error.colno})"
+        ) from error
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{where} is not JSON: {error}") from error
 

@@ -9,12 +9,14 @@ from pathlib import Path
 import typer
 
 from jaxllm.cli.flags import Command
+from jaxllm.cli.tensorrt_llm.arguments import translate
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
 
 _COMMANDS = {
     "generate": "jaxllm.cli.text:generate",
     "chat": "jaxllm.cli.text:chat",
     "serve": "serve.command:serve",
+    "convert": "convert.command:convert",
     "bench latency": "jaxllm.cli.bench:latency",
     "bench throughput": "jaxllm.cli.bench:throughput",
     "bench serve": "jaxllm.cli.bench_serve:serve",
@@ -26,6 +28,10 @@ _GROUPS = {
     "bench": "Measure speed.",
     "medusa": "Train Medusa heads, and find their best tree.",
 }
+_EPILOGS = {
+    "generate": "The flags of TensorRT-LLM's run.py work too: see docs/tensorrt-llm.md.",
+    "convert": "TensorRT-LLM's convert_checkpoint.py flags work too: see docs/tensorrt-llm.md.",
+}
 
 
 def main() -> None:
@@ -34,7 +40,8 @@ def main() -> None:
             stream.reconfigure(errors=errors)
     log_to_stderr()
     try:
-        status = _app()(prog_name="jaxllm", standalone_mode=False)
+        arguments, context = translate(sys.argv[1:])
+        status = _app()(arguments, prog_name="jaxllm", standalone_mode=False, **context)
     except (RequestError, ConfigError, CheckpointError) as error:
         _fail(str(error), 2)
     except typer.TyperException as error:
@@ -59,7 +66,7 @@ def _app() -> typer.Typer:
     for path, command in _COMMANDS.items():
         group, _, name = path.rpartition(" ")
         if not group or sys.argv[1:2] == [group]:
-            groups[group].command(name)(_load(command))
+            groups[group].command(name, epilog=_EPILOGS.get(path))(_load(command))
     app = groups.pop("")
     for name, subcommands in groups.items():
         app.add_typer(subcommands, name=name)

@@ -11,7 +11,9 @@ from typing import Annotated
 import typer
 
 import jaxllm
+from jaxllm.cli.batch import Batch
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
+from jaxllm.cli.input_file import Record, read_records
 from jaxllm.types.errors import RequestError
 from jaxllm.types.outputs import EngineStats, RequestOutput
 
@@ -20,8 +22,14 @@ Adapter = Annotated[str | None, typer.Option(help="Hub id or folder of a PEFT ad
 
 @with_settings
 def generate(
+    context: typer.Context,
     model: Model,
-    prompts: Annotated[list[str], typer.Argument(help="One or more prompts.", show_default=False)],
+    prompts: Annotated[
+        list[str] | None, typer.Argument(help="Any number of prompts.", show_default=False)
+    ] = None,
+    input_file: Annotated[
+        Path | None, typer.Option(help="More prompts: lines of text, or JSON Lines (.jsonl).")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     as_json: AsJson = False,
     adapter: Adapter = None,
@@ -35,24 +43,26 @@ def generate(
     """Answer prompts, through the model's chat template if it has one."""
     if not as_json:
         _refuse_scores(sampling, "needs --json")
+    if (script := context.obj) is not None:
+        if as_json or image:
+            raise RequestError(f"--json and --image do not go with run.py's --{next(iter(script))}")
+        from jaxllm.cli.tensorrt_llm import inputs, run
+
+        records = inputs.read_inputs(script, prompts or [], input_file)
+        _report_drafts(run.run(model, records, adapter, script, sampling, engine))
+        return
+    records = [Record(f"prompt {at}", text) for at, text in enumerate(prompts or [], 1)]
+    records += read_records(input_file, as_prompts=True) if input_file else []
+    if not records:
+        raise RequestError("give one or more prompts, or --input-file (see --help)")
     with jaxllm.LLM(model, **engine) as llm:
         params = replace(llm.get_default_sampling_params(), **sampling)
-        pictures = [{"type": "image", "image": path} for path in image or []]
-        contents = ([*pictures, {"type": "text", "text": text}] for text in prompts)
-        chats = [[{"role": "user", "content": content}] for content in contents]
-        plain = [{"prompt": text, "images": image, "adapter": adapter} for text in prompts]
-        as_chat = not raw and bool(llm.get_tokenizer().chat_template)
-        if len(prompts) == params.n == params.beam_width == 1 and not as_json:
-            _echo(
-                llm.stream_chat(chats, params, adapter=adapter)
-                if as_chat
-                else llm.stream(plain, params)
-            )
+        batch = Batch(llm, records, params, raw, image or [], adapter)
+        if len(records) == params.n == params.beam_width == 1 and not as_json:
+            _echo(batch.stream())
             _report_drafts(llm.stats())
             return
-        results = (
-            llm.chat(chats, params, adapter=adapter) if as_chat else llm.generate(plain, params)
-        )
+        results = batch.generate()
         _report_drafts(llm.stats())
     if as_json:
         lines = (json.dumps(asdict(r), default=lambda array: array.tolist()) for r in results)

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import io
 import json
@@ -151,3 +152,21 @@ def test_an_image_as_a_flag(tmp_path):
         Image.fromarray(picture(40, 30, seed)).save(file := tmp_path / f"{seed}.png")
         answers.append(run("generate", folder, "Hi", "--image", file, *GREEDY, *SMALL).out)
     assert answers[0] != answers[1]
+
+
+def test_an_input_file(tiny_folder, llm, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxllm.LLM", lambda model: contextlib.nullcontext(llm))
+    history = [user("a"), {"role": "assistant", "content": "b"}, user("c")]
+    lines = [json.dumps(line) for line in ({"prompt": [5, 6]}, {"messages": history}, "d")]
+    (file := tmp_path / "in.jsonl").write_text("\r\n\r\n".join(lines), "utf-8-sig")
+    out = run("generate", tiny_folder, "Hi", "--input-file", file, "--json", *GREEDY).out
+    first, second, third = llm.chat([[user("Hi")], history, [user("d")]], greedy(12))
+    expected = [first, *llm.generate([5, 6], greedy(12)), second, third]
+    found = [json.loads(line)["outputs"][0]["token_ids"] for line in out.splitlines()]
+    assert found == [result.outputs[0].token_ids for result in expected]
+
+    for bad in "x" * 300, [999], [{"role": "narrator", "content": "a"}], [["a"]]:
+        file.write_text(f'"a"\n\n{json.dumps(bad)}')
+        assert "line 3: " in run("generate", tiny_folder, "--input-file", file, status=2).err
+    flags = "--input-file", file, "--stop-token-ids", 999
+    assert "line" not in run("generate", tiny_folder, *flags, status=2).err

@@ -34,9 +34,10 @@ def test_json(tmp_path):
     assert read(tmp_path, "a.json", f"[{', '.join(items)}]") == expected
 
 
-def test_rows_with_a_prompt_and_a_text_or_with_nothing(tmp_path):
+def test_rows_with_a_prompt_and_a_text_or_with_nothing(tmp_path, caplog):
     data = '{"prompt": "a", "text": "b"}\n{"prompt": " ", "text": ""}'
     assert read(tmp_path, "a.jsonl", data) == ["a"]
+    assert "a.jsonl, line 2" in caplog.text
     assert read(tmp_path, "a.jsonl", data, as_prompts=False) == ["b"]
 
 

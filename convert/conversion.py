@@ -1,0 +1,127 @@
+"""Converts a model. Whatever can be refused is refused before anything is written."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from convert import staging, tensors
+from convert.heads import Contents, with_heads
+from convert.orbax_writer import Pending, write_tensors
+from jaxllm.checkpoint import medusa
+from jaxllm.checkpoint.config import read_config
+from jaxllm.checkpoint.generation_config import read_generation_config
+from jaxllm.checkpoint.manifest import WEIGHTS, write_manifest
+from jaxllm.checkpoint.naming import is_of_vision
+from jaxllm.checkpoint.quantized.config import read_quantization
+from jaxllm.checkpoint.quantized.export import quantization_config
+from jaxllm.checkpoint.quantized.planning import apply_options
+from jaxllm.checkpoint.quantized.rounding import own_scheme
+from jaxllm.checkpoint.source import SMALL_FILES, Source, read_json
+from jaxllm.checkpoint.tensors import check_complete, list_tensors
+from jaxllm.checkpoint.vision import _part
+from jaxllm.checkpoint.vision_config import read_vision_config
+from jaxllm.checkpoint.vision_processor import read_preprocessing
+from jaxllm.checkpoint.weights import parameters, plan_decoder
+from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.models.layers import Placement
+from jaxllm.models.sharding import make_mesh
+from jaxllm.models.vision import VisionTower
+from jaxllm.types.checks import Checks
+from jaxllm.types.drafters import Medusa
+from jaxllm.types.errors import CheckpointError, ConfigError
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.options import EngineOptions
+from jaxllm.types.quantization import Scheme
+
+_DTYPE_KEYS = {"dtype", "torch_dtype"}
+
+
+def convert_model(name: str, output: Path, options: EngineOptions, force: bool = False) -> int:
+    """Returns the size of the tensors that it wrote, in bytes."""
+    target = Path(os.path.realpath(os.path.expanduser(output)))  # noqa: PTH111  (never raises)
+    try:
+        staging.check_output(target, force)  # before any download
+        contents, scheme = _contents(Checks(ConfigError).path("model", name), options)
+        staging.check_output(target, force, contents.sources)
+        pending = tensors.plan(contents.tensors, options.dtype, scheme)
+        with staging.staged(target, force) as folder:
+            return _write(folder, contents, pending)
+    except (CheckpointError, ConfigError):
+        raise
+    except (OSError, ValueError) as error:  # TensorStore raises the latter when a disk is full
+        reason = getattr(error, "strerror", None) or str(error).split(" [")[0].split(": ")[-1]
+        raise ConfigError(f"{output} cannot be written: {reason}") from error
+
+
+def _contents(name: str, options: EngineOptions) -> tuple[Contents, Scheme | None]:
+    source = Source.find(name, options.revision)
+    config, settings = read_config(source.folder), read_json(source.folder / "config.json")
+    if options.quantization and read_quantization(source.folder):
+        raise ConfigError(f"{name} is quantised already; convert it without --quantization")
+    _check_model(source, apply_options(config, source.folder, options))
+    small = [path for pattern in SMALL_FILES for path in source.folder.glob(pattern)]
+    files = {str(path.relative_to(source.folder)): _read(path) for path in small}
+    stored = list_tensors(source.weight_files())
+    sources = [source.folder, *small, *(tensor.path for tensor in stored.values())]
+
+    if scheme := own_scheme(options.quantization, config) if options.quantization else None:
+        settings["quantization_config"] = quantization_config(scheme)
+    if options.dtype != "auto":
+        settings |= dict.fromkeys(sorted({"dtype", *settings} & _DTYPE_KEYS), options.dtype)
+    if options.kv_cache_dtype:
+        settings["kv_cache_dtype"] = options.kv_cache_dtype
+    contents = Contents(stored, settings, files, sources)
+    choice = options.drafter
+    if choice == "auto" and medusa.has_heads(source):
+        choice = Medusa(name)
+    if isinstance(choice, Medusa):
+        contents = with_heads(contents, name, source, config, choice)
+    return contents, scheme
+
+
+def _check_model(source: Source, config: ModelConfig) -> None:
+    """As loading would, but no weight is kept."""
+    read_generation_config(source.folder)
+    Tokenizer.load(source.folder)
+    placement = Placement(np.float32, make_mesh(jax.local_devices()[:1]))
+    plan_decoder(source, config, placement)
+    if vision := read_vision_config(source.folder):
+        read_preprocessing(source.folder, vision)
+        tower = VisionTower(vision, config.hidden_size, placement)
+        parts = [_part(path, param.shape, vision) for path, param in parameters(tower)]
+        stored = {n: t for n, t in list_tensors(source.weight_files()).items() if is_of_vision(n)}
+        shapes = {part.name: part.shape for part in parts}
+        check_complete(source.repo_id or source.folder, stored, shapes, "config.json")
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
+
+
+def _write(folder: Path, contents: Contents, pending: dict[str, Pending]) -> int:
+    """The small files come after the weights, and the manifest last: nothing loads without it."""
+    total = sum(tensor.source_bytes for tensor in pending.values())
+    with tqdm(desc="Converting", total=total, unit="B", unit_scale=True, **_pace()) as bar:
+        entries = write_tensors(folder / WEIGHTS, pending, bar.update)
+    files = contents.files | {
+        "config.json": f"{json.dumps(contents.settings, indent=2)}\n".encode()
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    write_manifest(folder, list(files), entries)
+    return sum(entry["bytes"] for entry in entries.values())
+
+
+def _pace() -> dict[str, Any]:
+    """A log gets progress too, but rarely."""
+    return {"leave": False} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
