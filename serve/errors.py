@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from jaxllm.types.errors import RequestError
 
 _log = logging.getLogger("jaxllm.serve")
+# A refusal begins with the field that it is about.
+_FIELD = re.compile(r"^((?:prompts\[\d+\]: |a key of |each entry of )*)(?!the |its )(\w+)")
 
 
 class ApiError(Exception):
@@ -16,6 +18,11 @@ class ApiError(Exception):
         self.status = status  # as in HTTP
         self.message = message
         self.code = code
+
+    @property
+    def field(self) -> str | None:
+        match = _FIELD.match(self.message) if self.status == 400 else None
+        return match[2] if match else None
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -29,7 +36,7 @@ def as_api_error(error: Exception) -> ApiError:
 
 @contextmanager
 def renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """A refusal begins with the engine's name for a field. This puts the client's in its place."""
+    """Puts the client's name for a refused field in the place of the engine's."""
 
     def rename(match: re.Match[str]) -> str:
         return match[1] + names.get(match[2], match[2])
@@ -37,5 +44,4 @@ def renamed(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        start = r"^((?:prompts\[\d+\]: |a key of |each entry of )*)(\w+)"
-        raise RequestError(re.sub(start, rename, str(error))) from None
+        raise RequestError(_FIELD.sub(rename, str(error))) from None

@@ -1,6 +1,7 @@
 """What one request may ask for. The engine allows more, to a program that has it to itself."""
 
 from collections.abc import Sequence, Sized
+from typing import Any
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
@@ -17,6 +18,10 @@ MAX_TOOLS = 128
 MAX_STOPS = 64
 MAX_PHRASES = 1024  # in any other list of words or ids
 MAX_PHRASE_LENGTH = 256
+MAX_BATCH_WORDS = MAX_PHRASES * MAX_PHRASE_LENGTH  # characters or ids, in all rows' lists
+MAX_BIASES = 2**21  # the engine's thread reads them again for each output
+MAX_TEMPLATE_WORK = 2**28  # messages times the characters that a template might repeat for each
+MAX_TABLE_BYTES = 2**30
 MAX_ANSWER_BYTES = 2**30
 MAX_HELD_BYTES = 2**32  # of all open requests
 
@@ -52,6 +57,15 @@ def num_outputs(params: SamplingParams) -> int:
     return max(params.n, params.beam_width)
 
 
+def table_bytes(prompts: list[dict[str, Any]], vocab_size: int, hidden_size: int) -> int:
+    """A row is copied for each id that names it."""
+    with_table = (each for each in prompts if each.get("prompt_table") is not None)
+    rows = sum(i >= vocab_size for each in with_table for i in each["prompt_token_ids"])
+    if rows > (most := MAX_TABLE_BYTES // (4 * hidden_size)):
+        raise RequestError(f"prompt_table is named by {rows} ids, and the limit is {most}")
+    return rows * 4 * hidden_size
+
+
 def bytes_to_hold(
     prompts: list[tuple[int, SamplingParams]], context: int, logits_row_bytes: int
 ) -> int:
@@ -64,7 +78,8 @@ def bytes_to_hold(
         tokens += length * _TOKEN_BYTES
         soon += rows * logits_row_bytes
         if params.prompt_logprobs is not None:
-            soon += length * (params.prompt_logprobs + 1) * _LOGPROB_BYTES
+            copies = num_outputs(params)  # each may echo them
+            soon += copies * length * (params.prompt_logprobs + 1) * _LOGPROB_BYTES
         if params.logprobs is not None:  # the KV pool bounds how many of these arise at a time
             slowly += generated * (params.logprobs + 1) * _LOGPROB_BYTES
     if soon + slowly > MAX_ANSWER_BYTES:

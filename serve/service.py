@@ -53,10 +53,12 @@ class Service:
     def encode(
         self, field: str, text: str, add_special_tokens: bool = True, most: int | None = None
     ) -> list[int]:
-        """A text that is far beyond `most` tokens, or the context, is refused unread."""
-        tokenizer = self.tokenizer(field)
-        tokenizer.check_length(field, text, most or self.model.max_model_len)
-        return tokenizer.encode(text, add_special_tokens)
+        """Up to `most` tokens, or the context's length."""
+        tokenizer, most = self.tokenizer(field), most or self.model.max_model_len
+        tokenizer.check_length(field, text, most)
+        ids = tokenizer.encode(text, add_special_tokens)
+        limits.check_count(field, ids, most, "tokens")
+        return ids
 
     def authorize(self, authorization: str | None) -> None:
         if self.settings.api_key is None:
@@ -109,9 +111,12 @@ class Service:
             raise RequestError(
                 f"n for all prompts makes {num_outputs} outputs; the limit is {most}"
             )
+        if sum(limits.num_outputs(p) * len(p.logit_bias or ()) for p in params) > limits.MAX_BIASES:
+            raise RequestError(f"logit_bias may have {limits.MAX_BIASES} entries for all outputs")
         sizes = list(zip(map(self._most_tokens, prompts), params, strict=True))
         row_bytes = logit_bytes * self.model.vocab_size
         num_bytes = limits.bytes_to_hold(sizes, self.model.max_model_len, row_bytes)
+        num_bytes += limits.table_bytes(prompts, self.model.vocab_size, self.model.hidden_size)
         self.check_room(num_outputs)
         self.hold(visit, num_bytes)
         generation = self.engine.submit(prompts, params)

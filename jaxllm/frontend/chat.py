@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from jaxllm.frontend.chat_parts import split_parts
@@ -48,11 +49,11 @@ def render(
             "chat_template in chat_template_kwargs"
         )
     turns = [_normalize(f"messages[{i}]", m, reads_images) for i, m in enumerate(conversation)]
-    messages, tools = _protect([[message for message, _ in turns], tools], tokenizer)
-    if "documents" in extra:
-        extra["documents"] = _protect(extra["documents"], tokenizer)
     settings = {"add_generation_prompt": not extra.get("continue_final_message")} | extra
     try:
+        messages, tools = _protect([[message for message, _ in turns], tools], tokenizer)
+        if "documents" in settings:
+            settings["documents"] = _protect(settings["documents"], tokenizer)
         text = tokenizer.pretrained.apply_chat_template(
             messages, tools=tools, tokenize=False, **settings
         )
@@ -85,7 +86,7 @@ def _normalize(
     if calls is not None:
         if not isinstance(calls, list | tuple):
             _check.refuse(f"{name}.tool_calls", "a list", calls)
-        result["tool_calls"] = [_parse_arguments(f"{name}.tool_calls", call) for call in calls]
+        result["tool_calls"] = list(map(_parse_arguments, calls))
     if not calls:
         result.pop("tool_calls", None)  # templates test for the key
     return result, images
@@ -97,14 +98,12 @@ def _part_text(name: str, part: object) -> str:
     return _check.text(name, part.get("text"))
 
 
-def _parse_arguments(name: str, call: object) -> object:
+def _parse_arguments(call: object) -> object:
     match call:
         case {"function": {"arguments": str(arguments), **function}, **rest}:
-            try:
+            with suppress(ValueError, RecursionError):  # a model's own may be cut short or broken
                 parsed = json.loads(arguments or "{}")
-            except (ValueError, RecursionError):
-                _check.refuse(f"{name}: arguments", "JSON", arguments)
-            return {**rest, "function": {**function, "arguments": parsed}}
+                return {**rest, "function": {**function, "arguments": parsed}}
     return call
 
 

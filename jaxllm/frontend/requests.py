@@ -24,6 +24,8 @@ type OnePrompt = str | Sequence[int] | Mapping[str, Any]
 type Prompts = OnePrompt | Sequence[OnePrompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type Adapter = str | os.PathLike[str] | None
+# The tokens that are always banned, and those that are after certain others.
+type _Bans = tuple[frozenset[int], dict[tuple[int, ...], list[int]]]
 
 _check = Checks(RequestError)
 
@@ -71,15 +73,19 @@ class RequestBuilder:
         requests, all_params = [], _for_each("sampling_params", params, len(prompts))
         blocks: SharedBlocks = {}
         grammars: dict[tuple[object, ...], Any] = {}
+        bans: dict[object, _Bans] = {}
         for index, (prompt, given) in enumerate(zip(prompts, all_params, strict=True)):
             try:
-                settings = self._checked(self.defaults if given is None else given)
+                if not index or given is not all_params[index - 1]:
+                    settings = self._checked(self.defaults if given is None else given)
                 key = tuple(getattr(settings, name) for name in GRAMMAR_FIELDS)
                 key += (max(settings.n, settings.beam_width),)
                 if key not in grammars:
                     grammars[key] = self._grammars.compile(settings)
+                if (words := settings.bad_words) not in bans:
+                    bans[words] = self._bans(settings)
                 read = self.prompts.read(prompt, blocks)
-                requests.append(self._build(read, settings, grammars[key]))
+                requests.append(self._build(read, settings, grammars[key], bans[words]))
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
@@ -107,10 +113,11 @@ class RequestBuilder:
             _check.refuse("beam_width", f"at most max_num_seqs={most_beams}", params.beam_width)
         return params
 
-    def _build(self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None) -> Request:
+    def _build(
+        self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, bans: _Bans
+    ) -> Request:
         room = self._limits.max_model_len - len(prompt.token_ids)
         max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
-        banned_after = self._banned_after(params)
         request = Request(
             request_id=str(next(self._ids)),
             prompt=prompt,
@@ -118,8 +125,8 @@ class RequestBuilder:
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if params.seed is None else params.seed,
             end_token_ids=frozenset() if params.ignore_eos and not grammar else self._end_token_ids,
-            banned_ids=frozenset(banned_after.pop((), ())),
-            banned_after=banned_after,
+            banned_ids=bans[0],
+            banned_after=bans[1],
             grammar=grammar,
         )
         if params.bad_words or params.logit_bias:
@@ -135,7 +142,7 @@ class RequestBuilder:
         if not without(bits, banned).any():
             raise RequestError("bad_words, logit_bias and the grammar leave no token to start with")
 
-    def _banned_after(self, params: SamplingParams) -> dict[tuple[int, ...], list[int]]:
+    def _bans(self, params: SamplingParams) -> _Bans:
         """Text is banned as it is spelled at the start of a line, and after a space."""
         banned = defaultdict(list)
         for word in params.bad_words or ():
@@ -146,7 +153,7 @@ class RequestBuilder:
             for ids in spellings:
                 if ids and ids[-1] < self._vocab_size:
                     banned[tuple(ids[:-1])].append(ids[-1])
-        return dict(banned)
+        return frozenset(banned.pop((), ())), dict(banned)
 
     def _check_logits_fit(self, requests: list[Request]) -> None:
         """An output with no `max_tokens` is not counted, since it rarely fills the context."""

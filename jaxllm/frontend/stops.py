@@ -1,7 +1,7 @@
 """Finds stop strings in text that arrives in pieces, and stop sequences in its tokens."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
-from functools import lru_cache
 
 
 class StopMatcher:
@@ -37,35 +37,31 @@ class StopMatcher:
 
 
 class TokenStops:
-    """Knows where in the text each of the latest tokens began."""
+    """Keeps the latest tokens that could begin a stop, and where each began in the text."""
 
     def __init__(self, stops: Sequence[tuple[int, ...]]) -> None:
-        self._stops, self._starts = _with_starts(tuple(stops))
-        self._longest = max(map(len, stops))
+        self._stops = sorted(stops)
         self._ids: tuple[int, ...] = ()
         self._offsets: tuple[int, ...] = ()
 
     def push(self, token_id: int, offset: int) -> tuple[list[int], int] | None:
         """The longest stop that this token completes, and where its text begins."""
-        self._ids = (*self._ids, token_id)[-self._longest :]
-        self._offsets = (*self._offsets, offset)[-self._longest :]
-        for at, start in enumerate(self._offsets):
-            if self._ids[at:] in self._stops:
-                return list(self._ids[at:]), start
-        return None
+        ids, offsets = (*self._ids, token_id), (*self._offsets, offset)
+        start = next(at for at in range(len(ids) + 1) if self._is_start(ids[at:]))
+        self._ids, self._offsets = ids[start:], offsets[start:]
+        found = (s for s in self._stops if s[-1] == token_id and s == ids[-len(s) :])
+        stop = max(found, key=len, default=None)
+        return None if stop is None else (list(stop), offsets[-len(stop)])
 
     @property
     def held_from(self) -> int | None:
         """Where text begins that could turn out to be a stop's."""
-        for at, start in enumerate(self._offsets):
-            if self._ids[at:] in self._starts:
-                return start
-        return None
+        return self._offsets[0] if self._offsets else None
 
-
-@lru_cache(maxsize=1)  # for the `n` outputs of a request
-def _with_starts(stops: tuple[tuple[int, ...], ...]) -> tuple[frozenset[tuple[int, ...]], ...]:
-    return frozenset(stops), frozenset(stop[:n] for stop in stops for n in range(1, len(stop)))
+    def _is_start(self, ids: tuple[int, ...]) -> bool:
+        """Of a longer stop. If there is one, it is the next in order."""
+        at = bisect_right(self._stops, ids)
+        return at < len(self._stops) and self._stops[at][: len(ids)] == ids
 
 
 def _start_of_partial(text: str, stop: str) -> int:

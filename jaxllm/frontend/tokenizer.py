@@ -150,6 +150,8 @@ class Tokenizer:
         return text.replace(self._mark, ""), result
 
     def _encoding(self, text: str, add_special_tokens: bool) -> Any:
+        if (start := self.pretrained.bos_token) and text.startswith(start):
+            add_special_tokens = False  # its template was applied already; a second start does harm
         # Unlike the back end's `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 

@@ -29,7 +29,6 @@ from serve.settings import Settings
 _log = logging.getLogger("jaxllm.serve")
 _MAX_LORAS = 8  # on the device at once, unless the operator says otherwise
 _SLOW_KEYS = ("images", "adapter", "prompt_table")
-_SLOW_FIELDS = (*GRAMMAR_FIELDS, "bad_words", "logit_bias")
 
 
 def main(descriptor: int) -> None:
@@ -95,19 +94,15 @@ class _Worker:
         self._lock = threading.Lock()
         self._calls: dict[int, _Call] = {}
         self._origins: dict[str, _Origin] = {}  # by request id
-        # Plain requests do not wait behind others' images and grammars.
-        self._quick, self._slow = ThreadPoolExecutor(1), ThreadPoolExecutor(4)
+        # A request does not wait behind those that take far longer to build.
+        self._plain, self._rich, self._guided = map(ThreadPoolExecutor, (1, 4, 4))
 
     def read(self, inbox: SimpleQueue[wire.ToEngine]) -> None:
         while True:
             match message := inbox.get():
-                case wire.Submit(call, prompts, params):
+                case wire.Submit(call):
                     self._calls[call] = _Call()
-                    extras = [
-                        prompt.get(key) is not None for prompt in prompts for key in _SLOW_KEYS
-                    ]
-                    extras += [getattr(each, name) for each in params for name in _SLOW_FIELDS]
-                    (self._slow if any(extras) else self._quick).submit(self._submit, message)
+                    self._lane(message).submit(self._submit, message)
                 case wire.Abort(call):
                     self._abort(call)
                 case wire.Probe():
@@ -119,9 +114,19 @@ class _Worker:
             for message in self._translate(item) if isinstance(item, list) else [item]:
                 connection.sendall(wire.frame(message))
 
+    def _lane(self, message: wire.Submit) -> ThreadPoolExecutor:
+        _, prompts, params = message
+        if any(getattr(each, name) is not None for each in params for name in GRAMMAR_FIELDS):
+            return self._guided
+        has_rows = any(prompt.get(key) is not None for prompt in prompts for key in _SLOW_KEYS)
+        has_rules = any(each.bad_words or each.logit_bias for each in params)
+        return self._rich if has_rows or has_rules else self._plain
+
     def _submit(self, message: wire.Submit) -> None:
         call = message.call
         try:
+            if self._calls[call].is_aborted:
+                raise RequestError("the client has gone")
             self._enter(call, self._engine.requests.from_prompts(message.prompts, message.params))
         except BaseException as error:  # a panic in a Rust library is no `Exception`
             if not (is_refusal := isinstance(error, RequestError)):

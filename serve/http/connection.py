@@ -7,14 +7,21 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from serve.limits import MAX_HEAD_BYTES
 
+_LONG_HEAD = f"The request's headers exceed {MAX_HEAD_BYTES} bytes."
+
 
 class Connection(HttpToolsProtocol):
-    """Drops a client that never ends its headers, or stops reading. That aborts its request."""
+    """Drops a client that never ends its headers, or stops reading. That aborts its request.
+
+    Requests that are pipelined behind an open one are left unread, and the connection closes after
+    its answer. Uvicorn would queue them without end, and no longer notice a hang-up.
+    """
 
     def __init__(self, patience: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._patience = patience  # seconds
-        self._head_bytes: int | None = None
+        self._framing_bytes = 0  # in a row, with no body among them
+        self._is_deaf = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -27,21 +34,35 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
+        if self._is_deaf:
+            return
+        self._framing_bytes += len(data)
         super().data_received(data)
-        if (self._head_bytes or 0) > MAX_HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's headers exceed {MAX_HEAD_BYTES} bytes.")
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        if self._head_bytes is None:
+        if self._is_deaf or self.transport.is_closing():
+            return
+        if self._framing_bytes > MAX_HEAD_BYTES:
+            self.send_400_response(_LONG_HEAD)
+        elif not self._is_answering:
             self._expect_head()
 
+    def on_message_begin(self) -> None:
+        if self._is_answering:
+            self._is_deaf, self.cycle.keep_alive = True, False
+        super().on_message_begin()
+
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
+        if self._is_deaf:
+            return
+        if len(self.url) + sum(len(b"".join(header)) for header in self.headers) > MAX_HEAD_BYTES:
+            raise ValueError(_LONG_HEAD)  # which uvicorn answers with a 400
+        self._framing_bytes = 0
         self._cancel("head")
         super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._framing_bytes = 0
+        if not self._is_deaf:
+            super().on_body(body)
 
     def pause_writing(self) -> None:
         super().pause_writing()
@@ -51,9 +72,13 @@ class Connection(HttpToolsProtocol):
         self._cancel("reading")
         super().resume_writing()
 
+    @property
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
     def _expect_head(self) -> None:
-        self._head_bytes = 0
-        self._timers["head"] = self.loop.call_later(self._patience, self.transport.abort)
+        if "head" not in self._timers:
+            self._timers["head"] = self.loop.call_later(self._patience, self.transport.abort)
 
     def _expect_reading(self, unsent_before: int | None) -> None:
         if (unsent := self.transport.get_write_buffer_size()) == unsent_before:

@@ -15,6 +15,7 @@ from serve.limits import REQUEST_BYTES
 from serve.service import HUNG_UP, Service, Visit
 
 _KEYLESS = re.compile(r"/health|/metrics|/v2/health/(live|ready)")
+_BUFFER_BYTES = 2**16
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -32,7 +33,12 @@ class Gate:
         async def send_noting_status(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
-            if not message.get("more_body") and "body" in message and visit.status == HUNG_UP:
+            is_last = "body" in message and not message.get("more_body")
+            if is_last and len(message["body"]) > _BUFFER_BYTES:
+                # A further send waits until this is read, and so the visit lasts as long.
+                await send({**message, "more_body": True})
+                message = {**message, "body": b""}
+            if is_last and visit.status == HUNG_UP:
                 visit.status = status
             await send(message)
 

@@ -47,21 +47,28 @@ class Answer:
     def _chunks(self, pieces: list[Piece], is_last: bool) -> bytes:
         delivery, events = self._delivery, []
         for piece in self._wanted(pieces):
-            chunk = self._head | {"choices": [self._choice(piece)]}
-            if delivery.always_has_usage or delivery.ends_with_usage:
-                chunk["usage"] = self._usage() if delivery.always_has_usage else None
-            events.append(event(chunk))
+            if (opening := self._order.kind.opening) and self._index(piece) not in self._writers:
+                events.append(self._chunk({"index": self._index(piece), **opening}))
+            events.append(self._chunk(self._choice(piece)))
         if is_last and delivery.ends_with_usage:
             events.append(event(self._head | {"choices": [], "usage": self._usage()}))
         return b"".join([*events, b"data: [DONE]\n\n" if is_last else b""])
+
+    def _chunk(self, choice: dict[str, Any]) -> bytes:
+        chunk, delivery = self._head | {"choices": [choice]}, self._delivery
+        if delivery.always_has_usage or delivery.ends_with_usage:
+            chunk["usage"] = self._usage() if delivery.always_has_usage else None
+        return event(chunk)
+
+    def _index(self, piece: Piece) -> int:
+        return piece.prompt * self._order.params.n + piece.output.index
 
     def _wanted(self, pieces: list[Piece]) -> list[Piece]:
         """A search gives all its beams."""
         return [piece for piece in pieces if piece.output.index < self._order.params.n]
 
     def _choice(self, piece: Piece) -> dict[str, Any]:
-        prompt, output = piece
-        index = prompt * self._order.params.n + output.index
+        (prompt, output), index = piece, self._index(piece)
         choice: dict[str, Any] = {"index": index}
         if index not in self._writers:
             head = self._generation.heads[prompt]

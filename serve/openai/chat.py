@@ -21,7 +21,8 @@ from serve.openai.parser import AnswerParser
 from serve.openai.tools import ToolUse, read_tool_use
 from serve.service import Service
 
-_KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk")
+_OPENING = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+_KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk", _OPENING)
 _check = Checks(RequestError)
 
 
@@ -33,11 +34,12 @@ def read_order(service: Service, dialect: Dialect, data: bytes) -> Order:
             common.given["max_tokens"], common.names["max_tokens"] = most, "max_completion_tokens"
         body.drop_if("modalities", ["text"])
         body.drop_if("echo", False)
+        body.drop_if("add_special_tokens", False)
         body.drop_if("verbosity", "medium")
         shown, context = use and use.shown, service.model.max_model_len
-        text, ids, images = read_prompt(body, service, dialect, shown, context)
+        ids, images, thinking = read_prompt(body, service, dialect, shown, context)
 
-    tokenizer, thinking = service.tokenizer("messages"), dialect.thinking_after(text)
+    tokenizer = service.tokenizer("messages")
     common.given["logprobs"] = num_top
     names = common.names | {"prompt": "messages: the prompt"}
     with renamed(names):
@@ -83,13 +85,12 @@ class _Writer:
     ) -> None:
         self._parser, self._tokenizer = parser, tokenizer
         self._num_top, self._streams = num_top, streams
-        self._is_first, self._has_content = True, False
+        self._has_content = False
 
     def __call__(self, output: CompletionOutput) -> dict[str, Any]:
         parser, reason = self._parser, output.finish_reason
         parts = parser.feed(output.text, reason is not None)
-        message: dict[str, Any] = {"role": "assistant"} if self._is_first else {}
-        self._is_first = False
+        message: dict[str, Any] = {} if self._streams else {"role": "assistant"}
         if parts.content:
             message["content"] = parts.content
         elif reason and not self._has_content:  # so that joined chunks have the same

@@ -42,6 +42,8 @@ class Dialect:
     template: str
     tools: ToolFormat | None
     reasoning: tuple[str, str] | None  # the marks around it
+    shows_tools: bool = True
+    shows_calls: bool = True  # and their results
 
     @classmethod
     def of(cls, chat_template: Any, tool_format: str | None, reasoning: bool | None) -> "Dialect":
@@ -55,11 +57,14 @@ class Dialect:
     def reads(self, variable: str) -> bool:
         return bool(re.search(rf"\b{re.escape(variable)}\b", self.template))
 
-    def thinking_after(self, prompt: str) -> Thinking:
-        """Some templates write the first mark themselves, or both."""
-        if not self.reasoning or prompt.rstrip().endswith(self.reasoning[1]):
+    def thinking_after(self, prompt: str, continued: str | None) -> Thinking:
+        """Some templates write the first mark themselves, or both. So may a `continued` message."""
+        if not self.reasoning:
             return "is over"
-        return "has begun" if prompt.rstrip().endswith(self.reasoning[0]) else "may begin"
+        (begin, end), prompt = self.reasoning, prompt.rstrip()
+        if prompt.endswith(begin) or (continued and continued.rfind(begin) > continued.rfind(end)):
+            return "has begun"
+        return "is over" if continued or prompt.endswith(end) else "may begin"
 
 
 def _tool_format(template: str) -> str:

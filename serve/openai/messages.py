@@ -1,14 +1,16 @@
 """From a request's messages to a prompt."""
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxllm.frontend import chat
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from serve.openai.dialect import Dialect
+from serve.http.bodies import dumps
+from serve.limits import MAX_TEMPLATE_WORK
+from serve.openai.dialect import Dialect, Thinking
 from serve.openai.fields import Fields
-from serve.openai.tool_text import with_tools_as_text
+from serve.openai.tool_text import fit_to_template
 from serve.service import Service
 
 _check = Checks(RequestError)
@@ -18,24 +20,34 @@ _SWITCHES = ("add_generation_prompt", "continue_final_message")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 
 
+class ChatPrompt(NamedTuple):
+    token_ids: list[int]
+    images: list[object]
+    thinking: Thinking
+
+
 def read_prompt(
     body: Fields, service: Service, dialect: Dialect, tools: Any, max_tokens: int
-) -> tuple[str, list[int], list[object]]:
-    """The prompt's text, ids and images."""
+) -> ChatPrompt:
     tokenizer, messages = service.tokenizer("messages"), body.take("messages")
     if not dialect.template:
         raise RequestError("messages: this model has no chat template; use /v1/completions")
     if not isinstance(messages, list):
         _check.refuse("messages", "a list of at least one message", messages)
+    variables = _template_variables(body, dialect, tokenizer.pretrained)
+    if len(messages) * len(dumps([tools, variables])) > MAX_TEMPLATE_WORK:
+        raise RequestError("messages are too many for tools and chat_template_kwargs of this size")
     messages = [_message(f"messages[{at}]", each, dialect) for at, each in enumerate(messages)]
-    return chat.render(
+    text, ids, images = chat.render(
         tokenizer,
-        with_tools_as_text(messages, tools, dialect),
+        fit_to_template(messages, tools, dialect),
         tools,
-        _template_variables(body, dialect, tokenizer.pretrained),
+        variables,
         reads_images=service.model.reads_images,
         max_tokens=max_tokens,
     )
+    continued = str(messages[-1].get("content")) if variables.get(_SWITCHES[1]) else None
+    return ChatPrompt(ids, images, dialect.thinking_after(text, continued))
 
 
 def _message(path: str, given: object, dialect: Dialect) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from jaxllm.types.outputs import CompletionOutput, RequestOutput
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 from serve.errors import ApiError
 from serve.openai.fields import Fields
+from serve.openai.tools import LENIENT
 from serve.service import Service
 
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
@@ -16,6 +17,13 @@ _BOOKKEEPING = (
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention"),
 )
+# Other servers' fields, with the value at which each asks for what happens anyway.
+_NEUTRAL = {
+    "use_beam_search": False,
+    "priority": 0,
+    "include_reasoning": True,
+    "spaces_between_special_tokens": True,
+}
 
 # Turns one output's pieces, in order, into the part of a choice that is the route's own.
 type Writer = Callable[[CompletionOutput], dict[str, Any]]
@@ -34,6 +42,7 @@ class Kind(NamedTuple):
     id_prefix: str
     whole: str
     chunk: str
+    opening: Mapping[str, Any] | None = None  # a choice's first chunk, before any of its output
 
 
 @dataclass(frozen=True)
@@ -61,12 +70,14 @@ class Common:
             "adapter": find_adapter(service, model),
             "cache_salt": body.take("cache_salt"),
         }
+        body.drop_if("stop", "", [""])
         self.given = {name: v for name in _SAMPLING_FIELDS if (v := body.take(name)) is not None}
         self.names: dict[str, str] = {}
         self._read_response_format(body)
         body.drop(*_BOOKKEEPING)
         body.drop_if("best_of", 1, self.given.get("n", 1))
-        body.drop_if("use_beam_search", False)
+        for name, value in _NEUTRAL.items():
+            body.drop_if(name, value)
         with body.nested("stream_options", {}) as options:
             options.drop("include_obfuscation")
             usage = options.flag("include_usage"), options.flag("continuous_usage_stats")
@@ -90,11 +101,13 @@ class Common:
         with body.nested("response_format", {"type": "text"}) as wanted:
             if (kind := wanted.choice("type", ("text", "json_object", "json_schema"))) == "text":
                 return
-            schema = {"type": "object"}
+            schema: Any = {"type": "object"}
             if kind == "json_schema":
                 with wanted.nested("json_schema") as named:
-                    named.drop("name", "description", "strict")  # it is always enforced
+                    named.drop("name", "description")
                     schema = named.take("schema", schema)
+                    if not named.flag("strict", True) and isinstance(schema, dict):
+                        schema = LENIENT | schema
         if clashing := self.given.keys() & GRAMMAR_FIELDS:
             raise RequestError(f"response_format and {clashing.pop()} exclude each other")
         self.given["json_schema"], self.names["json_schema"] = schema, "response_format"

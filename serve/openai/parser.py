@@ -35,7 +35,8 @@ class AnswerParser:
         """Within content that `is_formatted` by a grammar, nothing is a call."""
         self.num_calls = 0
         self.is_in_call = False
-        self._is_dropping = False
+        self._is_dropping = self._has_content = False
+        self._gap = ""  # the white space around calls, in case there is content on both sides
         self._use = use
         self._text, self._parts = Scanner(), Parts()
         self._reading = self._answer(marks, thinking, is_formatted)
@@ -78,7 +79,7 @@ class AnswerParser:
         """All that follow one opener. If there are none, nothing is taken."""
         text, found = self._text, False
         after_last = text.at
-        yield from text.run(SPACE)
+        gap = yield from text.run(SPACE)
         is_marked = yield from text.take(use.format.opener)
         yield from text.run(SPACE)
         is_list = is_marked and (yield from text.take("["))
@@ -93,14 +94,17 @@ class AnswerParser:
                 break
             found, after_last = True, text.at
         text.at = after_last
-        for ending in ("]" if is_list else "", use.format.closer, "") if found else ():
-            yield from text.run(SPACE)
-            yield from text.take(ending)
+        if found:
+            for ending in "]" if is_list else "", use.format.closer, "":
+                gap = (yield from text.run(SPACE)) or gap
+                yield from text.take(ending)
+            self._gap = gap if self._has_content else ""
         return found
 
     def _json_call(self, use: ToolUse, is_marked: bool) -> Waits[bool]:
         """Its keys may come in any order. Without a mark, it takes a known name and arguments."""
         text, name, is_open = self._text, None, False
+        may_be_empty = is_marked  # unless it has its arguments in some way that we do not know
         early: list[str] = []  # arguments that came before the name
         while (key := (yield from self._key())) is not None:
             if key == "name" and name is None:
@@ -115,10 +119,12 @@ class AnswerParser:
                     return is_open
             elif not (is_marked or is_open or key == "type"):
                 return False
-            elif not (yield from text.value(str)):
+            elif (yield from text.value(str)):
+                may_be_empty &= key in ("type", "id")
+            else:
                 return is_open
         is_closed = yield from text.take("}")
-        if name is not None and not is_open and is_closed and (early or is_marked):
+        if name is not None and not is_open and is_closed and (early or may_be_empty):
             is_open = self._open(use, name)
             self._add_arguments("".join(early) or "{}")
             self.is_in_call = False
@@ -175,7 +181,9 @@ class AnswerParser:
             call["function"]["arguments"] += text
 
     def _add_content(self, text: str) -> None:
-        self._parts.content += text
+        if text:
+            self._parts.content += self._gap + text
+            self._gap, self._has_content = "", True
 
     def _add_reasoning(self, text: str) -> None:
         self._parts.reasoning += text

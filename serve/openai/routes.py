@@ -1,7 +1,6 @@
 """The routes under `/v1`, and the two for tokens."""
 
 import asyncio
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,20 +13,19 @@ from serve.openai import chat, completions, tokenizing
 from serve.openai.answer import Answer
 from serve.openai.dialect import Dialect
 from serve.openai.order import Order, find_adapter
+from serve.openai.tool_text import probed
 from serve.service import Service
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_FIELD = re.compile(r"(?:prompts\[\d+\]: |a key of |each entry of )*(?!the |its )([a-z_]+)")
 
 
 def error_body(error: ApiError) -> dict[str, Any]:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    field = _FIELD.match(error.message) if error.status == 400 else None
     return {
         "error": {
             "message": error.message,
             "type": _ERROR_TYPES.get(error.status, kind),
-            "param": field and field[1],
+            "param": error.field,
             "code": error.code,
         }
     }
@@ -37,6 +35,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     settings, tokenizer = service.settings, service.model.tokenizer
     template = tokenizer and tokenizer.pretrained.chat_template
     dialect = Dialect.of(template, settings.tool_format, settings.reasoning)
+    if tokenizer:
+        dialect = probed(dialect, tokenizer, service.model.reads_images)
 
     async def answer(request: Request, read_order: Callable[[bytes], Order]) -> Response:
         service.check_room()

@@ -23,7 +23,7 @@ def tokenize(service: Service, dialect: Dialect, data: bytes) -> dict[str, Any]:
             text, adds_special = body.text("prompt"), body.flag("add_special_tokens", True)
             ids = service.encode("prompt", text, adds_special, most)
         else:
-            _, ids, images = read_prompt(body, service, dialect, body.take("tools"), most)
+            ids, images, _ = read_prompt(body, service, dialect, body.take("tools"), most)
             if images:
                 raise RequestError("messages: the tokens of an image are counted only in usage")
     return {"tokens": ids, "count": len(ids), "max_model_len": context}

@@ -11,6 +11,8 @@ from serve.openai.dialect import PLAIN_JSON, TOOL_FORMATS, TOOL_NAME, Dialect, T
 from serve.openai.fields import Fields
 
 _check = Checks(RequestError)
+# For a schema that is not strict, and so may use keywords that a grammar cannot enforce.
+LENIENT = {"x-guidance": {"lenient": True, "coerce_one_of": True}}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
@@ -51,7 +53,7 @@ def read_tool_use(body: Fields, dialect: Dialect) -> ToolUse | None:
         raise RequestError("tool_choice is required, but there are no tools")
     if choice == "none" or not tools:
         return None
-    if not is_required and dialect.reads("tools") and not dialect.tools:
+    if not is_required and dialect.shows_tools and not dialect.tools:
         raise RequestError(
             f"tools: this model's chat template asks for calls in none of {', '.join(TOOL_FORMATS)}"
             '; tool_choice "required" or a named tool still works'
@@ -64,6 +66,7 @@ def _tool(index: int, given: object) -> Tool:
     path = f"tools[{index}]"
     with Fields(path, given) as tool:
         tool.choice("type", ("function",))
+        tool.drop("cache_control")
         function = tool.nested("function")  # the template is shown whatever else it holds
     name, is_strict = function.text("name"), function.flag("strict")
     if not TOOL_NAME.fullmatch(name):
@@ -71,6 +74,5 @@ def _tool(index: int, given: object) -> Tool:
     schema = function.take("parameters", {})
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         _check.refuse(f"{path}.function.parameters", "the schema of an object", schema)
-    # A tool that is not strict may use keywords that a grammar cannot enforce.
-    style = {} if is_strict else {"x-guidance": {"lenient": True, "coerce_one_of": True}}
+    style = {} if is_strict else LENIENT
     return Tool(name, json.dumps({"type": "object"} | style | (schema or _NO_ARGUMENTS)), is_strict)

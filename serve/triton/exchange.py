@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Callable
 from itertools import groupby
 
 from jaxllm.types.errors import RequestError
-from serve import limits
 from serve.engine.generation import Generation, Piece
 from serve.errors import renamed
 from serve.service import Service, Visit
@@ -20,7 +19,8 @@ type Encode[T] = Callable[[Tensors], T]
 
 class Exchange:
     def __init__(self, service: Service, visit: Visit, peers: Peers, request_id: str) -> None:
-        self._service, self._visit, self._peers = service, visit, peers
+        self._service, self._visit = service, visit
+        self._namesakes = [peer for peer, name in peers.items() if name == request_id != ""]
         self._generation: Generation | None = None
         self._is_stopped = False
         self._rows: list[Row] = []
@@ -30,10 +30,11 @@ class Exchange:
 
     async def start(self, inference: Inference, can_stream: bool) -> None:
         service, self._inference = self._service, inference
+        namesakes, self._namesakes = self._namesakes, []  # those that came before this request
         if inference.is_cancellation:
             if not inference.id:
                 raise RequestError("stop needs the id of the request to end")
-            for peer in [peer for peer, name in self._peers.items() if name == inference.id]:
+            for peer in namesakes:
                 peer._stop()
             return
         service.check_room()
@@ -41,11 +42,11 @@ class Exchange:
         if rows[0].streams and not can_stream:
             name = "stream" if inference.model.takes_text else "streaming"
             raise RequestError(f"{name} needs generate_stream, or a gRPC stream")
-        is_json = inference.has_json_outputs
-        logit_bytes = limits.JSON_LOGIT_BYTES if is_json else limits.BINARY_LOGIT_BYTES
         prompts, params = [row.prompt for row in rows], [row.params for row in rows]
         with renamed(input_names(inference)):
-            self._generation = await service.generate(self._visit, prompts, params, logit_bytes)
+            self._generation = await service.generate(
+                self._visit, prompts, params, inference.value_bytes
+            )
         if self._is_stopped:
             self._stop()
 

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxllm.types.errors import RequestError
-from serve.limits import MAX_OUTPUTS
+from serve.limits import BINARY_LOGIT_BYTES, JSON_LOGIT_BYTES, MAX_OUTPUTS
 from serve.triton.models import Model, Spec
 
 type Tensors = dict[str, np.ndarray]
 
 WANTS_EMPTY_FINAL = "triton_enable_empty_final_response"
-_HARMLESS = ("binary_data_output", "priority", WANTS_EMPTY_FINAL)
+# The back end's own example clients send "Streaming", which it does not read either.
+_HARMLESS = ("binary_data_output", "priority", "Streaming", WANTS_EMPTY_FINAL)
 _ONLY_WHEN_OFF = ("timeout", "sequence_id", "sequence_start", "sequence_end")
 
 
@@ -47,6 +48,11 @@ class Inference:
             raise RequestError(f"{name!s:.200}: {self.model.name} has no such output")
         check_tensor_parameters(name, parameters, "binary_data")
         self.outputs.append(name)
+
+    @property
+    def value_bytes(self) -> int:
+        """What a number in the response takes on its way out."""
+        return JSON_LOGIT_BYTES if self.has_json_outputs else BINARY_LOGIT_BYTES
 
     @property
     def is_cancellation(self) -> bool:

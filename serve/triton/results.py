@@ -31,7 +31,8 @@ def response(inference: Inference, batch: list[Sequences], tokenizer: Tokenizer 
         if present := [row[name] for row in rows if name in row]:
             nothing = present[0][:0]
             padding = -1 if name == "output_ids" else 0
-            result[name] = stacked([row.get(name, nothing) for row in rows], padding)
+            each = [row.get(name, nothing) for row in rows]
+            result[name] = stacked(each, padding, inference.value_bytes)
     return {name: result[name] for name in inference.outputs or result if name in result}
 
 

@@ -16,6 +16,7 @@ from serve.triton.inference import Inference, Tensors
 
 _check = Checks(RequestError)
 _MAX_TOP_K = 1024
+_UNCOUNTED = ("text_input", "prompt_embedding_table")
 # The inputs that may give each of our settings.
 _INPUTS = {
     "max_tokens": ("max_tokens", "request_output_len"),
@@ -65,18 +66,25 @@ def read_rows(service: Service, inference: Inference) -> list[Row]:
     for name, tensor in inputs.items():
         if len(tensor) not in (1, size):
             raise RequestError(f"{name} has a batch of {len(tensor)}, but the prompts are {size}")
-    # What all rows share is still read, and sent, for each of them.
-    if (
-        size > 1
-        and size * sum(tensor[0].size for tensor in inputs.values()) > limits.MAX_JSON_VALUES
-    ):
-        raise RequestError(f"the rows of a batch may have {limits.MAX_JSON_VALUES} values in all")
+    _check_batch_size(inputs, size)
+    # A tensor that all rows share stays one object, so that it is sent to the engine once.
+    split = {name: list(t) if len(t) == size else [t[0]] * size for name, t in inputs.items()}
     with renamed(input_names(inference)):
-        each = ({name: t[at % len(t)] for name, t in inputs.items()} for at in range(size))
+        each = (dict(zip(split, row, strict=True)) for row in zip(*split.values(), strict=True))
         rows = [_RowReader(service, tensors, model.takes_text).read() for tensors in each]
     if len({row.streams for row in rows}) > 1:
         raise RequestError("stream and streaming must be the same for all rows of a batch")
     return rows
+
+
+def _check_batch_size(inputs: Tensors, size: int) -> None:
+    """What all rows share is still worked through for each of them."""
+    for name, tensor in inputs.items():
+        is_words = "_words" in name
+        count = sum(map(len, tensor.flat)) + tensor.size if tensor.dtype == object else tensor.size
+        most = limits.MAX_BATCH_WORDS if is_words else limits.MAX_JSON_VALUES
+        if name not in _UNCOUNTED and size > 1 and count * size // len(tensor) > most:
+            raise RequestError(f"{name} may have {most} characters or values in all rows together")
 
 
 class _RowReader:
@@ -94,6 +102,7 @@ class _RowReader:
         reset_id = given.get("top_p_reset_id", -1)
         given |= {
             "seed": given.get("seed", 0),
+            "early_stopping": given.get("early_stopping", True),
             "top_k": min(top_k, _MAX_TOP_K) if top_k or top_p else 1,
             "top_p": top_p or 1,
             "top_p_reset_id": None if reset_id == -1 else reset_id,
@@ -109,6 +118,8 @@ class _RowReader:
             logprobs_mode="top_k" if settings.normalize_log_probs else "processed",
             detokenize=self._takes_text,
         )
+        if params.beam_width > 1 and params.temperature not in (0, 1):
+            raise RequestError("temperature does not apply to beams here, so it must be 1 or 0")
         streams = bool(self._one("stream", "streaming"))
         excludes = self._one("exclude_input_in_output")
         shows_prompt = not (settings.exclude_input_in_output if excludes is None else excludes)
@@ -183,16 +194,15 @@ class _RowReader:
                 raise RequestError(
                     f"embedding_bias has {len(dense)} values, not {self._vocab_size}"
                 )
-            # Clients ban a token with float32's lowest value, which would overflow in the sum.
-            dense = np.where(dense.astype(float) < -MAX_BIAS, -np.inf, dense.astype(float))
             ids = np.flatnonzero(dense)
             bias.update(zip(ids.tolist(), dense[ids].tolist(), strict=True))
         words, weights = (
             self._tensors.get(f"embedding_bias_{k}", ()) for k in ("words", "weights")
         )
-        if self._words("embedding_bias_words") and len(words) != len(weights):
+        if (self._words("embedding_bias_words") or any(weights)) and len(words) != len(weights):
             raise RequestError("embedding_bias_words and embedding_bias_weights differ in length")
         for word, weight in zip(words, weights, strict=False):
             for token_id in self._encoded("embedding_bias_words", word):
                 bias[token_id] += float(weight)
-        return dict(bias) or None
+        # Clients ban a token with float32's lowest value, which would overflow in the sum.
+        return {i: -np.inf if value < -MAX_BIAS else value for i, value in bias.items()} or None

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from serve.limits import MAX_JSON_VALUES, MAX_OUTPUTS
+from serve.limits import MAX_ANSWER_BYTES, MAX_JSON_VALUES, MAX_OUTPUTS
 
 _DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -81,8 +81,13 @@ def to_bytes(tensor: np.ndarray) -> bytes:
     return b"".join(_LENGTH.pack(len(data)) + data for data in map(str.encode, tensor.flat))
 
 
-def stacked(tensors: list[np.ndarray], padding: float) -> np.ndarray:
-    shape = np.max([tensor.shape for tensor in tensors], axis=0)
+def stacked(tensors: list[np.ndarray], padding: float, value_bytes: int = 0) -> np.ndarray:
+    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    if len(tensors) * math.prod(shape) * value_bytes > MAX_ANSWER_BYTES:
+        raise RequestError(
+            f"the answer is too large when padded to {[len(tensors), *shape]}; send fewer rows, "
+            "or use a stream"
+        )
     result = np.full((len(tensors), *shape), padding, tensors[0].dtype)
     for row, tensor in zip(result, tensors, strict=True):
         row[tuple(map(slice, tensor.shape))] = tensor

@@ -31,6 +31,9 @@ def builder_for(tokenizer):
     return RequestBuilder(prompts, frozenset(), SamplingParams(top_k=1))
 
 
+DEEP = '{"a":' * 1400 + "1" + "}" * 1400
+
+
 @pytest.fixture(scope="module")
 def builder(tiny_folder):
     return builder_for(Tokenizer.load(tiny_folder))
@@ -172,7 +175,7 @@ def test_special_tokens_in_a_message_stay_text(builder):
         ([{"role": "user"}], "content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "text parts.*image_url"),
         ([{"role": "narrator", "content": ""}], "no narrators"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{"}}]}], "arguments"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"arguments": DEEP}}]}], "messages"),
     ],
 )
 def test_bad_messages_are_named(messages, named, builder):
@@ -261,3 +264,19 @@ def test_spelling_a_special_token_adds_no_space(tmp_path):
 def test_settings_that_clash(settings, message):
     with pytest.raises(RequestError, match=message):
         SamplingParams(**settings)
+
+
+def test_arguments_that_were_cut_short_reach_the_template_as_text(builder):
+    call = {"function": {"name": "f", "arguments": '{"c'}}
+    [request] = builder.from_chats([{"role": "assistant", "tool_calls": [call]}], None, None, None)
+    assert '<|assistant|>"{\\"c"</s>' in request.prompt.text
+
+
+def test_a_text_that_has_its_start_token_gets_no_second(builder):
+    with_start, without = builder.from_prompts(["<s>Hi", "Hi"], None)
+    assert with_start.prompt.token_ids == without.prompt.token_ids
+
+
+def test_prompts_share_their_bad_words(builder):
+    first, second = builder.from_prompts(["a", "b"], SamplingParams(bad_words=["a long word"]))
+    assert first.banned_after and first.banned_after is second.banned_after

@@ -5,7 +5,7 @@ import pytest
 from jaxllm.frontend import chat
 from jaxllm.frontend.tokenizer import Tokenizer
 from serve.openai.dialect import TOOL_FORMATS, Dialect
-from serve.openai.tool_text import with_tools_as_text
+from serve.openai.tool_text import fit_to_template, probed
 from tests.support.tokenizers import TEMPLATE, write_tokenizer
 
 THINK = "<think>", "</think>"
@@ -19,19 +19,35 @@ HISTORY = [
 
 
 def test_a_template_without_tools_gets_them_as_text(tmp_path):
-    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    template = "{% for m in messages %}{{ m.tools }}<{{ m.role }}>{{ m.content }}{% endfor %}"
     tokenizer = Tokenizer.load(write_tokenizer(tmp_path, template=template))
-    messages = with_tools_as_text(HISTORY, TOOLS, Dialect.of(template, None, None))
+    dialect = probed(Dialect.of(template, None, None), tokenizer, False)
+    messages = fit_to_template([*HISTORY, HISTORY[-1]], TOOLS, dialect)
     text, ids, _ = chat.render(tokenizer, messages, TOOLS, None)
     assert text == (
         '<user>You have these tools: [{"type": "function", "function": {"name": "f", '
         '"description": "Łódź"}}]\nTo use one, answer with nothing but: '
         '{"name": "NAME", "parameters": {"KEY": "VALUE"}}\n\nHi'
         '<assistant>{"name": "f", "parameters": {"a": "</s>"}}'
-        "<user>The tool's result:\n5"
+        "<user>The tool's result:\n5\nThe tool's result:\n5"
     )
     assert tokenizer.pretrained.eos_token_id not in ids
-    assert with_tools_as_text(HISTORY, TOOLS, Dialect.of(TEMPLATE, None, None)) == HISTORY
+    tokenizer.pretrained.chat_template = TEMPLATE
+    assert fit_to_template(HISTORY, TOOLS, probed(dialect, tokenizer, False)) == HISTORY
+
+
+def test_llama_gets_one_call_a_turn():
+    question, call, result = HISTORY
+    twice = [question, call | {"tool_calls": [CALL, CALL]}, result, result]
+    fitted = fit_to_template(twice, TOOLS, Dialect.of(TEMPLATE, "llama3", None))
+    assert fitted == [question, call, result, call, result]
+
+
+def test_a_continued_message_may_be_within_its_reasoning():
+    dialect = Dialect.of("</think>", None, None)
+    assert dialect.thinking_after("<think>Let me", "<think>Let me") == "has begun"
+    assert dialect.thinking_after("<think>a</think>So", "<think>a</think>So") == "is over"
+    assert dialect.thinking_after("Write <think> first.", None) == "may begin"
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,13 @@ def test_chat_through_the_openai_package(server, llm):
     ]
 
 
+def test_the_packages_helper_joins_several_choices(plain_server):
+    request = {"model": "tiny", "messages": HI, "n": 3, "logprobs": True, "extra_body": GREEDY}
+    with plain_server.openai.chat.completions.stream(**request) as stream:
+        choices = stream.until_done().current_completion_snapshot.choices
+    assert [len(choice.logprobs.content) for choice in choices] == [12] * 3
+
+
 SETTINGS = [
     {"temperature": 0},
     {"temperature": 2, "top_k": 100},
@@ -208,6 +215,10 @@ def test_response_format(server):
     answer = both_ways(server, CHAT, messages=HI, response_format=wanted, seed=0, n=3)
     for choice in answer["choices"]:
         jsonschema.validate(json.loads(choice["message"]["content"]), schema)
+    unique = {"type": "array", "maxItems": 0, "uniqueItems": True}
+    wanted["json_schema"] = {"schema": unique, "strict": False}
+    [choice] = server.post(CHAT, messages=HI, response_format=wanted)["choices"]
+    assert choice["message"]["content"] == "[]"
     closing = {str(ord(character) - 33): 6 for character in '"}'}
     request = {"response_format": {"type": "json_object"}, "logit_bias": closing, "seed": 0}
     [choice] = server.post(CHAT, messages=HI, **request)["choices"]
@@ -270,7 +281,16 @@ def test_chat_runs_to_the_end_of_the_context(server):
 def test_what_cannot_change_the_answer_is_accepted(plain_server):
     extras = {"user": "u", "metadata": {"a": "b"}, "store": False, "best_of": 1, "unheard_of": None}
     for path, request in [
-        (COMPLETIONS, {"prompt": "a", "suffix": "", "stream_options": {"include_usage": False}}),
+        (
+            COMPLETIONS,
+            {
+                "prompt": "a",
+                "suffix": "",
+                "stop": "",
+                "priority": 0,
+                "stream_options": {"include_usage": False},
+            },
+        ),
         (CHAT, {"messages": HI, "tools": [], "modalities": ["text"], "reasoning_effort": "none"}),
     ]:
         bare = dict([next(iter(request.items()))])

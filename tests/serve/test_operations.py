@@ -82,6 +82,30 @@ def test_hanging_up_while_decoding(server, stream):
     assert server.metric("generated_tokens_total") - before < 128 * 240 / 2
 
 
+def test_hanging_up_is_noticed_behind_a_pipelined_request(held):
+    held.fault.write_text("hang")
+    hung_up = held.metric("requests_total", status="499")
+    with closing(held.open(COMPLETIONS, LONG)) as connection:
+        wait_for_outputs(held, 2)
+        connection.sock.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+    eventually(lambda: held.metric("requests_total", status="499") > hung_up, "the hang-up")
+    held.fault.write_text("")
+    held.wait_until_idle()
+
+
+def test_a_large_answer_is_open_until_it_has_been_read(plain_server):
+    def num_done():
+        return plain_server.metric("requests_total", route="completion", status="200")
+
+    before = num_done()
+    request = LONG | {"n": 12, "return_generation_logits": True}
+    with closing(plain_server.open(COMPLETIONS, request)) as connection:
+        response = connection.getresponse()
+        assert num_done() == before
+        assert len(read(response).body["choices"]) == 12
+    eventually(lambda: num_done() == before + 1, "the request to end")
+
+
 def test_a_full_queue_answers_at_once(held):
     expected = held.post(COMPLETIONS, **SHORT, n=7)["choices"]
     assert held.call(COMPLETIONS, SHORT | {"n": 9}).status == 400  # it could never fit
@@ -121,6 +145,12 @@ def test_clients_that_stop_reading_or_sending_are_dropped(tiny_folder):
             in_body.sendall(f"{head}content-length: 10\r\n\r\n{{".encode())
             assert silent.recv(100) == in_head.recv(100) == b""
             assert in_body.recv(100).startswith(b"HTTP/1.1 408")
+
+        with server.socket() as idle, idle.makefile("rb") as answers:
+            idle.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            assert answers.readline().startswith(b"HTTP/1.1 200")
+            idle.sendall(b"\r\n")  # which is no request, but stops the keep-alive timer
+            assert b"HTTP" not in answers.read()
 
         with streaming(server, reads=False) as stream:
             many = {"num_return_sequences": 128, "return_generation_logits": True}

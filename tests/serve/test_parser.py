@@ -63,6 +63,8 @@ CASES = [
     ("hermes", "a \n<tool_call>\n{not json}\n</tool_call> b ", None),
     ("hermes", '<tool_call>{"name": "\\ud800", "arguments": {}}', None),
     ("hermes", '<tool_call>{"name": "f', None),
+    ("hermes", '<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>', None),
+    ("hermes", f"Wait\n<tool_call>{F}</tool_call> then go", ("", "Wait then go", [CALL])),
     ("hermes", f"{F} <tool_ca", None),
     ("llama3", '{"name": "f", "parameters": {"a": 1}}', ("", "", [CALL])),
     ("llama3", f'<|python_tag|>{{"type": "function", {F[1:]}; {F}', ("", "", [CALL] * 2)),

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from contextlib import suppress
 
 import openai
 import pytest
@@ -48,6 +49,7 @@ ON_BOTH = [
     ({"model": ["tiny"]}, "model"),
     ({"adapter": "/some/folder"}, "adapter"),
     ({"typical_p": 0.9}, "typical_p"),
+    ({"Top2": 1}, "Top2"),
 ]
 ON_COMPLETIONS = [
     ({"prompt": None}, "prompt"),
@@ -63,6 +65,8 @@ ON_COMPLETIONS = [
     ({"prompt": ["a"] * 1025}, "prompt"),
     ({"prompt": ["a"] * 9, "n": 128}, "n"),
     ({"prompt": ["a"] * 8, "n": 128, "logprobs": 20, "max_tokens": 250}, "logprobs"),
+    ({"prompt": [[5] * 255] * 8, "n": 128, "echo": True, "logprobs": 20}, "logprobs"),
+    ({"prompt": ["ab c" * 7500] * 1000}, "prompt"),
     ({"logprobs": 21}, "logprobs"),
     ({"suffix": "end"}, "suffix"),
 ]
@@ -79,6 +83,7 @@ ON_CHAT = [
     ({"top_logprobs": 3}, "top_logprobs"),
     ({"chat_template": "a"}, "chat_template"),
     ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs"),
+    ({"messages": HI * 1000, "chat_template_kwargs": {"eos_token": "x" * 10**6}}, "messages"),
     ({"reasoning_effort": "high"}, "reasoning_effort"),
     ({"modalities": ["audio"]}, "modalities"),
     ({"functions": [{"name": "f"}]}, "functions"),
@@ -138,10 +143,28 @@ def test_a_large_body_is_refused_before_it_has_arrived(plain_server):
     assert plain_server.call(COMPLETIONS, b"{}", {"content-encoding": "br"}).status == 415
 
 
-def test_endless_headers_are_cut_off(plain_server):
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"GET /health HTTP/1.1\r\nx: " + b"a" * 2**16,
+        b"GET /health HTTP/1.1\r\nx: " + b"a" * 2**16 + b"\r\n\r\n",
+        b"POST /tokenize HTTP/1.1\r\nauthorization: Bearer sesame\r\n"
+        b"transfer-encoding: chunked\r\n\r\n0\r\n" + b"x: y\r\n" * 2**17,
+    ],
+    ids=["endless", "whole", "trailers"],
+)
+def test_long_headers_are_cut_off(plain_server, start):
     with plain_server.socket() as client:
-        client.sendall(b"GET /health HTTP/1.1\r\nx: " + b"a" * 2**16)
+        with suppress(ConnectionError):
+            client.sendall(start)
         assert client.recv(1000).startswith(b"HTTP/1.1 400")
+
+
+def test_only_the_first_of_pipelined_requests_is_answered(plain_server):
+    with plain_server.socket() as client, client.makefile("rb") as answers:
+        client.sendall(b"GET /health HTTP/1.1\r\n\r\n" * 100)
+        text = answers.read()
+    assert text.count(b"HTTP/1.1 200") == 1 and b"connection: close" in text
 
 
 def test_a_byte_order_mark_is_skipped(plain_server):

@@ -242,6 +242,7 @@ def test_words_of_text_models(server):
     assert text(**biased) == "ogogogog"
     assert text(**biased, stop_words="go") == "ogo"  # in the middle of a token
     assert text(**biased, stop_words=["o"]) == "o"
+    assert text(**biased | {"embedding_bias_weights": [-3e38, 50]}) == "xxxx"
     assert text(**biased, bad_words=["ogog"]) == "ogxogx"
     ending = {"embedding_bias_words": ["</s>", "x"], "embedding_bias_weights": [99, 50]}
     assert text(**ending) == "x"
@@ -315,6 +316,33 @@ def test_a_stop_input_ends_its_own_streams_request(server, waits):
         assert finals.count({}) == 1
         server.wait_until_idle()
     assert server.metric("generated_tokens_total") - before < 100 * 250 / 2
+
+
+def test_a_stop_input_spares_a_later_request_of_that_id(plain_server, plain):
+    with streaming(plain_server) as stream:
+        for _ in range(30):
+            stream.send(**BASE, stop=True, request_id="1")
+            stream.send(**BASE, request_id="1")
+            found = [tensors(stream.next(), "tensorrt_llm") for _ in range(2)]
+            assert [t["output_ids"].tolist() for t in found if t] == [[[PROMPT + plain]]]
+
+
+def test_batches_are_bounded_by_what_they_take_and_not_by_what_they_share(plain_server):
+    rows = np.array([["a"]] * 40, object)
+    shared = np.zeros((1, 1024, 64), np.float16)
+    request = {"text_input": rows, "max_tokens": 1, "prompt_vocab_size": 2}
+    result = infer(plain_server, "ensemble", **request, prompt_embedding_table=shared)
+    assert result["text_output"].shape == (40,)
+    with pytest.raises(InferenceServerException, match="bad_words may have"):
+        infer(plain_server, "ensemble", **request, bad_words=["x" * 256] * 100)
+
+    def column(first, rest):
+        return np.array([[first]] + [[rest]] * 699)
+
+    uneven = {"request_output_len": column(200, 0), "num_return_sequences": column(4, 1)}
+    with pytest.raises(InferenceServerException, match=r"padded to \[700, 4, 200, 320\]"):
+        ids = np.array([PROMPT] * 700)
+        infer(plain_server, **BASE | uneven | {"input_ids": ids}, return_generation_logits=True)
 
 
 def test_cancelling_the_call_frees_its_pages(server):
@@ -402,6 +430,8 @@ def test_other_refusals(plain_server):
         (GENERATE, good | {"seed": 1, "random_seed": 2}, 400, "random_seed and seed"),
         (GENERATE, good | {"embedding_bias_words": "a"}, 400, "differ in length"),
         (GENERATE + "_stream", good | {"text_input": "a" * 300}, 400, "text_input has 301 tokens"),
+        (GENERATE, good | {"embedding_bias_weights": 5}, 400, "differ in length"),
+        (GENERATE, good | {"beam_width": 2, "temperature": 0.5}, 400, "temperature"),
         ("/v2/models/ensemble/infer", {"outputs": [{"name": "x"}]}, 400, "no such output"),
         ("/v2/models/other/generate", good, 404, "unknown model"),
         ("/v2/models/ensemble/versions/2/generate", good, 404, "unknown version"),

@@ -42,6 +42,7 @@ class Stream:
             inputs(grpcclient, model, values),
             request_id=request_id,
             enable_empty_final_response=empty_final,
+            parameters={"Streaming": True},  # as TensorRT-LLM's example client does
         )
 
     def next(self):
