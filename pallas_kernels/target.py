@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-_AMPERE = 80
+_AMPERE, _ADA = 80, 89
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Target:
     @property
     def uses_triton(self) -> bool:
         return self.compute_capability >= _AMPERE
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.compute_capability >= _ADA
 
     @property
     def shared_memory_bytes(self) -> int:

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from benchmarks.perplexity import SETTINGS, perplexity, reference_prose
 from jaxllm import LLM
+from pallas_kernels.target import Target
 from tests.support.engines import SMOL, SMOL_ON_GPU, greedy, recorded, runner_of
 
 pytestmark = pytest.mark.gpu
@@ -59,3 +61,17 @@ def test_16_bits_are_as_close_to_float32_as_in_transformers(dtype):
     print(f"{dtype} mean error: ours {our_error.mean():.4f}, transformers {their_error.mean():.4f}")
     assert our_error.mean() <= 1.1 * their_error.mean()
     assert our_error.max() <= 2 * their_error.max()
+
+
+@pytest.mark.parametrize("setting", ["fp8", "int8", "int4", "fp8-kv"])
+def test_quantised_kernels_score_as_their_references_do(setting, monkeypatch):
+    def score(length):
+        options = {"kv_cache_tokens": 1024, "max_num_batched_tokens": length, "max_num_seqs": 1}
+        with LLM(SMOL_ON_GPU, dtype="bfloat16", **options, **SETTINGS[setting]) as llm:
+            return perplexity(llm, reference_prose(), 4, 512)
+
+    found = [score(16), score(512)]  # the kernels have other shapes for few tokens
+    monkeypatch.setattr(Target, "of", lambda device: Target())
+    expected = score(512)
+    print(f"{setting}: perplexity {found} through the kernels, {expected} through the references")
+    assert found == pytest.approx([expected] * 2, rel=0.01)

@@ -109,9 +109,8 @@ def _split(examples: list[Example], seed: int) -> tuple[list[Example], list[Exam
 
 def _load_frozen(name: str, engine: dict[str, Any], placement: Placement) -> Decoder:
     gc.collect()  # the engine that wrote the answers must have given its pool back
-    shared = {
-        k: engine[k] for k in ("tensor_parallel_size", "revision", "load_format") if k in engine
-    }
+    names = "quantization", "tensor_parallel_size", "revision", "load_format"
+    shared = {key: engine[key] for key in names if key in engine}
     model = load_model(name, dtype=str(placement.dtype), **shared)
     model.config = model.config.within_window(engine.get("max_attention_window"))
     return model

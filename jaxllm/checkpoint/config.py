@@ -29,7 +29,6 @@ _FAMILIES: dict[str, dict[str, Any]] = {
 }
 _ONLY_VALUES: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
     "dual_chunk_attention_config": (),
     "rope_interleaved": (False,),
     "is_causal": (True,),

@@ -9,21 +9,49 @@ import numpy as np
 from flax import nnx
 
 from jaxllm.checkpoint.weights import parameters
+from jaxllm.models.quantized import QuantizedLinear
+from pallas_kernels import float8
+
+_STEPS = 3  # of a quantised value, in one standard deviation
+_SPECIAL = ("norm", "fp8", "fp8 bits", "int8", "int4", "scale", "input_scale", "zero", "order")
 
 
 def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
     """Not zeros: a GPU draws less power on those, and runs faster than it would on a model."""
 
     @cache
-    def maker(like: jax.ShapeDtypeStruct, mean: float) -> Callable[[np.uint32], jax.Array]:
+    def maker(like: jax.ShapeDtypeStruct, name: str) -> Callable[[np.uint32], jax.Array]:
         def make(seed: jax.Array) -> jax.Array:
             noise = jax.random.normal(jax.random.key(seed, impl="rbg"), like.shape, jnp.float32)
-            return (mean + scale * noise).astype(like.dtype)
+            return _values(name, noise, scale).astype(like.dtype)
 
         untuned = {"xla_gpu_autotune_level": 0}  # tuning would take longer than the work
         return jax.jit(make, out_shardings=like.sharding, compiler_options=untuned)
 
+    nodes = dict(nnx.iter_graph(model))
     for seed, (path, param) in enumerate(parameters(model)):
-        mean = 1.0 if any(str(name).endswith("norm") for name in path) else 0.0
-        param.set_value(maker(param.get_value(), mean)(np.uint32(seed)))
+        name = "norm" if any(str(name).endswith("norm") for name in path) else str(path[-1])
+        if name == "weight" and isinstance(linear := nodes[path[:-1]], QuantizedLinear):
+            name = (
+                "fp8 bits"
+                if param.dtype == jnp.uint8 and linear.zero is None
+                else linear.scheme.kind
+            )
+        param.set_value(maker(param.get_value(), name if name in _SPECIAL else "")(np.uint32(seed)))
     return model
+
+
+def _values(name: str, noise: jax.Array, scale: float) -> jax.Array:
+    steps = jnp.round(jnp.clip(_STEPS * noise, -7, 7))
+    match name:
+        case "fp8" | "int8":
+            return steps
+        case "fp8 bits":
+            return float8.to_bits(steps)
+        case "int4":
+            return 8 + steps + 16 * (8 + jnp.flip(steps, 0))
+        case "scale" | "input_scale" | "zero":
+            return jnp.full_like(noise, 8 if name == "zero" else scale / _STEPS)
+        case "order":
+            return jnp.argsort(noise)
+    return (name == "norm") + scale * noise

@@ -1,18 +1,23 @@
 """Finds Medusa heads, and reads them onto the devices."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 
+from jaxllm.checkpoint.assembly import put
 from jaxllm.checkpoint.dummy import randomize
 from jaxllm.checkpoint.medusa_layout import MEDUSA, StoredHeads, is_head_of_model, recognise
+from jaxllm.checkpoint.naming import Part
+from jaxllm.checkpoint.quantized.filling import fill_quantized
+from jaxllm.checkpoint.quantized.planning import common_scheme, with_quantized
 from jaxllm.checkpoint.source import HEADS_FILES, WEIGHT_FILES, Source, read_json
 from jaxllm.checkpoint.tensors import list_tensors
 from jaxllm.models.layers import Placement
-from jaxllm.models.medusa import Heads
+from jaxllm.models.medusa import Heads, QuantizedHeads, make_heads
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import CheckpointError
 from jaxllm.types.model_config import HeadsShape, ModelConfig
@@ -39,7 +44,8 @@ def find_heads(
     files = files or source.weight_files((*HEADS_FILES, *WEIGHT_FILES))
     shares_first = path.is_file() and read_json(path).get("original_lm_head") is True
     where = file or source.repo_id or source.folder
-    return recognise(where, list_tensors(files), shares_first, config)
+    tensors = with_quantized(where, source.folder, list_tensors(files))
+    return _kept_quantized(recognise(where, tensors, shares_first, config))
 
 
 def has_heads(model: Source) -> bool:
@@ -51,11 +57,16 @@ def has_heads(model: Source) -> bool:
     return any(map(is_head_of_model, list_tensors(model.weight_files())))
 
 
-def load_heads(stored: StoredHeads, config: ModelConfig, placement: Placement) -> Heads:
-    heads, tensors = Heads(stored.shape, config.hidden_size, placement), stored.tensors
+def load_heads(
+    stored: StoredHeads, config: ModelConfig, placement: Placement
+) -> Heads | QuantizedHeads:
+    heads, tensors = make_heads(stored.shape, config.hidden_size, placement), stored.tensors
     if tensors is None:
         # Small weights would leave the hidden state as it is, and so guess any token that repeats.
         return randomize(heads, scale=1.0)
+    if isinstance(heads, QuantizedHeads):
+        _fill_quantized_heads(heads, stored, tensors)
+        return heads
 
     def fill(param: nnx.Param[Any], names: list[str], rows: np.ndarray | None = None) -> None:
         abstract = param.get_value()
@@ -65,7 +76,7 @@ def load_heads(stored: StoredHeads, config: ModelConfig, placement: Placement) -
                 values = tensors[name].map()
                 values = values if rows is None or len(values) == len(rows) else values[rows]
                 target[: len(values)] = values
-        param.set_value(jax.device_put(array, abstract.sharding).block_until_ready())
+        put(param, array)
 
     for index, block in enumerate(heads.blocks):
         fill(block.weight, stored.block_names(index, "weight"))
@@ -73,6 +84,31 @@ def load_heads(stored: StoredHeads, config: ModelConfig, placement: Placement) -
     if heads.projection is not None:
         fill(heads.projection, stored.projection_names(), stored.token_map)
     return heads
+
+
+def _kept_quantized(stored: StoredHeads) -> StoredHeads:
+    """Unless they share a projection, cut it, or differ in their schemes; then they are widened."""
+    shape, tensors = stored.shape, stored.tensors or {}
+    if shape.num_projections != shape.num_heads or stored.token_map is not None:
+        return stored
+    scheme = common_scheme(t for name, t in tensors.items() if name.endswith(".weight"))
+    return replace(stored, shape=replace(shape, scheme=scheme))
+
+
+def _fill_quantized_heads(
+    heads: QuantizedHeads, stored: StoredHeads, tensors: Mapping[str, Any]
+) -> None:
+    names = [stored.block_names(index, "weight") for index in range(len(heads.blocks))]
+    for linears, own in zip(
+        [*heads.blocks, heads.projection], [*names, stored.projection_names()], strict=True
+    ):
+        for linear, name in zip(linears, own, strict=True):
+            shape = tensors[name].shape
+            fill_quantized(linear, [Part(name, shape, shape, (slice(shape[0]),))], tensors)
+            if linear.bias is not None:
+                bias = tensors.get(name.removesuffix("weight") + "bias")
+                values = np.zeros(shape[0]) if bias is None else bias.map()
+                put(linear.bias, np.array(values, linear.bias.dtype))
 
 
 def _own_file(source: Source) -> dict[Path, set[str] | None]:

@@ -1,13 +1,14 @@
 """Fills an abstract decoder, one parameter at a time, so the host never holds more than that."""
 
 import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from flax import nnx
 
+from jaxllm.checkpoint.assembly import assemble, put
 from jaxllm.checkpoint.medusa_layout import is_head_of_model
 from jaxllm.checkpoint.naming import (
     LM_HEAD,
@@ -18,22 +19,52 @@ from jaxllm.checkpoint.naming import (
     is_of_vision,
     parts_of,
 )
+from jaxllm.checkpoint.quantized.config import read_quantization
+from jaxllm.checkpoint.quantized.filling import fill_quantized
+from jaxllm.checkpoint.quantized.planning import common_scheme, to_be_rounded, with_quantized
+from jaxllm.checkpoint.quantized.rounding import is_layer_weight
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.checkpoint.tensors import check_complete, list_tensors
 from jaxllm.checkpoint.vision_config import read_vision_config
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
-from jaxllm.types.model_config import ModelConfig
+from jaxllm.models.quantized import QuantizedLinear
+from jaxllm.types.errors import CheckpointError
+from jaxllm.types.model_config import LINEARS, ModelConfig
+from jaxllm.types.quantization import Scheme
 
 _log = logging.getLogger(__name__)
 
 
+class Plan(NamedTuple):
+    model: Decoder  # abstract
+    tensors: dict[str, Any]
+    recipes: list[tuple[nnx.Param[Any] | QuantizedLinear, list[Part]]]
+    kv_scales: np.ndarray  # [layers, 2]
+
+
 def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> Decoder:
-    """A vision tower's tensors are left to `load_tower`, if the config has one."""
-    stored = list_tensors(source.weight_files())
+    model, tensors, recipes, kv_scales = plan_decoder(source, config, placement)
+    for target, parts in recipes:
+        if isinstance(target, QuantizedLinear):
+            fill_quantized(target, parts, tensors)
+        else:
+            _fill_one(target, parts, tensors)
+    for layer, scales in zip(model.layers, kv_scales, strict=True):
+        if layer.kv_scale is not None:
+            put(layer.kv_scale, scales.astype(placement.dtype))
+    return model
+
+
+def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> Plan:
+    """Accounts for every tensor, and reads none of the weights that it needs.
+
+    A vision tower's are left to `load_tower`, if the config has one.
+    """
+    where, root = source.repo_id or source.folder, ROOT
+    stored = with_quantized(where, source.folder, list_tensors(source.weight_files()))
     tensors = {name: tensor for name, tensor in stored.items() if not is_head_of_model(name)}
-    root = ROOT
     if read_vision_config(source.folder):
         root = NESTED_ROOT
         tensors = {name: tensor for name, tensor in tensors.items() if not is_of_vision(name)}
@@ -44,41 +75,61 @@ def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> D
             config = replace(config, tied_embeddings=False)
         else:
             tensors[embedding] = tensors.pop(LM_HEAD)
+    kv_scales = _take_kv_scales(where, tensors, root, config.num_layers)
 
+    plain = parameters(Decoder(replace(config, schemes=()), placement))
+    parts = {path: parts_of(path, param.shape, config, root) for path, param in plain}
+    _check(parts.values(), tensors, source)
+    if (asked := config.scheme(0, "qkv")) and not read_quantization(source.folder):
+        tensors |= {n: to_be_rounded(n, t, asked) for n, t in tensors.items() if is_layer_weight(n)}
+
+    def scheme(layer: int, linear: str) -> Scheme | None:
+        """Fused parts that are not quantised alike are widened."""
+        return common_scheme(tensors[p.name] for p in parts["layers", layer, linear, "weight"])
+
+    schemes = tuple(tuple(scheme(i, name) for name in LINEARS) for i in range(config.num_layers))
+    config = replace(
+        config,
+        schemes=schemes if any(map(any, schemes)) else (),
+        has_kv_scales=config.has_fp8_kv and bool((kv_scales != 1).any()),
+    )
     model = Decoder(config, placement)
-    recipes = [(p, parts_of(path, p.shape, config, root)) for path, p in parameters(model)]
-    fill(recipes, tensors, source)
-    return model
+    nodes = dict(nnx.iter_graph(model))
+    targets = {path: nodes[path] for path in parts}
+    targets |= {(*p, "weight"): n for p, n in nodes.items() if isinstance(n, QuantizedLinear)}
+    return Plan(model, tensors, [(targets[path], parts[path]) for path in parts], kv_scales)
 
 
 def fill(
-    recipes: list[tuple[nnx.Param[Any], list[Part]]],
-    tensors: dict[str, StoredTensor],
-    source: Source,
+    recipes: list[tuple[nnx.Param[Any], list[Part]]], tensors: Mapping[str, Any], source: Source
 ) -> None:
     """Every tensor is accounted for before the first is read."""
-    shapes = {part.name: part.shape for _, parts in recipes for part in parts}
-    check_complete(source.repo_id or source.folder, tensors, shapes, "config.json")
+    _check((parts for _, parts in recipes), tensors, source)
     for param, parts in recipes:
-        abstract = param.get_value()
-        array = jax.device_put(_assemble(abstract, parts, tensors), abstract.sharding)
-        param.set_value(array.block_until_ready())
+        _fill_one(param, parts, tensors)
 
 
 def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
 
 
-def _assemble(
-    abstract: jax.ShapeDtypeStruct, parts: list[Part], tensors: dict[str, StoredTensor]
-) -> np.ndarray:
-    array = np.zeros(abstract.shape, abstract.dtype)
-    for part in parts:
-        target, values = array[part.place], tensors[part.name].map().reshape(part.view)
-        repeats = len(target) // len(values)
-        for copy in range(repeats):
-            target[copy::repeats] = values
-    return array
+def _check(all_parts: Iterable[list[Part]], tensors: Mapping[str, Any], source: Source) -> None:
+    shapes = {part.name: part.shape for parts in all_parts for part in parts}
+    check_complete(source.repo_id or source.folder, tensors, shapes, "config.json")
+
+
+def _fill_one(param: nnx.Param[Any], parts: list[Part], tensors: Mapping[str, Any]) -> None:
+    put(param, assemble(param.get_value(), parts, lambda name: tensors[name].map()))
+
+
+def _take_kv_scales(where: object, tensors: dict[str, Any], root: str, count: int) -> np.ndarray:
+    scales = np.ones((count, 2), np.float32)
+    for layer, half in np.ndindex(scales.shape):
+        if (name := f"{root}.layers.{layer}.self_attn.{'kv'[half]}_scale") in tensors:
+            scales[layer, half] = tensors.pop(name).map().item()
+            if not 0 < scales[layer, half] < np.inf:
+                raise CheckpointError(f"{where}: {name} is not a positive number")
+    return scales
 
 
 def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:

@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxllm.decoding.drafter import DraftInputs
 from jaxllm.decoding.logprobs import top_k
 from jaxllm.models.decoder import Decoder
-from jaxllm.models.medusa import Heads
+from jaxllm.models.medusa import Heads, QuantizedHeads
 from jaxllm.models.sharding import sharding
 from jaxllm.types.tree import Tree
 
@@ -17,7 +17,7 @@ from jaxllm.types.tree import Tree
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MedusaDrafter:
-    heads: Heads  # as many as the tree is deep
+    heads: Heads | QuantizedHeads  # as many as the tree is deep
     token_map: jax.Array | None  # if the heads draft only some tokens, the id of each
     tree: Tree = field(metadata={"static": True})
     mesh: Mesh = field(metadata={"static": True})

@@ -13,7 +13,7 @@ from jaxllm.decoding.drafter import Drafter
 from jaxllm.decoding.medusa import MedusaDrafter
 from jaxllm.decoding.ngram import NGramDrafter
 from jaxllm.models.layers import Placement
-from jaxllm.models.medusa import Heads
+from jaxllm.models.medusa import make_heads
 from jaxllm.models.sharding import sharding
 from jaxllm.types.drafters import Medusa, NGram
 from jaxllm.types.errors import CheckpointError, ConfigError
@@ -32,8 +32,8 @@ class Drafting:
     heads: StoredHeads | None = None
     tree: Tree = field(default_factory=Tree)  # for the heads
 
-    def abstract_weights(self, config: ModelConfig, placement: Placement) -> Heads | None:
-        return Heads(self.heads.shape, config.hidden_size, placement) if self.heads else None
+    def abstract_weights(self, config: ModelConfig, placement: Placement) -> object:
+        return make_heads(self.heads.shape, config.hidden_size, placement) if self.heads else None
 
     def load(self, config: ModelConfig, placement: Placement) -> Drafter | None:
         if self.heads is None:

@@ -9,6 +9,7 @@ import jax
 from jaxllm.checkpoint.config import read_config
 from jaxllm.checkpoint.dummy import randomize
 from jaxllm.checkpoint.generation_config import read_generation_config
+from jaxllm.checkpoint.quantized.planning import apply_options
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.weights import load_decoder
 from jaxllm.engine.drafting import open_drafter
@@ -103,6 +104,7 @@ def load_model(
     model: object,
     *,
     dtype: str = "auto",
+    quantization: str | None = None,
     tensor_parallel_size: int = 1,
     revision: str | None = None,
     load_format: str = "auto",
@@ -110,6 +112,7 @@ def load_model(
     """The Flax model alone, with no engine. The arguments are those of `LLM`."""
     options = EngineOptions(
         dtype=dtype,
+        quantization=quantization,
         tensor_parallel_size=tensor_parallel_size,
         revision=revision,
         load_format=load_format,
@@ -123,6 +126,7 @@ def open_model(name: str, options: EngineOptions) -> tuple[Source, ModelConfig, 
     is_dummy = options.load_format == "dummy"
     source = Source.find(name, options.revision, dummy=is_dummy)
     config = read_config(source.folder).within_window(options.max_attention_window)
+    config = apply_options(config, source.folder, options)
     check_tensor_parallel_size(config, options.tensor_parallel_size)
     chosen = devices.choose_devices(options)
     dtype = devices.choose_dtype(options, config, chosen[0])

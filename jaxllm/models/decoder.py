@@ -10,6 +10,7 @@ from flax import nnx
 from jaxllm.models.attention import Attention, CausalAttention
 from jaxllm.models.layers import Linear, Placement, RMSNorm, project
 from jaxllm.models.lora import Adapters
+from jaxllm.models.quantized import make_linear
 from jaxllm.models.rope import Rotation
 from jaxllm.models.sharding import padded_vocab_size, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
@@ -19,22 +20,27 @@ class Layer(nnx.Module):
     """QKV is fused by KV head, and gate with up on an axis of their own, so that splitting them
     never crosses devices: the layer's only collectives are the sums after `out` and `down`."""
 
-    def __init__(self, config: ModelConfig, placement: Placement) -> None:
+    def __init__(self, config: ModelConfig, placement: Placement, index: int) -> None:
         kv_heads = stored_kv_heads(config, placement.mesh)
         hidden, ffn = {"hidden": config.hidden_size}, {"ffn": config.ffn_size}
         group, head_dim = config.num_heads // kv_heads, config.head_dim
         norm = partial(RMSNorm, eps=config.norm_eps, placement=placement)
-        linear = partial(Linear, placement=placement)
+
+        def linear(
+            name: str, outputs: dict[str, int], inputs: dict[str, int], bias: bool
+        ) -> Linear:
+            return make_linear(outputs, inputs, bias, placement, config.scheme(index, name))
 
         self.attention_norm = norm(config.hidden_size)
         qkv = {"heads": kv_heads, "queries_key_value": group + 2, "head_dim": head_dim}
-        self.qkv = linear(qkv, hidden, config.qkv_bias)
+        self.qkv = linear("qkv", qkv, hidden, config.qkv_bias)
         self.q_norm = norm(head_dim) if config.qk_norm else nnx.data(None)
         self.k_norm = norm(head_dim) if config.qk_norm else nnx.data(None)
-        self.out = linear(hidden, {"heads": config.num_heads * head_dim}, config.out_bias)
+        self.out = linear("out", hidden, {"heads": config.num_heads * head_dim}, config.out_bias)
         self.mlp_norm = norm(config.hidden_size)
-        self.gate_up = linear({"gate_up": 2, **ffn}, hidden, config.mlp_bias)
-        self.down = linear(hidden, ffn, config.mlp_bias)
+        self.gate_up = linear("gate_up", {"gate_up": 2, **ffn}, hidden, config.mlp_bias)
+        self.down = linear("down", hidden, ffn, config.mlp_bias)
+        self.kv_scale = placement.param(key_value=2) if config.has_kv_scales else nnx.data(None)
 
     def __call__(
         self,
@@ -53,14 +59,21 @@ class Layer(nnx.Module):
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         kv = jnp.concatenate([rotation.apply(k), v], axis=-2)
-        attended, attention = attention(rotation.apply(q), kv, index, window)
+        q = rotation.apply(q)
+        if self.kv_scale is None:
+            attended, attention = attention(q, kv, index, window)
+        else:  # the scales cancel, and only bring keys and values into the cache's range
+            scale = self.kv_scale[...]
+            kv /= jnp.broadcast_to(scale[:, None], kv.shape)
+            attended, attention = attention(q * scale[0], kv, index, window)
+            attended *= scale[1]
         x = x + linear("out", attended.reshape(*x.shape[:-1], -1))
 
         gate, up = jnp.unstack(linear("gate_up", self.mlp_norm(x)), axis=-2)
         return x + linear("down", jax.nn.silu(gate) * up), attention
 
 
-# Every layer has the same shape, so under `jit` this is traced and lowered once.
+# Layers that are quantised alike have the same shape, so this is traced and lowered once for them.
 _run_layer = jax.jit(Layer.__call__, static_argnames="window")
 
 
@@ -72,7 +85,7 @@ class Decoder(nnx.Module):
         rows = padded_vocab_size(config.vocab_size, placement.mesh)
         table = {"vocab": rows, "hidden": config.hidden_size}
         self.embedding = placement.param(**table)
-        self.layers = nnx.List([Layer(config, placement) for _ in range(config.num_layers)])
+        self.layers = nnx.List([Layer(config, placement, i) for i in range(config.num_layers)])
         self.norm = RMSNorm(config.hidden_size, config.norm_eps, placement)
         self.lm_head = nnx.data(None) if config.tied_embeddings else placement.param(**table)
 

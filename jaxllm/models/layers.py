@@ -13,7 +13,8 @@ from flax import nnx
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.models.sharding import sharding
+from jaxllm.models.sharding import sharding, spec
+from pallas_kernels.target import Target
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Placement:
 
     dtype: DTypeLike
     mesh: Mesh
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.mesh.devices.flat[0])
 
     def param(self, **axes: int) -> nnx.Param[Any]:
         """A parameter with these logical axes and sizes."""
@@ -60,11 +65,20 @@ class Linear(nnx.Module):
     def __init__(
         self, outputs: dict[str, int], inputs: dict[str, int], bias: bool, placement: Placement
     ) -> None:
+        self.output_axes, [self.input_axis] = tuple(outputs), inputs
         self.weight = placement.param(**outputs, **inputs)
         self.bias = placement.param(**outputs) if bias else nnx.data(None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.add_bias(linear_product(x, self.weight[...]))
+
+    def operands(self) -> tuple[Any, Any]:
+        """What `local_product` takes, and its specs for `shard_map`."""
+        return self.weight[...], spec(*self.output_axes, self.input_axis)
+
+    def local_product(self, x: jax.Array, operands: Any) -> jax.Array:
+        """One device's share, with no bias. `x` is `[tokens, input]`."""
+        return linear_product(x, operands)
 
     def add_bias(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)

@@ -4,15 +4,14 @@ The *bank* holds all loaded adapters, with an A and a B for each of a layer's fo
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.models.layers import Linear, linear_product
+from jaxllm.models.layers import Linear
 from jaxllm.models.sharding import sharding, spec, stored_kv_heads, sum_over_devices
 from jaxllm.types.adapters import Lora
 from jaxllm.types.model_config import ModelConfig
@@ -104,19 +103,20 @@ class Adapters:
     def apply(self, name: str, linear: Linear, x: jax.Array, layer: jax.Array) -> jax.Array:
         """`linear(x)` with the updates. Each device adds its share before the layer's own sum, so
         adapters bring no collective."""
-        site, (a, b), weight = _SITES[name], self.bank[name], linear.weight[...]
+        site, (a, b), (operands, specs) = _SITES[name], self.bank[name], linear.operands()
         piece_parts = site.piece_parts(b.shape[-2])
 
         def on_each_device(
             x: jax.Array,
-            weight: jax.Array,
+            operands: Any,
             a: jax.Array,
             b: jax.Array,
             layer: jax.Array,
             place: jax.Array,
         ) -> jax.Array:
             low = shrink(x, a, layer, place, self.target)
-            y = expand(linear_product(x, weight), low, b, layer, place, piece_parts, self.target)
+            y = linear.local_product(x, operands).reshape(len(x), *b.shape[3:])
+            y = expand(y, low, b, layer, place, piece_parts, self.target)
             return sum_over_devices(y) if site.input_axis else y
 
         y = jax.shard_map(
@@ -124,12 +124,12 @@ class Adapters:
             mesh=self.mesh,
             in_specs=(
                 spec(None, site.input_axis),
-                spec(*site.output_axes, site.input_axis),
+                specs,
                 *(spec(*axes) for axes in site.axes),
                 spec(),
                 spec(),
             ),
             out_specs=spec(None, *site.output_axes),
             check_vma=False,
-        )(x, jnp.reshape(weight, (*b.shape[3:], -1)), a, b, layer, self.place)
-        return linear.add_bias(y.reshape(len(x), *weight.shape[:-1]))
+        )(x, operands, a, b, layer, self.place)
+        return linear.add_bias(y.reshape(len(x), *linear.weight.shape[:-1]))

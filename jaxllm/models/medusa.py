@@ -6,8 +6,10 @@ from flax import nnx
 
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement, product, project
+from jaxllm.models.quantized import QuantizedLinear
 from jaxllm.models.sharding import padded_vocab_size
 from jaxllm.types.model_config import HeadsShape
+from jaxllm.types.quantization import Scheme
 
 
 class Block(nnx.Module):
@@ -46,3 +48,35 @@ class Heads(nnx.Module):
         tables = self.projection[...].astype(x.dtype)
         logits = project(x.reshape(len(tables), -1, x.shape[-1]), tables)
         return logits.reshape(*x.shape[:-1], -1)[..., : self.shape.vocab_size]
+
+
+class QuantizedHeads(nnx.Module):
+    """`Heads` with a projection each, whose weights stay quantised."""
+
+    def __init__(
+        self, shape: HeadsShape, hidden_size: int, placement: Placement, scheme: Scheme
+    ) -> None:
+        def for_each_head(bias: bool, **outputs: int) -> nnx.List[QuantizedLinear]:
+            arguments = outputs, {"hidden": hidden_size}, bias, placement, scheme
+            return nnx.List([QuantizedLinear(*arguments) for _ in range(shape.num_heads)])
+
+        self.shape = shape
+        blocks = [for_each_head(True, output=hidden_size) for _ in range(shape.num_blocks)]
+        self.blocks = nnx.List(blocks)
+        vocab = padded_vocab_size(shape.vocab_size, placement.mesh)
+        self.projection = for_each_head(False, vocab=vocab)
+
+    def __call__(self, hidden: jax.Array, model: Decoder) -> jax.Array:
+        logits = []
+        for *blocks, projection in zip(*self.blocks, self.projection, strict=True):
+            x = hidden
+            for block in blocks:
+                x = x + jax.nn.silu(block(x))
+            logits.append(projection(x)[:, : self.shape.vocab_size])
+        return jnp.stack(logits).astype(jnp.float32)
+
+
+def make_heads(shape: HeadsShape, hidden_size: int, placement: Placement) -> Heads | QuantizedHeads:
+    if shape.scheme is None:
+        return Heads(shape, hidden_size, placement)
+    return QuantizedHeads(shape, hidden_size, placement, shape.scheme)

@@ -26,6 +26,10 @@ def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
     return NamedSharding(mesh, spec(*axes))
 
 
+def num_shards(axis: str, mesh: Mesh) -> int:
+    return mesh.shape[_MESH_AXES[axis]] if axis in _MESH_AXES else 1
+
+
 def sum_over_devices(x: jax.Array) -> jax.Array:
     """Within `shard_map`."""
     return jax.lax.psum(x, _TENSOR)

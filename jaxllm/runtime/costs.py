@@ -1,5 +1,9 @@
 """A model of what a step costs, by which the scheduler sizes trees. Its unit is a byte read."""
 
+from dataclasses import replace
+
+from jaxllm.models.decoder import Decoder
+from jaxllm.models.layers import Placement
 from jaxllm.runtime.memory import bytes_per_device
 from jaxllm.runtime.state import StepSpec, Weights
 from jaxllm.types.plan import StepCosts
@@ -17,9 +21,14 @@ def estimate_costs(spec: StepSpec, weights: Weights, token_buckets: list[int]) -
     layer_bytes = _GPU_LAYER_BYTES if on_gpu else 0
     model_bytes = bytes_per_device((model.layers, model.projection))
     drafter_bytes = bytes_per_device(drafter.weights(model)) if drafter else 0
+    # Smaller weights save arithmetic only if the matrix units take them as they are.
+    scheme, widened = spec.config.scheme(0, "qkv"), model_bytes
+    if scheme and not (scheme.activations and spec.target.has_fp8):
+        plain = Decoder(replace(spec.config, schemes=()), Placement(spec.dtype, spec.mesh))
+        widened = bytes_per_device((plain.layers, plain.projection))
     step = model_bytes + layer_bytes * spec.config.num_layers
     return StepCosts(
-        per_token=model_bytes / (_GPU_TOKENS_PER_READ if on_gpu else _CPU_TOKENS_PER_READ) / step,
+        per_token=widened / (_GPU_TOKENS_PER_READ if on_gpu else _CPU_TOKENS_PER_READ) / step,
         drafting=(drafter_bytes + layer_bytes * _DRAFTING_LAYERS) / step,
         token_buckets=tuple(token_buckets),
     )

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxllm.models.sharding import sharding, spec, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.plan import NULL_PAGE
+from pallas_kernels import float8
 from pallas_kernels.kv_compaction import compact_kv
 from pallas_kernels.paged_attention import AttentionPlan, paged_attention
 from pallas_kernels.target import Target
@@ -27,6 +28,7 @@ def pool_shape(
     config: ModelConfig, num_entries: int, dtype: DTypeLike, mesh: Mesh
 ) -> jax.ShapeDtypeStruct:
     shape = (config.num_layers, num_entries, stored_kv_heads(config, mesh), 2, config.head_dim)
+    dtype = jnp.uint8 if config.has_fp8_kv else dtype
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, *_POOL_AXES))
 
 
@@ -87,6 +89,7 @@ def _store_and_attend(
     k, v = kv[:, :, :1], kv[:, :, 1:]
     is_finite = jnp.isfinite(v)
     kv = jnp.concatenate([jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)], axis=2)
+    kv = float8.to_bits(kv) if pool.dtype == jnp.uint8 else kv
     if len(new_entries) == 1:  # for a scatter of one entry, XLA would spend a second kernel
         pool = jax.lax.dynamic_update_slice(pool, kv[None], (layer, new_entries[0], 0, 0, 0))
     else:  # indices repeat only within the null page, where it does not matter which write wins

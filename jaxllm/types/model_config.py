@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from jaxllm.types.quantization import Scheme
+
+LINEARS = ("qkv", "out", "gate_up", "down")  # of a layer
+
 
 @dataclass(frozen=True)
 class Rope:
@@ -37,10 +41,21 @@ class ModelConfig:
     qk_norm: bool = False
     tied_embeddings: bool = False
     stored_dtype: str | None = None
+    schemes: tuple[
+        tuple[Scheme | None, ...], ...
+    ] = ()  # by layer and `LINEARS`; () if none has one
+    has_fp8_kv: bool = False
+    has_kv_scales: bool = False  # which that cache's keys and values are divided by
 
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    def scheme(self, layer: int, linear: str) -> Scheme | None:
+        return self.schemes[layer][LINEARS.index(linear)] if self.schemes else None
+
+    def quantized(self, scheme: Scheme) -> "ModelConfig":
+        return replace(self, schemes=((scheme,) * len(LINEARS),) * self.num_layers)
 
     def within_window(self, limit: int | None) -> "ModelConfig":
         if limit is None:
@@ -56,3 +71,4 @@ class HeadsShape:
     num_blocks: int  # in each head
     num_projections: int  # 0: they use the model's; 1: they share one; otherwise one for each
     vocab_size: int  # less than the model's if they draft only some tokens
+    scheme: Scheme | None = None  # of all their weights

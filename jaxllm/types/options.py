@@ -8,6 +8,7 @@ from jaxllm.types.checks import Checks
 from jaxllm.types.drafters import Medusa, NGram
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.params import setting
+from jaxllm.types.quantization import KINDS
 
 DTYPES = ("bfloat16", "float16", "float32")
 _DTYPE_ALIASES = {
@@ -34,6 +35,10 @@ class EngineOptions:
     """`None` means: choose from the model and the device."""
 
     dtype: str = setting("auto", "auto, bfloat16, float16 or float32.")
+    quantization: str | None = setting(None, "fp8, int8 or int4. Default: as the checkpoint is.")
+    kv_cache_dtype: str | None = setting(
+        None, "fp8, or model for the model's own type. Default: as the checkpoint says."
+    )
     max_model_len: int | None = setting(None, "Most tokens in a prompt plus its output.")
     max_num_seqs: int | None = setting(None, "Most sequences that run at once.")
     max_num_batched_tokens: int | None = setting(None, "Most tokens in one step.")
@@ -69,6 +74,10 @@ class EngineOptions:
         for name in "tokenizer", "revision":
             if (value := getattr(self, name)) is not None:
                 checked[name] = _check.path(name, value)
+        for name, choices in ("quantization", KINDS), ("kv_cache_dtype", ("fp8", "model")):
+            if (value := getattr(self, name)) is not None:
+                value = _check.choice(name, value, (*choices, "auto"))
+                checked[name] = None if value == "auto" else value
         _check.flag("enable_prefix_caching", self.enable_prefix_caching)
         if not isinstance(self.drafter, Medusa | NGram | None) and self.drafter != "auto":
             _check.refuse("drafter", '"auto", None, Medusa(path) or NGram()', self.drafter)

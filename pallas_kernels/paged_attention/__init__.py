@@ -41,7 +41,8 @@ def paged_attention(
     Args:
         q: `[tokens, kv_heads, group, head_dim]`.
         pool: `[layers, pages * page_size, kv_heads, 2, head_dim]`, keys before values. Entries
-            that no sequence owns may hold anything, NaN too. Owned values must be finite.
+            that no sequence owns may hold anything, NaN too. Owned values must be finite. It has
+            the type of `q`, or is uint8 and holds the bits of FP8.
         layer: int32 scalar.
         window: a query sees the keys less than this many positions behind it.
 

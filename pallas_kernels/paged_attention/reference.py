@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import float8
 from pallas_kernels.paged_attention.tiles import AttentionPlan, Tile
 from pallas_kernels.tree_mask import sees
 
@@ -63,7 +64,8 @@ def _attend_tile(
         # Past the end, read the last key again: what lies there may be NaN, and 0 * NaN is NaN.
         stored = jnp.minimum(key, tile.num_keys - 1)
         page = plan.page_table[tile.slot, stored // plan.page_size]
-        kv = pool[layer, page * plan.page_size + stored % plan.page_size].astype(jnp.float32)
+        kv = pool[layer, page * plan.page_size + stored % plan.page_size]
+        kv = (float8.from_bits(kv) if kv.dtype == jnp.uint8 else kv).astype(jnp.float32)
         scores = einsum("qhgd,khd->hqgk", q, kv[:, :, 0]) / math.sqrt(q.shape[-1])
         visible = _visible(query[:, None], key[None, :], plan, tile, window)
         scores = jnp.where(visible[None, :, None, :], scores, -jnp.inf)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from pallas_kernels.float8.triton_kernel import widen
+
 
 @triton.jit
 def attention_kernel(
@@ -28,6 +30,7 @@ def attention_kernel(
     BLOCK_D: tl.constexpr,
     SKIP_MASKS: tl.constexpr,  # give the blocks that every query sees whole a loop of their own
     SPLIT: tl.constexpr,
+    HAS_FP8: tl.constexpr,
 ) -> None:
     """One program: a tile, a KV head, and one share of the tile's keys.
 
@@ -53,6 +56,9 @@ def attention_kernel(
     in_head = (dim < HEAD_DIM)[None, :]
     row = (((first_token + lane // GROUP) * KV_HEADS + head) * GROUP + lane % GROUP).to(tl.int64)
     q = tl.load(q_ptr + row[:, None] * HEAD_DIM + dim[None, :], live[:, None] & in_head, 0.0)
+    IS_FP8: tl.constexpr = pool_ptr.dtype.element_ty == tl.uint8
+    if IS_FP8 and q.dtype == tl.bfloat16:  # FP8 widens to float16 in one step, but not to this
+        q = q.to(tl.float16)
     node = offset + lane // GROUP
     position = past + node
     if TREE_WORDS > 0:
@@ -114,6 +120,8 @@ def attention_kernel(
                 k_ptr = head_ptr + (pages * PAGE + key % PAGE)[:, None] * STRIDE
             k = tl.load(k_ptr + dim[None, :], readable, 0.0)
             v = tl.load(k_ptr + HEAD_DIM + dim[None, :], readable, 0.0)
+            if IS_FP8:
+                k, v = widen(k, HAS_FP8).to(q.dtype), widen(v, HAS_FP8).to(q.dtype)
 
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
             if masked:

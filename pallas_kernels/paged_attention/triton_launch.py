@@ -77,6 +77,7 @@ def attend(
         BLOCK_D=block_d,
         SKIP_MASKS=block_q > _NARROW_ROWS,
         SPLIT=split,
+        HAS_FP8=target.has_fp8,
     )
     if not split:
         return out

@@ -38,7 +38,6 @@ def test_scaling_extends_the_context(scaling, positions, tmp_path):
         ({"model_type": None}, "architecture"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type.*longrope"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "alpha": 3}}, "alpha"),

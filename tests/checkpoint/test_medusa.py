@@ -144,7 +144,7 @@ def lacking(name):
         (lacking("2.1.weight"), "2.1.weight"),
         (lacking("0.0.linear.bias"), "0.0.linear.bias"),
         (HEADS | {"0.0.linear.weight_scale": np.ones(1, "f4")}, "0.0.linear.weight_scale"),
-        (HEADS | {"0.1.weight": np.ones((320, 64), "i1")}, "unsupported type I8"),
+        (HEADS | {"0.1.weight": np.ones((320, 64), "i1")}, "unsupported type int8"),
         (HEADS | {"token_map": np.array([5, 320])}, "token_map"),
         (without_projections(HEADS) | {"token_map": TOKEN_MAP}, "no projection"),
         ({"fc.weight": LM_HEAD}, "no Medusa heads in a known layout; its tensors are: fc.weight"),

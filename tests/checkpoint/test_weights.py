@@ -119,7 +119,7 @@ def test_pickle_with_more_than_tensors(content, named, folder):
         ({"lm_head.weight": None}, r"lacks.*lm_head\.weight"),
         ({"model.layers.0.mlp.up_proj.bias": np.zeros(8, "f4")}, r"no place.*up_proj\.bias"),
         ({"model.norm.weight": np.zeros(17, "f4")}, r"model\.norm\.weight has shape \(17,\)"),
-        ({"model.norm.weight": np.zeros(16, "i1")}, r"model\.norm\.weight.*I8"),
+        ({"model.norm.weight": np.zeros(16, "i1")}, r"model\.norm\.weight.*int8"),
     ],
 )
 def test_every_tensor_is_accounted_for(changes, named, folder):

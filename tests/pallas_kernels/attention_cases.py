@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.types.tree import Tree
+from pallas_kernels.float8 import FP8
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
 from pallas_kernels.tree_mask import ancestor_bits
 
@@ -26,6 +27,7 @@ class Case:
     window: int | None = None
     tree_nodes: int = 1
     multiprocessors: int = 1  # many of them make the kernel split its keys
+    is_fp8: bool = False
 
 
 CASES = {
@@ -48,6 +50,9 @@ CASES = {
     "long prompt, window, tree": Case(
         (*LONG_PROMPT, (190, 33, True)), 310, 1, 7, window=150, tree_nodes=33
     ),
+    "fp8": Case(is_fp8=True, page_size=64, head_dim=128, multiprocessors=132),
+    "fp8, long prompt": Case(LONG_PROMPT, 280, 1, 4, 128, 64, is_fp8=True),
+    "fp8, trees, head 80": Case(TREES, 80, head_dim=80, tree_nodes=40, window=30, is_fp8=True),
     "no rows": Case((), 4, multiprocessors=132),
 }
 
@@ -75,9 +80,12 @@ class Inputs:
         entry_shape = case.kv_heads, 2, case.head_dim
         self.pool = np.full((2, (table.size + 1) * size, *entry_shape), np.nan, self.q.dtype)
         self.kv = [normal(past + count, *entry_shape) for past, count, _ in case.rows]
+        if case.is_fp8:
+            self.kv, self.pool = [kv.astype(FP8) for kv in self.kv], self.pool.astype(FP8)
         for slot, kv, (past, _, _) in zip(slots, self.kv, case.rows, strict=False):
             index = np.arange(max(0, past - case.window + 1) if case.window else 0, len(kv))
             self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
+        self.pool = self.pool.view(np.uint8) if case.is_fp8 else self.pool
 
         past, counts, is_tree = np.array([*case.rows, (0, 0, 0), (0, 0, 0)]).T
         fields = (

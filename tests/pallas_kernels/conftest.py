@@ -4,8 +4,6 @@ import sys
 import numpy as np
 import pytest
 
-from pallas_kernels.target import Target
-
 
 @pytest.fixture(scope="session")
 def triton():
@@ -26,6 +24,8 @@ def interpreted(triton, request, tmp_path_factory):
 def compile_kernels(triton, request, monkeypatch):
     """Takes `function(target)` to PTX, checks that the GPU can load it, and names its kernels."""
     from jax_triton import triton_lib
+
+    from pallas_kernels.target import Target  # not before JAX's settings are made
 
     compiled, compile_to_ptx = [], triton_lib.compile_ttir_inplace
 

@@ -19,6 +19,7 @@ from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
 from tests.pallas_kernels.cutoff_cases import CUTOFF_CASES
 from tests.pallas_kernels.lora_cases import LORA_CASES
+from tests.pallas_kernels.product_cases import PRODUCT_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
 
@@ -35,7 +36,7 @@ def interpreted_call(*arguments, kernel, out_type, grid, **options):
 
     def run(arrays):
         values = [np.array(arrays[i]) if i in arrays else v for i, v in enumerate(arguments)]
-        unwritten = {"float32": np.nan, "int32": -99}
+        unwritten = {"float32": np.nan, "float16": np.nan, "int32": -99}
         outputs = [np.full(s.shape, unwritten[s.dtype.name], s.dtype) for s in shapes]
         passed = [v if isinstance(v, int) else pointer(v) for v in values + outputs]
         kernel[grid](*passed, **constants)
@@ -51,6 +52,8 @@ if __name__ == "__main__":
     jax_triton.triton_call = interpreted_call
     if sys.argv[1] == "attention":
         results = {name: Inputs(c).run(Target(90, c.multiprocessors)) for name, c in CASES.items()}
+    elif sys.argv[1] == "product":
+        results = {name: c.run(Target(c.capability, 132)) for name, c in PRODUCT_CASES.items()}
     else:
         cases = {"tree": TREE_CASES, "cutoff": CUTOFF_CASES, "lora": LORA_CASES}[sys.argv[1]]
         results = {name: case.run(Target(90, 132)) for name, case in cases.items()}

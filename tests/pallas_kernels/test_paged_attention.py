@@ -34,6 +34,8 @@ def test_interpreted_kernel_equals_reference(name, interpreted):
         ("wide tree, split", "bfloat16"),
         ("head 80", "float16"),
         ("head 256", "float32"),
+        ("fp8", "bfloat16"),
+        ("fp8, long prompt", "bfloat16"),
     ],
 )
 def test_kernel_compiles_within_shared_memory(name, dtype, compile_kernels):

@@ -13,6 +13,7 @@ from jaxllm.types.tree import usual_tree
 from pallas_kernels.target import Target
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
+    COLLECTIVE,
     SMALL,
     assert_same,
     compilations,
@@ -24,8 +25,6 @@ from tests.support.engines import (
 from tests.support.features import table
 from tests.support.heads import make_heads, write_heads
 from tests.support.tiny_models import write_config
-
-COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\("
 
 
 def check_nothing_compiles_after_warmup(folder, **options):

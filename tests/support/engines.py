@@ -15,6 +15,7 @@ from jaxllm import SamplingParams
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_ON_GPU = os.environ.get("JAXLLM_TEST_MODEL", SMOL)
 REFERENCES = Path(__file__).parents[1] / "references"
+COLLECTIVE = r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-[a-z]+)(?:-start)?\("
 # Few buckets, so that little has to be compiled.
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4, "kv_cache_tokens": 1024}
 
@@ -98,6 +99,10 @@ def assert_same_scores(results, expected):
             assert (a is None, np.shape(a)) == (b is None, np.shape(b))
             if a is not None:
                 np.testing.assert_allclose(a, b, atol=1e-3)
+
+
+def distance(logits, expected):
+    return np.linalg.norm(np.asarray(logits) - np.asarray(expected)) / np.linalg.norm(expected)
 
 
 def wait_until_idle(llm):

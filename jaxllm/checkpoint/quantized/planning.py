@@ -1,0 +1,58 @@
+"""Decides how each of a model's linear layers is quantised, before any weight is read."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxllm.checkpoint.quantized.config import read_quantization
+from jaxllm.checkpoint.quantized.formats import fold
+from jaxllm.checkpoint.quantized.rounding import own_scheme, quantize
+from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
+from jaxllm.checkpoint.source import read_json
+from jaxllm.types.errors import CheckpointError, ConfigError
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.options import EngineOptions
+from jaxllm.types.quantization import Scheme
+
+
+def apply_options(config: ModelConfig, folder: Path, options: EngineOptions) -> ModelConfig:
+    """All layers get one scheme here. The tensors have the last word, in `plan_decoder`."""
+    stored = read_quantization(folder)
+    if stored and options.quantization not in (None, stored.scheme.kind):
+        raise ConfigError(
+            f"quantization={options.quantization}, but this checkpoint is {stored.scheme.kind} "
+            "already; leave it out, or start from the unquantised model"
+        )
+    if stored or options.quantization:
+        scheme = stored.scheme if stored else own_scheme(str(options.quantization), config)
+        config = config.quantized(scheme)
+    is_converted_so = read_json(folder / "config.json").get("kv_cache_dtype") == "fp8"
+    default = "fp8" if is_converted_so or (stored and stored.has_fp8_kv) else "model"
+    return replace(config, has_fp8_kv=(options.kv_cache_dtype or default) == "fp8")
+
+
+def with_quantized(where: object, folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Each quantised weight's tensors become one."""
+    has_config = (folder / "config.json").is_file()  # a file of heads needs none
+    stored = read_quantization(folder) if has_config else None
+    return fold(where, tensors, stored) if stored else dict(tensors)
+
+
+def common_scheme(tensors: Iterable[Any]) -> Scheme | None:
+    """`None` unless all are quantised, and alike."""
+    schemes = {getattr(tensor, "scheme", None) for tensor in tensors}
+    return schemes.pop() if len(schemes) == 1 else None
+
+
+def to_be_rounded(name: str, tensor: Any, scheme: Scheme) -> StoredQuantized:
+    return StoredQuantized(scheme, tensor.shape, partial(_rounded, name, tensor, scheme))
+
+
+def _rounded(name: str, tensor: Any, scheme: Scheme) -> QuantizedWeight:
+    if not np.isfinite((weight := quantize(tensor.map(), scheme)).scale).all():
+        raise CheckpointError(f"{name} cannot be quantised: some of its values are not finite")
+    return weight

@@ -1,0 +1,107 @@
+"""A `Linear` whose weight stays quantised."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxllm.models.layers import Linear, Placement
+from jaxllm.models.sharding import num_shards, spec, sum_over_devices
+from jaxllm.types.errors import ConfigError
+from jaxllm.types.quantization import Scheme
+from pallas_kernels.float8 import FP8
+from pallas_kernels.quantized_product import RUN, Packed, fp8_product, weight_only_product
+
+
+class QuantizedLinear(Linear):
+    def __init__(
+        self,
+        outputs: dict[str, int],
+        inputs: dict[str, int],
+        bias: bool,
+        placement: Placement,
+        scheme: Scheme,
+    ) -> None:
+        super().__init__(outputs, inputs, bias, placement)
+        self.mesh, self.target = placement.mesh, placement.target
+        size, self.shards = inputs[self.input_axis], num_shards(self.input_axis, self.mesh)
+        # A group that would straddle two devices is cut into smaller ones of the same scale.
+        self.group_size = math.gcd(scheme.group_size, size // self.shards)
+        is_old_gpu = self.target.compute_capability and not self.target.has_fp8
+        self.scheme = replace(scheme, activations=None) if is_old_gpu else scheme
+        self._check_it_can_run(size)
+
+        def param(dtype: Any, is_present: object, **axes: int) -> nnx.Param[Any] | None:
+            return replace(placement, dtype=dtype).param(**axes) if is_present else nnx.data(None)
+
+        is_int4, activations = scheme.kind == "int4", self.scheme.activations
+        dtype = jnp.int8 if scheme.kind == "int8" else FP8 if activations else jnp.uint8
+        stored = {self.input_axis: size // 2 if is_int4 else size}
+        groups = {self.input_axis: size // self.group_size}
+        self.weight = replace(placement, dtype=dtype).param(**outputs, **stored)
+        self.scale = replace(placement, dtype=jnp.float32).param(**outputs, **groups)
+        self.zero = param(jnp.uint8, is_int4, **outputs, **groups)
+        self.input_scale = param(jnp.float32, activations == "static", one=1)
+        self.order = param(jnp.int32, scheme.is_reordered, inputs=size)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def on_each_device(x: jax.Array, operands: Any) -> jax.Array:
+            y = self.local_product(x, operands)
+            return sum_over_devices(y) if self.shards > 1 else y
+
+        operands, specs = self.operands()
+        y = jax.shard_map(
+            on_each_device,
+            mesh=self.mesh,
+            in_specs=(spec(None, self.input_axis), specs),
+            out_specs=spec(None, *self.output_axes),
+            check_vma=False,
+        )(x.reshape(-1, x.shape[-1]), operands)
+        return self.add_bias(y.reshape(*x.shape[:-1], *y.shape[1:]))
+
+    def operands(self) -> tuple[Any, Any]:
+        zero, *rest = (
+            p if p is None else p[...] for p in (self.zero, self.input_scale, self.order)
+        )
+        packed = Packed(self.weight[...], self.scale[...], zero)
+        return (packed, rest), (spec(*self.output_axes, self.input_axis), spec())
+
+    def local_product(self, x: jax.Array, operands: Any) -> jax.Array:
+        packed, (input_scale, order) = operands
+        x = x if order is None else x[:, order]
+        flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), packed)
+        if self.scheme.activations:
+            y = fp8_product(x, flat, input_scale, self.target)
+        else:
+            y = weight_only_product(x, flat, self.target)
+        return y.reshape(len(x), *packed.values.shape[:-1])
+
+    def _check_it_can_run(self, size: int) -> None:
+        scheme, local = self.scheme, size // self.shards
+        if scheme.is_reordered and self.shards > 1:
+            raise ConfigError(
+                "this checkpoint's groups are out of order (desc_act), so it needs "
+                "tensor_parallel_size=1"
+            )
+        is_grouped = scheme.kind == "int4" or self.group_size < local
+        multiple = RUN if self.target.uses_triton else 2 if scheme.kind == "int4" else 1
+        if is_grouped and self.group_size % multiple:
+            raise ConfigError(
+                f"{scheme.kind} weights need groups that are a multiple of {multiple} on this "
+                f"device, but group size {scheme.group_size or size} and {local} inputs on each "
+                f"device leave {self.group_size}; see tensor_parallel_size"
+            )
+
+
+def make_linear(
+    outputs: dict[str, int],
+    inputs: dict[str, int],
+    bias: bool,
+    placement: Placement,
+    scheme: Scheme | None,
+) -> Linear:
+    arguments = outputs, inputs, bias, placement
+    return Linear(*arguments) if scheme is None else QuantizedLinear(*arguments, scheme)

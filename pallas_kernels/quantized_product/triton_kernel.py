@@ -1,0 +1,89 @@
+"""The Triton kernel of a weight-only product. `triton_launch` chooses its shapes."""
+
+import triton
+import triton.language as tl
+
+from pallas_kernels.float8.triton_kernel import widen
+
+
+@triton.jit
+def product_kernel(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    zero_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    out_ptr: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,  # inputs that lie in one group and one block; 0: scale the finished sum
+    PER_BYTE: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_O: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One program: a block of tokens and of outputs, over one share of the inputs.
+
+    The weight is the product's left side, which a matrix unit can take straight from registers.
+    """
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
+    output = tl.program_id(1) * BLOCK_O + tl.arange(0, BLOCK_O)
+    row = tl.minimum(output, OUTPUTS - 1)[:, None]
+    split, is_token = tl.program_id(2), (token < num_tokens)[None, :]
+    BYTES: tl.constexpr = INPUTS // PER_BYTE
+    BLOCK_B: tl.constexpr = BLOCK_K // PER_BYTE
+    BLOCKS: tl.constexpr = (INPUTS + BLOCK_K - 1) // BLOCK_K
+    GROUPS: tl.constexpr = INPUTS // GROUP
+    dtype = x_ptr.dtype.element_ty
+    row_ptr = values_ptr + row.to(tl.int64) * BYTES
+    token_ptr = x_ptr + token.to(tl.int64)[None, :] * INPUTS
+
+    total = tl.zeros([BLOCK_O, BLOCK_T], tl.float32)
+    share = tl.cdiv(BLOCKS, tl.num_programs(2))
+    for block in range(split * share, tl.minimum(split * share + share, BLOCKS)):
+        byte = block * BLOCK_B + tl.arange(0, BLOCK_B)
+        in_row = (byte < BYTES) | (BYTES % BLOCK_B == 0)
+        stored = tl.load(row_ptr + byte[None, :], in_row[None, :], 0)
+        if SPAN > 0:
+            first = block * BLOCK_K + tl.arange(0, BLOCK_K // SPAN) * SPAN
+            group = row * GROUPS + tl.minimum(first // GROUP, GROUPS - 1)[None, :]
+            scale = tl.load(scale_ptr + group)
+        if PER_BYTE == 2:
+            zero = _spread(_offset_float(tl.load(zero_ptr + group), dtype), BLOCK_B)
+            factor = _spread(scale.to(dtype), BLOCK_B)
+        for half in tl.static_range(PER_BYTE):
+            if PER_BYTE == 2:
+                at = byte // 16 * 32 + half * 16 + byte % 16  # see `pack_nibbles`
+                weight = (_offset_float(stored >> 4 * half & 15, dtype) - zero) * factor
+            else:
+                at = byte
+                weight = stored if stored.dtype == tl.int8 else widen(stored, HAS_FP8)
+                if SPAN > 0:
+                    weight = weight.to(tl.float32) * _spread(scale, BLOCK_B)
+            x = tl.load(token_ptr + at[:, None], is_token & in_row[:, None], 0.0)
+            total = tl.dot(weight.to(dtype), x, total, input_precision="ieee")
+
+    if SPAN == 0:
+        total *= tl.load(scale_ptr + row)
+    out_at = (split * num_tokens + token).to(tl.int64)[None, :] * OUTPUTS + output[:, None]
+    tl.store(out_ptr + out_at, total, is_token & (output < OUTPUTS)[:, None])
+
+
+@triton.jit
+def _offset_float(small: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """An integer below 128 plus a constant, by setting bits: a conversion is far slower."""
+    if dtype == tl.float32:
+        bits = small.to(tl.uint32) | 0x4B000000
+    else:
+        bits = small.to(tl.uint16) | (0x4300 if dtype == tl.bfloat16 else 0x6400)
+    return bits.to(dtype, bitcast=True)
+
+
+@triton.jit
+def _spread(spans: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Repeats each column until there are `WIDTH`."""
+    ROWS: tl.constexpr = spans.shape[0]
+    COUNT: tl.constexpr = spans.shape[1]
+    return tl.reshape(tl.broadcast_to(spans[:, :, None], ROWS, COUNT, WIDTH // COUNT), ROWS, WIDTH)

@@ -1,0 +1,189 @@
+"""Weights that we quantise at load, and the FP8 KV cache."""
+
+import re
+import sys
+from collections import Counter
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxllm import LLM, CheckpointError, ConfigError, SamplingParams, load_model
+from jaxllm.checkpoint.config import read_config
+from jaxllm.checkpoint.quantized.planning import to_be_rounded
+from jaxllm.checkpoint.quantized.rounding import is_layer_weight, own_scheme, quantize
+from jaxllm.checkpoint.quantized.weight import StoredQuantized
+from jaxllm.checkpoint.tensors import list_tensors
+from jaxllm.models.layers import Placement
+from jaxllm.runtime.memory import bytes_per_device
+from jaxllm.runtime.programs import Forward, Programs
+from jaxllm.types.quantization import KINDS, Scheme
+from pallas_kernels.target import Target
+from tests.support.drafters import Oracle, llm_with_drafter
+from tests.support.engines import (
+    COLLECTIVE,
+    SMALL,
+    alone,
+    assert_same,
+    distance,
+    greedy,
+    random_requests,
+    runner_of,
+    weights_of,
+)
+from tests.support.tiny_models import write_config, write_model
+
+PROMPT = list(range(40, 80))
+SCORED = greedy(0, return_context_logits=True)
+
+
+def widened(folder, kind, twin):
+    """A plain model with the weights that quantising `folder` gives."""
+    scheme = own_scheme(kind, read_config(folder))
+    tensors = {
+        name: np.array((to_be_rounded(name, t, scheme) if is_layer_weight(name) else t).map())
+        for name, t in list_tensors({folder / "model.safetensors": None}).items()
+    }
+    for file in folder.iterdir():
+        (twin / file.name).write_bytes(file.read_bytes())
+    save_file(tensors, twin / "model.safetensors")
+    return twin
+
+
+@pytest.mark.parametrize(
+    ("scheme", "most"), [(Scheme("fp8"), 0.03), (Scheme("int8"), 0.008), (Scheme("int4", 32), 0.08)]
+)
+def test_rounding_is_close_whatever_a_rows_size(scheme, most):
+    weight = np.random.default_rng(0).standard_normal((1100, 64), np.float32)
+    weight *= np.logspace(-8, 8, 1100, dtype=np.float32)[:, None]
+    weight[0], weight[1] = 0, np.abs(weight[1])
+    found = StoredQuantized(scheme, weight.shape, lambda: quantize(weight, scheme)).map()
+    assert not found[0].any()
+    errors = np.linalg.norm(found - weight, axis=1)[1:] / np.linalg.norm(weight, axis=1)[1:]
+    assert errors.mean() < most and errors.max() < 2 * most
+
+
+@pytest.mark.parametrize(("kind", "size"), [("int8", 1), ("int8", 4), ("int4", 1), ("int4", 4)])
+def test_weight_only_equals_its_widened_twin_with_drafts_and_adapters(
+    kind, size, tiny_folder, adapters, tmp_path
+):
+    prompts, params = random_requests(0)
+    prompts[1::3] = [{"prompt_token_ids": ids, "adapter": adapters[0]} for ids in prompts[1::3]]
+    with LLM(widened(tiny_folder, kind, tmp_path), **SMALL) as twin:
+        expected = twin.generate(prompts, params)
+    options = SMALL | {"quantization": kind, "tensor_parallel_size": size}
+    with llm_with_drafter(tiny_folder, Oracle.knowing(expected), **options) as llm:
+        assert_same(llm.generate(prompts, params), expected)
+        assert llm.stats().num_accepted_tokens > 10
+
+
+@pytest.mark.parametrize(
+    "options", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}], ids=["weights", "KV"]
+)
+def test_fp8_is_close_and_no_request_depends_on_another(options, llm, tiny_folder):
+    expected = llm.generate(PROMPT, SCORED)[0].context_logits
+    huge = {"prompt_token_ids": [320] * 5, "prompt_table": np.full((1, 64), 1e4, np.float32)}
+    with LLM(tiny_folder, **SMALL | options | {"max_num_batched_tokens": 64}) as rounded:
+        logits = rounded.generate(PROMPT, SCORED)[0].context_logits
+        beside = rounded.generate([huge, PROMPT], SCORED)[1].context_logits
+    assert 0.005 < distance(logits, expected) < 0.3
+    assert distance(beside, logits) < 1e-5
+
+
+def test_trees_walk_by_their_own_logits_where_fp8_rounding_flips_tokens(tiny_folder):
+    options = SMALL | {"quantization": "fp8", "kv_cache_dtype": "fp8", "kv_cache_tokens": 128}
+    prompts, params = (
+        [PROMPT[:n] for n in (3, 15, 16, 17)],
+        greedy(40, return_generation_logits=True),
+    )
+    with LLM(tiny_folder, **options) as plain:
+        expected = alone(plain, prompts, [params] * 4)
+    with llm_with_drafter(tiny_folder, Oracle.knowing(expected), **options) as llm:
+        results = llm.generate(prompts, params)
+        stats = llm.stats()
+    assert stats.num_preemptions and sum(n for path, n in stats.accepted_by_path.items() if path[0])
+    with LLM(tiny_folder, **options) as plain:
+        for result in results:
+            [output], start = result.outputs, len(result.prompt_token_ids) - 1
+            assert output.token_ids == output.generation_logits[:, :300].argmax(1).tolist()
+            [scored] = plain.generate(result.prompt_token_ids + output.token_ids[:-1], SCORED)
+            assert distance(output.generation_logits, scored.context_logits[start:]) < 0.1
+
+
+def test_fp8_kv_halves_the_pool_and_serves_beams_and_the_prefix_cache(tiny_folder):
+    params = SamplingParams(beam_width=3, max_tokens=9, ignore_eos=True)
+    with LLM(tiny_folder, **SMALL, dtype="bfloat16") as llm:
+        size = runner_of(llm).state.pool.nbytes
+    with LLM(tiny_folder, **SMALL, kv_cache_dtype="fp8", tensor_parallel_size=2) as llm:
+        assert runner_of(llm).state.pool.nbytes == size / 2
+        cold, warm = (llm.generate(PROMPT[:21], params) for _ in range(2))
+        assert warm[0].num_cached_tokens == 20
+        assert_same(warm, cold)
+
+
+@pytest.mark.parametrize(("kind", "share"), [("fp8", 0.52), ("int8", 0.52), ("int4", 0.33)])
+def test_only_the_packed_weights_stay(kind, share, tmp_path):
+    write_config(tmp_path, hidden_size=512, intermediate_size=1024)
+    plain, model = (
+        load_model(tmp_path, load_format="dummy", dtype="bfloat16", quantization=each)
+        for each in (None, kind)
+    )
+    assert bytes_per_device(model.layers) < share * bytes_per_device(plain.layers)
+    hidden, expected = (np.float32(m.hidden_states(np.array([PROMPT]))) for m in (model, plain))
+    assert hidden.std() == pytest.approx(expected.std(), rel=0.1)
+
+
+@pytest.mark.parametrize(("kind", "lora"), [("fp8", False), ("int4", False), ("int8", True)])
+def test_a_quantised_layer_holds_two_all_reduces_and_no_other_collective(kind, lora, tmp_path):
+    write_config(tmp_path, num_hidden_layers=3, attention_bias=True)
+    options = {"quantization": kind, "kv_cache_dtype": "fp8", "tensor_parallel_size": 4}
+    with LLM(tmp_path, load_format="dummy", **SMALL, **options) as llm:
+        text = runner_of(llm).programs[Forward(16, 4, lora)].as_text()
+    assert Counter(re.findall(COLLECTIVE, text)) == {"all-reduce": 1 + 6}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
+@pytest.mark.parametrize(("kind", "capability"), [("int4", 90), ("fp8", 90), ("fp8", 80)])
+def test_the_sharded_step_lowers_for_cuda(kind, capability, tmp_path, monkeypatch):
+    """Without FP8 units, FP8 runs weight-only."""
+    monkeypatch.setattr(Placement, "target", target := Target(capability, 108))
+    write_config(tmp_path, intermediate_size=128)
+    options = {"quantization": kind, "kv_cache_dtype": "fp8", "tensor_parallel_size": 2}
+    with LLM(tmp_path, load_format="dummy", dtype="bfloat16", **SMALL, **options) as llm:
+        programs = Programs(replace(runner_of(llm).spec, target=target), weights_of(llm))
+        text = programs.lower(Forward(16, 4), "cuda").as_text()
+    uses_units = (kind, capability) == ("fp8", 90)
+    assert bool(re.search(r"dot_general.*f8E4M3FN.*f8E4M3FN", text)) == uses_units
+    assert (text.count("triton_kernel_call") > 4) != uses_units  # attention has two at most
+
+
+def test_what_cannot_be_quantised_is_refused(tmp_path, monkeypatch):
+    folder = write_model(tmp_path)
+    with pytest.raises(ConfigError, match="quantization must be one of fp8, int8, int4"):
+        LLM(folder, quantization="awq")
+    with pytest.raises(ConfigError, match="kv_cache_dtype must be one of fp8"):
+        LLM(folder, kv_cache_dtype="int8")
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.1.mlp.up_proj.weight"
+    tensors[name][3, 3] = np.inf
+    save_file(tensors, folder / "model.safetensors")
+    for kind in KINDS:
+        with pytest.raises(CheckpointError, match=f"{name} cannot be quantised"):
+            LLM(folder, quantization=kind)
+    monkeypatch.setattr(Placement, "target", Target(90))
+    with pytest.raises(ConfigError, match=r"multiple of 32 .* 48 inputs on each device leave 16"):
+        LLM(folder, quantization="int4", tensor_parallel_size=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_step_widens_a_weight_on_gpu(kind, tmp_path):
+    write_config(tmp_path, hidden_size=2048, intermediate_size=32768)
+    with LLM(tmp_path, load_format="dummy", quantization=kind, **SMALL) as llm:
+        assert jax.devices()[0].platform == "gpu"
+        programs = runner_of(llm).programs
+        for tokens in 1, 16:
+            program = programs[programs.forward_for(tokens, 1)]
+            assert program.memory_analysis().temp_size_in_bytes < 2 * 2048 * 32768
+            assert ("matmul$f8" in program.as_text()) == (kind == "fp8")

@@ -1,0 +1,108 @@
+"""Published formats through the loader, against twins that hold the same weights widened."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from jaxllm import LLM, CheckpointError, ConfigError, Medusa, load_model
+from jaxllm.models.medusa import QuantizedHeads
+from jaxllm.models.quantized import QuantizedLinear
+from tests.support.engines import SMALL, assert_same, distance, greedy, runner_of, weights_of
+from tests.support.quantized_models import (
+    FAMILIES,
+    KV_SCALES,
+    ROUNDS_ACTIVATIONS,
+    write_quantized_model,
+)
+from tests.support.tiny_models import write_config
+
+PROMPT = list(range(40, 60))
+SCORED = greedy(0, return_context_logits=True)
+
+
+@jax.jit
+def logits(model):
+    return model(np.array(PROMPT))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_stays_quantised_and_equals_its_twin(family, tmp_path):
+    folder, twin = write_quantized_model(tmp_path / "model", family, attention_bias=True)
+    expected = logits(load_model(twin))
+    for size in (1,) if family == "gptq-desc-act" else (1, 4):
+        model = load_model(folder, tensor_parallel_size=size)
+        assert isinstance(model.layers[1].down, QuantizedLinear)
+        assert model.layers[1].qkv.weight.dtype.itemsize == 1
+        found = distance(logits(model), expected)
+        assert 0.005 < found < 0.3 if family in ROUNDS_ACTIVATIONS else found < 1e-5
+
+
+def test_layers_may_differ_within_one_engine(tmp_path):
+    folder, twin = write_quantized_model(tmp_path / "model", "compressed-mixed")
+    with LLM(folder, **SMALL) as llm, LLM(twin, **SMALL) as plain:
+        assert_same(*(each.generate(PROMPT, greedy(20, logprobs=0)) for each in (llm, plain)))
+        first, second = weights_of(llm).model.layers
+    assert not isinstance(first.down, QuantizedLinear)
+    assert (second.qkv.scheme.kind, second.down.scheme.kind) == ("int8", "int4")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_modelopt_brings_its_kv_scales_and_its_heads(size, tmp_path):
+    folder, twin = write_quantized_model(tmp_path / "model", "modelopt")
+    options = SMALL | {"tensor_parallel_size": size}
+    with LLM(folder, **options, drafter=Medusa(folder, [[0, 0, 0], [1]])) as llm:
+        model, drafter, _ = weights_of(llm)
+        assert runner_of(llm).state.pool.dtype.itemsize == 1
+        assert model.layers[1].kv_scale[...].tolist() == pytest.approx([*KV_SCALES.values()])
+        [result] = llm.generate(PROMPT, greedy(8, return_context_logits=True))
+        assert llm.stats().num_drafted_tokens > 0
+    with LLM(twin, **options) as plain:
+        wide_model, wide_drafter, _ = weights_of(plain)
+        expected = plain.generate(PROMPT, SCORED)[0].context_logits
+    assert distance(result.context_logits, expected) < 0.3
+    assert isinstance(drafter.heads, QuantizedHeads)
+    hidden = np.random.default_rng(0).standard_normal((5, 64), np.float32)
+    heads = jax.jit(lambda heads, model: heads(hidden, model))
+    assert distance(heads(drafter.heads, model), heads(wide_drafter.heads, wide_model)) < 0.1
+
+
+def test_kv_scales_bring_values_into_range(tmp_path):
+    """Unscaled, these values would all round to zero."""
+    folder, twin = write_quantized_model(tmp_path / "model", "fp8-block")
+    tensors = load_file(twin / "model.safetensors")
+    for layer in 0, 1:
+        prefix = f"model.layers.{layer}.self_attn"
+        tensors[f"{prefix}.v_proj.weight"] *= 2**-16
+        tensors[f"{prefix}.o_proj.weight"] *= 2**16
+        tensors[f"{prefix}.v_scale"] = np.array(2**-16, np.float32)
+        tensors[f"{prefix}.k_scale"] = np.array(0.25, np.float32)
+    save_file(tensors, folder / "model.safetensors")
+    found = {}
+    for kind in "model", "fp8":
+        with LLM(folder, **SMALL, kv_cache_dtype=kind) as llm:
+            found[kind] = llm.generate(PROMPT, SCORED)[0].context_logits
+    assert 0.005 < distance(found["fp8"], found["model"]) < 0.3
+
+
+def test_what_does_not_go_together_is_refused(tmp_path):
+    folder, _ = write_quantized_model(tmp_path / "model", "gptq-desc-act")
+    with pytest.raises(ConfigError, match=r"desc_act.* tensor_parallel_size=1"):
+        LLM(folder, tensor_parallel_size=2)
+    with pytest.raises(ConfigError, match="quantization=fp8, but this checkpoint is int4"):
+        LLM(folder, quantization="fp8")
+
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj.g_idx"
+    save_file(tensors | {name: tensors[name][::-1].copy()}, folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match="their g_idx differ"):
+        LLM(folder)
+
+    config = json.loads((folder / "config.json").read_text())
+    write_config(folder, **config | {"quantization_config": None})
+    with pytest.raises(CheckpointError, match="no place for"):
+        LLM(folder)
+    write_config(folder, quantization_config={"quant_method": "bitsandbytes"})
+    with pytest.raises(CheckpointError, match=r"quant_method.*bitsandbytes"):
+        LLM(folder)

@@ -1,0 +1,77 @@
+"""Quantised weights, and their product in float64."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.float8 import FP8
+from pallas_kernels.quantized_product import Packed, pack_nibbles, weight_only_product
+
+_TOLERANCES = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 6e-3}
+
+
+@dataclass(frozen=True)
+class Product:
+    kind: str
+    tokens: int = 3
+    outputs: int = 72
+    inputs: int = 384
+    group: int = 0
+    dtype: str = "float32"
+    capability: int = 90  # under the interpreter
+
+    @cached_property
+    def arguments(self):
+        """Every bit pattern occurs, but for FP8's NaNs."""
+        rng, shape = np.random.default_rng(0), (self.outputs, self.inputs)
+        group = self.group or self.inputs
+        stored = rng.integers(16 if self.kind == "int4" else 256, size=shape, dtype=np.uint8)
+        scale = rng.uniform(0.001, 0.01, (self.outputs, self.inputs // group)).astype(np.float32)
+        zero = None
+        if self.kind == "int4":
+            zero = rng.integers(16, size=scale.shape, dtype=np.uint8)
+            values, stored = (
+                stored - zero.repeat(group, 1).astype(float),
+                pack_nibbles(stored, group),
+            )
+        elif self.kind == "int8":
+            values = stored = stored.view(np.int8)
+        else:
+            stored[stored & 127 == 127] = 0
+            values = stored.view(FP8)
+        x = rng.standard_normal((self.tokens, self.inputs)).astype(jnp.dtype(self.dtype))
+        return x, Packed(stored, scale, zero), values.astype(float) * scale.repeat(group, 1)
+
+    def function(self, target):
+        return jax.jit(lambda x, weight: weight_only_product(x, weight, target))
+
+    def run(self, target):
+        result = self.function(target)(*self.arguments[:2])
+        assert result.dtype == self.dtype
+        return np.asarray(result, float)
+
+    def check(self, result):
+        x, _, weight = self.arguments
+        expected = x.astype(float) @ weight.T
+        error = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
+        assert error.max() <= _TOLERANCES[self.dtype]
+
+
+PRODUCT_CASES = {
+    "int8": Product("int8"),
+    "int8, odd sizes": Product("int8", 17, 5, 70),
+    "int8, groups": Product("int8", group=96),
+    "fp8": Product("fp8", 1),
+    "fp8 on Ampere": Product("fp8", capability=80),
+    "fp8, blocks": Product("fp8", group=128),
+    "int4": Product("int4", 1, group=128),
+    "int4, groups of 32": Product("int4", 20, inputs=96, group=32),
+    "int4, one group": Product("int4", inputs=160),
+    "int4, an empty share": Product("int4", outputs=8, inputs=1088, group=64),
+    "int4, float16": Product("int4", inputs=576, group=64, dtype="float16"),
+    "int4, float16, 40 tokens": Product("int4", 40, inputs=576, group=32, dtype="float16"),
+    "fp8, float16, 130 tokens": Product("fp8", 130, 136, 192, dtype="float16", capability=80),
+}

@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import float8
+from pallas_kernels.quantized_product import Packed, fp8_product
+from pallas_kernels.target import Target
+from tests.pallas_kernels.product_cases import PRODUCT_CASES, Product
+
+KIND = "product"
+LLAMA = {
+    f"Llama, {kind}, groups of {group}, {tokens} tokens": Product(
+        kind, tokens, 1024, 14336, group, "bfloat16"
+    )
+    for kind, group in [("int4", 64), ("int8", 0), ("fp8", 128)]
+    for tokens in (1, 64, 300)
+}
+CASES = PRODUCT_CASES | LLAMA
+
+
+@pytest.mark.parametrize("name", PRODUCT_CASES)
+def test_reference(name):
+    CASES[name].check(CASES[name].run(Target()))
+
+
+@pytest.mark.parametrize("name", PRODUCT_CASES)
+def test_interpreted_kernel(name, interpreted):
+    CASES[name].check(interpreted[name])
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
+def test_kernel_compiles_within_shared_memory(kind, compile_kernels):
+    for case in (case for case in LLAMA.values() if case.kind == kind):
+        names = compile_kernels(case.function, case.arguments[:2], 132)
+    assert names == ["product_kernel"] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_kernel_on_gpu(name):
+    target = Target.of(jax.devices()[0])
+    assert target.uses_triton
+    CASES[name].check(CASES[name].run(target))
+
+
+def check_fp8_product(target, dtype, tokens, input_scale, tolerance):
+    x, packed, weight = Product("fp8", tokens, 64, 512, dtype=dtype).arguments
+    x = x * np.logspace(-1, 2, tokens)[:, None].astype(x.dtype)
+    packed = Packed(packed.values.view(float8.FP8), packed.scale, None)
+    wide = x.astype(np.float32)
+    scale = np.float32(input_scale or np.abs(wide).max(1, keepdims=True) / np.float32(448))
+    rounded = np.clip(wide / scale, -448, 448).astype(float8.FP8).astype(float) * scale
+    stored = input_scale and jnp.array([input_scale])
+    result = jax.jit(lambda x, packed: fp8_product(x, packed, stored, target))(x, packed)
+    assert result.dtype == dtype
+    expected = rounded @ weight.T
+    error = np.linalg.norm(np.asarray(result, float) - expected, axis=1)
+    assert (error <= tolerance * np.linalg.norm(expected, axis=1)).all()
+
+
+@pytest.mark.parametrize("target", [Target(), Target(90)], ids=["reference", "FP8 units"])
+@pytest.mark.parametrize("input_scale", [None, 0.25])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_fp8_activations_are_rounded_token_by_token(target, input_scale, tokens):
+    check_fp8_product(target, "float32", tokens, input_scale, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("input_scale", [None, 0.25])
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_fp8_product_on_gpu(dtype, input_scale, tokens):
+    check_fp8_product(Target.of(jax.devices()[0]), dtype, tokens, input_scale, 1e-2)
+
+
+def test_fp8_saturates_and_keeps_nan():
+    values = float8.from_bits(float8.to_bits(jnp.array([1e9, -jnp.inf, 465, 0.3, jnp.nan])))
+    np.testing.assert_array_equal(values.astype(float), [448, -448, 448, 0.3125, np.nan])
