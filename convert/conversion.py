@@ -17,17 +17,16 @@ from jaxllm.checkpoint import medusa
 from jaxllm.checkpoint.config import read_config
 from jaxllm.checkpoint.generation_config import read_generation_config
 from jaxllm.checkpoint.manifest import WEIGHTS, write_manifest
-from jaxllm.checkpoint.naming import is_of_vision
 from jaxllm.checkpoint.quantized.config import read_quantization
 from jaxllm.checkpoint.quantized.export import quantization_config
 from jaxllm.checkpoint.quantized.planning import apply_options
 from jaxllm.checkpoint.quantized.rounding import own_scheme
 from jaxllm.checkpoint.source import SMALL_FILES, Source, read_json
-from jaxllm.checkpoint.tensors import check_complete, list_tensors
-from jaxllm.checkpoint.vision import _part
+from jaxllm.checkpoint.tensors import list_tensors
+from jaxllm.checkpoint.vision import plan_tower
 from jaxllm.checkpoint.vision_config import read_vision_config
 from jaxllm.checkpoint.vision_processor import read_preprocessing
-from jaxllm.checkpoint.weights import parameters, plan_decoder
+from jaxllm.checkpoint.weights import plan_decoder
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.models.layers import Placement
 from jaxllm.models.sharding import make_mesh
@@ -93,11 +92,7 @@ def _check_model(source: Source, config: ModelConfig) -> None:
     plan_decoder(source, config, placement)
     if vision := read_vision_config(source.folder):
         read_preprocessing(source.folder, vision)
-        tower = VisionTower(vision, config.hidden_size, placement)
-        parts = [_part(path, param.shape, vision) for path, param in parameters(tower)]
-        stored = {n: t for n, t in list_tensors(source.weight_files()).items() if is_of_vision(n)}
-        shapes = {part.name: part.shape for part in parts}
-        check_complete(source.repo_id or source.folder, stored, shapes, "config.json")
+        plan_tower(source, VisionTower(vision, config.hidden_size, placement))
 
 
 def _read(path: Path) -> bytes:

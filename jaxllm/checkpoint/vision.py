@@ -1,9 +1,11 @@
 """Fills an abstract vision tower with the tensors that the decoder leaves."""
 
+from typing import Any
+
 from jaxllm.checkpoint.naming import Part, is_of_vision
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.tensors import list_tensors
-from jaxllm.checkpoint.weights import fill, parameters
+from jaxllm.checkpoint.weights import Recipes, check_parts, fill, parameters
 from jaxllm.models.vision import VisionConfig, VisionTower
 
 _WHOLE_TOWER = {
@@ -22,11 +24,17 @@ _LAYER = {
 
 
 def load_tower(source: Source, tower: VisionTower) -> VisionTower:
+    fill(*plan_tower(source, tower))
+    return tower
+
+
+def plan_tower(source: Source, tower: VisionTower) -> tuple[Recipes, dict[str, Any]]:
+    """Accounts for every tensor, and reads none."""
     stored = list_tensors(source.weight_files())
     tensors = {name: tensor for name, tensor in stored.items() if is_of_vision(name)}
-    recipes = [(p, [_part(path, p.shape, tower.config)]) for path, p in parameters(tower)]
-    fill(recipes, tensors, source)
-    return tower
+    recipes: Recipes = [(p, [_part(path, p.shape, tower.config)]) for path, p in parameters(tower)]
+    check_parts((parts for _, parts in recipes), tensors, source)
+    return recipes, tensors
 
 
 def _part(path: tuple[str | int, ...], shape: tuple[int, ...], config: VisionConfig) -> Part:

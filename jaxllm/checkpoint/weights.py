@@ -36,21 +36,19 @@ from jaxllm.types.quantization import Scheme
 
 _log = logging.getLogger(__name__)
 
+type Recipes = list[tuple[nnx.Param[Any] | QuantizedLinear, list[Part]]]
+
 
 class Plan(NamedTuple):
     model: Decoder  # abstract
     tensors: dict[str, Any]
-    recipes: list[tuple[nnx.Param[Any] | QuantizedLinear, list[Part]]]
+    recipes: Recipes
     kv_scales: np.ndarray  # [layers, 2]
 
 
 def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> Decoder:
     model, tensors, recipes, kv_scales = plan_decoder(source, config, placement)
-    for target, parts in recipes:
-        if isinstance(target, QuantizedLinear):
-            fill_quantized(target, parts, tensors)
-        else:
-            _fill_one(target, parts, tensors)
+    fill(recipes, tensors)
     for layer, scales in zip(model.layers, kv_scales, strict=True):
         if layer.kv_scale is not None:
             put(layer.kv_scale, scales.astype(placement.dtype))
@@ -79,7 +77,7 @@ def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> P
 
     plain = parameters(Decoder(replace(config, schemes=()), placement))
     parts = {path: parts_of(path, param.shape, config, root) for path, param in plain}
-    _check(parts.values(), tensors, source)
+    check_parts(parts.values(), tensors, source)
     if (asked := config.scheme(0, "qkv")) and not read_quantization(source.folder):
         tensors |= {n: to_be_rounded(n, t, asked) for n, t in tensors.items() if is_layer_weight(n)}
 
@@ -100,26 +98,23 @@ def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> P
     return Plan(model, tensors, [(targets[path], parts[path]) for path in parts], kv_scales)
 
 
-def fill(
-    recipes: list[tuple[nnx.Param[Any], list[Part]]], tensors: Mapping[str, Any], source: Source
-) -> None:
-    """Every tensor is accounted for before the first is read."""
-    _check((parts for _, parts in recipes), tensors, source)
-    for param, parts in recipes:
-        _fill_one(param, parts, tensors)
+def fill(recipes: Recipes, tensors: Mapping[str, Any]) -> None:
+    for target, parts in recipes:
+        if isinstance(target, QuantizedLinear):
+            fill_quantized(target, parts, tensors)
+        else:
+            put(target, assemble(target.get_value(), parts, lambda name: tensors[name].map()))
 
 
 def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
 
 
-def _check(all_parts: Iterable[list[Part]], tensors: Mapping[str, Any], source: Source) -> None:
+def check_parts(
+    all_parts: Iterable[list[Part]], tensors: Mapping[str, Any], source: Source
+) -> None:
     shapes = {part.name: part.shape for parts in all_parts for part in parts}
     check_complete(source.repo_id or source.folder, tensors, shapes, "config.json")
-
-
-def _fill_one(param: nnx.Param[Any], parts: list[Part], tensors: Mapping[str, Any]) -> None:
-    put(param, assemble(param.get_value(), parts, lambda name: tensors[name].map()))
 
 
 def _take_kv_scales(where: object, tensors: dict[str, Any], root: str, count: int) -> np.ndarray:
