@@ -8,21 +8,23 @@ import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.manifest import MANIFEST, WEIGHTS
-from jaxllm.checkpoint.source import SMALL_FILES
-from jaxllm.types.errors import ConfigError
+from jaxllm.checkpoint.tensors import some
+from jaxllm.types.errors import CheckpointError, ConfigError
 
-_OWN_NAMES = {MANIFEST, WEIGHTS, *(Path(pattern).parts[0] for pattern in SMALL_FILES)}
+_ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")
 
 
-def check_output(output: Path, force: bool, sources: Iterable[Path] = ()) -> None:
+def check_output(output: Path, force: bool, sources: Collection[Path] = ()) -> None:
     """`output` has its links resolved. `sources` are the files and folders that will be read."""
-    if any(source.resolve().is_relative_to(output) for source in sources):
-        raise ConfigError(f"{output} holds the model that is being converted; give another folder")
+    for folder in output, _work_folder(output):
+        if any(source.resolve().is_relative_to(folder) for source in sources):
+            raise ConfigError(f"{folder} holds the model that is being converted; give another")
     if not output.exists():
         return
     if not output.is_dir():
@@ -31,21 +33,37 @@ def check_output(output: Path, force: bool, sources: Iterable[Path] = ()) -> Non
         raise ConfigError(
             f"{output} is a mount point or the working directory; give a new folder inside it"
         )
-    names = {entry.name for entry in output.iterdir()}
-    if names and MANIFEST not in names:
+    if not any(output.iterdir()):
+        return
+    if (own := _written_by_us(output)) is None:
         raise ConfigError(
             f"{output} is not empty, and --force replaces only a converted model; give a new folder"
         )
-    if names and not force:
+    if not force:
         raise ConfigError(f"{output} holds a converted model; --force replaces it")
-    if others := sorted(names - _OWN_NAMES):
-        raise ConfigError(f"{output} also holds {', '.join(others)}; move that to replace it")
+    files = (path.relative_to(output) for path in output.rglob("*") if not path.is_dir())
+    if others := [str(file) for file in files if own.isdisjoint([file, *file.parents])]:
+        raise ConfigError(f"{output} also holds {some(others)}; move that to replace it")
+
+
+def _written_by_us(output: Path) -> set[Path] | None:
+    """Its files, and its tensors' folders. `None` unless it is a converted model, whole or not."""
+    with suppress(CheckpointError):
+        match read_json(output / MANIFEST):
+            case {"format_version": int(), "files": list(files), "tensors": dict(tensors)}:
+                inner = (Path(WEIGHTS, name) for name in (*tensors, *_ORBAX_FILES))
+                return {Path(MANIFEST), *(Path(str(file)) for file in files), *inner}
+    return None
+
+
+def _work_folder(output: Path) -> Path:
+    return output.with_name(f".{output.name}.converting")
 
 
 @contextmanager
 def staged(output: Path, force: bool) -> Iterator[Path]:
     """Gives an empty folder, which becomes `output` if the block ends well."""
-    work = output.with_name(f".{output.name}.converting")
+    work = _work_folder(output)
     with _locked(work, output):
         try:
             _tidy(work, output)
@@ -56,6 +74,7 @@ def staged(output: Path, force: bool) -> Iterator[Path]:
                 _flush(path)
             check_output(output, force)  # minutes may have passed
             if output.exists():
+                shutil.copymode(output, new)
                 output.rename(work / "old")
             new.rename(output)
             _flush(output.parent)
@@ -64,10 +83,11 @@ def staged(output: Path, force: bool) -> Iterator[Path]:
 
 
 def _tidy(work: Path, output: Path) -> None:
-    """The old model goes back if nothing took its place. Under that name it is always whole."""
+    """The old model goes back if no new one took its place. Under that name it is always whole."""
     shutil.rmtree(work / "trash", ignore_errors=True)
     if (old := work / "old").exists():
-        old.rename(work / "trash" if output.exists() else output)
+        with suppress(OSError):  # it stays if something else has taken the name
+            old.rename(work / "trash" if _written_by_us(output) else output)
     shutil.rmtree(work / "trash", ignore_errors=True)
     for _ in range(40):  # when a chunk cannot be written, TensorStore goes on with the others
         if not (work / "new").exists():

@@ -13,7 +13,6 @@ from jaxllm.models.quantized import QuantizedLinear
 from pallas_kernels import float8
 
 _STEPS = 3  # of a quantised value, in one standard deviation
-_SPECIAL = ("norm", "fp8", "fp8 bits", "int8", "int4", "scale", "input_scale", "zero", "order")
 
 
 def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
@@ -37,7 +36,7 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
                 if param.dtype == jnp.uint8 and linear.zero is None
                 else linear.scheme.kind
             )
-        param.set_value(maker(param.get_value(), name if name in _SPECIAL else "")(np.uint32(seed)))
+        param.set_value(maker(param.get_value(), name)(np.uint32(seed)))
     return model
 
 

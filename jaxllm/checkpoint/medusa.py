@@ -125,6 +125,8 @@ def _declared_shape(path: Path, config: ModelConfig) -> HeadsShape:
             ("num_heads", "num_hidden_layers"),
             1 if raw.get("original_lm_head") else None,
         )
+    elif isinstance(raw.get("medusa"), dict):  # ModelOpt's
+        raw, names, shared = raw["medusa"], ("num_medusa_heads", "num_medusa_layers"), None
     else:
         names = "medusa_num_heads", "medusa_num_layers"
         shared = 0 if raw.get("version") == "2" else None

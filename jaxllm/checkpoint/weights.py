@@ -35,6 +35,7 @@ from jaxllm.types.model_config import LINEARS, ModelConfig
 from jaxllm.types.quantization import Scheme
 
 _log = logging.getLogger(__name__)
+_LARGE_BIAS = 16  # from here on, FP8's steps are 2 or more
 
 type Recipes = list[tuple[nnx.Param[Any] | QuantizedLinear, list[Part]]]
 
@@ -86,6 +87,10 @@ def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> P
         return common_scheme(tensors[p.name] for p in parts["layers", layer, linear, "weight"])
 
     schemes = tuple(tuple(scheme(i, name) for name in LINEARS) for i in range(config.num_layers))
+    if asked and not any(map(any, schemes)):
+        raise CheckpointError(f"{where}: its config says {asked.kind}, but no layer is quantised")
+    if config.has_fp8_kv and config.qkv_bias:
+        _warn_of_large_key_biases(tensors)
     config = replace(
         config,
         schemes=schemes if any(map(any, schemes)) else (),
@@ -121,10 +126,21 @@ def _take_kv_scales(where: object, tensors: dict[str, Any], root: str, count: in
     scales = np.ones((count, 2), np.float32)
     for layer, half in np.ndindex(scales.shape):
         if (name := f"{root}.layers.{layer}.self_attn.{'kv'[half]}_scale") in tensors:
-            scales[layer, half] = tensors.pop(name).map().item()
+            values = tensors.pop(name).map()
+            scales[layer, half] = values.item() if values.size == 1 else 0
             if not 0 < scales[layer, half] < np.inf:
-                raise CheckpointError(f"{where}: {name} is not a positive number")
+                raise CheckpointError(f"{where}: {name} is not one positive number")
     return scales
+
+
+def _warn_of_large_key_biases(tensors: Mapping[str, Any]) -> None:
+    biases = (tensor.map() for name, tensor in tensors.items() if name.endswith("k_proj.bias"))
+    if (largest := max(float(np.abs(bias).max()) for bias in biases)) > _LARGE_BIAS:
+        _log.warning(
+            "This model's keys have a bias of up to %.0f, beside which FP8 keeps little else. If "
+            'its answers are poor, set kv_cache_dtype="model"',
+            largest,
+        )
 
 
 def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:

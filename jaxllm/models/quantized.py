@@ -92,7 +92,7 @@ class QuantizedLinear(Linear):
             raise ConfigError(
                 f"{scheme.kind} weights need groups that are a multiple of {multiple} on this "
                 f"device, but group size {scheme.group_size or size} and {local} inputs on each "
-                f"device leave {self.group_size}; see tensor_parallel_size"
+                f"device leave {self.group_size}; use 8 bits, or fewer devices"
             )
 
 

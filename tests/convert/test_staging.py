@@ -84,3 +84,32 @@ def test_one_run_at_a_time_into_an_empty_folder(tmp_path):
         (folder / "mine").touch()
         assert "another conversion" in run("convert", FIXTURE, out, status=2).err
     assert [path.name for path in out.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("mine", ["weights/mine.safetensors", "tokenizer.model", "notes/a.md"])
+def test_force_spares_a_folder_with_anything_added(old, mine):
+    (old / mine).parent.mkdir(exist_ok=True)
+    (old / mine).write_text("mine")
+    before = snapshot(old)
+    assert mine in run("convert", FIXTURE, old, "--force", status=2).err
+    assert snapshot(old) == before
+
+
+def test_force_spares_a_folder_with_another_programs_jaxllm_json(old):
+    (old / "jaxllm.json").write_text('{"port": 8000}')
+    assert "only a converted model" in run("convert", FIXTURE, old, "--force", status=2).err
+
+
+def test_a_model_that_was_set_aside_is_never_the_one_to_go(old, tmp_path):
+    (work := tmp_path / ".out.converting").mkdir()
+    old.rename(work / "old")
+    old.mkdir()
+    assert "being converted" in run("convert", work / "old", old, status=2).err
+    assert "--force" in run("convert", FIXTURE, old, status=2).err
+    assert snapshot(old) == snapshot(FIXTURE)
+
+
+def test_the_output_keeps_its_permissions(tmp_path):
+    (output := tmp_path / "out").mkdir(0o700)
+    run("convert", FIXTURE, output)
+    assert output.stat().st_mode & 0o777 == 0o700

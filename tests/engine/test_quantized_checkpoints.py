@@ -10,14 +10,16 @@ from safetensors.numpy import load_file, save_file
 from jaxllm import LLM, CheckpointError, ConfigError, Medusa, load_model
 from jaxllm.models.medusa import QuantizedHeads
 from jaxllm.models.quantized import QuantizedLinear
+from tests.support.commands import run
 from tests.support.engines import SMALL, assert_same, distance, greedy, runner_of, weights_of
+from tests.support.heads import make_heads, write_heads
 from tests.support.quantized_models import (
     FAMILIES,
     KV_SCALES,
     ROUNDS_ACTIVATIONS,
     write_quantized_model,
 )
-from tests.support.tiny_models import write_config
+from tests.support.tiny_models import write_config, write_model
 
 PROMPT = list(range(40, 60))
 SCORED = greedy(0, return_context_logits=True)
@@ -71,8 +73,7 @@ def test_modelopt_brings_its_kv_scales_and_its_heads(size, tmp_path):
 
 def test_kv_scales_bring_values_into_range(tmp_path):
     """Unscaled, these values would all round to zero."""
-    folder, twin = write_quantized_model(tmp_path / "model", "fp8-block")
-    tensors = load_file(twin / "model.safetensors")
+    tensors = load_file((folder := write_model(tmp_path)) / "model.safetensors")
     for layer in 0, 1:
         prefix = f"model.layers.{layer}.self_attn"
         tensors[f"{prefix}.v_proj.weight"] *= 2**-16
@@ -106,3 +107,36 @@ def test_what_does_not_go_together_is_refused(tmp_path):
     write_config(folder, quantization_config={"quant_method": "bitsandbytes"})
     with pytest.raises(CheckpointError, match=r"quant_method.*bitsandbytes"):
         LLM(folder)
+
+
+def test_a_config_that_promises_more_than_the_tensors_hold(tmp_path):
+    folder = write_model(tmp_path, quantization_config={"quant_method": "awq", "bits": 4})
+    with pytest.raises(CheckpointError, match="says int4, but no layer is quantised"):
+        LLM(folder)
+
+
+def test_plain_heads_ignore_how_their_base_was_quantised(tiny_folder, tmp_path):
+    base = {"quant_method": "bitsandbytes"}
+    heads = write_heads(tmp_path, make_heads(), quantization_config=base)
+    with LLM(tiny_folder, drafter=Medusa(heads), **SMALL) as llm:
+        assert weights_of(llm).drafter.heads.shape.num_heads == 3
+
+
+def test_converting_can_turn_a_checkpoints_fp8_kv_off(tmp_path):
+    folder, _ = write_quantized_model(tmp_path / "model", "modelopt")
+    run("convert", folder, tmp_path / "out", "--kv-cache-dtype=model")
+    assert load_model(folder).config.has_fp8_kv
+    assert not load_model(tmp_path / "out").config.has_fp8_kv
+    with LLM(folder, load_format="dummy", drafter=Medusa(folder), **SMALL) as llm:
+        assert weights_of(llm).drafter.heads.shape.num_heads == 3
+
+
+def test_fp8_kv_warns_of_large_key_biases(tmp_path, caplog):
+    path = write_model(tmp_path, attention_bias=True) / "model.safetensors"
+    LLM(tmp_path, kv_cache_dtype="fp8", **SMALL).close()
+    assert "bias" not in caplog.text
+    tensors = load_file(path)
+    tensors["model.layers.1.self_attn.k_proj.bias"][3] = -100
+    save_file(tensors, path)
+    LLM(tmp_path, kv_cache_dtype="fp8", **SMALL).close()
+    assert "a bias of up to 100" in caplog.text

@@ -44,8 +44,8 @@ def test_kernel_on_gpu(name):
     CASES[name].check(CASES[name].run(target))
 
 
-def check_fp8_product(target, dtype, tokens, input_scale, tolerance):
-    x, packed, weight = Product("fp8", tokens, 64, 512, dtype=dtype).arguments
+def check_fp8_product(target, dtype, tokens, input_scale, tolerance, inputs=512):
+    x, packed, weight = Product("fp8", tokens, 64, inputs, dtype=dtype).arguments
     x = x * np.logspace(-1, 2, tokens)[:, None].astype(x.dtype)
     packed = Packed(packed.values.view(float8.FP8), packed.scale, None)
     wide = x.astype(np.float32)
@@ -71,7 +71,7 @@ def test_fp8_activations_are_rounded_token_by_token(target, input_scale, tokens)
 @pytest.mark.parametrize("input_scale", [None, 0.25])
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_fp8_product_on_gpu(dtype, input_scale, tokens):
-    check_fp8_product(Target.of(jax.devices()[0]), dtype, tokens, input_scale, 1e-2)
+    check_fp8_product(Target.of(jax.devices()[0]), dtype, tokens, input_scale, 1e-2, inputs=14336)
 
 
 def test_fp8_saturates_and_keeps_nan():

@@ -13,6 +13,7 @@ from jaxllm.checkpoint.quantized.formats import fold
 from jaxllm.checkpoint.quantized.rounding import own_scheme, quantize
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
 from jaxllm.checkpoint.source import read_json
+from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.types.errors import CheckpointError, ConfigError
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.options import EngineOptions
@@ -30,15 +31,18 @@ def apply_options(config: ModelConfig, folder: Path, options: EngineOptions) -> 
     if stored or options.quantization:
         scheme = stored.scheme if stored else own_scheme(str(options.quantization), config)
         config = config.quantized(scheme)
-    is_converted_so = read_json(folder / "config.json").get("kv_cache_dtype") == "fp8"
-    default = "fp8" if is_converted_so or (stored and stored.has_fp8_kv) else "model"
-    return replace(config, has_fp8_kv=(options.kv_cache_dtype or default) == "fp8")
+    converted = read_json(folder / "config.json").get("kv_cache_dtype")
+    published = "fp8" if stored and stored.has_fp8_kv else "model"
+    return replace(config, has_fp8_kv=(options.kv_cache_dtype or converted or published) == "fp8")
 
 
 def with_quantized(where: object, folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
     """Each quantised weight's tensors become one."""
-    has_config = (folder / "config.json").is_file()  # a file of heads needs none
-    stored = read_quantization(folder) if has_config else None
+    # Heads need no config, and theirs may only repeat how their base was quantised.
+    is_plain = all(t.dtype.name in FLOATS or name == "token_map" for name, t in tensors.items())
+    stored = (
+        None if is_plain or not (folder / "config.json").is_file() else read_quantization(folder)
+    )
     return fold(where, tensors, stored) if stored else dict(tensors)
 
 
