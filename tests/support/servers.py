@@ -160,7 +160,8 @@ def _merge(whole, part):
                     calls.append({})
                 _merge(calls[index], call)
         elif isinstance(value, dict):
-            _merge(whole.setdefault(key, {}), value)
+            whole[key] = whole.get(key) or {}
+            _merge(whole[key], value)
         elif isinstance(value, str | list) and whole.get(key):
             whole[key] = whole[key] + value
         elif value is not None or key not in whole:
