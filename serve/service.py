@@ -11,6 +11,7 @@ from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.errors import RequestError
 from jaxllm.types.params import SamplingParams
 from serve import limits
+from serve.collector import Sweeper
 from serve.engine.generation import Generation
 from serve.engine.process import EngineProcess
 from serve.errors import ApiError
@@ -39,6 +40,7 @@ class Service:
         self.is_draining = False
         self.num_visits = 0
         self._held_bytes = 0
+        self._sweeper = Sweeper()
         self._capacity = self.model.max_num_seqs + settings.max_queue
 
     @property
@@ -80,6 +82,8 @@ class Service:
         finally:
             self.num_visits -= 1
             self._held_bytes -= visit.held_bytes
+            if visit.status != 200:
+                self._sweeper.note(visit.held_bytes)
             self.metrics.requests.labels(visit.route, visit.status).inc()
 
     def hold(self, visit: Visit, num_bytes: int) -> None:

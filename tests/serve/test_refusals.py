@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 
 import openai
+import psutil
 import pytest
 
 from tests.support.servers import CHAT, COMPLETIONS, GENERATE, joined, read
@@ -165,6 +166,14 @@ def test_only_the_first_of_pipelined_requests_is_answered(plain_server):
         client.sendall(b"GET /health HTTP/1.1\r\n\r\n" * 100)
         text = answers.read()
     assert text.count(b"HTTP/1.1 200") == 1 and b"connection: close" in text
+
+
+def test_refused_bodies_do_not_pile_up(plain_server):
+    process = psutil.Process(plain_server.process.pid)
+    body = json.dumps({"prompt": "a", "unknown": "x" * 30_000_000}).encode()
+    before = process.memory_info().rss
+    assert {plain_server.call(COMPLETIONS, body).status for _ in range(40)} == {400}
+    assert process.memory_info().rss - before < 25 * len(body)
 
 
 def test_a_byte_order_mark_is_skipped(plain_server):
