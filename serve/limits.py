@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from jaxllm.types.params import SamplingParams
+from jaxllm.types.params import TOKEN_ID_FIELDS, SamplingParams, num_outputs
 
 MAX_HEAD_BYTES = 2**16
 MAX_NESTING = 64
@@ -43,7 +43,7 @@ def check_params(params: SamplingParams) -> None:
     _check.integer("n", params.n, 1, MAX_N)
     check_phrases("stop", params.stop or (), MAX_STOPS)
     check_phrases("bad_words", params.bad_words or ())
-    for name in "stop_token_ids", "keep_special_tokens":
+    for name in TOKEN_ID_FIELDS:
         check_count(name, getattr(params, name), MAX_PHRASES)
 
 
@@ -51,10 +51,6 @@ def check_phrases(name: str, phrases: Sequence[Sized], most: int = MAX_PHRASES) 
     check_count(name, phrases, most)
     for at, phrase in enumerate(phrases):
         check_count(f"{name}[{at}]", phrase, MAX_PHRASE_LENGTH, "characters or ids")
-
-
-def num_outputs(params: SamplingParams) -> int:
-    return max(params.n, params.beam_width)
 
 
 def table_bytes(prompts: list[dict[str, Any]], vocab_size: int, hidden_size: int) -> int:

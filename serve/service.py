@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.errors import RequestError
-from jaxllm.types.params import SamplingParams
+from jaxllm.types.params import SamplingParams, num_outputs
 from serve import limits
 from serve.collector import Sweeper
 from serve.engine.generation import Generation
@@ -92,12 +92,12 @@ class Service:
         self._held_bytes += num_bytes
         visit.held_bytes += num_bytes
 
-    def check_room(self, num_outputs: int = 1) -> None:
+    def check_room(self, count: int = 1) -> None:
         if failure := self.engine.failure:
             raise ApiError(503, failure.message)
         if self.is_draining:
             raise ApiError(503, "the server is shutting down")
-        if self.engine.num_open_outputs + num_outputs > self._capacity:
+        if self.engine.num_open_outputs + count > self._capacity:
             raise ApiError(429, "the queue is full; try again later")
 
     async def generate(
@@ -110,18 +110,16 @@ class Service:
         """Returns once the engine has accepted all prompts. Each has `prompt_token_ids`."""
         for each in {id(each): each for each in params}.values():
             limits.check_params(each)
-        num_outputs = sum(map(limits.num_outputs, params))
-        if num_outputs > (most := min(self._capacity, limits.MAX_OUTPUTS)):
-            raise RequestError(
-                f"n for all prompts makes {num_outputs} outputs; the limit is {most}"
-            )
-        if sum(limits.num_outputs(p) * len(p.logit_bias or ()) for p in params) > limits.MAX_BIASES:
+        count = sum(map(num_outputs, params))
+        if count > (most := min(self._capacity, limits.MAX_OUTPUTS)):
+            raise RequestError(f"n for all prompts makes {count} outputs; the limit is {most}")
+        if sum(num_outputs(p) * len(p.logit_bias or ()) for p in params) > limits.MAX_BIASES:
             raise RequestError(f"logit_bias may have {limits.MAX_BIASES} entries for all outputs")
         sizes = list(zip(map(self._most_tokens, prompts), params, strict=True))
         row_bytes = logit_bytes * self.model.vocab_size
         num_bytes = limits.bytes_to_hold(sizes, self.model.max_model_len, row_bytes)
         num_bytes += limits.table_bytes(prompts, self.model.vocab_size, self.model.hidden_size)
-        self.check_room(num_outputs)
+        self.check_room(count)
         self.hold(visit, num_bytes)
         generation = self.engine.submit(prompts, params)
         visit.cleanup.callback(self._end, visit, generation)

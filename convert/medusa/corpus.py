@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from convert.medusa.settings import DataSettings
 from convert.medusa.storage import Run
-from jaxllm.cli.input_file import Record
+from jaxllm.cli.input_file import Record, naming
 from jaxllm.engine.startup import load_tokenizer, open_model
 from jaxllm.frontend import chat
 from jaxllm.frontend.tokenizer import Tokenizer
@@ -74,7 +74,7 @@ def _cut(record: Record, tokenizer: Tokenizer, limit: int) -> Iterator[Example]:
     if isinstance(record.content, str):
         ids = tokenizer.encode(record.content)
     else:
-        with _naming(record):
+        with naming(record):
             ids = chat.render(tokenizer, record.content, None, {"add_generation_prompt": False})[1]
     first = tokenizer.encode("")[:1]  # many models need their start token in every stretch
     first = first if ids[:1] == first else []
@@ -92,7 +92,7 @@ def _as_prompt(record: Record, tokenizer: Tokenizer) -> list[int]:
     match messages:
         case [*earlier, {"role": "assistant"}]:
             messages = earlier  # the model is to give its own answer
-    with _naming(record):
+    with naming(record):
         return chat.render(tokenizer, messages, None, None)[1]
 
 
@@ -145,11 +145,3 @@ def _generate(
     with closing(llm._run(requests, streaming=False)) as results:
         for result in tqdm(results, title, len(prompts), unit="prompt", disable=None):
             yield indices[result.request_id], result.outputs
-
-
-@contextmanager
-def _naming(record: Record) -> Iterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"{record.where}: {error}") from None

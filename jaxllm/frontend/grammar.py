@@ -11,7 +11,7 @@ from jaxllm.frontend.matcher_host import Matchers
 from jaxllm.frontend.schema_cycles import has_finite_value
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.errors import EngineError, RequestError
-from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
+from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams, num_outputs
 from jaxllm.types.request import Grammar
 
 # Where any white space is allowed, a model can write it for ever.
@@ -67,7 +67,7 @@ class GrammarCompiler:
             matcher = Matcher.first_of(RemoteMatchers(self._get_launcher(name).fork(), source))
         except (EOFError, OSError) as error:
             raise EngineError(f"{name} needs a process, and none could start: {error!r}") from error
-        if reason := self._why_unusable(matcher, max(params.n, params.beam_width)):
+        if reason := self._why_unusable(matcher, num_outputs(params)):
             raise RequestError(f"{name} cannot be used: {reason:.500}")
         # Nothing bounds the work of one token under free-form rules, so those stay where they can
         # be killed. For the others, llguidance's own limits do, and a call costs less here.
@@ -75,8 +75,8 @@ class GrammarCompiler:
             matcher = Matcher.first_of(Matchers(self._vocabulary, source))
         return Grammar(matcher, self._vocabulary, self._drawable)
 
-    def _why_unusable(self, matcher: Matcher, num_outputs: int) -> str:
-        copies = [matcher.copy() for _ in range(num_outputs)]  # all must fit in memory at once
+    def _why_unusable(self, matcher: Matcher, num_copies: int) -> str:
+        copies = [matcher.copy() for _ in range(num_copies)]  # all must fit in memory at once
         bits, drawable = copies[0].mask(), self._drawable
         if bits and (np.frombuffer(bits, np.int32, len(drawable)) & drawable).any():
             return ""

@@ -17,7 +17,13 @@ from jaxllm.frontend.guide import Guide, without
 from jaxllm.frontend.prompts import PromptReader, SharedBlocks, as_list
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from jaxllm.types.params import GRAMMAR_FIELDS, TOKEN_ID_FIELDS, SamplingParams, stop_strings
+from jaxllm.types.params import (
+    GRAMMAR_FIELDS,
+    TOKEN_ID_FIELDS,
+    SamplingParams,
+    num_outputs,
+    stop_strings,
+)
 from jaxllm.types.request import Grammar, Prompt, Request
 
 type OnePrompt = str | Sequence[int] | Mapping[str, Any]
@@ -79,7 +85,7 @@ class RequestBuilder:
                 if not index or given is not all_params[index - 1]:
                     settings = self._checked(self.defaults if given is None else given)
                 key = tuple(getattr(settings, name) for name in GRAMMAR_FIELDS)
-                key += (max(settings.n, settings.beam_width),)
+                key += (num_outputs(settings),)
                 if key not in grammars:
                     grammars[key] = self._grammars.compile(settings)
                 if (words := settings.bad_words) not in bans:
@@ -162,7 +168,7 @@ class RequestBuilder:
             params = request.params
             rows += params.return_context_logits * len(request.prompt.shown_ids)
             if params.return_generation_logits and params.max_tokens:
-                rows += max(params.n, params.beam_width) * request.max_tokens
+                rows += num_outputs(params) * request.max_tokens
         needed = rows * self._vocab_size * 4
         if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // 2:
             raise RequestError(

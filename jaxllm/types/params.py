@@ -132,6 +132,11 @@ def is_greedy(params: SamplingParams) -> bool:
     return params.temperature < COLDEST or params.top_k == 1 or params.top_p == 0
 
 
+def num_outputs(params: SamplingParams) -> int:
+    """Samples, or the beams of a search."""
+    return max(params.n, params.beam_width)
+
+
 def stop_strings(params: SamplingParams) -> list[str]:
     return [stop for stop in params.stop or () if isinstance(stop, str)]
 

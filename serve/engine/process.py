@@ -14,11 +14,10 @@ from typing import Any
 from jaxllm.frontend.tokenizer import import_from_transformers
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.outputs import CompletionOutput
-from jaxllm.types.params import SamplingParams
+from jaxllm.types.params import SamplingParams, num_outputs
 from serve.engine import wire
 from serve.engine.generation import Generation
 from serve.errors import ApiError
-from serve.limits import num_outputs
 from serve.settings import Settings
 
 _PROBE_SECONDS = 0.25
