@@ -70,7 +70,7 @@ def test_quantised_kernels_score_as_their_references_do(setting, monkeypatch):
         with LLM(SMOL_ON_GPU, dtype="bfloat16", **options, **SETTINGS[setting]) as llm:
             return perplexity(llm, reference_prose(), 4, 512)
 
-    found = [score(16), score(512)]  # the kernels have other shapes for few tokens
+    found = [score(16), score(512)]  # few tokens and many take different paths
     monkeypatch.setattr(Target, "of", lambda device: Target())
     expected = score(512)
     print(f"{setting}: perplexity {found} through the kernels, {expected} through the references")

@@ -43,10 +43,12 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
 def _values(name: str, noise: jax.Array, scale: float) -> jax.Array:
     steps = jnp.round(jnp.clip(_STEPS * noise, -7, 7))
     match name:
-        case "fp8" | "int8":
-            return steps
+        case "fp8":  # all its bits vary, as in a real weight
+            return _STEPS * noise
         case "fp8 bits":
-            return float8.to_bits(steps)
+            return float8.to_bits(_STEPS * noise)
+        case "int8":
+            return steps
         case "int4":
             return 8 + steps + 16 * (8 + jnp.flip(steps, 0))
         case "scale" | "input_scale" | "zero":

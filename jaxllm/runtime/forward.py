@@ -13,6 +13,10 @@ from jaxllm.runtime.state import State, StepSpec, Weights
 from jaxllm.types.plan import NO_ADAPTER
 from pallas_kernels.paged_attention import RaggedBatch, plan_attention
 
+# Plans and results come and go in a gap of this size (`memory.leave_gap`). On a GPU, `forward`
+# pads its working memory to more than that, or it would land among them and move in every step.
+GAP_BYTES = 2**21
+
 
 def stage(spec: StepSpec, state: State, packed: jax.Array) -> State:
     """Copy a plan to its fixed address, apply its page edits, and forget the last masks.
@@ -73,10 +77,12 @@ def forward(
     place = None
     if has_adapters:
         place = jnp.where(is_real, read_records(packet.settings).adapter[row], NO_ADAPTER)
-    # The barrier keeps XLA from fusing this index arithmetic into every layer.
-    x, attention, place = lax.optimization_barrier((x, attention, place))
+    if spec.target.compute_capability:
+        positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
+    # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
+    x, attention, place, positions = lax.optimization_barrier((x, attention, place, positions))
     adapters = None
     if place is not None and state.adapters is not None:
         adapters = Adapters(state.adapters, place, spec.mesh, spec.target)
-    x, attention = model.run_layers(x, positions, attention, adapters)
+    x, attention = model.run_layers(x, positions[:num_tokens], attention, adapters)
     return state._replace(pool=attention.pool, hidden=state.hidden.at[:num_tokens].set(x))

@@ -14,6 +14,7 @@ from jaxllm.models.lora import bank_rank
 from jaxllm.models.sharding import sharding
 from jaxllm.runtime import readings
 from jaxllm.runtime.devices import card_memory
+from jaxllm.runtime.forward import GAP_BYTES
 from jaxllm.runtime.programs import Programs, Read
 from jaxllm.runtime.state import State, StepSpec, Weights, empty_state, state_shapes
 from jaxllm.types.errors import ConfigError
@@ -25,7 +26,6 @@ _log = logging.getLogger(__name__)
 _GIB = 2**30
 _SLACK_BYTES = _GIB  # for gaps between allocations
 _RESULT_BYTES = 2**25
-_GAP_BYTES = 2**21  # more than a step's plans and results, and less than cuBLAS's workspace
 _CPU_POOL_BYTES = _GIB
 # Nodes in a step beyond which the default tree cannot pay. Logits are computed for this many.
 _MAX_GPU_NODES, _MAX_CPU_NODES = 256, 8
@@ -109,7 +109,7 @@ def leave_gap(mesh: Mesh) -> jax.Array:
     which makes XLA update the CUDA graph.
     """
     gap, fence = (
-        jax.device_put(np.zeros(_GAP_BYTES, np.int8), sharding(mesh)).block_until_ready()
+        jax.device_put(np.zeros(GAP_BYTES, np.int8), sharding(mesh)).block_until_ready()
         for _ in range(2)
     )
     gap.delete()

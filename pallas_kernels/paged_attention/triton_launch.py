@@ -13,6 +13,7 @@ from triton import next_power_of_2
 
 from pallas_kernels.paged_attention.tiles import AttentionPlan
 from pallas_kernels.paged_attention.triton_kernel import attention_kernel, merge_kernel
+from pallas_kernels.target import Target
 
 _NARROW_ROWS = 16  # the fewest that a matrix unit takes: right for decoding
 _WIDE_ROWS = 64  # right for prompts and large trees
@@ -35,7 +36,11 @@ def attend(
     target = plan.target
     block_q = max(_NARROW_ROWS, next_power_of_2(plan.tokens_per_tile * group))
     block_d = max(16, next_power_of_2(head_dim))
-    block_k, num_stages = _key_pipeline(block_q, block_d * q.dtype.itemsize, plan)
+    num_warps, deepest = (4 if block_q * block_d <= 64 * 128 else 8), 3
+    if block_q == _NARROW_ROWS:
+        # FP8's blocks are half the size, so more of them must be on their way.
+        num_warps, deepest = (2, 6) if (pool.itemsize, q.itemsize) == (1, 2) else (4, 4)
+    block_k, num_stages = _key_pipeline(block_q, block_d * q.itemsize, deepest, target)
 
     num_programs = len(plan.tiles) * kv_heads
     num_splits = 1
@@ -64,7 +69,7 @@ def attend(
             jax.ShapeDtypeStruct(parts.shape[:-1] if split else (1,), jnp.float32),
         ),
         grid=(num_programs, num_splits),
-        num_warps=4 if block_q * block_d <= 64 * 128 else 8,
+        num_warps=num_warps,
         num_stages=num_stages,
         KV_HEADS=kv_heads,
         GROUP=group,
@@ -97,12 +102,11 @@ def attend(
     )
 
 
-def _key_pipeline(block_q: int, head_bytes: int, plan: AttentionPlan) -> tuple[int, int]:
+def _key_pipeline(block_q: int, head_bytes: int, deepest: int, target: Target) -> tuple[int, int]:
     """Keys in a block and pipeline stages: the most that fit in shared memory."""
-    deepest = 4 if block_q == _NARROW_ROWS else 3
     block_k = max(16, min(64, 16384 // head_bytes))
     for num_stages in range(deepest, 1, -1):
         needed = (block_q + 2 * block_k * num_stages) * head_bytes + 4 * block_q * block_k
-        if needed <= plan.target.shared_memory_bytes:
+        if needed <= target.shared_memory_bytes:
             return block_k, num_stages
     return 16, 1

@@ -12,6 +12,7 @@ from pallas_kernels.target import Target
 __all__ = ["RUN", "Packed", "fp8_product", "pack_nibbles", "weight_only_product"]
 
 _FP8_ROWS = 16  # with fewer, XLA may widen the weight rather than call cuBLAS
+_MAX_KERNEL_TOKENS = 128  # for more, widening the weight once for cuBLAS is faster
 
 
 def weight_only_product(x: jax.Array, weight: Packed, target: Target) -> jax.Array:
@@ -19,11 +20,14 @@ def weight_only_product(x: jax.Array, weight: Packed, target: Target) -> jax.Arr
 
     On a GPU, a group is a multiple of `RUN`, or else a whole row of 8-bit values.
     """
-    if target.uses_triton:
-        from pallas_kernels.quantized_product import triton_launch
+    is_many = len(x) > _MAX_KERNEL_TOKENS
+    if not target.uses_triton or (is_many and x.dtype == jnp.float32):
+        return reference.product(x, weight).astype(x.dtype)
+    if is_many:
+        return jnp.einsum("ti,oi->to", *reference.widened_for(x, weight, x.dtype))
+    from pallas_kernels.quantized_product import triton_launch
 
-        return triton_launch.product(x, weight, target)
-    return reference.product(x, weight).astype(x.dtype)
+    return triton_launch.product(x, weight, target)
 
 
 def fp8_product(

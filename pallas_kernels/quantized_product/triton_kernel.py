@@ -20,6 +20,7 @@ def product_kernel(
     SPAN: tl.constexpr,  # inputs that lie in one group and one block; 0: scale the finished sum
     PER_BYTE: tl.constexpr,
     HAS_FP8: tl.constexpr,
+    USE_PTX: tl.constexpr,  # for 16-bit floats only
     BLOCK_T: tl.constexpr,
     BLOCK_O: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -30,7 +31,7 @@ def product_kernel(
     """
     token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
     output = tl.program_id(1) * BLOCK_O + tl.arange(0, BLOCK_O)
-    row = tl.minimum(output, OUTPUTS - 1)[:, None]
+    row = _below(output, OUTPUTS, OUTPUTS % BLOCK_O != 0)[:, None]
     split, is_token = tl.program_id(2), (token < num_tokens)[None, :]
     BYTES: tl.constexpr = INPUTS // PER_BYTE
     BLOCK_B: tl.constexpr = BLOCK_K // PER_BYTE
@@ -47,16 +48,23 @@ def product_kernel(
         in_row = (byte < BYTES) | (BYTES % BLOCK_B == 0)
         stored = tl.load(row_ptr + byte[None, :], in_row[None, :], 0)
         if SPAN > 0:
-            first = block * BLOCK_K + tl.arange(0, BLOCK_K // SPAN) * SPAN
-            group = row * GROUPS + tl.minimum(first // GROUP, GROUPS - 1)[None, :]
+            span = block * (BLOCK_K // SPAN) + tl.arange(0, BLOCK_K // SPAN)
+            group = _below(span // (GROUP // SPAN), GROUPS, BYTES % BLOCK_B != 0)
+            group = row * GROUPS + group[None, :]
             scale = tl.load(scale_ptr + group)
         if PER_BYTE == 2:
-            zero = _spread(_offset_float(tl.load(zero_ptr + group), dtype), BLOCK_B)
+            if OUTPUTS * GROUPS % 4 == 0:  # Triton fetches words ahead of time, but not bytes
+                words = tl.load(zero_ptr.to(tl.pointer_type(tl.int32)) + group // 4)
+                zero = words >> group % 4 * 8 & 15
+            else:
+                zero = tl.load(zero_ptr + group)
+            zero = _spread(_offset_float(zero, dtype), BLOCK_B)
             factor = _spread(scale.to(dtype), BLOCK_B)
+            low, high = _offset_nibbles(stored, dtype, USE_PTX)
         for half in tl.static_range(PER_BYTE):
             if PER_BYTE == 2:
                 at = byte // 16 * 32 + half * 16 + byte % 16  # see `pack_nibbles`
-                weight = (_offset_float(stored >> 4 * half & 15, dtype) - zero) * factor
+                weight = ((high if half else low) - zero) * factor
             else:
                 at = byte
                 weight = stored if stored.dtype == tl.int8 else widen(stored, HAS_FP8)
@@ -69,6 +77,45 @@ def product_kernel(
         total *= tl.load(scale_ptr + row)
     out_at = (split * num_tokens + token).to(tl.int64)[None, :] * OUTPUTS + output[:, None]
     tl.store(out_ptr + out_at, total, is_token & (output < OUTPUTS)[:, None])
+
+
+@triton.jit
+def _below(index: tl.tensor, END: tl.constexpr, MAY_PASS: tl.constexpr) -> tl.tensor:
+    """Only where needed, since loads at clamped indices are not joined into wide ones."""
+    if MAY_PASS:
+        index = tl.minimum(index, END - 1)
+    return index
+
+
+@triton.jit
+def _offset_nibbles(
+    stored: tl.tensor, dtype: tl.constexpr, USE_PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`_offset_float` of the low and the high nibbles. Triton would take them byte by byte."""
+    if USE_PTX:
+        top = tl.full(stored.shape, 0x43 if dtype == tl.bfloat16 else 0x64, tl.uint8)
+        low, high = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 low, high, top;
+            mov.b32 top, $5;
+            and.b32 low, $4, 0x0f0f0f0f;
+            shr.u32 high, $4, 4;
+            and.b32 high, high, 0x0f0f0f0f;
+            prmt.b32 $0, low, top, 0x4140;
+            prmt.b32 $1, low, top, 0x4342;
+            prmt.b32 $2, high, top, 0x4140;
+            prmt.b32 $3, high, top, 0x4342;
+            }""",
+            constraints="=r,=r,=r,=r,r,r",
+            args=[stored, top],
+            dtype=(tl.uint16, tl.uint16),
+            is_pure=True,
+            pack=4,
+        )
+        low, high = low.to(dtype, bitcast=True), high.to(dtype, bitcast=True)
+    else:
+        low, high = _offset_float(stored & 15, dtype), _offset_float(stored >> 4, dtype)
+    return low, high
 
 
 @triton.jit

@@ -178,7 +178,7 @@ def test_what_cannot_be_quantised_is_refused(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-def test_no_step_widens_a_weight_on_gpu(kind, tmp_path):
+def test_decoding_widens_no_weight_on_gpu(kind, tmp_path):
     write_config(tmp_path, hidden_size=2048, intermediate_size=32768)
     with LLM(tmp_path, load_format="dummy", quantization=kind, **SMALL) as llm:
         assert jax.devices()[0].platform == "gpu"
@@ -187,3 +187,14 @@ def test_no_step_widens_a_weight_on_gpu(kind, tmp_path):
             program = programs[programs.forward_for(tokens, 1)]
             assert program.memory_analysis().temp_size_in_bytes < 2 * 2048 * 32768
             assert ("matmul$f8" in program.as_text()) == (kind == "fp8")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_a_long_prompt_widens_one_weight_at_a_time_on_gpu(kind, tmp_path):
+    write_config(tmp_path, hidden_size=2048, intermediate_size=32768, num_hidden_layers=4)
+    options = SMALL | {"max_num_batched_tokens": 256}
+    with LLM(tmp_path, load_format="dummy", quantization=kind, **options) as llm:
+        programs, largest = runner_of(llm).programs, 2 * 2 * 2048 * 32768
+        program = programs[programs.forward_for(256, 1)]
+        assert program.memory_analysis().temp_size_in_bytes < 1.5 * largest

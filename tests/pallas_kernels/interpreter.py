@@ -31,6 +31,8 @@ def pointer(array):
 def interpreted_call(*arguments, kernel, out_type, grid, **options):
     shapes, structure = jax.tree.flatten(out_type)
     constants = {name: value for name, value in options.items() if name.isupper()}
+    if "USE_PTX" in constants:  # which only a GPU can run
+        constants["USE_PTX"] = False
     refs = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, jax.Ref)}
     arrays = {i: array[...] for i, array in enumerate(arguments) if not isinstance(array, int)}
 

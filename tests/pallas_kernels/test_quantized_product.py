@@ -14,7 +14,7 @@ LLAMA = {
         kind, tokens, 1024, 14336, group, "bfloat16"
     )
     for kind, group in [("int4", 64), ("int8", 0), ("fp8", 128)]
-    for tokens in (1, 64, 300)
+    for tokens in (1, 16, 32, 128, 300)
 }
 CASES = PRODUCT_CASES | LLAMA
 
@@ -33,7 +33,7 @@ def test_interpreted_kernel(name, interpreted):
 def test_kernel_compiles_within_shared_memory(kind, compile_kernels):
     for case in (case for case in LLAMA.values() if case.kind == kind):
         names = compile_kernels(case.function, case.arguments[:2], 132)
-    assert names == ["product_kernel"] * 3
+    assert names == ["product_kernel"] * 4
 
 
 @pytest.mark.gpu
@@ -41,12 +41,17 @@ def test_kernel_compiles_within_shared_memory(kind, compile_kernels):
 def test_kernel_on_gpu(name):
     target = Target.of(jax.devices()[0])
     assert target.uses_triton
-    CASES[name].check(CASES[name].run(target))
+    case = CASES[name]
+    case.check(case.run(target))
+    product, arguments = case.function(target), jax.device_put(case.arguments[:2])
+    assert len({np.asarray(product(*arguments)).tobytes() for _ in range(20)}) == 1  # no race
 
 
 def check_fp8_product(target, dtype, tokens, input_scale, tolerance, inputs=512):
     x, packed, weight = Product("fp8", tokens, 64, inputs, dtype=dtype).arguments
     x = x * np.logspace(-1, 2, tokens)[:, None].astype(x.dtype)
+    # A prime as each row's largest: no quotient is then a tie, which could round either way.
+    x[:, 0] = 251 * 2 ** np.ceil(np.log2(np.abs(x.astype(float)).max(1) / 251))
     packed = Packed(packed.values.view(float8.FP8), packed.scale, None)
     wide = x.astype(np.float32)
     scale = np.float32(input_scale or np.abs(wide).max(1, keepdims=True) / np.float32(448))
