@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
+from jax.scipy.special import ndtri
 
 from jaxllm.checkpoint.weights import parameters
 from jaxllm.models.quantized import QuantizedLinear
@@ -21,8 +23,7 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
     @cache
     def maker(like: jax.ShapeDtypeStruct, name: str) -> Callable[[np.uint32], jax.Array]:
         def make(seed: jax.Array) -> jax.Array:
-            noise = jax.random.normal(jax.random.key(seed, impl="rbg"), like.shape, jnp.float32)
-            return _values(name, noise, scale).astype(like.dtype)
+            return _values(name, _noise(seed, like.shape), scale).astype(like.dtype)
 
         untuned = {"xla_gpu_autotune_level": 0}  # tuning would take longer than the work
         return jax.jit(make, out_shardings=like.sharding, compiler_options=untuned)
@@ -37,7 +38,21 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
                 else linear.scheme.kind
             )
         param.set_value(maker(param.get_value(), name)(np.uint32(seed)))
-    return model
+    return jax.block_until_ready(model)
+
+
+def _noise(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Normal, from a hash of each index. JAX's generators would hold several float32 copies."""
+
+    def mixed(bits: jax.Array) -> jax.Array:
+        for _ in range(2):
+            bits = (bits ^ bits >> 15) * np.uint32(0x9E3779B1)
+        return bits ^ bits >> 15
+
+    bits = seed + 1
+    for axis in range(len(shape)):
+        bits = mixed(bits) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    return ndtri(((mixed(bits) >> 9).astype(jnp.float32) + 0.5) / 2**23)
 
 
 def _values(name: str, noise: jax.Array, scale: float) -> jax.Array:
@@ -50,7 +65,7 @@ def _values(name: str, noise: jax.Array, scale: float) -> jax.Array:
         case "int8":
             return steps
         case "int4":
-            return 8 + steps + 16 * (8 + jnp.flip(steps, 0))
+            return 8 + steps + 16 * (8 + jnp.flip(steps, -1))
         case "scale" | "input_scale" | "zero":
             return jnp.full_like(noise, 8 if name == "zero" else scale / _STEPS)
         case "order":

@@ -4,8 +4,6 @@ import logging
 import time
 from dataclasses import dataclass
 
-import jax
-
 from jaxllm.checkpoint.config import read_config
 from jaxllm.checkpoint.dummy import randomize
 from jaxllm.checkpoint.generation_config import read_generation_config
@@ -145,5 +143,5 @@ def _load_weights(
     source: Source, config: ModelConfig, placement: Placement, options: EngineOptions
 ) -> Decoder:
     if options.load_format == "dummy":
-        return jax.block_until_ready(randomize(Decoder(config, placement)))
+        return randomize(Decoder(config, placement))
     return load_decoder(source, config, placement)

@@ -80,18 +80,19 @@ def make_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> tuple
         num_tokens = num_pages * limits.page_size
         context = _longest_context(spec, num_tokens)
         sized = replace(spec, limits=replace(limits, num_pages=num_pages, max_model_len=context))
-        try:
-            state = empty_state(sized, step_bytes)
+        if state := empty_state(sized, step_bytes):
             break
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
-                raise
-            problem = f"free memory lies in pieces too small for a KV pool of {num_tokens} tokens"
-            if options.kv_cache_tokens or num_pages == 1:
-                raise ConfigError(f"{problem}; lower kv_cache_tokens") from error
-            _log.warning("Trying a smaller pool, since %s", problem)
-            # XLA's allocator waits for memory before it gives up, so there must be few tries.
-            num_pages, kept_share = int(num_pages * kept_share), max(kept_share**2, 1 / 2)
+        problem = f"free memory lies in pieces too small for a KV pool of {num_tokens} tokens"
+        # XLA's allocator waits 10 s for memory before it gives up, so there must be few tries.
+        if not empty_state(spec, step_bytes):
+            raise ConfigError(
+                f"no piece of free memory holds a step's {_gib(step_bytes)}; lower "
+                "max_num_batched_tokens or max_num_seqs"
+            )
+        if options.kv_cache_tokens or num_pages == 1:
+            raise ConfigError(f"{problem}; lower kv_cache_tokens")
+        _log.warning("Trying a smaller pool, since %s", problem)
+        num_pages, kept_share = int(num_pages * kept_share), max(kept_share**2, 1 / 2)
 
     pool_bytes = bytes_per_device(state.pool)
     _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(pool_bytes))

@@ -1,7 +1,7 @@
 """What stays on the devices between steps."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -121,17 +121,34 @@ def state_shapes(spec: StepSpec) -> State:
     )
 
 
-def empty_state(spec: StepSpec, spare_bytes: int) -> State:
-    """Fails unless one unbroken block of `spare_bytes` fits beside it on each device."""
+def empty_state(spec: StepSpec, spare_bytes: int) -> State | None:
+    """`None` unless one unbroken block of `spare_bytes` fits beside it on each device.
+
+    When a program cannot allocate one of its results, XLA never frees the others. So the two
+    large arrays each have a program of their own.
+    """
     spare = jax.ShapeDtypeStruct(
         (-(-spare_bytes // 2**20), 2**18), jnp.int32, sharding=sharding(spec.mesh)
     )
-    shapes = state_shapes(spec), spare
+    pool, *rest = state_shapes(spec)
+    made: list[Any] = []
+    try:
+        for shapes in pool, rest, spare:
+            made.append(zeros(shapes))
+        return State(made.pop(0), *made.pop(0))
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return None
+    finally:
+        for array in jax.tree.leaves(made):
+            array.delete()
+
+
+def zeros(shapes: Any) -> Any:
     allocate = jax.jit(
         lambda: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes),
         out_shardings=jax.tree.map(lambda shape: shape.sharding, shapes),
         compiler_options={"xla_gpu_autotune_level": 0},  # tuning would allocate a second pool
     )
-    state, block = jax.block_until_ready(allocate())
-    block.delete()
-    return state
+    return jax.block_until_ready(allocate())

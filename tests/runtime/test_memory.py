@@ -2,37 +2,46 @@ import jax
 import pytest
 
 from jaxllm import LLM, ConfigError, Medusa
-from jaxllm.runtime import memory
+from jaxllm.runtime import state
 from tests.support.engines import SMALL, assert_same, greedy
 from tests.support.heads import write_heads
 from tests.support.tiny_models import write_config
 
 
-@pytest.fixture
-def fragmented(monkeypatch):
-    """No piece of free memory holds more than 40 pages. Lists the sizes that were tried."""
-    allocate, tried = memory.empty_state, []
+def fragment(monkeypatch, most_pages):
+    """No piece of free memory holds more pages of `SMALL`. Lists the sizes that were tried."""
+    allocate, tried = state.zeros, []
 
-    def empty_state(spec, spare_bytes):
-        tried.append(spec.limits.num_pages)
-        if spec.limits.num_pages > 40:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-        return allocate(spec, 3 * 2**20)
+    def zeros(shapes):
+        if getattr(shapes, "ndim", 0) == 5:
+            tried.append(shapes.shape[1] // 4 - 1)
+            if tried[-1] > most_pages:
+                raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return allocate(shapes)
 
-    monkeypatch.setattr(memory, "empty_state", empty_state)
+    monkeypatch.setattr(state, "zeros", zeros)
     return tried
 
 
-def test_the_pool_shrinks_until_it_fits(fragmented, tiny_folder, llm):
+def test_the_pool_shrinks_until_it_fits(monkeypatch, tiny_folder, llm):
+    tried = fragment(monkeypatch, 40)
     with LLM(tiny_folder, **SMALL | {"kv_cache_tokens": None}) as other:
         pages = other.stats().kv_pages_total
-        assert (fragmented, pages) == ([260, 227, 173, 101, 50, 25], 25)
+        assert (tried[::2], pages) == ([260, 227, 173, 101, 50, 25], 25)
         assert_same(other.generate([1], greedy(None)), llm.generate([1], greedy(4 * pages - 1)))
 
 
-def test_an_exact_pool_that_does_not_fit_is_refused(fragmented, tiny_folder):
+def test_an_exact_pool_that_does_not_fit_is_refused(monkeypatch, tiny_folder):
+    fragment(monkeypatch, 40)
     with pytest.raises(ConfigError, match="1024 tokens; lower kv_cache_tokens"):
         LLM(tiny_folder, **SMALL)
+
+
+def test_no_smaller_pool_is_tried_if_none_can_fit(monkeypatch, tiny_folder):
+    tried = fragment(monkeypatch, 0)
+    with pytest.raises(ConfigError, match="lower max_num_batched_tokens"):
+        LLM(tiny_folder, **SMALL | {"kv_cache_tokens": None})
+    assert tried == [260, 1]
 
 
 def test_a_full_drafted_batch_runs_beside_a_scored_prompt_with_a_large_vocabulary(tmp_path):
