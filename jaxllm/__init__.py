@@ -10,7 +10,7 @@ from jaxllm.types.params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxllm.async_llm import AsyncLLM
-    from jaxllm.engine.startup import load_model
+    from jaxllm.engine.opening import load_model
     from jaxllm.llm import LLM
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ __all__ = [
 ]
 
 # These need JAX, which takes a second to import.
-_LAZY = {"LLM": "llm", "AsyncLLM": "async_llm", "load_model": "engine.startup"}
+_LAZY = {"LLM": "llm", "AsyncLLM": "async_llm", "load_model": "engine.opening"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from jaxllm.checkpoint.update import NewWeights
 from jaxllm.engine.client import Client, progress_bar
 from jaxllm.engine.job import Update, unwrap
 from jaxllm.frontend.chat import Conversation
@@ -77,6 +78,16 @@ class AsyncLLM(Client):
         """Compile every program now, so that no request ever waits for the compiler."""
         await asyncio.to_thread(self._engine.warm_up)
 
+    async def update_weights(self, weights: NewWeights) -> None:
+        """As `LLM.update_weights`. Once begun, this and the next two run on if cancelled."""
+        await asyncio.to_thread(self._engine.upkeep.update_weights, weights)
+
+    async def sleep(self) -> None:
+        await asyncio.to_thread(self._engine.upkeep.sleep)
+
+    async def wake_up(self) -> None:
+        await asyncio.to_thread(self._engine.upkeep.wake_up)
+
     async def _collect(self, build: _Build, use_tqdm: bool) -> list[RequestOutput]:
         requests = await asyncio.to_thread(build)
         by_id = {}
@@ -96,7 +107,7 @@ class AsyncLLM(Client):
         self._inboxes.queues.update(dict.fromkeys(unfinished, inbox))
         try:
             sink = _LoopSink(asyncio.get_running_loop(), self._inboxes)
-            self._engine.thread.submit(requests, sink, streaming)
+            self._engine.replicas.submit(requests, sink, streaming)
             while unfinished:
                 update = await inbox.get()
                 if update.finished:
@@ -106,7 +117,7 @@ class AsyncLLM(Client):
             for request in requests:
                 del self._inboxes.queues[request.request_id]
             if unfinished:
-                self._engine.thread.abort(unfinished)
+                self._engine.replicas.abort(unfinished)
 
 
 class _Inboxes:

@@ -5,6 +5,7 @@ from contextlib import closing
 from queue import SimpleQueue
 from typing import Any
 
+from jaxllm.checkpoint.update import NewWeights
 from jaxllm.engine.client import Client, progress_bar
 from jaxllm.engine.job import Update, unwrap
 from jaxllm.frontend.chat import Conversation
@@ -61,6 +62,21 @@ class LLM(Client):
         """Compile every program now, so that no request ever waits for the compiler."""
         self._engine.warm_up()
 
+    def update_weights(self, weights: NewWeights) -> None:
+        """Copy in arrays by their Hugging Face names, a model from `load_model`, or a folder.
+
+        Open requests first finish on the old weights, and later ones wait for the new. A bad
+        update raises `CheckpointError` and changes nothing.
+        """
+        self._engine.upkeep.update_weights(weights)
+
+    def sleep(self) -> None:
+        """Let the open requests finish, and free the KV pool. Requests fail until `wake_up`."""
+        self._engine.upkeep.sleep()
+
+    def wake_up(self) -> None:
+        self._engine.upkeep.wake_up()
+
     def _collect(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         by_id = {}
         results = self._run(requests, streaming=False)
@@ -74,7 +90,7 @@ class LLM(Client):
         inbox: SimpleQueue[list[Update]] = SimpleQueue()
         unfinished = {request.request_id for request in requests}
         try:
-            self._engine.thread.submit(requests, inbox.put, streaming)
+            self._engine.replicas.submit(requests, inbox.put, streaming)
             while unfinished:
                 for update in inbox.get():
                     if update.finished:
@@ -82,4 +98,4 @@ class LLM(Client):
                     yield unwrap(update)
         finally:
             if unfinished:
-                self._engine.thread.abort(unfinished)
+                self._engine.replicas.abort(unfinished)

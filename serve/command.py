@@ -6,12 +6,15 @@ from typing import Annotated, Any
 import typer
 
 from jaxllm.cli.flags import Given, Model, with_settings
+from jaxllm.cli.following import follow_unless_first
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import ConfigError
 from serve.openai.dialect import TOOL_FORMATS
 from serve.settings import Settings
 
 _check = Checks(ConfigError)
+_MAX_LORAS = 8  # on the device at once, unless the operator says otherwise
+_CLOSING_SECONDS = 20  # from the end of draining to that of the engine
 
 
 def _option(text: str, **more: Any) -> Any:
@@ -61,13 +64,15 @@ def serve(
     if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
         raise ConfigError("--api-key must be ASCII text with no spaces, and not empty")
     names = tuple(dict.fromkeys(served_model_name or [model]))
+    adapters = _adapters(adapter or [], names)
+    engine = {"max_loras": min(len(adapters), _MAX_LORAS), **engine}
     settings = Settings(
         model=model,
         engine=engine,
         sampling=sampling,
         warmup=warmup,
         names=names,
-        adapters=_adapters(adapter or [], names),
+        adapters=adapters,
         host=host,
         port=port,
         grpc_port=grpc_port,
@@ -82,6 +87,7 @@ def serve(
         exclude_input_in_output=exclude_input_in_output,
         normalize_log_probs=normalize_log_probs,
     )
+    follow_unless_first(model, engine, int(min(drain_timeout, 2**30)) + _CLOSING_SECONDS)
     import uvloop
 
     from serve.lifecycle import run

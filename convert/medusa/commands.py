@@ -11,8 +11,10 @@ from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.cli.input_file import read_records
 from jaxllm.types.checks import Checks
+from jaxllm.types.cluster import Cluster
 from jaxllm.types.drafters import Medusa
 from jaxllm.types.errors import ConfigError
+from jaxllm.types.options import EngineOptions
 from jaxllm.types.params import SamplingParams
 
 # Cool, so that the answers stay near the model's likeliest path. Small models often loop at it.
@@ -59,6 +61,7 @@ def train(
     """Train Medusa heads with the model frozen. Run the same command again to resume."""
     if getattr(engine.get("drafter"), "num_heads", None):
         raise ConfigError("--num-heads, not --medusa-num-heads, says how many heads to train")
+    _refuse_cluster(engine)
     if learning_rate is not None:
         Checks(ConfigError).positive("--learning-rate", learning_rate)
     data = _data(prompts, text, num_prompts, _INVENTED_TO_TRAIN, max_length, sampling)
@@ -88,12 +91,18 @@ def tree(
     medusa = Medusa(model) if medusa == "auto" else medusa
     if not isinstance(medusa, Medusa) or medusa.choices:
         raise ConfigError("this finds a tree for Medusa heads: drop --drafter and --medusa-choices")
+    _refuse_cluster(engine)
     # Another seed than training's, so that the prompts that the model invents are new.
     sampling = {"seed": 1} | sampling
     data = _data(prompts, text, num_prompts, _INVENTED_TO_MEASURE, max_length, sampling)
     from convert.medusa.workflows import measure_tree
 
     _show(measure_tree(model, medusa, engine | {"drafter": None}, data), as_json)
+
+
+def _refuse_cluster(engine: Given) -> None:
+    if Cluster.of(EngineOptions(**engine)):
+        raise ConfigError("the medusa commands run in one process; start one, or --num-processes 1")
 
 
 def _data(

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from convert.medusa.settings import DataSettings
 from convert.medusa.storage import Run
 from jaxllm.cli.input_file import Record, naming
-from jaxllm.engine.startup import load_tokenizer, open_model
+from jaxllm.engine.opening import load_tokenizer, open_model
 from jaxllm.frontend import chat
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.llm import LLM

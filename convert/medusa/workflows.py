@@ -20,7 +20,7 @@ from jaxllm.checkpoint.source import TREE_FILE
 from jaxllm.checkpoint.tree_file import tree_as_json
 from jaxllm.decoding.medusa import MedusaDrafter
 from jaxllm.engine.drafting import load_medusa
-from jaxllm.engine.startup import load_model, open_model
+from jaxllm.engine.opening import load_model, open_model
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
 from jaxllm.types.drafters import Medusa

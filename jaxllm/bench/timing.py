@@ -30,7 +30,7 @@ class Figures:
     tokens_per_second: float  # output tokens of all requests
     tokens_per_step: float  # for one request; above 1 where drafts were accepted
     mean_context: float
-    gigabytes_per_second: float  # of the model's weights and KV that the steps had to read
+    gigabytes_per_second: float  # of the model's weights and KV that a device had to read
 
 
 def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
@@ -70,7 +70,7 @@ def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     traffic = Traffic.of(llm)
     gain = _tokens_per_step(np.diff(arrivals, prepend=0))
     kv_bytes = traffic.kv_bytes(contexts).sum() * workload.num_requests / gain
-    read = steps * traffic.weight_bytes + kv_bytes
+    read = (steps * traffic.weight_bytes + kv_bytes) / len(llm._engine.replicas.threads)
     return Figures(
         time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
         time_per_token_ms=1e3 * float(np.diff(arrivals).mean()) if len(contexts) > 1 else None,

@@ -10,6 +10,7 @@ from flax import nnx
 from jax import lax
 from jax.scipy.special import ndtri
 
+from jaxllm.checkpoint.blocks import UNTUNED
 from jaxllm.checkpoint.weights import parameters
 from jaxllm.models.quantized import QuantizedLinear
 from pallas_kernels import float8
@@ -25,8 +26,7 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
         def make(seed: jax.Array) -> jax.Array:
             return _values(name, _noise(seed, like.shape), scale).astype(like.dtype)
 
-        untuned = {"xla_gpu_autotune_level": 0}  # tuning would take longer than the work
-        return jax.jit(make, out_shardings=like.sharding, compiler_options=untuned)
+        return jax.jit(make, out_shardings=like.sharding, compiler_options=UNTUNED)
 
     nodes = dict(nnx.iter_graph(model))
     for seed, (path, param) in enumerate(parameters(model)):

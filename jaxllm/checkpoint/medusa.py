@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxllm.checkpoint.assembly import put
+from jaxllm.checkpoint.assembly import load, put
 from jaxllm.checkpoint.dummy import randomize
 from jaxllm.checkpoint.medusa_layout import MEDUSA, StoredHeads, is_head_of_model, recognise
 from jaxllm.checkpoint.naming import Part
@@ -69,14 +69,17 @@ def load_heads(
         return heads
 
     def fill(param: nnx.Param[Any], names: list[str], rows: np.ndarray | None = None) -> None:
-        abstract = param.get_value()
-        array = np.zeros(abstract.shape, abstract.dtype)
-        for target, name in zip(array, names, strict=True):
+        def read(name: str) -> np.ndarray:
+            values = tensors[name].map()
+            return values if rows is None or len(values) == len(rows) else values[rows]
+
+        parts = []
+        for head, name in enumerate(names):
             if name in tensors:  # a bias may be absent
-                values = tensors[name].map()
-                values = values if rows is None or len(values) == len(rows) else values[rows]
-                target[: len(values)] = values
-        put(param, array)
+                count, *rest = tensors[name].shape
+                shape = (count if rows is None else len(rows), *rest)
+                parts.append(Part(name, shape, shape, (head, slice(shape[0]))))
+        load(param, parts, read)
 
     for index, block in enumerate(heads.blocks):
         fill(block.weight, stored.block_names(index, "weight"))
@@ -108,7 +111,7 @@ def _fill_quantized_heads(
             if linear.bias is not None:
                 bias = tensors.get(name.removesuffix("weight") + "bias")
                 values = np.zeros(shape[0]) if bias is None else bias.map()
-                put(linear.bias, np.array(values, linear.bias.dtype))
+                put(linear.bias, "bias", values)
 
 
 def _own_file(source: Source) -> dict[Path, set[str] | None]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from jaxllm.checkpoint import orbax_folder, safetensors_file, torch_file
 from jaxllm.checkpoint.manifest import MANIFEST
@@ -9,7 +10,7 @@ from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.types.errors import CheckpointError
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
-_DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from the config
+DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from the config
 
 
 def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, StoredTensor]:
@@ -22,13 +23,13 @@ def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, StoredTenso
             raise CheckpointError(f"{path} lacks tensors that its index lists: {some(absent)}")
         if repeated := found.keys() & tensors.keys():
             raise CheckpointError(f"{path} repeats tensors of another shard: {some(repeated)}")
-        tensors |= {name: tensor for name, tensor in found.items() if not name.endswith(_DERIVED)}
+        tensors |= {name: tensor for name, tensor in found.items() if not name.endswith(DERIVED)}
     return tensors
 
 
 def check_complete(
     where: object,
-    tensors: Mapping[str, StoredTensor],
+    tensors: Mapping[str, Any],
     shapes: Mapping[str, tuple[int, ...]],
     authority: str,
 ) -> None:

@@ -32,9 +32,13 @@ def plan_tower(source: Source, tower: VisionTower) -> tuple[Recipes, dict[str, A
     """Accounts for every tensor, and reads none."""
     stored = list_tensors(source.weight_files())
     tensors = {name: tensor for name, tensor in stored.items() if is_of_vision(name)}
-    recipes: Recipes = [(p, [_part(path, p.shape, tower.config)]) for path, p in parameters(tower)]
+    recipes = tower_recipes(tower)
     check_parts((parts for _, parts in recipes), tensors, source)
     return recipes, tensors
+
+
+def tower_recipes(tower: VisionTower) -> Recipes:
+    return [(param, [_part(path, param.shape, tower.config)]) for path, param in parameters(tower)]
 
 
 def _part(path: tuple[str | int, ...], shape: tuple[int, ...], config: VisionConfig) -> Part:

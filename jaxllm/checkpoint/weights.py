@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from flax import nnx
 
-from jaxllm.checkpoint.assembly import assemble, put
+from jaxllm.checkpoint.assembly import Writer, load, put
 from jaxllm.checkpoint.medusa_layout import is_head_of_model
 from jaxllm.checkpoint.naming import (
     LM_HEAD,
@@ -50,9 +50,7 @@ class Plan(NamedTuple):
 def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> Decoder:
     model, tensors, recipes, kv_scales = plan_decoder(source, config, placement)
     fill(recipes, tensors)
-    for layer, scales in zip(model.layers, kv_scales, strict=True):
-        if layer.kv_scale is not None:
-            put(layer.kv_scale, scales.astype(placement.dtype))
+    fill_kv_scales(model, kv_scales)
     return model
 
 
@@ -76,8 +74,7 @@ def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> P
             tensors[embedding] = tensors.pop(LM_HEAD)
     kv_scales = _take_kv_scales(where, tensors, root, config.num_layers)
 
-    plain = parameters(Decoder(replace(config, schemes=()), placement))
-    parts = {path: parts_of(path, param.shape, config, root) for path, param in plain}
+    parts = _parts_by_path(config, placement, root)
     check_parts(parts.values(), tensors, source)
     if (asked := config.scheme(0, "qkv")) and not read_quantization(source.folder):
         tensors |= {n: to_be_rounded(n, t, asked) for n, t in tensors.items() if is_layer_weight(n)}
@@ -97,18 +94,37 @@ def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> P
         has_kv_scales=config.has_fp8_kv and bool((kv_scales != 1).any()),
     )
     model = Decoder(config, placement)
+    return Plan(model, tensors, _recipes(model, parts), kv_scales)
+
+
+def recipes_of(model: Decoder) -> Recipes:
+    return _recipes(model, _parts_by_path(model.config, Placement.of(model.embedding), ROOT))
+
+
+def _parts_by_path(config: ModelConfig, placement: Placement, root: str) -> dict[Any, list[Part]]:
+    plain = parameters(Decoder(replace(config, schemes=(), has_kv_scales=False), placement))
+    return {path: parts_of(path, param.shape, config, root) for path, param in plain}
+
+
+def _recipes(model: Decoder, parts: dict[Any, list[Part]]) -> Recipes:
     nodes = dict(nnx.iter_graph(model))
     targets = {path: nodes[path] for path in parts}
     targets |= {(*p, "weight"): n for p, n in nodes.items() if isinstance(n, QuantizedLinear)}
-    return Plan(model, tensors, [(targets[path], parts[path]) for path in parts], kv_scales)
+    return [(targets[path], parts[path]) for path in parts]
 
 
-def fill(recipes: Recipes, tensors: Mapping[str, Any]) -> None:
+def fill(recipes: Recipes, tensors: Mapping[str, Any], write: Writer = load) -> None:
     for target, parts in recipes:
         if isinstance(target, QuantizedLinear):
-            fill_quantized(target, parts, tensors)
+            fill_quantized(target, parts, tensors, write)
         else:
-            put(target, assemble(target.get_value(), parts, lambda name: tensors[name].map()))
+            write(target, parts, lambda name: tensors[name].map())
+
+
+def fill_kv_scales(model: Decoder, kv_scales: np.ndarray, write: Writer = load) -> None:
+    for layer, scales in zip(model.layers, kv_scales, strict=True):
+        if layer.kv_scale is not None:
+            put(layer.kv_scale, "k_scale or v_scale", scales, write)
 
 
 def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:

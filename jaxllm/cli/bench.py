@@ -11,6 +11,7 @@ import typer
 
 import jaxllm
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
+from jaxllm.cli.following import follow_unless_first
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 
@@ -87,7 +88,12 @@ def _run(
 ) -> dict[str, Any]:
     if clashing := sorted(sampling.keys() & _SET_BY_WORKLOAD):
         raise RequestError(f"{', '.join(clashing)}: bench makes one output of --output-len tokens")
+    if kind == "latency" and engine.get("data_parallel_size", 1) > 1:
+        raise ConfigError(
+            "--data-parallel-size: latency is that of one replica; see bench throughput"
+        )
     params = replace(SamplingParams(temperature=0), **sampling)
+    follow_unless_first(model, engine)
     if trace:
         try:
             trace.mkdir(parents=True, exist_ok=True)
@@ -101,7 +107,7 @@ def _run(
     measure, runs = getattr(timing, kind), []
     with jaxllm.LLM(model, **engine) as llm:
         spec, load_seconds = llm._engine.spec, llm._engine.load_seconds
-        device = spec.mesh.devices.flat[0]
+        device = spec.mesh.local_devices[0]
         if device.platform == "gpu":
             llm.warmup()
         ready_seconds = time.perf_counter() - started
@@ -126,7 +132,7 @@ def _run(
         "random_weights": engine.get("load_format") == "dummy",
         "dtype": spec.dtype,
         "device": device.device_kind,
-        "num_devices": spec.mesh.size,
+        "num_devices": spec.mesh.size * engine.get("data_parallel_size", 1),
         "ready_seconds": ready_seconds,
         "load_seconds": load_seconds,
         "peak_gigabytes_per_second": peak,

@@ -30,9 +30,7 @@ def with_settings(command: Command) -> Command:
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
         for group, settings in _GROUPS.items():
-            values = {
-                field.name: arguments.pop(field.name) for field in dataclasses.fields(settings)
-            }
+            values = {field.name: arguments.pop(field.name) for field in _with_flags(settings)}
             arguments[group] = {name: v for name, v in values.items() if v not in (None, [])}
             if group == "sampling" and (bias := values["logit_bias"]) is not None:
                 arguments[group]["logit_bias"] = parsed_json("--logit-bias", bias)
@@ -46,11 +44,15 @@ def with_settings(command: Command) -> Command:
     flags = [
         _flag(field, group)
         for group, settings in _GROUPS.items()
-        for field in dataclasses.fields(settings)
+        for field in _with_flags(settings)
     ] + _MEDUSA_FLAGS
     wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
     return wrapper
+
+
+def _with_flags(settings: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(settings) if field.metadata]
 
 
 def _flag(field: dataclasses.Field[Any], group: str) -> inspect.Parameter:

@@ -13,6 +13,7 @@ import typer
 import jaxllm
 from jaxllm.cli.batch import Batch
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
+from jaxllm.cli.following import follow_unless_first
 from jaxllm.cli.input_file import Record, read_records
 from jaxllm.types.errors import RequestError
 from jaxllm.types.outputs import EngineStats, RequestOutput
@@ -43,6 +44,7 @@ def generate(
     """Answer prompts, through the model's chat template if it has one."""
     if not as_json:
         _refuse_scores(sampling, "needs --json")
+    follow_unless_first(model, engine)
     if (script := context.obj) is not None:
         if as_json or image:
             raise RequestError(f"--json and --image do not go with run.py's --{next(iter(script))}")
@@ -84,6 +86,7 @@ def chat(
     if sampling.get("n", 1) != 1:
         raise RequestError("--n does not apply to chat; use generate")
     _refuse_scores(sampling, "does not apply to chat; use generate")
+    follow_unless_first(model, engine)
     with jaxllm.LLM(model, **engine) as llm:
         if not llm.get_tokenizer().chat_template:
             raise RequestError(f"{model} has no chat template; use generate")

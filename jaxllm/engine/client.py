@@ -1,5 +1,6 @@
 """What `LLM` and `AsyncLLM` share."""
 
+import atexit
 import os
 import weakref
 from dataclasses import fields
@@ -23,7 +24,9 @@ class Client:
             Checks(ConfigError).choice("an argument", name, known)
         self._engine = start_engine(model, EngineOptions(**options))
         # This also runs at exit, so the thread is out of JAX before the interpreter ends.
-        self._close = weakref.finalize(self, self._engine.thread.close)
+        self._close = weakref.finalize(self, self._engine.replicas.close)
+        if self._engine.spec.mesh.is_multi_process:
+            atexit.register(self._close)  # or JAX may part from the other processes first
 
     def __enter__(self) -> Self:
         return self
@@ -32,15 +35,16 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Abort the open requests and free the devices' memory."""
+        """Abort the open requests and free the devices' memory. Where several processes share
+        the model, the others wait here for process 0."""
         self._close()
 
     def abort(self, request_id: str) -> None:
         """End a request with the finish reason "abort". An unknown id is ignored."""
-        self._engine.thread.abort([str(request_id)])
+        self._engine.replicas.abort([str(request_id)])
 
     def stats(self) -> EngineStats:
-        return self._engine.thread.stats()
+        return self._engine.replicas.stats()
 
     def get_tokenizer(self) -> Any:
         """A copy of the model's `transformers` tokenizer."""

@@ -3,8 +3,6 @@
 import logging
 from dataclasses import dataclass, field
 
-import jax
-
 from jaxllm.checkpoint import medusa
 from jaxllm.checkpoint.medusa_layout import StoredHeads
 from jaxllm.checkpoint.source import TREE_FILE, Source
@@ -14,7 +12,7 @@ from jaxllm.decoding.medusa import MedusaDrafter
 from jaxllm.decoding.ngram import NGramDrafter
 from jaxllm.models.layers import Placement
 from jaxllm.models.medusa import make_heads
-from jaxllm.models.sharding import sharding
+from jaxllm.models.sharding import replicated
 from jaxllm.types.drafters import Medusa, NGram
 from jaxllm.types.errors import CheckpointError, ConfigError
 from jaxllm.types.model_config import ModelConfig
@@ -67,7 +65,7 @@ def open_drafter(name: str, model: Source, config: ModelConfig, options: EngineO
 def load_medusa(
     stored: StoredHeads, tree: Tree, config: ModelConfig, placement: Placement
 ) -> MedusaDrafter:
-    token_map = jax.device_put(stored.token_map, sharding(placement.mesh))
+    token_map = None if stored.token_map is None else replicated(stored.token_map, placement.mesh)
     heads = medusa.load_heads(stored, config, placement)
     return MedusaDrafter(heads, token_map, tree, placement.mesh)
 

@@ -45,6 +45,9 @@ class EngineLoop:
         if job := self._ledger.jobs.get(request_id):
             self._ledger.end(job, "abort")
 
+    def forget_prefixes(self) -> None:
+        self._scheduler.pool.forget()
+
     def take_updates(self) -> list[Update]:
         updates, self._ledger.updates = self._ledger.updates, []
         return updates

@@ -6,9 +6,9 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from contextlib import suppress
-from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 from jaxllm.engine.job import Failure, Update
 from jaxllm.engine.loop import EngineLoop
@@ -18,14 +18,14 @@ from jaxllm.types.outputs import EngineStats
 from jaxllm.types.request import Request
 
 _log = logging.getLogger(__name__)
+_JOIN_SECONDS = 1
 
-# Called on the engine's thread, at most once a step. It must neither block nor raise.
+# Called at most once a step. It must neither block nor raise.
 type Sink = Callable[[list[Update]], None]
 
 
 class _Submit(NamedTuple):
     requests: list[Request]
-    sink: Sink
     streaming: bool
 
 
@@ -38,55 +38,105 @@ class _WarmUp(NamedTuple):
     with_adapters: bool
 
 
+class _Pause(NamedTuple):
+    idle: Future[EngineLoop]
+
+
+class _Resume(NamedTuple):
+    refusal: str | None
+
+
 class _Close:
     pass
 
 
-class EngineThread:
-    """Every submitted request gets exactly one final update, even if the loop dies."""
+type _Message = _Submit | _Abort | _WarmUp | _Pause | _Resume | _Close
 
-    def __init__(self, loop: EngineLoop) -> None:
+
+class EngineThread:
+    """Every submitted request gets exactly one final update, even if the loop dies or hangs."""
+
+    def __init__(self, loop: EngineLoop, on_crash: Callable[[str], None]) -> None:
         self.loop: EngineLoop | None = loop  # dropped at the end, which frees the devices' memory
-        self._last_stats = loop.stats()
-        self._inbox: SimpleQueue[_Submit | _Abort | _WarmUp | _Close] = SimpleQueue()
-        self._sinks: dict[str, Sink] = {}
-        self._lock = threading.Lock()  # orders new work against the end of the thread
         self.end_reason: str | None = None
+        self._on_crash = on_crash
+        self._last_stats = loop.stats()
+        self._inbox: SimpleQueue[_Message] = SimpleQueue()
+        self._lock = threading.Lock()  # for `end_reason`, and those who wait for an answer:
+        self._sinks: dict[str, Sink] = {}
+        self._promises: set[Future[Any]] = set()
+        self._pause: _Pause | None = None
+        self._held: dict[str, tuple[Request, bool]] = {}  # they came during the pause
+        self._refusal: str | None = None
         self._busy_since: float | None = None  # the start of this step or message
         self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: list[Request], sink: Sink, streaming: bool) -> None:
-        self._send(_Submit(requests, sink, streaming))
+        with self._lock:
+            self._send(_Submit(requests, streaming))
+            self._sinks |= {request.request_id: sink for request in requests}
 
     def abort(self, request_ids: Iterable[str]) -> None:
         self._inbox.put(_Abort(list(request_ids)))
 
     def warm_up(self, with_adapters: bool) -> Future[None]:
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
-        self._send(_WarmUp(done, with_adapters))
-        return done
+        return self._ask(_WarmUp(Future(), with_adapters))
+
+    def pause(self) -> Future[EngineLoop]:
+        """Gives the loop once its requests have finished. It is the caller's until `resume`."""
+        return self._ask(_Pause(Future()))
+
+    def resume(self, refusal: str | None) -> None:
+        """With a `refusal`, requests fail with it until the next pause."""
+        self._inbox.put(_Resume(refusal))
 
     def stats(self) -> EngineStats:
-        loop = self.loop
-        return loop.stats() if loop else self._last_stats
+        if not (loop := self.loop):
+            return self._last_stats
+        stats = loop.stats()
+        return replace(stats, num_waiting=stats.num_waiting + len(self._held))
 
     def busy_seconds(self) -> float:
         """How long the current step has taken so far. 0 while there is nothing to do."""
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 
+    def fail(self, reason: str, cause: BaseException | None = None) -> None:
+        """Answers all who wait, from any thread, since the engine's own may be stuck."""
+        with self._lock:
+            self.end_reason = reason = self.end_reason or reason
+            while self._promises:
+                self._promises.pop().set_exception(EngineError(reason))
+            failures = [Failure(request_id, reason, cause) for request_id in self._sinks]
+        self._deliver(failures)
+        self._inbox.put(_Close())
+
     def close(self) -> None:
         self._inbox.put(_Close())
-        if threading.current_thread() is not self._thread:  # the garbage collector may call this
-            self._thread.join()
+        # The garbage collector may call this on the thread itself.
+        while self._thread.is_alive() and threading.current_thread() is not self._thread:
+            has_failed = self.end_reason is not None
+            self._thread.join(_JOIN_SECONDS)
+            if has_failed:
+                break
 
-    def _send(self, message: _Submit | _WarmUp) -> None:
+    def _send(self, message: _Message) -> None:
+        if self.end_reason:
+            raise EngineError(self.end_reason)
+        self._inbox.put(message)
+
+    def _ask(self, message: _WarmUp | _Pause) -> Future[Any]:
         with self._lock:
-            if self.end_reason:
-                raise EngineError(self.end_reason)
-            self._inbox.put(message)
+            self._send(message)
+            self._promises.add(message[0])
+        return message[0]
+
+    def _answer[T](self, promise: Future[T], value: T) -> None:
+        with self._lock:
+            if promise in self._promises:
+                self._promises.remove(promise)
+                promise.set_result(value)
 
     @own_settings()
     def _run(self) -> None:
@@ -100,55 +150,60 @@ class EngineThread:
         except BaseException as error:
             _log.exception("The engine has stopped")
             reason, cause = f"the engine has stopped: {error!r}", error
-        with self._lock:
-            self.end_reason = reason
-        self._last_stats, self.loop = self.loop.stats(), None
-        self._fail_the_rest(reason, cause)
+        self._last_stats, self.loop, self._pause = self.loop.stats(), None, None
+        self.fail(reason, cause)
+        if cause:
+            self._on_crash(reason)
 
     def _read_inbox(self, loop: EngineLoop) -> bool:
         """Waits while there is nothing to run. Returns False when it is time to close."""
         while not (loop.has_work and self._inbox.empty()):
+            if self._pause and not loop.has_work:
+                self._answer(self._pause.idle, loop)
             self._busy_since = None
             message = self._inbox.get()
             self._busy_since = time.monotonic()
-            match message:
-                case _Submit(requests, sink, streaming):
-                    self._sinks |= {request.request_id: sink for request in requests}
-                    for request in requests:
-                        loop.add(request, streaming)
-                case _Abort(request_ids):
-                    for request_id in request_ids:
-                        loop.abort(request_id)
-                case _WarmUp(done, with_adapters):
-                    try:
-                        loop.runner.warm_up(with_adapters)
-                    except BaseException as error:
-                        done.set_exception(error)
-                        raise
-                    done.set_result(None)
-                case _Close():
-                    for request_id in self._sinks:
-                        loop.abort(request_id)
+            self._take(message, loop)
             self._deliver(loop.take_updates())
             if isinstance(message, _Close):
                 return False
         return True
 
-    def _deliver(self, updates: list[Update]) -> None:
-        batches: defaultdict[Sink, list[Update]] = defaultdict(list)
-        for update in updates:
-            batches[self._sinks[update.request_id]].append(update)
-            if update.finished:
-                del self._sinks[update.request_id]
-        for sink, batch in batches.items():
-            sink(batch)
+    def _take(self, message: _Message, loop: EngineLoop) -> None:
+        match message:
+            case _Submit(requests, streaming):
+                self._held |= {request.request_id: (request, streaming) for request in requests}
+            case _Abort(request_ids):
+                for request_id in request_ids:
+                    if request_id in self._held:
+                        loop.add(*self._held.pop(request_id))
+                    loop.abort(request_id)
+            case _WarmUp(done, with_adapters):
+                loop.runner.warm_up(with_adapters)
+                self._answer(done, None)
+            case _Pause():
+                self._pause = message
+            case _Resume(refusal):
+                self._pause, self._refusal = None, refusal
+            case _Close():
+                with self._lock:
+                    request_ids = list(self._sinks)
+                self._take(_Abort(request_ids), loop)
+        if self._held and not self._pause:
+            held, self._held = self._held, {}
+            if self._refusal:
+                self._deliver([Failure(request_id, self._refusal) for request_id in held])
+            else:
+                for request, streaming in held.values():
+                    loop.add(request, streaming)
 
-    def _fail_the_rest(self, reason: str, cause: BaseException | None) -> None:
-        with suppress(Empty):
-            while True:
-                match self._inbox.get_nowait():
-                    case _Submit(requests, sink, _):
-                        self._sinks |= {request.request_id: sink for request in requests}
-                    case _WarmUp(done):
-                        done.set_exception(EngineError(reason))
-        self._deliver([Failure(request_id, reason, cause) for request_id in self._sinks])
+    def _deliver(self, updates: Iterable[Update]) -> None:
+        batches: defaultdict[Sink, list[Update]] = defaultdict(list)
+        with self._lock:
+            for update in updates:
+                if sink := self._sinks.get(update.request_id):  # unless it has been failed
+                    batches[sink].append(update)
+                    if update.finished:
+                        del self._sinks[update.request_id]
+            for sink, batch in batches.items():
+                sink(batch)

@@ -31,20 +31,20 @@ def open_images(
     placement: Placement,
     tokenizer: Tokenizer | None,
     dummy: bool,
-) -> ImageReader | None:
+) -> tuple[ImageReader, VisionTower] | tuple[None, None]:
     """`None` if the model reads only text. Nothing is compiled until the first image."""
     if (vision := read_vision_config(source.folder)) is None:
-        return None
+        return None, None
     if tokenizer is None:
         _log.warning("Images will be refused: their layout needs a tokenizer, and there is none")
-        return None
+        return None, None
     tiler = Tiler(vision, read_preprocessing(source.folder, vision), tokenizer)
     # It runs beside the engine's thread. Two programs with collectives could reach the devices in
     # different orders, and wait for each other for ever.
-    device = placement.mesh.devices.flat[0]
+    device = placement.mesh.local_devices[0]
     tower = VisionTower(vision, config.hidden_size, Placement(placement.dtype, make_mesh([device])))
     tower = jax.block_until_ready(randomize(tower)) if dummy else load_tower(source, tower)
-    return ImageReader(tiler, _TowerProgram(tower, device), config.hidden_size)
+    return ImageReader(tiler, _TowerProgram(tower, device), config.hidden_size), tower
 
 
 class _TowerProgram:

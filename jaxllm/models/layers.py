@@ -24,9 +24,13 @@ class Placement:
     dtype: DTypeLike
     mesh: Mesh
 
+    @classmethod
+    def of(cls, param: nnx.Param[Any]) -> "Placement":
+        return cls(param.dtype, param.get_value().sharding.mesh)
+
     @property
     def target(self) -> Target:
-        return Target.of(self.mesh.devices.flat[0])
+        return Target.of(self.mesh.local_devices[0])
 
     def param(self, **axes: int) -> nnx.Param[Any]:
         """A parameter with these logical axes and sizes."""

@@ -14,6 +14,7 @@ from jaxllm.types.errors import ConfigError
 from jaxllm.types.quantization import Scheme
 from pallas_kernels.float8 import FP8
 from pallas_kernels.quantized_product import RUN, Packed, fp8_product, weight_only_product
+from pallas_kernels.target import Target
 
 
 class QuantizedLinear(Linear):
@@ -32,7 +33,8 @@ class QuantizedLinear(Linear):
         self.group_size = math.gcd(scheme.group_size, size // self.shards)
         is_old_gpu = self.target.compute_capability and not self.target.has_fp8
         self.scheme = replace(scheme, activations=None) if is_old_gpu else scheme
-        self._check_it_can_run(size)
+        if problem := obstacle(scheme, size, self.shards, self.target):
+            raise ConfigError(problem)
 
         def param(dtype: Any, is_present: object, **axes: int) -> nnx.Param[Any] | None:
             return replace(placement, dtype=dtype).param(**axes) if is_present else nnx.data(None)
@@ -79,21 +81,21 @@ class QuantizedLinear(Linear):
             y = weight_only_product(x, flat, self.target)
         return y.reshape(len(x), *packed.values.shape[:-1])
 
-    def _check_it_can_run(self, size: int) -> None:
-        scheme, local = self.scheme, size // self.shards
-        if scheme.is_reordered and self.shards > 1:
-            raise ConfigError(
-                "this checkpoint's groups are out of order (desc_act), so it needs "
-                "tensor_parallel_size=1"
-            )
-        is_grouped = scheme.kind == "int4" or self.group_size < local
-        multiple = RUN if self.target.uses_triton else 2 if scheme.kind == "int4" else 1
-        if is_grouped and self.group_size % multiple:
-            raise ConfigError(
-                f"{scheme.kind} weights need groups that are a multiple of {multiple} on this "
-                f"device, but group size {scheme.group_size or size} and {local} inputs on each "
-                f"device leave {self.group_size}; use 8 bits, or fewer devices"
-            )
+
+def obstacle(scheme: Scheme, num_inputs: int, shards: int, target: Target) -> str | None:
+    """Why a weight whose inputs are spread over this many devices cannot run."""
+    if scheme.is_reordered and shards > 1:
+        return "groups that are out of order (desc_act) need tensor_parallel_size=1"
+    local = num_inputs // shards
+    group_size = math.gcd(scheme.group_size, local)
+    multiple = RUN if target.uses_triton else 2 if scheme.kind == "int4" else 1
+    if (scheme.kind == "int4" or group_size < local) and group_size % multiple:
+        return (
+            f"{scheme.kind} weights need groups that are a multiple of {multiple} on this device, "
+            f"but group size {scheme.group_size or num_inputs} and {local} inputs on each device "
+            f"leave {group_size}"
+        )
+    return None
 
 
 def make_linear(

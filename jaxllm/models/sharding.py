@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxllm.types.errors import ConfigError
 from jaxllm.types.model_config import ModelConfig
 
 _TENSOR = "tensor"
@@ -24,6 +23,11 @@ def spec(*axes: str | None) -> PartitionSpec:
 
 def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
     return NamedSharding(mesh, spec(*axes))
+
+
+def replicated(array: np.ndarray, mesh: Mesh) -> jax.Array:
+    """Across processes, `device_put` would spend a collective on comparing their arrays."""
+    return jax.make_array_from_callback(array.shape, sharding(mesh), lambda _: array)
 
 
 def num_shards(axis: str, mesh: Mesh) -> int:
@@ -48,19 +52,3 @@ def stored_kv_heads(config: ModelConfig, mesh: Mesh) -> int:
 def padded_vocab_size(size: int, mesh: Mesh) -> int:
     """Padded so that each device has an equal number of rows, which matrix units can take."""
     return size + -size % (8 * mesh.shape[_TENSOR])
-
-
-def check_tensor_parallel_size(config: ModelConfig, size: int) -> None:
-    valid = [
-        n
-        for n in range(1, config.num_heads + 1)
-        if config.num_heads % n == 0
-        and config.ffn_size % n == 0
-        and (config.num_kv_heads % n == 0 or n % config.num_kv_heads == 0)
-    ]
-    if size not in valid:
-        raise ConfigError(
-            f"tensor_parallel_size={size} does not divide {config.num_heads} query heads, "
-            f"{config.num_kv_heads} KV heads and an MLP of width {config.ffn_size}; "
-            f"the sizes that do are {', '.join(map(str, valid))}"
-        )

@@ -1,4 +1,4 @@
-"""Starts JAX, and chooses the devices and the data type."""
+"""JAX's settings, and what follows from the kind of device."""
 
 import ctypes
 import importlib.util
@@ -17,8 +17,6 @@ from jaxllm.types.options import EngineOptions
 from pallas_kernels.target import Target
 
 _log = logging.getLogger(__name__)
-_FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-_MAX_FRACTION = 0.95  # CUDA itself needs the rest: kernels, graphs and library handles
 
 
 @contextmanager
@@ -34,26 +32,6 @@ def own_settings() -> Iterator[None]:
         jax.threefry_partitionable(True),
     ):
         yield
-
-
-def choose_devices(options: EngineOptions) -> list[jax.Device]:
-    """JAX claims its share of each GPU when it starts. If that is now, we choose the share."""
-    is_ours = not any(name in os.environ for name in _FRACTION_VARIABLES)
-    if is_ours:
-        os.environ[_FRACTION_VARIABLES[0]] = str(min(options.gpu_memory_utilization, _MAX_FRACTION))
-    try:
-        devices = jax.local_devices()
-    finally:
-        if is_ours:
-            del os.environ[_FRACTION_VARIABLES[0]]
-    if options.tensor_parallel_size > len(devices):
-        raise ConfigError(
-            f"tensor_parallel_size={options.tensor_parallel_size}, but JAX sees only "
-            f"{len(devices)} {devices[0].platform.upper()} device(s)"
-        )
-    default = jax.config.values["jax_default_device"]
-    first = devices.index(default) if default in devices else 0
-    return (devices[first:] + devices[:first])[: options.tensor_parallel_size]
 
 
 def choose_target(device: jax.Device) -> Target:

@@ -48,4 +48,5 @@ def checked(token: jax.Array, logits: jax.Array, allowed: jax.Array | None = Non
     """`token`, or why there is none. `allowed` is `logits` after the rules."""
     if allowed is not None:
         token = jnp.where(allowed.max(-1) > -jnp.inf, token, NO_CHOICE)
-    return jnp.where(jnp.isfinite(logits.max(-1)), token, BAD_LOGITS)
+    largest = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1)  # a CPU's `max` may skip NaN
+    return jnp.where(jnp.isfinite(largest), token, BAD_LOGITS)

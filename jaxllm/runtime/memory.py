@@ -7,16 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
 
 from jaxllm.models.lora import bank_rank
-from jaxllm.models.sharding import sharding
 from jaxllm.runtime import readings
+from jaxllm.runtime.allocation import empty_state
 from jaxllm.runtime.devices import card_memory
-from jaxllm.runtime.forward import GAP_BYTES
 from jaxllm.runtime.programs import Programs, Read
-from jaxllm.runtime.state import State, StepSpec, Weights, empty_state, state_shapes
+from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
+from jaxllm.runtime.team import Team
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.options import EngineOptions
@@ -67,24 +65,30 @@ def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) 
         )
 
 
-def make_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> tuple[StepSpec, State]:
-    """Give `spec` its pool, and shorten the context if one sequence would not fit in it.
+def make_pools(
+    specs: list[StepSpec], step_bytes: int, options: EngineOptions, team: Team
+) -> list[tuple[StepSpec, State]]:
+    """Give each replica a pool of one size, and shorten the context if it would not fit in that.
 
-    Free memory can lie in pieces, which no statistic shows. So the pool is allocated together with
+    Free memory can lie in pieces, which no statistic shows. So a pool is allocated together with
     a step's working memory, and shrinks until both fit.
     """
-    on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
-    step_bytes, limits = _step_bytes(spec, weights) if on_gpu else 0, spec.limits
-    num_pages, kept_share = _count_pages(spec, step_bytes, options), 7 / 8
+
+    def allocate_all(limits: Limits) -> list[tuple[StepSpec, State]]:
+        sized = [replace(spec, limits=limits) for spec in specs]
+        made = [(spec, state) for spec in sized if (state := empty_state(spec, step_bytes))]
+        return made if all(team.gather(len(made) == len(specs))) else []
+
+    limits, kept_share = specs[0].limits, 7 / 8
+    num_pages = min(team.gather(min(_count_pages(spec, step_bytes, options) for spec in specs)))
     while True:
         num_tokens = num_pages * limits.page_size
-        context = _longest_context(spec, num_tokens)
-        sized = replace(spec, limits=replace(limits, num_pages=num_pages, max_model_len=context))
-        if state := empty_state(sized, step_bytes):
+        context = _longest_context(specs[0], num_tokens)
+        if made := allocate_all(replace(limits, num_pages=num_pages, max_model_len=context)):
             break
         problem = f"free memory lies in pieces too small for a KV pool of {num_tokens} tokens"
         # XLA's allocator waits 10 s for memory before it gives up, so there must be few tries.
-        if not empty_state(spec, step_bytes):
+        if not allocate_all(limits):
             raise ConfigError(
                 f"no piece of free memory holds a step's {_gib(step_bytes)}; lower "
                 "max_num_batched_tokens or max_num_seqs"
@@ -94,27 +98,12 @@ def make_pool(spec: StepSpec, weights: Weights, options: EngineOptions) -> tuple
         _log.warning("Trying a smaller pool, since %s", problem)
         num_pages, kept_share = int(num_pages * kept_share), max(kept_share**2, 1 / 2)
 
-    pool_bytes = bytes_per_device(state.pool)
+    pool_bytes = bytes_per_device(made[0][1].pool)
     _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(pool_bytes))
     if context < limits.max_model_len:
         level = logging.WARNING if options.max_model_len else logging.INFO
         _log.log(level, "max_model_len is cut to %d, the size of the KV pool", context)
-    return sized, state
-
-
-def leave_gap(mesh: Mesh) -> jax.Array:
-    """Leave a small gap in each device's memory, and return the array that keeps it apart.
-
-    XLA's allocator takes the smallest gap that fits, so plans and results come and go in this one.
-    Otherwise they could lie just before `forward`'s working memory and shift it in every step,
-    which makes XLA update the CUDA graph.
-    """
-    gap, fence = (
-        jax.device_put(np.zeros(GAP_BYTES, np.int8), sharding(mesh)).block_until_ready()
-        for _ in range(2)
-    )
-    gap.delete()
-    return fence
+    return made
 
 
 def bytes_per_device(arrays: Any) -> int:
@@ -134,7 +123,7 @@ def _longest_context(spec: StepSpec, pool_tokens: int) -> int:
 
 
 def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int:
-    limits, state, devices = spec.limits, state_shapes(spec), list(spec.mesh.devices.flat)
+    limits, state, devices = spec.limits, state_shapes(spec), spec.mesh.local_devices
     page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
     context_pages = -(-limits.max_model_len // limits.page_size)
     available = min(_available_bytes(device, options) for device in devices)
@@ -162,8 +151,10 @@ def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int
     return num_pages
 
 
-def _step_bytes(spec: StepSpec, weights: Weights) -> int:
+def working_bytes(spec: StepSpec, weights: Weights) -> int:
     """Working memory of the largest legal step, as the compiler reports it, and its results."""
+    if spec.mesh.devices.flat[0].platform != "gpu":
+        return 0
     programs, limits = Programs(spec, weights), spec.limits
     largest = (
         programs.forward_for(limits.max_num_batched_tokens, limits.max_num_seqs),

@@ -31,7 +31,7 @@ class ProgramCache:
         self._folder, self._devices = folder, devices
         self._context = (
             description,
-            _code(),
+            code_digest(),
             [(d.id, d.device_kind, d.client.platform_version) for d in devices],
             sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLE_PREFIXES)),
         )
@@ -40,13 +40,13 @@ class ProgramCache:
     def within_jax_cache(
         cls, devices: list[jax.Device], description: object
     ) -> "ProgramCache | None":
-        """Only for GPUs, as a CPU's programs depend on its model, and only in a local folder that
-        has no size limit."""
+        """Only for one process's GPUs, as a CPU's programs depend on its model, and only in a
+        local folder that has no size limit."""
         settings = jax.config.values
         folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
         if devices[0].platform != "gpu" or not folder or "://" in folder:
             return None
-        if settings["jax_compilation_cache_max_size"] != -1:
+        if settings["jax_compilation_cache_max_size"] != -1 or jax.process_count() > 1:
             return None
         return cls(Path(folder, "jaxllm-programs"), devices, description)
 
@@ -80,7 +80,7 @@ class ProgramCache:
 
 
 @cache
-def _code() -> str:
+def code_digest() -> str:
     """Our source, and the versions of the packages that turn it into programs."""
     digest, root = hashlib.sha256(), Path(__file__).parents[2]
     for package in "jaxllm", "pallas_kernels":
@@ -92,4 +92,4 @@ def _code() -> str:
     return digest.hexdigest()
 
 
-_code()  # now, since the files can change while the code that was imported from them runs
+code_digest()  # now, since the files can change while the code that was imported from them runs

@@ -78,6 +78,7 @@ class Programs:
 
     def __init__(self, spec: StepSpec, weights: Weights) -> None:
         self._spec = spec
+        self.weights = weights
         # Flattening a Flax model takes milliseconds, so programs take its leaves.
         self.leaves, self._structure = jax.tree.flatten(weights)
         self._on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
@@ -102,6 +103,10 @@ class Programs:
             # Not through `compile`: a thread pool takes no work once the main thread has returned.
             self._compiled[key] = self._prepare(key)()
         return self._compiled[key]
+
+    def refresh_leaves(self) -> None:
+        """After parameters have been given new values."""
+        self.leaves = jax.tree.leaves(self.weights)
 
     def forward_for(
         self, num_tokens: int, num_rows: int, has_adapters: bool = False, has_trees: bool = True

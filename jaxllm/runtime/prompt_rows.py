@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.models.sharding import sharding
+from jaxllm.checkpoint.blocks import UNTUNED, take
 from jaxllm.runtime.devices import own_settings
 from jaxllm.types.errors import RequestError
 from jaxllm.types.request import BLOCK_ROWS, RowBlock
@@ -25,7 +25,7 @@ _DIGEST_WORDS = 8
 
 class RowCutter:
     def __init__(self, hidden_size: int, dtype: DTypeLike, mesh: Mesh) -> None:
-        self._dtype, self._mesh, self._device = jnp.dtype(dtype), mesh, mesh.devices.flat[0]
+        self._dtype, self._device = jnp.dtype(dtype), mesh.local_devices[0]
         size = hidden_size * self._dtype.itemsize // 2
         secret = secrets.token_bytes(4 * _DIGEST_WORDS * size)
         self._key = np.frombuffer(secret, np.uint32).reshape(_DIGEST_WORDS, size)
@@ -34,7 +34,7 @@ class RowCutter:
     def cut(self, name: str, table: Any, rows: np.ndarray, positions: np.ndarray) -> list[RowBlock]:
         """Row `rows[i]` of `table` stands at `positions[i]`. The blocks are copies."""
         on_device = isinstance(table, jax.Array)
-        table = self._on_first_device(table) if on_device else table
+        table = take(table, (), self._device) if on_device and len(rows) else table
         starts, taken = range(0, len(rows), BLOCK_ROWS), []
         for start in starts:
             index = np.resize(rows[start : start + BLOCK_ROWS], BLOCK_ROWS).astype(np.int32)
@@ -58,27 +58,14 @@ class RowCutter:
         )
 
     def _take_on_device(self, table: jax.Array, index: np.ndarray) -> tuple[Any, ...]:
-        block, *rest = _take_rows(table, index, self._device_key, self._dtype)
-        return jax.device_put(block, sharding(self._mesh)), *rest
+        return _take_rows(table, index, self._device_key, self._dtype)
 
     @cached_property
     def _device_key(self) -> jax.Array:
         return jax.device_put(self._key, self._device)
 
-    def _on_first_device(self, table: jax.Array) -> jax.Array:
-        """Shard by shard. `device_put` would join them on the host, and a collective could
-        interlock with those of the engine's thread."""
-        shards = [shard for shard in table.addressable_shards if shard.replica_id == 0]
-        pieces = [jax.device_put(shard.data, self._device) for shard in shards]
-        if len(pieces) == 1:
-            return pieces[0]
-        whole = jnp.zeros(table.shape, table.dtype, device=self._device)
-        for shard, piece in zip(shards, pieces, strict=True):
-            whole = whole.at[shard.index].set(piece)
-        return whole
 
-
-@jax.jit(static_argnames="dtype", compiler_options={"xla_gpu_autotune_level": 0})
+@jax.jit(static_argnames="dtype", compiler_options=UNTUNED)
 def _take_rows(
     table: jax.Array, index: jax.Array, key: jax.Array, dtype: np.dtype
 ) -> tuple[jax.Array, ...]:

@@ -3,18 +3,22 @@ logits; nothing else here does."""
 
 import gc
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxllm.models.sharding import sharding
 from jaxllm.runtime import uploads
+from jaxllm.runtime.allocation import allocate, leave_gap
 from jaxllm.runtime.decide import Drawn
-from jaxllm.runtime.memory import leave_gap
+from jaxllm.runtime.memory import bytes_per_device
 from jaxllm.runtime.packing import PackedStep, Packer
-from jaxllm.runtime.programs import Decide, Forward, Programs, Read, Stage, Write
+from jaxllm.runtime.programs import Decide, Forward, Key, Programs, Read, Stage, Write
 from jaxllm.runtime.readings import PendingReadouts, blank_block
-from jaxllm.runtime.state import State, StepSpec, Weights
+from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
+from jaxllm.runtime.team import Team
+from jaxllm.types.errors import EngineError
 from jaxllm.types.plan import Mask, Readout, StepPlan, StepResult
 
 
@@ -41,39 +45,61 @@ class PendingResult(NamedTuple):
 
 
 class Runner:
-    def __init__(self, spec: StepSpec, weights: Weights, state: State) -> None:
+    """The other processes of a team only replay `launch` and `compile`."""
+
+    def __init__(
+        self, spec: StepSpec, weights: Weights, state: State, step_bytes: int, team: Team
+    ) -> None:
         self.spec = spec
         self.programs = Programs(spec, weights)
         self.state = state
+        self._step_bytes, self._team = step_bytes, team
         self._fence = leave_gap(spec.mesh)
         self._packer = Packer(spec.layout, spec.config.vocab_size)
 
     def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
-        programs, packed = self.programs, self._packer.pack(plan)
+        packed = self._packer.pack(plan)
         self._upload(uploads.before_forward(self.spec, plan, packed))
         for array in packed.arrays:
-            self.state = programs[Stage()](self.state, array)
+            self.launch(Stage(), array)
         needs = packed.num_tokens, plan.num_rows, packed.has_adapters, plan.drafts
-        key = bucket or programs.forward_for(*needs)
-        self.state = programs[key](self.state, programs.leaves)
+        self.launch(bucket or self.programs.forward_for(*needs))
         return HalfStep(plan, packed)
 
     def decide(self, half: HalfStep, masks: list[Mask], key: Decide | None = None) -> PendingResult:
-        programs, (plan, packed) = self.programs, half
+        plan, packed = half
         if masks:
             self._upload(uploads.before_decide(self.spec, masks, packed))
-        key = key or programs.decide_for(packed.num_results, plan.drafts, packed.is_plain)
-        self.state, drawn = programs[key](self.state, programs.leaves)
+        key = key or self.programs.decide_for(packed.num_results, plan.drafts, packed.is_plain)
+        drawn = self.launch(key)
         if not packed.has_logprobs:
             drawn = drawn._replace(scores=None)
         for array in jax.tree.leaves(drawn):
             array.copy_to_host_async()
         return PendingResult(drawn, PendingReadouts(plan.readings, packed, self._read))
 
+    def launch(self, key: Key, *arguments: Any) -> Any:
+        self._team.relay("launch", key, *arguments)
+        program, leaves, result = self.programs[key], self.programs.leaves, None
+        match key:
+            case Stage() | Write():
+                self.state = program(self.state, *arguments)
+            case Forward():
+                self.state = program(self.state, leaves)
+            case Decide():
+                self.state, result = program(self.state, leaves)
+            case Read():
+                result = program(self.state, leaves, *arguments)
+        return result
+
+    def compile(self, keys: list[Key]) -> None:
+        self._team.relay("compile", keys)
+        self.programs.compile(keys)
+
     def warm_up(self, with_adapters: bool) -> None:
         """Compile every program, and run each on nothing, which changes nothing."""
         keys = self.programs.all_keys(with_adapters)
-        self.programs.compile(keys)
+        self.compile(keys)
         for key in keys:
             match key:
                 case Forward():  # these come first
@@ -86,9 +112,28 @@ class Runner:
                     jax.block_until_ready(self._read(blank_block(size), is_beam))
         gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
 
+    def free_pool(self) -> None:
+        if not self.state.pool.is_deleted():
+            self.state.pool.block_until_ready().delete()
+
+    def restore_pool(self) -> None:
+        shape = state_shapes(self.spec).pool
+        if not (made := allocate([shape], self._step_bytes, self.spec.mesh)):
+            raise EngineError(
+                "the engine stays asleep, since no piece of free memory holds its KV pool of "
+                f"{bytes_per_device(shape) / 2**30:.2f} GiB beside a step; delete the arrays that "
+                "were made since sleep()"
+            )
+        self.state = self.state._replace(pool=made[0])
+
     def _upload(self, each: Iterable[uploads.Upload]) -> None:
         for field, index, values in each:
-            self.state = self.programs[Write(field)](self.state, index, values)
+            if isinstance(values, jax.Array):  # rows of a table, on one device
+                whole = sharding(self.spec.mesh)
+                values = (
+                    jax.device_put(values, whole) if self._team.is_alone else np.asarray(values)
+                )
+            self.launch(Write(field), index, values)
 
     def _read(self, block: np.ndarray, is_beam: bool) -> Readout[jax.Array]:
-        return self.programs[Read(len(block), is_beam)](self.state, self.programs.leaves, block)
+        return self.launch(Read(len(block), is_beam), block)

@@ -1,7 +1,7 @@
 """What stays on the devices between steps."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxllm.decoding.drafter import Drafter
 from jaxllm.decoding.rules import RuleTables
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.lora import Bank, bank_shapes
-from jaxllm.models.sharding import sharding
+from jaxllm.models.sharding import replicated, sharding
 from jaxllm.runtime.kv_cache import pool_shape
 from jaxllm.runtime.packing import Layout
 from jaxllm.types.model_config import ModelConfig
@@ -91,7 +91,7 @@ class Weights(NamedTuple):
 def make_tables(spec: StepSpec, num_token_ids: int) -> Tables:
     tree = spec.tree
     values = (tree.parent, tree.depth, tree.rank, ancestor_bits(tree.parent), num_token_ids)
-    return Tables(*(jax.device_put(np.array(v, np.int32), sharding(spec.mesh)) for v in values))
+    return Tables(*(replicated(np.array(v, np.int32), spec.mesh) for v in values))
 
 
 def state_shapes(spec: StepSpec) -> State:
@@ -119,36 +119,3 @@ def state_shapes(spec: StepSpec) -> State:
             bank,
         ]
     )
-
-
-def empty_state(spec: StepSpec, spare_bytes: int) -> State | None:
-    """`None` unless one unbroken block of `spare_bytes` fits beside it on each device.
-
-    When a program cannot allocate one of its results, XLA never frees the others. So the two
-    large arrays each have a program of their own.
-    """
-    spare = jax.ShapeDtypeStruct(
-        (-(-spare_bytes // 2**20), 2**18), jnp.int32, sharding=sharding(spec.mesh)
-    )
-    pool, *rest = state_shapes(spec)
-    made: list[Any] = []
-    try:
-        for shapes in pool, rest, spare:
-            made.append(zeros(shapes))
-        return State(made.pop(0), *made.pop(0))
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        return None
-    finally:
-        for array in jax.tree.leaves(made):
-            array.delete()
-
-
-def zeros(shapes: Any) -> Any:
-    allocate = jax.jit(
-        lambda: jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), shapes),
-        out_shardings=jax.tree.map(lambda shape: shape.sharding, shapes),
-        compiler_options={"xla_gpu_autotune_level": 0},  # tuning would allocate a second pool
-    )
-    return jax.block_until_ready(allocate())

@@ -67,6 +67,12 @@ class PagePool:
                 else:
                     self._blank.append(page)
 
+    def forget(self) -> None:
+        """No page is held, and none is to be found again."""
+        self._blank += self._idle
+        for table in self._idle, self._page_of, self._hash_of:
+            table.clear()
+
     def publish(self, page: int, page_hash: bytes) -> None:
         if page_hash not in self._page_of:
             self._page_of[page_hash] = page

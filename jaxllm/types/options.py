@@ -1,6 +1,8 @@
 """The keyword arguments of `LLM`."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +28,10 @@ _OPTIONAL_INTEGERS = {
     "kv_cache_tokens": (1, None),
     "max_attention_window": (1, 2**30),
     "max_loras": (0, 64),
+    "num_processes": (1, None),
+    "process_id": (0, None),
 }
+CLUSTER_FIELDS = ("coordinator_address", "num_processes", "process_id")
 _check = Checks(ConfigError)
 
 
@@ -53,6 +58,11 @@ class EngineOptions:
     max_loras: int | None = setting(None, "Most LoRA adapters on the device at once.")
     max_lora_rank: int = setting(16, "Highest rank of a LoRA adapter.")
     tensor_parallel_size: int = setting(1, "Number of devices to shard the model over.")
+    data_parallel_size: int = setting(1, "Number of replicas, each on devices of its own.")
+    mesh: Any = None  # a `jax.sharding.Mesh`, which stands for both sizes
+    coordinator_address: str | None = setting(None, "HOST:PORT of process 0, if there are several.")
+    num_processes: int | None = setting(None, "Processes that share the model. Default: Slurm's.")
+    process_id: int | None = setting(None, "This one's number. Process 0 takes the requests.")
     tokenizer: str | None = setting(None, "Hub id or folder of another tokenizer.")
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
     load_format: str = setting("auto", "auto, or dummy for random weights.")
@@ -66,6 +76,7 @@ class EngineOptions:
             "tensor_parallel_size": _check.integer(
                 "tensor_parallel_size", self.tensor_parallel_size, 1
             ),
+            "data_parallel_size": _check.integer("data_parallel_size", self.data_parallel_size, 1),
             "max_lora_rank": _check.integer("max_lora_rank", self.max_lora_rank, 1, 256),
         }
         for name, ends in _OPTIONAL_INTEGERS.items():
@@ -78,6 +89,12 @@ class EngineOptions:
             if (value := getattr(self, name)) is not None:
                 value = _check.choice(name, value, (*choices, "auto"))
                 checked[name] = None if value == "auto" else value
+        if self.coordinator_address is not None:
+            host, _, port = _check.text("coordinator_address", self.coordinator_address).rpartition(
+                ":"
+            )
+            if not (host and re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 2**16):
+                _check.refuse("coordinator_address", "HOST:PORT", self.coordinator_address)
         _check.flag("enable_prefix_caching", self.enable_prefix_caching)
         if not isinstance(self.drafter, Medusa | NGram | None) and self.drafter != "auto":
             _check.refuse("drafter", '"auto", None, Medusa(path) or NGram()', self.drafter)

@@ -16,7 +16,7 @@ class RowBlock(NamedTuple):
     """Embeddings that stand in for tokens, cut to one shape so that one program takes them all."""
 
     positions: np.ndarray  # rising; one for each row that is used
-    rows: Any  # [BLOCK_ROWS, hidden], on the host or on the engine's devices
+    rows: Any  # [BLOCK_ROWS, hidden], on the host or on one of the engine's devices
     digests: np.ndarray  # [BLOCK_ROWS, words] name the rows' contents
 
 

@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.frontend.tokenizer import import_from_transformers
+from jaxllm.types.cluster import Cluster
 from jaxllm.types.errors import EngineError, RequestError
+from jaxllm.types.options import EngineOptions
 from jaxllm.types.outputs import CompletionOutput
 from jaxllm.types.params import SamplingParams, num_outputs
 from serve.engine import wire
@@ -21,7 +23,6 @@ from serve.errors import ApiError
 from serve.settings import Settings
 
 _PROBE_SECONDS = 0.25
-_EXIT_SECONDS = 10
 # It takes this process's path, with our root first until a user's own `serve.py` cannot interfere.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; import serve; del sys.path[0]; "
@@ -35,6 +36,7 @@ class EngineProcess:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._is_in_cluster = Cluster.of(EngineOptions(**settings.engine)) is not None
         self._socket, theirs = socket.socketpair()
         with theirs:
             path = [str(Path(__file__).parents[2]), *sys.path]
@@ -106,6 +108,8 @@ class EngineProcess:
     async def close(self) -> None:
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+        if self._is_in_cluster:
+            await self._exit_status()  # it dismisses the other processes
         self._process.kill()  # it has nothing to save, and may be stuck
         if self._writer:
             self._writer.transport.abort()
@@ -130,7 +134,7 @@ class EngineProcess:
 
     async def _exit_status(self) -> int | None:
         with suppress(subprocess.TimeoutExpired):
-            await asyncio.to_thread(self._process.wait, _EXIT_SECONDS)
+            await asyncio.to_thread(self._process.wait, wire.EXIT_SECONDS)
         return self._process.returncode
 
     async def _listen(self) -> None:

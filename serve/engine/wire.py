@@ -11,6 +11,7 @@ from jaxllm.types.outputs import CompletionOutput, EngineStats, RequestOutput
 from jaxllm.types.params import SamplingParams
 from serve.settings import Settings
 
+EXIT_SECONDS = 10  # the longest that the engine's process takes to end
 LENGTH = struct.Struct("<Q")
 
 

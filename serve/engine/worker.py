@@ -8,7 +8,7 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any, NoReturn
@@ -18,7 +18,7 @@ import jax
 from jaxllm.cli.main import log_to_stderr
 from jaxllm.engine.job import Failure, Update
 from jaxllm.engine.startup import Engine, start_engine
-from jaxllm.types.errors import CheckpointError, ConfigError, RequestError
+from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
 from jaxllm.types.options import EngineOptions
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 from jaxllm.types.request import Request
@@ -27,7 +27,6 @@ from serve.engine import wire
 from serve.settings import Settings
 
 _log = logging.getLogger("jaxllm.serve")
-_MAX_LORAS = 8  # on the device at once, unless the operator says otherwise
 _SLOW_KEYS = ("images", "adapter", "prompt_table")
 
 
@@ -36,34 +35,49 @@ def main(descriptor: int) -> None:
     log_to_stderr()
     connection = socket.socket(fileno=descriptor)
     inbox: SimpleQueue[Any] = SimpleQueue()
-    _until_exit(_receive, connection, inbox)
+    lifetime = _Lifetime()
+    lifetime.run(_receive, connection, inbox)
     settings = inbox.get()
     try:
-        worker = _Worker(settings)
-    except (RequestError, ConfigError, CheckpointError) as error:
+        worker = _Worker(settings, lifetime.ending)
+    except (RequestError, ConfigError, CheckpointError, EngineError) as error:
         connection.sendall(wire.frame(error))
-        return
+        lifetime.end()
     connection.sendall(wire.frame(worker.info))
     collector.settle()
-    _until_exit(worker.read, inbox)
-    _until_exit(worker.write, connection).join()
+    lifetime.run(worker.read, inbox)
+    lifetime.run(worker.write, connection).join()
 
 
-def _until_exit(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+class _Lifetime:
     """The process ends with any of these threads, even while the engine's is stuck."""
 
-    def run() -> NoReturn:
-        try:
-            with suppress(ConnectionError):
-                work(*arguments)
-        except BaseException:
-            _log.exception("The engine's process has a fault")
-            os._exit(1)
-        os._exit(0)
+    def __init__(self) -> None:
+        self.ending = ExitStack()  # run only where other processes expect a farewell
+        self._is_ending = threading.Lock()
 
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    return thread
+    def run(self, work: Callable[..., None], *arguments: Any) -> threading.Thread:
+        def run() -> NoReturn:
+            try:
+                with suppress(ConnectionError):
+                    work(*arguments)
+            except BaseException:
+                _log.exception("The engine's process has a fault")
+                os._exit(1)
+            self.end()
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        return thread
+
+    def end(self) -> NoReturn:
+        self._is_ending.acquire()
+        if jax.distributed.is_initialized():
+            signal.alarm(wire.EXIT_SECONDS)
+            with suppress(Exception):
+                self.ending.close()
+                jax.distributed.shutdown()
+        os._exit(0)
 
 
 def _receive(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
@@ -86,10 +100,10 @@ class _Origin:
 
 
 class _Worker:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, ending: ExitStack) -> None:
         self._num_compilations = 0
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
-        self._engine, self.info = _start(settings)
+        self._engine, self.info = _start(settings, ending)
         self._outbox: SimpleQueue[list[Update] | wire.FromEngine] = SimpleQueue()
         self._lock = threading.Lock()
         self._calls: dict[int, _Call] = {}
@@ -141,15 +155,15 @@ class _Worker:
                 self._origins[request.request_id] = _Origin(call, prompt)
                 entry.unfinished.add(request.request_id)
             self._outbox.put(wire.Accepted(call))
-            self._engine.thread.submit(requests, self._outbox.put, streaming=True)
+            self._engine.replicas.submit(requests, self._outbox.put, streaming=True)
             if entry.is_aborted:
-                self._engine.thread.abort(entry.unfinished)
+                self._engine.replicas.abort(entry.unfinished)
 
     def _abort(self, call: int) -> None:
         with self._lock:
             if entry := self._calls.get(call):
                 entry.is_aborted = True
-                self._engine.thread.abort(entry.unfinished)
+                self._engine.replicas.abort(entry.unfinished)
 
     def _translate(self, updates: list[Update]) -> list[wire.FromEngine]:
         step, failures = wire.Step([]), list[wire.FromEngine]()
@@ -175,17 +189,17 @@ class _Worker:
                 del self._calls[call]
 
     def _status(self) -> wire.Status:
-        thread = self._engine.thread
-        busy = thread.busy_seconds()
-        return wire.Status(thread.stats(), self._num_compilations, busy, thread.end_reason)
+        replicas = self._engine.replicas
+        busy = replicas.busy_seconds()
+        return wire.Status(replicas.stats(), self._num_compilations, busy, replicas.end_reason)
 
     def _count_compilation(self, event: str, duration_secs: float, **_: object) -> None:
         self._num_compilations += event == "/jax/core/compile/backend_compile_duration"
 
 
-def _start(settings: Settings) -> tuple[Engine, wire.ModelInfo]:
-    options = {"max_loras": min(len(settings.adapters), _MAX_LORAS), **settings.engine}
-    engine = start_engine(settings.model, EngineOptions(**options))
+def _start(settings: Settings, ending: ExitStack) -> tuple[Engine, wire.ModelInfo]:
+    engine = start_engine(settings.model, EngineOptions(**settings.engine))
+    ending.callback(engine.replicas.close)
     requests, config, limits = engine.requests, engine.spec.config, engine.spec.limits
     defaults = replace(requests.defaults, **settings.sampling)
     for adapter in None, *settings.adapters.values():  # refused now, and not in every request

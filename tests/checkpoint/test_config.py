@@ -103,7 +103,7 @@ def test_shipped_shapes_have_the_published_sizes(name, parameters):
         ({"gpu_memory_utilization": 0}, "gpu_memory_utilization"),
         ({"max_model_len": 257}, "max_model_len=257.*256"),
         ({"load_format": "gguf"}, "load_format"),
-        ({"tensor_parallel_size": 3}, "sizes that do are 1, 2, 4, 8"),
+        ({"tensor_parallel_size": 3}, "sizes that work are 1, 2, 4, 8"),
         ({"tensor_parallel_size": 8}, "only 4 CPU"),
     ],
 )

@@ -22,6 +22,7 @@ from tests.support.engines import (
     tokens,
     wait_until_idle,
 )
+from tests.support.tiny_models import write_model
 
 LONG = SamplingParams(n=64, ignore_eos=True)  # far more than runs at once
 
@@ -200,7 +201,7 @@ def test_close_ends_open_requests_and_frees_the_pool(tiny_folder):
     next(stream)
     llm.close()
     assert list(stream)[-1].outputs[-1].finish_reason == "abort"
-    assert llm._engine.thread.loop is None
+    assert llm._engine.replicas.threads[0].loop is None
     with pytest.raises(EngineError, match="closed"):
         llm.generate("Hi")
     llm.close()
@@ -269,3 +270,11 @@ threading.Thread(target=after_the_main_thread).start()
     printed = subprocess.check_output([sys.executable, "-c", program])
     expected = llm.generate("Hi", SamplingParams(seed=1, top_p=0.9, max_tokens=8))
     assert [[json.loads(printed)]] == tokens(expected)
+
+
+def test_one_logit_that_is_not_a_number_fails_its_request(tmp_path):
+    tensors = load_file(write_model(tmp_path, vocab_size=8192) / "model.safetensors")
+    tensors["lm_head.weight"][77] = np.nan
+    save_file(tensors, tmp_path / "model.safetensors")
+    with LLM(tmp_path, **SMALL) as llm, pytest.raises(EngineError, match="not finite"):
+        llm.generate([1], greedy(2))

@@ -1,5 +1,6 @@
 """Weights that we quantise at load, and the FP8 KV cache."""
 
+import itertools
 import re
 import sys
 from collections import Counter
@@ -166,13 +167,13 @@ def test_what_cannot_be_quantised_is_refused(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="kv_cache_dtype must be one of fp8"):
         LLM(folder, kv_cache_dtype="int8")
     tensors, name = load_file(folder / "model.safetensors"), "model.layers.1.mlp.up_proj.weight"
-    tensors[name][3, 3] = np.inf
-    save_file(tensors, folder / "model.safetensors")
-    for kind in KINDS:
+    for kind, value in itertools.product(KINDS, (np.inf, np.nan)):
+        tensors[name][3, 3] = value
+        save_file(tensors, folder / "model.safetensors")
         with pytest.raises(CheckpointError, match=f"{name} cannot be quantised"):
             LLM(folder, quantization=kind)
-    monkeypatch.setattr(Placement, "target", Target(90))
-    with pytest.raises(ConfigError, match=r"multiple of 32 .* 48 inputs on each device leave 16"):
+    monkeypatch.setattr(Target, "of", lambda device: Target(90))
+    with pytest.raises(ConfigError, match=r"of 32 .* 48 inputs on each device leave 16; .* are 1$"):
         LLM(folder, quantization="int4", tensor_parallel_size=2)
 
 

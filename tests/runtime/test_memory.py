@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from jaxllm import LLM, ConfigError, Medusa
-from jaxllm.runtime import state
+from jaxllm.runtime import allocation
 from tests.support.engines import SMALL, assert_same, greedy
 from tests.support.heads import write_heads
 from tests.support.tiny_models import write_config
@@ -10,7 +10,7 @@ from tests.support.tiny_models import write_config
 
 def fragment(monkeypatch, most_pages):
     """No piece of free memory holds more pages of `SMALL`. Lists the sizes that were tried."""
-    allocate, tried = state.zeros, []
+    allocate, tried = allocation.zeros, []
 
     def zeros(shapes):
         if getattr(shapes, "ndim", 0) == 5:
@@ -19,7 +19,7 @@ def fragment(monkeypatch, most_pages):
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         return allocate(shapes)
 
-    monkeypatch.setattr(state, "zeros", zeros)
+    monkeypatch.setattr(allocation, "zeros", zeros)
     return tried
 
 

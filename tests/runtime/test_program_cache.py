@@ -59,7 +59,7 @@ def test_whatever_shapes_a_program_changes_its_name(folder, tmp_path, monkeypatc
     assert name() == names[0]
     with jax.default_matmul_precision("bfloat16"):
         names.append(name())
-    monkeypatch.setattr("jaxllm.runtime.program_cache._code", lambda: "another release")
+    monkeypatch.setattr("jaxllm.runtime.program_cache.code_digest", lambda: "another release")
     names.append(name())
     assert len(set(names)) == len(names)
 

@@ -114,13 +114,12 @@ def wait_until_idle(llm):
     pytest.fail(f"the engine still holds something: {stats}")
 
 
-def runner_of(llm):
-    return llm._engine.thread.loop.runner
+def runner_of(llm, replica=0):
+    return llm._engine.replicas.threads[replica].loop.runner
 
 
 def weights_of(llm):
-    programs = runner_of(llm).programs
-    return programs._structure.unflatten(programs.leaves)
+    return runner_of(llm).programs.weights
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """A model that reads images, opened without an engine."""
 
 from jaxllm.checkpoint.weights import load_decoder
-from jaxllm.engine.startup import open_model
+from jaxllm.engine.opening import open_model
 from jaxllm.engine.vision import open_images
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.options import EngineOptions
@@ -11,7 +11,7 @@ def open_reader(name, **options):
     options = EngineOptions(**{"dtype": "float32"} | options)
     source, config, placement = open_model(str(name), options)
     tokenizer, dummy = Tokenizer.load(source.folder), options.load_format == "dummy"
-    return open_images(source, config, placement, tokenizer, dummy), tokenizer
+    return open_images(source, config, placement, tokenizer, dummy)[0], tokenizer
 
 
 def open_decoder(name):

@@ -1,10 +1,11 @@
 """Tiny checkpoints with seeded weights. NumPy only: the recording script imports this too."""
 
 import json
+import shutil
 import zlib
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 BASE = {
     "model_type": "llama",
@@ -124,3 +125,14 @@ def write_model(folder, *, calm=False, **changes):
     write_config(folder, **changes)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def changed(tensors):
+    """As after much training: each tensor's values in another order."""
+    return {name: np.roll(tensor, 5) for name, tensor in tensors.items()}
+
+
+def write_changed(folder, new_folder):
+    shutil.copytree(folder, new_folder, dirs_exist_ok=True)
+    save_file(changed(load_file(folder / "model.safetensors")), new_folder / "model.safetensors")
+    return new_folder

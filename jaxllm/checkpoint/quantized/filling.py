@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.checkpoint.assembly import assemble, put
+from jaxllm.checkpoint.assembly import Writer, load, put
 from jaxllm.checkpoint.naming import Part
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight
 from jaxllm.checkpoint.tensors import some
@@ -15,7 +15,9 @@ from jaxllm.types.errors import CheckpointError
 from pallas_kernels.quantized_product import pack_nibbles
 
 
-def fill_quantized(linear: QuantizedLinear, parts: list[Part], tensors: Mapping[str, Any]) -> None:
+def fill_quantized(
+    linear: QuantizedLinear, parts: list[Part], tensors: Mapping[str, Any], write: Writer = load
+) -> None:
     """`parts` are those of the weight as it would be unquantised."""
     weights: dict[str, QuantizedWeight] = {part.name: tensors[part.name].read() for part in parts}
     num_inputs, group_size = parts[0].shape[-1], linear.group_size
@@ -23,7 +25,7 @@ def fill_quantized(linear: QuantizedLinear, parts: list[Part], tensors: Mapping[
 
     def fill(param: Any, arrays: Mapping[str, np.ndarray]) -> None:
         resized = [part._replace(view=(*part.view[:-1], -1)) for part in parts]
-        put(param, assemble(param.get_value(), resized, arrays.__getitem__))
+        write(param, resized, arrays.__getitem__)
 
     def packed(weight: QuantizedWeight) -> np.ndarray:
         if weight.zero is None:
@@ -33,14 +35,17 @@ def fill_quantized(linear: QuantizedLinear, parts: list[Part], tensors: Mapping[
     fill(linear.weight, {name: packed(weight) for name, weight in weights.items()})
     fill(linear.scale, {name: weight.scale[:, stored_group] for name, weight in weights.items()})
     if linear.zero is not None:
-        fill(linear.zero, {n: np.asarray(w.zero)[:, stored_group] for n, w in weights.items()})
+        fill(
+            linear.zero,
+            {n: w.zero[:, stored_group] for n, w in weights.items() if w.zero is not None},
+        )
     if linear.input_scale is not None:  # fused parts read one input, so theirs hardly differ
         scale = max(weight.input_scale or 0 for weight in weights.values())
         if not 0 < scale < math.inf:
             raise CheckpointError(f"the input_scale of {some(weights)} is not a positive number")
-        put(linear.input_scale, np.array([scale], np.float32))
+        put(linear.input_scale, "input_scale", np.array([scale], np.float32), write)
     if linear.order is not None:
         first, *others = (np.asarray(weight.order, np.int32) for weight in weights.values())
         if not all(np.array_equal(first, other) for other in others):
             raise CheckpointError(f"{some(weights)} read one input, but their g_idx differ")
-        put(linear.order, first)
+        put(linear.order, "g_idx", first, write)

@@ -3,11 +3,13 @@
 import math
 import re
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.checkpoint.blocks import UNTUNED, take
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.quantization import Scheme
@@ -32,17 +34,30 @@ def is_layer_weight(name: str) -> bool:
     return bool(_LAYER_WEIGHT.fullmatch(name))
 
 
-def quantize(weight: np.ndarray, scheme: Scheme) -> QuantizedWeight:
-    """On JAX's default device. A row's result depends on no other row."""
+def can_round(scheme: Scheme, num_inputs: int) -> bool:
+    """Whether `quantize` gives weights of this scheme, which may be a published one."""
+    if scheme.is_reordered or scheme.activations == "static":
+        return False
+    if scheme.kind == "int4":
+        return scheme.group_size > 0 and num_inputs % scheme.group_size == 0
+    return scheme.group_size in (0, num_inputs)
+
+
+def quantize(weight: Any, scheme: Scheme) -> QuantizedWeight:
+    """A row's result depends on no other row. A JAX array's stays on one of its devices."""
+    if isinstance(weight, jax.Array):
+        whole = take(weight, (), weight.addressable_shards[0].device)
+        return QuantizedWeight(*_round(whole, scheme))
     starts = range(0, len(weight), _ROWS)
     blocks = jax.device_get([_round(weight[start : start + _ROWS], scheme) for start in starts])
     values, scale, *zero = map(np.concatenate, zip(*blocks, strict=True))
     return QuantizedWeight(values, scale, zero[0] if zero else None)
 
 
-@partial(jax.jit, static_argnames="scheme", compiler_options={"xla_gpu_autotune_level": 0})
+@partial(jax.jit, static_argnames="scheme", compiler_options=UNTUNED)
 def _round(weight: jax.Array, scheme: Scheme) -> tuple[jax.Array, ...]:
     weight = weight.astype(jnp.float32)
+    weight = jnp.where(jnp.isnan(weight), jnp.inf, weight)  # a CPU's `max` may skip NaN
     if scheme.kind == "int4":
         return _round_groups(weight.reshape(len(weight), -1, scheme.group_size))
     largest = float8.LARGEST if scheme.kind == "fp8" else 127

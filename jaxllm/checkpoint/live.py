@@ -1,0 +1,85 @@
+"""Presents a running program's arrays as a checkpoint's tensors. Nothing is read until asked."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxllm.checkpoint.blocks import take
+from jaxllm.checkpoint.naming import Part, parts_of
+from jaxllm.checkpoint.weights import parameters
+from jaxllm.models.decoder import Decoder
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import CheckpointError
+
+_check = Checks(CheckpointError, "the update: ")
+
+
+class LiveTensor(NamedTuple):
+    """Stands where a `StoredTensor` would."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    map: Callable[[], Any]  # a NumPy or a JAX array, which may have more rows
+
+
+def of_mapping(arrays: Mapping[Any, Any]) -> dict[str, LiveTensor]:
+    tensors = {}
+    for name, given in arrays.items():
+        array = _checked(_check.text("a tensor's name", name), given)
+        tensors[name] = LiveTensor(array.shape, array.dtype, partial(_in_this_process, array))
+    return tensors
+
+
+def of_model(model: Decoder) -> dict[str, LiveTensor]:
+    if model.config.schemes:
+        raise CheckpointError(
+            "the update is a quantised model; give it unquantised, or as a folder"
+        )
+    tensors = {}
+    for path, param in parameters(model):
+        array = _checked(".".join(map(str, path)), param.get_value())
+        parts = parts_of(path, array.shape, model.config)
+        for part in parts:
+            read = partial(_unfused, part) if len(parts) > 1 else _in_this_process
+            tensors[part.name] = LiveTensor(part.shape, array.dtype, partial(read, array))
+    return tensors
+
+
+def _checked(name: str, array: Any) -> Any:
+    if isinstance(array, jax.core.Tracer):
+        raise CheckpointError(f"the update: {name} is being traced; call the engine outside jit")
+    if isinstance(array, jax.Array):
+        if array.is_deleted():
+            raise CheckpointError(f"the update: {name} is deleted; a training step may donate it")
+        return array
+    if not hasattr(array, "__array__"):
+        _check.refuse(name, "a JAX or NumPy array", array)
+    try:
+        return np.asarray(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"the update: {name} is not an array: {error!s:.200}") from error
+
+
+def _in_this_process(array: Any) -> Any:
+    """For an array that spans processes, all of them must call this together."""
+    if not isinstance(array, jax.Array) or array.is_fully_addressable:
+        return array
+    assert isinstance(array.sharding, NamedSharding)
+    whole = jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))
+    return whole.addressable_data(0)
+
+
+def _unfused(part: Part, fused: Any) -> Any:
+    fused = _in_this_process(fused)
+    index = tuple(slice(at, at + 1) if isinstance(at, int) else at for at in part.place)
+    if isinstance(fused, jax.Array):
+        block = take(fused, index, fused.addressable_shards[0].device)
+    else:
+        block = fused[index]
+    if len(block) > part.view[0]:  # repeated KV heads
+        block = block[:: len(block) // part.view[0]]
+    return block.reshape(part.shape)

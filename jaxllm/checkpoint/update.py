@@ -1,0 +1,158 @@
+"""New weights for a model that is loaded: from arrays, from a Flax model or from a folder."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxllm.checkpoint import live
+from jaxllm.checkpoint.assembly import Writer
+from jaxllm.checkpoint.config import read_config
+from jaxllm.checkpoint.naming import LM_HEAD, NESTED_ROOT, ROOT, embedding_name, is_of_vision
+from jaxllm.checkpoint.overwrite import Rehearsal, are_equal, overwrite
+from jaxllm.checkpoint.quantized.config import read_quantization
+from jaxllm.checkpoint.quantized.rounding import can_round, quantize
+from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
+from jaxllm.checkpoint.source import Source
+from jaxllm.checkpoint.tensors import DERIVED, check_complete, list_tensors, some
+from jaxllm.checkpoint.vision import tower_recipes
+from jaxllm.checkpoint.weights import Recipes, fill, fill_kv_scales, plan_decoder, recipes_of
+from jaxllm.models.decoder import Decoder
+from jaxllm.models.layers import Placement
+from jaxllm.models.quantized import QuantizedLinear
+from jaxllm.models.vision import VisionTower
+from jaxllm.types.checks import Checks
+from jaxllm.types.errors import CheckpointError
+from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.quantization import Scheme
+
+type NewWeights = Mapping[str, Any] | Decoder | str | os.PathLike[str]
+
+_EMBEDDING = embedding_name(ROOT)
+_FREE_TO_DIFFER = ("stored_dtype", "schemes")
+
+
+class WeightUpdate:
+    """Making one checks names, shapes and types, and `rehearse` checks the values. Neither changes
+    a model."""
+
+    def __init__(
+        self, given: object, model: Decoder, tower: VisionTower | None, window: int | None
+    ) -> None:
+        self._where, self._kv_scales = "the update", None
+        tensors: Mapping[str, Any]
+        if isinstance(given, Decoder):
+            _check_same_model(self._where, given.config.within_window(window), model.config)
+            tensors = live.of_model(given)
+        elif isinstance(given, Mapping):
+            tensors = live.of_mapping(given)
+        elif isinstance(given, str | os.PathLike):
+            self._where = Checks(CheckpointError).path("weights", given)
+            tensors, self._kv_scales = _open_folder(self._where, model, window)
+        else:
+            wanted = "a mapping from tensor names to arrays, a model from load_model or a folder"
+            Checks(CheckpointError).refuse("weights", wanted, given)
+        self._tensors: dict[str, Any] = {
+            name.replace(NESTED_ROOT, ROOT): tensor
+            for name, tensor in tensors.items()
+            if not name.endswith(DERIVED)
+        }
+        if not self._tensors:
+            raise CheckpointError("the update has no tensors")
+
+        self._tower_recipes = self._given(tower_recipes(tower) if tower else [])
+        shapes: dict[str, tuple[int, ...]] = {}
+        if model.config.tied_embeddings and LM_HEAD in self._tensors:
+            shapes[LM_HEAD] = model.config.vocab_size, model.config.hidden_size
+            self._tensors.setdefault(_EMBEDDING, self._tensors[LM_HEAD])
+        recipes = self._given(recipes_of(model))
+        shapes |= {p.name: p.shape for _, parts in recipes + self._tower_recipes for p in parts}
+        check_complete(self._where, self._tensors, shapes, "the engine's model")
+        for target, parts in recipes:
+            if isinstance(target, QuantizedLinear):
+                self._tensors |= {p.name: self._quantized(p.name, target.scheme) for p in parts}
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._tensors)
+
+    def rehearse(self, model: Decoder) -> None:
+        """Reads all that `apply` will, so that `apply` has no reason left to fail."""
+        self._write(model, rehearsal := Rehearsal())
+        faults = []
+        if rehearsal.not_finite:
+            dtype = model.embedding.dtype
+            faults.append(
+                f"has values that are not finite as {dtype}: {some(rehearsal.not_finite)}"
+            )
+        if model.config.tied_embeddings and LM_HEAD in self._tensors:
+            head, embedding = (self._tensors[name].map() for name in (LM_HEAD, _EMBEDDING))
+            if head is not embedding and not are_equal(head, embedding, model.projection):
+                faults.append(f"has a {LM_HEAD} unlike {_EMBEDDING}, to which this model ties it")
+        changed = []
+        for param, [part] in self._tower_recipes:
+            assert not isinstance(param, QuantizedLinear)
+            old = param.get_value()
+            if not are_equal(self._tensors[part.name].map().reshape(old.shape), old, old):
+                changed.append(part.name)
+        if changed:
+            faults.append(f"changes the vision tower, which needs a new engine: {some(changed)}")
+        if faults:
+            raise CheckpointError(f"{self._where} {'; and '.join(faults)}")
+
+    def apply(self, model: Decoder) -> None:
+        self._write(model, overwrite)
+
+    def _write(self, model: Decoder, write: Writer) -> None:
+        fill(self._given(recipes_of(model)), self._tensors, write)
+        if self._kv_scales is not None:
+            fill_kv_scales(model, self._kv_scales, write)
+
+    def _given(self, recipes: Recipes) -> Recipes:
+        kept = ((to, [p for p in parts if p.name in self._tensors]) for to, parts in recipes)
+        return [(target, parts) for target, parts in kept if parts]
+
+    def _quantized(self, name: str, scheme: Scheme) -> StoredQuantized:
+        tensor = self._tensors[name]
+        if isinstance(tensor, StoredQuantized):
+            if replace(tensor.scheme, activations=None) == replace(scheme, activations=None):
+                return tensor
+        elif can_round(scheme, tensor.shape[1]):
+            return StoredQuantized(scheme, tensor.shape, partial(_rounded, tensor, scheme))
+        raise CheckpointError(
+            f"{self._where}: the engine holds {name} as {scheme}; give a folder in that format"
+        )
+
+
+def _rounded(tensor: Any, scheme: Scheme) -> QuantizedWeight:
+    return quantize(tensor.map(), scheme)
+
+
+def _open_folder(
+    name: str, model: Decoder, window: int | None
+) -> tuple[dict[str, Any], np.ndarray]:
+    source = Source.find(name)
+    config = read_config(source.folder).within_window(window)
+    config = replace(config, has_fp8_kv=model.config.has_fp8_kv)
+    if stored := read_quantization(source.folder):
+        config = config.quantized(stored.scheme)
+    plan = plan_decoder(source, config, Placement.of(model.embedding))
+    _check_same_model(name, plan.model.config, model.config)
+    if plan.model.config.has_kv_scales > model.config.has_kv_scales:
+        raise CheckpointError(f"{name} has KV scales, and the engine's model has none")
+    tower = {n: t for n, t in list_tensors(source.weight_files()).items() if is_of_vision(n)}
+    return plan.tensors | tower, plan.kv_scales
+
+
+def _check_same_model(where: str, new: ModelConfig, old: ModelConfig) -> None:
+    new = replace(new, has_fp8_kv=old.has_fp8_kv, has_kv_scales=old.has_kv_scales)
+    for name in (field.name for field in fields(old) if field.name not in _FREE_TO_DIFFER):
+        if getattr(new, name) != getattr(old, name):
+            name = "num_layers" if new.num_layers != old.num_layers else name
+            raise CheckpointError(
+                f"{where} is another model: its {name} is {getattr(new, name)!s:.200}, and the "
+                f"engine's is {getattr(old, name)!s:.200}"
+            )

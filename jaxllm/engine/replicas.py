@@ -1,0 +1,110 @@
+"""The engine's threads, one for each copy of the model, behind one front."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from typing import Any
+
+from jaxllm.engine.job import Update
+from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.thread import EngineThread, Sink
+from jaxllm.runtime.team import Team
+from jaxllm.scheduling.router import Router
+from jaxllm.types.errors import EngineError
+from jaxllm.types.outputs import EngineStats
+from jaxllm.types.request import Request
+
+ASLEEP = "the engine is asleep; call wake_up() first"
+
+
+class Replicas:
+    """If one stops, all do."""
+
+    def __init__(self, loops: list[EngineLoop], router: Router, team: Team) -> None:
+        self.threads = [EngineThread(loop, team.fail) for loop in loops]
+        self.is_asleep = False
+        self._router, self._team = router, team
+        self._lock = threading.Lock()  # a call's requests all come before a pause, or all after
+        team.on_failure = self._fail
+
+    def submit(self, requests: list[Request], sink: Sink, streaming: bool) -> None:
+        if self._team.rank:
+            raise EngineError(f"only process 0 takes requests, and this is {self._team.rank}")
+        with self._lock:
+            if len(self.threads) == 1:
+                self.threads[0].submit(requests, sink, streaming)
+                return
+            shares: defaultdict[int, list[Request]] = defaultdict(list)
+            for request in requests:
+                shares[self._router.choose(request)].append(request)
+            for index, share in shares.items():
+                self.threads[index].submit(share, _RoutedSink(sink, self._router), streaming)
+
+    def abort(self, request_ids: Iterable[str]) -> None:
+        listed = list(request_ids)
+        for thread in self.threads:
+            thread.abort(listed)
+
+    def warm_up(self, with_adapters: bool) -> None:
+        for done in [thread.warm_up(with_adapters) for thread in self.threads]:
+            done.result()
+
+    @contextmanager
+    def paused(self) -> Iterator[list[EngineLoop]]:
+        """Lends the loops out, once their open requests have finished. Later ones wait."""
+        try:
+            with self._lock:
+                idle = [thread.pause() for thread in self.threads]
+            yield [loop.result() for loop in idle]
+        finally:
+            for thread in self.threads:
+                thread.resume(ASLEEP if self.is_asleep else None)
+
+    def forget_prefixes(self, loops: list[EngineLoop]) -> None:
+        for loop in loops:
+            loop.forget_prefixes()
+        with self._lock:
+            self._router.forget_prefixes()
+
+    def stats(self) -> EngineStats:
+        each = [thread.stats() for thread in self.threads]
+        names = (field.name for field in fields(EngineStats))
+        return EngineStats(**{name: _total([getattr(s, name) for s in each]) for name in names})
+
+    def busy_seconds(self) -> float:
+        return max(thread.busy_seconds() for thread in self.threads)
+
+    @property
+    def end_reason(self) -> str | None:
+        return next(filter(None, (thread.end_reason for thread in self.threads)), None)
+
+    def close(self) -> None:
+        for thread in self.threads:
+            thread.close()
+        self._team.close()
+
+    def _fail(self, reason: str) -> None:
+        for thread in self.threads:
+            thread.fail(reason)
+
+
+@dataclass(frozen=True)
+class _RoutedSink:
+    """Equal where the sinks are, so that a step still calls each once."""
+
+    sink: Sink
+    router: Router
+
+    def __call__(self, updates: list[Update]) -> None:
+        for update in updates:
+            if update.finished:
+                self.router.finish(update.request_id)
+        self.sink(updates)
+
+
+def _total(values: list[Any]) -> Any:
+    if isinstance(values[0], dict):
+        return {key: sum(each[key] for each in values) for key in values[0]}
+    return sum(values)

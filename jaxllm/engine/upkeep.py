@@ -1,0 +1,121 @@
+"""What is done to an engine between requests: warming up, new weights, sleeping and waking."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+
+from jaxllm.checkpoint.update import NewWeights, WeightUpdate
+from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.replicas import ASLEEP, Replicas
+from jaxllm.models.vision import VisionTower
+from jaxllm.runtime.devices import own_settings
+from jaxllm.runtime.team import Team
+from jaxllm.types.errors import CheckpointError, EngineError
+from jaxllm.types.options import EngineOptions
+
+
+class Upkeep:
+    """One task at a time. But for `warm_up`, every process of a team calls each."""
+
+    def __init__(
+        self, replicas: Replicas, team: Team, tower: VisionTower | None, options: EngineOptions
+    ) -> None:
+        self._replicas, self._team, self._tower, self._options = replicas, team, tower, options
+        self._lock = threading.Lock()
+
+    def warm_up(self) -> None:
+        """Adapters double the programs to compile, so they count only if they were asked for."""
+        with self._lock:
+            if self._replicas.is_asleep:
+                raise EngineError(ASLEEP)
+            if not self._team.rank:  # the others replay it
+                self._replicas.warm_up(with_adapters=bool(self._options.max_loras))
+
+    def update_weights(self, weights: NewWeights) -> None:
+        self._run("update_weights", lambda: self._update_weights(weights))
+
+    def sleep(self) -> None:
+        self._run("sleep", self._sleep)
+
+    def wake_up(self) -> None:
+        self._run("wake_up", self._wake_up)
+
+    def _run(self, name: str, task: Callable[[], None]) -> None:
+        """On a thread of its own, where Ctrl-C cannot leave it half done."""
+        done: Future[None] = Future()
+
+        @own_settings()
+        def run() -> None:
+            try:
+                with self._lock:
+                    if reason := self._replicas.end_reason:
+                        raise EngineError(reason)
+                    self._team.agree(name, EngineError(f"only some processes called {name}()"))
+                    task()
+                done.set_result(None)
+            except BaseException as error:
+                done.set_exception(error)
+
+        thread = threading.Thread(target=run, name=f"jaxllm-{name}")
+        thread.start()
+        thread.join()
+        done.result()
+
+    @contextmanager
+    def _drained(self) -> Iterator[list[EngineLoop]]:
+        with self._replicas.paused() as loops:
+            self._team.gather(None)
+            yield loops
+
+    @contextmanager
+    def _or_stop(self, what: str, harmless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        try:
+            yield
+        except harmless:
+            raise
+        except BaseException as error:
+            self._team.fail(reason := f"the engine has stopped while {what}: {error!r}")
+            raise EngineError(reason) from error
+
+    def _update_weights(self, weights: NewWeights) -> None:
+        team, window = self._team, self._options.max_attention_window
+        with team.together():
+            if not (loop := self._replicas.threads[0].loop):
+                raise EngineError("the engine is closed")
+            update = WeightUpdate(weights, loop.runner.programs.weights.model, self._tower, window)
+        team.agree(update.names, CheckpointError("the processes' updates name different tensors"))
+        with self._drained() as loops:
+            all_programs = [loop.runner.programs for loop in loops]
+            # After any other error, the other processes may be waiting in a collective.
+            harmless = Exception if team.is_alone else CheckpointError
+            with team.together(), self._or_stop("reading new weights", harmless):
+                for programs in all_programs:
+                    update.rehearse(programs.weights.model)
+            with self._or_stop("copying new weights"):
+                for programs in all_programs:
+                    update.apply(programs.weights.model)
+                    programs.refresh_leaves()
+                self._replicas.forget_prefixes(loops)
+            team.gather(None)
+
+    def _sleep(self) -> None:
+        if not self._replicas.is_asleep:
+            with self._drained() as loops:
+                self._replicas.is_asleep = True
+                self._replicas.forget_prefixes(loops)
+                for loop in loops:
+                    loop.runner.free_pool()
+
+    def _wake_up(self) -> None:
+        if self._replicas.is_asleep:
+            with self._drained() as loops:
+                try:
+                    with self._team.together():
+                        for loop in loops:
+                            loop.runner.restore_pool()
+                except Exception:
+                    for loop in loops:
+                        loop.runner.free_pool()
+                    raise
+                self._replicas.is_asleep = False

@@ -1,0 +1,119 @@
+"""Two real processes on loopback share one model."""
+
+import json
+import signal
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from jaxllm import LLM, ConfigError
+from jaxllm.types.cluster import Cluster
+from jaxllm.types.options import EngineOptions
+from tests.support import commands
+from tests.support.cluster import cluster_flags, free_port, running, slurm_variables
+from tests.support.engines import greedy
+from tests.support.heads import make_heads, write_heads
+from tests.support.servers import COMPLETIONS, SMALL_FLAGS, eventually, read, serving
+from tests.support.tiny_models import write_changed
+
+JAXLLM = sys.executable, "-m", "jaxllm"
+FLAGS = *SMALL_FLAGS, "--kv-cache-tokens=1024", "--tensor-parallel-size=2"
+LONG = {"prompt": "Hi", "max_tokens": 250, "n": 32, "ignore_eos": True}
+PATIENCE = 300  # seconds; only a hang reaches it
+
+
+def test_a_training_program_in_two_processes(tiny_folder, adapters, tmp_path):
+    program = sys.executable, "-m", "tests.support.cluster_program"
+    new, heads = write_changed(tiny_folder, tmp_path), write_heads(tmp_path / "h", make_heads())
+    arguments = f"127.0.0.1:{free_port()}", tiny_folder, new, heads, adapters[0]
+    env = {"JAX_NUM_CPU_DEVICES": "2"}
+    with (
+        running(*program, 0, *arguments, env=env) as first,
+        running(*program, 1, *arguments, env=env) as second,
+    ):
+        assert [process.wait(PATIENCE) for process in (first, second)] == [0, 0]
+        assert "Done" in first.output() and "Done" in second.output()
+
+
+def test_generate_under_slurm(llm, tiny_folder):
+    flags = *FLAGS, "--raw", "--json", "--temperature=0", "--max-tokens=12", "--ignore-eos"
+    command, port = (*JAXLLM, "generate", tiny_folder, "Hi", *flags), free_port()
+    with (
+        running(*command, env=slurm_variables(0, port)) as first,
+        running(*command, env=slurm_variables(1, port)) as second,
+    ):
+        assert [process.wait(PATIENCE) for process in (first, second)] == [0, 0]
+        [line] = (line for line in first.output().splitlines() if line.startswith("{"))
+        assert "Following process 0" in second.output() and "{" not in second.output()
+    expected = llm.generate("Hi", greedy(12))[0].outputs[0].token_ids
+    assert json.loads(line)["outputs"][0]["token_ids"] == expected
+
+
+@contextmanager
+def two_servers(folder, env=None):
+    port = free_port()
+    with (
+        running(*JAXLLM, "serve", folder, *FLAGS, *cluster_flags(1, port), env=env) as follower,
+        serving(folder, *FLAGS, *cluster_flags(0, port), env=env) as server,
+    ):
+        yield server, follower
+
+
+def test_they_serve_and_stop_together(llm, tiny_folder):
+    with two_servers(tiny_folder) as (server, follower):
+        answer = server.post(
+            COMPLETIONS, prompt="Hi", max_tokens=12, temperature=0, ignore_eos=True
+        )
+        assert answer["choices"][0]["text"] == llm.generate("Hi", greedy(12))[0].outputs[0].text
+        stream = server.open(COMPLETIONS, LONG | {"n": 2, "stream": True}).getresponse()
+        follower.terminate()
+        server.process.terminate()
+        *_, last, done = read(stream).body
+        assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
+        assert [process.wait(PATIENCE) for process in (server.process, follower)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("victim", "number"),
+    [("follower", signal.SIGKILL), ("engine", signal.SIGKILL), ("follower", signal.SIGSTOP)],
+    ids=["follower killed", "first killed", "follower silent"],
+)
+def test_a_lost_process_ends_the_other_and_hangs_no_client(victim, number, tiny_folder):
+    with two_servers(tiny_folder) as (server, follower):
+        whole = server.open(COMPLETIONS, LONG)
+        stream = server.open(COMPLETIONS, LONG | {"stream": True}).getresponse()
+        eventually(lambda: server.metric("generated_tokens_total"), "the first tokens")
+        (follower if victim == "follower" else server.engine_process).send_signal(number)
+        assert any("error" in event for event in read(stream).body)
+        assert read(whole.getresponse()).status == 500
+        assert server.process.wait(PATIENCE) == 1
+        if victim == "engine":
+            assert follower.wait(PATIENCE) != 0
+        else:
+            assert "process 1 " in server.log
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"num_processes": 2}, "need coordinator_address and process_id too"),
+        ({"coordinator_address": "host"}, "HOST:PORT"),
+        ({"coordinator_address": "host:70000"}, "HOST:PORT"),
+        ({"coordinator_address": "h:1", "num_processes": 2, "process_id": 2}, "below"),
+        ({"coordinator_address": "h:1", "num_processes": 2, "process_id": 1}, "multiple of"),
+    ],
+)
+def test_bad_flags_are_refused_before_joining(options, named, tiny_folder):
+    with pytest.raises(ConfigError, match=named):
+        LLM(tiny_folder, **options)
+
+
+def test_slurms_tasks_share_only_a_model_that_is_sharded(monkeypatch, tiny_folder, tmp_path):
+    for name, value in slurm_variables(1, free_port()).items():
+        monkeypatch.setenv(name, value)
+    assert Cluster.of(EngineOptions(tensor_parallel_size=4)) == Cluster(2, 1, None, 1)
+    assert Cluster.of(EngineOptions()) is None
+    assert Cluster.of(EngineOptions(tensor_parallel_size=4, num_processes=1)) is None
+    refusal = commands.run("medusa", "train", tiny_folder, tmp_path, FLAGS[-1], status=2)
+    assert "one process" in refusal.err

@@ -1,0 +1,396 @@
+"""After an update, an engine equals one that was started on the new weights."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from safetensors.numpy import load_file, save_file
+
+from examples import reinforce
+from jaxllm import LLM, AsyncLLM, CheckpointError, EngineError, SamplingParams, load_model
+from jaxllm.checkpoint import overwrite
+from jaxllm.types.quantization import KINDS
+from tests.support import commands
+from tests.support.engines import (
+    SMALL,
+    assert_same,
+    compilations,
+    greedy,
+    runner_of,
+    tokens,
+    weights_of,
+)
+from tests.support.quantized_models import write_quantized_model
+from tests.support.servers import eventually
+from tests.support.tiny_models import changed, write_changed, write_model
+from tests.support.vision import write_vision_model
+
+PROMPT, PARAMS = list(range(20, 84)), greedy(12, logprobs=0)
+OPTIONS = SMALL | {"dtype": "float32"}
+UP, NORM = "model.layers.1.mlp.up_proj.weight", "model.norm.weight"
+ON_GPU = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def old(tiny_folder):
+    return load_file(tiny_folder / "model.safetensors")
+
+
+@pytest.fixture(scope="module")
+def new(old):
+    return changed(old)
+
+
+@pytest.fixture(scope="module")
+def new_folder(tiny_folder, tmp_path_factory):
+    return write_changed(tiny_folder, tmp_path_factory.mktemp("new"))
+
+
+@pytest.fixture(scope="module")
+def expected(llm, new_folder):
+    with LLM(new_folder, **OPTIONS) as fresh:
+        results = {"old": llm.generate(PROMPT, PARAMS), "new": fresh.generate(PROMPT, PARAMS)}
+    assert tokens(results["old"]) != tokens(results["new"])
+    return results
+
+
+@pytest.fixture(scope="module")
+def engines(tiny_folder):
+    started = {}
+    yield (
+        lambda size: (
+            started.get(size)
+            or started.setdefault(size, LLM(tiny_folder, tensor_parallel_size=size, **OPTIONS))
+        )
+    )
+    for each in started.values():
+        each.close()
+
+
+@pytest.fixture
+def engine(request, engines, old):
+    llm = engines(getattr(request, "param", 1))
+    llm.wake_up()
+    llm.update_weights(old)
+    return llm
+
+
+def sharded(tensors, *axes, **options):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[::-1])
+    layout = partial(NamedSharding, mesh, **options)
+    return {name: jax.device_put(t, layout(P(*axes[: t.ndim]))) for name, t in tensors.items()}
+
+
+def assert_same_weights(llm, other):
+    ours, theirs = (jax.tree.leaves(weights_of(each).model) for each in (llm, other))
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(np.float32(a), np.float32(b), rtol=1e-6)
+
+
+SOURCES = {
+    "NumPy": lambda new, folder: new,
+    "one device": lambda new, folder: jax.device_put(new, jax.devices()[-1]),
+    "by rows": lambda new, folder: sharded(new, ("data", "model")),
+    "in blocks": lambda new, folder: sharded(new, "data", "model"),
+    "by columns": lambda new, folder: sharded(new, None, "model"),
+    "offloaded": lambda new, folder: sharded(new, "data", memory_kind="pinned_host"),
+    "Flax": lambda new, folder: load_model(folder, dtype="float32"),
+    "Flax on 4": lambda new, folder: load_model(folder, tensor_parallel_size=4),
+    "folder": lambda new, folder: folder,
+}
+
+
+@pytest.mark.parametrize(
+    ("engine", "source"),
+    [(size, source) for size in (1, 4) for source in SOURCES]
+    + [pytest.param(1, source, marks=ON_GPU) for source in ("one device", "Flax", "folder")],
+    indirect=["engine"],
+)
+def test_an_update_equals_a_fresh_start(engine, source, new, new_folder, expected, monkeypatch):
+    monkeypatch.setattr(overwrite, "_BLOCK_SIZE", 2**11)  # several for most tensors
+    weights = SOURCES[source](new, new_folder)
+    assert_same(engine.generate(PROMPT, PARAMS), expected["old"])
+    assert engine.generate(PROMPT, PARAMS)[0].num_cached_tokens > 0
+    engine.update_weights(weights)
+    with compilations() as events:
+        engine.update_weights(weights)
+        [result] = engine.generate(PROMPT, PARAMS)
+    assert_same([result], expected["new"])
+    assert (result.num_cached_tokens, events) == (0, [])
+
+
+@pytest.mark.parametrize("engine", [4], indirect=True)
+@pytest.mark.parametrize("source", ["in blocks", "Flax"])
+def test_no_array_goes_through_the_host(engine, source, new, new_folder, monkeypatch):
+    weights, kind, sizes = SOURCES[source](new, new_folder), type(jnp.zeros(1)), []
+    fetch = kind._value.fget
+    monkeypatch.setattr(kind, "_value", property(lambda a: sizes.append(a.size) or fetch(a)))
+    engine.update_weights(weights)
+    assert set(sizes) == {1}  # whether a block is finite
+    jax.device_put(sharded(new, "data", "model")[UP], jax.devices()[0])  # a planted trip shows
+    assert new[UP].size in sizes
+
+
+@pytest.mark.parametrize("source", ["mapping", pytest.param("mapping", id="GPU", marks=ON_GPU)])
+def test_the_engine_keeps_its_buffers_and_shares_none(source, engine, new, expected):
+    def addresses():
+        return [leaf.unsafe_buffer_pointer() for leaf in runner_of(engine).programs.leaves]
+
+    before, arrays = addresses(), jax.tree.map(jnp.array, new)
+    engine.update_weights(arrays)
+    jax.jit(lambda tree: jax.tree.map(jnp.negative, tree), donate_argnums=0)(arrays)
+    assert arrays[UP].is_deleted()
+    assert addresses() == before
+    assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
+
+
+def test_some_tensors_may_be_left_out(engine, new, expected):
+    names = sorted(new)  # fused parts fall on both sides
+    for half in names[::2], names[1::2]:
+        assert tokens(engine.generate(PROMPT, PARAMS)) != tokens(expected["new"])
+        engine.update_weights({name: new[name].astype(np.float64) for name in half})
+    assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
+
+
+def deleted(array):
+    (array := jnp.array(array)).delete()
+    return array
+
+
+@pytest.mark.parametrize(
+    ("spoil", "named"),
+    [
+        (lambda new: new | {"model.layers.2.mlp.up_proj.weight": new[UP]}, "no place.*layers.2"),
+        (lambda new: new | {UP: new[UP].T}, rf"{UP} has shape \(64, 96\)"),
+        (lambda new: new | {UP: new[UP].astype(np.int32)}, f"{UP} has the unsupported type int32"),
+        (lambda new: new | {NORM: jnp.array(new[NORM]).at[5].set(jnp.nan)}, f"finite.*: {NORM}$"),
+        (lambda new: new | {UP: np.full_like(new[UP], np.inf)}, f"not finite.*: {UP}$"),
+        (lambda new: new | {UP: deleted(new[UP])}, f"{UP} is deleted"),
+        (lambda new: new | {UP: None}, f"{UP} must be a JAX or NumPy array"),
+        (lambda new: {"model": new}, "model must be a JAX or NumPy array"),
+        (lambda new: {3: new[UP]}, "name must be a string"),
+        (lambda new: {}, "no tensors"),
+        (lambda new: list(new.items()), "weights must be a mapping"),
+        (lambda new: "/no/such/folder", "does not exist"),
+    ],
+)
+def test_a_bad_update_changes_nothing(spoil, named, engine, new, expected):
+    engine.generate(PROMPT, PARAMS)
+    with pytest.raises(CheckpointError, match=named):
+        engine.update_weights(spoil(new))
+    [result] = engine.generate(PROMPT, PARAMS)
+    assert_same([result], expected["old"])
+    assert result.num_cached_tokens > 0
+
+
+def test_other_models_and_damaged_folders_change_nothing(engine, new_folder, expected, tmp_path):
+    other = write_model(tmp_path / "other", attention_bias=True, rope_theta=500.0)
+    for weights in other, load_model(other):
+        with pytest.raises(CheckpointError, match="another model: its rope"):
+            engine.update_weights(weights)
+    with pytest.raises(CheckpointError, match="being traced"):
+        jax.jit(lambda norm: engine.update_weights({NORM: norm}))(jnp.ones(64))
+
+    commands.run("convert", new_folder, converted := tmp_path / "converted")
+    chunk = max((converted / "weights" / NORM).rglob("c/*"))
+    whole = chunk.read_bytes()
+    chunk.write_bytes(whole[:20] + bytes([whole[20] ^ 1]) + whole[21:])
+    with pytest.raises(CheckpointError, match=NORM):
+        engine.update_weights(converted)
+    assert_same(engine.generate(PROMPT, PARAMS), expected["old"])
+    chunk.write_bytes(whole)
+    engine.update_weights(converted)
+    assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
+
+
+def test_open_requests_finish_on_the_old_weights_and_later_ones_wait(
+    engine, llm, new, expected, monkeypatch
+):
+    thread, may_step = engine._engine.replicas.threads[0], threading.Event()
+    step = thread.loop.step
+    monkeypatch.setattr(thread.loop, "step", lambda: may_step.wait(0.01) and step())
+    with ThreadPoolExecutor() as threads:
+        early = threads.submit(engine.generate, [PROMPT] * 6, greedy(40))  # more than the slots
+        eventually(lambda: engine.stats().num_waiting == 6, "the early requests")
+        update = threads.submit(engine.update_weights, new)
+        eventually(lambda: thread._pause, "the update to wait")
+        late, dropped = (threads.submit(engine.generate, PROMPT, PARAMS) for _ in range(2))
+        eventually(lambda: engine.stats().num_waiting == 8, "the late requests")
+        engine.abort(next(iter(thread._held)))
+        eventually(lambda: late.done() or dropped.done(), "the abort")
+        late, dropped = sorted([late, dropped], key=lambda future: future.done())
+        assert not update.done()
+        may_step.set()
+    update.result()
+    assert dropped.result()[0].outputs[0].finish_reason == "abort"
+    assert_same(early.result(), llm.generate(PROMPT, greedy(40)) * 6)
+    assert_same(late.result(), expected["new"])
+
+
+def test_no_request_gets_a_mix_while_threads_swap(engine, old, new, expected):
+    allowed, done = [tokens(results) for results in expected.values()], threading.Event()
+
+    def ask():
+        answers = []
+        while not done.is_set():
+            answers.append(tokens(engine.generate(PROMPT, PARAMS)))
+        return answers
+
+    with ThreadPoolExecutor() as threads:
+        askers = [threads.submit(ask) for _ in range(3)]
+        try:
+            for weights in [new, old] * 5:
+                engine.update_weights(weights)
+        finally:
+            done.set()
+    assert {allowed.index(answer) for asker in askers for answer in asker.result()} == {0, 1}
+
+
+def test_a_copy_that_breaks_off_stops_the_engine(tiny_folder, new, monkeypatch):
+    with LLM(tiny_folder, **OPTIONS) as llm:
+        monkeypatch.setattr(overwrite, "paste", None)
+        for call in partial(llm.update_weights, new), partial(llm.generate, PROMPT), llm.sleep:
+            with pytest.raises(EngineError, match="stopped while copying new weights"):
+                call()
+
+
+@pytest.mark.parametrize(
+    ("kind", "size"), [*((k, 2) for k in KINDS), *(pytest.param(k, 1, marks=ON_GPU) for k in KINDS)]
+)
+def test_a_quantised_engine_rounds_an_update(kind, size, tiny_folder, new, new_folder, tmp_path):
+    options = SMALL | {"quantization": kind, "tensor_parallel_size": size}
+    with LLM(tiny_folder, **options) as llm, LLM(new_folder, **options) as fresh:
+        for weights in jax.tree.map(jnp.array, new), new_folder:
+            llm.update_weights(tiny_folder)
+            llm.update_weights(weights)
+            assert_same_weights(llm, fresh)
+        with pytest.raises(CheckpointError, match=f"not finite.*{UP}"):
+            llm.update_weights({UP: jnp.array(new[UP]).at[3, 3].set(jnp.nan)})
+        assert_same_weights(llm, fresh)
+
+
+def test_a_format_that_needs_calibration_takes_only_its_like(tmp_path):
+    folder, _ = write_quantized_model(tmp_path, "gptq-desc-act")
+    tensors, file = load_file(folder / "model.safetensors"), folder / "model.safetensors"
+    with LLM(folder, **SMALL) as llm:
+        save_file({n: t if "g_idx" in n else np.roll(t, 1) for n, t in tensors.items()}, file)
+        llm.update_weights(folder)
+        with LLM(folder, **SMALL) as fresh:
+            assert_same_weights(llm, fresh)
+        shape = weights_of(llm).model.config.ffn_size, weights_of(llm).model.config.hidden_size
+        with pytest.raises(CheckpointError, match="give a folder in that format"):
+            llm.update_weights({UP.replace("1", "0"): np.ones(shape, np.float32)})
+
+
+def test_tied_embeddings_and_a_padded_vocabulary(tmp_path):
+    folder = write_model(tmp_path / "old", tie_word_embeddings=True, vocab_size=321)
+    new_folder = write_changed(folder, tmp_path / "new")
+    new, options = load_file(new_folder / "model.safetensors"), SMALL | {"dtype": "float16"}
+    table, options = new["model.embed_tokens.weight"], options | {"tensor_parallel_size": 4}
+    with LLM(folder, **options) as llm, LLM(new_folder, **options) as fresh:
+        for weights in new | {"lm_head.weight": jnp.array(table)}, load_model(new_folder):
+            llm.update_weights({"lm_head.weight": table + 1})
+            llm.update_weights(weights)
+            assert_same_weights(llm, fresh)
+        with pytest.raises(CheckpointError, match=r"lm_head\.weight unlike"):
+            llm.update_weights(new | {"lm_head.weight": table + 1})
+        with pytest.raises(CheckpointError, match="not finite as float16"):
+            llm.update_weights({NORM: new[NORM] * 1e6})
+
+
+def test_a_vision_models_decoder_may_change_but_not_its_tower(tmp_path):
+    folder = write_vision_model(tmp_path)
+    with LLM(folder, **SMALL) as llm:
+        old = load_file(folder / "model.safetensors")
+        new = old | changed({name: t for name, t in old.items() if "text_model" in name})
+        with pytest.raises(CheckpointError, match="changes the vision tower"):
+            llm.update_weights(changed(old))
+        save_file(new, folder / "model.safetensors")
+        with LLM(folder, **SMALL) as fresh:
+            for weights in new, folder:
+                llm.update_weights(old)
+                llm.update_weights(weights)
+                assert_same_weights(llm, fresh)
+
+
+@pytest.mark.parametrize("engine", [1, 4, pytest.param(1, id="GPU", marks=ON_GPU)], indirect=True)
+def test_sleep_frees_the_pool_and_wake_up_restores_it(engine, new, expected):
+    stream, device = engine.stream(PROMPT, PARAMS), jax.devices()[0]
+    first, size = next(stream), runner_of(engine).state.pool.nbytes
+    awake = device.memory_stats()
+    for _ in range(2):
+        engine.sleep()
+    ids = [i for delta in (first, *stream) for i in delta.outputs[0].token_ids]
+    assert [[ids]] == tokens(expected["old"])
+    assert runner_of(engine).state.pool.is_deleted()
+    if awake:
+        assert device.memory_stats()["bytes_in_use"] <= awake["bytes_in_use"] - size
+    for call in partial(engine.generate, PROMPT), engine.warmup:
+        with pytest.raises(EngineError, match="asleep; call wake_up"):
+            call()
+    with compilations() as events:
+        for _ in range(2):
+            engine.wake_up()
+        [result] = engine.generate(PROMPT, PARAMS)
+    assert_same([result], expected["old"])
+    assert (result.num_cached_tokens, events) == (0, [])
+
+    engine.sleep()
+    engine.update_weights(new)
+    with pytest.raises(EngineError, match="asleep"):
+        engine.generate(PROMPT)
+    engine.wake_up()
+    assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
+
+
+def test_without_room_the_engine_stays_asleep_until_there_is(engine, expected, monkeypatch):
+    engine.sleep()
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxllm.runtime.runner.allocate", lambda *_: None)
+        with pytest.raises(EngineError, match="stays asleep"):
+            engine.wake_up()
+    with pytest.raises(EngineError, match="is asleep"):
+        engine.generate(PROMPT)
+    engine.wake_up()
+    assert_same(engine.generate(PROMPT, PARAMS), expected["old"])
+
+
+def test_asyncio_and_a_closed_engine(tiny_folder, new, expected):
+    async def main():
+        async with AsyncLLM(tiny_folder, **OPTIONS) as llm:
+            await llm.sleep()
+            await llm.update_weights(new)
+            await llm.wake_up()
+            assert_same(await llm.generate(PROMPT, PARAMS), expected["new"])
+        with pytest.raises(EngineError, match="closed"):
+            await llm.update_weights(new)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("engine", [1, 4, pytest.param(1, id="GPU", marks=ON_GPU)], indirect=True)
+def test_sampled_logprobs_are_the_training_passes(engine, new_folder):
+    model = load_model(new_folder, dtype="float32")
+    engine.update_weights(model)
+    params = SamplingParams(n=4, max_tokens=40, seed=0, logprobs=0, ignore_eos=True)
+    outputs = engine.generate(PROMPT, params)[0].outputs
+    ids = np.array([PROMPT + output.token_ids for output in outputs])
+    logprobs = np.asarray(jax.nn.log_softmax(model(ids[:, :-1])))
+    trained = np.take_along_axis(logprobs, ids[:, 1:, None], -1)[:, -40:, 0]
+    sampled = [
+        [e[i].logprob for i, e in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs
+    ]
+    np.testing.assert_allclose(sampled, trained, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=ON_GPU)])
+def test_the_example_sees_its_reward_rise(where, tiny_folder):
+    rewards = reinforce.train(str(tiny_folder), 30, 1e-2)
+    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.2

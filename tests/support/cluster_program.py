@@ -1,0 +1,75 @@
+"""A training program that runs in each of two processes, with two devices each."""
+
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding, PartitionSpec
+from safetensors.numpy import load_file
+
+from jaxllm import LLM, CheckpointError, ConfigError, EngineError, Medusa, load_model
+from tests.support.engines import SMALL, assert_same, assert_same_scores, greedy
+from tests.support.features import table
+
+rank, address, old, new, heads, adapter = int(sys.argv[1]), *sys.argv[2:]
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+mesh = jax.make_mesh((4,), ("model",))
+prompts = [
+    {"prompt_token_ids": [5, 322, 7, 321], "prompt_table": jnp.array(table(0))},
+    {"prompt_token_ids": list(range(30)), "adapter": adapter},
+    "Hi",
+    "Hello",
+]
+params = [
+    greedy(9, prompt_logprobs=1),
+    greedy(9, temperature=1, seed=1, repetition_penalty=1.2),
+    greedy(9, beam_width=2),
+    greedy(9, regex="[a-k]{20}"),
+]
+
+
+def check(llm, reference):
+    if rank == 0:
+        results, expected = llm.generate(prompts, params), reference.generate(prompts, params)
+        assert_same(results, expected)
+        assert_same_scores(results, expected)
+
+
+with pytest.raises(CheckpointError, match="absent does not exist"):
+    LLM(old, mesh=mesh, tokenizer=[old, "/absent"][rank])
+with pytest.raises(ConfigError, match="processes differ"):
+    LLM(old, mesh=mesh, max_num_seqs=2 + rank)
+with pytest.raises(ConfigError, match="replicas cannot span processes"):
+    LLM(old, mesh=jax.make_mesh((2, 2), ("data", "model")))
+
+own = LLM(old, **SMALL)  # on a device of this process alone
+llm = LLM(old, mesh=mesh, drafter=Medusa(heads, [[0], [1]]), **SMALL)
+check(llm, own)
+if rank:
+    with pytest.raises(EngineError, match="only process 0 takes requests"):
+        llm.generate("Hi")
+
+tensors = load_file(Path(new, "model.safetensors"))
+by_rows = NamedSharding(mesh, PartitionSpec("model"))
+arrays = {
+    name: jax.make_array_from_callback(t.shape, by_rows, t.__getitem__)
+    for name, t in tensors.items()
+}
+with pytest.raises(CheckpointError, match="not finite"):
+    llm.update_weights(arrays | {"model.norm.weight": np.full(64, [1.0, np.nan][rank])})
+with pytest.raises(EngineError, match="only some processes called"):
+    [llm.sleep, llm.wake_up][rank]()
+check(llm, own)
+
+llm.sleep()
+llm.update_weights(arrays)
+llm.wake_up()
+own.update_weights(new)
+check(llm, own)
+llm.update_weights(load_model(old, tensor_parallel_size=4))
+own.update_weights(old)
+check(llm, own)  # process 1 has reached its end by now, and must go on replaying
+print("Done")
