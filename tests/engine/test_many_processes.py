@@ -14,8 +14,9 @@ from tests.support import commands
 from tests.support.cluster import cluster_flags, free_port, running, slurm_variables
 from tests.support.engines import greedy
 from tests.support.heads import make_heads, write_heads
-from tests.support.servers import COMPLETIONS, SMALL_FLAGS, eventually, read, serving
+from tests.support.servers import COMPLETIONS, SMALL_FLAGS, read, serving
 from tests.support.tiny_models import write_changed
+from tests.support.waiting import eventually
 
 JAXLLM = sys.executable, "-m", "jaxllm"
 FLAGS = *SMALL_FLAGS, "--kv-cache-tokens=1024", "--tensor-parallel-size=2"

@@ -1,6 +1,7 @@
 """After an update, an engine equals one that was started on the new weights."""
 
 import asyncio
+import runpy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +14,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file, save_file
 
-from examples import reinforce
 from jaxllm import LLM, AsyncLLM, CheckpointError, EngineError, SamplingParams, load_model
 from jaxllm.checkpoint import overwrite
 from jaxllm.types.quantization import KINDS
@@ -28,9 +28,9 @@ from tests.support.engines import (
     weights_of,
 )
 from tests.support.quantized_models import write_quantized_model
-from tests.support.servers import eventually
 from tests.support.tiny_models import changed, write_changed, write_model
 from tests.support.vision import write_vision_model
+from tests.support.waiting import eventually
 
 PROMPT, PARAMS = list(range(20, 84)), greedy(12, logprobs=0)
 OPTIONS = SMALL | {"dtype": "float32"}
@@ -391,6 +391,7 @@ def test_sampled_logprobs_are_the_training_passes(engine, new_folder):
 
 
 @pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=ON_GPU)])
-def test_the_example_sees_its_reward_rise(where, tiny_folder):
-    rewards = reinforce.train(str(tiny_folder), 30, 1e-2)
+def test_the_example_sees_its_reward_rise(where, tiny_folder, pytestconfig):
+    example = runpy.run_path(pytestconfig.rootpath / "examples/reinforce.py")
+    rewards = example["train"](str(tiny_folder), 30, 1e-2)
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.2

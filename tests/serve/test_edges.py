@@ -9,7 +9,8 @@ from jaxllm import SamplingParams
 from tests.serve.test_operations import LONG, with_faults
 from tests.serve.test_tools import BOTH, FAMILIES, ask, calls
 from tests.support.scripted_model import write_scripted_model
-from tests.support.servers import COMPLETIONS, GENERATE, SMALL_FLAGS, eventually, serving
+from tests.support.servers import COMPLETIONS, GENERATE, SMALL_FLAGS, serving
+from tests.support.waiting import eventually
 
 
 def test_generate_stream_never_splits_a_character(server, llm):

@@ -17,12 +17,12 @@ from tests.support.servers import (
     COMPLETIONS,
     GENERATE,
     SMALL_FLAGS,
-    eventually,
     joined,
     read,
     serving,
 )
 from tests.support.triton import streaming
+from tests.support.waiting import eventually
 
 SHORT = {"prompt": "Rivers", "max_tokens": 30, "ignore_eos": True, "seed": 1}
 LONG = SHORT | {"max_tokens": 240, "n": 2}

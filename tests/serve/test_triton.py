@@ -13,8 +13,9 @@ from tritonclient.utils import InferenceServerException
 from jaxllm import SamplingParams
 from tests.support.engines import greedy
 from tests.support.features import table
-from tests.support.servers import GENERATE, eventually
+from tests.support.servers import GENERATE
 from tests.support.triton import inputs, streaming, tensors
+from tests.support.waiting import eventually
 
 PROMPT, EOS = [5, 17, 99, 42, 7], 297
 BASE = {"input_ids": PROMPT, "input_lengths": 5, "request_output_len": 12}

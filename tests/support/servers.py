@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from http.client import HTTPConnection
@@ -19,6 +18,8 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.waiting import eventually
+
 ROOT = Path(__file__).parents[2]
 KEY = "sesame"
 # Few buckets, so that little has to be compiled.
@@ -29,14 +30,6 @@ GENERATE = "/v2/models/ensemble/generate"
 
 def strict_json(text):
     return json.loads(text, parse_constant=pytest.fail)
-
-
-def eventually(condition, what):
-    for _ in range(6000):
-        if found := condition():
-            return found
-        time.sleep(0.05)
-    pytest.fail(f"waited in vain for {what}")
 
 
 @contextmanager
