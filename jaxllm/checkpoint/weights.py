@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +102,7 @@ def recipes_of(model: Decoder) -> Recipes:
     return _recipes(model, _parts_by_path(model.config, Placement.of(model.embedding), ROOT))
 
 
+@lru_cache  # building a model, even an abstract one, would be most of a weight update
 def _parts_by_path(config: ModelConfig, placement: Placement, root: str) -> dict[Any, list[Part]]:
     plain = parameters(Decoder(replace(config, schemes=(), has_kv_scales=False), placement))
     return {path: parts_of(path, param.shape, config, root) for path, param in plain}
