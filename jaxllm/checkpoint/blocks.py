@@ -21,6 +21,8 @@ def take(array: Any, index: Sequence[slice], device: jax.Device) -> jax.Array:
     if not isinstance(array, jax.Array):
         return jax.device_put(array[tuple(index)], device)
     wanted, nearest = _ranges(array.shape, index), dict[tuple[range, ...], jax.Array]()
+    if is_all_on(array, device) and tuple(map(len, wanted)) == array.shape:
+        return array
     for shard in array.addressable_shards:
         if (held := _ranges(array.shape, shard.index)) not in nearest or shard.device == device:
             nearest[held] = shard.data
@@ -42,6 +44,10 @@ def take(array: Any, index: Sequence[slice], device: jax.Device) -> jax.Array:
         block = paste(block, data, _offsets(common, wanted), data.shape)
     assert block is not None
     return block
+
+
+def is_all_on(array: jax.Array, device: jax.Device) -> bool:
+    return array.sharding.device_set == {device} and array.sharding.memory_kind == "device"
 
 
 @jax.jit(donate_argnums=0, static_argnames="shape", compiler_options=UNTUNED)

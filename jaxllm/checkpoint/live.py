@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxllm.checkpoint.blocks import take
+from jaxllm.checkpoint.blocks import UNTUNED, is_all_on, take
 from jaxllm.checkpoint.naming import Part, parts_of
 from jaxllm.checkpoint.weights import parameters
 from jaxllm.models.decoder import Decoder
@@ -76,10 +76,16 @@ def _in_this_process(array: Any) -> Any:
 def _unfused(part: Part, fused: Any) -> Any:
     fused = _in_this_process(fused)
     index = tuple(slice(at, at + 1) if isinstance(at, int) else at for at in part.place)
-    if isinstance(fused, jax.Array):
-        block = take(fused, index, fused.addressable_shards[0].device)
-    else:
-        block = fused[index]
-    if len(block) > part.view[0]:  # repeated KV heads
-        block = block[:: len(block) // part.view[0]]
-    return block.reshape(part.shape)
+    if not isinstance(fused, jax.Array):
+        return _part_of(fused, index, part.view[0], part.shape)
+    if not is_all_on(fused, device := fused.addressable_shards[0].device):
+        fused, index = take(fused, index, device), ()
+    return _part_on_device(fused, index, part.view[0], part.shape)
+
+
+def _part_of(fused: Any, index: tuple[slice, ...], count: int, shape: tuple[int, ...]) -> Any:
+    block = fused[index]
+    return block[:: max(1, len(block) // count)].reshape(shape)  # KV heads may be repeated
+
+
+_part_on_device = jax.jit(_part_of, static_argnums=(1, 2, 3), compiler_options=UNTUNED)

@@ -2,6 +2,7 @@
 nearly all free memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,40 +16,78 @@ from jaxllm.checkpoint.blocks import UNTUNED, paste, take
 from jaxllm.checkpoint.naming import Part
 
 _BLOCK_SIZE = 2**26  # elements
+_MOST_BYTES_AHEAD = 2**28
 
 
 class _Block(NamedTuple):
     name: str
-    values: jax.Array  # on the device whose shard takes them
+    device: jax.Device  # whose shard takes the values, and which holds them
+    values: jax.Array
     target: Index
 
 
-def overwrite(param: nnx.Param[Any], parts: list[Part], read: Callable[[str], Any]) -> None:
-    """In place, so that the parameter keeps its address and shares nothing with the source."""
-    old = param.get_value()
-    shards = {shard.device: shard.data for shard in old.addressable_shards}
-    for _, values, target in _blocks(old, parts, read):
-        [device] = values.devices()
-        start = np.array([where.start for where in target], np.int32)
-        shape = tuple(where.stop - where.start for where in target)
-        shards[device] = paste(shards[device], values, start, shape).block_until_ready()
-    arrays = list(shards.values())
-    param.set_value(jax.make_array_from_single_device_arrays(old.shape, old.sharding, arrays))
-
-
-class Rehearsal:
-    """Brings every block to where `overwrite` would, and writes none."""
+class _Pace:
+    """Lets the host run some way ahead of the devices, since a wait costs more than a copy."""
 
     def __init__(self) -> None:
-        self.not_finite: set[str] = set()
+        self._newest: dict[jax.Device, jax.Array] = {}
+        self._bytes_ahead = 0
+
+    def queued(self, result: jax.Array, block: _Block) -> jax.Array:
+        self._newest[block.device] = result
+        self._bytes_ahead += block.values.nbytes
+        if self._bytes_ahead >= _MOST_BYTES_AHEAD:
+            jax.block_until_ready(list(self._newest.values()))
+            self._bytes_ahead = 0
+        return result
+
+
+class Overwrite:
+    """In place, so that the parameter keeps its address and shares nothing with the source."""
+
+    def __init__(self) -> None:
+        self._pace = _Pace()
 
     def __call__(
         self, param: nnx.Param[Any], parts: list[Part], read: Callable[[str], Any]
     ) -> None:
         old = param.get_value()
-        for name, values, _ in _blocks(old, parts, read):
-            if not _is_finite(values, old.dtype):
-                self.not_finite.add(name)
+        shards = {shard.device: shard.data for shard in old.addressable_shards}
+        for block in _blocks(old, parts, read):
+            start = np.array([where.start for where in block.target], np.int32)
+            shape = tuple(where.stop - where.start for where in block.target)
+            pasted = paste(shards[block.device], block.values, start, shape)
+            shards[block.device] = self._pace.queued(pasted, block)
+        arrays = list(shards.values())
+        param.set_value(jax.make_array_from_single_device_arrays(old.shape, old.sharding, arrays))
+
+
+class Rehearsal:
+    """Brings every block to where `Overwrite` would, and writes none."""
+
+    def __init__(self) -> None:
+        self._pace = _Pace()
+        # For each device, how many blocks so far were not finite, after each block.
+        self._counts: dict[jax.Device, list[tuple[str, jax.Array]]] = defaultdict(list)
+
+    def __call__(
+        self, param: nnx.Param[Any], parts: list[Part], read: Callable[[str], Any]
+    ) -> None:
+        old = param.get_value()
+        for block in _blocks(old, parts, read):
+            counts = self._counts[block.device]
+            before = counts[-1][1] if counts else jax.device_put(np.int32(0), block.device)
+            after = _count_not_finite(before, block.values, old.dtype)
+            counts.append((block.name, self._pace.queued(after, block)))
+
+    def not_finite(self) -> set[str]:
+        """The tensors that were not. Waits for the devices."""
+        names: set[str] = set()
+        for counts in self._counts.values():
+            if counts[-1][1]:
+                rises = np.diff(jax.device_get([count for _, count in counts]), prepend=0)
+                names |= {name for (name, _), rise in zip(counts, rises, strict=True) if rise}
+        return names
 
 
 def are_equal(a: Any, b: Any, like: jax.Array) -> bool:
@@ -75,12 +114,12 @@ def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> It
                 stop = min(start + step, first.stop)
                 source = [slice(start * rows_each, stop * rows_each), *others[-1:]][: tensor.ndim]
                 target[axis] = slice(start + shift, stop + shift)
-                yield _Block(part.name, take(tensor, source, device), tuple(target))
+                yield _Block(part.name, device, take(tensor, source, device), tuple(target))
 
 
 @jax.jit(static_argnames="dtype", compiler_options=UNTUNED)
-def _is_finite(values: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jnp.isfinite(_rounded(values, dtype)).all()
+def _count_not_finite(count: jax.Array, values: jax.Array, dtype: np.dtype) -> jax.Array:
+    return count + ~jnp.isfinite(_rounded(values, dtype)).all()
 
 
 @jax.jit(static_argnames="dtype", compiler_options=UNTUNED)

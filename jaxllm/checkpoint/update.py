@@ -6,13 +6,14 @@ from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxllm.checkpoint import live
 from jaxllm.checkpoint.assembly import Writer
 from jaxllm.checkpoint.config import read_config
 from jaxllm.checkpoint.naming import LM_HEAD, NESTED_ROOT, ROOT, embedding_name, is_of_vision
-from jaxllm.checkpoint.overwrite import Rehearsal, are_equal, overwrite
+from jaxllm.checkpoint.overwrite import Overwrite, Rehearsal, are_equal
 from jaxllm.checkpoint.quantized.config import read_quantization
 from jaxllm.checkpoint.quantized.rounding import can_round, quantize
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
@@ -83,11 +84,9 @@ class WeightUpdate:
         """Reads all that `apply` will, so that `apply` has no reason left to fail."""
         self._write(model, rehearsal := Rehearsal())
         faults = []
-        if rehearsal.not_finite:
+        if names := rehearsal.not_finite():
             dtype = model.embedding.dtype
-            faults.append(
-                f"has values that are not finite as {dtype}: {some(rehearsal.not_finite)}"
-            )
+            faults.append(f"has values that are not finite as {dtype}: {some(names)}")
         if model.config.tied_embeddings and LM_HEAD in self._tensors:
             head, embedding = (self._tensors[name].map() for name in (LM_HEAD, _EMBEDDING))
             if head is not embedding and not are_equal(head, embedding, model.projection):
@@ -104,7 +103,8 @@ class WeightUpdate:
             raise CheckpointError(f"{self._where} {'; and '.join(faults)}")
 
     def apply(self, model: Decoder) -> None:
-        self._write(model, overwrite)
+        self._write(model, Overwrite())
+        jax.block_until_ready(model)
 
     def _write(self, model: Decoder, write: Writer) -> None:
         fill(self._given(recipes_of(model)), self._tensors, write)

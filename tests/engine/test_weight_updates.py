@@ -115,6 +115,7 @@ SOURCES = {
 )
 def test_an_update_equals_a_fresh_start(engine, source, new, new_folder, expected, monkeypatch):
     monkeypatch.setattr(overwrite, "_BLOCK_SIZE", 2**11)  # several for most tensors
+    monkeypatch.setattr(overwrite, "_MOST_BYTES_AHEAD", 2**14)
     weights = SOURCES[source](new, new_folder)
     assert_same(engine.generate(PROMPT, PARAMS), expected["old"])
     assert engine.generate(PROMPT, PARAMS)[0].num_cached_tokens > 0
