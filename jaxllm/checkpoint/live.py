@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.checkpoint.blocks import UNTUNED, is_all_on, take
@@ -27,6 +28,8 @@ class LiveTensor(NamedTuple):
 
 
 def of_mapping(arrays: Mapping[Any, Any]) -> dict[str, LiveTensor]:
+    if isinstance(arrays, nnx.State):
+        raise CheckpointError("the update is a Flax state; give nnx.merge(graphdef, state)")
     tensors = {}
     for name, given in arrays.items():
         array = _checked(_check.text("a tensor's name", name), given)
@@ -85,7 +88,10 @@ def _unfused(part: Part, fused: Any) -> Any:
 
 def _part_of(fused: Any, index: tuple[slice, ...], count: int, shape: tuple[int, ...]) -> Any:
     block = fused[index]
-    return block[:: max(1, len(block) // count)].reshape(shape)  # KV heads may be repeated
+    if len(block) > count:  # the model uses the mean of a KV head's copies
+        copies = block.reshape(count, -1, *block.shape[1:]).astype(np.float32)
+        block = (copies[:, 0] + (copies - copies[:, :1]).mean(axis=1)).astype(block.dtype)
+    return block.reshape(shape)
 
 
 _part_on_device = jax.jit(_part_of, static_argnums=(1, 2, 3), compiler_options=UNTUNED)

@@ -12,7 +12,7 @@ from jaxllm.models.layers import Linear, Placement, RMSNorm, project
 from jaxllm.models.lora import Adapters
 from jaxllm.models.quantized import make_linear
 from jaxllm.models.rope import Rotation
-from jaxllm.models.sharding import padded_vocab_size, stored_kv_heads
+from jaxllm.models.sharding import by_compiler, padded_vocab_size, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
 
 
@@ -31,6 +31,7 @@ class Layer(nnx.Module):
         ) -> Linear:
             return make_linear(outputs, inputs, bias, placement, config.scheme(index, name))
 
+        self.kv_copies = kv_heads // config.num_kv_heads
         self.attention_norm = norm(config.hidden_size)
         qkv = {"heads": kv_heads, "queries_key_value": group + 2, "head_dim": head_dim}
         self.qkv = linear("qkv", qkv, hidden, config.qkv_bias)
@@ -56,6 +57,8 @@ class Layer(nnx.Module):
             return module(x) if adapters is None else adapters.apply(name, module, x, index)
 
         q, k, v = jnp.split(linear("qkv", self.attention_norm(x)), [-2, -1], axis=-2)
+        if self.kv_copies > 1 and isinstance(attention, CausalAttention):
+            k, v = _tied(k, self.kv_copies), _tied(v, self.kv_copies)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         kv = jnp.concatenate([rotation.apply(k), v], axis=-2)
@@ -71,6 +74,12 @@ class Layer(nnx.Module):
 
         gate, up = jnp.unstack(linear("gate_up", self.mlp_norm(x)), axis=-2)
         return x + linear("down", jax.nn.silu(gate) * up), attention
+
+
+def _tied(heads: jax.Array, count: int) -> jax.Array:
+    """Each copy of a KV head becomes their mean, or training would move them apart."""
+    copies = heads.reshape(*heads.shape[:-3], -1, count, *heads.shape[-2:])
+    return jnp.repeat(copies.mean(axis=-3), count, axis=-3)
 
 
 # Layers that are quantised alike have the same shape, so this is traced and lowered once for them.
@@ -98,7 +107,9 @@ class Decoder(nnx.Module):
 
         An id outside the vocabulary gives NaN, since traced code cannot raise.
         """
-        token_ids = jnp.asarray(token_ids)
+        return by_compiler(Decoder._hidden_states, self, jnp.asarray(token_ids))
+
+    def _hidden_states(self, token_ids: jax.Array) -> jax.Array:
         is_valid = (token_ids >= 0) & (token_ids < self.config.vocab_size)
         x = jnp.where(is_valid[..., None], self.embed(token_ids), jnp.nan)
         positions = jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape)
@@ -125,5 +136,8 @@ class Decoder(nnx.Module):
         return (self.embedding if self.lm_head is None else self.lm_head).get_value()
 
     def logits(self, hidden: jax.Array) -> jax.Array:
+        return by_compiler(Decoder._logits, self, hidden)
+
+    def _logits(self, hidden: jax.Array) -> jax.Array:
         logits = project(hidden.reshape(-1, hidden.shape[-1]), self.projection)
         return logits[:, : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)

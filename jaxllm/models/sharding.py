@@ -44,6 +44,19 @@ def on_each_device[F: Callable[..., jax.Array]](function: F, mesh: Mesh) -> F:
     return jax.shard_map(function, mesh=mesh, in_specs=spec(), out_specs=spec(), check_vma=False)
 
 
+def by_compiler[M](
+    function: Callable[[M, jax.Array], jax.Array], model: M, x: jax.Array
+) -> jax.Array:
+    """A trainer's mesh may have explicit axes, on which every gather and product would have to
+    name its result's sharding. XLA chooses those, and the result's batch is sharded like `x`'s."""
+    layouts = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves((x, model)))
+    mesh = next((layout.mesh for layout in layouts if layout.mesh.explicit_axes), None)
+    if mesh is None:
+        return function(model, x)
+    result = NamedSharding(mesh, PartitionSpec(*jax.typeof(x).sharding.spec[:-1]))
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(model, x)
+
+
 def stored_kv_heads(config: ModelConfig, mesh: Mesh) -> int:
     """KV heads are repeated when there are fewer of them than devices."""
     return max(config.num_kv_heads, mesh.shape[_TENSOR])
