@@ -11,7 +11,7 @@ def settle() -> None:
     """Call when all is loaded. A full collection would otherwise walk JAX, and stall a step."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(max(_YOUNG_OBJECTS, gc.get_threshold()[0]))
 
 
 class Sweeper:

@@ -9,6 +9,7 @@ import jax
 
 from jaxllm.checkpoint.generation_config import read_generation_config
 from jaxllm.checkpoint.source import Source
+from jaxllm.engine import collector
 from jaxllm.engine.drafting import open_drafter
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.opening import check_weights_fit, load_tokenizer, load_weights, open_replicas
@@ -69,6 +70,7 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
         team.close()
         raise
     spec = loops[0].runner.spec
+    collector.make_room(len(loops) * spec.limits.max_num_seqs)
     router = Router(len(loops), spec.limits, options.enable_prefix_caching)
     replicas = Replicas(loops, router, team)
     return Engine(requests, replicas, Upkeep(replicas, team, tower, options), spec, load_seconds)
