@@ -29,7 +29,8 @@ class AsyncLLM(Client):
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._engine.replicas.note_error(error)
         await asyncio.to_thread(self.close)
 
     async def generate(
@@ -79,8 +80,14 @@ class AsyncLLM(Client):
         await asyncio.to_thread(self._engine.warm_up)
 
     async def update_weights(self, weights: NewWeights) -> None:
-        """As `LLM.update_weights`. Once begun, this and the next two run on if cancelled."""
-        await asyncio.to_thread(self._engine.upkeep.update_weights, weights)
+        """As `LLM.update_weights`. A cancellation waits until the weights have been read."""
+        loop = asyncio.get_running_loop()
+        update = loop.run_in_executor(None, self._engine.upkeep.update_weights, weights)
+        try:
+            await asyncio.shield(update)
+        except asyncio.CancelledError:
+            await asyncio.gather(update, return_exceptions=True)
+            raise
 
     async def sleep(self) -> None:
         await asyncio.to_thread(self._engine.upkeep.sleep)

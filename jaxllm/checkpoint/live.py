@@ -1,7 +1,7 @@
 """Presents a running program's arrays as a checkpoint's tensors. Nothing is read until asked."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +11,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxllm.checkpoint.blocks import UNTUNED, is_all_on, take
 from jaxllm.checkpoint.naming import Part, parts_of
+from jaxllm.checkpoint.tensors import check_complete
 from jaxllm.checkpoint.weights import parameters
 from jaxllm.models.decoder import Decoder
+from jaxllm.models.layers import Placement
+from jaxllm.models.sharding import abstract_mesh
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import CheckpointError
+from jaxllm.types.model_config import ModelConfig
 
 _check = Checks(CheckpointError, "the update: ")
 
@@ -42,14 +46,26 @@ def of_model(model: Decoder) -> dict[str, LiveTensor]:
         raise CheckpointError(
             "the update is a quantised model; give it unquantised, or as a folder"
         )
+    given = {path: _checked(_dotted(path), p.get_value()) for path, p in parameters(model)}
+    by_name = {_dotted(path): array for path, array in given.items()}
+    check_complete("the update", by_name, _as_loaded(model.config, model.num_shards), "its config")
     tensors = {}
-    for path, param in parameters(model):
-        array = _checked(".".join(map(str, path)), param.get_value())
+    for path, array in given.items():
         parts = parts_of(path, array.shape, model.config)
         for part in parts:
             read = partial(_unfused, part) if len(parts) > 1 else _in_this_process
             tensors[part.name] = LiveTensor(part.shape, array.dtype, partial(read, array))
     return tensors
+
+
+@lru_cache
+def _as_loaded(config: ModelConfig, num_shards: int) -> dict[str, tuple[int, ...]]:
+    model = Decoder(config, Placement(np.float32, abstract_mesh(num_shards)))
+    return {_dotted(path): param.shape for path, param in parameters(model)}
+
+
+def _dotted(path: tuple[str | int, ...]) -> str:
+    return ".".join(map(str, path))
 
 
 def _checked(name: str, array: Any) -> Any:

@@ -102,7 +102,7 @@ def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> It
     the tensor's rows and one of its columns."""
     for part in parts:
         tensor = read(part.name)
-        rows_each = len(tensor) // part.view[0]
+        rows_each = part.shape[0] // part.view[0]  # `tensor` may have rows of padding
         for device, index in old.sharding.addressable_devices_indices_map(old.shape).items():
             if not (share := share_of(part, old.shape, index or ())):
                 continue

@@ -26,7 +26,7 @@ from jaxllm.models.layers import Placement
 from jaxllm.models.quantized import QuantizedLinear
 from jaxllm.models.vision import VisionTower
 from jaxllm.types.checks import Checks
-from jaxllm.types.errors import CheckpointError
+from jaxllm.types.errors import CheckpointError, ConfigError
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.quantization import Scheme
 
@@ -53,6 +53,8 @@ class WeightUpdate:
         elif isinstance(given, str | os.PathLike):
             self._where = Checks(CheckpointError).path("weights", given)
             tensors, self._kv_scales = _open_folder(self._where, model, window)
+            if tower is None:  # an engine with no tokenizer loads none
+                tensors = {name: t for name, t in tensors.items() if not is_of_vision(name)}
         else:
             wanted = "a mapping from tensor names to arrays, a model from load_model or a folder"
             Checks(CheckpointError).refuse("weights", wanted, given)
@@ -123,7 +125,8 @@ class WeightUpdate:
         elif can_round(scheme, tensor.shape[1]):
             return StoredQuantized(scheme, tensor.shape, partial(_rounded, tensor, scheme))
         raise CheckpointError(
-            f"{self._where}: the engine holds {name} as {scheme}; give a folder in that format"
+            f"{self._where}: the engine holds {name} as {scheme.in_words}; give a folder in that "
+            "format"
         )
 
 
@@ -139,7 +142,10 @@ def _open_folder(
     config = replace(config, has_fp8_kv=model.config.has_fp8_kv)
     if stored := read_quantization(source.folder):
         config = config.quantized(stored.scheme)
-    plan = plan_decoder(source, config, Placement.of(model.embedding))
+    try:
+        plan = plan_decoder(source, config, Placement.of(model.embedding))
+    except ConfigError as error:
+        raise CheckpointError(f"{name} does not suit this engine: {error}") from error
     _check_same_model(name, plan.model.config, model.config)
     if plan.model.config.has_kv_scales > model.config.has_kv_scales:
         raise CheckpointError(f"{name} has KV scales, and the engine's model has none")

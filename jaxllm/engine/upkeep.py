@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 
 from jaxllm.checkpoint.update import NewWeights, WeightUpdate
@@ -42,8 +41,8 @@ class Upkeep:
         self._run("wake_up", self._wake_up)
 
     def _run(self, name: str, task: Callable[[], None]) -> None:
-        """On a thread of its own, where Ctrl-C cannot leave it half done."""
-        done: Future[None] = Future()
+        """Off the main thread, where Ctrl-C cannot leave it half done."""
+        errors: list[BaseException] = []
 
         @own_settings()
         def run() -> None:
@@ -53,14 +52,17 @@ class Upkeep:
                         raise EngineError(reason)
                     self._team.agree(name, EngineError(f"only some processes called {name}()"))
                     task()
-                done.set_result(None)
             except BaseException as error:
-                done.set_exception(error)
+                errors.append(error)
 
         thread = threading.Thread(target=run, name=f"jaxllm-{name}")
-        thread.start()
-        thread.join()
-        done.result()
+        if threading.main_thread().is_alive():
+            thread.start()
+            thread.join()
+        else:  # no thread can start any more
+            run()
+        if errors:
+            raise errors.pop()  # left in the list, it would keep the caller's arrays in a cycle
 
     @contextmanager
     def _drained(self) -> Iterator[list[EngineLoop]]:

@@ -12,7 +12,7 @@ from jaxllm.models.layers import Linear, Placement, RMSNorm, project
 from jaxllm.models.lora import Adapters
 from jaxllm.models.quantized import make_linear
 from jaxllm.models.rope import Rotation
-from jaxllm.models.sharding import by_compiler, padded_vocab_size, stored_kv_heads
+from jaxllm.models.sharding import by_compiler, num_shards, padded_vocab_size, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
 
 
@@ -90,7 +90,7 @@ class Decoder(nnx.Module):
     """A causal language model. Calling it needs no cache and is differentiable."""
 
     def __init__(self, config: ModelConfig, placement: Placement) -> None:
-        self.config = config
+        self.config, self.num_shards = config, num_shards("vocab", placement.mesh)
         rows = padded_vocab_size(config.vocab_size, placement.mesh)
         table = {"vocab": rows, "hidden": config.hidden_size}
         self.embedding = placement.param(**table)

@@ -1,10 +1,11 @@
 """How the model's logical axes map to the device mesh. One device is the mesh of size one."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxllm.types.model_config import ModelConfig
 
@@ -15,6 +16,11 @@ _MESH_AXES = {"heads": _TENSOR, "ffn": _TENSOR, "vocab": _TENSOR}
 
 def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), (_TENSOR,))
+
+
+def abstract_mesh(size: int) -> Any:
+    """Stands for a `Mesh` where only shapes matter."""
+    return AbstractMesh((size,), (_TENSOR,))
 
 
 def spec(*axes: str | None) -> PartitionSpec:

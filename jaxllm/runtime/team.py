@@ -9,6 +9,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
@@ -47,6 +48,7 @@ class Team:
         self.rank = rank
         self.replayer: object = None  # whose methods process 0 calls
         self.on_failure: Callable[[str], None] = lambda reason: None
+        self.own_error: BaseException | None = None  # for which this process's program closes
         self._links = links
         self._votes = {link: SimpleQueue[_Vote | _End]() for link in links}
         self._calls: SimpleQueue[_Call | _Vote | _End] = SimpleQueue()
@@ -55,6 +57,8 @@ class Team:
         self._shared_error: Exception | None = None  # which every process is raising
         for link in links:
             threading.Thread(target=self._listen, args=[link], daemon=True).start()
+        if links:  # now, since no thread can start once the program has reached its end
+            threading.Thread(target=self._exit_on_failure, daemon=True).start()
         if rank:
             threading.Thread(target=self._replay, name="jaxllm-replay", daemon=True).start()
 
@@ -102,9 +106,6 @@ class Team:
         self._end()
         if self._links:
             _log.error("This process will exit, since %s", reason)
-            timer = threading.Timer(_EXIT_SECONDS, _exit)
-            timer.daemon = True
-            timer.start()
             self._send(_End(reason))
 
     def close(self) -> None:
@@ -113,13 +114,17 @@ class Team:
             self._end()
         if not self._failure:
             self._send(_End(None))
+        is_exiting = not threading.main_thread().is_alive()
+        error = self.own_error or (getattr(sys, "last_exc", None) if is_exiting else None)
         try:
-            self._has_ended.wait()
+            # Process 0 may have the same error, or may be waiting for this one in a collective.
+            if not self._has_ended.wait(_EXIT_SECONDS if error else None):
+                self.fail(f"process {self.rank} has raised {error!r:.200}")
         except BaseException:
             self.fail(f"process {self.rank} was interrupted")
             raise
         self.replayer = None
-        if self.rank and self._failure:
+        if self.rank and self._failure and not error:
             raise EngineError(self._failure)
 
     def _exchange(self, value: object) -> list[Any]:
@@ -184,9 +189,11 @@ class Team:
         for votes in self._votes.values():
             votes.put(_End(None))
 
-
-def _exit() -> None:
-    """A normal exit would wait for the devices, and for the process that is lost."""
-    with suppress(Exception):
-        sys.stdout.flush()
-    os._exit(1)
+    def _exit_on_failure(self) -> None:
+        """A normal exit would wait for the devices, and for the process that is lost."""
+        self._has_ended.wait()
+        if self._failure:
+            time.sleep(_EXIT_SECONDS)
+            with suppress(Exception):
+                sys.stdout.flush()
+            os._exit(1)

@@ -13,3 +13,10 @@ class Scheme:
     # Whether FP8 rounds its inputs too, by a scale for each token or by one that is stored.
     activations: Literal["dynamic", "static"] | None = None
     is_reordered: bool = False  # its groups are consecutive only after sorting the inputs
+
+    @property
+    def in_words(self) -> str:
+        groups = f" in groups of {self.group_size}" if self.group_size else ""
+        order = " with desc_act" if self.is_reordered else ""
+        scales = " with static input scales" if self.activations == "static" else ""
+        return self.kind + groups + order + scales

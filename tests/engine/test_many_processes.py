@@ -118,3 +118,26 @@ def test_slurms_tasks_share_only_a_model_that_is_sharded(monkeypatch, tiny_folde
     assert Cluster.of(EngineOptions(tensor_parallel_size=4, num_processes=1)) is None
     refusal = commands.run("medusa", "train", tiny_folder, tmp_path, FLAGS[-1], status=2)
     assert "one process" in refusal.err
+
+
+FAILING = """
+import contextlib, sys, threading, jaxllm
+rank, address, folder, how = int(sys.argv[1]), *sys.argv[2:]
+cluster = {"coordinator_address": address, "num_processes": 2, "process_id": rank}
+llm = jaxllm.LLM(folder, tensor_parallel_size=2, kv_cache_tokens=256, **cluster)
+with llm if how == "with" else contextlib.nullcontext():
+    if rank:
+        raise ValueError("no more data")
+    threading.Event().wait()  # as in a collective of the trainer's
+"""
+
+
+@pytest.mark.parametrize("how", ["with", "bare"])
+def test_an_exception_in_a_later_process_ends_both(how, tiny_folder):
+    program, arguments = (sys.executable, "-c", FAILING), (f"127.0.0.1:{free_port()}", tiny_folder)
+    with (
+        running(*program, 0, *arguments, how) as first,
+        running(*program, 1, *arguments, how) as second,
+    ):
+        assert [process.wait(PATIENCE) for process in (first, second)] == [1, 1]
+        assert "process 1 has raised ValueError('no more data')" in first.output()

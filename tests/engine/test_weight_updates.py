@@ -1,10 +1,14 @@
 """After an update, an engine equals one that was started on the new weights."""
 
 import asyncio
+import gc
 import runpy
+import subprocess
+import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import jax
@@ -19,6 +23,7 @@ from safetensors.numpy import load_file, save_file
 from jaxllm import LLM, AsyncLLM, CheckpointError, EngineError, SamplingParams, load_model
 from jaxllm.checkpoint import overwrite
 from jaxllm.checkpoint.live import of_model
+from jaxllm.checkpoint.tensors import list_tensors
 from jaxllm.types.quantization import KINDS
 from tests.support import commands
 from tests.support.engines import (
@@ -195,6 +200,21 @@ def test_a_bad_update_changes_nothing(spoil, named, engine, new, expected):
     assert result.num_cached_tokens > 0
 
 
+@pytest.mark.parametrize(
+    ("name", "rows", "named"),
+    [
+        ("value_head", 1, "no place for: value_head"),
+        ("embedding", 312, r"embedding has shape \(312, 64\)"),
+        ("embedding", 328, r"embedding has shape \(328, 64\)"),
+    ],
+)
+def test_a_model_that_was_rebuilt_is_refused(name, rows, named, engine, new_folder, expected):
+    setattr(model := load_model(new_folder), name, nnx.Param(jnp.ones((rows, 64))))
+    with pytest.raises(CheckpointError, match=named):
+        engine.update_weights(model)
+    assert_same(engine.generate(PROMPT, PARAMS), expected["old"])
+
+
 def test_other_models_and_damaged_folders_change_nothing(engine, new_folder, expected, tmp_path):
     other = write_model(tmp_path / "other", attention_bias=True, rope_theta=500.0)
     for weights in other, load_model(other):
@@ -281,6 +301,19 @@ def test_a_quantised_engine_rounds_an_update(kind, size, tiny_folder, new, new_f
         assert_same_weights(llm, fresh)
 
 
+@pytest.mark.parametrize("name", ["fp8-block", "compressed-fp8-dynamic"])
+def test_a_stored_fp8_nan_changes_nothing(name, tmp_path):
+    folder, _ = write_quantized_model(tmp_path, name)
+    with LLM(folder, **SMALL) as llm, LLM(folder, **SMALL) as untouched:
+        stored = list_tensors({folder / "model.safetensors": None})[UP]
+        with stored.path.open("r+b") as file:
+            file.seek(stored.offset)
+            file.write(b"\x7f")
+        with pytest.raises(CheckpointError, match=f"{UP} has values that are not finite"):
+            llm.update_weights(folder)
+        assert_same_weights(llm, untouched)
+
+
 def test_a_format_that_needs_calibration_takes_only_its_like(tmp_path):
     folder, _ = write_quantized_model(tmp_path, "gptq-desc-act")
     tensors, file = load_file(folder / "model.safetensors"), folder / "model.safetensors"
@@ -290,17 +323,19 @@ def test_a_format_that_needs_calibration_takes_only_its_like(tmp_path):
         with LLM(folder, **SMALL) as fresh:
             assert_same_weights(llm, fresh)
         shape = weights_of(llm).model.config.ffn_size, weights_of(llm).model.config.hidden_size
-        with pytest.raises(CheckpointError, match="give a folder in that format"):
+        with pytest.raises(CheckpointError, match=r"int4 in groups of .* desc_act; give a folder"):
             llm.update_weights({UP.replace("1", "0"): np.ones(shape, np.float32)})
 
 
-def test_tied_embeddings_and_a_padded_vocabulary(tmp_path):
-    folder = write_model(tmp_path / "old", tie_word_embeddings=True, vocab_size=321)
+@pytest.mark.parametrize("vocab_size", [321, 12])
+def test_tied_embeddings_and_a_padded_vocabulary(vocab_size, tmp_path):
+    folder = write_model(tmp_path / "old", tie_word_embeddings=True, vocab_size=vocab_size)
     new_folder = write_changed(folder, tmp_path / "new")
     new, options = load_file(new_folder / "model.safetensors"), SMALL | {"dtype": "float16"}
     table, options = new["model.embed_tokens.weight"], options | {"tensor_parallel_size": 4}
     with LLM(folder, **options) as llm, LLM(new_folder, **options) as fresh:
-        for weights in new | {"lm_head.weight": jnp.array(table)}, load_model(new_folder):
+        model = load_model(new_folder, tensor_parallel_size=4)
+        for weights in new | {"lm_head.weight": jnp.array(table)}, model:
             llm.update_weights({"lm_head.weight": table + 1})
             llm.update_weights(weights)
             assert_same_weights(llm, fresh)
@@ -323,6 +358,36 @@ def test_a_vision_models_decoder_may_change_but_not_its_tower(tmp_path):
                 llm.update_weights(old)
                 llm.update_weights(weights)
                 assert_same_weights(llm, fresh)
+            for file in folder.glob("tokenizer*"):
+                file.unlink()
+            with LLM(folder, load_format="dummy", **SMALL) as towerless:
+                towerless.update_weights(folder)
+                assert_same_weights(towerless, fresh)
+
+
+def test_a_refusal_lets_go_of_the_arrays(engine):
+    reference = weakref.ref(array := jnp.full(64, jnp.nan))
+    gc.disable()
+    try:
+        with suppress(CheckpointError):
+            engine.update_weights({NORM: array})
+        del array
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_trainer_may_outlive_the_main_thread(tiny_folder):
+    program = f"""
+import threading, jaxllm
+llm = jaxllm.LLM({str(tiny_folder)!r}, kv_cache_tokens=256)
+def train():
+    threading.main_thread().join()
+    llm.sleep(), llm.update_weights({str(tiny_folder)!r}), llm.wake_up()
+    print("Done")
+threading.Thread(target=train).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "Done\n"
 
 
 @pytest.mark.parametrize("engine", [1, 4, pytest.param(1, id="GPU", marks=ON_GPU)], indirect=True)
@@ -371,7 +436,13 @@ def test_asyncio_and_a_closed_engine(tiny_folder, new, expected):
     async def main():
         async with AsyncLLM(tiny_folder, **OPTIONS) as llm:
             await llm.sleep()
-            await llm.update_weights(new)
+            arrays = jax.tree.map(jnp.array, new)
+            update = asyncio.create_task(llm.update_weights(arrays))
+            await asyncio.sleep(0)
+            update.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await update
+            jax.tree.map(lambda array: array.delete(), arrays)  # as a trainer's donation would
             await llm.wake_up()
             assert_same(await llm.generate(PROMPT, PARAMS), expected["new"])
         with pytest.raises(EngineError, match="closed"):

@@ -27,12 +27,15 @@ def fill_quantized(
         resized = [part._replace(view=(*part.view[:-1], -1)) for part in parts]
         write(param, resized, arrays.__getitem__)
 
-    def packed(weight: QuantizedWeight) -> np.ndarray:
+    def packed(name: str, weight: QuantizedWeight) -> np.ndarray:
+        is_stored_fp8 = linear.scheme.kind == "fp8" and isinstance(weight.values, np.ndarray)
+        if is_stored_fp8 and (weight.values.view(np.uint8) | 0x80).max() == 0xFF:
+            raise CheckpointError(f"{name} has values that are not finite")  # as bytes, none shows
         if weight.zero is None:
             return weight.values.view(linear.weight.dtype)
         return pack_nibbles(weight.values, group_size)
 
-    fill(linear.weight, {name: packed(weight) for name, weight in weights.items()})
+    fill(linear.weight, {name: packed(name, weight) for name, weight in weights.items()})
     fill(linear.scale, {name: weight.scale[:, stored_group] for name, weight in weights.items()})
     if linear.zero is not None:
         fill(
