@@ -2,21 +2,25 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
 
 from jaxllm.types.errors import CheckpointError
 
 
 def fetch_folder(repo_id: str, revision: str | None, files: list[str]) -> Path:
     """A snapshot with those of `files` that exist. If the hub is out of reach, the cached one."""
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
 
+    bar = _NoBar if _cached_folder(repo_id, revision, files[0]) else None
     try:
-        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=files))
+        return Path(
+            snapshot_download(repo_id, revision=revision, allow_patterns=files, tqdm_class=bar)
+        )
     except Exception as error:  # the hub's client raises those of its HTTP library too
-        with suppress(ValueError):  # a malformed id
-            cached = try_to_load_from_cache(repo_id, "config.json", revision=revision)
-            if isinstance(cached, str):
-                return Path(cached).parent
+        if folder := _cached_folder(repo_id, revision, "config.json"):
+            return folder
         raise _unavailable(f"{repo_id} is not a folder, and", error) from error
 
 
@@ -30,6 +34,21 @@ def fetch_file(repo_id: str, commit: str, file: str) -> None:
             hf_hub_download(repo_id, file, revision=commit)
     except Exception as error:
         raise _unavailable(f"{file} of {repo_id}", error) from error
+
+
+def _cached_folder(repo_id: str, revision: str | None, file: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError, OSError):  # a malformed id
+        if isinstance(path := try_to_load_from_cache(repo_id, file, revision=revision), str):
+            return Path(path).parent
+    return None
+
+
+class _NoBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 def _unavailable(what: str, error: Exception) -> CheckpointError:

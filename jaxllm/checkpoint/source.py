@@ -37,6 +37,10 @@ class Source:
         try:
             path = Path(name).expanduser()
             if path.is_dir():
+                if revision:
+                    raise CheckpointError(
+                        f"revision {revision} applies only to a hub id, and {name} is a folder"
+                    )
                 return cls(path)._checked()
         except (OSError, RuntimeError) as error:
             raise CheckpointError(f"{name:.80} is not a usable path: {error!s:.80}") from error

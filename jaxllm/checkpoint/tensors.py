@@ -9,7 +9,7 @@ from jaxllm.checkpoint.manifest import MANIFEST
 from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.types.errors import CheckpointError
 
-FLOATS = ("bfloat16", "float16", "float32", "float64")
+FLOATS = ("float32", "float16", "bfloat16", "float64")
 DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from the config
 
 

@@ -339,7 +339,7 @@ def test_a_hub_id_is_resolved_once(store, tmp_path, monkeypatch):
     remote, snapshot, calls = write_lora(tmp_path / "remote"), tmp_path / "c0ffee", []
     snapshot.mkdir()
 
-    def download_snapshot(repo_id, revision, allow_patterns):
+    def download_snapshot(repo_id, revision, allow_patterns, tqdm_class):
         for file in allow_patterns:
             download(repo_id, file, revision)
         return snapshot

@@ -3,6 +3,7 @@ import json
 import huggingface_hub
 import pytest
 from huggingface_hub.errors import RemoteEntryNotFoundError
+from tqdm import tqdm
 
 from jaxllm import CheckpointError
 from jaxllm.checkpoint.source import Source
@@ -62,3 +63,20 @@ def test_only_one_format_is_downloaded_at_the_commit_of_the_config(snapshot, mon
     write_index(snapshot, "model.safetensors", "1.safetensors")
     assert list(Source.find("some/model").weight_files()) == [snapshot / "1.safetensors"]
     assert not (snapshot / "pytorch_model.bin").exists()
+
+
+def test_only_the_first_download_shows_a_bar(snapshot, monkeypatch, capsys):
+    def download(repo_id, revision, allow_patterns, tqdm_class):
+        (tqdm_class or tqdm)(desc=f"Fetching {repo_id}").close()
+        return snapshot
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    Source.find("some/model")
+    assert not capsys.readouterr().err
+    Source.find("new/model")
+    assert "Fetching new/model" in capsys.readouterr().err
+
+
+def test_a_folder_has_no_revisions(tmp_path):
+    with pytest.raises(CheckpointError, match="revision v2 applies only to a hub id"):
+        Source.find(str(tmp_path), "v2")

@@ -140,16 +140,6 @@ def test_round_trip(scheme, shape, tmp_path):
     assert_same(stored.read(), weight)
 
 
-@pytest.mark.parametrize("case", RECORDED)
-def test_round_trip_of_published_weights(case, tmp_path):
-    arrays, expected = recorded(case, tmp_path)
-    stored = folded(arrays, tmp_path)[name := min(expected)]
-    write_config(tmp_path, quantization_config=quantization_config(stored.scheme))
-    again = folded(unfold(name, stored.scheme, stored.read()), tmp_path)[name]
-    assert again.scheme == stored.scheme
-    assert_same(again.read(), stored.read())
-
-
 @pytest.mark.parametrize(
     "spellings",
     [

@@ -64,6 +64,11 @@ def test_aliases_alone_leave_the_command_as_it_is():
     assert translate([*given, "--", "--top_p"]) == ([*expected, "--", "--top_p"], {})
 
 
+def test_beside_a_model_hf_model_dir_is_the_tokenizer():
+    arguments, _ = translate(["generate", "m", "Hi", "--hf_model_dir", "t"])
+    assert arguments == ["generate", "m", "--tokenizer=t", "Hi"]
+
+
 @pytest.mark.parametrize("name", ["in.csv", "in.npy"])
 def test_files_of_ids_and_scores(name, run_py, llm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -144,6 +149,7 @@ def test_streaming_and_profiling(run_py):
         ("generate m a --sink_token_length 4", "--max_attention_window_size"),
         ("generate m a --max_attention_window_size 4 8", "all layers"),
         ("generate m a --medusa_choices [[0", "--medusa_choices"),
+        ("generate n --engine_dir m", "both name the model"),
         ("generate --engine_dir m --input_text", "--input_text"),
         ("generate --engine_dir m --input_text a --input_file b", "one way"),
         ("generate --engine_dir m --lora_dir a", "needs --lora_task_uids"),

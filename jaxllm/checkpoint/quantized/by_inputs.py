@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxllm.checkpoint.quantized.layer import FLOATS, Layer, in_order, num_groups
+from jaxllm.checkpoint.quantized.layer import Layer, in_order, num_groups
 from jaxllm.checkpoint.quantized.packing import num_words, to_signed, unpack
 from jaxllm.checkpoint.quantized.rule import Rule
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
+from jaxllm.checkpoint.tensors import FLOATS
 
 _AWQ_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # of a word's nibbles, from the lowest
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 
-from jaxllm.checkpoint.quantized.layer import FLOATS, INDICES, Layer, Part, in_order, num_groups
+from jaxllm.checkpoint.quantized.layer import INDICES, Layer, Part, in_order, num_groups
 from jaxllm.checkpoint.quantized.packing import num_words, to_signed, unpack
 from jaxllm.checkpoint.quantized.rule import Rule
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
+from jaxllm.checkpoint.tensors import FLOATS
 
 type _Read = Callable[[], np.ndarray]
 

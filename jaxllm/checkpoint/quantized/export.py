@@ -1,4 +1,4 @@
-"""Spells quantised weights as compressed-tensors does, for `formats.fold` to read back."""
+"""Spells weights that we rounded as compressed-tensors does, for `formats.fold` to read back."""
 
 from typing import Any
 
@@ -14,12 +14,6 @@ _FORMATS = {"fp8": "float-quantized", "int8": "int-quantized", "int4": "pack-qua
 def unfold(name: str, scheme: Scheme, weight: QuantizedWeight) -> dict[str, np.ndarray]:
     """`name` ends in `.weight`."""
     values, parts = weight.values, {"weight_scale": weight.scale}
-    if weight.order is not None:
-        columns = np.argsort(weight.order).astype(np.int32)
-        values = np.take(values, columns, axis=1)
-        parts["weight_g_idx"] = columns // (scheme.group_size or len(columns))
-    if weight.input_scale is not None:
-        parts["input_scale"] = np.array([weight.input_scale], np.float32)
     if weight.zero is None:
         parts["weight"] = values
     else:
@@ -41,9 +35,7 @@ def quantization_config(scheme: Scheme) -> dict[str, Any]:
     }
     group: dict[str, Any] = {"targets": ["Linear"], "weights": weights}
     if scheme.activations:
-        is_dynamic = scheme.activations == "dynamic"
-        strategy = "token" if is_dynamic else "tensor"
-        group["input_activations"] = weights | {"strategy": strategy, "dynamic": is_dynamic}
+        group["input_activations"] = weights | {"strategy": "token", "dynamic": True}
     return {
         "quant_method": "compressed-tensors",
         "format": _FORMATS[scheme.kind],

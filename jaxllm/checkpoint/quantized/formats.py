@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxllm.checkpoint.quantized import by_inputs, by_outputs
 from jaxllm.checkpoint.quantized.config import Quantization
-from jaxllm.checkpoint.quantized.layer import FLOATS, Layer, Part
+from jaxllm.checkpoint.quantized.layer import Layer, Part
+from jaxllm.checkpoint.tensors import FLOATS
 
 _BY_INPUTS = {"awq": by_inputs.fold_awq, "gptq": by_inputs.fold_gptq}
 _KV_SCALE = re.compile(

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import ml_dtypes
 import numpy as np
 
+from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.types.errors import CheckpointError
 
-FLOATS = (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)
 INDICES = (np.int32, np.int64)
 
 

@@ -33,6 +33,10 @@ def translate(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
             settings = {"obj": {}, "default_map": {command: {"output_dir": "tllm_checkpoint"}}}
     elif script:
         folders = _values(script, "engine_dir", "hf_model_dir", "model_dir")
+        if not arguments[1].startswith("-"):  # MODEL comes first, as in our own form
+            if "engine_dir" in script:
+                raise ConfigError(f"{arguments[1]:.60} and --engine_dir both name the model")
+            folders.insert(0, rest.pop(0))
         first, settings = folders[:1], {"obj": script}
         if folders[1:] and ("tokenizer_dir" in given or folders[2:]):
             raise ConfigError("--tokenizer_dir, --hf_model_dir and --model_dir name one tokenizer")
