@@ -99,8 +99,9 @@ def test_a_mistake_gives_one_line_and_status_2(arguments, named):
 def test_every_setting_is_a_flag(monkeypatch):
     monkeypatch.setattr("typer.rich_utils.MAX_WIDTH", 250)
     out = run("generate", "--help").out
-    for field in dataclasses.fields(SamplingParams) + dataclasses.fields(EngineOptions):
-        assert f"--{field.name.replace('_', '-')} " in out
+    fields = dataclasses.fields(SamplingParams) + dataclasses.fields(EngineOptions)
+    missing = [field.name for field in fields if f"--{field.name.replace('_', '-')} " not in out]
+    assert missing == ["mesh"]  # an object of the caller's process, which no text can name
 
 
 def test_a_users_own_convert_module_hides_nothing(tmp_path):
