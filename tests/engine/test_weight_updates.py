@@ -301,14 +301,15 @@ def test_a_quantised_engine_rounds_an_update(kind, size, tiny_folder, new, new_f
         assert_same_weights(llm, fresh)
 
 
+@pytest.mark.parametrize("nan", [b"\x7f", b"\xff"])
 @pytest.mark.parametrize("name", ["fp8-block", "compressed-fp8-dynamic"])
-def test_a_stored_fp8_nan_changes_nothing(name, tmp_path):
+def test_a_stored_fp8_nan_changes_nothing(name, nan, tmp_path):
     folder, _ = write_quantized_model(tmp_path, name)
     with LLM(folder, **SMALL) as llm, LLM(folder, **SMALL) as untouched:
         stored = list_tensors({folder / "model.safetensors": None})[UP]
         with stored.path.open("r+b") as file:
             file.seek(stored.offset)
-            file.write(b"\x7f")
+            file.write(nan)
         with pytest.raises(CheckpointError, match=f"{UP} has values that are not finite"):
             llm.update_weights(folder)
         assert_same_weights(llm, untouched)

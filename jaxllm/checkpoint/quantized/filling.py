@@ -29,7 +29,7 @@ def fill_quantized(
 
     def packed(name: str, weight: QuantizedWeight) -> np.ndarray:
         is_stored_fp8 = linear.scheme.kind == "fp8" and isinstance(weight.values, np.ndarray)
-        if is_stored_fp8 and (weight.values.view(np.uint8) | 0x80).max() == 0xFF:
+        if is_stored_fp8 and _has_fp8_nan(weight.values):
             raise CheckpointError(f"{name} has values that are not finite")  # as bytes, none shows
         if weight.zero is None:
             return weight.values.view(linear.weight.dtype)
@@ -52,3 +52,8 @@ def fill_quantized(
         if not all(np.array_equal(first, other) for other in others):
             raise CheckpointError(f"{some(weights)} read one input, but their g_idx differ")
         put(linear.order, "g_idx", first, write)
+
+
+def _has_fp8_nan(values: np.ndarray) -> bool:
+    """The two NaNs are the largest unsigned and the largest signed byte, so no copy is needed."""
+    return bool(values.view(np.uint8).max() == 0xFF or values.view(np.int8).max() == 0x7F)
