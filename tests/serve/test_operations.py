@@ -163,16 +163,20 @@ def test_clients_that_stop_reading_or_sending_are_dropped(tiny_folder):
 
 
 def open_one_of_each(server, stream):
+    """Returns a function that reads the three HTTP answers."""
     server.fault.write_text("hang")
-    bodies = (COMPLETIONS, SHORT), (COMPLETIONS, SHORT | {"stream": True})
-    connections = [server.open(*each) for each in (*bodies, (f"{GENERATE}_stream", LONG_TEXT))]
+    whole = server.open(COMPLETIONS, SHORT)
+    streams = (COMPLETIONS, SHORT | {"stream": True}), (f"{GENERATE}_stream", LONG_TEXT)
+    # A stream's head says that the engine has taken it. Until then, an error is a plain answer.
+    heads = [server.open(*each).getresponse() for each in streams]
+    assert [head.status for head in heads] == [200, 200]
     stream.send("ensemble", **LONG_TEXT)
     wait_for_outputs(server, 4)
-    return connections
+    return lambda: map(read, [whole.getresponse(), *heads])
 
 
-def assert_all_fail(connections, stream, status, message):
-    whole, chunks, events = (read(connection.getresponse()) for connection in connections)
+def assert_all_fail(answers, stream, status, message):
+    whole, chunks, events = answers()
     assert whole.status == status and message in whole.body["error"]["message"]
     assert message in chunks.body[-1]["error"]["message"]
     assert message in events.body[-1]["error"]
@@ -190,7 +194,7 @@ def test_sigterm_lets_open_requests_finish(tiny_folder, tmp_path):
         expected = server.post(COMPLETIONS, **SHORT)["choices"]
         text = server.post(GENERATE, **LONG_TEXT)["text_output"]
         with streaming(server) as stream:
-            connections = open_one_of_each(server, stream)
+            answers = open_one_of_each(server, stream)
             server.engine_process.terminate()  # as a supervisor would, which signals both
             server.process.terminate()
             eventually(lambda: server.call("/health").status == 503, "health to turn")
@@ -198,7 +202,7 @@ def test_sigterm_lets_open_requests_finish(tiny_folder, tmp_path):
             assert server.call("/v2/health/live").status == 200
             assert server.call(COMPLETIONS, SHORT).status == 503
             server.fault.write_text("")
-            whole, chunks, events = (read(each.getresponse()).body for each in connections)
+            whole, chunks, events = (each.body for each in answers())
             assert whole["choices"] == joined(chunks)["choices"] == expected
             assert events[0]["text_output"] == text
             assert stream.next().as_numpy("text_output").tolist() == [text.encode()]
@@ -210,12 +214,12 @@ def test_sigterm_lets_open_requests_finish(tiny_folder, tmp_path):
 def test_draining_ends_at_its_timeout_or_a_second_signal(tiny_folder, tmp_path, timeout):
     with with_faults(tiny_folder, tmp_path, f"--drain-timeout={timeout}") as server:
         with streaming(server) as stream:
-            connections = open_one_of_each(server, stream)
+            answers = open_one_of_each(server, stream)
             server.process.send_signal(signal.SIGINT)
             if timeout == 600:
                 eventually(lambda: "Waiting for" in server.log, "the drain")
                 server.process.send_signal(signal.SIGINT)
-            assert_all_fail(connections, stream, 503, "shutting down")
+            assert_all_fail(answers, stream, 503, "shutting down")
         assert_ends(server, 0)
 
 
@@ -233,7 +237,7 @@ def test_when_the_engine_stops_every_request_is_told(tiny_folder, tmp_path, faul
     with with_faults(tiny_folder, tmp_path, f"--stall-timeout={timeout}") as server:
         assert server.call("/health").status == 200
         with streaming(server) as stream:
-            connections = open_one_of_each(server, stream)
+            answers = open_one_of_each(server, stream)
             if fault == "kill":
                 server.engine_process.kill()
             elif fault == "freeze":
@@ -241,7 +245,7 @@ def test_when_the_engine_stops_every_request_is_told(tiny_folder, tmp_path, faul
             else:
                 server.fault.write_text(fault)
             eventually(lambda: server.call("/health").status == 503, "health to turn")
-            assert_all_fail(connections, stream, 500, message)
+            assert_all_fail(answers, stream, 500, message)
         assert_ends(server, 1)
         assert message in server.log.splitlines()[-1]
 
