@@ -10,7 +10,6 @@ from jaxllm.checkpoint.medusa_layout import VLLM, StoredHeads, is_head_of_model
 from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, Source
 from jaxllm.checkpoint.tree_file import read_tree, tree_as_json
 from jaxllm.types.drafters import Medusa
-from jaxllm.types.errors import CheckpointError
 from jaxllm.types.model_config import ModelConfig
 
 _log = logging.getLogger("jaxllm.convert")
@@ -71,13 +70,8 @@ def _module(name: str) -> str:
 
 
 def _tree(folder: Path, num_present: int, num_kept: int) -> dict[str, bytes]:
-    if (tree := read_tree(folder)) is None:
+    if (tree := read_tree(folder, num_present)) is None:
         return {}
-    if tree.max_depth > num_present:
-        raise CheckpointError(
-            f"{folder / TREE_FILE} needs {tree.max_depth} heads, but there are {num_present}; "
-            "`jaxllm medusa tree` makes a new one"
-        )
     if tree.max_depth <= num_kept:
         return {TREE_FILE: (folder / TREE_FILE).read_bytes()}
     return {TREE_FILE: tree_as_json(tree.cut(num_kept), []).encode()}

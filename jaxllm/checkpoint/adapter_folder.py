@@ -58,13 +58,7 @@ def _read(
     tensors: Mapping[str, StoredTensor], name: str, dtype: np.dtype, scale: float = 1.0
 ) -> np.ndarray:
     """A read-only copy, since all requests with the adapter share it."""
-    tensor = tensors[name]
-    # A trainer may be saving over the file, and a mapped file that shrinks kills the process.
-    data = np.fromfile(tensor.path, np.uint8, tensor.span, offset=tensor.offset)
-    if len(data) < tensor.span:
-        raise CheckpointError(f"{tensor.path} is truncated")
-    strides = tensor.strides and tuple(step * tensor.dtype.itemsize for step in tensor.strides)
-    stored = np.ndarray(tensor.shape, tensor.dtype, data, strides=strides)
+    stored = tensors[name].copy()  # a trainer may be saving over the file
     with np.errstate(all="ignore"):
         if not np.isfinite(stored).all():
             raise CheckpointError(f"{name} has values that are not finite")

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxllm.types.errors import CheckpointError
+
 
 class StoredTensor(NamedTuple):
     path: Path
@@ -25,6 +27,16 @@ class StoredTensor(NamedTuple):
 
     def map(self) -> np.ndarray:
         """A read-only view of the file. Its memory is given back when the view is dropped."""
-        data = np.memmap(self.path, np.uint8, "r", self.offset, self.span)
+        return self._view(np.memmap(self.path, np.uint8, "r", self.offset, self.span))
+
+    def copy(self) -> np.ndarray:
+        """A copy, for a file that may be written meanwhile: a mapped one that shrinks kills the
+        process."""
+        data = np.fromfile(self.path, np.uint8, self.span, offset=self.offset)
+        if len(data) < self.span:
+            raise CheckpointError(f"{self.path} is truncated")
+        return self._view(data)
+
+    def _view(self, data: np.ndarray) -> np.ndarray:
         strides = self.strides and tuple(step * self.dtype.itemsize for step in self.strides)
         return np.ndarray(self.shape, self.dtype, data, strides=strides)

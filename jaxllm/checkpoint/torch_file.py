@@ -4,20 +4,22 @@ Such a file is a pickle that refers to storages by key. Since PyTorch 1.6 both l
 archive, uncompressed; before that, the storages followed a run of pickles.
 """
 
-import pickle
+import math
 import struct
 import zipfile
-from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from jaxllm.checkpoint import plain_pickle
 from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.types.errors import CheckpointError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_MAX_PICKLE_BYTES = 2**22  # over 20,000 tensors
+_MAX_AXES = 8
 _DTYPES = {
     "BFloat16Storage": ml_dtypes.bfloat16,
     "HalfStorage": np.float16,
@@ -40,28 +42,26 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _TensorsOnly(pickle.Unpickler):
-    """The pickle is handed only strings and fresh functions, so it can alter nothing of ours."""
+_NAMES = {
+    "torch._utils._rebuild_tensor": lambda *fields: _View(*fields[:4]),
+    "torch._utils._rebuild_tensor_v2": lambda *fields: _View(*fields[:4]),
+    "torch._utils._rebuild_parameter": lambda view, *_: view,
+    **{f"torch.{name}": np.dtype(dtype) for name, dtype in _DTYPES.items()},
+}
 
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
-        self.dtypes: dict[str, np.dtype] = {}  # of each storage met
 
-    def find_class(self, module: str, name: str) -> Any:
-        match module, name:
-            case "collections", "OrderedDict":
-                return lambda *items: OrderedDict(*items)
-            case "torch._utils", "_rebuild_tensor_v2" | "_rebuild_tensor":
-                return lambda *fields: _View(*fields[:4])
-            case "torch._utils", "_rebuild_parameter":
-                return lambda view, *_: view
-            case "torch", _ if name in _DTYPES:
-                return name
-        raise ValueError(f"it refers to {module}.{name}; only tensors are allowed")
+def _unpickle(data: bytes) -> tuple[Any, dict[str, np.dtype], int]:
+    """The first pickle's content, the type of each storage that it names, and its length."""
+    dtypes: dict[str, np.dtype] = {}
 
-    def persistent_load(self, pid: Any) -> _Storage:
-        _, kind, key, *_ = pid
-        return _Storage(key, self.dtypes.setdefault(key, np.dtype(_DTYPES[kind])))
+    def storage(reference: Any) -> _Storage:
+        match reference:
+            case ("storage", np.dtype() as dtype, str(key), *_):
+                return _Storage(key, dtypes.setdefault(key, dtype))
+        raise ValueError("it refers to something other than a storage")
+
+    content, length = plain_pickle.load(data, _NAMES, storage)
+    return content, dtypes, length
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -75,9 +75,9 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         if any(start + size > path.stat().st_size for start, size in storages.values()):
             raise EOFError("a storage ends beyond the file")
         return {name: _locate(path, name, view, storages) for name, view in content.items()}
-    except (zipfile.BadZipFile, pickle.UnpicklingError, EOFError, struct.error) as error:
+    except (zipfile.BadZipFile, EOFError, struct.error) as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
-    except Exception as error:  # a malformed pickle can raise nearly anything
+    except Exception as error:  # a malformed archive can raise nearly anything
         raise CheckpointError(f"{path} cannot be loaded: {error}") from error
 
 
@@ -89,10 +89,14 @@ def _read_zip(file: IO[bytes]) -> tuple[object, dict[str, tuple[int, int]]]:
             raise ValueError("the archive has no data.pkl")
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries.values()):
             raise ValueError("the archive is compressed, which torch.save never does")
-        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
-            raise ValueError("it is not little-endian")
+        if "byteorder" in entries:
+            with archive.open(entries["byteorder"]) as order:
+                if order.read(7) != b"little":
+                    raise ValueError("it is not little-endian")
+        if entries["data.pkl"].file_size > _MAX_PICKLE_BYTES:
+            raise ValueError(f"its list of tensors takes more than {_MAX_PICKLE_BYTES >> 20} MiB")
         with archive.open(entries["data.pkl"]) as data:
-            content = _TensorsOnly(data).load()
+            content, _, _ = _unpickle(data.read(_MAX_PICKLE_BYTES))
     storages = {}
     for name, entry in entries.items():
         if name.startswith("data/"):
@@ -103,14 +107,20 @@ def _read_zip(file: IO[bytes]) -> tuple[object, dict[str, tuple[int, int]]]:
 
 
 def _read_legacy(file: IO[bytes]) -> tuple[object, dict[str, tuple[int, int]]]:
-    if _TensorsOnly(file).load() != _LEGACY_MAGIC:
+    def load() -> tuple[Any, dict[str, np.dtype]]:
+        start = file.tell()
+        content, dtypes, length = _unpickle(file.read(_MAX_PICKLE_BYTES))
+        file.seek(start + length)
+        return content, dtypes
+
+    if load()[0] != _LEGACY_MAGIC:
         raise ValueError("it was not written by torch.save")
-    for _ in ("format version", "system information"):
-        _TensorsOnly(file).load()
-    unpickler = _TensorsOnly(file)
-    content, storages = unpickler.load(), {}
-    for key in _TensorsOnly(file).load():
-        size = struct.unpack("<Q", file.read(8))[0] * unpickler.dtypes[key].itemsize
+    _version, _system, (content, dtypes), (keys, _) = load(), load(), load(), load()
+    storages = {}
+    for key in keys:
+        if not isinstance(key, str) or key not in dtypes:
+            raise ValueError("it has a storage that no tensor uses")
+        size = struct.unpack("<Q", file.read(8))[0] * dtypes[key].itemsize
         storages[key] = file.tell(), size
         file.seek(size, 1)
     return content, storages
@@ -121,13 +131,24 @@ def _locate(
 ) -> StoredTensor:
     if not (isinstance(name, str) and isinstance(view, _View)):
         raise ValueError(f"its entry {name!r:.100} is not a tensor")
-    if not all(type(n) is int and n >= 0 for n in (view.offset, *view.shape, *view.strides)):
-        raise ValueError(f"{name} has an invalid layout")
+    if not _is_valid(view):
+        raise ValueError(f"{name:.100} has an invalid layout")
     if view.storage.key not in storages:
         raise ValueError(f"the data of {name} is missing")
     (start, size), dtype = storages[view.storage.key], view.storage.dtype
     offset = view.offset * dtype.itemsize
-    tensor = StoredTensor(path, start + offset, dtype, tuple(view.shape), tuple(view.strides))
+    tensor = StoredTensor(path, start + offset, dtype, view.shape, view.strides)
     if offset + tensor.span > size:
         raise ValueError(f"{name} reaches beyond its data")
     return tensor
+
+
+def _is_valid(view: _View) -> bool:
+    match view:
+        case _View(_Storage(), offset, tuple(shape), tuple(strides)):
+            if len(shape) == len(strides) <= _MAX_AXES:
+                is_natural = all(
+                    type(n) is int and 0 <= n < 2**40 for n in (offset, *shape, *strides)
+                )
+                return is_natural and math.prod(filter(None, shape)) < 2**40
+    return False

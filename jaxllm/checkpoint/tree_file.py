@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from jaxllm.checkpoint.source import TREE_FILE, read_json
+from jaxllm.checkpoint.json_file import read_json
+from jaxllm.checkpoint.source import TREE_FILE
 from jaxllm.types.checks import Checks
 from jaxllm.types.drafters import checked_paths
 from jaxllm.types.errors import CheckpointError
@@ -23,7 +24,7 @@ def tree_as_json(tree: Tree, accuracy: list[list[float]]) -> str:
     return "{\n" + ",\n".join(f'  "{k}": {json.dumps(v)}' for k, v in fields.items()) + "\n}\n"
 
 
-def read_tree(folder: Path) -> Tree | None:
+def read_tree(folder: Path, num_heads: int) -> Tree | None:
     path = folder / TREE_FILE
     if not path.is_file():
         return None
@@ -39,4 +40,9 @@ def read_tree(folder: Path) -> Tree | None:
     for node, chance in chances.items():
         if len(node) > 1 and chances.get(node[:-1], 0) < chance:
             raise CheckpointError(f"{path}: the parent of {list(node)} is missing or less likely")
+    if (depth := max(map(len, paths))) > num_heads:
+        raise CheckpointError(
+            f"{path} needs {depth} heads, but there are {num_heads}; "
+            "`jaxllm medusa tree` makes a new one"
+        )
     return Tree.from_chances(chances)

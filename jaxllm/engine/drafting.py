@@ -14,7 +14,7 @@ from jaxllm.models.layers import Placement
 from jaxllm.models.medusa import make_heads
 from jaxllm.models.sharding import replicated
 from jaxllm.types.drafters import Medusa, NGram
-from jaxllm.types.errors import CheckpointError, ConfigError
+from jaxllm.types.errors import ConfigError
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.options import EngineOptions
 from jaxllm.types.tree import Tree, usual_tree
@@ -82,12 +82,7 @@ def _choose_tree(choice: Medusa, heads: StoredHeads, source: Source) -> tuple[Tr
                 f"the path {deepest} in choices needs {len(deepest)} heads, but {limit}"
             )
         return tree, "the given tree"
-    if measured := read_tree(source.folder):
-        if measured.max_depth > present:
-            raise CheckpointError(
-                f"{source.folder / TREE_FILE} needs {measured.max_depth} heads, but there are "
-                f"{present}; `jaxllm medusa tree` makes a new one"
-            )
+    if measured := read_tree(source.folder, present):
         if measured.max_depth < (choice.num_heads or 0):
             _log.warning("num_heads=%d, but %s uses %d", usable, TREE_FILE, measured.max_depth)
         return measured.cut(usable), TREE_FILE

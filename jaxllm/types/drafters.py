@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.tree import MAX_NODES, Tree, TreePath
+from jaxllm.types.tree import MAX_NODES, TreePath
 
 _check = Checks(ConfigError)
 
@@ -45,16 +45,16 @@ def checked_paths(name: str, value: object, check: Checks) -> tuple[TreePath, ..
             check.refuse(name, wanted, value)
         return enumerate(value)
 
-    paths = tuple(
-        tuple(
-            check.integer(f"{name}[{i}][{j}]", rank, 0, MAX_NODES - 1)
-            for j, rank in items(f"{name}[{i}]", path, "a list of ranks, such as [0, 1]")
-        )
-        for i, path in items(name, value, "a list of paths, such as [[0], [1], [0, 0]]")
-    )
-    if max(map(len, paths)) >= MAX_NODES or len(Tree.from_paths(paths)) > MAX_NODES:
-        raise check.error(
-            f"{check.prefix}{name} has more than {MAX_NODES} nodes, counting the root and every "
-            "path's parents"
-        )
-    return paths
+    paths, nodes = [], set[TreePath]([()])
+    for i, given in items(name, value, "a list of paths, such as [[0], [1], [0, 0]]"):
+        path: TreePath = ()
+        for j, rank in items(f"{name}[{i}]", given, "a list of ranks, such as [0, 1]"):
+            path += (check.integer(f"{name}[{i}][{j}]", rank, 0, MAX_NODES - 1),)
+            nodes.add(path)
+            if len(nodes) > MAX_NODES:
+                raise check.error(
+                    f"{check.prefix}{name} has more than {MAX_NODES} nodes, counting the root and "
+                    "every path's parents"
+                )
+        paths.append(path)
+    return tuple(paths)

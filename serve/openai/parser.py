@@ -15,6 +15,8 @@ _LINE_BREAKS = re.compile(r"\n*")
 _SEPARATORS = re.compile(r"[\s,;]*")
 _NAME = re.compile(r"[\w.:-]*")
 _ARGUMENTS_KEYS = ("arguments", "parameters")
+# What only looked like a call is read again, which in a loop would take quadratic time.
+_LONG_MISS, _MAX_LONG_MISSES = 256, 8
 
 
 @dataclass
@@ -37,6 +39,7 @@ class AnswerParser:
         self.is_in_call = False
         self._is_dropping = self._has_content = False
         self._gap = ""  # the white space around calls, in case there is content on both sides
+        self._num_long_misses = 0
         self._use = use
         self._text, self._parts = Scanner(), Parts()
         self._reading = self._answer(marks, thinking, is_formatted)
@@ -61,6 +64,8 @@ class AnswerParser:
                 if not (yield from self._calls(use)):
                     self._add_content((yield from text.run(SPACE)) + use.format.opener)
                     yield from text.take(use.format.opener)
+                if self._num_long_misses >= _MAX_LONG_MISSES:
+                    break
         yield from text.rest(self._add_content)
 
     def _reasoning(self, begin: str, end: str, has_begun: bool) -> Waits[None]:
@@ -93,6 +98,7 @@ class AnswerParser:
             if not is_call:
                 break
             found, after_last = True, text.at
+        self._num_long_misses += text.at - after_last > _LONG_MISS
         text.at = after_last
         if found:
             for ending in "]" if is_list else "", use.format.closer, "":

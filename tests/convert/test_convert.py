@@ -87,16 +87,16 @@ def test_heads_of_each_layout(tensors, config, tiny_folder, tmp_path):
     (heads / "medusa_tree.json").write_text(tree_as_json(Tree.from_paths([[0, 0], [1]]), []))
     run("convert", tiny_folder, out := tmp_path / "out", "--medusa", heads)
     assert heads_of(out, out) == heads_of(heads, tiny_folder)
-    assert read_tree(out) == read_tree(heads)
+    assert read_tree(out, 4) == read_tree(heads, 4)
     run("convert", out, one := tmp_path / "one", "--medusa-num-heads", 1)
-    assert heads_of(one, one)[0].num_heads == read_tree(one).max_depth == 1
+    assert heads_of(one, one)[0].num_heads == read_tree(one, 4).max_depth == 1
 
 
 def test_new_heads_replace_a_models_own_and_their_tree(tmp_path):
     heads = write_heads(tmp_path / "heads", make_heads(1, hidden=16, vocab=300))
     run("convert", FIXTURE, out := tmp_path / "out", "--medusa", heads)
     assert heads_of(out, out) == heads_of(heads, FIXTURE)
-    assert read_tree(out) is None
+    assert read_tree(out, 4) is None
 
 
 def test_heads_in_a_file_beside_the_model(tmp_path):

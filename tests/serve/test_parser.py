@@ -1,30 +1,13 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from serve.openai.dialect import TOOL_FORMATS
 from serve.openai.parser import AnswerParser
-from serve.openai.tools import Tool, ToolUse
+from serve.openai.tools import ToolUse
+from tests.support.answers import THINK, F, parse
 
-THINK = "<think>", "</think>"
-F = '{"name": "f", "arguments": {"a": 1}}'
 CALL = ("f", '{"a": 1}')
-
-
-def parse(pieces, tool_format, thinking="may begin"):
-    tools = Tool("f", "{}", False), Tool("g", "{}", False)
-    use = tool_format and ToolUse([], tools, TOOL_FORMATS[tool_format], False, False)
-    parser, reasoning, content, calls = AnswerParser(THINK, thinking, use, False), "", "", {}
-    for count, piece in enumerate(pieces, 1):
-        parts = parser.feed(piece, count == len(pieces))
-        reasoning, content = reasoning + parts.reasoning, content + parts.content
-        for index, call in parts.calls.items():
-            assert ("id" in call) == (index not in calls)
-            name, arguments = calls.get(index) or (call["function"]["name"], "")
-            calls[index] = name, arguments + call["function"]["arguments"]
-    return reasoning, content, list(calls.values())
 
 
 NESTED = json.dumps({"s": 'a "}" \\ </tool_call> <', "l": [[], {"b": None}]})
@@ -105,17 +88,3 @@ def test_nothing_is_held_back_without_need():
     assert parser.feed("</think>c < d <to", False).content == "c < d"
     parts = parser.feed('ol_call>{"name": "f", "arguments": {"a": "b', False)
     assert parts.calls[0]["function"] == {"name": "f", "arguments": '{"a": "b'}
-
-
-FRAGMENTS = [*THINK, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", F]
-FRAGMENTS += ['{"name": "f"', '"arguments":', *'{}[],;:"\\<f \n']
-
-
-@given(
-    st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join),
-    st.sampled_from(list(TOOL_FORMATS)),
-)
-def test_any_text_parses_alike_whole_or_letter_by_letter(text, tool_format):
-    reasoning, content, calls = parse([text], tool_format)
-    assert parse([*text, ""], tool_format) == (reasoning, content, calls)
-    assert content == text or calls or text.lstrip().startswith("<think>")
