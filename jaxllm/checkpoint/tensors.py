@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoint import orbax_folder, safetensors_file, torch_file
+from jaxllm.checkpoint import git_lfs, orbax_folder, safetensors_file, torch_file
 from jaxllm.checkpoint.manifest import MANIFEST
 from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.types.errors import CheckpointError
@@ -17,6 +17,7 @@ def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, StoredTenso
     """`files` is what `Source.weight_files` gives."""
     tensors: dict[str, StoredTensor] = {}
     for path, promised in files.items():
+        git_lfs.refuse_pointer(path)
         reader = safetensors_file if path.suffix == ".safetensors" else torch_file
         found = (orbax_folder if path.name == MANIFEST else reader).list_tensors(path)
         if absent := (promised or set()) - found.keys():

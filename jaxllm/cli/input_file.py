@@ -35,8 +35,9 @@ def read_records(path: Path, *, as_prompts: bool) -> list[Record]:
     lines = [(f"{path}, line {n}", s) for n, s in enumerate(text.split("\n"), 1) if s.strip()]
     if path.suffix.lower() not in _JSON_SUFFIXES:
         records = [Record(*line) for line in lines] if as_prompts else [Record(str(path), text)]
-    elif path.suffix.lower() == ".json" and text.lstrip().startswith("["):
-        items = enumerate(_parse(str(path), text), 1)
+    elif _is_one_value(path, [line for _, line in lines]):
+        whole = _parse(str(path), text)
+        items = enumerate(whole if isinstance(whole, list) else [whole], 1)
         records = [_record(f"{path}, item {number}", item, keys) for number, item in items]
     else:
         records = [_record(where, _parse(where, line), keys) for where, line in lines]
@@ -57,6 +58,12 @@ def naming(record: Record) -> Iterator[None]:
         yield
     except RequestError as error:
         raise RequestError(f"{record.where}: {error}") from None
+
+
+def _is_one_value(path: Path, lines: list[str]) -> bool:
+    """No record is a bracket alone, so such a first line shows an indented file of any name."""
+    first = lines[0].strip() if lines else ""
+    return first in ("[", "{") or (path.suffix.lower() == ".json" and first.startswith("["))
 
 
 def _decode(path: Path) -> str:
@@ -80,8 +87,9 @@ def _parse(where: str, text: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = f"line {error.lineno}, " if "\n" in text else ""
+        rest = text[error.pos :].partition("\n")[0][:40]
         raise RequestError(
-            f"{where} is not JSON: {error.msg} ({line}column {error.colno})"
+            f"{where} is not JSON: {error.msg} ({line}column {error.colno}, at {rest!r})"
         ) from error
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{where} is not JSON: {error}") from error

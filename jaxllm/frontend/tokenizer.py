@@ -1,10 +1,12 @@
 """A checkpoint's tokenizer, safe to use from several threads."""
 
+import codecs
 import copy
 import importlib
 import logging
 import re
 import secrets
+from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -12,7 +14,8 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from jaxllm.checkpoint.source import read_json
+from jaxllm.checkpoint.git_lfs import refuse_pointer
+from jaxllm.checkpoint.source import SMALL_FILES, read_json
 from jaxllm.types.errors import CheckpointError, RequestError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -58,9 +61,10 @@ class Tokenizer:
         try:
             tokenizer = cls(tokenizer_class.from_pretrained(folder, trust_remote_code=False))
         except Exception as error:  # `tokenizers` raises plain `Exception`
+            _refuse_unreadable_files(folder)
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
-        if template:
-            tokenizer.pretrained.chat_template = template
+        pretrained = tokenizer.pretrained
+        pretrained.chat_template = _without_mark(template or pretrained.chat_template)
         return tokenizer
 
     @cached_property
@@ -161,6 +165,25 @@ class Tokenizer:
         backend.encode_special_tokens = True  # which means: like any other text
         backend.add_tokens([AddedToken(self._mark, normalized=False)])
         return backend
+
+
+def _refuse_unreadable_files(folder: Path) -> None:
+    """`transformers` reads only plain UTF-8, and its errors do not say which file was not."""
+    for path in (path for pattern in SMALL_FILES for path in folder.glob(pattern)):
+        refuse_pointer(path)
+        with suppress(OSError), path.open("rb") as file:
+            marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+            if file.read(3).startswith(marks):
+                raise CheckpointError(f"{path} has a byte-order mark; save it as plain UTF-8")
+        if path.suffix == ".json":
+            read_json(path)
+
+
+def _without_mark(template: Any) -> Any:
+    """An editor's byte-order mark would begin every prompt."""
+    if isinstance(template, dict):
+        return {name: _without_mark(each) for name, each in template.items()}
+    return template.removeprefix("\ufeff") if isinstance(template, str) else template
 
 
 def _processor_template(folder: Path) -> Any:

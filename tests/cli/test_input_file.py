@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from jaxllm import RequestError
@@ -34,6 +36,12 @@ def test_json(tmp_path):
     assert read(tmp_path, "a.json", f"[{', '.join(items)}]") == expected
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_indented_json(name, tmp_path):
+    assert read(tmp_path, name, json.dumps(["a", {"messages": CHAT}], indent=2)) == ["a", CHAT]
+    assert read(tmp_path, name, json.dumps({"messages": CHAT}, indent=2)) == [CHAT]
+
+
 def test_rows_with_a_prompt_and_a_text_or_with_nothing(tmp_path, caplog):
     data = '{"prompt": "a", "text": "b"}\n{"prompt": " ", "text": ""}'
     assert read(tmp_path, "a.jsonl", data) == ["a"]
@@ -50,6 +58,7 @@ def test_rows_with_a_prompt_and_a_text_or_with_nothing(tmp_path, caplog):
         ("a.txt", "ab".encode("utf-16-le"), "zero byte"),
         ("a.jsonl", '"a"\n\n{"prompt": ', "line 3 is not JSON"),
         ("a.jsonl", '{"question": "a"}', "line 1: a record must"),
+        ("a.jsonl", '// note\n"a"', "line 1 is not JSON.*// note"),
         ("a.json", '["a", 5]', "item 2: a record must"),
         ("a.jsonl", '"\\ud800"', "line 1: the text"),
     ],
