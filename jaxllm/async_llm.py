@@ -30,7 +30,7 @@ class AsyncLLM(Client):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._engine.replicas.note_error(error)
+        self._engine.team.note_error(error)
         await asyncio.to_thread(self.close)
 
     async def generate(

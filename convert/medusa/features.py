@@ -12,7 +12,7 @@ import numpy as np
 from convert.medusa.corpus import Example
 from jaxllm.models.attention import CausalAttention
 from jaxllm.models.decoder import Decoder
-from jaxllm.runtime.programs import GPU_OPTIONS
+from jaxllm.types.xla_options import FOR_STEPS
 
 NO_LABEL = -1
 _GROUP_TOKENS = 2**17
@@ -49,7 +49,7 @@ class Features:
         leaves, structure = jax.tree.flatten(self.model)
         jitted = jax.jit(
             lambda leaves, *arguments: function(jax.tree.unflatten(structure, leaves), *arguments),
-            compiler_options=GPU_OPTIONS if self._on_gpu else None,
+            compiler_options=FOR_STEPS if self._on_gpu else None,
             **options,
         )
         return lambda *arguments: jitted(leaves, *arguments)

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import SingleDeviceSharding
 
-UNTUNED = {"xla_gpu_autotune_level": 0}  # tuning needs memory that the pool has taken
+from jaxllm.types.xla_options import UNTUNED
 
 
 def take(array: Any, index: Sequence[slice], device: jax.Device) -> jax.Array:

@@ -10,9 +10,9 @@ from flax import nnx
 from jax import lax
 from jax.scipy.special import ndtri
 
-from jaxllm.checkpoint.blocks import UNTUNED
 from jaxllm.checkpoint.weights import parameters
 from jaxllm.models.quantized import QuantizedLinear
+from jaxllm.types.xla_options import UNTUNED
 from pallas_kernels import float8
 
 _STEPS = 3  # of a quantised value, in one standard deviation

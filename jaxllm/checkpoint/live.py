@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxllm.checkpoint.blocks import UNTUNED, is_all_on, take
+from jaxllm.checkpoint.blocks import is_all_on, take
 from jaxllm.checkpoint.naming import Part, parts_of
 from jaxllm.checkpoint.tensors import check_complete
 from jaxllm.checkpoint.weights import parameters
@@ -19,6 +19,7 @@ from jaxllm.models.sharding import abstract_mesh
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import CheckpointError
 from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.xla_options import UNTUNED
 
 _check = Checks(CheckpointError, "the update: ")
 

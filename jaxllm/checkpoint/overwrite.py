@@ -12,8 +12,9 @@ import numpy as np
 from flax import nnx
 
 from jaxllm.checkpoint.assembly import Index, share_of
-from jaxllm.checkpoint.blocks import UNTUNED, paste, take
+from jaxllm.checkpoint.blocks import paste, take
 from jaxllm.checkpoint.naming import Part
+from jaxllm.types.xla_options import UNTUNED
 
 _BLOCK_SIZE = 2**26  # elements
 _MOST_BYTES_AHEAD = 2**28

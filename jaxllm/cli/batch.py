@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from jaxllm.llm import LLM
 
 
+def check_flags(llm: "LLM", params: SamplingParams, adapter: str | None) -> None:
+    """Against the model. A stream that is never read runs nothing."""
+    llm.stream({"prompt_token_ids": [0], "adapter": adapter}, params).close()
+
+
 class Batch:
     def __init__(
         self,
@@ -23,9 +28,9 @@ class Batch:
         images: list[Path],
         adapter: str | None,
     ) -> None:
-        """Every record is checked before any runs: a stream that is never read runs nothing."""
+        """Every record is checked before any runs."""
         self._llm, self._params, self._images, self._adapter = llm, params, images, adapter
-        llm.stream({"prompt_token_ids": [0], "adapter": adapter}, params).close()  # the flags
+        check_flags(llm, params, adapter)
         self._requests = []
         for record in records:
             with naming(record):

@@ -108,7 +108,7 @@ def _run(
     with jaxllm.LLM(model, **engine) as llm:
         spec, load_seconds = llm._engine.spec, llm._engine.load_seconds
         device = spec.mesh.local_devices[0]
-        if device.platform == "gpu":
+        if spec.on_gpu:
             llm.warmup()
         ready_seconds = time.perf_counter() - started
         for workload in (timing.Workload(*size) for size in sizes):

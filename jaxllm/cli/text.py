@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import jaxllm
-from jaxllm.cli.batch import Batch
+from jaxllm.cli.batch import Batch, check_flags
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.cli.following import follow_unless_first
 from jaxllm.cli.input_file import Record, read_records
@@ -91,9 +91,7 @@ def chat(
         if not llm.get_tokenizer().chat_template:
             raise RequestError(f"{model} has no chat template; use generate")
         params = replace(llm.get_default_sampling_params(), **sampling)
-        llm.stream(
-            {"prompt_token_ids": [0], "adapter": adapter}, params
-        ).close()  # checks the flags
+        check_flags(llm, params, adapter)
         messages = [{"role": "system", "content": system}] if system else []
         while (line := _read_turn()) is not None:
             turn = [*messages, {"role": "user", "content": line}]

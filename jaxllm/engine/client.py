@@ -38,7 +38,7 @@ class Client:
     def close(self) -> None:
         """Abort the open requests and free the devices' memory. Where several processes share
         the model, the others wait here for process 0."""
-        self._engine.replicas.note_error(sys.exception())
+        self._engine.team.note_error(sys.exception())
         self._close()
 
     def abort(self, request_id: str) -> None:

@@ -80,11 +80,6 @@ class Replicas:
     def end_reason(self) -> str | None:
         return next(filter(None, (thread.end_reason for thread in self.threads)), None)
 
-    def note_error(self, error: BaseException | None) -> None:
-        """What is being raised while the engine is closed."""
-        if self._team.rank and (error.code if isinstance(error, SystemExit) else error):
-            self._team.own_error = error
-
     def close(self) -> None:
         for thread in self.threads:
             thread.close()

@@ -44,6 +44,7 @@ _log = logging.getLogger(__name__)
 class Engine:
     requests: RequestBuilder
     replicas: Replicas
+    team: Team
     upkeep: Upkeep
     spec: StepSpec  # the first replica's
     load_seconds: float  # spent on the weights
@@ -73,7 +74,8 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
     collector.make_room(len(loops) * spec.limits.max_num_seqs)
     router = Router(len(loops), spec.limits, options.enable_prefix_caching)
     replicas = Replicas(loops, router, team)
-    return Engine(requests, replicas, Upkeep(replicas, team, tower, options), spec, load_seconds)
+    upkeep = Upkeep(replicas, team, tower, options)
+    return Engine(requests, replicas, team, upkeep, spec, load_seconds)
 
 
 def _load(

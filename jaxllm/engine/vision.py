@@ -18,10 +18,9 @@ from jaxllm.models.sharding import make_mesh
 from jaxllm.models.vision import VisionTower
 from jaxllm.runtime.devices import own_settings
 from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.xla_options import WITH_CUBLAS
 
 _log = logging.getLogger(__name__)
-# The pool has taken the memory that tuning needs, and untuned products are best left to cuBLAS.
-_GPU_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @own_settings()
@@ -52,7 +51,7 @@ class _TowerProgram:
 
     def __init__(self, tower: VisionTower, device: jax.Device) -> None:
         self._tower = tower
-        self._options = _GPU_OPTIONS if device.platform == "gpu" else None
+        self._options = WITH_CUBLAS if device.platform == "gpu" else None
         self._compiled: jax.stages.Compiled | None = None
 
     @own_settings()

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxllm.checkpoint.blocks import UNTUNED
 from jaxllm.models.sharding import replicated, sharding
 from jaxllm.runtime.forward import GAP_BYTES
 from jaxllm.runtime.state import State, StepSpec, state_shapes
+from jaxllm.types.xla_options import UNTUNED
 
 
 def empty_state(spec: StepSpec, spare_bytes: int) -> State | None:

@@ -17,8 +17,7 @@ _DRAFTING_LAYERS = 4  # walking and drafting have about as many small kernels as
 
 def estimate_costs(spec: StepSpec, weights: Weights, token_buckets: list[int]) -> StepCosts:
     model, drafter, _ = weights
-    on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
-    layer_bytes = _GPU_LAYER_BYTES if on_gpu else 0
+    layer_bytes = _GPU_LAYER_BYTES if spec.on_gpu else 0
     model_bytes = bytes_per_device((model.layers, model.projection))
     drafter_bytes = bytes_per_device(drafter.weights(model)) if drafter else 0
     # Smaller weights save arithmetic only if the matrix units take them as they are.
@@ -27,8 +26,9 @@ def estimate_costs(spec: StepSpec, weights: Weights, token_buckets: list[int]) -
         plain = Decoder(replace(spec.config, schemes=()), Placement(spec.dtype, spec.mesh))
         widened = bytes_per_device((plain.layers, plain.projection))
     step = model_bytes + layer_bytes * spec.config.num_layers
+    tokens_per_read = _GPU_TOKENS_PER_READ if spec.on_gpu else _CPU_TOKENS_PER_READ
     return StepCosts(
-        per_token=widened / (_GPU_TOKENS_PER_READ if on_gpu else _CPU_TOKENS_PER_READ) / step,
+        per_token=widened / tokens_per_read / step,
         drafting=(drafter_bytes + layer_bytes * _DRAFTING_LAYERS) / step,
         token_buckets=tuple(token_buckets),
     )

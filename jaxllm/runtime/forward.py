@@ -13,7 +13,7 @@ from jaxllm.runtime.state import State, StepSpec, Weights
 from jaxllm.types.plan import NO_ADAPTER
 from pallas_kernels.paged_attention import RaggedBatch, plan_attention
 
-# Plans and results come and go in a gap of this size (`memory.leave_gap`). On a GPU, `forward`
+# Plans and results come and go in a gap of this size (`allocation.leave_gap`). On a GPU, `forward`
 # pads its working memory to more than that, or it would land among them and move in every step.
 GAP_BYTES = 2**21
 

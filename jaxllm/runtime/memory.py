@@ -127,8 +127,7 @@ def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int
     page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
     context_pages = -(-limits.max_model_len // limits.page_size)
     available = min(_available_bytes(device, options) for device in devices)
-    on_gpu = devices[0].platform == "gpu"
-    reserved = bytes_per_device(state) + step_bytes + (_SLACK_BYTES if on_gpu else 0)
+    reserved = bytes_per_device(state) + step_bytes + (_SLACK_BYTES if spec.on_gpu else 0)
     most_pages = (available - reserved) // page_bytes
 
     if options.kv_cache_tokens:
@@ -139,7 +138,7 @@ def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int
         # Programs are cached by the pool's size, which should not follow every byte that is free.
         most_pages -= most_pages % (1 << max(0, most_pages.bit_length() - 8))
         useful = limits.max_num_seqs * (context_pages + 1)
-        num_pages = max(1, min(most_pages, useful, most_pages if on_gpu else wanted))
+        num_pages = max(1, min(most_pages, useful, most_pages if spec.on_gpu else wanted))
     if num_pages > most_pages:
         raise ConfigError(
             f"a KV pool of {num_pages * limits.page_size} tokens needs "
@@ -153,7 +152,7 @@ def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int
 
 def working_bytes(spec: StepSpec, weights: Weights) -> int:
     """Working memory of the largest legal step, as the compiler reports it, and its results."""
-    if spec.mesh.devices.flat[0].platform != "gpu":
+    if not spec.on_gpu:
         return 0
     programs, limits = Programs(spec, weights), spec.limits
     largest = (

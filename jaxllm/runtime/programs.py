@@ -20,6 +20,7 @@ from jaxllm.runtime.devices import own_settings
 from jaxllm.runtime.forward import forward, stage
 from jaxllm.runtime.program_cache import ProgramCache
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
+from jaxllm.types.xla_options import FOR_STEPS
 
 _log = logging.getLogger(__name__)
 _CPU_TOKENS = (1, 4, 16, 32, 64, 128, *(256 << i for i in range(12)))
@@ -29,14 +30,6 @@ _ROWS = (1, 4, 16, *(64 << i for i in range(12)))
 # A few large trees need other attention tiles than many single tokens do, so on a GPU these token
 # buckets get a second program, for at most this many rows.
 _FEW_ROWS = {size: size // 16 for size in (16, 32, 64, 128, 192, 256)}
-GPU_OPTIONS = {
-    # Autotuning needs device memory that the pool has taken by then.
-    "xla_gpu_autotune_level": 0,
-    # Untuned, XLA's own products are far slower than those of cuBLAS.
-    "xla_gpu_enable_triton_gemm": False,
-    # It counts each in-place write as a new pool, warns, and then repeats work.
-    "xla_disable_hlo_passes": "rematerialization",
-}
 
 
 @dataclass(frozen=True)
@@ -81,8 +74,7 @@ class Programs:
         self.weights = weights
         # Flattening a Flax model takes milliseconds, so programs take its leaves.
         self.leaves, self._structure = jax.tree.flatten(weights)
-        self._on_gpu = spec.mesh.devices.flat[0].platform == "gpu"
-        tokens = _GPU_TOKENS if self._on_gpu else _CPU_TOKENS
+        tokens = _GPU_TOKENS if spec.on_gpu else _CPU_TOKENS
         self.token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
         self._few_rows = _FEW_ROWS if spec.target.uses_triton and len(spec.tree) > 1 else {}
@@ -181,7 +173,7 @@ class Programs:
 
     def _prepare(self, key: Key) -> Callable[[], Compiled]:
         """Does the work that holds the interpreter lock, and returns the rest."""
-        cache, options = self._cache, GPU_OPTIONS if self._on_gpu else {}
+        cache, options = self._cache, FOR_STEPS if self._spec.on_gpu else {}
         if cache is None:
             return partial(self.lower(key).compile, options)
         path = cache.path(key)

@@ -13,10 +13,11 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.checkpoint.blocks import UNTUNED, take
+from jaxllm.checkpoint.blocks import take
 from jaxllm.runtime.devices import own_settings
 from jaxllm.types.errors import RequestError
 from jaxllm.types.request import BLOCK_ROWS, RowBlock
+from jaxllm.types.xla_options import UNTUNED
 
 # A digest's word is a random linear form of the row's 16-bit halves. Two rows that differ agree in
 # it with a chance of at most 2**-17, whatever they are, since the coefficients are secret.

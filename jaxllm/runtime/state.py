@@ -36,6 +36,10 @@ class StepSpec:
     keeps_history: bool
 
     @property
+    def on_gpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "gpu"
+
+    @property
     def layout(self) -> Layout:
         return Layout.of(self.limits)
 

@@ -48,7 +48,7 @@ class Team:
         self.rank = rank
         self.replayer: object = None  # whose methods process 0 calls
         self.on_failure: Callable[[str], None] = lambda reason: None
-        self.own_error: BaseException | None = None  # for which this process's program closes
+        self._own_error: BaseException | None = None
         self._links = links
         self._votes = {link: SimpleQueue[_Vote | _End]() for link in links}
         self._calls: SimpleQueue[_Call | _Vote | _End] = SimpleQueue()
@@ -108,6 +108,11 @@ class Team:
             _log.error("This process will exit, since %s", reason)
             self._send(_End(reason))
 
+    def note_error(self, error: BaseException | None) -> None:
+        """What this process's program is raising as it closes the engine."""
+        if self.rank and (error.code if isinstance(error, SystemExit) else error):
+            self._own_error = error
+
     def close(self) -> None:
         """Process 0 dismisses the others. They wait here for that, and replay meanwhile."""
         if not self.rank:
@@ -115,7 +120,7 @@ class Team:
         if not self._failure:
             self._send(_End(None))
         is_exiting = not threading.main_thread().is_alive()
-        error = self.own_error or (getattr(sys, "last_exc", None) if is_exiting else None)
+        error = self._own_error or (getattr(sys, "last_exc", None) if is_exiting else None)
         try:
             # Process 0 may have the same error, or may be waiting for this one in a collective.
             if not self._has_ended.wait(_EXIT_SECONDS if error else None):

@@ -41,9 +41,7 @@ class ModelConfig:
     qk_norm: bool = False
     tied_embeddings: bool = False
     stored_dtype: str | None = None
-    schemes: tuple[
-        tuple[Scheme | None, ...], ...
-    ] = ()  # by layer and `LINEARS`; () if none has one
+    schemes: tuple[tuple[Scheme | None, ...], ...] = ()  # by layer and `LINEARS`, if any has one
     has_fp8_kv: bool = False
     has_kv_scales: bool = False  # which that cache's keys and values are divided by
 

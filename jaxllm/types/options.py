@@ -90,9 +90,8 @@ class EngineOptions:
                 value = _check.choice(name, value, (*choices, "auto"))
                 checked[name] = None if value == "auto" else value
         if self.coordinator_address is not None:
-            host, _, port = _check.text("coordinator_address", self.coordinator_address).rpartition(
-                ":"
-            )
+            address = _check.text("coordinator_address", self.coordinator_address)
+            host, _, port = address.rpartition(":")
             if not (host and re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 2**16):
                 _check.refuse("coordinator_address", "HOST:PORT", self.coordinator_address)
         _check.flag("enable_prefix_caching", self.enable_prefix_caching)

@@ -78,3 +78,9 @@ class EngineStats:
         """What a sequence gets from a step, on average. Without drafts it is 1."""
         steps = self.num_generated_tokens - self.num_accepted_tokens
         return self.num_generated_tokens / steps if steps else 1.0
+
+
+def chosen_logprobs(output: CompletionOutput) -> list[float]:
+    """Of an output that has `logprobs`."""
+    entries = zip(output.token_ids, output.logprobs or (), strict=True)
+    return [entry[token_id].logprob for token_id, entry in entries]

@@ -204,8 +204,7 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[Engine, wire.ModelInf
     defaults = replace(requests.defaults, **settings.sampling)
     for adapter in None, *settings.adapters.values():  # refused now, and not in every request
         requests.from_prompts({"prompt_token_ids": [0], "adapter": adapter}, defaults)
-    on_gpu = engine.spec.mesh.devices.flat[0].platform == "gpu"
-    if on_gpu if settings.warmup is None else settings.warmup:
+    if engine.spec.on_gpu if settings.warmup is None else settings.warmup:
         _log.info("Compiling")
         engine.warm_up()
         with suppress(RequestError):  # the first grammar would have to index the vocabulary

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.outputs import CompletionOutput, RequestOutput
+from jaxllm.types.outputs import CompletionOutput, RequestOutput, chosen_logprobs
 from serve.triton.inference import Inference, Tensors
 from serve.triton.rows import Row
 from serve.triton.tensors import stacked
@@ -61,7 +61,7 @@ def _numbers(sequences: Sequences) -> Tensors:
         tensors["output_ids"] = stacked(ids, -1)
         tensors["sequence_length"] = np.array(list(map(len, ids)), np.int32)
     if row.params.logprobs is not None:
-        scores = [np.array(_chosen_logprobs(output)[:size], np.float32) for output, size in pairs]
+        scores = [np.array(chosen_logprobs(output)[:size], np.float32) for output, size in pairs]
         tensors["output_log_probs"] = stacked(scores, 0)
         tensors["cum_log_probs"] = np.array([o.cumulative_logprob for o in outputs], np.float32)
     if head.context_logits is not None and is_first:
@@ -72,8 +72,3 @@ def _numbers(sequences: Sequences) -> Tensors:
 
 def _has_end_id(output: CompletionOutput) -> bool:
     return output.finish_reason == "stop" and isinstance(output.stop_reason, int | None)
-
-
-def _chosen_logprobs(output: CompletionOutput) -> list[float]:
-    entries = zip(output.token_ids, output.logprobs or (), strict=True)
-    return [entry[token_id].logprob for token_id, entry in entries]

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.checkpoint.blocks import UNTUNED, take
+from jaxllm.checkpoint.blocks import take
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.quantization import Scheme
+from jaxllm.types.xla_options import UNTUNED
 from pallas_kernels import float8
 
 _LAYER_WEIGHT = re.compile(r"model\.(text_model\.)?layers\.\d+\.\w+\.\w+_proj\.weight")
@@ -63,9 +64,8 @@ def _round(weight: jax.Array, scheme: Scheme) -> tuple[jax.Array, ...]:
     largest = float8.LARGEST if scheme.kind == "fp8" else 127
     scale = _nonzero(jnp.abs(weight).max(1, keepdims=True) / largest)
     scaled = weight / scale
-    return float8.narrow(scaled) if scheme.kind == "fp8" else jnp.round(scaled).astype(
-        "int8"
-    ), scale
+    values = float8.narrow(scaled) if scheme.kind == "fp8" else jnp.round(scaled).astype("int8")
+    return values, scale
 
 
 def _round_groups(groups: jax.Array) -> tuple[jax.Array, ...]:

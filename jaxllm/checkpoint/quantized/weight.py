@@ -15,9 +15,7 @@ class QuantizedWeight(NamedTuple):
     scale: np.ndarray  # [outputs, groups] float32
     zero: np.ndarray | None = None  # [outputs, groups] uint8; int4 has it, and only int4
     input_scale: float | None = None  # with static activations
-    order: np.ndarray | None = (
-        None  # [inputs] int32: column j of `values` belongs to input order[j]
-    )
+    order: np.ndarray | None = None  # [inputs] int32: the input of each column of `values`
 
 
 class StoredQuantized(NamedTuple):

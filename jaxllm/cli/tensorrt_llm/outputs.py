@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxllm.cli.tensorrt_llm.arguments import Script
 from jaxllm.types.errors import ConfigError
-from jaxllm.types.outputs import CompletionOutput, RequestOutput
+from jaxllm.types.outputs import CompletionOutput, RequestOutput, chosen_logprobs
 from jaxllm.types.params import SamplingParams
 
 
@@ -70,18 +70,13 @@ def write_files(
             logits = table(lambda output: output.generation_logits, steps, context.shape[1])
             _save(f"{path.removesuffix('.npy')}_generation", logits)
     if path := script.get("output_log_probs_npy"):
-        _save(path, table(_logprobs, steps))
+        _save(path, table(chosen_logprobs, steps))
     if path := script.get("output_cum_log_probs_npy"):
-        _save(path, table(_logprobs, steps).sum(-1))
+        _save(path, table(chosen_logprobs, steps).sum(-1))
 
 
 def _ids(output: CompletionOutput, end_id: int) -> list[int]:
     return output.token_ids[:-1] if output.token_ids[-1:] == [end_id] else output.token_ids
-
-
-def _logprobs(output: CompletionOutput) -> list[float]:
-    pairs = zip(output.logprobs or [], output.token_ids, strict=True)
-    return [entry[token].logprob for entry, token in pairs]
 
 
 def _save(path: str, array: np.ndarray) -> None:
