@@ -1,6 +1,5 @@
 """`jaxllm convert`. JAX is imported only once it runs."""
 
-import logging
 import sys
 import time
 from pathlib import Path
@@ -50,7 +49,6 @@ def convert(
     from convert.conversion import convert_model
 
     jax.config.update("jax_platforms", "cpu")  # or JAX would claim most of every GPU
-    logging.getLogger("jaxllm").setLevel(logging.WARNING)  # the rest is about running a model
     size = convert_model(model, output_dir, options, force)
     seconds = time.monotonic() - started
     print(f"Wrote {output_dir}: {size / 2**20:,.1f} MiB in {seconds:.1f} s", file=sys.stderr)

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from convert.medusa.settings import DataSettings
 from convert.medusa.storage import Run
 from jaxllm.cli.input_file import Record, naming
+from jaxllm.cli.running import running
 from jaxllm.engine.opening import load_tokenizer, open_model
 from jaxllm.frontend import chat
 from jaxllm.frontend.tokenizer import Tokenizer
@@ -54,7 +55,7 @@ def collect(
         examples = [e for record in data.records or () for e in _cut(record, tokenizer, limit)]
     else:
         prompts = [_as_prompt(record, tokenizer) for record in data.records or ()]
-        with LLM(name, **engine | {"max_model_len": limit}) as llm:
+        with running(name, engine | {"max_model_len": limit}) as llm:
             if not prompts:
                 prompts = (run.load_prompts() if run else None) or _invent(llm, tokenizer, data)
                 if run:

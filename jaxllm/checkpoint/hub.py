@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub into its cache."""
 
+import logging
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,18 @@ from tqdm.auto import tqdm
 
 from jaxllm.types.errors import CheckpointError
 
+_log = logging.getLogger(__name__)
 
-def fetch_folder(repo_id: str, revision: str | None, files: list[str]) -> Path:
+
+def fetch_folder(
+    repo_id: str, revision: str | None, files: list[str], *, are_large: bool = False
+) -> Path:
     """A snapshot with those of `files` that exist. If the hub is out of reach, the cached one."""
     from huggingface_hub import snapshot_download
 
-    bar = _NoBar if _cached_folder(repo_id, revision, files[0]) else None
+    bar = None if are_large else _NoBar
+    if not are_large and not _cached_folder(repo_id, revision, files[0]):
+        _log.info("Looking for %.200s on the Hugging Face hub", repo_id)
     try:
         return Path(
             snapshot_download(repo_id, revision=revision, allow_patterns=files, tqdm_class=bar)

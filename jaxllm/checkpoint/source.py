@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,8 @@ from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.manifest import MANIFEST, WEIGHTS, read_manifest, refuse_damaged
 from jaxllm.types.errors import CheckpointError
 
+_log = logging.getLogger(__name__)
+_DOWNLOADING = "Downloading the weights of %s"  # the hub's bar shows only on a terminal
 _SHAPES = Path(__file__).parent / "shapes"
 # In order of preference.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -58,10 +61,12 @@ class Source:
         """The files to read, each with the tensors that an index promises in it."""
         if WEIGHT_FILES[0] in names and self._is_here(MANIFEST):
             if self.repo_id:
-                hub.fetch_folder(self.repo_id, self.folder.name, [f"{WEIGHTS}/*"])
+                self._fetch_converted(self.repo_id)
             return {self.folder / MANIFEST: None}
         # What is already here is better than a download of the preferred format.
         for is_present in self._is_here, self._fetch:
+            if self.repo_id and is_present == self._fetch:
+                _log.info(_DOWNLOADING, self.repo_id)
             for layout in self._layouts(names):
                 if all(map(is_present, layout)):
                     return {self.folder / file: tensors for file, tensors in layout.items()}
@@ -98,6 +103,11 @@ class Source:
 
     def _is_here(self, file: str) -> bool:
         return (self.folder / file).is_file()
+
+    def _fetch_converted(self, repo_id: str) -> None:
+        if is_new := not (self.folder / WEIGHTS).is_dir():
+            _log.info(_DOWNLOADING, repo_id)
+        hub.fetch_folder(repo_id, self.folder.name, [f"{WEIGHTS}/*"], are_large=is_new)
 
     def _fetch(self, file: str) -> bool:
         if self.repo_id and not self._is_here(file):

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-import jaxllm
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.cli.following import follow_unless_first
+from jaxllm.cli.running import running
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 
@@ -105,7 +105,7 @@ def _run(
     from jaxllm.bench import bandwidth, timing
 
     measure, runs = getattr(timing, kind), []
-    with jaxllm.LLM(model, **engine) as llm:
+    with running(model, engine) as llm:
         spec, load_seconds = llm._engine.spec, llm._engine.load_seconds
         device = spec.mesh.local_devices[0]
         if spec.on_gpu:

@@ -5,10 +5,13 @@ import logging
 import pkgutil
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
+import jaxllm
 from jaxllm.cli.flags import Command
+from jaxllm.cli.running import INTERRUPTED
 from jaxllm.cli.tensorrt_llm.arguments import translate
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
 
@@ -40,7 +43,8 @@ def main() -> None:
             stream.reconfigure(errors=errors)
     log_to_stderr()
     try:
-        arguments, context = translate(sys.argv[1:])
+        names_no_command = " ".join(sys.argv[1:]) in _GROUPS
+        arguments, context = translate(sys.argv[1:] + ["--help"] * names_no_command)
         status = _app()(arguments, prog_name="jaxllm", standalone_mode=False, **context)
     except (RequestError, ConfigError, CheckpointError) as error:
         _fail(str(error), 2)
@@ -48,6 +52,8 @@ def main() -> None:
         _fail(f"{error.format_message()} (see --help)", 2)
     except EngineError as error:
         _fail(str(error), 1)
+    except KeyboardInterrupt:  # before Typer has taken over
+        status = INTERRUPTED
     sys.exit(status)
 
 
@@ -68,9 +74,24 @@ def _app() -> typer.Typer:
         if not group or sys.argv[1:2] == [group]:
             groups[group].command(name, epilog=_EPILOGS.get(path))(_load(command))
     app = groups.pop("")
+    app.callback()(_own_flags)
     for name, subcommands in groups.items():
         app.add_typer(subcommands, name=name)
     return app
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"jaxllm {jaxllm.__version__}")
+        raise typer.Exit
+
+
+def _own_flags(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def _load(command: str) -> Command:

@@ -10,11 +10,11 @@ from typing import Annotated
 
 import typer
 
-import jaxllm
 from jaxllm.cli.batch import Batch, check_flags
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.cli.following import follow_unless_first
 from jaxllm.cli.input_file import Record, read_records
+from jaxllm.cli.running import running
 from jaxllm.types.errors import RequestError
 from jaxllm.types.outputs import EngineStats, RequestOutput
 
@@ -57,7 +57,7 @@ def generate(
     records += read_records(input_file, as_prompts=True) if input_file else []
     if not records:
         raise RequestError("give one or more prompts, or --input-file (see --help)")
-    with jaxllm.LLM(model, **engine) as llm:
+    with running(model, engine) as llm:
         params = replace(llm.get_default_sampling_params(), **sampling)
         batch = Batch(llm, records, params, raw, image or [], adapter)
         if len(records) == params.n == params.beam_width == 1 and not as_json:
@@ -87,7 +87,7 @@ def chat(
         raise RequestError("--n does not apply to chat; use generate")
     _refuse_scores(sampling, "does not apply to chat; use generate")
     follow_unless_first(model, engine)
-    with jaxllm.LLM(model, **engine) as llm:
+    with running(model, engine) as llm:
         if not llm.get_tokenizer().chat_template:
             raise RequestError(f"{model} has no chat template; use generate")
         params = replace(llm.get_default_sampling_params(), **sampling)

@@ -82,6 +82,7 @@ class Programs:
         count = bisect_left(self.token_buckets, spec.limits.max_num_seqs) + 1
         self._treeless = self.token_buckets[:count] if self._few_rows else []
         self._compiled: dict[Key, Compiled] = {}
+        self._has_announced = False
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
         self._cache = ProgramCache.within_jax_cache(
             list(spec.mesh.devices.flat), repr((spec, self._structure, arguments))
@@ -92,6 +93,9 @@ class Programs:
 
     def __getitem__(self, key: Key) -> Compiled:
         if key not in self._compiled:
+            if not self._has_announced:
+                _log.info("Compiling or loading each program when it is first needed")
+                self._has_announced = True
             # Not through `compile`: a thread pool takes no work once the main thread has returned.
             self._compiled[key] = self._prepare(key)()
         return self._compiled[key]
@@ -130,6 +134,8 @@ class Programs:
     def compile(self, keys: Iterable[Key]) -> None:
         """Lowering holds the interpreter lock and compiling does not, so the two overlap."""
         missing = [key for key in keys if key not in self._compiled]
+        if missing:
+            _log.info("Compiling or loading %d programs", len(missing))
         started = time.perf_counter()
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
             jobs = [threads.submit(self._prepare(key)) for key in missing]

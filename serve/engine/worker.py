@@ -205,7 +205,6 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[Engine, wire.ModelInf
     for adapter in None, *settings.adapters.values():  # refused now, and not in every request
         requests.from_prompts({"prompt_token_ids": [0], "adapter": adapter}, defaults)
     if engine.spec.on_gpu if settings.warmup is None else settings.warmup:
-        _log.info("Compiling")
         engine.warm_up()
         with suppress(RequestError):  # the first grammar would have to index the vocabulary
             requests.from_prompts([0], SamplingParams(regex="."))

@@ -65,16 +65,21 @@ def test_only_one_format_is_downloaded_at_the_commit_of_the_config(snapshot, mon
     assert not (snapshot / "pytorch_model.bin").exists()
 
 
-def test_only_the_first_download_shows_a_bar(snapshot, monkeypatch, capsys):
+def test_only_a_real_download_is_announced(snapshot, monkeypatch, capsys, caplog):
     def download(repo_id, revision, allow_patterns, tqdm_class):
-        (tqdm_class or tqdm)(desc=f"Fetching {repo_id}").close()
+        (tqdm_class or tqdm)(desc="Fetching small files").close()
         return snapshot
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    Source.find("some/model")
+    monkeypatch.setattr("jaxllm.checkpoint.hub.fetch_file", lambda *a: (snapshot / a[2]).touch())
+    caplog.set_level("INFO", "jaxllm")
+    Source.find("new/model").weight_files()
+    Source.find("some/model").weight_files()
+    assert caplog.messages == [
+        "Looking for new/model on the Hugging Face hub",
+        "Downloading the weights of new/model",
+    ]
     assert not capsys.readouterr().err
-    Source.find("new/model")
-    assert "Fetching new/model" in capsys.readouterr().err
 
 
 def test_a_folder_has_no_revisions(tmp_path):

@@ -2,12 +2,14 @@ import contextlib
 import dataclasses
 import io
 import json
+import signal
 import subprocess
 import sys
 
 import pytest
 from PIL import Image
 
+import jaxllm
 from jaxllm import SamplingParams
 from jaxllm.types.options import EngineOptions
 from tests.support.commands import run
@@ -31,6 +33,7 @@ def test_generate_as_a_process(tiny_folder, llm):
         "Running",
         "Loaded",
         "KV",
+        "Compiling",
     ]
 
 
@@ -108,6 +111,43 @@ def test_a_users_own_convert_module_hides_nothing(tmp_path):
     (tmp_path / "convert.py").write_text("raise RuntimeError")
     command = [sys.executable, "-m", "jaxllm", "medusa", "train", "--help"]
     assert b"resume" in subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
+
+
+def test_with_no_command_the_help_is_shown():
+    assert "convert" in run().out
+    assert "throughput" in run("bench").out
+    assert run("--version").out == f"jaxllm {jaxllm.__version__}\n"
+
+
+STUCK = """
+import signal, threading, jaxllm.cli.main, jaxllm.engine.loop
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+def step(self):
+    print("stuck", flush=True)
+    threading.Event().wait()
+jaxllm.engine.loop.EngineLoop.step = step
+jaxllm.cli.main.main()
+"""
+
+
+def test_ctrl_c_does_not_wait_for_a_step(tiny_folder):
+    command = [sys.executable, "-c", STUCK, "generate", tiny_folder, "Hi", *SMALL]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            assert process.stdout.readline() == b"stuck\n"
+            process.send_signal(signal.SIGINT)
+            assert process.wait(120) == 130
+        finally:
+            process.kill()
+        assert b"Traceback" not in process.stderr.read()
+
+
+def test_ctrl_c_before_a_command_has_loaded(monkeypatch):
+    def interrupt(command):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("jaxllm.cli.main._load", interrupt)
+    assert not run("generate", "x", "Hi", status=130).err
 
 
 def test_importing_starts_nothing():

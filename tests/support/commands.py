@@ -17,6 +17,7 @@ def run(*arguments, status=0, stdout=None):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ("handlers", []), ("level", logger.level), ("propagate", True):
             patch.setattr(logger, name, value)
+        patch.setattr("jaxllm.cli.running._CLOSING_SECONDS", 600)  # or it could end this process
         patch.setattr(sys, "argv", ["jaxllm", *map(str, arguments)])
         with redirect_stdout(stdout or out), redirect_stderr(err), pytest.raises(SystemExit) as end:
             main()

@@ -13,6 +13,7 @@ from jaxllm.checkpoint.config import read_config
 from jaxllm.checkpoint.source import Source
 from jaxllm.cli.flags import Given
 from jaxllm.cli.input_file import Record, naming
+from jaxllm.cli.running import running
 from jaxllm.cli.tensorrt_llm import inputs, outputs
 from jaxllm.cli.tensorrt_llm.arguments import Script
 from jaxllm.llm import LLM
@@ -52,7 +53,7 @@ def run(
     prints = not {"output_csv", "output_npy"} & script.keys()
     _note_needless(script, sampling, common, prints)
 
-    with LLM(model, **engine) as llm:
+    with running(model, engine) as llm:
         tokenizer = llm.get_tokenizer()
         vocab_size = read_config(Source.find(model, engine.get("revision")).folder).vocab_size
         own_end = None if sampling.get("ignore_eos") else tokenizer.eos_token_id
