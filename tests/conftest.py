@@ -10,20 +10,29 @@ pytest.register_assert_rewrite("tests.support")
 # scripts/setup puts the CUDA plug-in here on machines with no GPU, to compile kernels with.
 sys.path.append(str(Path(sys.prefix, "cuda-plugin")))
 
+# Tiny models spend their time in the compiler, and these settings make it four times as fast.
+QUICK_COMPILER = {
+    "XLA_FLAGS": "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters "
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",
+}
 
-def wants_gpu(config):
-    return config.getoption("markexpr").startswith("gpu")
+
+def chosen_kind(config):
+    return next((k for k in ("gpu", "slow") if config.getoption("markexpr").startswith(k)), None)
 
 
 def pytest_configure(config):
-    if not wants_gpu(config):
+    if chosen_kind(config) != "gpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+    if not chosen_kind(config) and "XLA_FLAGS" not in os.environ:
+        os.environ |= QUICK_COMPILER
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes inherit it
         cache = tempfile.TemporaryDirectory(prefix="jaxllm-tests-")
         config.add_cleanup(cache.cleanup)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
 
     from hypothesis import settings
 
@@ -32,10 +41,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not wants_gpu(config):
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="run with `-m gpu` on a GPU"))
+    for item in items:
+        kind = next(filter(item.get_closest_marker, ("gpu", "slow")), None)
+        if kind and kind != chosen_kind(config):
+            item.add_marker(pytest.mark.skip(reason=f"run with `-m {kind}`"))
 
 
 @pytest.fixture(scope="session")

@@ -86,7 +86,8 @@ def trained_heads(folder, tmp_path_factory):
 @pytest.fixture(
     scope="module",
     params=[
-        *("oracle", "partly wrong", "trained, usual tree", "trained, measured tree", "n-gram"),
+        *("oracle", "trained, measured tree", "n-gram"),
+        *(pytest.param(k, marks=pytest.mark.slow) for k in ("partly wrong", "trained, usual tree")),
         *(
             pytest.param(kind, id=f"{kind}, GPU", marks=pytest.mark.gpu)
             for kind in ("partly wrong", "trained, measured tree", "n-gram")
@@ -150,10 +151,16 @@ def test_streamed(accepting, expected):
     }
 
 
-def test_preempted(accepting, expected):
-    before, name = accepting.stats().num_preemptions, "too much for the pool"
-    assert_same(accepting.generate(*WORKLOADS[name]), expected[name])
-    assert accepting.stats().num_preemptions > before
+def test_preempted_with_stats_that_add_up(accepting, expected):
+    before, name = accepting.stats(), "too much for the pool"
+    results = accepting.generate(*WORKLOADS[name])
+    after = accepting.stats()
+    assert_same(results, expected[name])
+    assert after.num_preemptions > before.num_preemptions
+    saved = sum(len(r.outputs[0].token_ids) - r.outputs[0].num_steps for r in results)
+    assert after.num_accepted_tokens - before.num_accepted_tokens == saved
+    assert after.num_drafted_tokens - before.num_drafted_tokens > saved
+    assert after.tokens_per_step > 1
 
 
 @pytest.mark.parametrize("index", [0, 1], ids=["greedy", "sampled"])
@@ -184,13 +191,3 @@ def test_twenty_runs_in_a_row(accepting, expected):
     for turn in range(20):
         some = slice(turn % 7, turn % 7 + 1 + turn % 5)
         assert_same(accepting.generate(prompts[some], params[some]), expected["mixed"][some])
-
-
-def test_stats_add_up(accepting):
-    before = accepting.stats()
-    outputs = [r.outputs[0] for r in accepting.generate(*WORKLOADS["too much for the pool"])]
-    after = accepting.stats()
-    saved = sum(len(output.token_ids) - output.num_steps for output in outputs)
-    assert after.num_accepted_tokens - before.num_accepted_tokens == saved
-    assert after.num_drafted_tokens - before.num_drafted_tokens > saved
-    assert after.tokens_per_step > 1

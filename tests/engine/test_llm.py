@@ -239,6 +239,7 @@ def check_overflow_fails_only_its_own_request(llm, folder):
         wait_until_idle(broken)
 
 
+@pytest.mark.slow
 def test_overflow_fails_only_its_own_request(llm, folder):
     check_overflow_fails_only_its_own_request(llm, folder)
 

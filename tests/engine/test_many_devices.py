@@ -177,6 +177,7 @@ def test_a_replica_that_dies_stops_the_others(tiny_folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
+@pytest.mark.slow
 def test_llama_70b_lowers_for_cuda_on_4_and_8_devices():
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-m", "tests.support.lower_70b"]

@@ -147,6 +147,7 @@ def test_a_quantised_layer_holds_two_all_reduces_and_no_other_collective(kind, l
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
 @pytest.mark.parametrize(("kind", "capability"), [("int4", 90), ("fp8", 90), ("fp8", 80)])
+@pytest.mark.slow
 def test_the_sharded_step_lowers_for_cuda(kind, capability, tmp_path, monkeypatch):
     """Without FP8 units, FP8 runs weight-only."""
     monkeypatch.setattr(Placement, "target", target := Target(capability, 108))
@@ -160,6 +161,7 @@ def test_the_sharded_step_lowers_for_cuda(kind, capability, tmp_path, monkeypatc
     assert (text.count("triton_kernel_call") > 4) != uses_units  # attention has two at most
 
 
+@pytest.mark.slow
 def test_what_cannot_be_quantised_is_refused(tmp_path, monkeypatch):
     folder = write_model(tmp_path)
     with pytest.raises(ConfigError, match="quantization must be one of fp8, int8, int4"):

@@ -19,6 +19,7 @@ def test_interpreted_kernel(name, interpreted):
     CUTOFF_CASES[name].check(interpreted[name])
 
 
+@pytest.mark.slow
 def test_kernel_compiles(compile_kernels):
     case = CUTOFF_CASES["Llama"]
     assert compile_kernels(case.function, case.arguments()) == ["cutoff_kernel"]

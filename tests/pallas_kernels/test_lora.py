@@ -34,11 +34,13 @@ def test_parts_out_of_order_are_refused():
 
 
 @pytest.mark.parametrize("name", ["one token", "prompts, rank 256", "prompts, rank 256, float32"])
+@pytest.mark.slow
 def test_kernels_compile_within_shared_memory(name, compile_kernels):
     names = compile_kernels(CASES[name].function, CASES[name].arguments(), 132)
     assert names == ["shrink_kernel", "expand_kernel"]
 
 
+@pytest.mark.slow
 def test_projections_and_buckets_share_kernels(compile_kernels):
     for case in CASES["Llama"], Lora(8, 512, dtype="bfloat16"), Lora(192, 56, dtype="bfloat16"):
         names = compile_kernels(case.function, case.arguments(), 132)

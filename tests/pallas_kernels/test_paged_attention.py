@@ -38,6 +38,7 @@ def test_interpreted_kernel_equals_reference(name, interpreted):
         ("fp8, long prompt", "bfloat16"),
     ],
 )
+@pytest.mark.slow
 def test_kernel_compiles_within_shared_memory(name, dtype, compile_kernels):
     inputs = Inputs(CASES[name], dtype)
     arguments = inputs.q, inputs.pool, inputs.batch

@@ -30,6 +30,7 @@ def test_interpreted_kernel(name, interpreted):
 
 
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
+@pytest.mark.slow
 def test_kernel_compiles_within_shared_memory(kind, compile_kernels):
     for case in (case for case in LLAMA.values() if case.kind == kind):
         names = compile_kernels(case.function, case.arguments[:2], 132)

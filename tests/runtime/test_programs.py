@@ -120,6 +120,7 @@ def check_no_program_copies_the_pool(folder, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_no_program_copies_the_pool(dtype, tiny_folder):
     check_no_program_copies_the_pool(tiny_folder, dtype)
 
@@ -136,6 +137,7 @@ def test_more_page_edits_than_one_packet_holds(llm, tiny_folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
+@pytest.mark.slow
 def test_the_sharded_step_lowers_for_cuda_with_the_kernel(tiny_folder):
     with LLM(
         tiny_folder, tensor_parallel_size=2, dtype="bfloat16", drafter=NGram(), **SMALL

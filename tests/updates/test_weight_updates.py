@@ -2,13 +2,12 @@
 
 import asyncio
 import gc
-import runpy
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 
 import jax
@@ -16,13 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file, save_file
 
-from jaxllm import LLM, AsyncLLM, CheckpointError, EngineError, SamplingParams, load_model
+from jaxllm import LLM, AsyncLLM, CheckpointError, EngineError, load_model
 from jaxllm.checkpoint import overwrite
-from jaxllm.checkpoint.live import of_model
 from jaxllm.checkpoint.tensors import list_tensors
 from jaxllm.types.quantization import KINDS
 from tests.support import commands
@@ -37,57 +35,12 @@ from tests.support.engines import (
 )
 from tests.support.quantized_models import write_quantized_model
 from tests.support.tiny_models import changed, write_changed, write_model
+from tests.support.updates import OPTIONS, PARAMS, PROMPT
 from tests.support.vision import write_vision_model
 from tests.support.waiting import eventually
 
-PROMPT, PARAMS = list(range(20, 84)), greedy(12, logprobs=0)
-OPTIONS = SMALL | {"dtype": "float32"}
 UP, NORM = "model.layers.1.mlp.up_proj.weight", "model.norm.weight"
 ON_GPU = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def old(tiny_folder):
-    return load_file(tiny_folder / "model.safetensors")
-
-
-@pytest.fixture(scope="module")
-def new(old):
-    return changed(old)
-
-
-@pytest.fixture(scope="module")
-def new_folder(tiny_folder, tmp_path_factory):
-    return write_changed(tiny_folder, tmp_path_factory.mktemp("new"))
-
-
-@pytest.fixture(scope="module")
-def expected(llm, new_folder):
-    with LLM(new_folder, **OPTIONS) as fresh:
-        results = {"old": llm.generate(PROMPT, PARAMS), "new": fresh.generate(PROMPT, PARAMS)}
-    assert tokens(results["old"]) != tokens(results["new"])
-    return results
-
-
-@pytest.fixture(scope="module")
-def engines(tiny_folder):
-    started = {}
-    yield (
-        lambda size: (
-            started.get(size)
-            or started.setdefault(size, LLM(tiny_folder, tensor_parallel_size=size, **OPTIONS))
-        )
-    )
-    for each in started.values():
-        each.close()
-
-
-@pytest.fixture
-def engine(request, engines, old):
-    llm = engines(getattr(request, "param", 1))
-    llm.wake_up()
-    llm.update_weights(old)
-    return llm
 
 
 def sharded(tensors, *axes, **options):
@@ -450,61 +403,3 @@ def test_asyncio_and_a_closed_engine(tiny_folder, new, expected):
             await llm.update_weights(new)
 
     asyncio.run(main())
-
-
-def assert_samples_like(engine, model):
-    engine.update_weights(model)
-    params = SamplingParams(n=4, max_tokens=40, seed=0, logprobs=0, ignore_eos=True)
-    outputs = engine.generate(PROMPT, params)[0].outputs
-    ids = np.array([PROMPT + output.token_ids for output in outputs])
-    logprobs = np.asarray(jax.jit(lambda m: jax.nn.log_softmax(m(ids[:, :-1])))(model))
-    trained = np.take_along_axis(logprobs, ids[:, 1:, None], -1)[:, -40:, 0]
-    sampled = [
-        [e[i].logprob for i, e in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs
-    ]
-    np.testing.assert_allclose(sampled, trained, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("engine", [1, 4, pytest.param(1, id="GPU", marks=ON_GPU)], indirect=True)
-def test_sampled_logprobs_are_the_training_passes(engine, new_folder):
-    assert_samples_like(engine, load_model(new_folder, dtype="float32"))
-
-
-BATCH = np.arange(48).reshape(4, 12)
-loss_and_gradient = jax.value_and_grad(lambda m, ids: -jax.nn.log_softmax(m(ids))[..., 7].mean())
-
-
-def test_copies_of_a_kv_head_train_as_one(engine, tiny_folder):
-    one, four = (load_model(tiny_folder, tensor_parallel_size=size) for size in (1, 4))
-    whole, copies = (of_model(jax.jit(loss_and_gradient)(m, BATCH)[1]) for m in (one, four))
-    for name in whole:
-        share = 0.5 if "k_proj" in name or "v_proj" in name else 1
-        np.testing.assert_allclose(copies[name].map(), share * whole[name].map(), atol=1e-5)
-
-    rng = np.random.default_rng(0)  # an optimiser with noise does move them apart
-    noisy = jax.tree.map(lambda w: w + np.float32(rng.normal(0, 0.02, w.shape)), four)
-    assert_samples_like(engine, noisy)
-
-
-@pytest.mark.parametrize("is_set", [False, True])
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
-def test_the_model_trains_on_the_callers_mesh(kind, is_set, engine, new_folder, expected):
-    mesh, model = jax.make_mesh((2, 2), ("data", "model"), (kind, kind)), load_model(new_folder)
-    wanted = jax.jit(loss_and_gradient)(model, BATCH)
-    by_columns = jax.tree.map(
-        lambda w: NamedSharding(mesh, P(*[None] * (w.ndim - 1), "model")), model
-    )
-    model, ids = jax.device_put((model, BATCH), (by_columns, NamedSharding(mesh, P("data"))))
-    with jax.set_mesh(mesh) if is_set else nullcontext():
-        got = jax.jit(loss_and_gradient)(model, ids)
-        assert model(ids).sharding.shard_shape((4, 12, 320))[0] == 2
-        engine.update_weights(model)
-    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), got, wanted)
-    assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
-
-
-@pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=ON_GPU)])
-def test_the_example_sees_its_reward_rise(where, tiny_folder, pytestconfig):
-    example = runpy.run_path(pytestconfig.rootpath / "examples/reinforce.py")
-    rewards = example["train"](str(tiny_folder), 30, 1e-2)
-    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.2

@@ -1,0 +1,78 @@
+"""The Flax model trains, and an engine then samples what it has learnt."""
+
+import runpy
+from contextlib import nullcontext
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxllm import SamplingParams, load_model
+from jaxllm.checkpoint.live import of_model
+from tests.support.engines import (
+    assert_same,
+)
+from tests.support.updates import PARAMS, PROMPT
+
+ON_GPU = pytest.mark.gpu
+
+
+def assert_samples_like(engine, model):
+    engine.update_weights(model)
+    params = SamplingParams(n=4, max_tokens=40, seed=0, logprobs=0, ignore_eos=True)
+    outputs = engine.generate(PROMPT, params)[0].outputs
+    ids = np.array([PROMPT + output.token_ids for output in outputs])
+    logprobs = np.asarray(jax.jit(lambda m: jax.nn.log_softmax(m(ids[:, :-1])))(model))
+    trained = np.take_along_axis(logprobs, ids[:, 1:, None], -1)[:, -40:, 0]
+    sampled = [
+        [e[i].logprob for i, e in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs
+    ]
+    np.testing.assert_allclose(sampled, trained, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("engine", [1, 4, pytest.param(1, id="GPU", marks=ON_GPU)], indirect=True)
+def test_sampled_logprobs_are_the_training_passes(engine, new_folder):
+    assert_samples_like(engine, load_model(new_folder, dtype="float32"))
+
+
+BATCH = np.arange(48).reshape(4, 12)
+loss_and_gradient = jax.value_and_grad(lambda m, ids: -jax.nn.log_softmax(m(ids))[..., 7].mean())
+
+
+def test_copies_of_a_kv_head_train_as_one(engine, tiny_folder):
+    one, four = (load_model(tiny_folder, tensor_parallel_size=size) for size in (1, 4))
+    whole, copies = (of_model(jax.jit(loss_and_gradient)(m, BATCH)[1]) for m in (one, four))
+    for name in whole:
+        share = 0.5 if "k_proj" in name or "v_proj" in name else 1
+        np.testing.assert_allclose(copies[name].map(), share * whole[name].map(), atol=1e-5)
+
+    rng = np.random.default_rng(0)  # an optimiser with noise does move them apart
+    noisy = jax.tree.map(lambda w: w + np.float32(rng.normal(0, 0.02, w.shape)), four)
+    assert_samples_like(engine, noisy)
+
+
+@pytest.mark.parametrize("is_set", [False, True])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_the_model_trains_on_the_callers_mesh(kind, is_set, engine, new_folder, expected):
+    mesh, model = jax.make_mesh((2, 2), ("data", "model"), (kind, kind)), load_model(new_folder)
+    wanted = jax.jit(loss_and_gradient)(model, BATCH)
+    by_columns = jax.tree.map(
+        lambda w: NamedSharding(mesh, P(*[None] * (w.ndim - 1), "model")), model
+    )
+    model, ids = jax.device_put((model, BATCH), (by_columns, NamedSharding(mesh, P("data"))))
+    with jax.set_mesh(mesh) if is_set else nullcontext():
+        got = jax.jit(loss_and_gradient)(model, ids)
+        assert model(ids).sharding.shard_shape((4, 12, 320))[0] == 2
+        engine.update_weights(model)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), got, wanted)
+    assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
+
+
+@pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=ON_GPU)])
+def test_the_example_sees_its_reward_rise(where, tiny_folder, pytestconfig):
+    example = runpy.run_path(pytestconfig.rootpath / "examples/reinforce.py")
+    rewards = example["train"](str(tiny_folder), 30, 1e-2)
+    assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.2
