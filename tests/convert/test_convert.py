@@ -187,7 +187,7 @@ def test_a_damaged_folder(file, damage, reason, tmp_path):
 
 
 def test_a_converted_folder_from_the_hub(tmp_path, monkeypatch):
-    def fetch(repo_id, revision, patterns):
+    def fetch(repo_id, revision, patterns, are_large=False):
         for path in (path for pattern in patterns for path in FIXTURE.glob(pattern)):
             copy = shutil.copytree if path.is_dir() else shutil.copy
             copy(path, tmp_path / path.relative_to(FIXTURE))

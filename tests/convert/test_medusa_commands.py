@@ -86,6 +86,7 @@ def test_trained_heads_in_generate_and_bench(model, tmp_path, monkeypatch):
     assert 1 < report["runs"][0]["tokens_per_step"] <= 3
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_heads(model, tmp_path, monkeypatch):
     monkeypatch.setattr("convert.medusa.training._SAVE_SECONDS", 0)
     flags, folder = ["--epochs=3", *ANSWERS], tmp_path / "interrupted"

@@ -86,8 +86,11 @@ def trained_heads(folder, tmp_path_factory):
 @pytest.fixture(
     scope="module",
     params=[
-        *("oracle", "trained, measured tree", "n-gram"),
-        *(pytest.param(k, marks=pytest.mark.slow) for k in ("partly wrong", "trained, usual tree")),
+        *("oracle", "n-gram"),
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("partly wrong", "trained, measured tree", "trained, usual tree")
+        ),
         *(
             pytest.param(kind, id=f"{kind}, GPU", marks=pytest.mark.gpu)
             for kind in ("partly wrong", "trained, measured tree", "n-gram")

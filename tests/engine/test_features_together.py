@@ -96,12 +96,14 @@ def test_aborting_leaves_nothing_behind(drafted, workloads):
     check(drafted, *workloads["each"])
 
 
+@pytest.mark.slow
 def test_sharded_over_more_devices_than_kv_heads(tiny_folder, workloads):
     with drafted_engine(tiny_folder, workloads, tensor_parallel_size=4) as llm:
         for name in "each", 1:
             check(llm, *workloads[name])
 
 
+@pytest.mark.slow
 def test_with_n_gram_drafts(tiny_folder, workloads, monkeypatch):
     monkeypatch.setattr("jaxllm.engine.startup.estimate_costs", lambda *_: None)  # always draft
     with LLM(tiny_folder, drafter=NGram(), **OPTIONS) as llm:

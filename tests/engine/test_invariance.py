@@ -98,6 +98,7 @@ def test_nan_in_free_pages_is_never_read(drafts, llm, tiny_folder):
 
 
 @pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.slow
 def test_sharded(size, llm, tiny_folder):
     prompts, params = random_requests(size)
     expected = alone(llm, prompts, params)

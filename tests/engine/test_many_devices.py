@@ -54,6 +54,7 @@ def test_heads_bias_and_one_kv_head_give_the_tokens_of_one_device(size, tmp_path
         assert any(n and path[0] for path, n in llm.stats().accepted_by_path.items())
 
 
+@pytest.mark.slow
 def test_a_table_first_then_fifty_in_a_row_and_from_threads(llm, tiny_folder):
     first = {"prompt_token_ids": [5, 322, 7, 321], "prompt_table": table(0)}
     prompts, params = random_requests(0, count=50)
@@ -119,6 +120,7 @@ def replicas(tiny_folder):
         yield llm
 
 
+@pytest.mark.slow
 def test_replicas_serve_every_feature(replicas, llm, adapters):
     prompts, params = one_of_each(adapters)
     for seed in range(4):

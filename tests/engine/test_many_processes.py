@@ -18,13 +18,14 @@ from tests.support.servers import COMPLETIONS, SMALL_FLAGS, read, serving
 from tests.support.tiny_models import write_changed
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 JAXLLM = sys.executable, "-m", "jaxllm"
 FLAGS = *SMALL_FLAGS, "--kv-cache-tokens=1024", "--tensor-parallel-size=2"
 LONG = {"prompt": "Hi", "max_tokens": 250, "n": 32, "ignore_eos": True}
 PATIENCE = 300  # seconds; only a hang reaches it
 
 
-@pytest.mark.slow
 def test_a_training_program_in_two_processes(tiny_folder, adapters, tmp_path):
     program = sys.executable, "-m", "tests.support.cluster_program"
     new, heads = write_changed(tiny_folder, tmp_path), write_heads(tmp_path / "h", make_heads())
@@ -81,7 +82,6 @@ def test_they_serve_and_stop_together(llm, tiny_folder):
     [("follower", signal.SIGKILL), ("engine", signal.SIGKILL), ("follower", signal.SIGSTOP)],
     ids=["follower killed", "first killed", "follower silent"],
 )
-@pytest.mark.slow
 def test_a_lost_process_ends_the_other_and_hangs_no_client(victim, number, tiny_folder):
     with two_servers(tiny_folder) as (server, follower):
         whole = server.open(COMPLETIONS, LONG)
@@ -135,7 +135,6 @@ with llm if how == "with" else contextlib.nullcontext():
 
 
 @pytest.mark.parametrize("how", ["with", "bare"])
-@pytest.mark.slow
 def test_an_exception_in_a_later_process_ends_both(how, tiny_folder):
     program, arguments = (sys.executable, "-c", FAILING), (f"127.0.0.1:{free_port()}", tiny_folder)
     with (

@@ -66,7 +66,8 @@ def test_rounding_is_close_whatever_a_rows_size(scheme, most):
     assert errors.mean() < most and errors.max() < 2 * most
 
 
-@pytest.mark.parametrize(("kind", "size"), [("int8", 1), ("int8", 4), ("int4", 1), ("int4", 4)])
+@pytest.mark.parametrize("size", [1, pytest.param(4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["int8", "int4"])
 def test_weight_only_equals_its_widened_twin_with_drafts_and_adapters(
     kind, size, tiny_folder, adapters, tmp_path
 ):

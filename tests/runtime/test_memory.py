@@ -44,6 +44,7 @@ def test_no_smaller_pool_is_tried_if_none_can_fit(monkeypatch, tiny_folder):
     assert tried == [260, 1]
 
 
+@pytest.mark.slow
 def test_a_full_drafted_batch_runs_beside_a_scored_prompt_with_a_large_vocabulary(tmp_path):
     write_config(tmp_path, vocab_size=151936, hidden_size=16)
     heads = Medusa(write_heads(tmp_path / "heads", {}, medusa_num_heads=2), [[0, 0]])

@@ -52,6 +52,7 @@ def test_nothing_compiles_after_warmup(size, tiny_folder):
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(1, marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_nothing_compiles_after_warmup_with_heads(size, tiny_folder, tmp_path):
     drafter = Medusa(write_heads(tmp_path, make_heads()), [[0, 0], [1], [2], [3]])
     check_nothing_compiles_after_warmup(tiny_folder, drafter=drafter, tensor_parallel_size=size)
@@ -96,6 +97,7 @@ def test_the_host_is_one_step_ahead(drafter, tiny_folder, monkeypatch):
 
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize(("num_tokens", "lora"), [(1, False), (16, False), (16, True)])
+@pytest.mark.slow
 def test_a_layer_holds_two_all_reduces_and_no_other_collective(size, num_tokens, lora, tmp_path):
     def collectives(layers):
         write_config(tmp_path, num_hidden_layers=layers, attention_bias=True, mlp_bias=True)

@@ -24,6 +24,8 @@ from tests.support.servers import (
 from tests.support.triton import streaming
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.slow
+
 SHORT = {"prompt": "Rivers", "max_tokens": 30, "ignore_eos": True, "seed": 1}
 LONG = SHORT | {"max_tokens": 240, "n": 2}
 LONG_TEXT = {"text_input": "Rivers", "max_tokens": 240, "end_id": -1}

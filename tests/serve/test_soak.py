@@ -12,6 +12,8 @@ from tests.support.features import CONTROLS, GRAMMARS, table
 from tests.support.servers import CHAT, COMPLETIONS, GENERATE, comparable, joined, serving
 from tests.support.triton import streaming, tensors
 
+pytestmark = pytest.mark.slow
+
 NUM_REQUESTS, NUM_CLIENTS, NUM_DISTINCT = 2000, 64, 400
 GRPC = "gRPC"
 TOOL = {"type": "function", "function": {"name": "f"}}
