@@ -1,7 +1,6 @@
 """The table of commands, and how they end: text on standard output, all else on standard error."""
 
 import io
-import logging
 import pkgutil
 import sys
 from pathlib import Path
@@ -11,6 +10,7 @@ import typer
 
 import jaxllm
 from jaxllm.cli.flags import Command
+from jaxllm.cli.log import log_to_stderr
 from jaxllm.cli.running import INTERRUPTED
 from jaxllm.cli.tensorrt_llm.arguments import translate
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
@@ -55,13 +55,6 @@ def main() -> None:
     except KeyboardInterrupt:  # before Typer has taken over
         status = INTERRUPTED
     sys.exit(status)
-
-
-def log_to_stderr() -> None:
-    logger = logging.getLogger("jaxllm")
-    logger.addHandler(logging.StreamHandler())
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
 
 
 def _app() -> typer.Typer:

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxllm.cli.main import log_to_stderr
+from jaxllm.cli.log import log_to_stderr
 from jaxllm.engine.job import Failure, Update
 from jaxllm.engine.startup import Engine, start_engine
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError

@@ -2,12 +2,14 @@ import contextlib
 import dataclasses
 import io
 import json
+import logging
 import signal
 import subprocess
 import sys
 
 import pytest
 from PIL import Image
+from tqdm import tqdm
 
 import jaxllm
 from jaxllm import SamplingParams
@@ -111,6 +113,15 @@ def test_a_users_own_convert_module_hides_nothing(tmp_path):
     (tmp_path / "convert.py").write_text("raise RuntimeError")
     command = [sys.executable, "-m", "jaxllm", "medusa", "train", "--help"]
     assert b"resume" in subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
+
+
+def test_the_log_does_not_run_into_a_progress_bar(monkeypatch):
+    def command():
+        with tqdm(total=1):
+            logging.getLogger("jaxllm").info("news")
+
+    monkeypatch.setattr("jaxllm.cli.text.chat", command)
+    assert "news" in run("chat").err.splitlines()
 
 
 def test_with_no_command_the_help_is_shown():

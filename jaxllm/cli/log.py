@@ -1,0 +1,19 @@
+"""Where a command's log goes."""
+
+import logging
+from typing import TextIO
+
+from tqdm import tqdm
+
+
+class _AboveBars(logging.StreamHandler[TextIO]):
+    def emit(self, record: logging.LogRecord) -> None:
+        with tqdm.external_write_mode(self.stream, nolock=True):
+            super().emit(record)
+
+
+def log_to_stderr() -> None:
+    logger = logging.getLogger("jaxllm")
+    logger.addHandler(_AboveBars())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
