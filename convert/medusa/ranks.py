@@ -4,6 +4,7 @@ from collections import Counter
 
 import jax.numpy as jnp
 import numpy as np
+from tqdm import tqdm
 
 from convert.medusa.corpus import Example
 from convert.medusa.features import NO_LABEL, Features, in_groups
@@ -27,7 +28,7 @@ def measure(drafter: MedusaDrafter, features: Features, examples: list[Example])
         )
     )
     found = []
-    for batch in map(features, in_groups(examples)):
+    for batch in map(features, tqdm(in_groups(examples), "Measuring", unit="group", disable=None)):
         guesses = [guess(drafter, piece.hidden) for piece in batch.pieces(_ROWS_PER_CALL)]
         is_right = np.concatenate(guesses)[: len(batch.labels)] == batch.labels[..., None]
         ranks = np.where(is_right.any(-1), is_right.argmax(-1), MISSED)

@@ -112,12 +112,15 @@ def _refuse_scores(sampling: Given, reason: str) -> None:
 
 
 def _report_drafts(stats: EngineStats) -> None:
-    if stats.accepted_by_path:
-        print(
-            f"{stats.tokens_per_step:.2f} tokens a step: {stats.num_accepted_tokens} of "
-            f"{stats.num_generated_tokens} were drafts, out of {stats.num_drafted_tokens} verified",
-            file=sys.stderr,
+    if not stats.accepted_by_path:
+        return
+    drafts = "no drafts were tried, as none were expected to save time"
+    if stats.num_drafted_tokens:
+        drafts = (
+            f"{stats.num_accepted_tokens} of {stats.num_generated_tokens} were drafts, "
+            f"out of {stats.num_drafted_tokens} verified"
         )
+    print(f"{stats.tokens_per_step:.2f} tokens a step: {drafts}", file=sys.stderr)
 
 
 def _read_turn() -> str | None:

@@ -78,6 +78,7 @@ def test_trained_heads_in_generate_and_bench(model, tmp_path, monkeypatch):
     drafted = run(*command, *medusa)
     assert drafted.out == run(*command, *ENGINE).out
     assert float(drafted.err.splitlines()[-1].partition(" tokens a step")[0]) > 1.5
+    assert "no drafts were tried" in run(*command, *medusa, "--max-tokens=1").err
 
     monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)
     monkeypatch.setattr(np.random, "default_rng", partial(np.random.default_rng, 0))

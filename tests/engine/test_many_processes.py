@@ -55,10 +55,10 @@ def test_generate_under_slurm(llm, tiny_folder):
 
 @contextmanager
 def two_servers(folder, env=None):
-    port = free_port()
+    port, flags = free_port(), (*FLAGS, f"--drain-timeout={PATIENCE}")
     with (
-        running(*JAXLLM, "serve", folder, *FLAGS, *cluster_flags(1, port), env=env) as follower,
-        serving(folder, *FLAGS, *cluster_flags(0, port), env=env) as server,
+        running(*JAXLLM, "serve", folder, *flags, *cluster_flags(1, port), env=env) as follower,
+        serving(folder, *flags, *cluster_flags(0, port), env=env) as server,
     ):
         yield server, follower
 
