@@ -93,7 +93,7 @@ def test_python(page, python_folder, tiny_folder, server, monkeypatch):
 def test_shell(page, tiny_folder, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)
-    for name in SMOL, SMOL.replace("135", "360"), "MODEL", "vicuna-7b-v1.3":
+    for name in SMOL, "MODEL", "vicuna-7b-v1.3":
         shutil.copytree(tiny_folder, name)
     for name in ["medusa-vicuna-7b-v1.3"] + ["heads"] * (page == "convert.md"):
         write_heads(Path(name), make_heads(num_heads=5))
