@@ -58,6 +58,7 @@ class _TowerProgram:
     def __call__(self, tile: np.ndarray) -> np.ndarray:
         # Kept compiled, since `jit` would trace again for a thread whose JAX settings differ.
         if self._compiled is None:
+            _log.info("Compiling the vision tower and reading the first image")
             lowered = jax.jit(VisionTower.__call__).lower(self._tower, tile)
             self._compiled = lowered.compile(self._options)
         return np.asarray(self._compiled(self._tower, tile)).astype(np.float32)
