@@ -1,14 +1,17 @@
-"""The host's own time for a step, as the batch and the queue grow. It needs no GPU.
+"""The host's own time. Nothing is launched: random tokens stand in for the device's.
 
-That is admitting, planning, packing, committing and detokenizing, for streams that start and end
-all the time. Nothing is launched: random tokens stand in for the device's.
+The first table is for a step, as the batch and the queue grow: admitting, planning, packing,
+committing and detokenizing, for streams that start and end all the time. The second is for whole
+calls, from checking the prompts to the last result, in all threads together.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,8 +33,36 @@ CONFIG = {
     "intermediate_size": 2,
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
-    "max_position_embeddings": INPUT_LEN + LONGEST_OUTPUT,
 }
+
+
+@contextmanager
+def without_device(
+    tokenizer: str | None, vocab_size: int, batch: int, max_len: int
+) -> Iterator[LLM]:
+    rng = np.random.default_rng(1)
+
+    def launch(key: Key, *_: Any) -> Drawn | None:
+        if not isinstance(key, Decide):
+            return None
+        return Drawn(jax.device_put(rng.integers(vocab_size, size=(key.num_rows, 1))), *[None] * 3)
+
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = {"vocab_size": vocab_size, "max_position_embeddings": max_len}
+        Path(folder, "config.json").write_text(json.dumps(CONFIG | sizes))
+        llm = LLM(
+            folder,
+            load_format="dummy",
+            tokenizer=tokenizer,
+            max_num_seqs=batch,
+            max_num_batched_tokens=8 * batch,
+            block_size=PAGE_SIZE,
+            kv_cache_tokens=batch * (max_len + PAGE_SIZE),
+        )
+    with llm._engine.replicas.paused() as [loop]:
+        runner = loop.runner
+    with patch.object(runner, "launch", launch), llm:
+        yield llm
 
 
 @contextmanager
@@ -44,25 +75,11 @@ def full_load(
     prompts = rng.integers(vocab_size, size=(count, INPUT_LEN)).tolist()
     lengths = rng.integers(1, LONGEST_OUTPUT, count).tolist()
     params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in lengths]
-
-    def launch(key: Key, *_: Any) -> Drawn | None:
-        if not isinstance(key, Decide):
-            return None
-        return Drawn(jax.device_put(rng.integers(vocab_size, size=(key.num_rows, 1))), *[None] * 3)
-
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG | {"vocab_size": vocab_size}))
-        llm = LLM(
-            folder,
-            load_format="dummy",
-            tokenizer=tokenizer,
-            max_num_seqs=batch,
-            max_num_batched_tokens=8 * batch,
-            block_size=PAGE_SIZE,
-            kv_cache_tokens=batch * (INPUT_LEN + LONGEST_OUTPUT),
-        )
-    requests = llm._engine.requests.from_prompts(prompts, params)
-    with llm, llm._engine.replicas.paused() as [loop], patch.object(loop.runner, "launch", launch):
+    with (
+        without_device(tokenizer, vocab_size, batch, INPUT_LEN + LONGEST_OUTPUT) as llm,
+        llm._engine.replicas.paused() as [loop],
+    ):
+        requests = llm._engine.requests.from_prompts(prompts, params)
 
         def step() -> None:
             loop.step()
@@ -80,29 +97,74 @@ def full_load(
         loop.step()
 
 
+def time_call(llm: LLM, streaming: bool, count: int, length: int) -> tuple[float, float]:
+    """CPU seconds until the first launch and until the end, for `length` tokens in and out."""
+    vocab_size = llm._engine.spec.config.vocab_size
+    prompts = np.random.default_rng().integers(vocab_size, size=(count, length)).tolist()
+    params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
+    with llm._engine.replicas.paused() as [loop]:
+        launch, times = loop.runner.launch, []
+
+    def timed_launch(key: Key, *arguments: Any) -> Any:
+        times.append(time.process_time())
+        return launch(key, *arguments)
+
+    with patch.object(loop.runner, "launch", timed_launch):
+        started = time.process_time()
+        if streaming:
+            deque(llm.stream(prompts, params), maxlen=0)
+        else:
+            llm.generate(prompts, params, use_tqdm=False)
+        return times[0] - started, time.process_time() - started
+
+
+def print_steps(args: argparse.Namespace) -> None:
+    print("batch  queue  median ms  mean ms  slowest ms  mean us a request")
+    for batch, queue in itertools.product(args.batch, args.queue):
+        ms = []
+        with full_load(args.tokenizer, args.vocab_size, batch, queue, args.steps) as step:
+            for _ in range(args.steps):
+                started = time.thread_time()
+                step()
+                ms.append(1e3 * (time.thread_time() - started))
+        median, mean = statistics.median(ms), statistics.mean(ms)
+        print(
+            f"{batch:5} {queue:6} {median:10.2f} {mean:8.2f} {max(ms):11.2f} "
+            f"{1e3 * mean / batch:18.1f}",
+            flush=True,
+        )
+
+
+def print_calls(args: argparse.Namespace) -> None:
+    print("tokenizer  call      prompts  in and out  ms to the first step  us a token")
+    for tokenizer, length in itertools.product((None, args.tokenizer), args.lengths):
+        count = args.tokens // length
+        with without_device(tokenizer, args.vocab_size, max(args.batch), 2 * length) as llm:
+            for call in "generate", "stream":
+                first, total = time_call(llm, call == "stream", count, length)
+                print(
+                    f"{'yes' if tokenizer else 'no':10} {call:9} {count:7} {length:11} "
+                    f"{1e3 * first:21.0f} {1e6 * total / (count * length):11.1f}",
+                    flush=True,
+                )
+
+
 def main() -> None:
+    tables = {"steps": print_steps, "calls": print_calls}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--vocab-size", type=int, default=49152)
-    parser.add_argument("--batch", type=int, nargs="+", default=[200, 2000])
+    parser.add_argument(
+        "--batch", type=int, nargs="+", default=[200, 2000], help="calls use the largest"
+    )
     parser.add_argument("--queue", type=int, nargs="+", default=[200, 20000])
     parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 1000])
+    parser.add_argument("--tokens", type=int, default=1_280_000, help="that one call generates")
     args = parser.parse_args()
-    print("batch  queue  median ms  mean ms  slowest ms  mean us a request")
-    for batch in args.batch:
-        for queue in args.queue:
-            ms = []
-            with full_load(args.tokenizer, args.vocab_size, batch, queue, args.steps) as step:
-                for _ in range(args.steps):
-                    started = time.thread_time()
-                    step()
-                    ms.append(1e3 * (time.thread_time() - started))
-            median, mean = statistics.median(ms), statistics.mean(ms)
-            print(
-                f"{batch:5} {queue:6} {median:10.2f} {mean:8.2f} {max(ms):11.2f} "
-                f"{1e3 * mean / batch:18.1f}",
-                flush=True,
-            )
+    for name in args.tables:
+        tables[name](args)
 
 
 if __name__ == "__main__":
