@@ -1,9 +1,9 @@
 """Runs a workload, and turns the times at which its tokens arrived into figures."""
 
 import time
-from collections import defaultdict
 from dataclasses import dataclass, replace
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 
@@ -101,10 +101,13 @@ def _arrivals(llm: LLM, workload: Workload, params: SamplingParams) -> np.ndarra
     params = replace(
         params, max_tokens=workload.output_len, n=1, ignore_eos=True, stop=(), stop_token_ids=()
     )
-    times: defaultdict[str, list[float]] = defaultdict(list)
+    log: list[Any] = []  # flat and sorted later, since this loop takes time from the engine's
     started = time.perf_counter()
     for delta in llm.stream(prompts, params):
-        times[delta.request_id] += [time.perf_counter() - started] * len(delta.outputs[0].token_ids)
-    if any(len(each) < workload.output_len for each in times.values()):
+        log += delta.request_id, time.perf_counter(), len(delta.outputs[0].token_ids)
+    request_ids, times, counts = log[::3], np.array(log[1::3]) - started, np.array(log[2::3])
+    if counts.sum() < workload.num_requests * workload.output_len:
         raise ConfigError("an output was cut short: max_model_len must hold an adapter's rows too")
-    return np.array(list(times.values()))
+    rows = {request_id: row for row, request_id in enumerate(dict.fromkeys(request_ids))}
+    order = np.argsort([rows[request_id] for request_id in request_ids], kind="stable")
+    return np.repeat(times[order], counts[order]).reshape(workload.num_requests, -1)

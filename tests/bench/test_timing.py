@@ -1,7 +1,10 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from jaxllm import ConfigError, SamplingParams
+from jaxllm import CompletionOutput, ConfigError, RequestOutput, SamplingParams
 from jaxllm.bench import timing
 from jaxllm.bench.bandwidth import Traffic
 from tests.support.tiny_models import BASE, make_tensors
@@ -29,6 +32,24 @@ def test_figures_from_given_arrival_times(llm, monkeypatch):
     )
     figures = timing.throughput(llm, WORKLOAD, SamplingParams())
     assert (figures.time_per_token_ms, figures.tokens_per_second) == (1625, 1)
+
+
+def test_each_token_gets_the_time_of_its_delta(llm, monkeypatch):
+    def arrivals(*sizes):
+        deltas = [
+            RequestOutput(name, None, [], [CompletionOutput(0, "", [0] * size)], 0, False)
+            for name, size in sizes
+        ]
+        monkeypatch.setattr(llm, "stream", lambda *_: deltas)
+        monkeypatch.setattr(
+            timing, "time", SimpleNamespace(perf_counter=itertools.count().__next__)
+        )
+        return timing._arrivals(llm, WORKLOAD, SamplingParams()).tolist()
+
+    sizes = ("9", 1), ("10", 2), ("9", 4), ("10", 0), ("10", 3)
+    assert arrivals(*sizes) == [[1, 3, 3, 3, 3], [2, 2, 5, 5, 5]]
+    with pytest.raises(ConfigError, match="cut short"):
+        arrivals(*sizes[:-1])
 
 
 def test_a_batch_that_cannot_run_together_is_refused(llm):
