@@ -41,14 +41,15 @@ class Job:
         self, request: Request, streaming: bool, vocab_size: int, tokenizer: Tokenizer | None
     ) -> None:
         self.request = request
+        self.request_id, self._prompt_text = request.request_id, request.prompt.text
         self.streaming = streaming
-        self._prompt_token_ids = list(request.prompt.shown_ids)  # the caller may change this one
+        self._prompt_token_ids: list[int] | None = None  # a copy, since the caller may change it
         indices = range(request.params.n if request.beam_width == 1 else 1)
         self.sequences = [Sequence(request, index) for index in indices]
         self._first, self._first_shown = self.sequences[0], request.prompt.first_shown
         self._completions = [Completion(request, i, vocab_size, tokenizer) for i in indices]
-        self._open = set(indices)
-        self._with_news: set[int] = set()
+        self._num_open = len(indices)
+        self._untold = self._completions  # whose end `take` has not given out
         self.search = BeamSearch(request, self._completions[0]) if request.beam_width > 1 else None
         self.prompt_scores = None
         if request.scores_prompt:
@@ -58,7 +59,7 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return not (self.search.live if self.search else self._open)
+        return not (self.search.live if self.search else self._num_open)
 
     @property
     def num_cached_tokens(self) -> int:
@@ -81,35 +82,37 @@ class Job:
         """Returns how many of the tokens that output took, and whether it has ended."""
         completion = self._completions[index]
         count = completion.commit(token_ids, scores, row, logits)
-        if finished := completion.finished:
-            self._open.remove(index)
-        if count or finished:
-            self._with_news.add(index)
+        if finished := completion.finish_reason is not None:
+            self._num_open -= 1
         return count, finished
 
     def finish_all(self, reason: FinishReason) -> None:
         if self.search:
             self.search.finish(reason)
             return
-        for index in self._open:
-            self._completions[index].finish(reason)
-        self._with_news |= self._open
-        self._open.clear()
+        for completion in self._untold:
+            completion.finish(reason)
+        self._num_open = 0
 
     @property
     def has_news(self) -> bool:
-        return bool(self._with_news)
+        return any(completion.has_news for completion in self._untold)
 
     def take(self) -> RequestOutput:
         """What is new since the last call. Beams are news only when their search has ended."""
-        request = self.request
-        outputs = [self._completions[index].take() for index in sorted(self._with_news)]
-        self._with_news.clear()
+        if self.search:
+            outputs = self.search.outputs()
+        else:
+            outputs = [completion.take() for completion in self._untold if completion.has_news]
+            if len(self._untold) > self._num_open:
+                self._untold = [each for each in self._untold if not each.finish_reason]
+        if self._prompt_token_ids is None:
+            self._prompt_token_ids = list(self.request.prompt.shown_ids)
         news = RequestOutput(
-            request.request_id,
-            request.prompt.text,
+            self.request_id,
+            self._prompt_text,
             self._prompt_token_ids,
-            self.search.outputs() if self.search else outputs,
+            outputs,
             self.num_cached_tokens,
             self.finished,
         )

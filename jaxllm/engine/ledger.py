@@ -1,8 +1,8 @@
 """The open requests. Each step's result is committed to them here, and becomes their updates."""
 
 import logging
-from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,17 +16,26 @@ from jaxllm.types.plan import BAD_LOGITS, NO_CHOICE, NO_TOKEN, Readout, StepResu
 _log = logging.getLogger(__name__)
 
 
+@dataclass
+class Totals:
+    steps: int = 0
+    prompt: int = 0  # this and the rest are tokens
+    cached: int = 0
+    generated: int = 0
+    drafted: int = 0
+
+
 class Ledger:
     def __init__(self, scheduler: Scheduler, spec: StepSpec) -> None:
         self.jobs: dict[str, Job] = {}
         self.updates: list[Update] = []
-        self.totals: Counter[str] = Counter()
+        self.totals = Totals()
         self.accepted = [0] * len(spec.tree)  # by node
         self._scheduler, self._seating = scheduler, scheduler.seating
         self._is_float16 = spec.dtype == "float16"
 
     def open(self, job: Job) -> None:
-        self.jobs[job.request.request_id] = job
+        self.jobs[job.request_id] = job
         if job.request.max_tokens == 0 and not job.request.scores_prompt:
             self.end(job, "length")
         else:
@@ -42,7 +51,7 @@ class Ledger:
         path_logits = {}
         readings = zip(step.plan.readings, step.readers, result.readouts, strict=True)
         for reading, sequence, readout in readings:
-            if not (job := self.jobs.get(sequence.request.request_id)):
+            if not (job := self.jobs.get(sequence.request_id)):
                 continue
             if reading.kind == "path":
                 path_logits[sequence] = readout.logits
@@ -50,17 +59,19 @@ class Ledger:
                 commit = self._commit_beam if reading.kind == "beam" else self._commit_prompt
                 self.guarded(job, commit, job, sequence, readout)
 
-        touched: dict[str, Job] = {}
+        to_report: dict[str, Job] = {}
         for row, ticket in enumerate(step.tickets):
             if ticket.is_valid:
-                request_id = ticket.sequence.request.request_id
-                touched[request_id] = job = self.jobs[request_id]
+                sequence = ticket.sequence
+                job = self.jobs[sequence.request_id]
+                logits = path_logits[sequence] if sequence.returns_logits else None
                 try:  # a call of `guarded` would cost too much for every token
-                    self._commit_row(job, ticket, result, row, path_logits.get(ticket.sequence))
+                    if self._commit_row(job, ticket, result, row, logits) or job.streaming:
+                        to_report[sequence.request_id] = job
                 except Exception as error:
                     self._abandon(job, error)
-        self.totals["steps"] += 1
-        for request_id, job in touched.items():
+        self.totals.steps += 1
+        for request_id, job in to_report.items():
             try:
                 if request_id in self.jobs:
                     self._report(job)
@@ -79,9 +90,9 @@ class Ledger:
             return None
 
     def _abandon(self, job: Job, error: Exception) -> None:
-        _log.error("Request %s has failed", job.request.request_id, exc_info=error)
+        _log.error("Request %s has failed", job.request_id, exc_info=error)
         self._close(job)
-        self.updates.append(Failure(job.request.request_id, repr(error), error))
+        self.updates.append(Failure(job.request_id, repr(error), error))
 
     def _commit_prompt(self, job: Job, sequence: Sequence, readout: Readout[np.ndarray]) -> None:
         if np.isnan(readout.scores.logprob).any():
@@ -91,25 +102,27 @@ class Ledger:
 
     def _commit_row(
         self, job: Job, ticket: Ticket, result: StepResult, row: int, logits: np.ndarray | None
-    ) -> None:
-        sequence, token_ids = ticket.sequence, result.token_ids[row]
-        if (fault := min(token_ids)) < NO_TOKEN:  # the output may still end before that
-            token_ids = token_ids[: token_ids.index(fault)]
+    ) -> bool:
+        """Returns whether that output has ended."""
+        sequence, token_ids, fault = ticket.sequence, result.token_ids[row], NO_TOKEN
         if sequence.is_fresh:
             self._count_prompt(job, sequence)
         count, finished = job.commit(sequence.index, token_ids, result.scores, row, logits)
-        self._scheduler.advance(ticket, token_ids[:count])
-        self.totals["generated"] += count
+        if count < len(token_ids):
+            token_ids, fault = token_ids[:count], min(token_ids)
+        self._scheduler.advance(ticket, token_ids)
+        self.totals.generated += count
         if ticket.num_nodes > 1 and result.nodes:
-            self.totals["drafted"] += ticket.num_nodes - 1
+            self.totals.drafted += ticket.num_nodes - 1
             for node in result.nodes[row][1:count]:
                 self.accepted[node] += 1
         if finished:
             self._seating.release(sequence)
         elif fault < NO_TOKEN:
             self._fail(job, sequence, fault)
-        elif result.guesses is not None and job.request.has_masks:
+        elif result.guesses is not None and sequence.has_masks:
             job.guesses[sequence.index] = result.guesses[row]
+        return finished
 
     def _commit_beam(self, job: Job, beam: Sequence, readout: Readout[np.ndarray]) -> None:
         assert job.search is not None and readout.best_ids is not None
@@ -123,13 +136,13 @@ class Ledger:
             if job.finished and not job.search.ended:
                 self._fail(job, None, NO_CHOICE)
             elif job.finished:
-                self.totals["generated"] += sum(b.completion.num_tokens for b in job.search.ended)
+                self.totals.generated += sum(b.completion.num_tokens for b in job.search.ended)
                 self._report(job)
 
     def _count_prompt(self, job: Job, sequence: Sequence) -> None:
         if sequence.index == 0:
-            self.totals["prompt"] += len(job.request.prompt.shown_ids)
-            self.totals["cached"] += job.num_cached_tokens
+            self.totals.prompt += len(job.request.prompt.shown_ids)
+            self.totals.cached += job.num_cached_tokens
 
     def _report(self, job: Job) -> None:
         if (finished := job.finished) or job.streaming:
@@ -150,9 +163,9 @@ class Ledger:
             self.updates.append(job.take())
         self._close(job)
         is_own = fault != BAD_LOGITS or bool(job.request.prompt.blocks)
-        self.updates.append(Failure(job.request.request_id, reason, is_requests_fault=is_own))
+        self.updates.append(Failure(job.request_id, reason, is_requests_fault=is_own))
 
     def _close(self, job: Job) -> None:
         for sequence in job.sequences:
             self._seating.release(sequence)
-        self.jobs.pop(job.request.request_id, None)
+        self.jobs.pop(job.request_id, None)

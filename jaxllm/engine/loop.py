@@ -62,24 +62,23 @@ class EngineLoop:
             num_waiting=len(seating.waiting),
             kv_pages_used=self._scheduler.pool.num_used,
             kv_pages_total=self.runner.spec.limits.num_pages,
-            num_steps=totals["steps"],
-            num_prompt_tokens=totals["prompt"],
-            num_cached_tokens=totals["cached"],
-            num_generated_tokens=totals["generated"],
+            num_steps=totals.steps,
+            num_prompt_tokens=totals.prompt,
+            num_cached_tokens=totals.cached,
+            num_generated_tokens=totals.generated,
             num_preemptions=seating.num_preemptions,
             num_compilations=len(self.runner.programs),
-            num_drafted_tokens=totals["drafted"],
+            num_drafted_tokens=totals.drafted,
             num_accepted_tokens=sum(accepted.values()),
             accepted_by_path=accepted,
         )
 
     def _masks(self, step: Step) -> Iterator[Mask]:
         """By now the host knows every token before the step's roots, and the guesses after them."""
-        guided = [t for t in step.tickets if t.sequence.request.has_masks and t.is_valid]
         readings = zip(step.plan.readings, step.readers, strict=True)
-        trees = [(ticket.sequence, ticket.num_nodes) for ticket in guided]
+        trees = [(ticket.sequence, ticket.num_nodes) for ticket in step.guided if ticket.is_valid]
         for sequence, size in trees + [(beam, 1) for r, beam in readings if r.kind == "beam"]:
-            job = self._ledger.jobs.get(sequence.request.request_id)
+            job = self._ledger.jobs.get(sequence.request_id)
             if job and (guide := job.guide(sequence.index)):
                 guesses = job.guesses[sequence.index][:size].tolist() if size > 1 else [0]
                 masks = self._ledger.guarded(job, list, guide.masks(guesses, self._parents))

@@ -48,7 +48,7 @@ class BeamSearch:
             ):
                 break
             beam, token = self._extended(index, readouts[index], at, float(gains[index, at]))
-            if beam.completion.finished:
+            if beam.completion.finish_reason:
                 self.ended += [beam] if rank < width else []
             elif not self._repeats(beam, live):
                 live.append(beam)

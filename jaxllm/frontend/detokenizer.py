@@ -17,7 +17,7 @@ class Detokenizer:
         self._decode, self._fixed_texts = tokenizer.decode, tokenizer.fixed_texts
         self._context, self._pending = self._split_prompt(prompt_ids)
         self._context_text = self._decode(self._context)
-        self._prompt_tail = self._pending_text()
+        self._prompt_tail = self._pending_text() if self._pending else ""
         # Of the pending tokens' text, this much is the prompt's or has been given out.
         self._given = self._prompt_tail.rstrip(_UNFINISHED)
 

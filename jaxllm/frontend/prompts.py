@@ -48,10 +48,7 @@ class PromptReader:
             given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
         for key in given:
             _check.choice("a prompt's key", key, _KEYS)
-        text, salt = (
-            None if given.get(key) is None else _check.text(key, given[key])
-            for key in ("prompt", "cache_salt")
-        )
+        text, salt = _optional_text(given, "prompt"), _optional_text(given, "cache_salt")
         vocab, table = self.spec.config.vocab_size, self._table(given.get("prompt_table"))
         ids = self._token_ids(text, given.get("prompt_token_ids"))
         ids = _check.token_ids(
@@ -78,7 +75,7 @@ class PromptReader:
             at = np.flatnonzero((all_ids := np.array(ids)) >= vocab)
             sources.append(("prompt_table", table, all_ids[at] - vocab, lead + at))
 
-        token_ids, blocks = [vocab] * lead + ids, []
+        token_ids, blocks = [vocab] * lead + ids if sources else ids, []
         for name, source, rows, positions in sources:
             key = id(source), rows.tobytes(), positions.tobytes()
             if key not in shared:
@@ -143,6 +140,10 @@ class PromptReader:
             if lora not in self._packed:
                 self._packed[lora] = pack(lora, self.spec.bank_shapes(1))
             return self._packed[lora]
+
+
+def _optional_text(given: Mapping[str, object], key: str) -> str | None:
+    return None if given.get(key) is None else _check.text(key, given[key])
 
 
 def as_list(value: object) -> object:

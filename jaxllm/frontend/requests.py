@@ -33,6 +33,7 @@ type Adapter = str | os.PathLike[str] | None
 # The tokens that are always banned, and those that are after certain others.
 type _Bans = tuple[frozenset[int], dict[tuple[int, ...], list[int]]]
 
+_NO_IDS = frozenset[int]()
 _check = Checks(RequestError)
 
 
@@ -84,14 +85,13 @@ class RequestBuilder:
             try:
                 if not index or given is not all_params[index - 1]:
                     settings = self._checked(self.defaults if given is None else given)
-                key = tuple(getattr(settings, name) for name in GRAMMAR_FIELDS)
-                key += (num_outputs(settings),)
-                if key not in grammars:
-                    grammars[key] = self._grammars.compile(settings)
-                if (words := settings.bad_words) not in bans:
-                    bans[words] = self._bans(settings)
-                read = self.prompts.read(prompt, blocks)
-                requests.append(self._build(read, settings, grammars[key], bans[words]))
+                    key = (*(getattr(settings, n) for n in GRAMMAR_FIELDS), num_outputs(settings))
+                    if key not in grammars:
+                        grammars[key] = self._grammars.compile(settings)
+                    if (words := settings.bad_words) not in bans:
+                        bans[words] = self._bans(settings)
+                    rules = grammars[key], bans[words]
+                requests.append(self._build(self.prompts.read(prompt, blocks), settings, *rules))
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
@@ -130,7 +130,7 @@ class RequestBuilder:
             params=params,
             max_tokens=max_tokens,
             seed=secrets.randbits(64) if params.seed is None else params.seed,
-            end_token_ids=frozenset() if params.ignore_eos and not grammar else self._end_token_ids,
+            end_token_ids=_NO_IDS if params.ignore_eos and not grammar else self._end_token_ids,
             banned_ids=bans[0],
             banned_after=bans[1],
             grammar=grammar,

@@ -1,7 +1,6 @@
 """A step's plan as one int32 array: written on the host, read on the device."""
 
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -96,6 +95,8 @@ class Packer:
         self._layout = layout
         self._vocab_size = vocab_size
         self._settings = np.full(layout.max_rows, NEUTRAL)
+        # NumPy copies plain words many times as fast as records.
+        self._words = self._settings[:, None].view(np.int32)
 
     def pack(self, plan: StepPlan) -> PackedStep:
         for setup in plan.setups:
@@ -105,22 +106,24 @@ class Packer:
         arrays = [self._with_edits(edits[i : i + _EDITS_PER_PACKET]) for i in starts]
         packet = self._layout.view(arrays[-1])
 
-        rows = [(slot, _FROM_DEVICE, num_nodes, num_nodes) for slot, num_nodes in plan.decodes]
+        decodes = slice(len(plan.decodes))
+        packet.slot[decodes], packet.start[decodes] = list(plan.decodes), _FROM_DEVICE
+        packet.num_nodes[decodes] = list(plan.decodes.values())
+        packet.num_tokens[decodes] = packet.num_nodes[decodes]
         chunks = sorted(plan.chunks, key=lambda chunk: not chunk.draws)  # results come first
-        rows += [(c.slot, c.start, len(c.token_ids), c.draws) for c in chunks]
-        used = slice(len(rows))
-        columns = np.fromiter(chain.from_iterable(rows), np.int32).reshape(-1, 4).T
-        packet.slot[used], packet.start[used] = columns[:2]
-        packet.num_tokens[used], packet.num_nodes[used] = columns[2:]
+        at = int(packet.num_tokens.sum())
+        for row, (slot, start, token_ids, draws, _) in enumerate(chunks, len(plan.decodes)):
+            packet.slot[row], packet.start[row] = slot, start
+            packet.num_tokens[row], packet.num_nodes[row] = len(token_ids), draws
+            packet.token_ids[at : at + len(token_ids)] = token_ids
+            at += len(token_ids)
         np.cumsum(packet.num_tokens, out=packet.token_end)
         np.cumsum(packet.num_nodes, out=packet.node_end)
-        for row, chunk in enumerate(chunks, len(plan.decodes)):
-            end = packet.token_end[row]
-            packet.token_ids[end - len(chunk.token_ids) : end] = chunk.token_ids
 
-        num_results = int(np.count_nonzero(packet.num_nodes))
+        packet.settings[: plan.num_rows] = self._words[packet.slot[: plan.num_rows]]
+        packet.settings[plan.num_rows :] = NEUTRAL[None].view(np.int32)
         settings = packet.settings.view(RECORD)[:, 0]
-        settings[used], settings[len(rows) :] = self._settings[packet.slot[used]], NEUTRAL
+        num_results = int(np.count_nonzero(packet.num_nodes))
         return PackedStep(
             arrays,
             num_tokens=int(packet.token_end[-1]),

@@ -35,8 +35,9 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "adapter": ("i4", NO_ADAPTER),
     "is_plain": ("i4", 1),  # the arg-max of the raw logits is all that it needs
 }
+_NEUTRAL_VALUES = {name: value for name, (_, value) in _FIELDS.items()}
 RECORD = np.dtype([(name, kind) for name, (kind, _) in _FIELDS.items()])
-NEUTRAL = np.array(tuple(value for _, value in _FIELDS.values()), RECORD)
+NEUTRAL = np.array(tuple(_NEUTRAL_VALUES.values()), RECORD)
 _MAX_SCALE = 1e20  # keeps a scaled penalty finite in float32
 
 
@@ -61,8 +62,7 @@ def read_records(words: jax.Array) -> RowSettings:
 
 def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
     request, params = setup.request, setup.request.params
-    record = {name: neutral for name, (_, neutral) in _FIELDS.items()}
-    record |= {"noise_key": setup.noise_key, "adapter": setup.adapter}
+    record = _NEUTRAL_VALUES | {"noise_key": setup.noise_key, "adapter": setup.adapter}
     temperature = min(params.temperature, 1e30)  # stays finite in float32
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     if params.logprobs is not None:

@@ -5,21 +5,24 @@ upper bound on a decoding sequence's length, and reserves pages for that.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from jaxllm.scheduling.page_tables import PageTables
 from jaxllm.scheduling.seating import Seating
 from jaxllm.scheduling.sequence import Sequence
 from jaxllm.scheduling.tree_size import TreeSizer
-from jaxllm.types.plan import Chunk, Decode, Limits, Reading, SlotSetup, StepPlan
+from jaxllm.types.plan import Chunk, Limits, Reading, SlotSetup, StepPlan
 
 
-class Ticket(NamedTuple):
+@dataclass(slots=True)
+class Ticket:
     """Says whose one row of a step's result is."""
 
     sequence: Sequence
     admission: int
     num_nodes: int
+    most_tokens: int  # that the row can give
 
     @property
     def is_valid(self) -> bool:
@@ -31,6 +34,7 @@ class Step(NamedTuple):
     plan: StepPlan
     tickets: list[Ticket]
     readers: list[Sequence]  # for each of the plan's readings
+    guided: list[Ticket]  # those whose rows need masks
 
 
 class Scheduler:
@@ -45,7 +49,7 @@ class Scheduler:
     def schedule(self) -> Step:
         """The plan must be run: pages that it fills are published already."""
         seating, tree_size = self.seating, self._choose_tree_size()
-        step = Step(StepPlan(drafts=tree_size > 1), [], [])
+        step = Step(StepPlan(drafts=tree_size > 1), [], [], [])
         preemptions_before = seating.num_preemptions
         for sequence in list(seating.running):
             if sequence.admission and sequence.next_chunk_start is None:
@@ -55,7 +59,7 @@ class Scheduler:
                     self._plan_beam(sequence, step)
 
         budget = self._limits.max_num_batched_tokens - len(step.plan.chunks)
-        budget -= sum(decode.num_nodes for decode in step.plan.decodes)
+        budget -= sum(step.plan.decodes.values())
         if budget and (sequence_in_prompt := self._within_prompt()):
             budget -= self._plan_prompt(sequence_in_prompt, budget, step)
         while budget and seating.waiting and seating.num_preemptions == preemptions_before:
@@ -71,11 +75,13 @@ class Scheduler:
     def advance(self, ticket: Ticket, token_ids: list[int]) -> None:
         """Record the tokens that were committed from a ticket's row."""
         sequence = ticket.sequence
-        sequence.max_tokens_in_flight -= self._sizer.depth(ticket.num_nodes) + 1
+        sequence.max_tokens_in_flight -= ticket.most_tokens
         if ticket.num_nodes > 1:
             self._sizer.record(ticket.num_nodes, max(0, len(token_ids) - 1))
         sequence.token_ids += token_ids
-        self._tables.publish(sequence, len(sequence.token_ids) - 1)  # the newest has no KV yet
+        with_kv = len(sequence.token_ids) - 1  # the newest has none yet
+        if with_kv // self._limits.page_size > sequence.num_published_pages:
+            self._tables.publish(sequence, with_kv)
 
     def _choose_tree_size(self) -> int:
         if self._sizer.max_size == 1:
@@ -117,7 +123,7 @@ class Scheduler:
             num_nodes = max(1, min(tree_size, end - latest_root))
         end = latest_root + num_nodes
         if end <= len(sequence.pages) * limits.page_size or self._grow(sequence, end, step):
-            step.plan.decodes.append(Decode(sequence.slot, num_nodes))
+            step.plan.decodes[sequence.slot] = num_nodes
             self._issue_ticket(sequence, num_nodes, 0, step)
 
     def _grow(self, sequence: Sequence, end: int, step: Step) -> bool:
@@ -196,11 +202,13 @@ class Scheduler:
 
     def _issue_ticket(self, sequence: Sequence, num_nodes: int, root: int, step: Step) -> None:
         """`root` is where the tree starts within the row."""
-        most_tokens = self._sizer.depth(num_nodes) + 1
+        most_tokens = self._sizer.most_tokens[num_nodes]
         sequence.max_tokens_in_flight += most_tokens
         sequence.has_drafts = step.plan.drafts
-        step.tickets.append(Ticket(sequence, sequence.admission, num_nodes))
-        if sequence.request.params.return_generation_logits:
+        step.tickets.append(Ticket(sequence, sequence.admission, num_nodes, most_tokens))
+        if sequence.has_masks:
+            step.guided.append(step.tickets[-1])
+        if sequence.returns_logits:
             _read("path", sequence, root, [0] * most_tokens, step)
 
 

@@ -21,12 +21,14 @@ class Sequence:
         self.arrival = 0  # orders the sequences that a scheduler was given
         self.num_cached_tokens: int | None = None  # at its first admission
         self.is_beam = request.beam_width > 1
+        # Copies, since each step asks and the request is rarely in the processor's cache.
+        self.request_id, self.has_masks = request.request_id, request.has_masks
+        self.returns_logits = request.params.return_generation_logits
         self.is_parked = False  # a beam that has run, and waits for the others of its search
         # The prompt's positions whose scores no step has been asked for yet.
         scored = request.scores_prompt and index == 0
         self.unscored = range(prompt.first_shown, len(self.token_ids) if scored else 0)
-        origin = prompt.cache_salt, prompt.lora and prompt.lora.digest
-        self._hashes = [hashlib.sha256(repr(origin).encode()).digest()]
+        self._hashes: list[bytes] = []  # the chain's origin, then one for each page
 
         # These describe its current stay in a slot.
         self.admission = 0  # numbers the stay; 0 while it has no slot
@@ -59,11 +61,15 @@ class Sequence:
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Names a full page's KV. The chain covers all that shaped it: salt, adapter, and every
         token or embedding so far."""
-        rows = self.request.prompt.row_digests
+        prompt = self.request.prompt
+        if not self._hashes:
+            origin = prompt.cache_salt, prompt.lora and prompt.lora.digest
+            self._hashes.append(hashlib.sha256(repr(origin).encode()).digest())
         for page in range(len(self._hashes) - 1, index + 1):
             start, end = page * page_size, (page + 1) * page_size
             content = array("i", self.token_ids[start:end]).tobytes()
-            if rows:
+            if prompt.blocks:
+                rows = prompt.row_digests
                 content += b"".join(rows.get(position, b"") for position in range(start, end))
             self._hashes.append(hashlib.sha256(self._hashes[-1] + content).digest())
         return self._hashes[index + 1]

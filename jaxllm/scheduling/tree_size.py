@@ -22,16 +22,13 @@ class TreeSizer:
 
     def __init__(self, tree: Tree, limits: Limits, costs: StepCosts | None = None) -> None:
         self.max_size = len(tree)
+        self.most_tokens = [0, *(depth + 1 for depth in accumulate(tree.depth, max))]  # by size
         self._limits = limits
         self._costs = costs
         self._expected = [0.0, *accumulate(tree.chance[1:], initial=0.0)]  # drafts, by tree size
-        self._depths = [0, *accumulate(tree.depth, max)]
         self._accepted = self._promised = _TRUST
         self._has_news = False
         self._steps_ruled_out = 0
-
-    def depth(self, size: int) -> int:
-        return self._depths[size]
 
     def choose(self, num_sequences: int, prompt_tokens: int) -> int:
         """Called once a step. Prompt tokens that could run keep up to half of the token budget."""

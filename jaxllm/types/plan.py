@@ -58,13 +58,6 @@ class Chunk(NamedTuple):
     blocks: tuple[RowBlock, ...] = ()  # its prompt's
 
 
-class Decode(NamedTuple):
-    """The first `num_nodes` of the tree, whose tokens and positions only the device knows."""
-
-    slot: int
-    num_nodes: int
-
-
 class Reading(NamedTuple):
     """Asks for more from a row than a drawn token: scores of a prompt's tokens, the logits along
     an accepted path, or a beam's best continuations."""
@@ -93,7 +86,8 @@ class StepPlan:
     page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index, page
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # source, destination
     adapter_loads: list[tuple[int, PackedLora]] = field(default_factory=list)  # place in the bank
-    decodes: list[Decode] = field(default_factory=list)
+    # By slot, how many of the tree's first nodes run. Only the device knows their tokens.
+    decodes: dict[int, int] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     drafts: bool = False  # whether trees are walked and drafted; if not, every decode is one node

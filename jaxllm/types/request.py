@@ -69,11 +69,11 @@ class Request:
     banned_after: Mapping[tuple[int, ...], list[int]] | None = None  # the longer ones' last tokens
     grammar: Grammar | None = None
 
-    @cached_property
+    @property
     def beam_width(self) -> int:
         return self.params.beam_width if self.max_tokens else 1
 
-    @cached_property
+    @property
     def has_masks(self) -> bool:
         """Whether the host must work out which tokens each step may draw."""
         return self.grammar is not None or bool(self.banned_after)

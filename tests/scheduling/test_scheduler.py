@@ -71,7 +71,7 @@ class Device:
 
     def run(self, plan):
         assert plan.num_rows <= self.limits.max_num_seqs
-        used = sum(d.num_nodes for d in plan.decodes) + sum(len(c.token_ids) for c in plan.chunks)
+        used = sum(plan.decodes.values()) + sum(len(c.token_ids) for c in plan.chunks)
         assert used <= self.limits.max_num_batched_tokens
         self.prepare(plan)
         for slot, start, token_ids, *_ in plan.chunks:
@@ -80,7 +80,7 @@ class Device:
                 self.write(slot, index)
 
         results = []
-        for slot, num_nodes in plan.decodes:
+        for slot, num_nodes in plan.decodes.items():
             ids = self.tokens[slot]
             root = len(ids) - 1
             for node in range(num_nodes):
@@ -152,7 +152,7 @@ def simulate(seed):
             aborted.add(victim := id(rng.choice(live).request))
             for each in searches[victim].beams:
                 seating.release(each)
-        plan, tickets, readers = scheduler.schedule()
+        plan, tickets, readers, _ = scheduler.schedule()
         launched = list(zip(tickets, device.run(plan), strict=True))
         copies += len(plan.page_copies)
         for reading, reader in readings:
@@ -224,7 +224,7 @@ def test_a_search_that_outgrows_the_pool_goes_on_beside_a_long_request():
     seating.add(long)
     seating.add(first)
     for _ in range(60):
-        _, tickets, readers = scheduler.schedule()
+        _, tickets, readers, _ = scheduler.schedule()
         for ticket in tickets:
             scheduler.advance(ticket, [0])
         for beam in readers:
@@ -242,8 +242,8 @@ def rejected_drafts(num_pages, sequences):
         scheduler.seating.add(each)
     sizes, in_flight = [], []
     while scheduler.seating.running or scheduler.seating.waiting:
-        plan, tickets, _ = scheduler.schedule()
-        sizes.append([decode.num_nodes for decode in plan.decodes])
+        plan, tickets, *_ = scheduler.schedule()
+        sizes.append(list(plan.decodes.values()))
         for ticket in (ticket for ticket in in_flight if ticket.is_valid):
             scheduler.advance(ticket, [0])
             if len(ticket.sequence.token_ids) == ticket.sequence.max_length:
