@@ -75,9 +75,9 @@ def teraflops(count: int, length: int, seconds: float) -> float:
     return 2 * count * length**2 * KV_HEADS * GROUP * HEAD_DIM / seconds / 1e12
 
 
-def main() -> None:
+def measure() -> dict[str, dict[str, float]]:
     target = Target.of(jax.devices()[0])
-    rates = {
+    return {
         f"{count}x{length}": {
             "jaxllm": teraflops(count, length, paged(count, length, target)),
             "triton": teraflops(count, length, paged_in_triton(count, length, target)),
@@ -85,8 +85,7 @@ def main() -> None:
         }
         for count, length in SIZES
     }
-    print(json.dumps(rates))
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(measure()))

@@ -27,9 +27,14 @@ class Target:
         return self.compute_capability >= _AMPERE
 
     @property
+    def is_hopper(self) -> bool:
+        """The one kind of GPU that the kernels are measured and tuned on."""
+        return self.compute_capability == _HOPPER
+
+    @property
     def uses_mosaic(self) -> bool:
         """Later GPUs have other matrix instructions."""
-        return self.compute_capability == _HOPPER
+        return self.is_hopper
 
     @property
     def has_fp8(self) -> bool:

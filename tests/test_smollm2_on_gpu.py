@@ -17,7 +17,7 @@ def generate(dtype):
     with LLM(SMOL_ON_GPU, dtype=dtype, **options) as llm:
         results = llm.chat(chats, greedy(96, logprobs=5))
         programs = runner_of(llm).programs
-        assert "triton_kernel_call" in programs[programs.forward_for(3, 3)].as_text()
+        assert "paged_attention" in programs[programs.forward_for(3, 3)].as_text()
     print(results[0].outputs[0].text)
     assert "light" in results[0].outputs[0].text
     entries = [entry for result in results for entry in result.outputs[0].logprobs]

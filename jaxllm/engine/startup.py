@@ -89,7 +89,8 @@ def _load(
     first, device = placements[0], placements[0].mesh.local_devices[0]
     target = devices.choose_target(device)
     whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
-    limits = memory.requested_limits(options, config, device, whole_trees)
+    spare_bytes = min(team.gather(memory.bytes_beside(Decoder(config, first), device, options)))
+    limits = memory.requested_limits(options, config, device, whole_trees, spare_bytes)
     generation = read_generation_config(source.folder)
     tokenizer = load_tokenizer(source, options)
     devices.enable_compile_cache()

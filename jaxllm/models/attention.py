@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 
 from jaxllm.models.layers import product
+from pallas_kernels.kv_store import Rotation
+from pallas_kernels.product import Sums
 
 
 class Attention(Protocol):
     """A pytree, which is passed from layer to layer and may carry a cache."""
 
     def __call__(
-        self, q: jax.Array, kv: jax.Array, layer: jax.Array, window: int | None
+        self, qkv: Sums, rotation: Rotation, layer: jax.Array, window: int | None
     ) -> tuple[jax.Array, Self]:
-        """Returns an array like `q`, and the attention for the next layer.
+        """Returns `[..., tokens, kv_heads, group, head_dim]`, and the next layer's attention.
 
-        `q` is `[..., tokens, kv_heads, group, head_dim]`, `kv` is
-        `[..., tokens, kv_heads, 2, head_dim]`, and both are already rotated.
+        `qkv` is `[..., tokens, kv_heads, group + 2, head_dim]`: queries, key and value.
         """
         ...
 
@@ -32,14 +33,16 @@ class CausalAttention:
     segment: jax.Array | None = None  # [..., tokens]: numbers the texts that share a row
 
     def __call__(
-        self, q: jax.Array, kv: jax.Array, layer: jax.Array, window: int | None
+        self, qkv: Sums, rotation: Rotation, layer: jax.Array, window: int | None
     ) -> tuple[jax.Array, Self]:
+        q, k, v = jnp.split(qkv.total(), [-2, -1], axis=-2)
+        q, k, v = rotation.apply(q), rotation.apply(k)[..., 0, :], v[..., 0, :]
         index = jnp.arange(q.shape[-4])
         distance = index[:, None] - index
         visible = (distance >= 0) & (distance < (window or len(index)))
         if self.segment is not None:
             is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
             visible = (visible & is_same_text)[..., None, None, :, :]
-        scores = product("...qhgd,...khd->...hgqk", q, kv[..., 0, :], jnp.float32)
+        scores = product("...qhgd,...khd->...hgqk", q, k, jnp.float32)
         weights = jax.nn.softmax(scores / math.sqrt(q.shape[-1]), where=visible)
-        return product("...hgqk,...khd->...qhgd", weights.astype(q.dtype), kv[..., 1, :]), self
+        return product("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v), self

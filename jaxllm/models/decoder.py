@@ -1,6 +1,7 @@
 """One decoder, shaped by its config, for Llama, Mistral, Qwen2 and Qwen3."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +12,13 @@ from jaxllm.models.attention import Attention, CausalAttention
 from jaxllm.models.layers import Linear, Placement, RMSNorm, project
 from jaxllm.models.lora import Adapters
 from jaxllm.models.quantized import make_linear
-from jaxllm.models.rope import Rotation
+from jaxllm.models.rope import rotation_at
 from jaxllm.models.sharding import by_compiler, num_shards, padded_vocab_size, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
+from pallas_kernels.feed import Steps, feed
+from pallas_kernels.kv_store import Rotation
+from pallas_kernels.product import Sums
+from pallas_kernels.target import Target
 
 
 class Layer(nnx.Module):
@@ -46,34 +51,54 @@ class Layer(nnx.Module):
     def __call__(
         self,
         x: jax.Array,
+        update: Sums,
         rotation: Rotation,
         attention: Attention,
         index: jax.Array,
         window: int | None,
         adapters: Adapters | None,
-    ) -> tuple[jax.Array, Attention]:
-        def linear(name: str, x: jax.Array) -> jax.Array:
-            module = getattr(self, name)
-            return module(x) if adapters is None else adapters.apply(name, module, x, index)
+        target: Target,
+    ) -> tuple[jax.Array, Sums, Attention]:
+        """The residual stream comes and goes as `x + update`, which the next norm adds up."""
 
-        q, k, v = jnp.split(linear("qkv", self.attention_norm(x)), [-2, -1], axis=-2)
-        if self.kv_copies > 1 and isinstance(attention, CausalAttention):
+        def linear(name: str, sums: Sums, steps: Steps) -> tuple[Sums, Any]:
+            module = getattr(self, name)
+            if target.is_hopper and adapters is None:
+                rows, stream = feed(sums, steps._replace(rounding=module.rounding(len(x))), target)
+                return module.sums(rows, x.dtype, target), stream
+            (plain, _), stream = feed(sums, steps, target)
+            y = module(plain) if adapters is None else adapters.apply(name, module, plain, index)
+            return Sums.of(y), stream
+
+        qkv, x = linear("qkv", update, Steps(residual=x, norm=self.attention_norm.step))
+        attended, attention = _attend(self, qkv, rotation, attention, index, window)
+        update, _ = linear("out", Sums.of(attended.reshape(*x.shape[:-1], -1)), Steps())
+        gate_up, x = linear("gate_up", update, Steps(residual=x, norm=self.mlp_norm.step))
+        update, _ = linear("down", gate_up, Steps(is_gated=True))
+        return x, update, attention
+
+    def attend(
+        self,
+        qkv: Sums,
+        rotation: Rotation,
+        attention: Attention,
+        index: jax.Array,
+        window: int | None,
+    ) -> tuple[jax.Array, Attention]:
+        is_tied = self.kv_copies > 1 and isinstance(attention, CausalAttention)
+        if not is_tied and self.q_norm is None and self.kv_scale is None:
+            return attention(qkv, rotation, index, window)
+        q, k, v = jnp.split(qkv.total(), [-2, -1], axis=-2)
+        if is_tied:
             k, v = _tied(k, self.kv_copies), _tied(v, self.kv_copies)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        kv = jnp.concatenate([rotation.apply(k), v], axis=-2)
-        q = rotation.apply(q)
-        if self.kv_scale is None:
-            attended, attention = attention(q, kv, index, window)
-        else:  # the scales cancel, and only bring keys and values into the cache's range
-            scale = self.kv_scale[...]
-            kv /= jnp.broadcast_to(scale[:, None], kv.shape)
-            attended, attention = attention(q * scale[0], kv, index, window)
-            attended *= scale[1]
-        x = x + linear("out", attended.reshape(*x.shape[:-1], -1))
-
-        gate, up = jnp.unstack(linear("gate_up", self.mlp_norm(x)), axis=-2)
-        return x + linear("down", jax.nn.silu(gate) * up), attention
+        if self.kv_scale is not None:  # the scales cancel, and only bring KV into the cache's range
+            key_scale, value_scale = self.kv_scale[...]
+            q, k, v = q * key_scale, k / key_scale, v / value_scale
+        qkv = Sums.of(jnp.concatenate([q, k, v], axis=-2))
+        attended, attention = attention(qkv, rotation, index, window)
+        return attended if self.kv_scale is None else attended * value_scale, attention
 
 
 def _tied(heads: jax.Array, count: int) -> jax.Array:
@@ -83,7 +108,9 @@ def _tied(heads: jax.Array, count: int) -> jax.Array:
 
 
 # Layers that are quantised alike have the same shape, so this is traced and lowered once for them.
-_run_layer = jax.jit(Layer.__call__, static_argnames="window")
+_run_layer = jax.jit(Layer.__call__, static_argnames=("window", "target"))
+# The first layer's `update` can have another form, and then shares only this part with the others.
+_attend = jax.jit(Layer.attend, static_argnames="window")
 
 
 class Decoder(nnx.Module):
@@ -120,15 +147,25 @@ class Decoder(nnx.Module):
         return self.embedding[...][token_ids]
 
     def run_layers[A: Attention](
-        self, x: jax.Array, positions: jax.Array, attention: A, adapters: Adapters | None = None
+        self,
+        x: jax.Array,
+        positions: jax.Array,
+        attention: A,
+        adapters: Adapters | None = None,
+        target: Target | None = None,
     ) -> tuple[jax.Array, A]:
-        """Returns the residual stream before the final norm, and the attention as it ends."""
-        rotation = Rotation.at(positions, self.config.rope, self.config.head_dim)
+        """Returns the residual stream before the final norm, and the attention as it ends.
+
+        With the `target` of a single GPU, kernels replace XLA's operations where they are faster.
+        They have no derivatives, and take `x` as `[tokens, hidden]`.
+        """
+        rotation = rotation_at(positions, self.config.rope, self.config.head_dim)
+        x, update, target = jnp.zeros_like(x), Sums.of(x), target or Target()
         for index, (layer, window) in enumerate(zip(self.layers, self.config.windows, strict=True)):
-            x, attention = _run_layer(
-                layer, x, rotation, attention, np.int32(index), window, adapters
+            x, update, attention = _run_layer(
+                layer, x, update, rotation, attention, np.int32(index), window, adapters, target
             )
-        return x, attention
+        return x + update.total(), attention
 
     @property
     def projection(self) -> jax.Array:

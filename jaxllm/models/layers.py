@@ -4,7 +4,7 @@ They are built abstract: each parameter is a shape, a type and a sharding until 
 fills it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -14,6 +14,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.models.sharding import sharding, spec
+from pallas_kernels.feed import Norm, Rounding
+from pallas_kernels.feed.reference import normed
+from pallas_kernels.product import Packed, Rows, Sums, multiply
 from pallas_kernels.target import Target
 
 
@@ -84,6 +87,24 @@ class Linear(nnx.Module):
         """One device's share, with no bias. `x` is `[tokens, input]`."""
         return linear_product(x, operands)
 
+    def rounding(self, num_tokens: int) -> Rounding | None:
+        """Of the rows that the product takes."""
+        return None
+
+    def sums(self, rows: Rows, dtype: DTypeLike, target: Target) -> Sums:
+        """The whole product on one GPU, unfinished."""
+        outputs, sums = self.weight.shape[:-1], self.flat_sums(rows, dtype, target)
+        return replace(
+            sums,
+            parts=sums.parts.reshape(*sums.parts.shape[:2], *outputs),
+            output_scale=None if sums.output_scale is None else sums.output_scale.reshape(outputs),
+            bias=None if self.bias is None else self.bias[...],
+        )
+
+    def flat_sums(self, rows: Rows, dtype: DTypeLike, target: Target) -> Sums:
+        weight = self.weight[...]
+        return multiply(rows, Packed(weight.reshape(-1, weight.shape[-1])), dtype, target)
+
     def add_bias(self, y: jax.Array) -> jax.Array:
         return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
 
@@ -93,11 +114,9 @@ class RMSNorm(nnx.Module):
         self.weight = placement.param(features=size)
         self.eps = eps
 
+    @property
+    def step(self) -> Norm:
+        return Norm(self.weight[...], self.eps)
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        if x.shape[:-1] == (1,):
-            # On a GPU, XLA norms two rows in one kernel but a single row in two.
-            with_spare_row = x * (1 - jnp.arange(2)).astype(x.dtype)[:, None]
-            return jax.lax.optimization_barrier(self(with_spare_row))[:1]
-        wide = x.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return normed.astype(x.dtype) * jnp.broadcast_to(self.weight[...], x.shape)
+        return normed(x, self.step)

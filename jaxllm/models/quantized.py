@@ -7,13 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxllm.models.layers import Linear, Placement
 from jaxllm.models.sharding import num_shards, spec, sum_over_devices
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.quantization import Scheme
+from pallas_kernels.feed import Rounding, Steps, feed
 from pallas_kernels.float8 import FP8
-from pallas_kernels.quantized_product import RUN, Packed, fp8_product, weight_only_product
+from pallas_kernels.product import RUN, Packed, Rows, Sums, multiply
 from pallas_kernels.target import Target
 
 
@@ -73,13 +75,28 @@ class QuantizedLinear(Linear):
 
     def local_product(self, x: jax.Array, operands: Any) -> jax.Array:
         packed, (input_scale, order) = operands
-        x = x if order is None else x[:, order]
-        flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), packed)
-        if self.scheme.activations:
-            y = fp8_product(x, flat, input_scale, self.target)
-        else:
-            y = weight_only_product(x, flat, self.target)
+        rounding = self.rounding(len(x)) and Rounding(input_scale)
+        rows, _ = feed(Sums.of(x), Steps(rounding=rounding), self.target)
+        y = _multiply(rows, packed, order, x.dtype, self.target).total()
         return y.reshape(len(x), *packed.values.shape[:-1])
+
+    def rounding(self, num_tokens: int) -> Rounding | None:
+        """Hopper multiplies a lone token without the FP8 units, so rounding would only cost."""
+        if not self.scheme.activations or (num_tokens == 1 and self.target.is_hopper):
+            return None
+        return Rounding(None if self.input_scale is None else self.input_scale[...])
+
+    def flat_sums(self, rows: Rows, dtype: DTypeLike, target: Target) -> Sums:
+        (packed, (_, order)), _ = self.operands()
+        return _multiply(rows, packed, order, dtype, target)
+
+
+def _multiply(
+    rows: Rows, packed: Packed, order: jax.Array | None, dtype: DTypeLike, target: Target
+) -> Sums:
+    rows = rows if order is None else rows._replace(values=rows.values[:, order])
+    flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), packed)
+    return multiply(rows, flat, dtype, target)
 
 
 def obstacle(scheme: Scheme, num_inputs: int, shards: int, target: Target) -> str | None:

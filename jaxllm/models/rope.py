@@ -1,31 +1,20 @@
-"""Rotary position embeddings. Dimension i of a head is paired with i + head_dim / 2."""
+"""Rotary position embeddings."""
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.types.model_config import Rope
+from pallas_kernels.kv_store import Rotation
 
 
-class Rotation(NamedTuple):
-    cos: jax.Array  # [..., head_dim / 2] float32
-    sin: jax.Array
-
-    @classmethod
-    def at(cls, positions: jax.Array, rope: Rope, head_dim: int) -> "Rotation":
-        angles = positions[..., None].astype(jnp.float32) * _frequencies(rope, head_dim)
-        rotation = cls(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
-        # Without the barrier, XLA computes the sines again inside every layer.
-        return jax.lax.optimization_barrier(rotation)
-
-    def apply(self, x: jax.Array) -> jax.Array:
-        """`x` is `[..., kv_heads, any, head_dim]`."""
-        cos, sin = self.cos[..., None, None, :], self.sin[..., None, None, :]
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+def rotation_at(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
+    angles = positions[..., None].astype(jnp.float32) * _frequencies(rope, head_dim)
+    rotation = Rotation(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
+    # Without the barrier, XLA computes the sines again inside every layer.
+    return jax.lax.optimization_barrier(rotation)
 
 
 def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:

@@ -65,7 +65,12 @@ def forward(
         state.pool,
         kv_cache.entries(state.page_table, slot, past[row] + offset, is_real, page_size),
         plan_attention(
-            batch, num_tokens=num_tokens, group=group, page_size=page_size, target=spec.target
+            batch,
+            num_tokens=num_tokens,
+            group=group,
+            page_size=page_size,
+            target=spec.target,
+            is_fp8=spec.config.has_fp8_kv,
         ),
         spec.mesh,
     )
@@ -84,5 +89,6 @@ def forward(
     adapters = None
     if place is not None and state.adapters is not None:
         adapters = Adapters(state.adapters, place, spec.mesh, spec.target)
-    x, attention = model.run_layers(x, positions[:num_tokens], attention, adapters)
+    target = spec.target if spec.mesh.size == 1 else None
+    x, attention = model.run_layers(x, positions[:num_tokens], attention, adapters, target)
     return state._replace(pool=attention.pool, hidden=state.hidden.at[:num_tokens].set(x))

@@ -5,7 +5,7 @@ One array holds every layer and is sharded by head. An *entry* is an index on it
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,15 @@ from jax.typing import DTypeLike
 from jaxllm.models.sharding import sharding, spec, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.plan import NULL_PAGE
-from pallas_kernels import float8
 from pallas_kernels.kv_compaction import compact_kv
+from pallas_kernels.kv_store import Rotation, store_kv
 from pallas_kernels.paged_attention import AttentionPlan, paged_attention
+from pallas_kernels.product import Sums
 from pallas_kernels.target import Target
 
 _POOL_AXES = ("layers", "entries", "heads")
-_POOL, _BY_HEAD, _WHOLE = spec(*_POOL_AXES), spec("tokens", "heads"), spec()
+_POOL, _WHOLE = spec(*_POOL_AXES), spec()
+_QKV: tuple[Any, ...] = spec("splits", "tokens", "heads"), _WHOLE, spec("heads"), spec("heads")
 
 
 def pool_shape(
@@ -46,20 +48,27 @@ class PagedAttention:
     """The decoder's attention during a step: store the new KV, then read it with the old."""
 
     pool: jax.Array
-    new_entries: jax.Array  # [tokens]
+    new_entries: jax.Array  # [tokens]; they repeat only within the null page
     plan: AttentionPlan
     mesh: Mesh = field(metadata={"static": True})
 
     def __call__(
-        self, q: jax.Array, kv: jax.Array, layer: jax.Array, window: int | None
+        self, qkv: Sums, rotation: Rotation, layer: jax.Array, window: int | None
     ) -> tuple[jax.Array, Self]:
+        def on_each_device(
+            qkv: Sums, pool: jax.Array, whole: tuple[Rotation, jax.Array, jax.Array, AttentionPlan]
+        ) -> tuple[jax.Array, jax.Array]:
+            rotation, layer, new_entries, plan = whole
+            q, pool = store_kv(qkv, rotation, pool, layer, new_entries, plan.target)
+            return paged_attention(q, pool, layer, plan, window), pool
+
         out, pool = jax.shard_map(
-            partial(_store_and_attend, window=window),
+            on_each_device,
             mesh=self.mesh,
-            in_specs=(_BY_HEAD, _BY_HEAD, _POOL, _WHOLE, _WHOLE, _WHOLE),
-            out_specs=(_BY_HEAD, _POOL),
+            in_specs=(Sums(qkv.dtype, *_QKV), _POOL, _WHOLE),
+            out_specs=(spec("tokens", "heads"), _POOL),
             check_vma=False,
-        )(q, kv, self.pool, layer, self.new_entries, self.plan)
+        )(qkv, self.pool, (rotation, layer, self.new_entries, self.plan))
         return out, replace(self, pool=pool)
 
 
@@ -73,25 +82,3 @@ def compact(
         out_specs=_POOL,
         check_vma=False,
     )(pool, source, destination)
-
-
-def _store_and_attend(
-    q: jax.Array,
-    kv: jax.Array,
-    pool: jax.Array,
-    layer: jax.Array,
-    new_entries: jax.Array,
-    plan: AttentionPlan,
-    window: int | None,
-) -> tuple[jax.Array, jax.Array]:
-    # A value that has overflowed would spoil the queries that must not see it too, as 0 * inf is
-    # NaN, and through the prefix cache other requests. In a key, the mask keeps it from them.
-    k, v = kv[:, :, :1], kv[:, :, 1:]
-    is_finite = jnp.isfinite(v)
-    kv = jnp.concatenate([jnp.where(is_finite, k, jnp.nan), jnp.where(is_finite, v, 0)], axis=2)
-    kv = float8.to_bits(kv) if pool.dtype == jnp.uint8 else kv
-    if len(new_entries) == 1:  # for a scatter of one entry, XLA would spend a second kernel
-        pool = jax.lax.dynamic_update_slice(pool, kv[None], (layer, new_entries[0], 0, 0, 0))
-    else:  # indices repeat only within the null page, where it does not matter which write wins
-        pool = pool.at[layer, new_entries].set(kv, unique_indices=True, mode="promise_in_bounds")
-    return paged_attention(q, pool, layer, plan, window), pool

@@ -25,20 +25,27 @@ _GIB = 2**30
 _SLACK_BYTES = _GIB  # for gaps between allocations
 _RESULT_BYTES = 2**25
 _CPU_POOL_BYTES = _GIB
+_ROOM_FOR_MORE_SEQS = 40 * _GIB  # more slots and their logits take a few GiB from the pool
 # Nodes in a step beyond which the default tree cannot pay. Logits are computed for this many.
 _MAX_GPU_NODES, _MAX_CPU_NODES = 256, 8
 
 
 def requested_limits(
-    options: EngineOptions, config: ModelConfig, device: jax.Device, whole_trees: bool
+    options: EngineOptions,
+    config: ModelConfig,
+    device: jax.Device,
+    whole_trees: bool,
+    spare_bytes: int,
 ) -> Limits:
-    """The limits before the pool is sized: it has one page."""
+    """The limits before the pool is sized: it has one page. The weights leave `spare_bytes`."""
     max_model_len = options.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
         raise ConfigError(
             f"max_model_len={max_model_len} exceeds the model's {config.max_positions} positions"
         )
     seqs, tokens, page_size = (256, 4096, 64) if device.platform == "gpu" else (64, 256, 16)
+    if device.platform == "gpu" and spare_bytes >= _ROOM_FOR_MORE_SEQS:
+        seqs = 1024
     seqs = options.max_num_seqs or seqs
     tokens = options.max_num_batched_tokens or max(tokens, seqs)
     nodes = _MAX_GPU_NODES if device.platform == "gpu" else _MAX_CPU_NODES
@@ -53,6 +60,10 @@ def requested_limits(
         max_loras=1 if options.max_loras is None else options.max_loras,
         lora_rank=bank_rank(options.max_lora_rank),
     )
+
+
+def bytes_beside(weights: Any, device: jax.Device, options: EngineOptions) -> int:
+    return _available_bytes(device, options) - bytes_per_device(weights)
 
 
 def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) -> None:

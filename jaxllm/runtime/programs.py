@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
+from importlib import import_module
 from itertools import product
 from typing import Any
 
@@ -22,6 +23,7 @@ from jaxllm.runtime.forward import forward, stage
 from jaxllm.runtime.program_cache import ProgramCache
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
 from jaxllm.types.xla_options import FOR_STEPS
+from pallas_kernels.paged_attention.tiles import SMALL_STEP
 
 _log = logging.getLogger(__name__)
 _CPU_TOKENS = (1, 4, 16, 32, 64, 128, *(256 << i for i in range(12)))
@@ -82,11 +84,13 @@ class Programs:
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
         self._few_rows = _FEW_ROWS if spec.target.uses_triton and len(spec.tree) > 1 else {}
         # Attention is faster if it need not expect trees. These buckets can hold plain decoding.
-        count = bisect_left(self.token_buckets, spec.limits.max_num_seqs) + 1
+        count = bisect_left(self.token_buckets, min(SMALL_STEP, spec.limits.max_num_seqs)) + 1
         self._treeless = self.token_buckets[:count] if self._few_rows else []
         self._compiled: dict[Key, Compiled] = {}
         self._has_announced = False
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
+        if spec.target.uses_mosaic:  # only this import tells XLA how to load a stored kernel
+            import_module("pallas_kernels.mosaic")
         self._cache = ProgramCache.within_jax_cache(
             list(spec.mesh.devices.flat), repr((spec, self._structure, arguments))
         )

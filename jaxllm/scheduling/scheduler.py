@@ -48,6 +48,7 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """The plan must be run: pages that it fills are published already."""
+        self.seating.begin_step()
         seating, tree_size = self.seating, self._choose_tree_size()
         step = Step(StepPlan(drafts=tree_size > 1), [], [], [])
         preemptions_before = seating.num_preemptions

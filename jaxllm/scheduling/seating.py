@@ -12,6 +12,9 @@ from jaxllm.scheduling.sequence import Sequence
 from jaxllm.types.plan import Limits, StepPlan
 
 _LOOKAHEAD = 1024  # waiting sequences that are searched for one whose adapter has room
+# One more sequence adds little speed to a batch of this size, so it is not worth a preemption.
+_FULL_BATCH = 256
+_MOST_FORESEEN_TOKENS = 1024  # of a sequence's growth, since `max_tokens` is often just a bound
 
 
 class _Drain(NamedTuple):
@@ -35,19 +38,22 @@ class Seating:
         self._admissions = itertools.count(1)
         self._num_arrivals = 0
         self._drain = _Drain(0, 0, None)
+        self._growth: int | None = None  # of all that run, in pages; counted once a step at most
 
     def add(self, sequence: Sequence) -> None:
         self._num_arrivals += 1
         sequence.arrival = self._num_arrivals
         self.waiting[sequence] = None
 
+    def begin_step(self) -> None:
+        self._growth = None
+
     def admissible(self) -> Iterator[tuple[Sequence, Claim]]:
         """In order, each waiting sequence that could start if it were the next one."""
         slots = len(self._free_slots) - sum(self._promised_slots.values())
         for sequence in self._in_turn() if slots > 0 else ():
             slots -= sequence.request.beam_width if sequence.is_fresh else 1
-            # Its pages must leave the others room to grow.
-            if slots < 0 or not (claim := self._tables.claim(sequence, len(self.running))):
+            if slots < 0 or not (claim := self._tables.claim(sequence, self._spare(sequence))):
                 return
             yield sequence, claim
 
@@ -61,6 +67,8 @@ class Seating:
             sequence.num_cached_tokens = sequence.next_chunk_start
         if sequence.is_beam and sequence.is_fresh:
             self._promised_slots[sequence] = sequence.request.beam_width - 1
+        if self._growth is not None:
+            self._growth += self._pages_to_come(sequence)
         self._tables.start(sequence, claim)
 
     def release(self, sequence: Sequence) -> None:
@@ -106,6 +114,19 @@ class Seating:
                 self._wait_in_front(child)
         self.running = dict.fromkeys(sorted(self.running, key=attrgetter("admission")))
         return children
+
+    def _spare(self, newcomer: Sequence) -> int:
+        """The pages that must stay free, for the running sequences to grow into."""
+        if len(self.running) < _FULL_BATCH:
+            return len(self.running)
+        if self._growth is None:
+            self._growth = sum(map(self._pages_to_come, self.running))
+        return self._growth + self._pages_to_come(newcomer)
+
+    def _pages_to_come(self, sequence: Sequence) -> int:
+        length, pages_for = len(sequence.token_ids), self._tables.pages_for
+        most = min(_MOST_FORESEEN_TOKENS, self._limits.window or _MOST_FORESEEN_TOKENS)
+        return pages_for(min(sequence.max_length, length + most)) - pages_for(length)
 
     def _seat(self, sequence: Sequence, admission: int) -> None:
         self.running[sequence] = None

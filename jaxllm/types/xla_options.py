@@ -6,3 +6,5 @@ UNTUNED = {"xla_gpu_autotune_level": 0}
 WITH_CUBLAS = UNTUNED | {"xla_gpu_enable_triton_gemm": False}
 # Rematerialization counts each in-place write as a new pool, warns, and then repeats work.
 FOR_STEPS = WITH_CUBLAS | {"xla_disable_hlo_passes": "rematerialization"}
+# The INT4 kernel computes with subnormal numbers, whatever a host program has asked for.
+FOR_STEPS |= {"xla_gpu_ftz": False}

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import jax_triton
 from triton import cdiv
 
+from pallas_kernels.launch import launch
 from pallas_kernels.lora.triton_kernel import expand_kernel, shrink_kernel
 from pallas_kernels.target import Target
 
@@ -45,15 +45,15 @@ def shrink(
     num_programs = cdiv(num_tokens, blocks.shrink_tokens) * cdiv(num_columns, blocks.shrink_columns)
     wanted = cdiv(_PROGRAMS_PER_MULTIPROCESSOR * target.num_multiprocessors, num_programs)
     num_splits = min(blocks.max_splits, cdiv(num_inputs, _INPUTS_PER_SPLIT), wanted)
-    return jax_triton.triton_call(
+    return launch(
+        shrink_kernel,
         *(x, a, layer.reshape(1), slot, num_tokens, num_slots, num_columns, num_inputs),
-        kernel=shrink_kernel,
+        target=target,
         name="lora_shrink",
         out_type=jax.ShapeDtypeStruct((num_splits, num_tokens, num_columns), jnp.float32),
         grid=(num_programs, num_splits, min(_TEAMS, num_slots, num_tokens)),
         num_warps=blocks.shrink_warps,
         num_stages=blocks.shrink_stages,
-        **target.triton_options,
         ALIGNMENT=math.gcd(num_inputs, 8),
         BLOCK_T=blocks.shrink_tokens,
         BLOCK_C=blocks.shrink_columns,
@@ -78,16 +78,16 @@ def expand(
     block_r = min(rank, stacked_ranks)
     width_blocks = cdiv(width, blocks.expand_width)
     y_ref = jax.new_ref(y)
-    jax_triton.triton_call(
+    launch(
+        expand_kernel,
         *(y_ref, low, b, layer.reshape(1), slot, num_tokens, num_slots),
         *(len(low) * num_tokens, low.shape[2], pieces * width, width),
-        kernel=expand_kernel,
+        target=target,
         name="lora_expand",
         out_type=(),
         grid=(pieces * width_blocks, cdiv(num_tokens, blocks.expand_tokens), outer),
         num_warps=blocks.expand_warps,
         num_stages=1,
-        **target.triton_options,
         ALIGNMENT=math.gcd(width, 8),
         RANK=rank,
         MAX_SPLITS=blocks.max_splits,

@@ -9,19 +9,29 @@ import jax
 
 from pallas_kernels.paged_attention import reference
 from pallas_kernels.paged_attention.tiles import (
-    LONG_TILE,
+    SMALL_STEP,
     AttentionPlan,
     RaggedBatch,
     cut_into_tiles,
+    lone_tiles,
     set_long_rows_apart,
 )
 from pallas_kernels.target import Target
 
 __all__ = ["AttentionPlan", "RaggedBatch", "paged_attention", "plan_attention"]
 
+# The Mosaic kernel reads no FP8. In a step of this size, it pays to widen its pages for it.
+_FEWEST_TOKENS_TO_COPY, _COPIED_KEYS_PER_TOKEN = 1536, 2
+
 
 def plan_attention(
-    batch: RaggedBatch, *, num_tokens: int, group: int, page_size: int, target: Target
+    batch: RaggedBatch,
+    *,
+    num_tokens: int,
+    group: int,
+    page_size: int,
+    target: Target,
+    is_fp8: bool = False,
 ) -> AttentionPlan:
     """Divide a batch padded to `num_tokens`, with `group` query heads for each KV head."""
     if target.uses_triton:
@@ -30,13 +40,18 @@ def plan_attention(
         tile_tokens = triton_launch.tokens_per_tile(num_tokens, len(batch.slot), group)
     else:
         tile_tokens = min(num_tokens, reference.TOKENS_PER_TILE)
-    has_long_rows = target.uses_mosaic and num_tokens > 2 * LONG_TILE
+    is_large = target.uses_triton and num_tokens > SMALL_STEP
+    is_lone, long_rows = batch.num_tokens == 1, None
+    if is_large and target.uses_mosaic and (not is_fp8 or num_tokens >= _FEWEST_TOKENS_TO_COPY):
+        copies = -(-_COPIED_KEYS_PER_TOKEN * num_tokens // page_size) if is_fp8 else 0
+        long_rows = set_long_rows_apart(batch, num_tokens, tile_tokens, page_size, copies)
     return AttentionPlan(
-        tiles=cut_into_tiles(batch, num_tokens, tile_tokens),
+        tiles=cut_into_tiles(batch, num_tokens, tile_tokens, is_lone if is_large else None),
         page_table=batch.page_table,
         ancestors=batch.ancestors,
         depth=batch.depth,
-        long_rows=set_long_rows_apart(batch, num_tokens, tile_tokens) if has_long_rows else None,
+        lone_tiles=lone_tiles(batch, num_tokens) if is_large else None,
+        long_rows=long_rows,
         tokens_per_tile=tile_tokens,
         page_size=page_size,
         target=target,
@@ -52,7 +67,8 @@ def paged_attention(
         q: `[tokens, kv_heads, group, head_dim]`.
         pool: `[layers, pages * page_size, kv_heads, 2, head_dim]`, keys before values. The values
             in a sequence's pages must be finite, to the end of its last page. All else that it
-            does not own may be NaN. The pool has the type of `q`, or holds FP8's bits as uint8.
+            does not own may be NaN. The pool has the type of `q`, or holds FP8's bits as uint8
+            if the plan was made for that.
         layer: int32 scalar.
         window: a query sees the keys less than this many positions behind it.
 
@@ -63,11 +79,15 @@ def paged_attention(
         return reference.attend(q, pool, layer, plan, window)
     from pallas_kernels.paged_attention import triton_launch
 
+    out = None
+    if plan.lone_tiles is not None:
+        lone = replace(plan, tiles=plan.lone_tiles, tokens_per_tile=1, depth=plan.depth[:1])
+        out = triton_launch.attend(q, pool, layer, lone, window)
     if plan.long_rows is not None and window is None:
         from pallas_kernels.paged_attention import mosaic_kernel
 
-        if mosaic_kernel.suits(q, pool, plan.page_size):
+        if mosaic_kernel.suits(q, plan.page_size):
             others = replace(plan, tiles=plan.long_rows.other_tiles)
-            out = triton_launch.attend(q, pool, layer, others, window)
+            out = triton_launch.attend(q, pool, layer, others, window, out)
             return mosaic_kernel.attend(q, pool, layer, plan, out)
-    return triton_launch.attend(q, pool, layer, plan, window)
+    return triton_launch.attend(q, pool, layer, plan, window, out)

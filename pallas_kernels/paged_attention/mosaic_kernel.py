@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.float8 import from_bits
 from pallas_kernels.mosaic import SWIZZLED, TILED, kernel
 from pallas_kernels.paged_attention.tiles import LONG_TILE, AttentionPlan, LongTile
 
@@ -47,9 +48,8 @@ class _Item(NamedTuple):
     num_blocks: jax.Array  # of keys. They are taken from the last to the first
 
 
-def suits(q: jax.Array, pool: jax.Array, page_size: int) -> bool:
-    is_narrow = q.dtype == pool.dtype and q.dtype.itemsize == 2
-    return is_narrow and q.shape[-1] in (64, 128) and page_size % _KEYS_PER_COPY == 0
+def suits(q: jax.Array, page_size: int) -> bool:
+    return q.itemsize == 2 and q.shape[-1] in (64, 128) and page_size % _KEYS_PER_COPY == 0
 
 
 def attend(
@@ -57,6 +57,11 @@ def attend(
 ) -> jax.Array:
     """`out` with the tokens of `plan.long_rows` filled in."""
     assert plan.long_rows is not None
+    table = plan.page_table
+    if (pages := plan.long_rows.copied_pages) is not None:
+        bits = pool.reshape(len(pool), -1, plan.page_size, *pool.shape[2:])[layer, pages]
+        pool, layer = from_bits(bits).astype(q.dtype).reshape(1, -1, *pool.shape[2:]), 0 * layer
+        table = jnp.arange(len(pages))[:, None] + jnp.arange(len(pages))[None]
     num_tokens, kv_heads, group, head_dim = q.shape
     num_heads, num_pieces = kv_heads * group, head_dim // _PIECE
     num_programs = min(plan.target.num_multiprocessors, len(plan.long_rows.tiles) * num_heads)
@@ -110,7 +115,7 @@ def attend(
         layer.reshape(1),
         plan.long_rows.tiles,
         plan.long_rows.num_tiles,
-        plan.page_table,
+        table,
     )
     return jax.freeze(out_ref).reshape(q.shape)
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from pallas_kernels.target import Target
 
 LONG_TILE = 128  # tokens
+# Up to this many tokens, one kernel takes all rows. In larger steps each kind of row has its own.
+SMALL_STEP = 256
 
 
 class RaggedBatch(NamedTuple):
@@ -53,7 +55,10 @@ class LongRows(NamedTuple):
 
     tiles: jax.Array  # [tiles, fields of LongTile] int32, those with the most keys first
     num_tiles: jax.Array  # [1] that are in use
-    other_tiles: jax.Array  # [tiles, fields of Tile] for all the other tokens
+    other_tiles: jax.Array  # [tiles, fields of Tile] for the rest of `AttentionPlan.tiles`
+    # If the kernel cannot read the pool, it reads a copy of these pages. A tile's `slot` then is
+    # the place of its row's first page in the copy.
+    copied_pages: jax.Array | None
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +70,7 @@ class AttentionPlan:
     page_table: jax.Array
     ancestors: jax.Array
     depth: jax.Array
+    lone_tiles: jax.Array | None  # of the rows with one token, if `tiles` leaves those out
     long_rows: LongRows | None
     tokens_per_tile: int = field(metadata={"static": True})
     page_size: int = field(metadata={"static": True})
@@ -97,15 +103,32 @@ def cut_into_tiles(
     return jnp.stack(tile, axis=1).astype(jnp.int32)
 
 
-def set_long_rows_apart(batch: RaggedBatch, num_tokens: int, tokens_per_tile: int) -> LongRows:
+def lone_tiles(batch: RaggedBatch, num_tokens: int) -> jax.Array:
+    """A tile for each row of one token. The spare ones may cover some padding."""
+    return cut_into_tiles(batch, num_tokens, 1, batch.num_tokens != 1)[: len(batch.slot)]
+
+
+def set_long_rows_apart(
+    batch: RaggedBatch, num_tokens: int, tokens_per_tile: int, page_size: int, most_copies: int
+) -> LongRows:
+    """With `most_copies`, only the rows whose pages fit in a copy of that many are long."""
     is_long = (batch.num_tokens >= LONG_TILE) & ~batch.is_tree.astype(bool)
+    slot, copied_pages = batch.slot, None
+    if most_copies:
+        num_pages = -(-(batch.past + batch.num_tokens) // page_size)
+        is_long &= num_pages <= most_copies
+        ends = jnp.cumsum(jnp.where(is_long, num_pages, 0))
+        is_long &= ends <= most_copies
+        row, index = _deal(jnp.where(is_long, num_pages, 0), most_copies, 1)
+        last = jnp.maximum(num_pages[row] - 1, 0)
+        slot, copied_pages = ends - num_pages, batch.page_table[slot[row], jnp.minimum(index, last)]
     counts = jnp.where(is_long, batch.num_tokens, 0)
     whole = num_tokens // LONG_TILE
     row, offset = _deal(counts, whole + min(whole, len(counts)), LONG_TILE)
     is_used = offset < counts[row]
     offset = jnp.minimum(offset, counts[row] - LONG_TILE)
     tile = LongTile(
-        slot=batch.slot[row],
+        slot=slot[row],
         first_token=(jnp.cumsum(batch.num_tokens) - batch.num_tokens)[row] + offset,
         position=batch.past[row] + offset,
     )
@@ -113,7 +136,8 @@ def set_long_rows_apart(batch: RaggedBatch, num_tokens: int, tokens_per_tile: in
     return LongRows(
         jnp.stack(tile, axis=1).astype(jnp.int32)[order],
         is_used.sum(keepdims=True, dtype=jnp.int32),
-        cut_into_tiles(batch, num_tokens, tokens_per_tile, is_long),
+        cut_into_tiles(batch, num_tokens, tokens_per_tile, is_long | (batch.num_tokens == 1)),
+        copied_pages,
     )
 
 

@@ -15,6 +15,7 @@ def attention_kernel(
     table_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
     depth_ptr: tl.tensor,
+    num_tiles: tl.tensor,
     pool_tokens: tl.tensor,
     table_width: tl.tensor,
     out_ptr: tl.tensor,
@@ -32,128 +33,141 @@ def attention_kernel(
     SPLIT: tl.constexpr,
     HAS_FP8: tl.constexpr,
 ) -> None:
-    """One program: a tile, a KV head, and one share of the tile's keys.
+    """One program: a KV head, one share of the keys, and a tile. Its rows are (token, query head)
+    pairs, so the head's KV is read once for all of them.
 
-    Its rows are (token, query head) pairs, so the head's KV is read once for all of them.
+    If the grid has no room for all tiles, it goes on to later ones until it meets an unused one.
     """
-    head = tl.program_id(0) % KV_HEADS
-    split, num_splits = tl.program_id(1), tl.num_programs(1)
-    # Backwards, since the late tiles of a prompt have the most keys and should start first.
-    tile_ptr = tiles_ptr + 7 * ((tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS)
-    slot = tl.load(tile_ptr)  # the seven fields of `tiles.Tile`, in order
-    first_token = tl.load(tile_ptr + 1)
-    num_tokens = tl.load(tile_ptr + 2)
-    offset = tl.load(tile_ptr + 3)
-    past = tl.load(tile_ptr + 4)
-    num_keys = tl.load(tile_ptr + 5)
-    is_tree = tl.load(tile_ptr + 6) != 0
-    layer = tl.load(layer_ptr).to(tl.int64)
-    if num_tokens == 0:
-        return
+    head, split, num_splits = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.num_programs(1)
+    index, stride = tl.program_id(0) // KV_HEADS, tl.num_programs(0) // KV_HEADS
+    if SKIP_MASKS:  # the late tiles of a prompt have the most keys, and should start first
+        index = stride - 1 - index
+    layer, tile = tl.load(layer_ptr).to(tl.int64), _load_tile(tiles_ptr, index, num_tiles)
+    while tile[2] > 0:
+        slot, first_token, num_tokens, offset, past, num_keys, is_tree = tile
+        index += stride
+        tile = _load_tile(tiles_ptr, index, num_tiles)
 
-    lane, dim, step = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_K)
-    live = lane // GROUP < num_tokens
-    in_head = (dim < HEAD_DIM)[None, :]
-    row = (((first_token + lane // GROUP) * KV_HEADS + head) * GROUP + lane % GROUP).to(tl.int64)
-    q = tl.load(q_ptr + row[:, None] * HEAD_DIM + dim[None, :], live[:, None] & in_head, 0.0)
-    IS_FP8: tl.constexpr = pool_ptr.dtype.element_ty == tl.uint8
-    if IS_FP8 and q.dtype == tl.bfloat16:  # FP8 widens to float16 in one step, but not to this
-        q = q.to(tl.float16)
-    node = offset + lane // GROUP
-    position = past + node
-    if TREE_WORDS > 0:
-        is_node = live & (position >= tl.where(is_tree, past, num_keys))
-        position = tl.where(is_node, past + tl.load(depth_ptr + node, is_node, 0), position)
+        lane, dim, step = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_K)
+        live = lane // GROUP < num_tokens
+        in_head = (dim < HEAD_DIM)[None, :]
+        row = (((first_token + lane // GROUP) * KV_HEADS + head) * GROUP + lane % GROUP).to(
+            tl.int64
+        )
+        q = tl.load(q_ptr + row[:, None] * HEAD_DIM + dim[None, :], live[:, None] & in_head, 0.0)
+        IS_FP8: tl.constexpr = pool_ptr.dtype.element_ty == tl.uint8
+        if IS_FP8 and q.dtype == tl.bfloat16:  # FP8 widens to float16 in one step, but not to this
+            q = q.to(tl.float32).to(tl.float16)  # see `launch.py`
+        node = offset + lane // GROUP
+        position = past + node
+        if TREE_WORDS > 0:
+            is_node = live & (position >= tl.where(is_tree, past, num_keys))
+            position = tl.where(is_node, past + tl.load(depth_ptr + node, is_node, 0), position)
 
-    # Keys [first_key, num_keys) matter to some query, and [shared_from, shared_to) to all.
-    shared_to = tl.where(is_tree, past, past + offset)
-    first_key = 0
-    shared_from = 0
-    if WINDOW > 0:
-        first_key = tl.maximum(shared_to - WINDOW + 1, 0)
-        shared_from = tl.maximum(num_keys - WINDOW, 0)
+        # Keys [first_key, num_keys) matter to some query, and [shared_from, shared_to) to all.
+        shared_to = tl.where(is_tree, past, past + offset)
+        first_key = 0
+        shared_from = 0
+        if WINDOW > 0:
+            first_key = tl.maximum(shared_to - WINDOW + 1, 0)
+            shared_from = tl.maximum(num_keys - WINDOW, 0)
 
-    # This program takes blocks [begin, end), of which [clear_begin, clear_end) need no mask, and
-    # blocks [end, tree_end), which hold nodes of a tree.
-    first_block, last_block = first_key // BLOCK_K, tl.cdiv(num_keys, BLOCK_K)
-    share = tl.cdiv(tl.maximum(last_block - first_block, 0), num_splits)
-    begin = first_block + split * share
-    end = tl.maximum(begin, tl.minimum(begin + share, last_block))
-    tree_end = end
-    if TREE_WORDS > 0:
-        end = tl.where(is_tree, tl.minimum(tl.maximum(past // BLOCK_K, begin), end), end)
-    clear_begin, clear_end = end, end
-    if SKIP_MASKS:
-        clear_begin = tl.minimum(tl.maximum((shared_from + BLOCK_K - 1) // BLOCK_K, begin), end)
-        clear_end = tl.minimum(tl.maximum(shared_to // BLOCK_K, clear_begin), end)
-    num_clear = clear_end - clear_begin
+        # This program takes blocks [begin, end), of which [clear_begin, clear_end) need no mask,
+        # and blocks [end, tree_end), which hold nodes of a tree.
+        first_block, last_block = first_key // BLOCK_K, tl.cdiv(num_keys, BLOCK_K)
+        share = tl.cdiv(tl.maximum(last_block - first_block, 0), num_splits)
+        begin = first_block + split * share
+        end = tl.maximum(begin, tl.minimum(begin + share, last_block))
+        tree_end = end
+        if TREE_WORDS > 0:
+            end = tl.where(is_tree, tl.minimum(tl.maximum(past // BLOCK_K, begin), end), end)
+        clear_begin, clear_end = end, end
+        if SKIP_MASKS:
+            clear_begin = tl.minimum(tl.maximum((shared_from + BLOCK_K - 1) // BLOCK_K, begin), end)
+            clear_end = tl.minimum(tl.maximum(shared_to // BLOCK_K, clear_begin), end)
+        num_clear = clear_end - clear_begin
 
-    STRIDE: tl.constexpr = KV_HEADS * 2 * HEAD_DIM
-    SCALE: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # log2(e): the softmax is in base 2
-    head_ptr = pool_ptr + layer * pool_tokens * STRIDE + head * 2 * HEAD_DIM
-    pages_ptr = table_ptr + slot * table_width
-    best = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, or a fully masked block gives NaN
-    total = tl.zeros([BLOCK_Q], tl.float32)
-    weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+        STRIDE: tl.constexpr = KV_HEADS * 2 * HEAD_DIM
+        SCALE: tl.constexpr = (
+            1.4426950408889634 / HEAD_DIM**0.5
+        )  # log2(e): the softmax is in base 2
+        head_ptr = pool_ptr + layer * pool_tokens * STRIDE + head * 2 * HEAD_DIM
+        pages_ptr = table_ptr + slot * table_width
+        best = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, or a fully masked block gives NaN
+        total = tl.zeros([BLOCK_Q], tl.float32)
+        weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
 
-    # A loop for each kind of mask, so that no block pays for more than it needs.
-    for masked in tl.static_range(0 if SKIP_MASKS else 1, 3 if TREE_WORDS > 0 else 2):
-        if masked == 0:
-            low, high = clear_begin, clear_end
-        elif masked == 1:
-            low, high = begin, end - num_clear
-        else:
-            low, high = end, tree_end
-        for i in range(low, high):
-            start = i * BLOCK_K
-            if masked == 1 and SKIP_MASKS:
-                start = tl.where(i < clear_begin, i, i + num_clear) * BLOCK_K
-            key = start + step
-            # Unowned entries may hold NaN, so they are not loaded: a zero weight would not help.
-            owned = (key >= first_key) & (key < num_keys)
-            readable = owned[:, None] & in_head if masked else in_head
-            if PAGE % BLOCK_K == 0:
-                page = tl.load(pages_ptr + start // PAGE).to(tl.int64)
-                k_ptr = head_ptr + (page * PAGE + start % PAGE) * STRIDE + step[:, None] * STRIDE
+        # A loop for each kind of mask, so that no block pays for more than it needs.
+        for masked in tl.static_range(0 if SKIP_MASKS else 1, 3 if TREE_WORDS > 0 else 2):
+            if masked == 0:
+                low, high = clear_begin, clear_end
+            elif masked == 1:
+                low, high = begin, end - num_clear
             else:
-                pages = tl.load(pages_ptr + key // PAGE, owned, 0).to(tl.int64)
-                k_ptr = head_ptr + (pages * PAGE + key % PAGE)[:, None] * STRIDE
-            k = tl.load(k_ptr + dim[None, :], readable, 0.0)
-            v = tl.load(k_ptr + HEAD_DIM + dim[None, :], readable, 0.0)
-            if IS_FP8:
-                k, v = widen(k, HAS_FP8).to(q.dtype), widen(v, HAS_FP8).to(q.dtype)
+                low, high = end, tree_end
+            for i in range(low, high):
+                start = i * BLOCK_K
+                if masked == 1 and SKIP_MASKS:
+                    start = tl.where(i < clear_begin, i, i + num_clear) * BLOCK_K
+                key = start + step
+                # Unowned entries are not loaded: they may be NaN, which a zero weight would keep.
+                owned = (key >= first_key) & (key < num_keys)
+                readable = owned[:, None] & in_head if masked else in_head
+                if PAGE % BLOCK_K == 0:
+                    page = tl.load(pages_ptr + start // PAGE).to(tl.int64)
+                    k_ptr = (
+                        head_ptr + (page * PAGE + start % PAGE) * STRIDE + step[:, None] * STRIDE
+                    )
+                else:
+                    pages = tl.load(pages_ptr + key // PAGE, owned, 0).to(tl.int64)
+                    k_ptr = head_ptr + (pages * PAGE + key % PAGE)[:, None] * STRIDE
+                k = tl.load(k_ptr + dim[None, :], readable, 0.0)
+                v = tl.load(k_ptr + HEAD_DIM + dim[None, :], readable, 0.0)
+                if IS_FP8:
+                    k, v = widen(k, HAS_FP8).to(q.dtype), widen(v, HAS_FP8).to(q.dtype)
 
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * SCALE
-            if masked:
-                visible = owned[None, :] & (key[None, :] <= (past + node)[:, None])
-                key_position = key
-                if masked == 2:
-                    key_node = key - past
-                    in_tree = owned & (key >= past)
-                    bits = tl.full([BLOCK_Q, BLOCK_K], -1, tl.int32)  # the past is seen whole
-                    for w in tl.static_range(TREE_WORDS):
-                        word = tl.load(ancestors_ptr + node * TREE_WORDS + w, live, 0)
-                        bits = tl.where((key_node >> 5 == w)[None, :], word[:, None], bits)
-                    visible &= (bits >> (key_node[None, :] & 31)) & 1 == 1
-                    key_depth = tl.load(depth_ptr + key_node, in_tree, 0)
-                    key_position = tl.where(in_tree, past + key_depth, key)
-                if WINDOW > 0:
-                    visible &= position[:, None] - key_position[None, :] < WINDOW
-                scores = tl.where(visible, scores, float("-inf"))
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if masked:
+                    visible = owned[None, :] & (key[None, :] <= (past + node)[:, None])
+                    key_position = key
+                    if masked == 2:
+                        key_node = key - past
+                        in_tree = owned & (key >= past)
+                        bits = tl.full([BLOCK_Q, BLOCK_K], -1, tl.int32)  # the past is seen whole
+                        for w in tl.static_range(TREE_WORDS):
+                            word = tl.load(ancestors_ptr + node * TREE_WORDS + w, live, 0)
+                            bits = tl.where((key_node >> 5 == w)[None, :], word[:, None], bits)
+                        visible &= (bits >> (key_node[None, :] & 31)) & 1 == 1
+                        key_depth = tl.load(depth_ptr + key_node, in_tree, 0)
+                        key_position = tl.where(in_tree, past + key_depth, key)
+                    if WINDOW > 0:
+                        visible &= position[:, None] - key_position[None, :] < WINDOW
+                    scores = tl.where(visible, scores, float("-inf"))
 
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            decay, weights = tl.exp2(best - new_best), tl.exp2(scores - new_best[:, None])
-            total = total * decay + tl.sum(weights, 1)
-            weighted *= decay[:, None]
-            weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
-            best = new_best
+                new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
+                decay = tl.exp2(best - new_best)
+                weights = tl.exp2(tl.fma(scores, SCALE, -new_best[:, None]))
+                total = total * decay + tl.sum(weights, 1)
+                weighted *= decay[:, None]
+                weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
+                best = new_best
 
-    total = tl.maximum(total, 1e-30)  # no keys: padding, or an empty share
-    if SPLIT:
-        row = row * num_splits + split
-        tl.store(lse_ptr + row, best + tl.log2(total), live)
-    out_at = out_ptr + row[:, None] * HEAD_DIM + dim[None, :]
-    tl.store(out_at, weighted / total[:, None], live[:, None] & in_head)
+        total = tl.maximum(total, 1e-30)  # no keys: padding, or an empty share
+        if SPLIT:
+            row = row * num_splits + split
+            tl.store(lse_ptr + row, best + tl.log2(total), live)
+        out_at = out_ptr + row[:, None] * HEAD_DIM + dim[None, :]
+        tl.store(out_at, weighted / total[:, None], live[:, None] & in_head)
+
+
+@triton.jit
+def _load_tile(tiles_ptr: tl.tensor, index: tl.tensor, num_tiles: tl.tensor) -> tl.tuple:
+    """The seven fields of `tiles.Tile`."""
+    tile: tl.tuple = ()
+    for field in tl.static_range(7):
+        value = tl.load(tiles_ptr + 7 * index + field, index < num_tiles, 0)
+        tile += (value != 0 if field == 6 else value,)
+    return tile
 
 
 @triton.jit

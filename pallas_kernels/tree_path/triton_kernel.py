@@ -1,10 +1,10 @@
 """Path choice in Triton: one warp for each row."""
 
 import jax
-import jax_triton
 import triton
 import triton.language as tl
 
+from pallas_kernels.launch import launch
 from pallas_kernels.target import Target
 
 
@@ -16,14 +16,14 @@ def choose_child(
     token: jax.Array,
     target: Target,
 ) -> jax.Array:
-    return jax_triton.triton_call(
+    return launch(
+        child_kernel,
         *(parent, node_tokens, num_nodes, node, token),
-        kernel=child_kernel,
+        target=target,
         name="tree_path",
         out_type=jax.ShapeDtypeStruct(node.shape, node.dtype),
         grid=(len(node),),
         num_warps=1,
-        **target.triton_options,
         NODES=len(parent),
         BLOCK=triton.next_power_of_2(len(parent)),
     )

@@ -154,12 +154,14 @@ def test_the_sharded_step_lowers_for_cuda(kind, capability, tmp_path, monkeypatc
     monkeypatch.setattr(Placement, "target", target := Target(capability, 108))
     write_config(tmp_path, intermediate_size=128)
     options = {"quantization": kind, "kv_cache_dtype": "fp8", "tensor_parallel_size": 2}
-    with LLM(tmp_path, load_format="dummy", dtype="bfloat16", **SMALL, **options) as llm:
+    options = SMALL | options | {"max_num_batched_tokens": 128}
+    with LLM(tmp_path, load_format="dummy", dtype="bfloat16", **options) as llm:
         programs = Programs(replace(runner_of(llm).spec, target=target), weights_of(llm))
         text = programs.lower(Forward(16, 4), "cuda").as_text()
+        many = programs.lower(Forward(128, 4), "cuda").as_text()
     uses_units = (kind, capability) == ("fp8", 90)
-    assert bool(re.search(r"dot_general.*f8E4M3FN.*f8E4M3FN", text)) == uses_units
-    assert (text.count("triton_kernel_call") > 4) != uses_units  # attention has two at most
+    assert bool(re.search(r"dot_general.*f8E4M3FN.*f8E4M3FN", many)) == uses_units
+    assert "dot_general" not in text and len(re.findall("custom_call @.*triton", text)) > 4
 
 
 @pytest.mark.slow
@@ -184,13 +186,14 @@ def test_what_cannot_be_quantised_is_refused(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", KINDS)
 def test_decoding_widens_no_weight_on_gpu(kind, tmp_path):
     write_config(tmp_path, hidden_size=2048, intermediate_size=32768)
-    with LLM(tmp_path, load_format="dummy", quantization=kind, **SMALL) as llm:
+    options = SMALL | {"max_num_batched_tokens": 128}
+    with LLM(tmp_path, load_format="dummy", quantization=kind, **options) as llm:
         assert jax.devices()[0].platform == "gpu"
         programs = runner_of(llm).programs
-        for tokens in 1, 16:
+        for tokens in 1, 16, 128:
             program = programs[programs.forward_for(tokens, 1)]
             assert program.memory_analysis().temp_size_in_bytes < 2 * 2048 * 32768
-            assert ("matmul$f8" in program.as_text()) == (kind == "fp8")
+        assert ("matmul$f8" in program.as_text()) == (kind == "fp8")
 
 
 @pytest.mark.gpu

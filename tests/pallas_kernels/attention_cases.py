@@ -54,10 +54,23 @@ CASES = {
     "fp8": Case(is_fp8=True, page_size=64, head_dim=128, multiprocessors=132),
     "fp8, long prompt": Case(LONG_PROMPT, 280, 1, 4, 128, 64, is_fp8=True),
     "fp8, trees, head 80": Case(TREES, 80, head_dim=80, tree_nodes=40, window=30, is_fp8=True),
+    "more tiles than programs": Case((*[(9, 1, True)] * 11, *MIXED, *LONG_PROMPT), 330),
     "no rows": Case((), 4, multiprocessors=132),
 }
+TO_COMPILE = [
+    ("one token", "bfloat16"),
+    ("long prompt", "bfloat16"),
+    ("long prompt, window, tree", "float16"),
+    ("long prompt, head 256", "bfloat16"),
+    ("wide tree, split", "bfloat16"),
+    ("head 80", "float16"),
+    ("head 256", "float32"),
+    ("fp8", "bfloat16"),
+    ("fp8, long prompt", "bfloat16"),
+]
 # In 16 bits, Hopper gives the causal rows of 128 tokens or more to its Mosaic kernel.
 ODD_LENGTHS = (3, 1, True), (0, 128, False), (191, 129, False), (7, 127, False), (1, 256, False)
+FP8_ROWS = (3, 1, True), *((past, 130, False) for past in (3000, 70, 600, 2000)), (0, 5, False)
 LONG_ROW_CASES = {
     "odd lengths": Case(ODD_LENGTHS, 650, 1, 2, 128, 64, multiprocessors=3),
     "head 64, large pages": Case(
@@ -67,6 +80,8 @@ LONG_ROW_CASES = {
         ((65, 128, True), (64, 140, False)), 270, 1, 2, 64, 64, tree_nodes=128, multiprocessors=132
     ),
     "no long row": Case(padded_to=260, page_size=64),
+    # The second row alone has too many pages to copy, and the fifth has after the others.
+    "fp8, some rows copied": Case(FP8_ROWS, 1536, 1, 1, 64, 64, multiprocessors=3, is_fp8=True),
 }
 LLAMA_PROMPTS = Case(
     ((70, 1, True), (700, 333, False), (0, 600, False)), 1024, 8, 4, 128, 64, None, 1, 132
@@ -102,9 +117,11 @@ class Inputs:
         for slot, kv, (past, count, _) in zip(slots, self.kv, case.rows, strict=False):
             index = np.arange(max(0, past - case.window + 1) if case.window else 0, len(kv))
             self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
-            if count >= LONG_TILE and self.pool.itemsize == 2:
+            if count >= LONG_TILE and dtype != "float32":
                 rest = np.arange(len(kv), len(kv) + -len(kv) % size)
-                self.pool[1, table[slot, rest // size] * size + rest % size, :, 1] = 6e4
+                self.pool[1, table[slot, rest // size] * size + rest % size, :, 1] = (6e4, 448)[
+                    case.is_fp8
+                ]
         self.pool = self.pool.view(np.uint8) if case.is_fp8 else self.pool
 
         past, counts, is_tree = np.array([*case.rows, (0, 0, 0), (0, 0, 0)]).T
@@ -124,7 +141,12 @@ class Inputs:
 
         def attend(q, pool, batch):
             plan = plan_attention(
-                batch, num_tokens=len(q), group=case.group, page_size=case.page_size, target=target
+                batch,
+                num_tokens=len(q),
+                group=case.group,
+                page_size=case.page_size,
+                target=target,
+                is_fp8=case.is_fp8,
             )
             return paged_attention(q, pool, jnp.int32(1), plan, case.window)
 

@@ -25,7 +25,8 @@ def compile_kernels(triton, request, monkeypatch):
     """Takes `function(target)` to PTX, checks that the GPU can load it, and names its kernels."""
     from jax_triton import triton_lib
 
-    from pallas_kernels.target import Target  # not before JAX's settings are made
+    from pallas_kernels import launch  # not before JAX's settings are made
+    from pallas_kernels.target import Target
 
     compiled, compile_to_ptx = [], triton_lib.compile_ttir_inplace
 
@@ -43,4 +44,5 @@ def compile_kernels(triton, request, monkeypatch):
         return [kernel.name for kernel in compiled]
 
     monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
+    monkeypatch.setattr(launch, "_through_xla", launch._through_jax_triton)  # see test_launch.py
     return compile_kernels

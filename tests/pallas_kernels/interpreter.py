@@ -4,6 +4,7 @@ The interpreter is chosen when Triton is imported, so this is a program of its o
 `python -m tests.pallas_kernels.interpreter KIND OUTPUT.npz` saves each case's result.
 """
 
+import ctypes
 import os
 import sys
 
@@ -15,11 +16,13 @@ import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
+from pallas_kernels import launch
 from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
 from tests.pallas_kernels.cutoff_cases import CUTOFF_CASES
 from tests.pallas_kernels.lora_cases import LORA_CASES
 from tests.pallas_kernels.product_cases import PRODUCT_CASES
+from tests.pallas_kernels.sums_cases import SUMS_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
 
@@ -34,13 +37,14 @@ def interpreted_call(*arguments, kernel, out_type, grid, **options):
     if "USE_PTX" in constants:  # which only a GPU can run
         constants["USE_PTX"] = False
     refs = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, jax.Ref)}
-    arrays = {i: array[...] for i, array in enumerate(arguments) if not isinstance(array, int)}
+    arrays = {i: array[...] for i, array in enumerate(arguments) if hasattr(array, "dtype")}
 
     def run(arrays):
+        ctypes.CDLL("libm.so.6").fesetenv(ctypes.c_void_p(-1))  # XLA flushes subnormals here
         values = [np.array(arrays[i]) if i in arrays else v for i, v in enumerate(arguments)]
         unwritten = {"float32": np.nan, "float16": np.nan, "int32": -99}
         outputs = [np.full(s.shape, unwritten[s.dtype.name], s.dtype) for s in shapes]
-        passed = [v if isinstance(v, int) else pointer(v) for v in values + outputs]
+        passed = [pointer(v) if hasattr(v, "dtype") else v for v in values + outputs]
         kernel[grid](*passed, **constants)
         return outputs, {i: values[i] for i in refs}
 
@@ -52,11 +56,12 @@ def interpreted_call(*arguments, kernel, out_type, grid, **options):
 
 if __name__ == "__main__":
     jax_triton.triton_call = interpreted_call
+    launch._through_xla = launch._through_jax_triton
     if sys.argv[1] == "attention":
         results = {name: Inputs(c).run(Target(90, c.multiprocessors)) for name, c in CASES.items()}
     elif sys.argv[1] == "product":
         results = {name: c.run(Target(c.capability, 132)) for name, c in PRODUCT_CASES.items()}
     else:
-        cases = {"tree": TREE_CASES, "cutoff": CUTOFF_CASES, "lora": LORA_CASES}[sys.argv[1]]
-        results = {name: case.run(Target(90, 132)) for name, case in cases.items()}
+        cases = {"tree": TREE_CASES, "cutoff": CUTOFF_CASES, "lora": LORA_CASES, "sums": SUMS_CASES}
+        results = {name: c.run(Target(90, 132)) for name, c in cases[sys.argv[1]].items()}
     np.savez(sys.argv[2], **results)

@@ -1,14 +1,13 @@
-"""Quantised weights, and their product in float64."""
+"""Plain and quantised weights, and their product in float64."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.float8 import FP8
-from pallas_kernels.quantized_product import Packed, pack_nibbles, weight_only_product
+from pallas_kernels.product import Packed, Rows, multiply, pack_nibbles
 
 _TOLERANCES = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 6e-3}
 
@@ -23,13 +22,14 @@ class Product:
     dtype: str = "float32"
     capability: int = 90  # under the interpreter
 
-    @cached_property
+    @property
     def arguments(self):
         """Every bit pattern occurs, but for FP8's NaNs."""
         rng, shape = np.random.default_rng(0), (self.outputs, self.inputs)
         group = self.group or self.inputs
         stored = rng.integers(16 if self.kind == "int4" else 256, size=shape, dtype=np.uint8)
         scale = rng.uniform(0.001, 0.01, (self.outputs, self.inputs // group)).astype(np.float32)
+        x = rng.standard_normal((self.tokens, self.inputs)).astype(jnp.dtype(self.dtype))
         zero = None
         if self.kind == "int4":
             zero = rng.integers(16, size=scale.shape, dtype=np.uint8)
@@ -37,16 +37,21 @@ class Product:
                 stored - zero.repeat(group, 1).astype(float),
                 pack_nibbles(stored, group),
             )
+        elif self.kind == "plain":
+            values = rng.standard_normal(shape).astype(jnp.dtype(self.dtype))
+            return x, Packed(values), values.astype(float)
         elif self.kind == "int8":
             values = stored = stored.view(np.int8)
         else:
             stored[stored & 127 == 127] = 0
             values = stored.view(FP8)
-        x = rng.standard_normal((self.tokens, self.inputs)).astype(jnp.dtype(self.dtype))
+            stored = stored if self.kind == "fp8" else values  # the others have the type itself
+            x = x.astype(FP8) if self.kind == "fp8 both" else x
         return x, Packed(stored, scale, zero), values.astype(float) * scale.repeat(group, 1)
 
     def function(self, target):
-        return jax.jit(lambda x, weight: weight_only_product(x, weight, target))
+        scale = np.ones(self.tokens, np.float32) if self.kind == "fp8 both" else None
+        return jax.jit(lambda x, w: multiply(Rows(x, scale), w, self.dtype, target).total())
 
     def run(self, target):
         result = self.function(target)(*self.arguments[:2])
@@ -78,4 +83,24 @@ PRODUCT_CASES = {
     "fp8, widened": Product("fp8", 130, 136, 192, dtype="float16"),
     "int4, widened": Product("int4", 130, group=64, dtype="float16"),
     "int8, widened to float32": Product("int8", 130),
+    "plain": Product("plain", 7, inputs=1100, dtype="float16"),
+    "plain, 40 tokens": Product("plain", 40, 130, 520, dtype="float16"),
+    "plain, 70 tokens": Product("plain", 70, dtype="float16"),
+    "plain, float32": Product("plain"),
+    "plain, a vector": Product("plain", 1, 7, 4200, dtype="float16"),
+    "int8, a vector": Product("int8", 1, 6, 70, dtype="float16"),
+    "fp8, a vector": Product("fp8", 1, 8, 2100, dtype="float16"),
+    "fp8, blocks, a vector": Product("fp8", 1, group=128, dtype="float16"),
+    "int4, a vector": Product("int4", 1, 16, 4224, group=64, dtype="float16"),
+    "int4, a vector, odd sizes": Product("int4", 1, 3, 96, group=32, dtype="float16"),
+}
+LLAMA_PRODUCTS = {
+    f"Llama, {kind}, groups of {group}, {tokens} tokens": Product(
+        kind, tokens, 1024, 14336, group, "bfloat16"
+    )
+    for kind, group in [("int4", 64), ("int8", 0), ("fp8", 128), ("fp8 both", 0), ("plain", 0)]
+    for tokens in (1, 8, 16, 32, 128, 300)
+} | {
+    f"Llama, a lone token that is not rounded, {dtype}": Product("fp8 type", 1, 64, 4096, 0, dtype)
+    for dtype in _TOLERANCES
 }

@@ -12,9 +12,14 @@ from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import LLAMA_PROMPTS, LONG_ROW_CASES, Inputs
 from tests.pallas_kernels.mosaic_interpreter import interpreting
 
-CASES = LONG_ROW_CASES | {"Llama": LLAMA_PROMPTS}
+LLAMA_IN_FP8 = replace(LLAMA_PROMPTS, padded_to=1536, is_fp8=True)
+CASES = LONG_ROW_CASES | {"Llama": LLAMA_PROMPTS, "Llama, fp8": LLAMA_IN_FP8}
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3}
 OTHER_ROWS = "pallas_kernels.paged_attention.triton_launch.attend"
+
+
+def other_rows(q, pool, layer, plan, window, out=0):
+    return out + reference.attend(q, pool, layer, plan, window)
 
 
 def check_each_token(result, expected, tolerance):
@@ -26,7 +31,7 @@ def check_each_token(result, expected, tolerance):
 
 @pytest.mark.parametrize("name", LONG_ROW_CASES)
 def test_interpreted_kernel_equals_dense_attention(name, triton, monkeypatch):
-    monkeypatch.setattr(OTHER_ROWS, reference.attend)
+    monkeypatch.setattr(OTHER_ROWS, other_rows)
     inputs = Inputs(CASES[name], "bfloat16")
     with interpreting():
         result = inputs.run(Target(90, CASES[name].multiprocessors))
@@ -43,6 +48,7 @@ def test_interpreted_kernel_equals_dense_attention(name, triton, monkeypatch):
         (90, "float32", {}, False),
         (90, "bfloat16", {"window": 200}, False),
         (90, "bfloat16", {"is_fp8": True}, False),
+        (90, "bfloat16", {"is_fp8": True, "padded_to": 1536}, True),
         (90, "bfloat16", {"head_dim": 96}, False),
         (90, "bfloat16", {"page_size": 32}, False),
     ],

@@ -7,7 +7,7 @@ import pytest
 
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
 from pallas_kernels.target import Target
-from tests.pallas_kernels.attention_cases import CASES, Inputs
+from tests.pallas_kernels.attention_cases import CASES, TO_COMPILE, Inputs
 
 KIND = "attention"
 
@@ -24,20 +24,7 @@ def test_interpreted_kernel_equals_reference(name, interpreted):
     np.testing.assert_allclose(interpreted[name], expected, atol=1e-5, equal_nan=False)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [
-        ("one token", "bfloat16"),
-        ("long prompt", "bfloat16"),
-        ("long prompt, window, tree", "float16"),
-        ("long prompt, head 256", "bfloat16"),
-        ("wide tree, split", "bfloat16"),
-        ("head 80", "float16"),
-        ("head 256", "float32"),
-        ("fp8", "bfloat16"),
-        ("fp8, long prompt", "bfloat16"),
-    ],
-)
+@pytest.mark.parametrize(("name", "dtype"), TO_COMPILE)
 @pytest.mark.slow
 def test_kernel_compiles_within_shared_memory(name, dtype, compile_kernels):
     inputs = Inputs(CASES[name], dtype)

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from functools import partial
 
 import jax
@@ -7,7 +10,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jaxllm import LLM, NGram
 from jaxllm.runtime.program_cache import ProgramCache
 from tests.support.engines import SMALL, assert_same, compilations, greedy, runner_of
-from tests.support.tiny_models import write_model
+from tests.support.tiny_models import write_config, write_model
 
 
 @pytest.fixture
@@ -46,6 +49,20 @@ def test_a_second_start_traces_nothing_and_survives_damage(drafter, folder, tiny
         assert_same(results, expected)
         assert traced == is_damaged
     assert "checksum" in caplog.text
+
+
+@pytest.mark.gpu
+def test_a_new_process_loads_a_stored_mosaic_kernel(tmp_path):
+    write_config(tmp_path, head_dim=64, max_position_embeddings=512)
+    options = "load_format='dummy', max_num_batched_tokens=384, max_num_seqs=1"
+    script = f"import jaxllm; jaxllm.LLM({str(tmp_path)!r}, {options})"  # prepares its largest step
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    environment.pop("MOSAIC_GPU_RUNTIME_LIB_PATH", None)  # importing Mosaic has set it here
+    for _ in range(2):
+        log = subprocess.check_output(
+            [sys.executable, "-c", script], env=environment, stderr=subprocess.STDOUT, text=True
+        )
+    assert "Compiling again" not in log and "JIT session error" not in log
 
 
 def test_whatever_shapes_a_program_changes_its_name(folder, tmp_path, monkeypatch):

@@ -153,7 +153,7 @@ def test_the_sharded_step_lowers_for_cuda_with_the_kernel(tiny_folder):
     ) as llm:
         programs = Programs(replace(runner_of(llm).spec, target=Target(90, 132)), weights_of(llm))
         for key in Forward(16, 4, True), Decide(4, drafts=True, is_plain=False), Write("pool"):
-            assert "triton_kernel_call" in programs.lower(key, "cuda").as_text()
+            assert re.search("custom_call @.*triton", programs.lower(key, "cuda").as_text())
 
 
 @pytest.mark.gpu
@@ -162,13 +162,14 @@ def test_what_starts_can_serve_its_worst_batch(has_heads, tmp_path):
     shape = {"vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 14336}
     write_config(tmp_path, **shape, num_attention_heads=32, max_position_embeddings=131072)
     heads = Medusa(write_heads(tmp_path / "heads", {}, medusa_num_heads=4), usual_tree().paths[1:])
-    drafter, share = (heads, 0.4) if has_heads else (None, 0.3)
-    with LLM(tmp_path, load_format="dummy", gpu_memory_utilization=share, drafter=drafter) as llm:
-        prompts = np.random.default_rng(0).integers(151936, size=(256, 32)).tolist()
+    drafter, share, count = (heads, 0.4, 256) if has_heads else (None, 0.3, 1024)
+    options = {"gpu_memory_utilization": share, "drafter": drafter, "max_num_seqs": count}
+    with LLM(tmp_path, load_format="dummy", **options) as llm:
+        prompts = np.random.default_rng(0).integers(151936, size=(count, 32)).tolist()
         settings = {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "prompt_logprobs": 5}
         params = SamplingParams(logprobs=20, max_tokens=40, **settings)
         results = llm.generate([*prompts[1:], [1] * 20000], params)
-        assert [len(result.outputs[0].logprobs) for result in results] == [40] * 256
+        assert [len(result.outputs[0].logprobs) for result in results] == [40] * count
         logits = {"return_context_logits": True, "return_generation_logits": True}
         results = llm.generate(
             prompts[:4] * 8, SamplingParams(max_tokens=3, beam_width=8, **logits)

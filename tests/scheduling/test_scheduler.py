@@ -181,8 +181,26 @@ def simulate(seed):
     return seating.num_preemptions, cached, len(aborted), copies
 
 
-def test_any_schedule_gives_the_right_tokens_and_leaks_nothing():
+@pytest.mark.parametrize("full_batch", [2, 256])
+def test_any_schedule_gives_the_right_tokens_and_leaks_nothing(full_batch, monkeypatch):
+    monkeypatch.setattr("jaxllm.scheduling.seating._FULL_BATCH", full_batch)
     assert min(map(sum, zip(*map(simulate, range(600)), strict=True))) > 100
+
+
+@pytest.mark.parametrize(("num_pages", "most_running"), [(3000, 300), (2700, 270), (2560, 256)])
+def test_a_full_batch_grows_only_as_far_as_the_pool_holds_its_outputs(num_pages, most_running):
+    limits = Limits(64, 1024, 1024, 1, 4, num_pages)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    seating, sizes = scheduler.seating, []
+    for _ in range(600):
+        seating.add(sequence([1] * 7, 33))  # ten pages in the end
+    while seating.running or seating.waiting:
+        for ticket in scheduler.schedule().tickets:
+            scheduler.advance(ticket, [0])
+            if len(ticket.sequence.token_ids) == ticket.sequence.max_length:
+                seating.release(ticket.sequence)
+        sizes.append(len(seating.running))
+    assert (max(sizes), seating.num_preemptions) == (most_running, 0)
 
 
 def batches_of(sequences, later=(), max_loras=1):

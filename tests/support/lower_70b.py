@@ -1,5 +1,6 @@
 """Lowers Llama-3.1-70B's step for H100s, from abstract weights. It needs 8 simulated devices."""
 
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -23,7 +24,7 @@ def lower(size, quantization):
     settings = {"tensor_parallel_size": size, "quantization": quantization, "dtype": "bfloat16"}
     options = EngineOptions(load_format="dummy", **settings)
     _, config, placement = open_model("llama-3.1-70b", options)
-    limits = requested_limits(options, config, SimpleNamespace(platform="gpu"), whole_trees=False)
+    limits = requested_limits(options, config, SimpleNamespace(platform="gpu"), False, 0)
     limits, tree, mesh = replace(limits, num_pages=4096), usual_tree(), placement.mesh
     spec = StepSpec(config, placement.dtype, mesh, H100, limits, tree, keeps_history=False)
     heads = Heads(HeadsShape(4, 1, 0, config.vocab_size), config.hidden_size, placement)
@@ -35,7 +36,9 @@ def lower(size, quantization):
         programs.decide_for(256, drafts=True, is_plain=False),
     ):
         text = programs.lower(key, "cuda").as_text()
-        assert "triton_kernel_call" in text and f"mhlo.num_partitions = {size} " in text, key
+        assert (
+            re.search("custom_call @.*triton", text) and f"mhlo.num_partitions = {size} " in text
+        ), key
     print(f"{size} devices, {quantization or placement.dtype}: kernels in every program")
 
 

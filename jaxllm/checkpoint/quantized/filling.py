@@ -12,7 +12,7 @@ from jaxllm.checkpoint.quantized.weight import QuantizedWeight
 from jaxllm.checkpoint.tensors import some
 from jaxllm.models.quantized import QuantizedLinear
 from jaxllm.types.errors import CheckpointError
-from pallas_kernels.quantized_product import pack_nibbles
+from pallas_kernels.product import pack_nibbles
 
 
 def fill_quantized(

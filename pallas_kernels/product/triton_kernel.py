@@ -1,4 +1,4 @@
-"""The Triton kernel of a weight-only product. `triton_launch` chooses its shapes."""
+"""The Triton kernel of a product with few tokens. `triton_launch` chooses its shapes."""
 
 import triton
 import triton.language as tl
@@ -10,8 +10,8 @@ from pallas_kernels.float8.triton_kernel import widen
 def product_kernel(
     x_ptr: tl.tensor,
     values_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    zero_ptr: tl.tensor,
+    scale_ptr: tl.tensor | None,
+    zero_ptr: tl.tensor | None,
     num_tokens: tl.tensor,
     out_ptr: tl.tensor,
     OUTPUTS: tl.constexpr,
@@ -46,13 +46,13 @@ def product_kernel(
     for block in range(split * share, tl.minimum(split * share + share, BLOCKS)):
         byte = block * BLOCK_B + tl.arange(0, BLOCK_B)
         in_row = (byte < BYTES) | (BYTES % BLOCK_B == 0)
-        stored = tl.load(row_ptr + byte[None, :], in_row[None, :], 0)
+        stored = tl.load(row_ptr + byte[None, :], in_row[None, :], 0.0)
         if SPAN > 0:
             span = block * (BLOCK_K // SPAN) + tl.arange(0, BLOCK_K // SPAN)
             group = _below(span // (GROUP // SPAN), GROUPS, BYTES % BLOCK_B != 0)
             group = row * GROUPS + group[None, :]
             scale = tl.load(scale_ptr + group)
-        if PER_BYTE == 2:
+        if zero_ptr is not None:
             if OUTPUTS * GROUPS % 4 == 0:  # Triton fetches words ahead of time, but not bytes
                 words = tl.load(zero_ptr.to(tl.pointer_type(tl.int32)) + group // 4)
                 zero = words >> group % 4 * 8 & 15
@@ -67,13 +67,18 @@ def product_kernel(
                 weight = ((high if half else low) - zero) * factor
             else:
                 at = byte
-                weight = stored if stored.dtype == tl.int8 else widen(stored, HAS_FP8)
+                weight = widen(stored, HAS_FP8) if stored.dtype == tl.uint8 else stored
                 if SPAN > 0:
                     weight = weight.to(tl.float32) * _spread(scale, BLOCK_B)
+                elif weight.dtype == tl.float16 and dtype == tl.bfloat16:
+                    weight = weight.to(tl.float32)  # see `launch.py`
             x = tl.load(token_ptr + at[:, None], is_token & in_row[:, None], 0.0)
-            total = tl.dot(weight.to(dtype), x, total, input_precision="ieee")
+            if dtype == tl.float8e4nv:  # the matrix unit's own sums have too few digits
+                total = tl.dot(weight, x, total, max_num_imprecise_acc=BLOCK_K)
+            else:
+                total = tl.dot(weight.to(dtype), x, total, input_precision="ieee")
 
-    if SPAN == 0:
+    if SPAN == 0 and scale_ptr is not None:
         total *= tl.load(scale_ptr + row)
     out_at = (split * num_tokens + token).to(tl.int64)[None, :] * OUTPUTS + output[:, None]
     tl.store(out_ptr + out_at, total, is_token & (output < OUTPUTS)[:, None])

@@ -1,4 +1,4 @@
-"""The layout of a quantised weight on the device."""
+"""The layout of a weight on the device."""
 
 import math
 from typing import NamedTuple
@@ -12,10 +12,10 @@ RUN = 32  # inputs
 class Packed(NamedTuple):
     """The weight is `(values - zero) * scale`, with equal groups of consecutive inputs."""
 
-    # [outputs, inputs] int8, FP8, or FP8's bits as uint8. With `zero`, from `pack_nibbles`.
+    # [outputs, inputs] floats, int8, or FP8's bits as uint8. With `zero`, from `pack_nibbles`.
     values: jax.Array
-    scale: jax.Array  # [outputs, groups] float32
-    zero: jax.Array | None  # [outputs, groups] uint8
+    scale: jax.Array | None = None  # [outputs, groups] float32
+    zero: jax.Array | None = None  # [outputs, groups] uint8
 
 
 def run_length(group_size: int) -> int:

@@ -4,19 +4,13 @@ import numpy as np
 import pytest
 
 from pallas_kernels import float8
-from pallas_kernels.quantized_product import Packed, fp8_product
+from pallas_kernels.feed import Rounding, Steps, feed
+from pallas_kernels.product import Packed, Sums, multiply
 from pallas_kernels.target import Target
-from tests.pallas_kernels.product_cases import PRODUCT_CASES, Product
+from tests.pallas_kernels.product_cases import LLAMA_PRODUCTS, PRODUCT_CASES, Product
 
 KIND = "product"
-LLAMA = {
-    f"Llama, {kind}, groups of {group}, {tokens} tokens": Product(
-        kind, tokens, 1024, 14336, group, "bfloat16"
-    )
-    for kind, group in [("int4", 64), ("int8", 0), ("fp8", 128)]
-    for tokens in (1, 16, 32, 128, 300)
-}
-CASES = PRODUCT_CASES | LLAMA
+CASES = PRODUCT_CASES | LLAMA_PRODUCTS
 
 
 @pytest.mark.parametrize("name", PRODUCT_CASES)
@@ -32,7 +26,7 @@ def test_interpreted_kernel(name, interpreted):
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
 @pytest.mark.slow
 def test_kernel_compiles_within_shared_memory(kind, compile_kernels):
-    for case in (case for case in LLAMA.values() if case.kind == kind):
+    for case in (case for case in LLAMA_PRODUCTS.values() if case.kind == kind and case.tokens > 1):
         names = compile_kernels(case.function, case.arguments[:2], 132)
     assert names == ["product_kernel"] * 4
 
@@ -58,14 +52,20 @@ def check_fp8_product(target, dtype, tokens, input_scale, tolerance, inputs=512)
     scale = np.float32(input_scale or np.abs(wide).max(1, keepdims=True) / np.float32(448))
     rounded = np.clip(wide / scale, -448, 448).astype(float8.FP8).astype(float) * scale
     stored = input_scale and jnp.array([input_scale])
-    result = jax.jit(lambda x, packed: fp8_product(x, packed, stored, target))(x, packed)
+
+    @jax.jit
+    def product(x, packed):
+        rows, _ = feed(Sums.of(x), Steps(rounding=Rounding(stored)), target)
+        return multiply(rows, packed, dtype, target).total()
+
+    result = product(x, packed)
     assert result.dtype == dtype
     expected = rounded @ weight.T
     error = np.linalg.norm(np.asarray(result, float) - expected, axis=1)
     assert (error <= tolerance * np.linalg.norm(expected, axis=1)).all()
 
 
-@pytest.mark.parametrize("target", [Target(), Target(90)], ids=["reference", "FP8 units"])
+@pytest.mark.parametrize("target", [Target(), Target(89)], ids=["reference", "FP8 units"])
 @pytest.mark.parametrize("input_scale", [None, 0.25])
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_fp8_activations_are_rounded_token_by_token(target, input_scale, tokens):
@@ -75,7 +75,7 @@ def test_fp8_activations_are_rounded_token_by_token(target, input_scale, tokens)
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("input_scale", [None, 0.25])
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, 20, 70])
 def test_fp8_product_on_gpu(dtype, input_scale, tokens):
     check_fp8_product(Target.of(jax.devices()[0]), dtype, tokens, input_scale, 1e-2, inputs=14336)
 

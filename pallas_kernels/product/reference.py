@@ -6,7 +6,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import float8
-from pallas_kernels.quantized_product.packed import Packed, run_length
+from pallas_kernels.product.packed import Packed, run_length
 
 
 def product(x: jax.Array, weight: Packed) -> jax.Array:
@@ -18,6 +18,8 @@ def product(x: jax.Array, weight: Packed) -> jax.Array:
 
 def widened_for(x: jax.Array, weight: Packed, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     """`x` again, and the weight as `[outputs, inputs]`, which is not made before `x` is."""
+    if weight.scale is None:
+        return x, weight.values.astype(dtype)
     # Or XLA could widen every layer's weight at the start of the step.
     x, (values, scale, zero) = lax.optimization_barrier((x, weight))
     (num_outputs, num_groups), num_inputs = scale.shape, x.shape[1]

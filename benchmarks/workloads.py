@@ -1,0 +1,113 @@
+"""The measurements behind the table of `benchmarks.speed`. Weights and prompts are random."""
+
+import json
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxllm import LLM, Medusa, SamplingParams
+from jaxllm.bench.timing import Workload, latency
+from jaxllm.types.tree import usual_tree
+
+BATCH_SIZES = 1, 8, 64, 256
+OUTPUT_LEN = 256  # where a step is timed. The prompt is as long as makes the mean context right
+
+type Figures = Iterator[tuple[str, float]]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """An engine with default settings but for these, and what is measured on it."""
+
+    options: dict[str, Any] = field(default_factory=dict)
+    steps: tuple[tuple[int, int], ...] = ((1, 1024),)  # batch and mean context
+    queues: tuple[Workload, ...] = ()
+    shape: str = "llama-3.1-8b"
+    heads: dict[str, Any] | None = None  # the config of four random ones, which never guess right
+    is_whole_tree: bool = False
+
+    def start(self, folder: Path) -> LLM:
+        drafter = None
+        if self.heads is not None:
+            (folder / "config.json").write_text(json.dumps({"medusa_num_heads": 4} | self.heads))
+            drafter = Medusa(folder, usual_tree().paths[1:] if self.is_whole_tree else None)
+        return LLM(self.shape, load_format="dummy", drafter=drafter, **self.options)
+
+    def measure(self) -> Figures:
+        with tempfile.TemporaryDirectory() as folder, self.start(Path(folder)) as llm:
+            if any(batch > 1 for batch, _ in self.steps):
+                llm.warmup()
+            for batch, context in self.steps:
+                yield f"batch {batch} at {context}", step_milliseconds(llm, batch, context)
+            for queue in self.queues:
+                yield f"{queue.input_len}/{queue.output_len}", tokens_per_second(llm, queue)
+
+
+_SHARED, _LOADS = {"version": "2"}, ((1, 1024), (64, 1024), (256, 1024))
+ENGINES = {
+    "bf16": Engine(
+        steps=(*((batch, 1024) for batch in BATCH_SIZES), (1, 32768)),
+        queues=(Workload(3072, 128, 128), Workload(540, 2048, 128)),
+    ),
+    "fp8": Engine({"quantization": "fp8"}),
+    "int4": Engine({"quantization": "int4"}),
+    "fp8-kv": Engine(
+        {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+        _LOADS[1:],
+        (Workload(5120, 128, 128), Workload(900, 1000, 1000), Workload(900, 2048, 128)),
+    ),
+    "tree": Engine(heads=_SHARED, is_whole_tree=True),
+    "useless-heads": Engine(steps=_LOADS, heads=_SHARED),
+    "vicuna-tree": Engine(shape="vicuna-7b", heads={}, is_whole_tree=True),
+    "vicuna": Engine(shape="vicuna-7b"),
+    "int8": Engine({"quantization": "int8"}),
+}
+
+
+def step_milliseconds(llm: LLM, batch: int, context: int) -> float:
+    """The median of three runs where a run is short, and else one."""
+    workload = Workload(batch, context - OUTPUT_LEN // 2, OUTPUT_LEN)
+    times: list[float] = []
+    while len(times) < (3 if batch * context <= 8192 else 1):
+        compiled = llm.stats().num_compilations
+        figures = latency(llm, workload, SamplingParams(temperature=0))
+        if llm.stats().num_compilations == compiled:  # or the compiler was timed too
+            times.append((figures.time_per_token_ms or 0) * figures.tokens_per_step)
+    return statistics.median(times)
+
+
+def tokens_per_second(llm: LLM, queue: Workload) -> float:
+    """Output tokens over the whole of one call of `generate`."""
+    shape = queue.num_requests, queue.input_len
+    prompts = np.random.default_rng().integers(llm._engine.spec.config.vocab_size, size=shape)
+    params = SamplingParams(temperature=0, max_tokens=queue.output_len, ignore_eos=True)
+    as_lists, started = prompts.tolist(), time.perf_counter()
+    results = llm.generate(as_lists, params, use_tqdm=False)
+    seconds = time.perf_counter() - started
+    return sum(len(result.outputs[0].token_ids) for result in results) / seconds
+
+
+def baseline(python: str) -> Figures:
+    script = Path(__file__).with_name("baseline.py")
+    for batch, ms in run(python, script, "--batch-size", *map(str, BATCH_SIZES)).items():
+        yield f"batch {batch} at 1024", ms
+
+
+def attention() -> Figures:
+    from benchmarks.prefill_attention import measure
+
+    for size, rates in measure().items():
+        yield from ((f"{size} {kernel}", rate) for kernel, rate in rates.items())
+
+
+def run(*command: str | Path) -> Any:
+    """The JSON that a program prints last."""
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return json.loads(output.splitlines()[-1])

@@ -1,0 +1,41 @@
+"""Products with a layer's weights. FP8, INT8 and INT4 ones stay packed in the device's memory."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.product import reference
+from pallas_kernels.product.operands import Rows, Sums
+from pallas_kernels.product.packed import RUN, Packed, pack_nibbles
+from pallas_kernels.target import Target
+
+__all__ = ["RUN", "Packed", "Rows", "Sums", "multiply", "pack_nibbles"]
+
+_FP8_ROWS = 16  # with fewer, XLA may widen the weight rather than call cuBLAS
+# For more tokens cuBLAS is faster, even if the weight has to be widened in memory first.
+_MAX_TOKENS, _MAX_WIDENING_TOKENS = 64, 128
+
+
+def multiply(rows: Rows, weight: Packed, dtype: DTypeLike, target: Target) -> Sums:
+    """`[tokens, inputs]` to `[tokens, outputs]`, in a model of this type.
+
+    FP8 rows need a weight that is FP8 itself, with one scale a row. On a GPU, a group is a
+    multiple of `RUN`, or else a whole row of 8-bit values.
+    """
+    (x, scale), dtype = rows, jnp.dtype(dtype)
+    is_widened, is_float32 = x.dtype != weight.values.dtype, dtype == jnp.float32
+    if is_widened:
+        suits_kernel = target.uses_triton and len(x) <= _MAX_WIDENING_TOKENS
+    else:
+        suits_kernel = target.is_hopper and len(x) <= _MAX_TOKENS and not is_float32
+    if suits_kernel:
+        from pallas_kernels.product import triton_launch
+
+        return Sums(dtype, triton_launch.product(x, weight, target), scale)
+    if scale is not None and weight.scale is not None and target.has_fp8:
+        padded = jnp.pad(x, ((0, max(0, _FP8_ROWS - len(x))), (0, 0)))
+        sums = jnp.float32 if is_float32 else jnp.bfloat16  # float16 would overflow
+        y = jnp.einsum("ti,oi->to", padded, weight.values, preferred_element_type=sums)
+        return Sums(dtype, y[None, : len(x)], scale, weight.scale[:, 0])
+    if scale is None and target.uses_triton and not is_float32:
+        return Sums.of(jnp.einsum("ti,oi->to", *reference.widened_for(x, weight, dtype)))
+    return Sums(dtype, reference.product(x, weight)[None], scale)

@@ -1,0 +1,41 @@
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.feed import Steps, feed
+from pallas_kernels.product import Sums
+from pallas_kernels.target import Target
+
+
+@pytest.mark.slow
+def test_xla_compiles_every_kernel_that_hopper_hands_it(triton, request):
+    command = [sys.executable, "-m", "tests.pallas_kernels.hopper_compiler"]
+    found = json.loads(subprocess.check_output(command, cwd=request.config.rootpath))
+    assert {kernel for kernels in found.values() for kernel in kernels} == {
+        *("feed", "kv_store", "paged_attention", "paged_attention_merge"),
+        *("product", "vector_product", "lora_shrink", "lora_expand", "tree_path"),
+    }
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 500])
+def test_a_kernel_that_starts_early_reads_nothing_stale(tokens):
+    """Ours and XLA's take turns, and each needs all that the one before it wrote."""
+    target = Target.of(jax.devices()[0])
+
+    @jax.jit
+    def count(x):
+        for _ in range(100):
+            x = jnp.flip(feed(Sums.of(x), Steps(residual=jnp.ones_like(x)), target)[1]) + 1
+        return x
+
+    start = np.arange(tokens * 4096, dtype=np.float32).reshape(tokens, -1)
+    x = start
+    for _ in range(50):
+        x = count(x)
+    np.testing.assert_array_equal(x, start + 10000)

@@ -1,0 +1,67 @@
+"""Whole engines through the kernels, against the same engines through the references."""
+
+import json
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from jaxllm import LLM
+from pallas_kernels.target import Target
+from tests.support.engines import distance, greedy
+from tests.support.quantized_models import ROUNDS_ACTIVATIONS, write_quantized_model
+from tests.support.tiny_models import VARIANTS, write_model
+
+pytestmark = pytest.mark.gpu
+
+# Rounding to FP8 makes each product up to 4% wrong, and in another way if its input differs at all.
+FP8_TOLERANCE = 0.15
+
+
+def largest_difference(folder, batches, monkeypatch, **options):
+    """`batches` has the lengths of the prompts in each. All of a batch decode together."""
+    params = greedy(3, logit_bias={7: 100}, return_generation_logits=True)  # the same tokens
+    options |= {"kv_cache_tokens": 8192, "max_num_batched_tokens": 512, "max_num_seqs": 64}
+
+    def all_logits():
+        rng, found = np.random.default_rng(0), []
+        with LLM(folder, **options) as llm:
+            for lengths in batches:
+                prompts = [rng.integers(300, size=length).tolist() for length in lengths]
+                for result in llm.generate(prompts, params):
+                    assert result.outputs[0].token_ids == [7] * 3
+                    found.extend(result.outputs[0].generation_logits)
+        return found
+
+    found = all_logits()
+    monkeypatch.setattr(Target, "of", lambda device: Target())
+    largest = np.max(list(map(distance, found, all_logits())))
+    print(f"{folder.name} {options.get('quantization')}: logits differ by at most {largest:.4f}")
+    return largest
+
+
+@pytest.mark.parametrize(
+    ("quantization", "tolerance"), [(None, 0.04), ("int4", 0.04), ("fp8", FP8_TOLERANCE)]
+)
+def test_two_layers_of_llama(quantization, tolerance, tmp_path, monkeypatch):
+    """So that the sizes that are tuned are the ones tested."""
+    shape = json.loads(
+        files("jaxllm.checkpoint").joinpath("shapes/llama-3.1-8b/config.json").read_text()
+    )
+    (tmp_path / "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 2}))
+    batches = [700], [300, 130, 5, 1, 64, 17, 2], [3] * 60
+    options = {"load_format": "dummy", "quantization": quantization}
+    assert largest_difference(tmp_path, batches, monkeypatch, **options) <= tolerance
+
+
+@pytest.mark.parametrize("name", ["mlp bias", "qwen2, ratio 7", "qwen3 bias"])
+def test_a_family_in_float16(name, tmp_path, monkeypatch):
+    folder = write_model(tmp_path, **VARIANTS[name])
+    assert largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16") <= 0.02
+
+
+@pytest.mark.parametrize("family", ["modelopt", "gptq-desc-act", "compressed-mixed"])
+def test_a_published_format_in_float16(family, tmp_path, monkeypatch):
+    folder, _ = write_quantized_model(tmp_path / "model", family, attention_bias=True)
+    found = largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16")
+    assert found <= (0.3 if family in ROUNDS_ACTIVATIONS else 0.02)  # as against a plain twin
