@@ -1,8 +1,8 @@
 """The blocking interface."""
 
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
-from queue import SimpleQueue
+from contextlib import closing, suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from jaxllm.checkpoint.update import NewWeights
@@ -92,10 +92,17 @@ class LLM(Client):
         try:
             self._engine.replicas.submit(requests, inbox.put, streaming)
             while unfinished:
-                for update in inbox.get():
+                for update in _next_in(inbox):
                     if update.finished:
                         unfinished.remove(update.request_id)
                     yield unwrap(update)
         finally:
             if unfinished:
                 self._engine.replicas.abort(unfinished)
+
+
+def _next_in(inbox: SimpleQueue[list[Update]]) -> list[Update]:
+    """A Ctrl-C that comes just before a wait, or reaches another thread, does not end the wait."""
+    while True:
+        with suppress(Empty):
+            return inbox.get(timeout=0.5)

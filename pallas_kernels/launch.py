@@ -59,6 +59,7 @@ def _through_xla(
         XLA_CALL,
         [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (*outputs, *refs.values())],
         input_output_aliases={i: len(outputs) + n for n, i in enumerate(refs)},
+        vmap_method="sequential",
     )(
         *(operand[...] if i in refs else operand for i, operand in enumerate(operands)),
         name=name,

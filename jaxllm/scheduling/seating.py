@@ -117,7 +117,8 @@ class Seating:
 
     def _spare(self, newcomer: Sequence) -> int:
         """The pages that must stay free, for the running sequences to grow into."""
-        if len(self.running) < _FULL_BATCH:
+        # A beam that waits holds up the rest of its search, which has pages already.
+        if len(self.running) < _FULL_BATCH or (newcomer.is_beam and not newcomer.is_fresh):
             return len(self.running)
         if self._growth is None:
             self._growth = sum(map(self._pages_to_come, self.running))
@@ -126,7 +127,8 @@ class Seating:
     def _pages_to_come(self, sequence: Sequence) -> int:
         length, pages_for = len(sequence.token_ids), self._tables.pages_for
         most = min(_MOST_FORESEEN_TOKENS, self._limits.window or _MOST_FORESEEN_TOKENS)
-        return pages_for(min(sequence.max_length, length + most)) - pages_for(length)
+        width = sequence.request.beam_width if sequence.is_fresh else 1
+        return width * (pages_for(min(sequence.max_length, length + most)) - pages_for(length))
 
     def _seat(self, sequence: Sequence, admission: int) -> None:
         self.running[sequence] = None

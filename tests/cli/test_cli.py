@@ -141,6 +141,15 @@ jaxllm.cli.main.main()
 """
 
 
+def test_ctrl_c_is_seen_whichever_thread_it_reaches(tiny_folder):
+    stuck = STUCK.replace(
+        'print("stuck", flush=True)',
+        "threading.Event().wait(0.2); signal.pthread_kill(threading.get_ident(), signal.SIGINT)",
+    )
+    command = [sys.executable, "-c", stuck, "generate", tiny_folder, "Hi", *SMALL]
+    assert subprocess.run(command, capture_output=True, timeout=120).returncode == 130
+
+
 def test_ctrl_c_does_not_wait_for_a_step(tiny_folder):
     command = [sys.executable, "-c", STUCK, "generate", tiny_folder, "Hi", *SMALL]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:

@@ -22,6 +22,12 @@ def test_xla_compiles_every_kernel_that_hopper_hands_it(triton, request):
     }
 
 
+def test_a_kernel_can_be_mapped(triton):
+    add = jax.vmap(lambda x: feed(Sums.of(x), Steps(residual=x), Target(90, 132))[1])
+    lowered = jax.jit(add).trace(jnp.ones((2, 3, 8))).lower(lowering_platforms=("cuda",))
+    assert 'name = "feed"' in lowered.as_text()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 500])
 def test_a_kernel_that_starts_early_reads_nothing_stale(tokens):

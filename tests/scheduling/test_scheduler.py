@@ -203,6 +203,16 @@ def test_a_full_batch_grows_only_as_far_as_the_pool_holds_its_outputs(num_pages,
     assert (max(sizes), seating.num_preemptions) == (most_running, 0)
 
 
+@pytest.mark.parametrize(("width", "is_admitted"), [(1, True), (4, False)])
+def test_a_full_batch_foresees_every_beam_of_a_search(width, is_admitted):
+    limits = Limits(64, 1024, 4096, 1, 4, 2580)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    for each in [1] * 256 + [width]:
+        scheduler.seating.add(sequence([1] * 7, 33, beam_width=each))
+    scheduler.schedule()
+    assert len(scheduler.seating.running) == 256 + is_admitted
+
+
 def batches_of(sequences, later=(), max_loras=1):
     """The requests of each step, while `later` arrive one by one."""
     limits = Limits(32, 4, 64, 4, 4, 64, max_loras=max_loras)
