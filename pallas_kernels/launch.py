@@ -5,7 +5,8 @@ node of the step's CUDA graph, which the GPU starts while the kernel before it s
 (dependent launch). Through jax-triton, which other GPUs use, it would be a graph of its own.
 
 XLA's copy of Triton is not the installed one. It reads no cache hints from Triton 3.9, and cannot
-convert between float16 and bfloat16 in one step. Nor does it fuse a product and a sum by itself.
+convert between float16 and bfloat16 in one step. Nor does it fuse a product and a sum by itself,
+or take the quick `exp2` that flushes subnormal results.
 """
 
 import re

@@ -32,6 +32,7 @@ def attention_kernel(
     SKIP_MASKS: tl.constexpr,  # give the blocks that every query sees whole a loop of their own
     SPLIT: tl.constexpr,
     HAS_FP8: tl.constexpr,
+    USE_PTX: tl.constexpr,
 ) -> None:
     """One program: a KV head, one share of the keys, and a tile. Its rows are (token, query head)
     pairs, so the head's KV is read once for all of them.
@@ -88,9 +89,7 @@ def attention_kernel(
         num_clear = clear_end - clear_begin
 
         STRIDE: tl.constexpr = KV_HEADS * 2 * HEAD_DIM
-        SCALE: tl.constexpr = (
-            1.4426950408889634 / HEAD_DIM**0.5
-        )  # log2(e): the softmax is in base 2
+        SCALE: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # log2(e), for a base-2 softmax
         head_ptr = pool_ptr + layer * pool_tokens * STRIDE + head * 2 * HEAD_DIM
         pages_ptr = table_ptr + slot * table_width
         best = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, or a fully masked block gives NaN
@@ -145,8 +144,8 @@ def attention_kernel(
                     scores = tl.where(visible, scores, float("-inf"))
 
                 new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
-                decay = tl.exp2(best - new_best)
-                weights = tl.exp2(tl.fma(scores, SCALE, -new_best[:, None]))
+                decay = _exp2(best - new_best, USE_PTX)
+                weights = _exp2(tl.fma(scores, SCALE, -new_best[:, None]), USE_PTX)
                 total = total * decay + tl.sum(weights, 1)
                 weighted *= decay[:, None]
                 weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
@@ -158,6 +157,17 @@ def attention_kernel(
             tl.store(lse_ptr + row, best + tl.log2(total), live)
         out_at = out_ptr + row[:, None] * HEAD_DIM + dim[None, :]
         tl.store(out_at, weighted / total[:, None], live[:, None] & in_head)
+
+
+@triton.jit
+def _exp2(x: tl.tensor, USE_PTX: tl.constexpr) -> tl.tensor:
+    """What Triton makes of `tl.exp2`. XLA adds three instructions, to keep subnormal results."""
+    if USE_PTX:
+        flushing: tl.constexpr = "ex2.approx.ftz.f32 $0, $1;"
+        x = tl.inline_asm_elementwise(flushing, "=f,f", [x], tl.float32, is_pure=True, pack=1)
+    else:
+        x = tl.exp2(x)
+    return x
 
 
 @triton.jit

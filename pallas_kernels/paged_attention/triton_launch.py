@@ -78,6 +78,7 @@ def attend(
         SKIP_MASKS=block_q > _NARROW_ROWS,
         SPLIT=split,
         HAS_FP8=target.has_fp8,
+        USE_PTX=target.is_hopper,
     )
     if not split:
         return jax.freeze(given[0]) if given else results[0]
