@@ -4,6 +4,7 @@ Prints the table of docs/performance.md. Llama-3.1-8B's shape, random weights, d
 """
 
 import argparse
+import importlib.util
 import json
 import sys
 from collections.abc import Iterator
@@ -99,6 +100,8 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="a JSON file to start from and to add to")
     parser.add_argument("--plot", type=Path, help="an SVG file to draw; needs matplotlib")
     args = parser.parse_args()
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib: pip install matplotlib")
     jobs = {name: engine.measure for name, engine in workloads.ENGINES.items()}
     jobs |= {"baseline": partial(workloads.baseline, args.baseline_python)}
     jobs |= {"attention": workloads.attention}

@@ -16,12 +16,13 @@ from convert.orbax_writer import Pending, write_tensors
 from jaxllm.checkpoint import medusa
 from jaxllm.checkpoint.config import read_config
 from jaxllm.checkpoint.generation_config import read_generation_config
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.manifest import WEIGHTS, write_manifest
 from jaxllm.checkpoint.quantized.config import read_quantization
 from jaxllm.checkpoint.quantized.export import quantization_config
 from jaxllm.checkpoint.quantized.planning import apply_options
 from jaxllm.checkpoint.quantized.rounding import own_scheme
-from jaxllm.checkpoint.source import SMALL_FILES, Source, read_json
+from jaxllm.checkpoint.source import SMALL_FILES, Source
 from jaxllm.checkpoint.tensors import list_tensors
 from jaxllm.checkpoint.vision import plan_tower
 from jaxllm.checkpoint.vision_config import read_vision_config

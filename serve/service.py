@@ -41,7 +41,7 @@ class Service:
         self.num_visits = 0
         self._held_bytes = 0
         self._sweeper = Sweeper()
-        self._capacity = self.model.max_num_seqs + settings.max_queue
+        self._capacity = self.model.num_slots + settings.max_queue
 
     @property
     def is_ready(self) -> bool:

@@ -18,7 +18,8 @@ from safetensors.numpy import save_file
 
 from convert.medusa.export import in_known_layout
 from convert.medusa.settings import DataSettings, TrainingSettings
-from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, WEIGHT_FILES, read_json
+from jaxllm.checkpoint.json_file import read_json
+from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, WEIGHT_FILES
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.medusa import Heads
 from jaxllm.types.errors import CheckpointError, ConfigError

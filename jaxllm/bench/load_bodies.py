@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-type Prompt = str | list[Any]  # a text, or a conversation
+type Prompt = str | list[Any]  # a text, a conversation or token ids
 
 # Each is one token in the usual vocabularies.
 _WORDS = (
@@ -32,9 +32,9 @@ class Template:
     extra: dict[str, Any]  # None removes a key
 
     def ask(self, prompt: Prompt) -> Post:
-        if not isinstance(prompt, str):
+        if not isinstance(prompt, str) and not isinstance(prompt[0], int):
             return self.post("chat/completions", messages=prompt)
-        if self.chat:
+        if self.chat and isinstance(prompt, str):
             return self.ask([{"role": "user", "content": prompt}])
         return self.post("completions", prompt=prompt)
 
@@ -71,7 +71,8 @@ def given(
     posts = [template.ask(prompt) for prompt in prompts[:count]]
     routes = {post.route for post in posts}
     text = "Warm up."  # one of the prompts would stay in the server's prefix cache
-    warmups = {template.ask(text), template.ask([{"role": "user", "content": text}])}
+    chat = template.ask([{"role": "user", "content": text}])
+    warmups = chat, template.post("completions", prompt=text)
     return sorted(w for w in warmups if w.route in routes), list(islice(cycle(posts), count))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxllm.checkpoint.adapter_config import read_kind, read_lora_settings, read_soft_prompt_shape
 from jaxllm.checkpoint.adapter_layout import pair_factors
-from jaxllm.checkpoint.source import read_json
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.checkpoint.tensors import check_complete, list_tensors
 from jaxllm.types.adapters import Lora, SoftPrompt

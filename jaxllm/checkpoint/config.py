@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.rope_config import read_rope
-from jaxllm.checkpoint.source import read_json
 from jaxllm.checkpoint.vision_config import (
     ARCHITECTURE,
     has_vision,

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxllm.checkpoint.source import read_json
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import CheckpointError, RequestError
 from jaxllm.types.params import SamplingParams

@@ -10,11 +10,12 @@ from flax import nnx
 
 from jaxllm.checkpoint.assembly import load, put
 from jaxllm.checkpoint.dummy import randomize
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.medusa_layout import MEDUSA, StoredHeads, is_head_of_model, recognise
 from jaxllm.checkpoint.naming import Part
 from jaxllm.checkpoint.quantized.filling import fill_quantized
 from jaxllm.checkpoint.quantized.planning import common_scheme, with_quantized
-from jaxllm.checkpoint.source import HEADS_FILES, WEIGHT_FILES, Source, read_json
+from jaxllm.checkpoint.source import HEADS_FILES, WEIGHT_FILES, Source
 from jaxllm.checkpoint.tensors import list_tensors
 from jaxllm.models.layers import Placement
 from jaxllm.models.medusa import Heads, QuantizedHeads, make_heads

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoint.source import read_json
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.models.vision import VisionConfig
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import CheckpointError

@@ -19,13 +19,14 @@ from jaxllm.types.params import SamplingParams
 
 class Client:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        """`model` is a hub id or a folder. `options` are the fields of `EngineOptions`."""
+        """`model` is a hub id or a folder. docs/python.md lists the `options`, such as `dtype`,
+        `quantization`, `drafter`, `tensor_parallel_size` and `max_model_len`."""
         known = [field.name for field in fields(EngineOptions)]
         for name in options:
             Checks(ConfigError).choice("an argument", name, known)
         self._engine = start_engine(model, EngineOptions(**options))
         # This also runs at exit, so the thread is out of JAX before the interpreter ends.
-        self._close = weakref.finalize(self, self._engine.replicas.close)
+        self._close = weakref.finalize(self, self._engine.close)
         if self._engine.spec.mesh.is_multi_process:
             atexit.register(self._close)  # or JAX may part from the other processes first
 

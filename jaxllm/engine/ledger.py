@@ -42,6 +42,11 @@ class Ledger:
             for sequence in job.sequences:
                 self._seating.add(sequence)
 
+    def refuse(self, request_id: str, error: Exception) -> None:
+        """For a request that is not open."""
+        _log.error("Request %s has failed", request_id, exc_info=error)
+        self.updates.append(Failure(request_id, repr(error), error))
+
     def end(self, job: Job, reason: FinishReason) -> None:
         job.finish_all(reason)
         self._report(job)
@@ -90,9 +95,8 @@ class Ledger:
             return None
 
     def _abandon(self, job: Job, error: Exception) -> None:
-        _log.error("Request %s has failed", job.request_id, exc_info=error)
         self._close(job)
-        self.updates.append(Failure(job.request_id, repr(error), error))
+        self.refuse(job.request_id, error)
 
     def _commit_prompt(self, job: Job, sequence: Sequence, readout: Readout[np.ndarray]) -> None:
         if np.isnan(readout.scores.logprob).any():

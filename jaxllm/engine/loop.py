@@ -39,7 +39,12 @@ class EngineLoop:
 
     def add(self, request: Request, streaming: bool) -> None:
         vocab_size = self.runner.spec.config.vocab_size
-        self._ledger.open(Job(request, streaming, vocab_size, self._tokenizer))
+        try:
+            job = Job(request, streaming, vocab_size, self._tokenizer)
+        except Exception as error:
+            self._ledger.refuse(request.request_id, error)
+        else:
+            self._ledger.open(job)
 
     def abort(self, request_id: str) -> None:
         if job := self._ledger.jobs.get(request_id):

@@ -36,6 +36,8 @@ def load_model(
         load_format=load_format,
     )
     source, config, placement = open_model(Checks(ConfigError).path("model", model), options)
+    if config.schemes:
+        devices.check_kernels_are_installed(placement.mesh.local_devices[0])
     check_weights_fit(Decoder(config, placement), [placement], options)
     return load_weights(source, config, placement, options)
 

@@ -54,6 +54,11 @@ class Engine:
         if images := self.requests.prompts.images:
             images.warm_up()
 
+    def close(self) -> None:
+        self.replicas.close()
+        self.upkeep.close()
+        self.requests.close()
+
 
 @devices.own_settings()
 def start_engine(model: object, options: EngineOptions) -> Engine:
@@ -88,6 +93,7 @@ def _load(
 ) -> tuple[RequestBuilder, list[EngineLoop], VisionTower | None, float]:
     first, device = placements[0], placements[0].mesh.local_devices[0]
     target = devices.choose_target(device)
+    memory.note_jax_limit(device, options)
     whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
     spare_bytes = min(team.gather(memory.bytes_beside(Decoder(config, first), device, options)))
     limits = memory.requested_limits(options, config, device, whole_trees, spare_bytes)

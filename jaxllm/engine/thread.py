@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from jaxllm.engine.job import Failure, Update
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.runtime.devices import own_settings
-from jaxllm.types.errors import EngineError
+from jaxllm.types.errors import CLOSED, EngineError
 from jaxllm.types.outputs import EngineStats
 from jaxllm.types.request import Request
 
@@ -141,7 +141,7 @@ class EngineThread:
     @own_settings()
     def _run(self) -> None:
         assert self.loop is not None
-        reason, cause = "the engine is closed", None
+        reason, cause = CLOSED, None
         try:
             while self._read_inbox(self.loop):
                 self._busy_since = time.monotonic()

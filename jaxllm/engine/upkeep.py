@@ -10,7 +10,7 @@ from jaxllm.engine.replicas import ASLEEP, Replicas
 from jaxllm.models.vision import VisionTower
 from jaxllm.runtime.devices import own_settings
 from jaxllm.runtime.team import Team
-from jaxllm.types.errors import CheckpointError, EngineError
+from jaxllm.types.errors import CLOSED, CheckpointError, EngineError
 from jaxllm.types.options import EngineOptions
 
 
@@ -39,6 +39,9 @@ class Upkeep:
 
     def wake_up(self) -> None:
         self._run("wake_up", self._wake_up)
+
+    def close(self) -> None:
+        self._tower = None
 
     def _run(self, name: str, task: Callable[[], None]) -> None:
         """Off the main thread, where Ctrl-C cannot leave it half done."""
@@ -84,7 +87,7 @@ class Upkeep:
         team, window = self._team, self._options.max_attention_window
         with team.together():
             if not (loop := self._replicas.threads[0].loop):
-                raise EngineError("the engine is closed")
+                raise EngineError(CLOSED)
             update = WeightUpdate(weights, loop.runner.programs.weights.model, self._tower, window)
         team.agree(update.names, CheckpointError("the processes' updates name different tensors"))
         with self._drained() as loops:

@@ -10,7 +10,7 @@ from jaxllm.frontend.matcher import Launcher, Matcher, RemoteMatchers
 from jaxllm.frontend.matcher_host import Matchers
 from jaxllm.frontend.schema_cycles import has_finite_value
 from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.errors import EngineError, RequestError
+from jaxllm.types.errors import CLOSED, EngineError, RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams, num_outputs
 from jaxllm.types.request import Grammar
 
@@ -50,6 +50,7 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_token_ids
         self._vocabulary: Any = None  # takes about a second to build, so not before it is needed
         self._launcher: Launcher | None = None
+        self._is_closed = False
         self._lock = threading.Lock()
         num_ids = min(vocab_size, tokenizer.num_ids) if tokenizer else 0
         is_drawable = np.arange(-(-vocab_size // 32) * 32) < num_ids
@@ -75,6 +76,10 @@ class GrammarCompiler:
             matcher = Matcher.first_of(Matchers(self._vocabulary, source))
         return Grammar(matcher, self._vocabulary, self._drawable)
 
+    def close(self) -> None:
+        with self._lock:
+            self._launcher, self._is_closed = None, True
+
     def _why_unusable(self, matcher: Matcher, num_copies: int) -> str:
         copies = [matcher.copy() for _ in range(num_copies)]  # all must fit in memory at once
         bits, drawable = copies[0].mask(), self._drawable
@@ -89,6 +94,8 @@ class GrammarCompiler:
         if self._tokenizer is None or not self._end_ids:
             raise RequestError(f"{name} needs a model with a tokenizer and an end token")
         with self._lock:
+            if self._is_closed:
+                raise EngineError(CLOSED)
             if self._launcher is None or self._launcher.process.poll() is not None:
                 size = max(self._vocab_size, self._tokenizer.num_ids)
                 arguments = self._tokenizer.to_json(), size, sorted(self._end_ids)

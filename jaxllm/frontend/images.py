@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxllm.frontend.image_files import read_image
 from jaxllm.frontend.image_tiles import Tiler
-from jaxllm.types.errors import RequestError
+from jaxllm.types.errors import CLOSED, EngineError, RequestError
 
 _CACHE_BYTES = 64 * 2**20
 
@@ -81,6 +81,10 @@ class ImageReader:
         with self._tower_lock:
             self._run_tower(np.zeros((3, size, size), np.float32))
 
+    def close(self) -> None:
+        """Lets go of the tower."""
+        self._run_tower = _refuse
+
     def _open(self, name: str, value: object, pictures: dict[bytes, _Picture]) -> bytes:
         """Adds the image to `pictures`, and returns its key there."""
         image = read_image(name, value)
@@ -113,3 +117,7 @@ class ImageReader:
             capacity = _CACHE_BYTES // (4 * self._row_size)  # in rows; a picture has more ids
             while sum(len(held.ids) for held in self._cache.values()) > capacity:
                 self._cache.popitem(last=False)
+
+
+def _refuse(tile: np.ndarray) -> np.ndarray:
+    raise EngineError(CLOSED)

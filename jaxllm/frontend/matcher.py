@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import threading
 import weakref
 from multiprocessing.connection import Connection
 from typing import Any, Self
@@ -67,8 +68,13 @@ class _Family:
         self.unused: list[int] = []  # any thread may add to this
         self._matchers = matchers
         self._reserve: float = CALL_SECONDS
+        self._lock = threading.Lock()  # one call's prompts can run on several replicas
 
     def call(self, number: int, method: str, args: tuple[Any, ...]) -> tuple[Any, bool, str]:
+        with self._lock:
+            return self._call(number, method, args)
+
+    def _call(self, number: int, method: str, args: tuple[Any, ...]) -> tuple[Any, bool, str]:
         if not self.failure:
             unused = [self.unused.pop() for _ in range(len(self.unused))]
             try:
@@ -86,7 +92,7 @@ class _Family:
 
 
 class Matcher:
-    """One thread at a time may use it and its copies. After an error, results mean nothing."""
+    """Any thread may copy it, and then use the copy. After an error, results mean nothing."""
 
     def __init__(self, family: _Family, number: int, is_stopped: bool, error: str) -> None:
         self._family, self._number = family, number

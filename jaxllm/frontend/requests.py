@@ -76,6 +76,11 @@ class RequestBuilder:
             )
         return self._build_all(prompts, params)
 
+    def close(self) -> None:
+        self._grammars.close()
+        if self.prompts.images:
+            self.prompts.images.close()
+
     def _build_all(self, prompts: Sequence[object], params: object) -> list[Request]:
         requests, all_params = [], _for_each("sampling_params", params, len(prompts))
         blocks: SharedBlocks = {}

@@ -15,7 +15,8 @@ from typing import Any
 from tokenizers import AddedToken, decoders
 
 from jaxllm.checkpoint.git_lfs import refuse_pointer
-from jaxllm.checkpoint.source import SMALL_FILES, read_json
+from jaxllm.checkpoint.json_file import read_json
+from jaxllm.checkpoint.source import SMALL_FILES
 from jaxllm.types.errors import CheckpointError, RequestError
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

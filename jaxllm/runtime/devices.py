@@ -34,13 +34,17 @@ def own_settings() -> Iterator[None]:
         yield
 
 
-def choose_target(device: jax.Device) -> Target:
-    target = Target.of(device)
-    if target.uses_triton and not importlib.util.find_spec("jax_triton"):
+def check_kernels_are_installed(device: jax.Device) -> None:
+    if Target.of(device).uses_triton and not importlib.util.find_spec("jax_triton"):
         raise ConfigError(
             f"{device.device_kind} needs the package jax-triton: "
             "install jaxllm with its cuda12 or cuda13 extra"
         )
+
+
+def choose_target(device: jax.Device) -> Target:
+    check_kernels_are_installed(device)
+    target = Target.of(device)
     path = "the GPU kernels" if target.uses_triton else "the jax.numpy reference"
     _log.info("Running on %s; attention uses %s", device.device_kind, path)
     return target

@@ -62,6 +62,18 @@ def requested_limits(
     )
 
 
+def note_jax_limit(device: jax.Device, options: EngineOptions) -> None:
+    """Says so if a host program has left JAX less of the card than the options ask for."""
+    if device.platform == "gpu" and (limit := (device.memory_stats() or {}).get("bytes_limit")):
+        total = card_memory(device)[1]
+        if limit < options.gpu_memory_utilization * total - _GIB:
+            _log.info(
+                "JAX is limited to %s of the card's %s; XLA_CLIENT_MEM_FRACTION sets that",
+                _gib(limit),
+                _gib(total),
+            )
+
+
 def bytes_beside(weights: Any, device: jax.Device, options: EngineOptions) -> int:
     return _available_bytes(device, options) - bytes_per_device(weights)
 
@@ -187,12 +199,6 @@ def _available_bytes(device: jax.Device, options: EngineOptions) -> int:
     used = stats.get("bytes_in_use", total - free)
     claimed, limit = stats.get("pool_bytes", used), stats.get("bytes_limit") or total
     allowed = int(options.gpu_memory_utilization * total)
-    if limit < allowed - _GIB:
-        _log.info(
-            "JAX is limited to %s of the card's %s; XLA_CLIENT_MEM_FRACTION sets that",
-            _gib(limit),
-            _gib(total),
-        )
     # One array lies either in memory that JAX has claimed, or in a new claim on the card.
     largest = max(claimed - used, min(limit - claimed, free - _SLACK_BYTES))
     return max(0, min(allowed - used, largest))

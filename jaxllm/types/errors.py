@@ -1,5 +1,7 @@
 """The exceptions that users see."""
 
+CLOSED = "the engine is closed"
+
 
 class RequestError(ValueError):
     """A prompt or sampling setting is invalid. Nothing has run, and the engine is unharmed."""

@@ -35,7 +35,7 @@ class ModelInfo(NamedTuple):
     vocab_size: int
     hidden_size: int
     max_model_len: int
-    max_num_seqs: int
+    num_slots: int  # of all replicas
     reads_images: bool
     defaults: SamplingParams
     tokenizer: Tokenizer | None

@@ -199,7 +199,7 @@ class _Worker:
 
 def _start(settings: Settings, ending: ExitStack) -> tuple[Engine, wire.ModelInfo]:
     engine = start_engine(settings.model, EngineOptions(**settings.engine))
-    ending.callback(engine.replicas.close)
+    ending.callback(engine.close)
     requests, config, limits = engine.requests, engine.spec.config, engine.spec.limits
     defaults = replace(requests.defaults, **settings.sampling)
     for adapter in None, *settings.adapters.values():  # refused now, and not in every request
@@ -208,6 +208,7 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[Engine, wire.ModelInf
         engine.warm_up()
         with suppress(RequestError):  # the first grammar would have to index the vocabulary
             requests.from_prompts([0], SamplingParams(regex="."))
-    sizes = config.vocab_size, config.hidden_size, limits.max_model_len, limits.max_num_seqs
+    num_slots = limits.max_num_seqs * len(engine.replicas.threads)
+    sizes = config.vocab_size, config.hidden_size, limits.max_model_len, num_slots
     reads_images = requests.prompts.images is not None
     return engine, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer)

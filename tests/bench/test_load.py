@@ -165,6 +165,14 @@ def test_input_file(mock, tmp_path):
     assert mock.bodies[-1]["messages"] == [{"role": "user", "content": "a"}]
 
 
+@pytest.mark.parametrize("flags", [[], ["--chat"]])
+def test_token_ids_in_a_file_are_no_conversation(mock, tmp_path, flags):
+    (path := tmp_path / "prompts.jsonl").write_text("[1, 2, 3]\n[4]\n")
+    mock.bench("--input-file", path, "--concurrency=1", *flags)
+    assert [body["prompt"] for body in mock.bodies[-2:]] == [[1, 2, 3], [4]]
+    assert mock.routes == ["/v1/completions"] * 3
+
+
 @pytest.mark.parametrize(
     ("flag", "num_prompts", "num_clients"),
     [("--concurrency=3", 9, 3), ("--concurrency=120", 120, 120), ("--request-rate=1e4", 70, 70)],

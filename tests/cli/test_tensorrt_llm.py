@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.checkpoint.source import read_json
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.cli.tensorrt_llm.arguments import translate
 from jaxllm.cli.tensorrt_llm.table import CONVERT, GENERATE
 from tests.support.commands import run
@@ -48,6 +48,14 @@ def test_the_workflow(tiny_folder, llm, tmp_path, monkeypatch):
         f'Input [Text 1]: "<s>c"\nOutput [Text 1 Beam 0]: "{c}"\n'
     )
     assert "2 Medusa heads and the given tree" in done.err
+
+
+def test_a_shape_with_no_weights(tiny_folder, tmp_path, monkeypatch):
+    (tmp_path / "tiny-shape").symlink_to(tiny_folder)
+    monkeypatch.setattr("jaxllm.checkpoint.source._SHAPES", tmp_path)
+    flags = "--engine_dir", "tiny-shape", "--load-format", "dummy", "--input_text", "a"
+    done = run("generate", *flags, "--max_output_len", 1, "--max-num-batched-tokens", 4)
+    assert done.out.startswith('Input [Text 0]: "<s>a"\nOutput [Text 0 Beam 0]: ')
 
 
 def test_quantisation_flags(tmp_path):

@@ -8,8 +8,9 @@ from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, CheckpointError, load_model
 from jaxllm.checkpoint.config import read_config
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.medusa import find_heads
-from jaxllm.checkpoint.source import Source, read_json
+from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.tensors import list_tensors
 from jaxllm.checkpoint.tree_file import read_tree, tree_as_json
 from jaxllm.types.tree import Tree

@@ -1,6 +1,10 @@
+import gc
+
+import jax
+import psutil
 import pytest
 
-from jaxllm import LLM, NGram, RequestError
+from jaxllm import LLM, EngineError, NGram, RequestError
 from tests.support import vision
 from tests.support.engines import SMALL, assert_equals_recording, compilations, greedy, tokens
 from tests.support.vision import CASES, IMAGE_ID, PROMPT, SMOLVLM, picture, recorded
@@ -95,3 +99,18 @@ def test_nothing_compiles_after_warmup(folder):
         with compilations() as events:
             check_recordings(llm)
     assert not events
+
+
+def test_close_leaves_no_tower_and_no_process(folder):
+    def held():
+        gc.collect()
+        return {id(array) for array in jax.live_arrays()} | set(psutil.Process().children())
+
+    before = held()
+    with LLM(folder, **SMALL) as llm:
+        llm.generate(with_image(picture(9, 9)), greedy(1, regex="a+"))
+        assert held() - before
+    for prompt, params in (with_image(picture(8, 8)), greedy(1)), ("a", greedy(1, regex="a+")):
+        with pytest.raises(EngineError, match="closed"):
+            llm.generate(prompt, params)
+    assert not held() - before

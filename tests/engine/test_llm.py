@@ -207,6 +207,17 @@ def test_close_ends_open_requests_and_frees_the_pool(tiny_folder):
     llm.close()
 
 
+def test_a_request_that_cannot_begin_fails_alone(llm, monkeypatch):
+    stream = llm.stream("Hi", greedy(40))
+    first = next(stream)
+    monkeypatch.setattr("jaxllm.frontend.completion.TextWriter", lambda *_: 1 / 0)
+    with pytest.raises(EngineError, match=r"request .* failed: ZeroDivisionError"):
+        llm.generate("Hi", greedy(1))
+    monkeypatch.undo()
+    ids = [i for delta in (first, *stream) for i in delta.outputs[0].token_ids]
+    assert ids == llm.generate("Hi", greedy(40))[0].outputs[0].token_ids
+
+
 def test_a_dropped_llm_ends_its_thread(tiny_folder):
     before = threading.active_count()
     LLM(tiny_folder, **SMALL)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxllm import LLM, ConfigError, EngineError, Medusa, load_model
+from jaxllm import LLM, ConfigError, EngineError, Medusa, SamplingParams, load_model
 from jaxllm.checkpoint.stored_tensor import StoredTensor
 from tests.support.engines import (
     SMALL,
@@ -166,6 +166,15 @@ def test_all_replicas_take_an_update_and_sleep(replicas, tiny_folder, tmp_path):
         assert_same(replicas.generate(prompts, greedy(8)), fresh.generate(prompts, greedy(8)))
     replicas.update_weights(old)
     assert tokens(replicas.generate(prompts, greedy(8))) == tokens(before)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", [{"regex": "([a-z][0-9]){20}"}, {"grammar": "start: /[a-z]/~40"}])
+def test_replicas_share_a_grammar(replicas, llm, rule):
+    prompts, params = [f"p{i}" for i in range(16)], SamplingParams(seed=0, max_tokens=60, **rule)
+    before = served_by_each(replicas)
+    assert_same(replicas.generate(prompts, params), llm.generate(prompts, params))
+    assert (served_by_each(replicas) - before).all()
 
 
 def test_a_replica_that_dies_stops_the_others(tiny_folder):

@@ -205,3 +205,10 @@ def test_a_long_prompt_widens_one_weight_at_a_time_on_gpu(kind, tmp_path):
         programs, largest = runner_of(llm).programs, 2 * 2 * 2048 * 32768
         program = programs[programs.forward_for(256, 1)]
         assert program.memory_analysis().temp_size_in_bytes < 1.5 * largest
+
+
+def test_load_model_names_the_package_that_its_kernels_need(tiny_folder, monkeypatch):
+    monkeypatch.setattr("jaxllm.runtime.devices.Target.uses_triton", True)
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    with pytest.raises(ConfigError, match="needs the package jax-triton"):
+        load_model(tiny_folder, quantization="int8")

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, ConfigError, Medusa
-from jaxllm.runtime import allocation
+from jaxllm.runtime import allocation, memory
 from jaxllm.runtime.forward import GAP_BYTES
+from jaxllm.types.options import EngineOptions
 from tests.support.engines import SMALL, assert_same, greedy
 from tests.support.heads import write_heads
 from tests.support.tiny_models import write_config
@@ -33,6 +34,16 @@ def test_the_pool_shrinks_until_it_fits(monkeypatch, tiny_folder, llm):
         pages = other.stats().kv_pages_total
         assert (tried[::2], pages) == ([260, 227, 173, 101, 50, 25], 25)
         assert_same(other.generate([1], greedy(None)), llm.generate([1], greedy(4 * pages - 1)))
+
+
+@pytest.mark.parametrize(("gib", "count"), [(60, 1), (79, 0)])
+def test_a_limit_on_jax_is_logged_once(monkeypatch, caplog, gib, count):
+    monkeypatch.setattr(memory, "card_memory", lambda _: (80 << 30, 80 << 30))
+    device = Mock(platform="gpu", memory_stats=lambda: {"bytes_limit": gib << 30})
+    with caplog.at_level("INFO", "jaxllm"):
+        memory.note_jax_limit(device, EngineOptions())
+        assert memory.bytes_beside((), device, EngineOptions()) <= gib << 30
+    assert caplog.text.count(f"limited to {gib}.00 GiB of the card's 80.00 GiB") == count
 
 
 def test_an_exact_pool_that_does_not_fit_is_refused(monkeypatch, tiny_folder):

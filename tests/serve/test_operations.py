@@ -129,6 +129,13 @@ def test_a_full_queue_answers_at_once(held):
     assert read(last.getresponse()).body["choices"] == expected[:1]
 
 
+def test_every_replica_adds_room(tiny_folder):
+    with serving(tiny_folder, *SMALL_FLAGS, "--data-parallel-size=2", "--max-queue=0") as server:
+        assert len(server.post(COMPLETIONS, **SHORT, n=8)["choices"]) == 8
+        refused = server.call(COMPLETIONS, SHORT | {"n": 9})
+        assert "the limit is 8" in refused.body["error"]["message"]
+
+
 def test_clients_that_stop_reading_or_sending_are_dropped(tiny_folder):
     with serving(tiny_folder, *SMALL_FLAGS, "--client-timeout=1") as server:
         expected = server.post(COMPLETIONS, **SHORT)["choices"]

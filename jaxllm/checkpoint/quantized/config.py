@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.quantized import compressed_config
 from jaxllm.checkpoint.quantized.rule import Rule
 from jaxllm.checkpoint.quantized.settings import Settings
-from jaxllm.checkpoint.source import read_json
 from jaxllm.types.quantization import Scheme
 
 MODELOPT_FILE, GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.checkpoint.quantized.packing import pack_nibbles
+from jaxllm.checkpoint.quantized.packing import pack_words
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight
 from jaxllm.types.quantization import Scheme
 
@@ -17,8 +17,8 @@ def unfold(name: str, scheme: Scheme, weight: QuantizedWeight) -> dict[str, np.n
     if weight.zero is None:
         parts["weight"] = values
     else:
-        parts["weight_packed"] = pack_nibbles(values)
-        parts["weight_zero_point"] = pack_nibbles(weight.zero.T).T
+        parts["weight_packed"] = pack_words(values)
+        parts["weight_zero_point"] = pack_words(weight.zero.T).T
         parts["weight_shape"] = np.array(values.shape, np.int32)
     layer = name.removesuffix(".weight")
     return {f"{layer}.{part}": np.ascontiguousarray(array) for part, array in parts.items()}

@@ -18,7 +18,7 @@ def unpack(words: np.ndarray, bits: int, count: int) -> np.ndarray:
     return np.ascontiguousarray(pairs.view(np.uint8)[:, :count])
 
 
-def pack_nibbles(values: np.ndarray) -> np.ndarray:
+def pack_words(values: np.ndarray) -> np.ndarray:
     """[rows, count] uint8 to [rows, words] int32."""
     padded = np.pad(values, ((0, 0), (0, -values.shape[1] % 8)))
     return np.ascontiguousarray(padded[:, ::2] | padded[:, 1::2] << 4).view("<i4")

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.quantized.config import read_quantization
 from jaxllm.checkpoint.quantized.formats import fold
 from jaxllm.checkpoint.quantized.rounding import own_scheme, quantize
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
-from jaxllm.checkpoint.source import read_json
 from jaxllm.checkpoint.tensors import FLOATS
 from jaxllm.types.errors import CheckpointError, ConfigError
 from jaxllm.types.model_config import ModelConfig

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.checkpoint.config import read_config
-from jaxllm.checkpoint.source import Source
 from jaxllm.cli.flags import Given
 from jaxllm.cli.input_file import Record, naming
 from jaxllm.cli.running import running
@@ -55,7 +53,7 @@ def run(
 
     with running(model, engine) as llm:
         tokenizer = llm.get_tokenizer()
-        vocab_size = read_config(Source.find(model, engine.get("revision")).folder).vocab_size
+        vocab_size = llm._engine.spec.config.vocab_size
         own_end = None if sampling.get("ignore_eos") else tokenizer.eos_token_id
         end_id = script.get("end_id", -1 if own_end is None else own_end)
         end_id = _check.integer("--end_id", end_id, -1, vocab_size - 1)
