@@ -2,9 +2,7 @@
 
 import json
 import os
-import sys
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -28,6 +26,7 @@ from jaxllm.checkpoint.vision import plan_tower
 from jaxllm.checkpoint.vision_config import read_vision_config
 from jaxllm.checkpoint.vision_processor import read_preprocessing
 from jaxllm.checkpoint.weights import plan_decoder
+from jaxllm.cli.log import pace
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.models.layers import Placement
 from jaxllm.models.sharding import make_mesh
@@ -106,7 +105,7 @@ def _read(path: Path) -> bytes:
 def _write(folder: Path, contents: Contents, pending: dict[str, Pending]) -> int:
     """The small files come after the weights, and the manifest last: nothing loads without it."""
     total = sum(tensor.source_bytes for tensor in pending.values())
-    with tqdm(desc="Converting", total=total, unit="B", unit_scale=True, **_pace()) as bar:
+    with tqdm(desc="Converting", total=total, unit="B", unit_scale=True, **pace()) as bar:
         entries = write_tensors(folder / WEIGHTS, pending, bar.update)
     files = contents.files | {
         "config.json": f"{json.dumps(contents.settings, indent=2)}\n".encode()
@@ -116,8 +115,3 @@ def _write(folder: Path, contents: Contents, pending: dict[str, Pending]) -> int
         (folder / name).write_bytes(content)
     write_manifest(folder, list(files), entries)
     return sum(entry["bytes"] for entry in entries.values())
-
-
-def _pace() -> dict[str, Any]:
-    """A log gets progress too, but rarely."""
-    return {"leave": False} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}

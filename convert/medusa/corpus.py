@@ -11,6 +11,7 @@ from tqdm import tqdm
 from convert.medusa.settings import DataSettings
 from convert.medusa.storage import Run
 from jaxllm.cli.input_file import Record, naming
+from jaxllm.cli.log import pace
 from jaxllm.cli.running import running
 from jaxllm.engine.opening import load_tokenizer, open_model
 from jaxllm.frontend import chat
@@ -144,5 +145,5 @@ def _generate(
     requests = llm._engine.requests.from_prompts(list(prompts.values()), seeded)
     indices = {request.request_id: i for request, i in zip(requests, prompts, strict=True)}
     with closing(llm._run(requests, streaming=False)) as results:
-        for result in tqdm(results, title, len(prompts), unit="prompt", disable=None):
+        for result in tqdm(results, title, len(prompts), unit="prompt", **pace()):
             yield indices[result.request_id], result.outputs

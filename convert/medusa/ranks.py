@@ -8,6 +8,7 @@ from tqdm import tqdm
 
 from convert.medusa.corpus import Example
 from convert.medusa.features import NO_LABEL, Features, in_groups
+from jaxllm.cli.log import pace
 from jaxllm.decoding.medusa import MedusaDrafter
 from jaxllm.types.tree import MAX_NODES, Tree, TreePath
 
@@ -28,7 +29,7 @@ def measure(drafter: MedusaDrafter, features: Features, examples: list[Example])
         )
     )
     found = []
-    for batch in map(features, tqdm(in_groups(examples), "Measuring", unit="group", disable=None)):
+    for batch in map(features, tqdm(in_groups(examples), "Measuring", unit="group", **pace())):
         guesses = [guess(drafter, piece.hidden) for piece in batch.pieces(_ROWS_PER_CALL)]
         is_right = np.concatenate(guesses)[: len(batch.labels)] == batch.labels[..., None]
         ranks = np.where(is_right.any(-1), is_right.argmax(-1), MISSED)

@@ -19,12 +19,11 @@ from safetensors.numpy import save_file
 from convert.medusa.export import in_known_layout
 from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.checkpoint.json_file import read_json
-from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, WEIGHT_FILES
+from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, UNFINISHED, WEIGHT_FILES
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.medusa import Heads
 from jaxllm.types.errors import CheckpointError, ConfigError
 
-_UNFINISHED = "jaxllm-unfinished"
 _RESULTS = ("config.json", TREE_FILE, *HEADS_FILES, *WEIGHT_FILES)
 
 
@@ -37,7 +36,7 @@ class Run:
         data: DataSettings,
         settings: TrainingSettings,
     ) -> None:
-        self._output, self._model, self._work = output, model, output / _UNFINISHED
+        self._output, self._model, self._work = output, model, output / UNFINISHED
         self._state, self._answers = self._work / "state.safetensors", self._work / "answers.jsonl"
         contents = json.dumps([record.content for record in data.records or ()])
         self._of_data = {

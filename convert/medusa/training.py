@@ -16,6 +16,7 @@ from convert.medusa.corpus import Example
 from convert.medusa.features import NO_LABEL, Batch, Features, in_groups
 from convert.medusa.settings import TrainingSettings
 from convert.medusa.storage import Run
+from jaxllm.cli.log import pace
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
 from jaxllm.models.medusa import Heads
@@ -57,9 +58,7 @@ def train(
     step, saved_at = features.jit(update, donate_argnums=1), time.monotonic()
     if num_done:
         _log.info("Resuming at step %d of %d", sum(steps[:num_done]), sum(steps))
-    with tqdm(
-        desc="Training", total=sum(steps), initial=sum(steps[:num_done]), disable=None
-    ) as bar:
+    with tqdm(desc="Training", total=sum(steps), initial=sum(steps[:num_done]), **pace()) as bar:
         for index, group in enumerate(groups[num_done:], num_done):
             batch = features(group)
             order = np.random.default_rng([settings.seed, index]).permutation(len(batch.labels))

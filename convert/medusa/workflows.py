@@ -16,8 +16,10 @@ from convert.medusa.corpus import Example
 from convert.medusa.features import Features
 from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.checkpoint import medusa as stored_heads
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.source import TREE_FILE
 from jaxllm.checkpoint.tree_file import tree_as_json
+from jaxllm.cli.running import leaving_when_interrupted
 from jaxllm.decoding.medusa import MedusaDrafter
 from jaxllm.engine.drafting import load_medusa
 from jaxllm.engine.opening import load_model, open_model
@@ -42,6 +44,7 @@ def _explaining_lack_of_memory(flags: str) -> Iterator[None]:
         raise
 
 
+@leaving_when_interrupted()
 @_explaining_lack_of_memory("--batch-size or --max-length")
 def train_heads(
     name: str, output: Path, engine: dict[str, Any], data: DataSettings, settings: TrainingSettings
@@ -66,6 +69,7 @@ def train_heads(
     }
 
 
+@leaving_when_interrupted()
 @_explaining_lack_of_memory("--max-length")
 def measure_tree(
     name: str, medusa: Medusa, engine: dict[str, Any], data: DataSettings
@@ -73,6 +77,9 @@ def measure_tree(
     _, config, placement = open_model(name, EngineOptions(**engine))
     source, file = stored_heads.locate_heads(str(medusa.path))
     if source.repo_id:
+        declared = source.folder / "config.json"
+        if medusa.path == name and "medusa_num_heads" not in read_json(declared):
+            raise ConfigError(f"{name} declares no Medusa heads; --medusa names their folder")
         raise ConfigError(
             f"the tree is stored beside the heads, so they must be in a folder: "
             f"hf download {source.repo_id} --local-dir FOLDER"

@@ -28,7 +28,8 @@ def fetch_folder(
     except Exception as error:  # the hub's client raises those of its HTTP library too
         if folder := _cached_folder(repo_id, revision, "config.json"):
             return folder
-        raise _unavailable(f"{repo_id} is not a folder, and", error) from error
+        which = f" its revision {revision!r}" if revision else ""
+        raise _unavailable(f"{repo_id} is not a folder, and{which}", error) from error
 
 
 def fetch_file(repo_id: str, commit: str, file: str) -> None:

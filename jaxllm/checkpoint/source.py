@@ -17,6 +17,7 @@ _SHAPES = Path(__file__).parent / "shapes"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 HEADS_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 TREE_FILE = "medusa_tree.json"
+UNFINISHED = "jaxllm-unfinished"  # a subfolder, while heads are being trained
 # Patterns of all that a model has but its weights.
 SMALL_FILES = [
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
@@ -77,6 +78,10 @@ class Source:
                 raise CheckpointError(
                     f"{where}: its index names missing shards: {', '.join(missing)}"
                 )
+        if WEIGHT_FILES[0] in names and (self.folder / UNFINISHED).is_dir():
+            raise CheckpointError(
+                f"the training in {where} is unfinished; run `jaxllm medusa train` again to resume"
+            )
         if WEIGHT_FILES[0] in names and (self.folder / WEIGHTS).is_dir():
             refuse_damaged(self.folder, f"it has {WEIGHTS}/ but no {MANIFEST}")
         raise CheckpointError(

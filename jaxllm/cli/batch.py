@@ -31,6 +31,8 @@ class Batch:
         """Every record is checked before any runs."""
         self._llm, self._params, self._images, self._adapter = llm, params, images, adapter
         check_flags(llm, params, adapter)
+        if images and not llm._engine.requests.prompts.images:
+            raise RequestError("--image needs a model that reads images; this one reads only text")
         self._requests = []
         for record in records:
             with naming(record):

@@ -1,7 +1,8 @@
 """Where a command's log goes."""
 
 import logging
-from typing import TextIO
+import sys
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -17,3 +18,8 @@ def log_to_stderr() -> None:
     logger.addHandler(_AboveBars())
     logger.setLevel(logging.INFO)
     logger.propagate = False
+
+
+def pace() -> dict[str, Any]:
+    """Options for `tqdm`. A log gets progress too, but rarely."""
+    return {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}

@@ -1,4 +1,4 @@
-"""An engine for the length of a command."""
+"""An engine for the length of a command, and a quick end after Ctrl-C."""
 
 import os
 import sys
@@ -34,6 +34,16 @@ def running(model: str, engine: Given) -> Iterator["LLM"]:
         raise
     finally:
         deadline.cancel()
+
+
+@contextmanager
+def leaving_when_interrupted() -> Iterator[None]:
+    """For work on the device outside an engine. Waiting for it would be slow, and JAX aborts if
+    it ends while the interpreter exits."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        _leave()
 
 
 def _leave() -> None:

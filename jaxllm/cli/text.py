@@ -35,7 +35,10 @@ def generate(
     as_json: AsJson = False,
     adapter: Adapter = None,
     image: Annotated[
-        list[Path] | None, typer.Option(help="Show this with each prompt. May be repeated.")
+        list[Path] | None,
+        typer.Option(
+            exists=True, dir_okay=False, help="Show this with each prompt. May be repeated."
+        ),
     ] = None,
     *,
     sampling: Given,

@@ -37,6 +37,13 @@ class EngineLoop:
         if first_half:
             self._in_flight = step, self.runner.decide(first_half, list(self._masks(step)))
 
+    def settle(self) -> None:
+        """Waits for the step in flight. If its copy to the host ended while the interpreter
+        exits, JAX would abort the process."""
+        if self._in_flight:
+            (_, pending), self._in_flight = self._in_flight, None
+            pending.read()
+
     def add(self, request: Request, streaming: bool) -> None:
         vocab_size = self.runner.spec.config.vocab_size
         try:

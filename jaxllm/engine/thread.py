@@ -147,6 +147,8 @@ class EngineThread:
                 self._busy_since = time.monotonic()
                 self.loop.step()
                 self._deliver(self.loop.take_updates())
+            if not self.end_reason:  # after a failure, the step may never end
+                self.loop.settle()
         except BaseException as error:
             _log.exception("The engine has stopped")
             reason, cause = f"the engine has stopped: {error!r}", error

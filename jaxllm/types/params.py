@@ -66,7 +66,9 @@ class SamplingParams:
     They apply in this order: bias, penalties, bans and grammar, temperature, top-k, top-p, min-p.
     """
 
-    max_tokens: int | None = setting(None, "Most tokens to generate. Default: fill the context.")
+    max_tokens: int | None = setting(
+        None, "Most tokens to generate. Default: fill the context, or 256 in `jaxllm medusa`."
+    )
     min_tokens: int = setting(0, "No end token or stop counts before this many tokens.")
     temperature: float = setting(1.0, "0 is greedy.")
     top_k: int = setting(0, "Keep the k likeliest tokens. 0 or -1 keeps all.")

@@ -85,3 +85,8 @@ def test_only_a_real_download_is_announced(snapshot, monkeypatch, capsys, caplog
 def test_a_folder_has_no_revisions(tmp_path):
     with pytest.raises(CheckpointError, match="revision v2 applies only to a hub id"):
         Source.find(str(tmp_path), "v2")
+
+
+def test_a_revision_that_is_missing_is_named(snapshot):
+    with pytest.raises(CheckpointError, match="its revision 'mian' cannot be had"):
+        Source.find("some/model", "mian")

@@ -215,6 +215,14 @@ def test_an_image_as_a_flag(tmp_path):
     assert answers[0] != answers[1]
 
 
+def test_an_image_that_cannot_be_shown(llm, monkeypatch):
+    monkeypatch.setattr("jaxllm.LLM", lambda model: contextlib.nullcontext(llm))
+    assert (
+        "'nope.png' does not exist" in run("generate", "x", "Hi", "--image=nope.png", status=2).err
+    )
+    assert "--image needs a model" in run("generate", "x", "Hi", "--image", __file__, status=2).err
+
+
 def test_an_input_file(tiny_folder, llm, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxllm.LLM", lambda model: contextlib.nullcontext(llm))
     history = [user("a"), {"role": "assistant", "content": "b"}, user("c")]

@@ -96,9 +96,10 @@ def test_an_interrupted_run_resumes_to_the_same_heads(model, tmp_path, monkeypat
     for method, count in ("add_answers", 5), ("save_state", 2):
         with monkeypatch.context() as patch:
             patch.setattr(Run, method, interrupting(getattr(Run, method), count))
-            train(model, folder, *flags, status=130)
+            assert "left at once" in train(model, folder, *flags, status=130)
         with (folder / "jaxllm-unfinished/answers.jsonl").open("a") as file:
             file.write("[11, [[3, ")  # a torn line
+    assert "is unfinished" in run("generate", model, "Hi", "--medusa", folder, status=2).err
     refusal = train(model, folder, "--epochs=2", *ANSWERS, status=2)
     assert "differs in epochs" in refusal
     assert "state.safetensors to train afresh" in refusal
@@ -117,6 +118,11 @@ def interrupting(method, count):
             raise KeyboardInterrupt
 
     return wrapper
+
+
+def test_a_tree_for_a_hub_model_without_heads(model, monkeypatch):
+    monkeypatch.setattr("jaxllm.checkpoint.hub.fetch_folder", lambda *_: model)
+    assert "--medusa names their folder" in run("medusa", "tree", "some/model", status=2).err
 
 
 def test_mistakes_lose_nothing(model, text, tmp_path):

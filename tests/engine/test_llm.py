@@ -6,12 +6,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
+from jaxllm.runtime.runner import PendingResult
 from tests.support.engines import (
     SMALL,
     alone,
@@ -205,6 +207,16 @@ def test_close_ends_open_requests_and_frees_the_pool(tiny_folder):
     with pytest.raises(EngineError, match="closed"):
         llm.generate("Hi")
     llm.close()
+
+
+def test_close_waits_for_the_step_in_flight(tiny_folder, monkeypatch):
+    read, seen = PendingResult.read, []
+    monkeypatch.setattr(PendingResult, "read", lambda self: seen.append(1) or read(self))
+    with LLM(tiny_folder, **SMALL) as llm:
+        decide = runner_of(llm).decide = Mock(wraps=runner_of(llm).decide)
+        stream = llm.stream("Hi", LONG)
+        next(stream)
+    assert len(seen) == decide.call_count > 1
 
 
 def test_a_request_that_cannot_begin_fails_alone(llm, monkeypatch):
