@@ -71,7 +71,7 @@ def train(
             if not math.isfinite(mean_loss := np.mean(jax.device_get(losses))):
                 run.drop_state()  # it leads here again, and would bind the run to its settings
                 raise ConfigError("the loss is not finite; try a lower --learning-rate")
-            bar.set_postfix(loss=f"{mean_loss:.3f}")
+            bar.set_postfix(loss=f"{mean_loss:.3f}", refresh=False)
             if time.monotonic() - saved_at >= _SAVE_SECONDS:
                 run.save_state(index + 1, state)
                 saved_at = time.monotonic()

@@ -16,7 +16,6 @@ from convert.medusa.corpus import Example
 from convert.medusa.features import Features
 from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.checkpoint import medusa as stored_heads
-from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.source import TREE_FILE
 from jaxllm.checkpoint.tree_file import tree_as_json
 from jaxllm.cli.running import leaving_when_interrupted
@@ -77,12 +76,10 @@ def measure_tree(
     _, config, placement = open_model(name, EngineOptions(**engine))
     source, file = stored_heads.locate_heads(str(medusa.path))
     if source.repo_id:
-        declared = source.folder / "config.json"
-        if medusa.path == name and "medusa_num_heads" not in read_json(declared):
-            raise ConfigError(f"{name} declares no Medusa heads; --medusa names their folder")
         raise ConfigError(
-            f"the tree is stored beside the heads, so they must be in a folder: "
-            f"hf download {source.repo_id} --local-dir FOLDER"
+            "the tree is stored beside the heads, so --medusa must name their folder. If "
+            f"{source.repo_id} holds heads, get them with: hf download {source.repo_id} "
+            "--local-dir FOLDER"
         )
     stored = stored_heads.find_heads(source, file, config).first(medusa.num_heads)
     storage.check_writable(source.folder)

@@ -83,6 +83,10 @@ class Replicas:
     def close(self) -> None:
         for thread in self.threads:
             thread.close()
+        # The garbage collector may call this on one of them, which may hold what another needs.
+        if not any(thread.is_current for thread in self.threads):
+            for thread in self.threads:
+                thread.join()
         self._team.close()
 
     def _fail(self, reason: str) -> None:

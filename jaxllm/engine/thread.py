@@ -112,10 +112,15 @@ class EngineThread:
         self._deliver(failures)
         self._inbox.put(_Close())
 
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def close(self) -> None:
         self._inbox.put(_Close())
-        # The garbage collector may call this on the thread itself.
-        while self._thread.is_alive() and threading.current_thread() is not self._thread:
+
+    def join(self) -> None:
+        while self._thread.is_alive():
             has_failed = self.end_reason is not None
             self._thread.join(_JOIN_SECONDS)
             if has_failed:

@@ -77,8 +77,9 @@ class GrammarCompiler:
         return Grammar(matcher, self._vocabulary, self._drawable)
 
     def close(self) -> None:
-        with self._lock:
-            self._launcher, self._is_closed = None, True
+        """Takes no lock, since a signal handler may call it on the thread that holds it."""
+        self._is_closed = True
+        self._launcher = None
 
     def _why_unusable(self, matcher: Matcher, num_copies: int) -> str:
         copies = [matcher.copy() for _ in range(num_copies)]  # all must fit in memory at once
@@ -94,17 +95,19 @@ class GrammarCompiler:
         if self._tokenizer is None or not self._end_ids:
             raise RequestError(f"{name} needs a model with a tokenizer and an end token")
         with self._lock:
-            if self._is_closed:
-                raise EngineError(CLOSED)
-            if self._launcher is None or self._launcher.process.poll() is not None:
+            launcher = self._launcher
+            if not self._is_closed and (launcher is None or launcher.process.poll() is not None):
                 size = max(self._vocab_size, self._tokenizer.num_ids)
                 arguments = self._tokenizer.to_json(), size, sorted(self._end_ids)
                 try:
                     self._vocabulary = self._vocabulary or LLTokenizer(*arguments)
                 except ValueError as error:
                     raise RequestError(f"{name} cannot use this tokenizer: {error}") from error
-                self._launcher = Launcher(arguments)
-            return self._launcher
+                launcher = self._launcher = Launcher(arguments)
+            if self._is_closed or launcher is None:
+                launcher = self._launcher = None  # it may have started during `close`
+                raise EngineError(CLOSED)
+            return launcher
 
 
 def _prepared_schema(text: str) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def interrupting(method, count):
 
 def test_a_tree_for_a_hub_model_without_heads(model, monkeypatch):
     monkeypatch.setattr("jaxllm.checkpoint.hub.fetch_folder", lambda *_: model)
-    assert "--medusa names their folder" in run("medusa", "tree", "some/model", status=2).err
+    assert "--medusa must name their folder" in run("medusa", "tree", "some/model", status=2).err
 
 
 def test_mistakes_lose_nothing(model, text, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
-from jaxllm.runtime.runner import PendingResult
+from jaxllm.frontend.matcher import Launcher
 from tests.support.engines import (
     SMALL,
     alone,
@@ -209,14 +209,34 @@ def test_close_ends_open_requests_and_frees_the_pool(tiny_folder):
     llm.close()
 
 
-def test_close_waits_for_the_step_in_flight(tiny_folder, monkeypatch):
-    read, seen = PendingResult.read, []
-    monkeypatch.setattr(PendingResult, "read", lambda self: seen.append(1) or read(self))
+def test_close_waits_for_the_step_in_flight(tiny_folder):
     with LLM(tiny_folder, **SMALL) as llm:
-        decide = runner_of(llm).decide = Mock(wraps=runner_of(llm).decide)
+        decide, pending = runner_of(llm).decide, []
+
+        def watched(*arguments):
+            pending.append(Mock(wraps=decide(*arguments)))
+            return pending[-1]
+
+        runner_of(llm).decide = watched
         stream = llm.stream("Hi", LONG)
         next(stream)
-    assert len(seen) == decide.call_count > 1
+    assert {result.read.call_count for result in pending} == {1}
+
+
+def test_close_while_the_grammars_process_starts(tiny_folder, monkeypatch):
+    """As a signal handler would call it."""
+    llm, started = LLM(tiny_folder, **SMALL), []
+
+    def start(arguments):
+        llm.close()
+        launcher = Launcher(arguments)
+        started.append(launcher.process)
+        return launcher
+
+    monkeypatch.setattr("jaxllm.frontend.grammar.Launcher", start)
+    with pytest.raises(EngineError, match="closed"):
+        llm.generate("Hi", greedy(1, regex="a"))
+    assert started[0].poll() is not None
 
 
 def test_a_request_that_cannot_begin_fails_alone(llm, monkeypatch):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier, Event
 
 import jax
 import jax.numpy as jnp
@@ -175,6 +176,18 @@ def test_replicas_share_a_grammar(replicas, llm, rule):
     before = served_by_each(replicas)
     assert_same(replicas.generate(prompts, params), llm.generate(prompts, params))
     assert (served_by_each(replicas) - before).all()
+
+
+def test_closing_on_a_replicas_thread_waits_for_no_other(tiny_folder):
+    """As the garbage collector may, while that replica holds a grammar's lock."""
+    llm, both, closed = LLM(tiny_folder, data_parallel_size=2, **SMALL), Barrier(2), Event()
+    first, second = threads = llm._engine.replicas.threads
+    first.loop.step = lambda: (both.wait(), llm.close(), closed.set())
+    second.loop.step = lambda: (both.wait(), closed.wait())
+    results = llm.generate([[1], [2]], greedy(2))
+    assert [result.outputs[0].finish_reason for result in results] == ["abort", "abort"]
+    for thread in threads:
+        thread.join()
 
 
 def test_a_replica_that_dies_stops_the_others(tiny_folder):
