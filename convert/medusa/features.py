@@ -12,6 +12,8 @@ import numpy as np
 from convert.medusa.corpus import Example
 from jaxllm.models.attention import CausalAttention
 from jaxllm.models.decoder import Decoder
+from jaxllm.models.layers import Placement
+from jaxllm.models.sharding import paced
 from jaxllm.types.xla_options import FOR_STEPS
 
 NO_LABEL = -1
@@ -47,12 +49,13 @@ class Features:
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """Compiles `function(model, ...)`. Flattening a model is slow, so it is done only here."""
         leaves, structure = jax.tree.flatten(self.model)
+        mesh = Placement.of(self.model.embedding).mesh
         jitted = jax.jit(
             lambda leaves, *arguments: function(jax.tree.unflatten(structure, leaves), *arguments),
             compiler_options=FOR_STEPS if self._on_gpu else None,
             **options,
         )
-        return lambda *arguments: jitted(leaves, *arguments)
+        return lambda *arguments: paced(jitted(leaves, *arguments), mesh)
 
     def __call__(self, examples: list[Example]) -> Batch:
         """The examples' targets, in order. Several examples share a row, so little is padding."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxllm.checkpoint.blocks import is_all_on, take
 from jaxllm.checkpoint.naming import Part, parts_of
@@ -15,7 +15,7 @@ from jaxllm.checkpoint.tensors import check_complete
 from jaxllm.checkpoint.weights import parameters
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
-from jaxllm.models.sharding import abstract_mesh
+from jaxllm.models.sharding import abstract_mesh, paced
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import CheckpointError
 from jaxllm.types.model_config import ModelConfig
@@ -89,7 +89,9 @@ def _in_this_process(array: Any) -> Any:
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return array
     assert isinstance(array.sharding, NamedSharding)
-    whole = jax.device_put(array, NamedSharding(array.sharding.mesh, PartitionSpec()))
+    mesh = array.sharding.mesh
+    assert isinstance(mesh, Mesh)
+    whole = paced(jax.device_put(array, NamedSharding(mesh, PartitionSpec())), mesh)
     return whole.addressable_data(0)
 
 

@@ -36,6 +36,15 @@ def replicated(array: np.ndarray, mesh: Mesh) -> jax.Array:
     return jax.make_array_from_callback(array.shape, sharding(mesh), lambda _: array)
 
 
+def paced[T](result: T, mesh: Mesh) -> T:
+    """For launches that can come in any number. Waits for one, on several CPU devices only.
+
+    Past 32 queued launches, XLA's CPU client blocks the threads that a queued collective needs.
+    """
+    is_simulated = mesh.size > 1 and mesh.devices.flat[0].platform == "cpu"
+    return jax.block_until_ready(result) if is_simulated else result
+
+
 def num_shards(axis: str, mesh: Mesh) -> int:
     return mesh.shape[_MESH_AXES[axis]] if axis in _MESH_AXES else 1
 

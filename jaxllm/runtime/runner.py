@@ -1,5 +1,5 @@
 """Launches steps. `PendingResult.read` waits for the device, and so does a step that returns many
-logits; nothing else here does."""
+logits; on a GPU, nothing else here does."""
 
 import gc
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxllm.models.sharding import sharding
+from jaxllm.models.sharding import paced, sharding
 from jaxllm.runtime import uploads
 from jaxllm.runtime.allocation import allocate, leave_gap
 from jaxllm.runtime.decide import Drawn
@@ -83,13 +83,13 @@ class Runner:
         program, leaves, result = self.programs[key], self.programs.leaves_for(key), None
         match key:
             case Stage() | Write():
-                self.state = program(self.state, *arguments)
+                self.state = paced(program(self.state, *arguments), self.spec.mesh)
             case Forward():
                 self.state = program(self.state, leaves)
             case Decide():
                 self.state, result = program(self.state, leaves)
             case Read():
-                result = program(self.state, leaves, *arguments)
+                result = paced(program(self.state, leaves, *arguments), self.spec.mesh)
         return result
 
     def compile(self, keys: list[Key]) -> None:

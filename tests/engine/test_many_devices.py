@@ -12,8 +12,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from convert.medusa.corpus import Example
+from convert.medusa.features import Features
 from jaxllm import LLM, ConfigError, EngineError, Medusa, SamplingParams, load_model
 from jaxllm.checkpoint.stored_tensor import StoredTensor
+from jaxllm.runtime.programs import Read
+from jaxllm.runtime.runner import Runner
 from tests.support.engines import (
     SMALL,
     alone,
@@ -210,3 +214,31 @@ def test_llama_70b_lowers_for_cuda_on_4_and_8_devices():
         f"{size} devices, {kind}: kernels in every program"
         for size, kind in [(4, "bfloat16"), (8, "bfloat16"), (4, "int4"), (8, "fp8")]
     ]
+
+
+@pytest.mark.slow
+def test_simulated_devices_get_no_long_queue_of_readings(tmp_path, monkeypatch):
+    """It would hang XLA's CPU client, but only now and then."""
+    folder, launch, unfinished = write_model(tmp_path, vocab_size=16384), Runner.launch, []
+
+    def watched(runner, key, *arguments):
+        result = launch(runner, key, *arguments)
+        if isinstance(key, Read):
+            unfinished.append(not result.logits.is_ready())
+        return result
+
+    prompts, params = [[i, 2, 3] * 64 for i in range(12)], greedy(1, prompt_logprobs=1)
+    options = {"max_num_batched_tokens": 4096, "kv_cache_tokens": 4096}
+    with LLM(folder, **options) as one:
+        expected = one.generate(prompts, params)
+    monkeypatch.setattr(Runner, "launch", watched)
+    with LLM(folder, tensor_parallel_size=4, **options) as four:
+        assert_same_scores(four.generate(prompts, params), expected)
+    assert len(unfinished) > 32 and not any(unfinished)
+
+
+@pytest.mark.slow
+def test_simulated_devices_get_no_long_queue_of_training_calls(tiny_folder):
+    features = Features(load_model(tiny_folder, tensor_parallel_size=4), [Example([1] * 256, 1)], 1)
+    run, x = features.jit(lambda model, ids: model(ids)), np.ones((32, 256), np.int32)
+    assert all(run(x).is_ready() for _ in range(3))

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 from jaxllm import LLM, CheckpointError, ConfigError, EngineError, Medusa, RequestError, load_model
+from jaxllm.checkpoint import live
 from tests.support.engines import SMALL, assert_same, assert_same_scores, greedy
 from tests.support.features import table
 
@@ -53,6 +54,10 @@ with pytest.raises(ConfigError, match="processes differ"):
     LLM(old, mesh=mesh, max_num_seqs=2 + rank)
 with pytest.raises(ConfigError, match="replicas cannot span processes"):
     LLM(old, mesh=jax.make_mesh((2, 2), ("data", "model")))
+
+# A long queue of these gathers would hang XLA's CPU client, but only now and then.
+[large] = live.of_mapping({"w": on_all_processes(np.ones(2**22, np.float32), "model")}).values()
+assert all(large.map().is_ready() for _ in range(3))
 
 own = LLM(old, **SMALL)  # on a device of this process alone
 llm = LLM(old, mesh=mesh, drafter=Medusa(heads, [[0], [1]]), **SMALL)
