@@ -12,6 +12,7 @@ from jaxllm.types.params import MAX_LOGPROBS
 from jaxllm.types.plan import Scores
 
 _BLOCK = 128
+_MOST_COMPARISONS = 2**26
 
 
 class Scoring(NamedTuple):
@@ -73,6 +74,29 @@ def top_k(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     rows, vocab = logits.shape
     padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
     blocks = padded.reshape(rows, -1, _BLOCK)
-    _, best = lax.top_k(blocks.max(-1), min(count, blocks.shape[1]))
-    values, at = lax.top_k(blocks[jnp.arange(rows)[:, None], best].reshape(rows, -1), count)
-    return values, jnp.take_along_axis(best, at // _BLOCK, axis=1) * _BLOCK + at % _BLOCK
+    best = _places_of_best(blocks.max(-1), min(count, blocks.shape[1]))
+    each = jnp.arange(rows)[:, None]
+    finalists = blocks[each, best].reshape(rows, -1)
+    at = _places_of_best(finalists, count)
+    return finalists[each, at], best[each, at // _BLOCK] * _BLOCK + at % _BLOCK
+
+
+def _places_of_best(x: jax.Array, count: int) -> jax.Array:
+    """XLA gives a row to one multiprocessor. With few rows, all can compare every pair sooner."""
+
+    def by_sorting() -> jax.Array:
+        return lax.top_k(x, count)[1]
+
+    if x.size * x.shape[1] > _MOST_COMPARISONS:
+        return by_sorting()
+    return lax.platform_dependent(cuda=lambda: _by_counting(x, count), default=by_sorting)
+
+
+def _by_counting(x: jax.Array, count: int) -> jax.Array:
+    """An entry's rank is the number that beat it. Of equal ones, the earlier wins."""
+    x = jnp.where(jnp.isnan(x), jnp.inf, x)
+    place, own, other = jnp.arange(x.shape[1]), x[:, :, None], x[:, None, :]
+    is_beaten = jnp.where((place[None] < place[:, None])[None], other >= own, other > own)
+    rank = is_beaten.sum(-1, dtype=jnp.int32)
+    is_it = rank[:, None, :] == jnp.arange(count)[None, :, None]
+    return jnp.where(is_it, place[None, None], 0).max(-1).astype(jnp.int32)

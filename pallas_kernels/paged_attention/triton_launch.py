@@ -46,7 +46,11 @@ def attend(
     num_programs, num_splits = len(plan.tiles) * kv_heads, 1
     if num_tokens <= SMALL_STEP:
         wanted = _PROGRAMS_PER_MULTIPROCESSOR * target.num_multiprocessors
-        num_splits = max(1, min(_MAX_SPLITS, wanted // num_programs))
+        # Wide tiles are chosen where the rows are few and long, so most of those in use are full.
+        busy = (
+            len(plan.tiles) if block_q == _NARROW_ROWS else cdiv(num_tokens, plan.tokens_per_tile)
+        )
+        num_splits = max(1, min(_MAX_SPLITS, wanted // (busy * kv_heads)))
     else:  # most tiles may be unused, and even a program that ends at once takes time
         most = _MAX_PROGRAMS_PER_MULTIPROCESSOR * target.num_multiprocessors
         num_programs = min(len(plan.tiles), cdiv(most, kv_heads)) * kv_heads

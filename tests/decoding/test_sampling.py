@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxllm.decoding import sampling
-from jaxllm.decoding.logprobs import top_k
+from jaxllm.decoding.logprobs import _by_counting, top_k
 from jaxllm.decoding.sampling import Settings
 from pallas_kernels.cutoff import find_cutoff
 from pallas_kernels.target import Target
@@ -88,3 +88,23 @@ def test_top_k_equals_sorting(vocab):
     values, ids = top_k(jnp.asarray(logits), 20)
     np.testing.assert_array_equal(ids, np.argsort(-logits)[:, :20])
     np.testing.assert_array_equal(values, -np.sort(-logits)[:, :20])
+
+
+@pytest.mark.parametrize("size", [20, 1002])
+def test_counting_ranks_as_sorting_does(size):
+    """A GPU does so for a few rows."""
+    x = np.random.default_rng(0).standard_normal((5, size)).astype(np.float32)
+    x[1], x[2, 3:], x[3, 7] = x[1].round(), -np.inf, np.inf
+    x[4, ::2] = np.nan
+    found = np.asarray(_by_counting(jnp.asarray(x), 20))
+    expected = np.argsort(-np.where(np.isnan(x), np.inf, x), kind="stable")
+    np.testing.assert_array_equal(found, expected[:, :20])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [4, 100])
+def test_top_k_on_gpu(rows):
+    logits = np.random.default_rng(0).standard_normal((rows, 128256)).astype(np.float32)
+    values, ids = jax.jit(top_k, static_argnums=1)(logits, 10)
+    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :10])
+    np.testing.assert_array_equal(np.take_along_axis(logits, np.asarray(ids), 1), values)
