@@ -13,7 +13,8 @@ from pallas_kernels.product.triton_sums import load_total
 from pallas_kernels.target import Target
 
 _LARGEST, _SMALLEST_PEAK = tl.constexpr(float8.LARGEST), tl.constexpr(SMALLEST_PEAK)
-_PER_WARP = 256  # columns in a piece
+# Columns in a piece. A gated row's float32 scales outweigh it, and load faster four to a thread.
+_PER_WARP, _PER_WARP_WITH_SCALES = 256, 128
 # A few rows should each end soon, so they get many warps. Many rows should overlap instead.
 _WARPS_FOR_FEW, _WARPS_FOR_MANY, _WARPS_FOR_A_PIECE = 16, 8, 4
 
@@ -22,10 +23,12 @@ def feed(sums: Sums, steps: Steps, target: Target) -> tuple[Rows, jax.Array | No
     num_splits, num_tokens, *_, width = sums.parts.shape
     is_gated, residual, norm, rounding = steps
     is_whole = norm is not None or (rounding is not None and rounding.scale is None)
-    warps = _WARPS_FOR_FEW if num_tokens <= target.num_multiprocessors else _WARPS_FOR_MANY
-    warps = warps if is_whole else _WARPS_FOR_A_PIECE
-    warps = min(warps, triton.next_power_of_2(triton.cdiv(width, _PER_WARP)))
-    num_pieces, shape = triton.cdiv(width, warps * _PER_WARP), (num_tokens, width)
+    are_few = num_tokens <= target.num_multiprocessors
+    has_many_scales = is_gated and is_whole and not are_few and sums.output_scale is not None
+    per_warp = _PER_WARP_WITH_SCALES if has_many_scales else _PER_WARP
+    warps = _WARPS_FOR_A_PIECE if not is_whole else _WARPS_FOR_FEW if are_few else _WARPS_FOR_MANY
+    warps = min(warps, triton.next_power_of_2(triton.cdiv(width, per_warp)))
+    num_pieces, shape = triton.cdiv(width, warps * per_warp), (num_tokens, width)
     rows, scale, stream = launch(
         feed_kernel,
         *(*sums.arrays, num_tokens, residual, *(norm or (None, 0.0)), rounding and rounding.scale),
@@ -41,7 +44,7 @@ def feed(sums: Sums, steps: Steps, target: Target) -> tuple[Rows, jax.Array | No
         SPLITS=num_splits,
         WIDTH=width,
         IS_GATED=is_gated,
-        BLOCK=warps * _PER_WARP,
+        BLOCK=warps * per_warp,
         PIECES=num_pieces if is_whole else 1,
     )
     return Rows(rows, None if rounding is None else scale), None if residual is None else stream

@@ -30,6 +30,7 @@ def attention_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
     SKIP_MASKS: tl.constexpr,  # give the blocks that every query sees whole a loop of their own
+    READ_WHOLE: tl.constexpr,  # blocks, which must then lie within a page
     SPLIT: tl.constexpr,
     HAS_FP8: tl.constexpr,
     USE_PTX: tl.constexpr,
@@ -109,9 +110,9 @@ def attention_kernel(
                 if masked == 1 and SKIP_MASKS:
                     start = tl.where(i < clear_begin, i, i + num_clear) * BLOCK_K
                 key = start + step
-                # Unowned entries are not loaded: they may be NaN, which a zero weight would keep.
+                # Entries of other pages may be NaN, which a zero weight would keep.
                 owned = (key >= first_key) & (key < num_keys)
-                readable = owned[:, None] & in_head if masked else in_head
+                readable = owned[:, None] & in_head if masked and not READ_WHOLE else in_head
                 if PAGE % BLOCK_K == 0:
                     page = tl.load(pages_ptr + start // PAGE).to(tl.int64)
                     k_ptr = (

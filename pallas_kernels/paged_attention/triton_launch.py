@@ -13,7 +13,7 @@ _NARROW_ROWS = 16  # the fewest that a matrix unit takes: right for decoding
 _WIDE_ROWS = 64  # right for prompts and large trees
 _FEW_SPLITS, _MAX_SPLITS = 8, 32
 _TOKENS_OF_A_WIDE_ROW = 16
-_PROGRAMS_PER_MULTIPROCESSOR, _MAX_PROGRAMS_PER_MULTIPROCESSOR = 2, 8
+_PROGRAMS_PER_MULTIPROCESSOR, _MAX_WARPS_PER_MULTIPROCESSOR = 2, 32
 
 
 def tokens_per_tile(num_tokens: int, num_rows: int, group: int) -> int:
@@ -35,24 +35,23 @@ def attend(
     block_q = max(_NARROW_ROWS, next_power_of_2(plan.tokens_per_tile * group))
     block_d = max(16, next_power_of_2(head_dim))
     most_keys, num_warps, deepest = 64, (4 if block_q * block_d <= 64 * 128 else 8), 3
-    if block_q == _NARROW_ROWS:
+    is_narrow = block_q == _NARROW_ROWS
+    if is_narrow and (pool.itemsize, q.itemsize) == (1, 2):
+        # FP8's blocks are half the size, so more of them must be on their way. Where programs
+        # are plenty, a warp does best alone.
+        most_keys, num_warps, deepest = (32, 1, 6) if num_tokens > SMALL_STEP else (64, 2, 6)
+    elif is_narrow:
         deepest = 4
-        if (pool.itemsize, q.itemsize) == (1, 2):
-            # FP8's blocks are half the size, so more of them must be on their way. Where programs
-            # are plenty, a warp does best alone.
-            most_keys, num_warps, deepest = (32, 1, 6) if num_tokens > SMALL_STEP else (64, 2, 6)
     block_k, num_stages = _key_pipeline(block_q, block_d * q.itemsize, most_keys, deepest, target)
 
     num_programs, num_splits = len(plan.tiles) * kv_heads, 1
     if num_tokens <= SMALL_STEP:
         wanted = _PROGRAMS_PER_MULTIPROCESSOR * target.num_multiprocessors
         # Wide tiles are chosen where the rows are few and long, so most of those in use are full.
-        busy = (
-            len(plan.tiles) if block_q == _NARROW_ROWS else cdiv(num_tokens, plan.tokens_per_tile)
-        )
+        busy = len(plan.tiles) if is_narrow else cdiv(num_tokens, plan.tokens_per_tile)
         num_splits = max(1, min(_MAX_SPLITS, wanted // (busy * kv_heads)))
     else:  # most tiles may be unused, and even a program that ends at once takes time
-        most = _MAX_PROGRAMS_PER_MULTIPROCESSOR * target.num_multiprocessors
+        most = _MAX_WARPS_PER_MULTIPROCESSOR // num_warps * target.num_multiprocessors
         num_programs = min(len(plan.tiles), cdiv(most, kv_heads)) * kv_heads
     split = num_splits > 1
     whole = jax.ShapeDtypeStruct(q.shape, q.dtype)
@@ -79,7 +78,9 @@ def attend(
         BLOCK_Q=block_q,
         BLOCK_K=block_k,
         BLOCK_D=block_d,
-        SKIP_MASKS=block_q > _NARROW_ROWS,
+        SKIP_MASKS=not is_narrow,
+        # With half the bytes for as many instructions, masking costs more than a few spare keys.
+        READ_WHOLE=is_narrow and pool.itemsize == 1 and plan.page_size % block_k == 0,
         SPLIT=split,
         HAS_FP8=target.has_fp8,
         USE_PTX=target.is_hopper,

@@ -52,6 +52,7 @@ CASES = {
         (*LONG_PROMPT, (190, 33, True)), 310, 1, 7, window=150, tree_nodes=33
     ),
     "fp8": Case(is_fp8=True, page_size=64, head_dim=128, multiprocessors=132),
+    "fp8, trees, window": Case(TREES, 80, page_size=64, tree_nodes=40, window=17, is_fp8=True),
     "fp8, long prompt": Case(LONG_PROMPT, 280, 1, 4, 128, 64, is_fp8=True),
     "fp8, trees, head 80": Case(TREES, 80, head_dim=80, tree_nodes=40, window=30, is_fp8=True),
     "more tiles than programs": Case((*[(9, 1, True)] * 11, *MIXED, *LONG_PROMPT), 330),
@@ -90,8 +91,8 @@ LLAMA_PROMPTS = Case(
 
 class Inputs:
     """Every pool entry that a query may not need is NaN: other layers, free pages, the null page,
-    the rest of a last page, and keys behind the window. Where the Mosaic kernel may read the rest
-    of a last page, its values are huge instead."""
+    the rest of a last page, and keys behind the window. Where a kernel may read a row's pages
+    whole, their spare values are huge instead."""
 
     def __init__(self, case, dtype="float32", seed=0):
         rng = np.random.default_rng(seed)
@@ -116,12 +117,10 @@ class Inputs:
             self.kv, self.pool = [kv.astype(FP8) for kv in self.kv], self.pool.astype(FP8)
         for slot, kv, (past, count, _) in zip(slots, self.kv, case.rows, strict=False):
             index = np.arange(max(0, past - case.window + 1) if case.window else 0, len(kv))
+            if case.is_fp8 or (count >= LONG_TILE and dtype != "float32"):
+                whole = table[slot, np.unique(index // size), None] * size + np.arange(size)
+                self.pool[1, whole, :, 1] = 448 if case.is_fp8 else 6e4
             self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
-            if count >= LONG_TILE and dtype != "float32":
-                rest = np.arange(len(kv), len(kv) + -len(kv) % size)
-                self.pool[1, table[slot, rest // size] * size + rest % size, :, 1] = (6e4, 448)[
-                    case.is_fp8
-                ]
         self.pool = self.pool.view(np.uint8) if case.is_fp8 else self.pool
 
         past, counts, is_tree = np.array([*case.rows, (0, 0, 0), (0, 0, 0)]).T
