@@ -82,7 +82,7 @@ def top_k(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 
 def _places_of_best(x: jax.Array, count: int) -> jax.Array:
-    """XLA gives a row to one multiprocessor. With few rows, all can compare every pair sooner."""
+    """Best first. XLA's top-k leaves a GPU idle on a few rows, so comparing all pairs is faster."""
 
     def by_sorting() -> jax.Array:
         return lax.top_k(x, count)[1]

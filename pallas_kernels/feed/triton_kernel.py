@@ -13,7 +13,7 @@ from pallas_kernels.product.triton_sums import load_total
 from pallas_kernels.target import Target
 
 _LARGEST, _SMALLEST_PEAK = tl.constexpr(float8.LARGEST), tl.constexpr(SMALLEST_PEAK)
-# Columns in a piece. A gated row's float32 scales outweigh it, and load faster four to a thread.
+# A warp's columns in a piece. A gate's many float32 scales load faster with four to a thread.
 _PER_WARP, _PER_WARP_WITH_SCALES = 256, 128
 # A few rows should each end soon, so they get many warps. Many rows should overlap instead.
 _WARPS_FOR_FEW, _WARPS_FOR_MANY, _WARPS_FOR_A_PIECE = 16, 8, 4

@@ -30,7 +30,7 @@ def attention_kernel(
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
     SKIP_MASKS: tl.constexpr,  # give the blocks that every query sees whole a loop of their own
-    READ_WHOLE: tl.constexpr,  # blocks, which must then lie within a page
+    READ_WHOLE: tl.constexpr,  # load blocks with no mask; each must lie within a page
     SPLIT: tl.constexpr,
     HAS_FP8: tl.constexpr,
     USE_PTX: tl.constexpr,
@@ -110,7 +110,7 @@ def attention_kernel(
                 if masked == 1 and SKIP_MASKS:
                     start = tl.where(i < clear_begin, i, i + num_clear) * BLOCK_K
                 key = start + step
-                # Entries of other pages may be NaN, which a zero weight would keep.
+                # A zero weight would keep a NaN, so unowned values must be finite or not be loaded.
                 owned = (key >= first_key) & (key < num_keys)
                 readable = owned[:, None] & in_head if masked and not READ_WHOLE else in_head
                 if PAGE % BLOCK_K == 0:

@@ -6,6 +6,7 @@ import pytest
 from jaxllm.decoding import sampling
 from jaxllm.decoding.logprobs import _by_counting, top_k
 from jaxllm.decoding.sampling import Settings
+from jaxllm.types.xla_options import FOR_STEPS
 from pallas_kernels.cutoff import find_cutoff
 from pallas_kernels.target import Target
 
@@ -105,6 +106,8 @@ def test_counting_ranks_as_sorting_does(size):
 @pytest.mark.parametrize("rows", [4, 100])
 def test_top_k_on_gpu(rows):
     logits = np.random.default_rng(0).standard_normal((rows, 128256)).astype(np.float32)
-    values, ids = jax.jit(top_k, static_argnums=1)(logits, 10)
+    logits[1], logits[2, 3:] = logits[1].round(), -np.inf
+    values, ids = jax.jit(top_k, static_argnums=1, compiler_options=FOR_STEPS)(logits, 10)
+    assert all(len(set(row)) == 10 for row in np.asarray(ids).tolist())
     np.testing.assert_array_equal(values, -np.sort(-logits)[:, :10])
     np.testing.assert_array_equal(np.take_along_axis(logits, np.asarray(ids), 1), values)
