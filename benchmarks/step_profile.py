@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from benchmarks.workloads import ENGINES
-from jaxllm import LLM, SamplingParams
+from benchmarks.workloads import ENGINES, random_requests
+from jaxllm import LLM
 from jaxllm.bench.timing import Workload
 
 IDLE = "(idle)"
@@ -30,14 +29,11 @@ class Kernel(NamedTuple):
 
 
 def trace(llm: LLM, workload: Workload, skipped: int, steps: int) -> list[Kernel]:
-    shape = workload.num_requests, workload.input_len
-    prompts = np.random.default_rng(0).integers(llm._engine.spec.config.vocab_size, size=shape)
-    params = SamplingParams(temperature=0, max_tokens=workload.output_len, ignore_eos=True)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     options.enable_hlo_proto = False
     with tempfile.TemporaryDirectory() as folder:
-        with closing(llm.stream(prompts.tolist(), params)) as deltas:
+        with closing(llm.stream(*random_requests(llm, workload))) as deltas:
 
             def run(count: int) -> None:
                 last = llm.stats().num_steps + count

@@ -83,13 +83,18 @@ def step_milliseconds(llm: LLM, batch: int, context: int) -> float:
     return statistics.median(times)
 
 
-def tokens_per_second(llm: LLM, queue: Workload) -> float:
-    """Output tokens over the whole of one call of `generate`."""
+def random_requests(llm: LLM, queue: Workload) -> tuple[list[list[int]], SamplingParams]:
     shape = queue.num_requests, queue.input_len
     prompts = np.random.default_rng().integers(llm._engine.spec.config.vocab_size, size=shape)
     params = SamplingParams(temperature=0, max_tokens=queue.output_len, ignore_eos=True)
-    as_lists, started = prompts.tolist(), time.perf_counter()
-    results = llm.generate(as_lists, params, use_tqdm=False)
+    return prompts.tolist(), params
+
+
+def tokens_per_second(llm: LLM, queue: Workload) -> float:
+    """Output tokens over the whole of one call of `generate`."""
+    prompts, params = random_requests(llm, queue)
+    started = time.perf_counter()
+    results = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - started
     return sum(len(result.outputs[0].token_ids) for result in results) / seconds
 
