@@ -117,9 +117,13 @@ class Inputs:
             self.kv, self.pool = [kv.astype(FP8) for kv in self.kv], self.pool.astype(FP8)
         for slot, kv, (past, count, _) in zip(slots, self.kv, case.rows, strict=False):
             index = np.arange(max(0, past - case.window + 1) if case.window else 0, len(kv))
-            if case.is_fp8 or (count >= LONG_TILE and dtype != "float32"):
-                whole = table[slot, np.unique(index // size), None] * size + np.arange(size)
-                self.pool[1, whole, :, 1] = 448 if case.is_fp8 else 6e4
+            spare = index[:0]
+            if case.is_fp8 and size % 64 == 0:  # so that a block of keys lies within a page
+                spare = (np.unique(index // size)[:, None] * size + np.arange(size)).ravel()
+            elif count >= LONG_TILE and dtype != "float32":
+                spare = np.arange(len(kv), len(kv) + -len(kv) % size)
+            entries = table[slot, spare // size] * size + spare % size
+            self.pool[1, entries, :, 1] = 448 if case.is_fp8 else 6e4
             self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
         self.pool = self.pool.view(np.uint8) if case.is_fp8 else self.pool
 
