@@ -191,14 +191,16 @@ def merge_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program: join the shares of one (token, query head), weighted by their softmax mass."""
-    row = tl.program_id(0)
-    split, dim = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_D)
+    """One warp: join the shares of one (token, query head), weighted by their softmax mass.
+
+    It takes only some dimensions, so that no sum crosses warps.
+    """
+    row, split = tl.program_id(0), tl.arange(0, BLOCK_S)[:, None]
+    dim = tl.program_id(1) * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     part = row * num_splits + split
     exists, in_head = split < num_splits, dim < HEAD_DIM
     lse = tl.load(lse_ptr + part, exists, float("-inf"))
-    parts_at = parts_ptr + part[:, None] * HEAD_DIM + dim[None, :]
-    parts = tl.load(parts_at, exists[:, None] & in_head[None, :], 0.0)
-    mass = tl.exp2(lse - tl.max(lse, 0))
-    merged = tl.sum(parts * mass[:, None], 0) / tl.sum(mass, 0)
+    parts = tl.load(parts_ptr + part * HEAD_DIM + dim, exists & in_head, 0.0)
+    mass = tl.exp2(lse - tl.max(lse, 0, keep_dims=True))
+    merged = tl.sum(parts * mass, 0, keep_dims=True) / tl.sum(mass, 0, keep_dims=True)
     tl.store(out_ptr + row * HEAD_DIM + dim, merged, in_head)

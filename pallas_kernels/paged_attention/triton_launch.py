@@ -12,6 +12,7 @@ from pallas_kernels.target import Target
 _NARROW_ROWS = 16  # the fewest that a matrix unit takes: right for decoding
 _WIDE_ROWS = 64  # right for prompts and large trees
 _FEW_SPLITS, _MAX_SPLITS = 8, 32
+_MERGE_DIMS = {_FEW_SPLITS: 128, _MAX_SPLITS: 16}  # for one warp
 _TOKENS_OF_A_WIDE_ROW = 16
 _PROGRAMS_PER_MULTIPROCESSOR, _MAX_WARPS_PER_MULTIPROCESSOR = 2, 32
 
@@ -88,14 +89,15 @@ def attend(
     if not split:
         return jax.freeze(given[0]) if given else results[0]
     block_s = _FEW_SPLITS if num_splits <= _FEW_SPLITS else _MAX_SPLITS
+    block_d = min(block_d, _MERGE_DIMS[block_s])
     return launch(
         merge_kernel,
         *(*results, num_splits),
         target=target,
         name="paged_attention_merge",
         out_type=whole,
-        grid=(num_tokens * kv_heads * group,),
-        num_warps=block_s // _FEW_SPLITS,
+        grid=(num_tokens * kv_heads * group, cdiv(head_dim, block_d)),
+        num_warps=1,
         HEAD_DIM=head_dim,
         BLOCK_S=block_s,
         BLOCK_D=block_d,
