@@ -9,10 +9,17 @@ from jaxllm.models.decoder import Decoder
 from jaxllm.models.sharding import sharding
 from jaxllm.runtime.state import State, StepSpec, Tables
 from jaxllm.types.plan import BAD_LOGITS, NO_CHOICE
+from pallas_kernels.product import multiply_to_float32
+
+_KERNEL_ROWS = 16  # for more, cuBLAS is as fast
 
 
 def raw_logits(spec: StepSpec, model: Decoder, normed: jax.Array) -> jax.Array:
     """Whole on every device."""
+    has_kernel = spec.target.is_hopper and spec.mesh.size == 1 and normed.itemsize == 2
+    if has_kernel and len(normed) <= _KERNEL_ROWS:
+        logits = multiply_to_float32(normed, model.projection, spec.target)
+        return logits[:, : spec.config.vocab_size]
     return lax.with_sharding_constraint(model.logits(normed), sharding(spec.mesh))
 
 

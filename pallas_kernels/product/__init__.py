@@ -1,5 +1,6 @@
 """Products with a layer's weights. FP8, INT8 and INT4 ones stay packed in the device's memory."""
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -8,7 +9,7 @@ from pallas_kernels.product.operands import Rows, Sums
 from pallas_kernels.product.packed import RUN, Packed, pack_nibbles
 from pallas_kernels.target import Target
 
-__all__ = ["RUN", "Packed", "Rows", "Sums", "multiply", "pack_nibbles"]
+__all__ = ["RUN", "Packed", "Rows", "Sums", "multiply", "multiply_to_float32", "pack_nibbles"]
 
 _FP8_ROWS = 16  # with fewer, XLA may widen the weight rather than call cuBLAS
 # For more tokens cuBLAS is faster, even if the weight has to be widened in memory first.
@@ -30,7 +31,8 @@ def multiply(rows: Rows, weight: Packed, dtype: DTypeLike, target: Target) -> Su
     if suits_kernel:
         from pallas_kernels.product import triton_launch
 
-        return Sums(dtype, triton_launch.product(x, weight, target), scale)
+        sums = jnp.bfloat16 if x.itemsize == 1 else x.dtype  # FP8's still lack a scale
+        return Sums(dtype, triton_launch.product(x, weight, sums, target), scale)
     if scale is not None and weight.scale is not None and target.has_fp8:
         padded = jnp.pad(x, ((0, max(0, _FP8_ROWS - len(x))), (0, 0)))
         sums = jnp.float32 if is_float32 else jnp.bfloat16  # float16 would overflow
@@ -39,3 +41,10 @@ def multiply(rows: Rows, weight: Packed, dtype: DTypeLike, target: Target) -> Su
     if scale is None and target.uses_triton and not is_float32:
         return Sums.of(jnp.einsum("ti,oi->to", *reference.widened_for(x, weight, dtype)))
     return Sums(dtype, reference.product(x, weight)[None], scale)
+
+
+def multiply_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> jax.Array:
+    """For Hopper and a few rows of 16 bits, whose sums must not be rounded to that."""
+    from pallas_kernels.product import triton_launch
+
+    return triton_launch.product(x, Packed(weight), jnp.float32, target).sum(0)

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from triton import cdiv, next_power_of_2
 
 from pallas_kernels.launch import launch
 from pallas_kernels.product.packed import Packed
 from pallas_kernels.product.triton_kernel import product_kernel
-from pallas_kernels.product.vector_kernel import int4_vector_kernel, vector_kernel
+from pallas_kernels.product.vector_kernel import vector_kernel
 from pallas_kernels.target import Target
 
 
@@ -36,44 +37,51 @@ _BLOCKS: dict[tuple[int, int], list[tuple[int, ...]]] = {
 _FLOAT32_BLOCKS: list[tuple[int, ...]] = [(16, 16, 64, 2, 16)]
 _MAX_SPLITS, _MIN_BLOCKS_PER_SPLIT = 4, 2
 _CROWDED_STAGES = 3  # if there are more programs than that, so that more of them fit at once
-# For one token, by the bits of a weight: the most rows and warps in a program, and its inputs.
-_VECTOR_BLOCKS, _VECTOR_SHARE = {16: (2, 16), 8: (4, 4), 4: (8, 4)}, 4096
+# For one token, by the bits of a weight: the most rows, warps and inputs of a program.
+_VECTOR_BLOCKS = {16: (2, 16, 4096), 8: (4, 4, 4096), 4: (8, 4, 4096)}
+_RUN_BITS = 128  # what a thread loads at once
 
 
-def product(x: jax.Array, weight: Packed, target: Target) -> jax.Array:
-    """`[splits, tokens, outputs]`."""
+def product(x: jax.Array, weight: Packed, dtype: DTypeLike, target: Target) -> jax.Array:
+    """`[splits, tokens, outputs]`, of this type if there is one split and else float32."""
     bits = 4 if weight.zero is not None else 8 * weight.values.itemsize
     group = x.shape[1] // (1 if weight.scale is None else weight.scale.shape[1])
     # INT8 is too slow to convert to float32.
-    has_vector_kernel = bits == 4 or (group == x.shape[1] and weight.values.dtype != jnp.int8)
-    if target.is_hopper and (len(x), x.itemsize) == (1, 2) and has_vector_kernel:
-        return _one_token(x, weight, bits, group, target)
-    return _few_tokens(x, weight, bits, group, target)
+    suits_vector = bits == 4 or (group == x.shape[1] and weight.values.dtype != jnp.int8)
+    suits_vector &= (len(x), x.itemsize) == (1, 2) and group * bits % _RUN_BITS == 0
+    kernel = _one_token if target.is_hopper and suits_vector else _few_tokens
+    return kernel(x, weight, dtype, bits, group, target)
 
 
-def _one_token(x: jax.Array, weight: Packed, bits: int, group: int, target: Target) -> jax.Array:
-    num_inputs, num_outputs = x.shape[1], len(weight.values)
-    (most_rows, most_warps), per_warp = _VECTOR_BLOCKS[bits], 32 * 128 // bits
-    rows, share = math.gcd(most_rows, num_outputs), next_power_of_2(max(num_inputs, per_warp))
-    share = min(share, _VECTOR_SHARE)
+def _one_token(
+    x: jax.Array, weight: Packed, dtype: DTypeLike, bits: int, group: int, target: Target
+) -> jax.Array:
+    num_inputs, num_outputs, run = x.shape[1], len(weight.values), _RUN_BITS // bits
+    (most_rows, most_warps, most_inputs), per_warp = _VECTOR_BLOCKS[bits], 32 * run
+    rows = math.gcd(most_rows, num_outputs)
+    share = min(most_inputs, next_power_of_2(max(num_inputs, per_warp)))
     warps, num_splits = min(most_warps, share // per_warp), cdiv(num_inputs, share)
-    own = {"GROUP": group} if bits == 4 else {"BLOCK_K": warps * per_warp}
     return launch(
-        int4_vector_kernel if bits == 4 else vector_kernel,
-        *(x, *weight) if bits == 4 else (x, weight.values, weight.scale),
+        vector_kernel,
+        *(x, *weight),
         target=target,
         name="vector_product",
-        out_type=_parts(num_splits, x, weight),
+        out_type=_parts(num_splits, x, weight, dtype),
         grid=(num_outputs // rows, num_splits),
         num_warps=warps,
         INPUTS=num_inputs,
-        SHARE=share,
+        GROUP=group,
+        RUN=run,
+        THREADS=32 * warps,
+        PIECES=share // (warps * per_warp),
         BLOCK_O=rows,
-        **own,
+        USE_PTX=True,
     )
 
 
-def _few_tokens(x: jax.Array, weight: Packed, bits: int, group: int, target: Target) -> jax.Array:
+def _few_tokens(
+    x: jax.Array, weight: Packed, dtype: DTypeLike, bits: int, group: int, target: Target
+) -> jax.Array:
     (num_tokens, num_inputs), num_outputs = x.shape, len(weight.values)
     is_float32 = x.dtype == jnp.float32
     choices = _FLOAT32_BLOCKS if is_float32 else _BLOCKS[bits, 8 * x.itemsize]
@@ -88,7 +96,7 @@ def _few_tokens(x: jax.Array, weight: Packed, bits: int, group: int, target: Tar
         *(x, *weight, num_tokens),
         target=target,
         name="product",
-        out_type=_parts(num_splits, x, weight),
+        out_type=_parts(num_splits, x, weight, dtype),
         grid=(*grid, num_splits),
         num_warps=blocks.warps,
         num_stages=blocks.stages if wanted else min(blocks.stages, _CROWDED_STAGES),
@@ -105,7 +113,6 @@ def _few_tokens(x: jax.Array, weight: Packed, bits: int, group: int, target: Tar
     )
 
 
-def _parts(num_splits: int, x: jax.Array, weight: Packed) -> jax.ShapeDtypeStruct:
-    whole = jnp.bfloat16 if x.itemsize == 1 else x.dtype  # FP8's sums still lack a scale
-    dtype = jnp.float32 if num_splits > 1 else whole
+def _parts(num_splits: int, x: jax.Array, weight: Packed, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    dtype = jnp.float32 if num_splits > 1 else dtype
     return jax.ShapeDtypeStruct((num_splits, len(x), len(weight.values)), dtype)

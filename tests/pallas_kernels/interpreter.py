@@ -21,7 +21,7 @@ from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
 from tests.pallas_kernels.cutoff_cases import CUTOFF_CASES
 from tests.pallas_kernels.lora_cases import LORA_CASES
-from tests.pallas_kernels.product_cases import PRODUCT_CASES
+from tests.pallas_kernels.product_cases import LOGITS_CASES, PRODUCT_CASES
 from tests.pallas_kernels.sums_cases import SUMS_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
@@ -60,7 +60,8 @@ if __name__ == "__main__":
     if sys.argv[1] == "attention":
         results = {name: Inputs(c).run(Target(90, c.multiprocessors)) for name, c in CASES.items()}
     elif sys.argv[1] == "product":
-        results = {name: c.run(Target(c.capability, 132)) for name, c in PRODUCT_CASES.items()}
+        products = PRODUCT_CASES | LOGITS_CASES
+        results = {name: c.run(Target(c.capability, 132)) for name, c in products.items()}
     else:
         cases = {"tree": TREE_CASES, "cutoff": CUTOFF_CASES, "lora": LORA_CASES, "sums": SUMS_CASES}
         results = {name: c.run(Target(90, 132)) for name, c in cases[sys.argv[1]].items()}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.float8 import FP8
-from pallas_kernels.product import Packed, Rows, multiply, pack_nibbles
+from pallas_kernels.product import Packed, Rows, multiply, multiply_to_float32, pack_nibbles
 
 _TOLERANCES = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 6e-3}
 
@@ -49,20 +49,35 @@ class Product:
             x = x.astype(FP8) if self.kind == "fp8 both" else x
         return x, Packed(stored, scale, zero), values.astype(float) * scale.repeat(group, 1)
 
+    @property
+    def result_type(self):
+        return self.dtype
+
     def function(self, target):
         scale = np.ones(self.tokens, np.float32) if self.kind == "fp8 both" else None
         return jax.jit(lambda x, w: multiply(Rows(x, scale), w, self.dtype, target).total())
 
     def run(self, target):
         result = self.function(target)(*self.arguments[:2])
-        assert result.dtype == self.dtype
+        assert result.dtype == self.result_type
         return np.asarray(result, float)
 
     def check(self, result):
         x, _, weight = self.arguments
         expected = x.astype(float) @ weight.T
         error = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        assert error.max() <= _TOLERANCES[self.dtype]
+        assert error.max() <= _TOLERANCES[self.result_type]
+
+
+class Logits(Product):
+    """16-bit operands, held to the tolerance of float32."""
+
+    def function(self, target):
+        return jax.jit(lambda x, weight: multiply_to_float32(x, weight.values, target))
+
+    @property
+    def result_type(self):
+        return "float32"
 
 
 PRODUCT_CASES = {
@@ -89,10 +104,16 @@ PRODUCT_CASES = {
     "plain, float32": Product("plain"),
     "plain, a vector": Product("plain", 1, 7, 4200, dtype="float16"),
     "int8, a vector": Product("int8", 1, 6, 70, dtype="float16"),
-    "fp8, a vector": Product("fp8", 1, 8, 2100, dtype="float16"),
+    "fp8, a vector": Product("fp8", 1, 8, 2128, dtype="float16"),
+    "fp8, a vector, rows that are not aligned": Product("fp8", 1, 8, 2100, dtype="float16"),
+    "plain, a vector, rows that are not aligned": Product("plain", 1, 4, 70, dtype="float16"),
     "fp8, blocks, a vector": Product("fp8", 1, group=128, dtype="float16"),
     "int4, a vector": Product("int4", 1, 16, 4224, group=64, dtype="float16"),
     "int4, a vector, odd sizes": Product("int4", 1, 3, 96, group=32, dtype="float16"),
+}
+LOGITS_CASES = {
+    f"logits of {tokens} tokens, {inputs} inputs": Logits("plain", tokens, 40, inputs, 0, "float16")
+    for tokens, inputs in [(1, 576), (1, 5120), (4, 70), (16, 576)]
 }
 LLAMA_PRODUCTS = {
     f"Llama, {kind}, groups of {group}, {tokens} tokens": Product(
@@ -101,6 +122,7 @@ LLAMA_PRODUCTS = {
     for kind, group in [("int4", 64), ("int8", 0), ("fp8", 128), ("fp8 both", 0), ("plain", 0)]
     for tokens in (1, 8, 16, 32, 128, 300)
 } | {
-    f"Llama, a lone token that is not rounded, {dtype}": Product("fp8 type", 1, 64, 4096, 0, dtype)
+    f"a lone token that is not rounded, {size}, {dtype}": Product("fp8 type", 1, 64, size, 0, dtype)
+    for size in (4096, 4100)
     for dtype in _TOLERANCES
 }

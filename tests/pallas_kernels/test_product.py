@@ -7,10 +7,10 @@ from pallas_kernels import float8
 from pallas_kernels.feed import Rounding, Steps, feed
 from pallas_kernels.product import Packed, Sums, multiply
 from pallas_kernels.target import Target
-from tests.pallas_kernels.product_cases import LLAMA_PRODUCTS, PRODUCT_CASES, Product
+from tests.pallas_kernels.product_cases import LLAMA_PRODUCTS, LOGITS_CASES, PRODUCT_CASES, Product
 
 KIND = "product"
-CASES = PRODUCT_CASES | LLAMA_PRODUCTS
+CASES = PRODUCT_CASES | LOGITS_CASES | LLAMA_PRODUCTS
 
 
 @pytest.mark.parametrize("name", PRODUCT_CASES)
@@ -18,7 +18,7 @@ def test_reference(name):
     CASES[name].check(CASES[name].run(Target()))
 
 
-@pytest.mark.parametrize("name", PRODUCT_CASES)
+@pytest.mark.parametrize("name", PRODUCT_CASES | LOGITS_CASES)
 def test_interpreted_kernel(name, interpreted):
     CASES[name].check(interpreted[name])
 
