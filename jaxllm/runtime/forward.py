@@ -18,11 +18,12 @@ from pallas_kernels.paged_attention import RaggedBatch, plan_attention
 GAP_BYTES = 2**21
 
 
-def stage(spec: StepSpec, state: State, packed: jax.Array) -> State:
+def stage(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) -> State:
     """Copy a plan to its fixed address, apply its page edits, and forget the last masks.
 
     XLA replays `forward` as a CUDA graph, and has to update the graph if an input moves.
     """
+    packed = packed[spec.layout.short[1]] if is_short else packed
     slot, index, page = spec.layout.view(packed).page_edits
     page_table = state.page_table.at[slot, index].set(page, mode="drop")
     masks = state.masks._replace(is_set=jnp.zeros_like(state.masks.is_set))

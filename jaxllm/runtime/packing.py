@@ -1,6 +1,7 @@
 """A step's plan as one int32 array: written on the host, read on the device."""
 
 from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxllm.types.plan import NO_ADAPTER, Limits, StepPlan
 
 _EDITS_PER_PACKET = 1024
 _FROM_DEVICE = -1
+_SHORT = 72  # rows, tokens and edits in a short packet. The last of each is unused
 
 
 class Packet(NamedTuple):
@@ -52,6 +54,7 @@ class Layout:
     max_tokens: int
 
     @classmethod
+    @cache
     def of(cls, limits: Limits) -> "Layout":
         return cls(limits.max_num_seqs, limits.max_num_batched_tokens)
 
@@ -72,6 +75,18 @@ class Layout:
             ]
         )
 
+    @cached_property
+    def short(self) -> tuple[np.ndarray, np.ndarray]:
+        """Which words a short packet keeps, and for every word, the kept one that equals it.
+
+        The GPU stands still while a plan is copied, so a small one leaves out its repeats.
+        """
+        source = np.arange(self.size, dtype=np.int32)
+        *parts, edits = self.view(source)
+        for part in (*parts, edits.T):
+            part[_SHORT:] = part[:_SHORT][-1]
+        return np.unique(source, return_inverse=True)
+
 
 class PackedStep(NamedTuple):
     arrays: list[np.ndarray]  # the plan is in the last; those before carry spare page edits
@@ -80,6 +95,7 @@ class PackedStep(NamedTuple):
     is_plain: bool  # every result is the arg-max of the raw logits, and no more
     has_logprobs: bool
     has_adapters: bool
+    is_short: bool  # there is one array, with only the words that `Layout.short` keeps
     packet: Packet
 
     def row_of(self) -> dict[int, int]:
@@ -124,13 +140,15 @@ class Packer:
         packet.settings[plan.num_rows :] = NEUTRAL[None].view(np.int32)
         settings = packet.settings.view(RECORD)[:, 0]
         num_results = int(np.count_nonzero(packet.num_nodes))
+        is_short = max(at, plan.num_rows, len(edits)) < _SHORT
         return PackedStep(
-            arrays,
+            [arrays[0][self._layout.short[0]]] if is_short else arrays,
             num_tokens=int(packet.token_end[-1]),
             num_results=num_results,
             is_plain=bool(settings["is_plain"][:num_results].all()),
             has_logprobs=bool(settings["logprobs"].max() >= 0),
             has_adapters=bool(settings["adapter"].max() > NO_ADAPTER),
+            is_short=is_short,
             packet=packet,
         )
 

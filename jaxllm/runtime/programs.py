@@ -37,7 +37,7 @@ _FEW_ROWS = {size: size // 16 for size in (16, 32, 64, 128, 192, 256)}
 
 @dataclass(frozen=True)
 class Stage:
-    pass
+    is_short: bool
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Programs:
         )
         writes = [Write(field) for field in uploads.ROWS if with_adapters or field != "adapters"]
         reads = [Read(*key) for key in product(readings.BLOCK_SIZES, (False, True))]
-        return [*dict.fromkeys(forwards), *decides, *reads, *writes, Stage()]
+        return [*dict.fromkeys(forwards), *decides, *reads, *writes, Stage(False), Stage(True)]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Lowering holds the interpreter lock and compiling does not, so the two overlap."""
@@ -171,9 +171,11 @@ class Programs:
         arguments: tuple[Any, ...] = (self.leaves_for(key),)
         options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": shardings}
         match key:
-            case Stage():  # never reads the old plan, but must write the new one over it
-                function: Callable[..., Any] = partial(stage, spec)
-                arguments, options["keep_unused"] = (state.packed,), True
+            case Stage(is_short):  # never reads the old plan, but must write the new one over it
+                function: Callable[..., Any] = partial(stage, spec, is_short=is_short)
+                size = len(spec.layout.short[0]) if is_short else spec.layout.size
+                plan = jax.ShapeDtypeStruct((size,), state.packed.dtype, sharding=shardings.packed)
+                arguments, options["keep_unused"] = (plan,), True
             case Write(field):
                 function = partial(uploads.write, spec, field=field)
                 arguments = uploads.argument_shapes(spec, field)

@@ -61,7 +61,7 @@ class Runner:
         packed = self._packer.pack(plan)
         self._upload(uploads.before_forward(self.spec, plan, packed))
         for array in packed.arrays:
-            self.launch(Stage(), array)
+            self.launch(Stage(packed.is_short), array)
         needs = packed.num_tokens, plan.num_rows, packed.has_adapters, plan.drafts
         self.launch(bucket or self.programs.forward_for(*needs))
         return HalfStep(plan, packed)

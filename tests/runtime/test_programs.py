@@ -46,7 +46,7 @@ def check_nothing_compiles_after_warmup(folder, **options):
         assert (events, llm.stats().num_compilations) == ([], count)
 
         programs = runner_of(llm).programs
-        del programs._compiled[Stage()]  # a planted compilation must show
+        del programs._compiled[Stage(is_short=True)]  # a planted compilation must show
         programs._cache = None
         with compilations() as events:
             llm.generate("Hi", greedy(1))
