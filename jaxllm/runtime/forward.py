@@ -23,7 +23,7 @@ def stage(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) ->
 
     XLA replays `forward` as a CUDA graph, and has to update the graph if an input moves.
     """
-    packed = packed[spec.layout.short[1]] if is_short else packed
+    packed = packed[spec.layout.short.places] if is_short else packed
     slot, index, page = spec.layout.view(packed).page_edits
     page_table = state.page_table.at[slot, index].set(page, mode="drop")
     masks = state.masks._replace(is_set=jnp.zeros_like(state.masks.is_set))

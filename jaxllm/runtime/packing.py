@@ -46,6 +46,13 @@ def locate(counts: jax.Array, ends: jax.Array, size: int) -> tuple[jax.Array, ..
     return row, jnp.where(is_real, index - (ends - counts)[row], 0), is_real
 
 
+class Shortening(NamedTuple):
+    """The GPU stands still while a plan is copied, so a small one leaves out its repeats."""
+
+    kept: np.ndarray  # the words of a whole packet that a short one has
+    places: np.ndarray  # for each word of a whole packet, its equal in a short one
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where each part of a `Packet` lies. It is the same for every bucket."""
@@ -76,16 +83,12 @@ class Layout:
         )
 
     @cached_property
-    def short(self) -> tuple[np.ndarray, np.ndarray]:
-        """Which words a short packet keeps, and for every word, the kept one that equals it.
-
-        The GPU stands still while a plan is copied, so a small one leaves out its repeats.
-        """
+    def short(self) -> Shortening:
         source = np.arange(self.size, dtype=np.int32)
         *parts, edits = self.view(source)
         for part in (*parts, edits.T):
             part[_SHORT:] = part[:_SHORT][-1]
-        return np.unique(source, return_inverse=True)
+        return Shortening(*np.unique(source, return_inverse=True))
 
 
 class PackedStep(NamedTuple):
@@ -95,7 +98,7 @@ class PackedStep(NamedTuple):
     is_plain: bool  # every result is the arg-max of the raw logits, and no more
     has_logprobs: bool
     has_adapters: bool
-    is_short: bool  # there is one array, with only the words that `Layout.short` keeps
+    is_short: bool  # there is one array, with only the words `Layout.short.kept`
     packet: Packet
 
     def row_of(self) -> dict[int, int]:
@@ -119,7 +122,7 @@ class Packer:
             self._settings[setup.slot] = make_record(setup, self._vocab_size)
         edits = plan.page_edits
         starts = range(0, max(1, len(edits)), _EDITS_PER_PACKET)
-        arrays = [self._with_edits(edits[i : i + _EDITS_PER_PACKET]) for i in starts]
+        arrays = [self.with_edits(edits[i : i + _EDITS_PER_PACKET]) for i in starts]
         packet = self._layout.view(arrays[-1])
 
         decodes = slice(len(plan.decodes))
@@ -142,7 +145,7 @@ class Packer:
         num_results = int(np.count_nonzero(packet.num_nodes))
         is_short = max(at, plan.num_rows, len(edits)) < _SHORT
         return PackedStep(
-            [arrays[0][self._layout.short[0]]] if is_short else arrays,
+            [arrays[0][self._layout.short.kept]] if is_short else arrays,
             num_tokens=int(packet.token_end[-1]),
             num_results=num_results,
             is_plain=bool(settings["is_plain"][:num_results].all()),
@@ -152,7 +155,8 @@ class Packer:
             packet=packet,
         )
 
-    def _with_edits(self, edits: list[tuple[int, int, int]]) -> np.ndarray:
+    def with_edits(self, edits: list[tuple[int, int, int]]) -> np.ndarray:
+        """A whole packet with no rows."""
         # Always a fresh array: on a CPU the device may share it while the step runs.
         packed = np.zeros(self._layout.size, np.int32)
         view = self._layout.view(packed).page_edits

@@ -173,7 +173,7 @@ class Programs:
         match key:
             case Stage(is_short):  # never reads the old plan, but must write the new one over it
                 function: Callable[..., Any] = partial(stage, spec, is_short=is_short)
-                size = len(spec.layout.short[0]) if is_short else spec.layout.size
+                size = len(spec.layout.short.kept) if is_short else spec.layout.size
                 plan = jax.ShapeDtypeStruct((size,), state.packed.dtype, sharding=shardings.packed)
                 arguments, options["keep_unused"] = (plan,), True
             case Write(field):

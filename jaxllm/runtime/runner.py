@@ -106,6 +106,8 @@ class Runner:
                     half = self.forward(StepPlan(), key)
                 case Decide():
                     self.decide(half, [], key).read()
+                case Stage(is_short=False):  # an empty plan is short
+                    self.launch(key, self._packer.with_edits([]))
                 case Write(field):
                     self._upload([uploads.blank(self.spec, field)])
                 case Read(size, is_beam):

@@ -1,4 +1,4 @@
-"""Products with a layer's weights. FP8, INT8 and INT4 ones stay packed in the device's memory."""
+"""Products with a model's weights. FP8, INT8 and INT4 ones stay packed in the device's memory."""
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,10 @@ def multiply(rows: Rows, weight: Packed, dtype: DTypeLike, target: Target) -> Su
 
 
 def multiply_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> jax.Array:
-    """For Hopper and a few rows of 16 bits, whose sums must not be rounded to that."""
+    """16-bit `[tokens, inputs]` and `[outputs, inputs]` to `[tokens, outputs]`.
+
+    For a few tokens on Hopper.
+    """
     from pallas_kernels.product import triton_launch
 
     return triton_launch.product(x, Packed(weight), jnp.float32, target).sum(0)

@@ -32,18 +32,17 @@ def vector_kernel(
     for piece in tl.static_range(PIECES):  # all loads come first, so that they wait together
         run = (split * PIECES + piece) * THREADS + tl.arange(0, THREADS)
         in_row = (run < RUNS) | (RUNS % (PIECES * THREADS) == 0)
-        rows: tl.tuple = ()
+        rows: tl.tuple = ()  # each has four words, a scale, and in INT4 a zero
         for r in tl.static_range(BLOCK_O):
             row = (first_output + r).to(tl.int64)
             at = values_ptr.to(tl.pointer_type(tl.uint32)) + (row * RUNS + run) * 4
-            loaded = _stream_words(at, in_row) if USE_PTX else _load_words(at, in_row)
+            words = _stream_words(at, in_row) if USE_PTX else _load_words(at, in_row)
             if zero_ptr is not None:
                 group = row * (INPUTS // GROUP) + run // (GROUP // RUN)
-                loaded += (tl.load(scale_ptr + group, in_row, 0.0),)
-                loaded += (tl.load(zero_ptr + group, in_row, 0),)
-            elif scale_ptr is not None:
-                loaded += (tl.load(scale_ptr + row),)
-            rows += (loaded,)
+                scale = tl.load(scale_ptr + group, in_row, 0.0)
+                rows += ((words, scale, tl.load(zero_ptr + group, in_row, 0)),)
+            else:
+                rows += ((words, 1.0 if scale_ptr is None else tl.load(scale_ptr + row)),)
         x: tl.tuple = ()
         for start in tl.static_range(0, RUN, 8):
             x += _floats(_load_words(x_ptr + run * RUN + start, in_row), x_ptr, USE_PTX)
@@ -55,13 +54,10 @@ def vector_kernel(
         for piece in tl.static_range(PIECES):
             rows, x = pieces[piece]
             if zero_ptr is not None:
-                total += _int4_dot(rows[r], x)
+                dot = _int4_dot(rows[r][0], rows[r][2], x)
             else:
-                weights = _floats(rows[r], values_ptr, USE_PTX)
-                for i in tl.static_range(RUN):
-                    total = tl.fma(weights[i], x[i], total)
-        if scale_ptr is not None and zero_ptr is None:
-            total *= rows[r][4]
+                dot = _dot(_floats(rows[r][0], values_ptr, USE_PTX), x)
+            total = tl.fma(dot, rows[r][1], total)
         sums += (total,)
     y = tl.sum(tl.reshape(_stack(sums, 0, 1), THREADS, BLOCK_O), 0)
     split_ptr = out_ptr + split * tl.num_programs(0) * BLOCK_O
@@ -69,19 +65,27 @@ def vector_kernel(
 
 
 @triton.jit
-def _int4_dot(loaded: tl.tuple, x: tl.tuple) -> tl.tensor:
+def _dot(weights: tl.tuple, x: tl.tuple) -> tl.tensor:
+    total = weights[0] * x[0]
+    for i in tl.static_range(1, len(x)):
+        total = tl.fma(weights[i], x[i], total)
+    return total
+
+
+@triton.jit
+def _int4_dot(words: tl.tuple, zero: tl.tensor, x: tl.tuple) -> tl.tensor:
     """No nibble is converted. Masked where it lies, it reads as a subnormal float32 that is 2**149
     times too small. The input makes up for its place and for 2**80 of that, the sum for the rest.
     """
-    scale, zero, x_sum = loaded[4], loaded[5], x[0]
+    x_sum = x[0]
     for i in tl.static_range(1, 32):
         x_sum += x[i]
     total = zero.to(tl.uint32).to(tl.float32, bitcast=True) * (x_sum * -(2.0**80))
     for i in tl.static_range(32):  # see `pack_nibbles`
-        two_bytes = loaded[i % 16 // 4] >> i % 4 // 2 * 16
+        two_bytes = words[i % 16 // 4] >> i % 4 // 2 * 16
         nibble = (two_bytes & 15 << i % 2 * 8 + i // 16 * 4).to(tl.float32, bitcast=True)
         total = tl.fma(nibble, x[i] * 2.0 ** (80 - i % 2 * 8 - i // 16 * 4), total)
-    return total * 2.0**69 * scale
+    return total * 2.0**69
 
 
 @triton.jit

@@ -126,3 +126,7 @@ LLAMA_PRODUCTS = {
     for size in (4096, 4100)
     for dtype in _TOLERANCES
 }
+LLAMA_PRODUCTS |= {
+    f"Llama, logits of {tokens} tokens": Logits("plain", tokens, 1000, 4096, 0, "bfloat16")
+    for tokens in (1, 16)
+}

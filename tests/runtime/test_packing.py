@@ -22,7 +22,7 @@ def test_a_short_packet_loses_nothing(layout):
         if decodes >= layout.max_rows or decodes + tokens > layout.max_tokens:
             continue
         step = packer.pack(plan)
-        sent = step.arrays[-1][layout.short[1]] if step.is_short else step.arrays[-1]
+        sent = step.arrays[-1][layout.short.places] if step.is_short else step.arrays[-1]
         np.testing.assert_equal(layout.view(sent), step.packet)
         assert step.is_short == (max(decodes + tokens, edits) < packing._SHORT)
         kinds.add(step.is_short)
@@ -30,4 +30,4 @@ def test_a_short_packet_loses_nothing(layout):
 
 
 def test_a_short_packet_does_not_grow_with_the_limits():
-    assert len(Layout(2048, 8192).short[0]) == len(Layout(256, 256).short[0])
+    assert len(Layout(2048, 8192).short.kept) == len(Layout(256, 256).short.kept)
