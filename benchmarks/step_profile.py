@@ -47,6 +47,7 @@ def trace(llm: LLM, workload: Workload, skipped: int, steps: int) -> list[Kernel
         planes = jax.profiler.ProfileData.from_file(str(file)).planes
         lines = [line for plane in planes if "GPU" in plane.name for line in plane.lines]
         events = [event for line in lines if "Stream" in line.name for event in line.events]
+        events = [e for e in events if e.name != "MemcpyD2H"]  # results leave beside the next step
         return [Kernel(e.name, e.start_ns, e.start_ns + e.duration_ns) for e in events]
 
 

@@ -38,7 +38,9 @@ _FLOAT32_BLOCKS: list[tuple[int, ...]] = [(16, 16, 64, 2, 16)]
 _MAX_SPLITS, _MIN_BLOCKS_PER_SPLIT = 4, 2
 _CROWDED_STAGES = 3  # if there are more programs than that, so that more of them fit at once
 # For one token, by the bits of a weight: the most rows, warps and inputs of a program.
-_VECTOR_BLOCKS = {16: (2, 16, 4096), 8: (4, 4, 4096), 4: (8, 4, 4096)}
+_FOR_SHORT_ROWS = {16: (1, 8, 4096), 8: (2, 1, 4096), 4: (4, 2, 4096)}
+_FOR_LONG_ROWS = {16: (2, 16, 16384), 8: (2, 1, 4096), 4: (8, 4, 4096)}
+_SHORT_ROW = 4096  # inputs
 _RUN_BITS = 128  # what a thread loads at once
 
 
@@ -57,7 +59,8 @@ def _one_token(
     x: jax.Array, weight: Packed, dtype: DTypeLike, bits: int, group: int, target: Target
 ) -> jax.Array:
     num_inputs, num_outputs, run = x.shape[1], len(weight.values), _RUN_BITS // bits
-    (most_rows, most_warps, most_inputs), per_warp = _VECTOR_BLOCKS[bits], 32 * run
+    blocks = _FOR_SHORT_ROWS if num_inputs <= _SHORT_ROW else _FOR_LONG_ROWS
+    (most_rows, most_warps, most_inputs), per_warp = blocks[bits], 32 * run
     rows = math.gcd(most_rows, num_outputs)
     share = min(most_inputs, next_power_of_2(max(num_inputs, per_warp)))
     warps, num_splits = min(most_warps, share // per_warp), cdiv(num_inputs, share)

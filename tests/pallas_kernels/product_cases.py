@@ -103,6 +103,7 @@ PRODUCT_CASES = {
     "plain, 70 tokens": Product("plain", 70, dtype="float16"),
     "plain, float32": Product("plain"),
     "plain, a vector": Product("plain", 1, 7, 4200, dtype="float16"),
+    "plain, a vector in two shares": Product("plain", 1, 2, 16400, dtype="float16"),
     "int8, a vector": Product("int8", 1, 6, 70, dtype="float16"),
     "fp8, a vector": Product("fp8", 1, 8, 2128, dtype="float16"),
     "fp8, a vector, rows that are not aligned": Product("fp8", 1, 8, 2100, dtype="float16"),
@@ -113,7 +114,7 @@ PRODUCT_CASES = {
 }
 LOGITS_CASES = {
     f"logits of {tokens} tokens, {inputs} inputs": Logits("plain", tokens, 40, inputs, 0, "float16")
-    for tokens, inputs in [(1, 576), (1, 5120), (4, 70), (16, 576)]
+    for tokens, inputs in [(1, 576), (1, 16400), (4, 70), (16, 576)]
 }
 LLAMA_PRODUCTS = {
     f"Llama, {kind}, groups of {group}, {tokens} tokens": Product(
