@@ -12,7 +12,8 @@ from jaxllm.types.params import MAX_LOGPROBS
 from jaxllm.types.plan import Scores
 
 _BLOCK = 128
-_MOST_COMPARISONS = 2**26
+# With more rows XLA takes tiles so large that it needs up to a minute to compile the comparisons.
+_MOST_ROWS, _MOST_COMPARISONS = 64, 2**26
 
 
 class Scoring(NamedTuple):
@@ -87,7 +88,7 @@ def _places_of_best(x: jax.Array, count: int) -> jax.Array:
     def by_sorting() -> jax.Array:
         return lax.top_k(x, count)[1]
 
-    if x.size * x.shape[1] > _MOST_COMPARISONS:
+    if len(x) > _MOST_ROWS or x.size * x.shape[1] > _MOST_COMPARISONS:
         return by_sorting()
     return lax.platform_dependent(cuda=lambda: _by_counting(x, count), default=by_sorting)
 

@@ -102,6 +102,13 @@ def test_counting_ranks_as_sorting_does(size):
     np.testing.assert_array_equal(found, expected[:, :20])
 
 
+@pytest.mark.parametrize(("rows", "counts"), [(4, True), (64, True), (256, False), (1024, False)])
+def test_only_a_few_rows_are_counted_however_small_the_vocabulary(rows, counts):
+    """XLA would take a minute to compile the comparisons of 1,024 rows."""
+    traced = jax.jit(lambda x: top_k(x, 20)).trace(jax.ShapeDtypeStruct((rows, 32000), "float32"))
+    assert (f"{rows}x250x250x" in traced.lower(lowering_platforms=("cuda",)).as_text()) == counts
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [4, 100])
 def test_top_k_on_gpu(rows):
