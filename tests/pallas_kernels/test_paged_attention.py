@@ -19,6 +19,7 @@ def test_reference_equals_dense_attention(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_interpreted_kernel_equals_reference(name, interpreted):
     expected = Inputs(CASES[name]).run(Target())
     np.testing.assert_allclose(interpreted[name], expected, atol=1e-5, equal_nan=False)
