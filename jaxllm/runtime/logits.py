@@ -11,7 +11,7 @@ from jaxllm.runtime.state import State, StepSpec, Tables
 from jaxllm.types.plan import BAD_LOGITS, NO_CHOICE
 from pallas_kernels.product import multiply_to_float32
 
-_KERNEL_ROWS = 16  # for more, cuBLAS is as fast
+_KERNEL_ROWS = 16  # the most at which the kernel is known to beat cuBLAS
 
 
 def raw_logits(spec: StepSpec, model: Decoder, normed: jax.Array) -> jax.Array:

@@ -29,7 +29,7 @@ def vector_kernel(
     RUNS: tl.constexpr = INPUTS // RUN
     first_output, split = tl.program_id(0) * BLOCK_O, tl.program_id(1)
     pieces: tl.tuple = ()
-    for piece in tl.static_range(PIECES):  # all loads come first, so that they wait together
+    for piece in tl.static_range(PIECES):  # loads come first, though ptxas may move some later
         run = (split * PIECES + piece) * THREADS + tl.arange(0, THREADS)
         in_row = (run < RUNS) | (RUNS % (PIECES * THREADS) == 0)
         rows: tl.tuple = ()  # each has four words, a scale, and in INT4 a zero
