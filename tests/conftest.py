@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -34,6 +35,8 @@ def pytest_configure(config):
         os.environ["JAX_COMPILATION_CACHE_DIR"] = cache.name
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.02"
 
+    config.add_cleanup(gc.unfreeze)  # or jaxlib reports leaks at exit
+
     from hypothesis import settings
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -45,6 +48,14 @@ def pytest_collection_modifyitems(config, items):
         kind = next(filter(item.get_closest_marker, ("gpu", "slow")), None)
         if kind and kind != chosen_kind(config):
             item.add_marker(pytest.mark.skip(reason=f"run with `-m {kind}`"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collector():
+    """JAX's caches grow all through a run, until one collection takes seconds to walk them."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
@@ -65,9 +76,12 @@ def adapters(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(tiny_folder):
-    """The plain engine: prompts run whole, nothing is cached, and the pool never runs short."""
+    """The plain engine: prompts run whole, nothing is cached, and the pool never runs short.
+
+    It is no larger, since under the quick compiler a step of one token rewrites all of it.
+    """
     from jaxllm import LLM
 
-    options = {"max_num_seqs": 16, "enable_prefix_caching": False, "kv_cache_tokens": 8192}
+    options = {"max_num_seqs": 16, "enable_prefix_caching": False, "kv_cache_tokens": 16 * 256}
     with LLM(tiny_folder, dtype="float32", **options) as llm:
         yield llm
