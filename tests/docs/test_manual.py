@@ -67,6 +67,7 @@ def python_folder(tmp_path_factory, tiny_folder):
 
 
 @pytest.mark.parametrize("page", pages_with("python"))
+@pytest.mark.slow
 def test_python(page, python_folder, tiny_folder, server, monkeypatch):
     monkeypatch.chdir(python_folder)
     started = []
@@ -90,6 +91,7 @@ def test_python(page, python_folder, tiny_folder, server, monkeypatch):
 
 
 @pytest.mark.parametrize("page", pages_with("sh"))
+@pytest.mark.slow
 def test_shell(page, tiny_folder, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)

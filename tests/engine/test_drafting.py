@@ -86,10 +86,10 @@ def trained_heads(folder, tmp_path_factory):
 @pytest.fixture(
     scope="module",
     params=[
-        *("oracle", "n-gram"),
+        "oracle",
         *(
             pytest.param(kind, marks=pytest.mark.slow)
-            for kind in ("partly wrong", "trained, measured tree", "trained, usual tree")
+            for kind in ("n-gram", "partly wrong", "trained, measured tree", "trained, usual tree")
         ),
         *(
             pytest.param(kind, id=f"{kind}, GPU", marks=pytest.mark.gpu)

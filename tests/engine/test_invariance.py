@@ -18,6 +18,7 @@ from tests.support.engines import (
     tokens,
     wait_until_idle,
 )
+from tests.support.marks import slow_but_for
 
 TIGHT = SMALL | {"kv_cache_tokens": 112}
 ROOMY_STEPS = {"max_num_batched_tokens": 64, "dtype": "float32"}  # room for trees
@@ -35,7 +36,7 @@ def tight(tiny_folder):
         yield llm
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", slow_but_for(range(3), range(6)))
 def test_crowded_chunked_cached_or_preempted(seed, llm, small, tight):
     prompts, params = random_requests(seed)
     expected = alone(llm, prompts, params)

@@ -43,7 +43,7 @@ def served_by_each(llm):
     return np.array([t.stats().num_prompt_tokens for t in llm._engine.replicas.threads])
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_heads_bias_and_one_kv_head_give_the_tokens_of_one_device(size, tmp_path):
     folder = write_model(tmp_path, calm=True, attention_bias=True, num_key_value_heads=1)
     # Heads that guess what the model has just chosen, which a bias makes it repeat.

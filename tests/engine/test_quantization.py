@@ -67,7 +67,7 @@ def test_rounding_is_close_whatever_a_rows_size(scheme, most):
 
 
 @pytest.mark.parametrize("size", [1, pytest.param(4, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("kind", [pytest.param("int8", marks=pytest.mark.slow), "int4"])
 def test_weight_only_equals_its_widened_twin_with_drafts_and_adapters(
     kind, size, tiny_folder, adapters, tmp_path
 ):

@@ -51,7 +51,7 @@ def test_layers_may_differ_within_one_engine(tmp_path):
     assert (second.qkv.scheme.kind, second.down.scheme.kind) == ("int8", "int4")
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_modelopt_brings_its_kv_scales_and_its_heads(size, tmp_path):
     folder, twin = write_quantized_model(tmp_path / "model", "modelopt")
     options = SMALL | {"tensor_parallel_size": size}

@@ -5,9 +5,11 @@ import pytest
 
 from jaxllm import LLM, load_model
 from tests.support.engines import SMOL, assert_equals_recording, greedy, recorded
+from tests.support.marks import slow_but_for
 from tests.support.tiny_models import VARIANTS, write_model
 
 OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
+ONE_A_FAMILY = ["llama3", "mistral", "qwen2, ratio 7", "qwen3 bias"]
 
 
 def check_engine(name, folder):
@@ -25,13 +27,13 @@ def error_without_cache(model, record):
     return max(abs(row[int(token)] - value) for row, top in pairs for token, value in top.items())
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", slow_but_for(ONE_A_FAMILY, VARIANTS))
 def test_tiny_model_through_the_engine(name, tmp_path):
     check_engine(name, tmp_path)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2, ratio 7", "qwen3 bias"])
+@pytest.mark.parametrize("name", ONE_A_FAMILY)
 def test_tiny_model_on_gpu(name, tmp_path):
     check_engine(name, tmp_path)
 

@@ -30,6 +30,7 @@ def check_each_token(result, expected, tolerance):
 
 
 @pytest.mark.parametrize("name", LONG_ROW_CASES)
+@pytest.mark.slow
 def test_interpreted_kernel_equals_dense_attention(name, triton, monkeypatch):
     monkeypatch.setattr(OTHER_ROWS, other_rows)
     inputs = Inputs(CASES[name], "bfloat16")

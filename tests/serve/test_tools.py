@@ -109,7 +109,10 @@ def calls(choice):
     return [(function["name"], json.loads(function["arguments"])) for function in functions]
 
 
-SERVERS = [("hermes", 0), ("hermes", 2), ("hermes", 5), ("llama3", 3), ("mistral", 4)]
+SERVERS = [("hermes", 0), ("hermes", 5)] + [
+    pytest.param(*server, marks=pytest.mark.slow)
+    for server in [("hermes", 2), ("llama3", 3), ("mistral", 4)]
+]
 
 
 @pytest.mark.parametrize(("family", "depth"), SERVERS)

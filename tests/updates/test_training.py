@@ -71,7 +71,9 @@ def test_the_model_trains_on_the_callers_mesh(kind, is_set, engine, new_folder, 
     assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
 
 
-@pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=ON_GPU)])
+@pytest.mark.parametrize(
+    "where", [pytest.param("CPU", marks=pytest.mark.slow), pytest.param("GPU", marks=ON_GPU)]
+)
 def test_the_example_sees_its_reward_rise(where, tiny_folder, pytestconfig):
     example = runpy.run_path(pytestconfig.rootpath / "examples/reinforce.py")
     rewards = example["train"](str(tiny_folder), 30, 1e-2)
