@@ -76,7 +76,7 @@ def adapters(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(tiny_folder):
-    """The plain engine: prompts run whole, nothing is cached, and the pool never runs short.
+    """The plain engine: prompts run whole, nothing is cached, and none is ever preempted.
 
     It is no larger, since under the quick compiler a step of one token rewrites all of it.
     """
