@@ -78,7 +78,7 @@ def adapters(tmp_path_factory):
 def llm(tiny_folder):
     """The plain engine: prompts run whole, nothing is cached, and none is ever preempted.
 
-    It is no larger, since under the quick compiler a step of one token rewrites all of it.
+    Its pool is no larger, since under the quick compiler a step of one token rewrites all of it.
     """
     from jaxllm import LLM
 
