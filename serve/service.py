@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.errors import RequestError
+from jaxllm.types.errors import PromptTooLongError, RequestError
 from jaxllm.types.params import SamplingParams, num_outputs
 from serve import limits
 from serve.collector import Sweeper
@@ -57,7 +57,8 @@ class Service:
     ) -> list[int]:
         """Up to `most` tokens, or the context's length."""
         tokenizer, most = self.tokenizer(field), most or self.model.max_model_len
-        tokenizer.check_length(field, text, most)
+        if tokenizer.is_surely_longer(text, most):
+            raise PromptTooLongError.of(field, None, most)
         ids = tokenizer.encode(text, add_special_tokens)
         limits.check_count(field, ids, most, "tokens")
         return ids

@@ -8,7 +8,7 @@ from typing import Any
 from jaxllm.frontend.chat_parts import split_parts
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.types.errors import PromptTooLongError, RequestError
 
 type Conversation = Sequence[Mapping[str, Any]]
 
@@ -59,8 +59,8 @@ def render(
         )
     except Exception as error:  # a template is a program, and can fail in any way
         raise RequestError(f"messages: the chat template refused them: {error}") from error
-    if max_tokens:
-        tokenizer.check_length("messages", _check.text("messages", text), max_tokens)
+    if max_tokens and tokenizer.is_surely_longer(_check.text("messages", text), max_tokens):
+        raise PromptTooLongError.of("messages", None, max_tokens)
     text, ids = tokenizer.encode_rendered(_check.text("messages", text))
     return text, ids, [image for _, images in turns for image in images]
 

@@ -35,6 +35,11 @@ def expression(params: SamplingParams) -> str | None:
     return None
 
 
+def lenient(schema: dict[str, Any]) -> dict[str, Any]:
+    """Marks a schema as not strict: what a grammar cannot enforce is skipped, not refused."""
+    return {"x-guidance": {"lenient": True, "coerce_one_of": True}} | schema
+
+
 def json_expression(name: str, schema_text: str) -> str:
     """The same for any schema. An error calls it `name`."""
     try:

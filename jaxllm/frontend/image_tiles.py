@@ -3,8 +3,9 @@
 import numpy as np
 from PIL import Image
 
+from jaxllm.checkpoint.tokenizer_files import import_from_transformers
 from jaxllm.checkpoint.vision_processor import Preprocessing
-from jaxllm.frontend.tokenizer import Tokenizer, import_from_transformers
+from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.models.vision import VisionConfig
 from jaxllm.types.errors import CheckpointError
 

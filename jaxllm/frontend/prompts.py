@@ -1,6 +1,7 @@
 """Turns one prompt into ids, embeddings and an adapter. A device would clamp a bad index silently,
 so everything is checked here."""
 
+import hashlib
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +19,7 @@ from jaxllm.runtime.prompt_rows import RowCutter
 from jaxllm.runtime.state import StepSpec
 from jaxllm.types.adapters import Lora, SoftPrompt
 from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.types.errors import PromptTooLongError, RequestError
 from jaxllm.types.request import PackedLora, Prompt, RowBlock
 
 # Within one call, prompts that take the same rows of one table share their blocks. An entry holds
@@ -83,6 +84,8 @@ class PromptReader:
             blocks += shared[key][1]
             for position in positions.tolist():
                 token_ids[position] = vocab
+        if salt is not None:  # the engine's thread reads it again for each output
+            salt = hashlib.sha256(salt.encode()).hexdigest()
         return Prompt(text, ids, token_ids, tuple(blocks), lora, salt)
 
     def _token_ids(self, text: str | None, given: object) -> list[Any]:
@@ -91,6 +94,8 @@ class PromptReader:
                 raise RequestError(
                     "prompt is text, but this model has no tokenizer: give token ids"
                 )
+            if self.tokenizer.is_surely_longer(text, limit := self.spec.limits.max_model_len):
+                raise PromptTooLongError.of("prompt", None, limit)
             given = self.tokenizer.encode(text)
         given = as_list(given)
         if not isinstance(given, list):
@@ -101,10 +106,7 @@ class PromptReader:
 
     def _check_length(self, length: int) -> None:
         if length >= (limit := self.spec.limits.max_model_len):
-            raise RequestError(
-                f"prompt has {length} tokens, which leaves no room for output within "
-                f"max_model_len={limit}"
-            )
+            raise PromptTooLongError.of("prompt", length, limit)
 
     def _table(self, table: Any) -> Any:
         if table is None:

@@ -14,6 +14,7 @@ import numpy as np
 from jaxllm.frontend import chat
 from jaxllm.frontend.grammar import GrammarCompiler
 from jaxllm.frontend.guide import Guide, without
+from jaxllm.frontend.logits_budget import check_logits_fit
 from jaxllm.frontend.prompts import PromptReader, SharedBlocks, as_list
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
@@ -100,8 +101,8 @@ class RequestBuilder:
             except RequestError as error:
                 if len(prompts) == 1:
                     raise
-                raise RequestError(f"prompts[{index}]: {error}") from None
-        self._check_logits_fit(requests)
+                raise type(error)(f"prompts[{index}]: {error}") from None
+        check_logits_fit(requests, self._vocab_size)
         return requests
 
     def _checked(self, params: object) -> SamplingParams:
@@ -165,22 +166,6 @@ class RequestBuilder:
                 if ids and ids[-1] < self._vocab_size:
                     banned[tuple(ids[:-1])].append(ids[-1])
         return frozenset(banned.pop((), ())), dict(banned)
-
-    def _check_logits_fit(self, requests: list[Request]) -> None:
-        """An output with no `max_tokens` is not counted, since it rarely fills the context."""
-        rows = 0
-        for request in requests:
-            params = request.params
-            rows += params.return_context_logits * len(request.prompt.shown_ids)
-            if params.return_generation_logits and params.max_tokens:
-                rows += num_outputs(params) * request.max_tokens
-        needed = rows * self._vocab_size * 4
-        if needed > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // 2:
-            raise RequestError(
-                f"return_context_logits and return_generation_logits would take "
-                f"{needed / 2**30:.1f} GiB, over half of this machine's {memory / 2**30:.1f} GiB; "
-                "send fewer prompts at once, or ask for log-probabilities"
-            )
 
 
 def _for_each(name: str, value: object, count: int) -> Sequence[object]:

@@ -1,12 +1,8 @@
 """A checkpoint's tokenizer, safe to use from several threads."""
 
-import codecs
 import copy
-import importlib
-import logging
 import re
 import secrets
-from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -14,19 +10,8 @@ from typing import Any
 
 from tokenizers import AddedToken, decoders
 
-from jaxllm.checkpoint.git_lfs import refuse_pointer
-from jaxllm.checkpoint.json_file import read_json
-from jaxllm.checkpoint.source import SMALL_FILES
-from jaxllm.types.errors import CheckpointError, RequestError
+from jaxllm.checkpoint.tokenizer_files import load_pretrained
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-# The classes that `AutoTokenizer` takes as a checkpoint declares them, for these model types.
-_TRUSTED_CLASSES = {
-    "PreTrainedTokenizerFast": ("llama", "idefics3", None),
-    "TokenizersBackend": ("llama", "idefics3", None),
-    "GPT2Tokenizer": ("llama", "idefics3", None),
-    "Qwen2Tokenizer": ("qwen2", "qwen3", None),
-}
 _STRETCH = 2**16  # characters
 _TOKENS_A_CUT = 64  # far more than cutting a text in two adds
 # A byte-level vocabulary writes these bytes as the characters of the same number, and the rest as
@@ -53,8 +38,6 @@ class Tokenizer:
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
-        self._backend.no_truncation()
-        self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_spellings = {i: token.content for i, token in added.items() if token.special}
         self.added_ids = {token.content: i for i, token in added.items()}  # special or not
@@ -68,18 +51,8 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer | None":
         """`None` if the folder has no tokenizer; prompts must then be token ids."""
-        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
-            return None
-        tokenizer_class = import_from_transformers(_class_name(folder))
-        template = _processor_template(folder)
-        try:
-            tokenizer = cls(tokenizer_class.from_pretrained(folder, trust_remote_code=False))
-        except Exception as error:  # `tokenizers` raises plain `Exception`
-            _refuse_unreadable_files(folder)
-            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {error}") from error
-        pretrained = tokenizer.pretrained
-        pretrained.chat_template = _without_mark(template or pretrained.chat_template)
-        return tokenizer
+        pretrained = load_pretrained(folder)
+        return None if pretrained is None else cls(pretrained)
 
     @cached_property
     def public_copy(self) -> Any:
@@ -94,13 +67,14 @@ class Tokenizer:
         starts = (start for start, _ in self._encoding(text, add_special_tokens).offsets)
         return list(accumulate(starts, max))  # an added end token has none
 
-    def check_length(self, name: str, text: str, max_tokens: int) -> None:
-        """Refuse a text that surely has more tokens, before encoding all of it takes gigabytes."""
+    def is_surely_longer(self, text: str, max_tokens: int) -> bool:
+        """Tells that of a huge text without encoding all of it, which would take gigabytes."""
         count, text = 0, text.replace(self._mark, "")
         for start in range(0, len(text) - _STRETCH, _STRETCH):
             count += len(self.encode(text[start : start + _STRETCH])) - _TOKENS_A_CUT
             if count > max_tokens:
-                raise RequestError(f"{name} has more than the limit of {max_tokens} tokens")
+                return True
+        return False
 
     def encodings(self, text: str) -> list[list[int]]:
         """Alone and after a line break. They differ where SentencePiece adds a leading space."""
@@ -179,58 +153,3 @@ class Tokenizer:
         backend.encode_special_tokens = True  # which means: like any other text
         backend.add_tokens([AddedToken(self._mark, normalized=False)])
         return backend
-
-
-def _refuse_unreadable_files(folder: Path) -> None:
-    """`transformers` reads only plain UTF-8, and its errors do not say which file was not."""
-    for path in (path for pattern in SMALL_FILES for path in folder.glob(pattern)):
-        refuse_pointer(path)
-        with suppress(OSError), path.open("rb") as file:
-            marks = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
-            if file.read(3).startswith(marks):
-                raise CheckpointError(f"{path} has a byte-order mark; save it as plain UTF-8")
-        if path.suffix == ".json":
-            read_json(path)
-
-
-def _without_mark(template: Any) -> Any:
-    """An editor's byte-order mark would begin every prompt."""
-    if isinstance(template, dict):
-        return {name: _without_mark(each) for name, each in template.items()}
-    return template.removeprefix("\ufeff") if isinstance(template, str) else template
-
-
-def _processor_template(folder: Path) -> Any:
-    """Before `chat_template.jinja`, models that read images kept theirs in a file that only a
-    processor reads. The one in their `tokenizer_config.json` may know nothing of images."""
-    path = folder / "chat_template.json"
-    is_newest = path.is_file() and not path.with_suffix(".jinja").is_file()
-    return read_json(path).get("chat_template") if is_newest else None
-
-
-def _class_name(folder: Path) -> str:
-    """Avoid `AutoTokenizer` where its answer is known: it imports PyTorch if that is installed,
-    which can take longer than all the rest of the start."""
-
-    def field(file: str, name: str) -> Any:
-        return read_json(folder / file).get(name) if (folder / file).is_file() else None
-
-    declared = str(field("tokenizer_config.json", "tokenizer_class"))
-    if declared.startswith("Llama") and "ByteLevel" in str(field("tokenizer.json", "decoder")):
-        return "TokenizersBackend"  # a common mislabel; the Llama class would drop every space
-    is_trusted = field("config.json", "model_type") in _TRUSTED_CLASSES.get(declared, ())
-    return declared if is_trusted else "AutoTokenizer"
-
-
-def import_from_transformers(name: str, module: str = "transformers") -> Any:
-    """Without the library's warning that PyTorch is missing."""
-
-    def is_relevant(record: logging.LogRecord) -> bool:
-        return "PyTorch" not in record.getMessage()
-
-    logger = logging.getLogger("transformers")
-    logger.addFilter(is_relevant)
-    try:
-        return getattr(importlib.import_module(module), name)
-    finally:
-        logger.removeFilter(is_relevant)

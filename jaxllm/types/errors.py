@@ -7,6 +7,19 @@ class RequestError(ValueError):
     """A prompt or sampling setting is invalid. Nothing has run, and the engine is unharmed."""
 
 
+class PromptTooLongError(RequestError):
+    """The prompt leaves no room for output. Clients trim their history when they see this."""
+
+    @classmethod
+    def of(cls, name: str, length: int | None, limit: int) -> "PromptTooLongError":
+        """`length` is `None` if counting stopped early. LiteLLM and LangChain search the message
+        for OpenAI's words."""
+        return cls(
+            f"{name} has {length or f'over {limit}'} tokens, which leaves no room for output. "
+            f"This model's maximum context length is {limit} tokens (max_model_len={limit})"
+        )
+
+
 class ConfigError(ValueError):
     """The engine cannot start with these arguments on these devices."""
 

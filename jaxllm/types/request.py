@@ -42,7 +42,7 @@ class Prompt:
     token_ids: list[int]
     blocks: tuple[RowBlock, ...] = ()
     lora: PackedLora | None = None
-    cache_salt: str | None = None
+    cache_salt: str | None = None  # a digest of the user's
 
     @property
     def first_shown(self) -> int:

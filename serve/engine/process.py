@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxllm.frontend.tokenizer import import_from_transformers
+from jaxllm.checkpoint.tokenizer_files import import_from_transformers
 from jaxllm.types.cluster import Cluster
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.options import EngineOptions

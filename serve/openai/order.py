@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
+from jaxllm.frontend.grammar import lenient
 from jaxllm.types.errors import RequestError
 from jaxllm.types.outputs import CompletionOutput, RequestOutput
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 from serve.errors import ApiError
 from serve.openai.fields import Fields
-from serve.openai.tools import LENIENT
 from serve.service import Service
 
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
@@ -107,7 +107,7 @@ class Common:
                     named.drop("name", "description")
                     schema = named.take("schema", schema)
                     if not named.flag("strict", True) and isinstance(schema, dict):
-                        schema = LENIENT | schema
+                        schema = lenient(schema)
         if clashing := self.given.keys() & GRAMMAR_FIELDS:
             raise RequestError(f"response_format and {clashing.pop()} exclude each other")
         self.given["json_schema"], self.names["json_schema"] = schema, "response_format"

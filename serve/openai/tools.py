@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jaxllm.frontend.grammar import lenient
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from serve.limits import MAX_TOOLS, check_count
@@ -11,8 +12,6 @@ from serve.openai.dialect import PLAIN_JSON, TOOL_FORMATS, TOOL_NAME, Dialect, T
 from serve.openai.fields import Fields
 
 _check = Checks(RequestError)
-# For a schema that is not strict, and so may use keywords that a grammar cannot enforce.
-LENIENT = {"x-guidance": {"lenient": True, "coerce_one_of": True}}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
@@ -74,5 +73,5 @@ def _tool(index: int, given: object) -> Tool:
     schema = function.take("parameters", {})
     if not isinstance(schema, dict) or schema.get("type", "object") != "object":
         _check.refuse(f"{path}.function.parameters", "the schema of an object", schema)
-    style = {} if is_strict else LENIENT
-    return Tool(name, json.dumps({"type": "object"} | style | (schema or _NO_ARGUMENTS)), is_strict)
+    schema = {"type": "object"} | (schema or _NO_ARGUMENTS)
+    return Tool(name, json.dumps(schema if is_strict else lenient(schema)), is_strict)
