@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxllm.models.lora import bank_rank
 from jaxllm.runtime import readings
 from jaxllm.runtime.allocation import empty_state
 from jaxllm.runtime.devices import card_memory
+from jaxllm.runtime.host_memory import host_memory_bytes
 from jaxllm.runtime.programs import Programs, Read
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
 from jaxllm.runtime.team import Team
@@ -193,7 +193,7 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
 
 def _available_bytes(device: jax.Device, options: EngineOptions) -> int:
     if device.platform != "gpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return host_memory_bytes()
     free, total = card_memory(device)
     stats = device.memory_stats() or {}
     used = stats.get("bytes_in_use", total - free)
