@@ -6,6 +6,21 @@ from typing import Any
 import jax
 
 _AMPERE, _ADA, _HOPPER = 80, 89, 90
+# The GPUs that run the kernels, each with a PTX version that knows it. Triton's compiler aborts the
+# process for a GPU or a pair that it does not know. The versions are low because XLA assembles
+# the PTX, and its CUDA can be older than Triton's.
+_PTX_VERSIONS = {
+    80: 84,
+    86: 84,
+    87: 84,
+    89: 84,
+    90: 84,
+    100: 88,
+    103: 88,
+    110: 90,
+    120: 88,
+    121: 88,
+}
 
 
 @dataclass(frozen=True)
@@ -24,7 +39,11 @@ class Target:
 
     @property
     def uses_triton(self) -> bool:
-        return self.compute_capability >= _AMPERE
+        return self.compute_capability in _PTX_VERSIONS
+
+    @property
+    def lacks_bfloat16(self) -> bool:
+        return 0 < self.compute_capability < _AMPERE
 
     @property
     def is_hopper(self) -> bool:
@@ -43,14 +62,14 @@ class Target:
     @property
     def shared_memory_bytes(self) -> int:
         """The most that one program may use."""
-        return 1024 * {80: 163, 87: 163, 90: 227, 100: 227}.get(self.compute_capability, 99)
+        kib = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
+        return 1024 * kib.get(self.compute_capability, 99)
 
     @property
     def triton_options(self) -> dict[str, Any]:
         """For every `triton_call`."""
         backend = {
             "enable_fp_fusion": True,  # Triton's default for this is changing
-            # XLA assembles the PTX, and its CUDA can be older than the one that Triton writes for.
-            "ptx_version": 84 if self.compute_capability <= 90 else 88,
+            "ptx_version": _PTX_VERSIONS[self.compute_capability],
         }
         return {"compute_capability": self.compute_capability, "backend_options": backend}

@@ -7,10 +7,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, cast
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
+from jax._src import compilation_cache
 
+from jaxllm.runtime.disk_cache import DEFAULT_MAX_BYTES, DiskCache
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.options import EngineOptions
@@ -45,8 +47,15 @@ def check_kernels_are_installed(device: jax.Device) -> None:
 def choose_target(device: jax.Device) -> Target:
     check_kernels_are_installed(device)
     target = Target.of(device)
-    path = "the GPU kernels" if target.uses_triton else "the jax.numpy reference"
-    _log.info("Running on %s; attention uses %s", device.device_kind, path)
+    if target.compute_capability and not target.uses_triton:
+        _log.warning(
+            "Running on %s with the slow jax.numpy reference, since there are no kernels for sm_%d",
+            device.device_kind,
+            target.compute_capability,
+        )
+    else:
+        path = "the GPU kernels" if target.uses_triton else "the jax.numpy reference"
+        _log.info("Running on %s; attention uses %s", device.device_kind, path)
     return target
 
 
@@ -55,7 +64,8 @@ def choose_dtype(options: EngineOptions, config: ModelConfig, device: jax.Device
         return options.dtype
     if device.platform == "cpu":
         return "float32"
-    return "float16" if config.stored_dtype == "float16" else "bfloat16"
+    is_float16 = config.stored_dtype == "float16" or Target.of(device).lacks_bfloat16
+    return "float16" if is_float16 else "bfloat16"
 
 
 def enable_compile_cache() -> None:
@@ -72,10 +82,19 @@ def enable_compile_cache() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     compilation_cache.reset_cache()  # JAX may have concluded already that there is none
+    # JAX's own class never replaces a damaged entry, and has no public way to be replaced itself.
+    limit = settings["jax_compilation_cache_max_size"]
+    cache = DiskCache(folder, DEFAULT_MAX_BYTES if limit == -1 else limit)
+    compilation_cache._cache = cast(Any, cache)
 
 
 def card_memory(device: jax.Device) -> tuple[int, int]:
     """Free and total bytes of an NVIDIA GPU. JAX knows only of its own share."""
+    if not Target.of(device).compute_capability:
+        raise ConfigError(
+            f"{device.device_kind} is not an NVIDIA GPU, and jaxllm runs on no other; "
+            "JAX_PLATFORMS=cpu runs it on the CPU"
+        )
     cuda = ctypes.CDLL("libcuda.so.1")
     card, context = ctypes.c_int(), ctypes.c_void_p()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()

@@ -8,7 +8,6 @@ import hashlib
 import logging
 import os
 import pickle
-import tempfile
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -17,6 +16,8 @@ from pathlib import Path
 import jax
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
+
+from jaxllm.runtime.disk_cache import DiskCache
 
 _log = logging.getLogger(__name__)
 _PACKAGES = ("flax", "jax", "jaxlib", "jax-triton", "numpy", "triton")
@@ -28,7 +29,7 @@ class ProgramCache:
 
     def __init__(self, folder: Path, devices: list[jax.Device], description: object) -> None:
         """`description` must print differently whenever the programs' arguments differ."""
-        self._folder, self._devices = folder, devices
+        self._files, self._devices = DiskCache(folder), devices
         self._context = (
             description,
             code_digest(),
@@ -41,7 +42,7 @@ class ProgramCache:
         cls, devices: list[jax.Device], description: object
     ) -> "ProgramCache | None":
         """Only for one process's GPUs, as a CPU's programs depend on its model, and only in a
-        local folder that has no size limit."""
+        local folder for which the host program has set no size limit of its own."""
         settings = jax.config.values
         folder = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
         if devices[0].platform != "gpu" or not folder or "://" in folder:
@@ -50,31 +51,29 @@ class ProgramCache:
             return None
         return cls(Path(folder, "jaxllm-programs"), devices, description)
 
-    def path(self, key: object) -> Path:
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def name(self, key: object) -> str:
         """Call this on the thread that would trace the program: JAX's settings are by thread."""
         text = repr((self._context, sorted(jax.config.values.items()), key))
-        return self._folder / hashlib.sha256(text.encode()).hexdigest()
+        return hashlib.sha256(text.encode()).hexdigest()
 
-    def load(self, path: Path) -> Compiled | None:
+    def load(self, name: str) -> Compiled | None:
+        if (stored := self._files.get(name)) is None:
+            return None
         try:
-            stored = path.read_bytes()
-            if hashlib.sha256(stored[32:]).digest() != stored[:32]:
-                raise ValueError("its checksum is wrong")
-            payload, in_tree, out_tree = pickle.loads(stored[32:])
+            payload, in_tree, out_tree = pickle.loads(stored)
             return serialize_executable.deserialize_and_load(
                 payload, in_tree, out_tree, self._devices[0].client, self._devices
             )
         except Exception as error:
-            _log.warning("Compiling again, since %s cannot be loaded: %s", path, error)
+            _log.warning("Compiling again, since program %s cannot be loaded: %s", name, error)
             return None
 
-    def store(self, path: Path, program: Compiled) -> None:
+    def store(self, name: str, program: Compiled) -> None:
         try:
-            data = pickle.dumps(serialize_executable.serialize(program))
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-                Path(scratch, "new").write_bytes(hashlib.sha256(data).digest() + data)
-                Path(scratch, "new").replace(path)
+            self._files.put(name, pickle.dumps(serialize_executable.serialize(program)))
         except Exception as error:
             _log.info("A compiled program was not cached: %s", error)
 

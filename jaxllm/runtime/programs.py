@@ -197,15 +197,15 @@ class Programs:
         cache, options = self._cache, FOR_STEPS if self._spec.on_gpu else {}
         if cache is None:
             return partial(self.lower(key).compile, options)
-        path = cache.path(key)
-        lowered = None if os.access(path, os.R_OK) else self.lower(key)
+        name = cache.name(key)
+        lowered = None if name in cache else self.lower(key)
 
         @own_settings()
         def finish() -> Compiled:
-            program = None if lowered else cache.load(path)
+            program = None if lowered else cache.load(name)
             if program is None:
                 program = (lowered or self.lower(key)).compile(options)
-                cache.store(path, program)
+                cache.store(name, program)
             return program
 
         return finish

@@ -40,6 +40,7 @@ def generate(model, **options):
 @pytest.mark.usefixtures("without_jax_cache_on_cpu")
 @pytest.mark.parametrize("drafter", [None, pytest.param(NGram(), marks=pytest.mark.gpu)])
 def test_a_second_start_traces_nothing_and_survives_damage(drafter, folder, tiny_folder, caplog):
+    caplog.set_level("INFO", "jaxllm")
     expected, traced = generate(tiny_folder, drafter=drafter)
     assert traced
     for is_damaged in False, True, False:
@@ -68,7 +69,7 @@ def test_a_new_process_loads_a_stored_mosaic_kernel(tmp_path):
 def test_whatever_shapes_a_program_changes_its_name(folder, tmp_path, monkeypatch):
     def name(options=None, **config):
         with LLM(write_model(tmp_path / "model", **config), **SMALL | (options or {})) as llm:
-            return runner_of(llm).programs._cache.path("a key")
+            return runner_of(llm).programs._cache.name("a key")
 
     names = [name(), name(rope_theta=5.0), name(rms_norm_eps=0.1), name(mlp_bias=True)]
     changes = {"drafter": NGram(), "dtype": "float16", "block_size": 8, "tensor_parallel_size": 2}

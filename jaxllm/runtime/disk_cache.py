@@ -1,0 +1,74 @@
+"""A folder of cached values that stays within a size limit and survives damaged files."""
+
+import hashlib
+import logging
+import os
+import threading
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+_log = logging.getLogger(__name__)
+DEFAULT_MAX_BYTES = 4 * 2**30
+_CHECKSUM_BYTES = 32
+
+
+class DiskCache:
+    """Several processes may share the folder. A file that cannot be read or written is a miss.
+
+    `get`, `put` and `_path` are what JAX expects of a compilation cache.
+    """
+
+    def __init__(self, folder: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self._path, self._max_bytes = folder, max_bytes
+        self._lock = threading.Lock()
+        self._room = 0  # bytes that may be written before the folder is measured again
+
+    def __contains__(self, key: str) -> bool:
+        return os.access(self._path / key, os.R_OK)
+
+    def get(self, key: str) -> bytes | None:
+        try:
+            stored = (self._path / key).read_bytes()
+        except OSError:
+            return None
+        checksum, value = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
+        if hashlib.sha256(value).digest() != checksum:
+            _log.info("Replacing %s, whose checksum is wrong", self._path / key)
+            return None
+        with suppress(OSError):
+            os.utime(self._path / key)  # marks it as recently used
+        return value
+
+    def put(self, key: str, value: bytes) -> None:
+        """Replaces an entry that is there. A reader never sees half of the new one."""
+        if (size := _CHECKSUM_BYTES + len(value)) > self._max_bytes:
+            return
+        scratch = self._path / f"{uuid.uuid4().hex}.tmp"
+        try:
+            self._path.mkdir(parents=True, exist_ok=True)
+            with self._lock:
+                if size > self._room:
+                    self._evict(max(size, self._max_bytes // 16))
+                self._room -= size
+                scratch.write_bytes(hashlib.sha256(value).digest() + value)
+                scratch.replace(self._path / key)
+        except OSError as error:
+            _log.info("A compiled program was not cached: %s", error)
+            with suppress(OSError):
+                scratch.unlink()
+
+    def _evict(self, room: int) -> None:
+        """Deletes the least recently used files, in subfolders too, until `room` bytes are free."""
+        files = []
+        for folder, _, names in self._path.walk():
+            for name in names:
+                with suppress(FileNotFoundError):  # another process may be evicting too
+                    status = (folder / name).lstat()
+                    files.append((status.st_mtime_ns, status.st_size, folder / name))
+        total = 0
+        for _, size, path in sorted(files, reverse=True):
+            total += size
+            if total > self._max_bytes - room:
+                path.unlink(missing_ok=True)
+        self._room = room
