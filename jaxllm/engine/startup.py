@@ -15,7 +15,7 @@ from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.opening import check_weights_fit, load_tokenizer, load_weights, open_replicas
 from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.upkeep import Upkeep
-from jaxllm.engine.vision import open_images
+from jaxllm.engine.vision import open_images, tower_working_bytes
 from jaxllm.frontend.prompts import PromptReader
 from jaxllm.frontend.requests import RequestBuilder
 from jaxllm.models.decoder import Decoder
@@ -126,7 +126,9 @@ def _load(
         ConfigError("the processes differ in their model, options, GPUs or packages"),
     )
     step_bytes, loops = memory.working_bytes(specs[0], weights[0]), []
-    pools = memory.make_pools(specs, step_bytes, options, team)
+    step_bytes += tower_working_bytes(tower) if tower else 0
+    weight_bytes = memory.bytes_per_device((weights[0], tower))
+    pools = memory.make_pools(specs, weight_bytes, step_bytes, options, team)
     for own, (spec, state) in zip(weights, pools, strict=True):
         runner = Runner(spec, own, state, step_bytes, team)
         team.replayer = runner if team.rank else None

@@ -1,6 +1,7 @@
 """Opens the part of a checkpoint that reads images."""
 
 import logging
+from typing import Any
 
 import jax
 import numpy as np
@@ -31,7 +32,7 @@ def open_images(
     tokenizer: Tokenizer | None,
     dummy: bool,
 ) -> tuple[ImageReader, VisionTower] | tuple[None, None]:
-    """`None` if the model reads only text. Nothing is compiled until the first image."""
+    """`None` if the model reads only text. Nothing is compiled yet."""
     if (vision := read_vision_config(source.folder)) is None:
         return None, None
     if tokenizer is None:
@@ -43,15 +44,32 @@ def open_images(
     device = placement.mesh.local_devices[0]
     tower = VisionTower(vision, config.hidden_size, Placement(placement.dtype, make_mesh([device])))
     tower = jax.block_until_ready(randomize(tower)) if dummy else load_tower(source, tower)
-    return ImageReader(tiler, _TowerProgram(tower, device), config.hidden_size), tower
+    return ImageReader(tiler, _TowerProgram(tower), config.hidden_size), tower
+
+
+def tower_working_bytes(tower: VisionTower) -> int:
+    """The GPU memory that reading a tile takes, which it may do while a step runs."""
+    if not _is_on_gpu(tower):
+        return 0
+    report: Any = _compile(tower).memory_analysis()
+    return report.temp_size_in_bytes + report.output_size_in_bytes
+
+
+def _compile(tower: VisionTower) -> jax.stages.Compiled:
+    size = tower.config.tile_size
+    lowered = jax.jit(VisionTower.__call__).lower(tower, np.zeros((3, size, size), np.float32))
+    return lowered.compile(WITH_CUBLAS if _is_on_gpu(tower) else None)
+
+
+def _is_on_gpu(tower: VisionTower) -> bool:
+    return Placement.of(tower.positions).mesh.devices.flat[0].platform == "gpu"
 
 
 class _TowerProgram:
     """One tile a call, so that images of all sizes share one program and its working memory."""
 
-    def __init__(self, tower: VisionTower, device: jax.Device) -> None:
+    def __init__(self, tower: VisionTower) -> None:
         self._tower = tower
-        self._options = WITH_CUBLAS if device.platform == "gpu" else None
         self._compiled: jax.stages.Compiled | None = None
 
     @own_settings()
@@ -59,6 +77,5 @@ class _TowerProgram:
         # Kept compiled, since `jit` would trace again for a thread whose JAX settings differ.
         if self._compiled is None:
             _log.info("Compiling the vision tower and reading the first image")
-            lowered = jax.jit(VisionTower.__call__).lower(self._tower, tile)
-            self._compiled = lowered.compile(self._options)
+            self._compiled = _compile(self._tower)
         return np.asarray(self._compiled(self._tower, tile)).astype(np.float32)

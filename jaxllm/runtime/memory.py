@@ -3,7 +3,7 @@
 import logging
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,7 +12,7 @@ from jaxllm.runtime import readings
 from jaxllm.runtime.allocation import empty_state
 from jaxllm.runtime.devices import card_memory
 from jaxllm.runtime.host_memory import host_memory_bytes
-from jaxllm.runtime.programs import Programs, Read
+from jaxllm.runtime.programs import Programs, Read, Write
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
 from jaxllm.runtime.team import Team
 from jaxllm.types.errors import ConfigError
@@ -63,33 +63,26 @@ def requested_limits(
 
 
 def note_jax_limit(device: jax.Device, options: EngineOptions) -> None:
-    """Says so if a host program has left JAX less of the card than the options ask for."""
-    if device.platform == "gpu" and (limit := (device.memory_stats() or {}).get("bytes_limit")):
-        total = card_memory(device)[1]
-        if limit < options.gpu_memory_utilization * total - _GIB:
-            _log.info(
-                "JAX is limited to %s of the card's %s; XLA_CLIENT_MEM_FRACTION sets that",
-                _gib(limit),
-                _gib(total),
-            )
+    if shortage := _shortage(device, options, 0):
+        _log.info("The engine gets less than gpu_memory_utilization allows, since %s", shortage)
 
 
 def bytes_beside(weights: Any, device: jax.Device, options: EngineOptions) -> int:
-    return _available_bytes(device, options) - bytes_per_device(weights)
+    return _available_bytes(device, options, 0) - bytes_per_device(weights)
 
 
 def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) -> None:
     """`weights` may be abstract, so this can refuse before anything is read."""
-    needed, available = bytes_per_device(weights), _available_bytes(device, options)
+    needed, available = bytes_per_device(weights), _available_bytes(device, options, 0)
     if needed > available:
         raise ConfigError(
             f"the weights need {_gib(needed)} on each device, but only {_gib(available)} is "
-            f"available{_advice(device, options)}"
+            f"available{_advice(device, options, 0)}"
         )
 
 
 def make_pools(
-    specs: list[StepSpec], step_bytes: int, options: EngineOptions, team: Team
+    specs: list[StepSpec], weight_bytes: int, step_bytes: int, options: EngineOptions, team: Team
 ) -> list[tuple[StepSpec, State]]:
     """Give each replica a pool of one size, and shorten the context if it would not fit in that.
 
@@ -103,7 +96,8 @@ def make_pools(
         return made if all(team.gather(len(made) == len(specs))) else []
 
     limits, kept_share = specs[0].limits, 7 / 8
-    num_pages = min(team.gather(min(_count_pages(spec, step_bytes, options) for spec in specs)))
+    counts = (_count_pages(spec, weight_bytes, step_bytes, options) for spec in specs)
+    num_pages = min(team.gather(min(counts)))
     while True:
         num_tokens = num_pages * limits.page_size
         context = _longest_context(specs[0], num_tokens)
@@ -145,11 +139,11 @@ def _longest_context(spec: StepSpec, pool_tokens: int) -> int:
     return min(limits.max_model_len, pool_tokens)
 
 
-def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int:
+def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: EngineOptions) -> int:
     limits, state, devices = spec.limits, state_shapes(spec), spec.mesh.local_devices
     page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
     context_pages = -(-limits.max_model_len // limits.page_size)
-    available = min(_available_bytes(device, options) for device in devices)
+    available = min(_available_bytes(device, options, weight_bytes) for device in devices)
     reserved = bytes_per_device(state) + step_bytes + (_SLACK_BYTES if spec.on_gpu else 0)
     most_pages = (available - reserved) // page_bytes
 
@@ -168,7 +162,7 @@ def _count_pages(spec: StepSpec, step_bytes: int, options: EngineOptions) -> int
             f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
             f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
             "kv_cache_tokens, max_num_batched_tokens, max_num_seqs or max_loras"
-            f"{_advice(devices[0], options)}"
+            f"{_advice(devices[0], options, weight_bytes)}"
         )
     return num_pages
 
@@ -178,39 +172,79 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
     if not spec.on_gpu:
         return 0
     programs, limits = Programs(spec, weights), spec.limits
-    largest = (
-        programs.forward_for(limits.max_num_batched_tokens, limits.max_num_seqs),
+    sizes = limits.max_num_batched_tokens, limits.max_num_seqs
+    forwards = {programs.forward_for(*sizes), programs.forward_for(*sizes, limits.max_loras > 0)}
+    others = (
         programs.decide_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
         Read(readings.BLOCK_SIZES[-1], is_beam=True),
+        Write("pool"),  # copies the pages that beams share
     )
-    programs.compile(largest)
-    reports: list[Any] = [programs[key].memory_analysis() for key in largest]
+    programs.compile([*forwards, *others])
+    reports: dict[Any, Any] = {key: programs[key].memory_analysis() for key in (*forwards, *others)}
+    forward = max(reports.pop(key).temp_size_in_bytes for key in forwards)  # a step runs only one
     # Uploads are too small to count, but for an adapter on its way into the bank.
     arriving = bytes_per_device(spec.bank_shapes(min(1, limits.max_loras)))
     extra = _RESULT_BYTES + arriving + readings.most_bytes(spec)
-    return extra + sum(report.temp_size_in_bytes for report in reports)
+    return extra + forward + sum(report.temp_size_in_bytes for report in reports.values())
 
 
-def _available_bytes(device: jax.Device, options: EngineOptions) -> int:
+def _available_bytes(device: jax.Device, options: EngineOptions, held_bytes: int) -> int:
+    """What the engine may allocate beside the `held_bytes` that it has.
+
+    Its share of a GPU counts only its own arrays, and not those of a trainer or another engine.
+    """
     if device.platform != "gpu":
-        return host_memory_bytes()
-    free, total = card_memory(device)
-    stats = device.memory_stats() or {}
-    used = stats.get("bytes_in_use", total - free)
-    claimed, limit = stats.get("pool_bytes", used), stats.get("bytes_limit") or total
-    allowed = int(options.gpu_memory_utilization * total)
-    # One array lies either in memory that JAX has claimed, or in a new claim on the card.
-    largest = max(claimed - used, min(limit - claimed, free - _SLACK_BYTES))
-    return max(0, min(allowed - used, largest))
+        return host_memory_bytes() - held_bytes
+    card = _Card.of(device)
+    share = int(options.gpu_memory_utilization * card.total)
+    return max(0, min(share - held_bytes, card.largest_array))
 
 
-def _advice(device: jax.Device, options: EngineOptions) -> str:
+class _Card(NamedTuple):
+    """A GPU's memory, in bytes."""
+
+    total: int
+    free: int  # claimed by no process
+    limit: int  # the most that JAX may claim
+    claimed: int  # by JAX
+    used: int  # by this process's arrays
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "_Card":
+        free, total = card_memory(device)
+        stats = device.memory_stats() or {}
+        used = stats.get("bytes_in_use", total - free)
+        limit = stats.get("bytes_limit") or total
+        return cls(total, free, limit, stats.get("pool_bytes", used), used)
+
+    @property
+    def largest_array(self) -> int:
+        """An array lies either in memory that JAX has claimed, or in a new claim on the card."""
+        new_claim = min(self.limit - self.claimed, self.free - _SLACK_BYTES)
+        return max(self.claimed - self.used, new_claim)
+
+
+def _shortage(device: jax.Device, options: EngineOptions, held_bytes: int) -> str | None:
+    """Says why the engine cannot have its whole share of a GPU, if it cannot."""
+    if device.platform != "gpu":
+        return None
+    card = _Card.of(device)
+    if held_bytes + card.largest_array >= options.gpu_memory_utilization * card.total - _GIB:
+        return None
+    return (
+        f"JAX is limited to {_gib(card.limit)} of the card's {_gib(card.total)} "
+        f"(XLA_CLIENT_MEM_FRACTION sets that), this process's other arrays hold "
+        f"{_gib(max(0, card.used - held_bytes))}, and CUDA and other processes hold "
+        f"{_gib(max(0, card.total - card.free - card.claimed))}"
+    )
+
+
+def _advice(device: jax.Device, options: EngineOptions, held_bytes: int) -> str:
     if device.platform != "gpu":
         return ""
-    return (
-        f"; gpu_memory_utilization is {options.gpu_memory_utilization}, "
-        "and tensor_parallel_size spreads a model over more GPUs"
-    )
+    share = f"gpu_memory_utilization is {options.gpu_memory_utilization}"
+    cause = _shortage(device, options, held_bytes) or share
+    return f"; {cause}; tensor_parallel_size spreads a model over more GPUs"
 
 
 def _gib(num_bytes: int) -> str:

@@ -7,8 +7,10 @@ import pytest
 from jaxllm import LLM, ConfigError, Medusa
 from jaxllm.runtime import allocation, memory
 from jaxllm.runtime.forward import GAP_BYTES
+from jaxllm.runtime.programs import Programs
+from jaxllm.runtime.state import StepSpec
 from jaxllm.types.options import EngineOptions
-from tests.support.engines import SMALL, assert_same, greedy
+from tests.support.engines import SMALL, assert_same, greedy, runner_of, weights_of
 from tests.support.heads import write_heads
 from tests.support.tiny_models import write_config
 
@@ -36,14 +38,53 @@ def test_the_pool_shrinks_until_it_fits(monkeypatch, tiny_folder, llm):
         assert_same(other.generate([1], greedy(None)), llm.generate([1], greedy(4 * pages - 1)))
 
 
-@pytest.mark.parametrize(("gib", "count"), [(60, 1), (79, 0)])
+GIB = 2**30
+
+
+def card(monkeypatch, limit, used):
+    """One of 79 GiB. JAX has claimed `limit` GiB of it, and arrays hold `used` of those."""
+    monkeypatch.setattr(memory, "card_memory", lambda _: ((78 - limit) * GIB, 79 * GIB))
+    stats = {"bytes_limit": limit * GIB, "pool_bytes": limit * GIB, "bytes_in_use": used * GIB}
+    return Mock(platform="gpu", memory_stats=lambda: stats)
+
+
+@pytest.mark.parametrize(("gib", "count"), [(60, 1), (75, 0)])
 def test_a_limit_on_jax_is_logged_once(monkeypatch, caplog, gib, count):
-    monkeypatch.setattr(memory, "card_memory", lambda _: (80 << 30, 80 << 30))
-    device = Mock(platform="gpu", memory_stats=lambda: {"bytes_limit": gib << 30})
+    device = card(monkeypatch, gib, 0)
     with caplog.at_level("INFO", "jaxllm"):
         memory.note_jax_limit(device, EngineOptions())
-        assert memory.bytes_beside((), device, EngineOptions()) <= gib << 30
-    assert caplog.text.count(f"limited to {gib}.00 GiB of the card's 80.00 GiB") == count
+        assert memory.bytes_beside((), device, EngineOptions()) <= gib * GIB
+    assert caplog.text.count(f"limited to {gib}.00 GiB of the card's 79.00 GiB") == count
+
+
+@pytest.mark.parametrize(
+    ("limit", "trainer", "expected"), [(71, 45, 26), (59, 45, 14), (71, 10, 39.5), (71, 0, 39.5)]
+)
+def test_a_trainers_arrays_are_no_part_of_the_engines_share(monkeypatch, limit, trainer, expected):
+    options = EngineOptions(gpu_memory_utilization=0.5)
+    assert memory.bytes_beside((), card(monkeypatch, limit, trainer), options) == expected * GIB
+    loaded = card(monkeypatch, limit, trainer + 5)
+    assert memory._available_bytes(loaded, options, 5 * GIB) == (expected - 5) * GIB
+
+
+def test_a_refusal_beside_a_trainer_names_what_holds_the_memory(monkeypatch):
+    layout = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    weights = jax.ShapeDtypeStruct((15, GIB), np.int8, sharding=layout)
+    with pytest.raises(ConfigError, match=r"XLA_CLIENT_MEM_FRACTION.*other arrays hold 45\.00 GiB"):
+        memory.check_weights_fit(
+            weights, card(monkeypatch, 59, 45), EngineOptions(gpu_memory_utilization=0.5)
+        )
+
+
+def test_the_step_is_budgeted_with_adapters(llm, monkeypatch):
+    def program(_, key):
+        size = GIB * getattr(key, "has_adapters", False)
+        return Mock(memory_analysis=lambda: Mock(temp_size_in_bytes=size))
+
+    monkeypatch.setattr(StepSpec, "on_gpu", True)
+    monkeypatch.setattr(Programs, "compile", lambda *_: None)
+    monkeypatch.setattr(Programs, "__getitem__", program)
+    assert GIB < memory.working_bytes(runner_of(llm).spec, weights_of(llm)) < 1.1 * GIB
 
 
 def test_an_exact_pool_that_does_not_fit_is_refused(monkeypatch, tiny_folder):
