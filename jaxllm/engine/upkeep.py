@@ -13,6 +13,8 @@ from jaxllm.runtime.team import Team
 from jaxllm.types.errors import CLOSED, CheckpointError, EngineError
 from jaxllm.types.options import EngineOptions
 
+_POLL_SECONDS = 1
+
 
 class Upkeep:
     """One task at a time. But for `warm_up`, every process of a team calls each."""
@@ -24,12 +26,12 @@ class Upkeep:
         self._lock = threading.Lock()
 
     def warm_up(self) -> None:
-        """Adapters double the programs to compile, so they count only if they were asked for."""
+        self._check_running()  # after a failure, a task that is stuck may hold the lock
         with self._lock:
             if self._replicas.is_asleep:
                 raise EngineError(ASLEEP)
             if not self._team.rank:  # the others replay it
-                self._replicas.warm_up(with_adapters=bool(self._options.max_loras))
+                self._replicas.warm_up(with_adapters=self._options.max_loras != 0)
 
     def update_weights(self, weights: NewWeights) -> None:
         self._run("update_weights", lambda: self._update_weights(weights))
@@ -43,6 +45,10 @@ class Upkeep:
     def close(self) -> None:
         self._tower = None
 
+    def _check_running(self) -> None:
+        if reason := self._replicas.end_reason:
+            raise EngineError(reason)
+
     def _run(self, name: str, task: Callable[[], None]) -> None:
         """Off the main thread, where Ctrl-C cannot leave it half done."""
         errors: list[BaseException] = []
@@ -51,17 +57,22 @@ class Upkeep:
         def run() -> None:
             try:
                 with self._lock:
-                    if reason := self._replicas.end_reason:
-                        raise EngineError(reason)
+                    self._check_running()
                     self._team.agree(name, EngineError(f"only some processes called {name}()"))
                     task()
             except BaseException as error:
                 errors.append(error)
 
-        thread = threading.Thread(target=run, name=f"jaxllm-{name}")
+        # A task whose peer is lost can stay in a collective for ever. Then neither the caller nor
+        # the end of the program waits for it.
+        thread = threading.Thread(target=run, name=f"jaxllm-{name}", daemon=not self._team.is_alone)
         if threading.main_thread().is_alive():
             thread.start()
-            thread.join()
+            while thread.is_alive():
+                reason = None if self._team.is_alone else self._replicas.end_reason
+                thread.join(_POLL_SECONDS)
+                if reason and thread.is_alive():
+                    raise EngineError(reason)
         else:  # no thread can start any more
             run()
         if errors:

@@ -1,17 +1,16 @@
 """The processes that share a model. Process 0 schedules, and the others replay its launches.
 
 A lost process leaves the rest inside collectives that never end. So the first to notice tells the
-others, and each fails its requests and exits. A process on its own is the team with no links.
+others, and in each of them the engine's calls raise. Whether a process then exits is up to its
+program. A process on its own is the team with no links.
 """
 
 import logging
-import os
 import pickle
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from jaxllm.runtime.links import SILENCE_SECONDS, Link
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError
 
 _log = logging.getLogger(__name__)
-_EXIT_SECONDS = 5  # after a loss, for errors to reach their clients
+_GRACE_SECONDS = 5  # for process 0 to close too, when a later one closes with an error
 
 
 class _Call(NamedTuple):
@@ -57,8 +56,6 @@ class Team:
         self._shared_error: Exception | None = None  # which every process is raising
         for link in links:
             threading.Thread(target=self._listen, args=[link], daemon=True).start()
-        if links:  # now, since no thread can start once the program has reached its end
-            threading.Thread(target=self._exit_on_failure, daemon=True).start()
         if rank:
             threading.Thread(target=self._replay, name="jaxllm-replay", daemon=True).start()
 
@@ -105,7 +102,7 @@ class Team:
         self.on_failure(reason)
         self._end()
         if self._links:
-            _log.error("This process will exit, since %s", reason)
+            _log.error("The engine has stopped in every process, since %s", reason)
             self._send(_End(reason))
 
     def note_error(self, error: BaseException | None) -> None:
@@ -123,7 +120,7 @@ class Team:
         error = self._own_error or (getattr(sys, "last_exc", None) if is_exiting else None)
         try:
             # Process 0 may have the same error, or may be waiting for this one in a collective.
-            if not self._has_ended.wait(_EXIT_SECONDS if error else None):
+            if not self._has_ended.wait(_GRACE_SECONDS if error else None):
                 self.fail(f"process {self.rank} has raised {error!r:.200}")
         except BaseException:
             self.fail(f"process {self.rank} was interrupted")
@@ -193,12 +190,3 @@ class Team:
         self._has_ended.set()
         for votes in self._votes.values():
             votes.put(_End(None))
-
-    def _exit_on_failure(self) -> None:
-        """A normal exit would wait for the devices, and for the process that is lost."""
-        self._has_ended.wait()
-        if self._failure:
-            time.sleep(_EXIT_SECONDS)
-            with suppress(Exception):
-                sys.stdout.flush()
-            os._exit(1)

@@ -123,23 +123,34 @@ def test_slurms_tasks_share_only_a_model_that_is_sharded(monkeypatch, tiny_folde
 
 
 FAILING = """
-import contextlib, sys, threading, jaxllm
+import sys, time, jaxllm, pytest
+from jaxllm.runtime.runner import Runner
 rank, address, folder, how = int(sys.argv[1]), *sys.argv[2:]
 cluster = {"coordinator_address": address, "num_processes": 2, "process_id": rank}
 llm = jaxllm.LLM(folder, tensor_parallel_size=2, kv_cache_tokens=256, **cluster)
-with llm if how == "with" else contextlib.nullcontext():
-    if rank:
+if how == "crash":
+    Runner.forward = lambda *_: 1 / 0
+    with pytest.raises(jaxllm.EngineError, match="ZeroDivisionError"):
+        llm.close() if rank else llm.generate("Hi")
+elif rank:
+    with pytest.raises(ValueError, match="no more data"), llm:
         raise ValueError("no more data")
-    threading.Event().wait()  # as in a collective of the trainer's
+else:
+    while not llm._engine.replicas.end_reason:
+        time.sleep(0.1)
+    with pytest.raises(jaxllm.EngineError, match="process 1 has raised ValueError"):
+        llm.sleep()
+time.sleep(7)  # a timer that ended the process would go off meanwhile
+print("The checkpoint is saved")
 """
 
 
-@pytest.mark.parametrize("how", ["with", "bare"])
-def test_an_exception_in_a_later_process_ends_both(how, tiny_folder):
+@pytest.mark.parametrize("how", ["crash", "exception in a later process"])
+def test_a_program_that_catches_a_failure_goes_on_in_every_process(how, tiny_folder):
     program, arguments = (sys.executable, "-c", FAILING), (f"127.0.0.1:{free_port()}", tiny_folder)
     with (
         running(*program, 0, *arguments, how) as first,
         running(*program, 1, *arguments, how) as second,
     ):
-        assert [process.wait(PATIENCE) for process in (first, second)] == [1, 1]
-        assert "process 1 has raised ValueError('no more data')" in first.output()
+        assert [process.wait(PATIENCE) for process in (first, second)] == [0, 0]
+        assert all("The checkpoint is saved" in process.output() for process in (first, second))

@@ -34,7 +34,7 @@ def test_only_forward_takes_the_layers(llm):
     assert len(all_leaves) - len(outer) == in_layers > 0
 
 
-def check_nothing_compiles_after_warmup(folder, **options):
+def check_nothing_compiles_after_warmup(folder, adapter, **options):
     with LLM(folder, **SMALL | {"kv_cache_tokens": 128} | options) as llm:
         llm.warmup()
         count = llm.stats().num_compilations
@@ -43,6 +43,7 @@ def check_nothing_compiles_after_warmup(folder, **options):
                 llm.generate(*random_requests(seed, count=1 + 3 * seed))
             for length in range(1, 20):
                 llm.generate([length] * length, greedy(3, n=1 + length % 4))
+            llm.generate({"prompt_token_ids": [5] * 20, "adapter": adapter}, greedy(3))
         assert (events, llm.stats().num_compilations) == ([], count)
 
         programs = runner_of(llm).programs
@@ -54,21 +55,25 @@ def check_nothing_compiles_after_warmup(folder, **options):
 
 
 @pytest.mark.parametrize("size", [1, 2, pytest.param(1, id="GPU", marks=pytest.mark.gpu)])
-def test_nothing_compiles_after_warmup(size, tiny_folder):
-    check_nothing_compiles_after_warmup(tiny_folder, tensor_parallel_size=size)
+def test_nothing_compiles_after_warmup(size, tiny_folder, adapters):
+    check_nothing_compiles_after_warmup(tiny_folder, adapters[0], tensor_parallel_size=size)
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(1, marks=pytest.mark.gpu)])
 @pytest.mark.slow
-def test_nothing_compiles_after_warmup_with_heads(size, tiny_folder, tmp_path):
+def test_nothing_compiles_after_warmup_with_heads(size, tiny_folder, adapters, tmp_path):
     drafter = Medusa(write_heads(tmp_path, make_heads()), [[0, 0], [1], [2], [3]])
-    check_nothing_compiles_after_warmup(tiny_folder, drafter=drafter, tensor_parallel_size=size)
+    check_nothing_compiles_after_warmup(
+        tiny_folder, adapters[0], drafter=drafter, tensor_parallel_size=size
+    )
 
 
 def test_penalties_and_tables_compile_nothing_when_sharded(tiny_folder):
     with_table = {"prompt_token_ids": [5, 322, 7, 321], "prompt_table": table(0)}
     penalised = greedy(3, repetition_penalty=1.3, frequency_penalty=1, prompt_logprobs=1)
-    with LLM(tiny_folder, **SMALL | {"kv_cache_tokens": 128}, tensor_parallel_size=2) as llm:
+    with LLM(
+        tiny_folder, **SMALL | {"kv_cache_tokens": 128, "max_loras": 0}, tensor_parallel_size=2
+    ) as llm:
         llm.warmup()
         with compilations() as events:
             for count in range(1, 5):
@@ -77,7 +82,7 @@ def test_penalties_and_tables_compile_nothing_when_sharded(tiny_folder):
 
 
 def test_warmup_does_not_disturb_running_requests(llm, tiny_folder):
-    with LLM(tiny_folder, **SMALL) as other:
+    with LLM(tiny_folder, **SMALL, max_loras=0) as other:
         stream = other.stream("Hi", greedy(250))
         ids = next(stream).outputs[0].token_ids
         other.warmup()
@@ -122,7 +127,7 @@ def check_no_program_copies_the_pool(folder, dtype):
         runner = runner_of(llm)
         address = runner.state.pool.unsafe_buffer_pointer()
         llm.warmup()
-        for key in runner.programs.all_keys():
+        for key in runner.programs.all_keys(with_adapters=True):
             report = runner.programs[key].memory_analysis()
             assert report.temp_size_in_bytes < runner.state.pool.nbytes / 2, key
         assert runner.state.pool.unsafe_buffer_pointer() == address
@@ -165,6 +170,9 @@ def test_what_starts_can_serve_its_worst_batch(has_heads, tmp_path):
     drafter, share, count = (heads, 0.4, 256) if has_heads else (None, 0.3, 1024)
     options = {"gpu_memory_utilization": share, "drafter": drafter, "max_num_seqs": count}
     with LLM(tmp_path, load_format="dummy", **options) as llm:
+        programs = runner_of(llm).programs
+        largest = programs.forward_for(4096, count, has_adapters=True)
+        assert programs[largest].memory_analysis().temp_size_in_bytes < runner_of(llm)._step_bytes
         prompts = np.random.default_rng(0).integers(151936, size=(count, 32)).tolist()
         settings = {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "prompt_logprobs": 5}
         params = SamplingParams(logprobs=20, max_tokens=40, **settings)
