@@ -61,7 +61,9 @@ def of_model(model: Decoder) -> dict[str, LiveTensor]:
 
 @lru_cache
 def _as_loaded(config: ModelConfig, num_shards: int) -> dict[str, tuple[int, ...]]:
-    model = Decoder(config, Placement(np.float32, abstract_mesh(num_shards)))
+    model = Decoder(
+        config, Placement(np.float32, abstract_mesh(num_shards), repeats_kv_heads=False)
+    )
     return {_dotted(path): param.shape for path, param in parameters(model)}
 
 
@@ -99,18 +101,14 @@ def _unfused(part: Part, fused: Any) -> Any:
     fused = _in_this_process(fused)
     index = tuple(slice(at, at + 1) if isinstance(at, int) else at for at in part.place)
     if not isinstance(fused, jax.Array):
-        return _part_of(fused, index, part.view[0], part.shape)
+        return _part_of(fused, index, part.shape)
     if not is_all_on(fused, device := fused.addressable_shards[0].device):
         fused, index = take(fused, index, device), ()
-    return _part_on_device(fused, index, part.view[0], part.shape)
+    return _part_on_device(fused, index, part.shape)
 
 
-def _part_of(fused: Any, index: tuple[slice, ...], count: int, shape: tuple[int, ...]) -> Any:
-    block = fused[index]
-    if len(block) > count:  # the model uses the mean of a KV head's copies
-        copies = block.reshape(count, -1, *block.shape[1:]).astype(np.float32)
-        block = (copies[:, 0] + (copies - copies[:, :1]).mean(axis=1)).astype(block.dtype)
-    return block.reshape(shape)
+def _part_of(fused: Any, index: tuple[slice, ...], shape: tuple[int, ...]) -> Any:
+    return fused[index].reshape(shape)
 
 
-_part_on_device = jax.jit(_part_of, static_argnums=(1, 2, 3), compiler_options=UNTUNED)
+_part_on_device = jax.jit(_part_of, static_argnums=(1, 2), compiler_options=UNTUNED)

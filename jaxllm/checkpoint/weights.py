@@ -22,6 +22,7 @@ from jaxllm.checkpoint.naming import (
 )
 from jaxllm.checkpoint.quantized.config import read_quantization
 from jaxllm.checkpoint.quantized.filling import fill_quantized
+from jaxllm.checkpoint.quantized.kv_cache import fp8_kv_obstacle
 from jaxllm.checkpoint.quantized.planning import common_scheme, to_be_rounded, with_quantized
 from jaxllm.checkpoint.quantized.rounding import is_layer_weight
 from jaxllm.checkpoint.source import Source
@@ -31,12 +32,11 @@ from jaxllm.checkpoint.vision_config import read_vision_config
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
 from jaxllm.models.quantized import QuantizedLinear
-from jaxllm.types.errors import CheckpointError
+from jaxllm.types.errors import CheckpointError, ConfigError
 from jaxllm.types.model_config import LINEARS, ModelConfig
 from jaxllm.types.quantization import Scheme
 
 _log = logging.getLogger(__name__)
-_LARGE_BIAS = 16  # from here on, FP8's steps are 2 or more
 
 type Recipes = list[tuple[nnx.Param[Any] | QuantizedLinear, list[Part]]]
 
@@ -87,11 +87,15 @@ def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> P
     schemes = tuple(tuple(scheme(i, name) for name in LINEARS) for i in range(config.num_layers))
     if asked and not any(map(any, schemes)):
         raise CheckpointError(f"{where}: its config says {asked.kind}, but no layer is quantised")
-    if config.has_fp8_kv and config.qkv_bias:
-        _warn_of_large_key_biases(tensors)
+    if config.has_fp8_kv and (obstacle := fp8_kv_obstacle(tensors)):
+        if not config.is_fp8_kv_optional:
+            raise ConfigError(f'{where}: {obstacle}; use kv_cache_dtype="model"')
+        _log.info("The KV cache gets the model's own type, since %s", obstacle)
+        config = replace(config, has_fp8_kv=False)
     config = replace(
         config,
         schemes=schemes if any(map(any, schemes)) else (),
+        is_fp8_kv_optional=False,
         has_kv_scales=config.has_fp8_kv and bool((kv_scales != 1).any()),
     )
     model = Decoder(config, placement)
@@ -149,16 +153,6 @@ def _take_kv_scales(where: object, tensors: dict[str, Any], root: str, count: in
             if not 0 < scales[layer, half] < np.inf:
                 raise CheckpointError(f"{where}: {name} is not one positive number")
     return scales
-
-
-def _warn_of_large_key_biases(tensors: Mapping[str, Any]) -> None:
-    biases = (tensor.map() for name, tensor in tensors.items() if name.endswith("k_proj.bias"))
-    if (largest := max(float(np.abs(bias).max()) for bias in biases)) > _LARGE_BIAS:
-        _log.warning(
-            "This model's keys have a bias of up to %.0f, beside which FP8 keeps little else. If "
-            'its answers are poor, set kv_cache_dtype="model"',
-            largest,
-        )
 
 
 def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:

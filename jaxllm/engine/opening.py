@@ -1,5 +1,7 @@
 """From a model's name and the options to its config, its devices and its weights."""
 
+from dataclasses import replace
+
 from jaxllm.checkpoint.config import read_config
 from jaxllm.checkpoint.dummy import randomize
 from jaxllm.checkpoint.quantized.planning import apply_options
@@ -38,6 +40,8 @@ def load_model(
     source, config, placement = open_model(Checks(ConfigError).path("model", model), options)
     if config.schemes:
         devices.check_kernels_are_installed(placement.mesh.local_devices[0])
+    else:  # it can be trained
+        placement = replace(placement, repeats_kv_heads=False)
     check_weights_fit(Decoder(config, placement), [placement], options)
     return load_weights(source, config, placement, options)
 
@@ -75,5 +79,5 @@ def load_weights(
     source: Source, config: ModelConfig, placement: Placement, options: EngineOptions
 ) -> Decoder:
     if options.load_format == "dummy":
-        return randomize(Decoder(config, placement))
+        return randomize(Decoder(replace(config, is_fp8_kv_optional=False), placement))
     return load_decoder(source, config, placement)

@@ -15,6 +15,7 @@ from jaxllm.models.quantized import make_linear
 from jaxllm.models.rope import rotation_at
 from jaxllm.models.sharding import by_compiler, num_shards, padded_vocab_size, stored_kv_heads
 from jaxllm.types.model_config import ModelConfig
+from pallas_kernels import float8
 from pallas_kernels.feed import Steps, feed
 from pallas_kernels.kv_store import Rotation
 from pallas_kernels.product import Sums
@@ -26,8 +27,17 @@ class Layer(nnx.Module):
     never crosses devices: the layer's only collectives are the sums after `out` and `down`."""
 
     def __init__(self, config: ModelConfig, placement: Placement, index: int) -> None:
-        kv_heads = stored_kv_heads(config, placement.mesh)
+        kv_heads, shards = (
+            stored_kv_heads(config, placement.mesh),
+            num_shards("heads", placement.mesh),
+        )
         hidden, ffn = {"hidden": config.hidden_size}, {"ffn": config.ffn_size}
+        head_axis, qkv_inputs = "heads", hidden
+        if kv_heads > config.num_kv_heads and not placement.repeats_kv_heads:
+            # The heads are too few to shard, so the weight is sharded by its inputs if they divide.
+            kv_heads, head_axis = config.num_kv_heads, "unsharded_heads"
+            if config.hidden_size % shards == 0:
+                qkv_inputs = {"sharded_hidden": config.hidden_size}
         group, head_dim = config.num_heads // kv_heads, config.head_dim
         norm = partial(RMSNorm, eps=config.norm_eps, placement=placement)
 
@@ -36,10 +46,9 @@ class Layer(nnx.Module):
         ) -> Linear:
             return make_linear(outputs, inputs, bias, placement, config.scheme(index, name))
 
-        self.kv_copies = kv_heads // config.num_kv_heads
         self.attention_norm = norm(config.hidden_size)
-        qkv = {"heads": kv_heads, "queries_key_value": group + 2, "head_dim": head_dim}
-        self.qkv = linear("qkv", qkv, hidden, config.qkv_bias)
+        qkv = {head_axis: kv_heads, "queries_key_value": group + 2, "head_dim": head_dim}
+        self.qkv = linear("qkv", qkv, qkv_inputs, config.qkv_bias)
         self.q_norm = norm(head_dim) if config.qk_norm else nnx.data(None)
         self.k_norm = norm(head_dim) if config.qk_norm else nnx.data(None)
         self.out = linear("out", hidden, {"heads": config.num_heads * head_dim}, config.out_bias)
@@ -47,6 +56,9 @@ class Layer(nnx.Module):
         self.gate_up = linear("gate_up", {"gate_up": 2, **ffn}, hidden, config.mlp_bias)
         self.down = linear("down", hidden, ffn, config.mlp_bias)
         self.kv_scale = placement.param(key_value=2) if config.has_kv_scales else nnx.data(None)
+        # No element of a normed and rotated key exceeds this times the norm's largest weight.
+        is_unscaled = config.has_fp8_kv and config.qk_norm and not config.has_kv_scales
+        self.key_bound = head_dim**0.5 * config.rope.amplitude if is_unscaled else None
 
     def __call__(
         self,
@@ -85,14 +97,14 @@ class Layer(nnx.Module):
         index: jax.Array,
         window: int | None,
     ) -> tuple[jax.Array, Attention]:
-        is_tied = self.kv_copies > 1 and isinstance(attention, CausalAttention)
-        if not is_tied and self.q_norm is None and self.kv_scale is None:
+        if self.q_norm is None and self.kv_scale is None:
             return attention(qkv, rotation, index, window)
         q, k, v = jnp.split(qkv.total(), [-2, -1], axis=-2)
-        if is_tied:
-            k, v = _tied(k, self.kv_copies), _tied(v, self.kv_copies)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
+            if self.key_bound:
+                scale = _scale_into_fp8(self.key_bound, self.k_norm.weight[...])
+                q, k = q * scale, k / scale
         if self.kv_scale is not None:  # the scales cancel, and only bring KV into the cache's range
             key_scale, value_scale = self.kv_scale[...]
             q, k, v = q * key_scale, k / key_scale, v / value_scale
@@ -101,10 +113,14 @@ class Layer(nnx.Module):
         return attended if self.kv_scale is None else attended * value_scale, attention
 
 
-def _tied(heads: jax.Array, count: int) -> jax.Array:
-    """Each copy of a KV head becomes their mean, or training would move them apart."""
-    copies = heads.reshape(*heads.shape[:-3], -1, count, *heads.shape[-2:])
-    return jnp.repeat(copies.mean(axis=-3), count, axis=-3)
+def _scale_into_fp8(bound: float, norm_weight: jax.Array) -> jax.Array:
+    """What keys are divided by, and queries multiplied by, so that no key saturates in FP8.
+
+    It is a power of two, which changes no digit. It follows the weight through every update.
+    """
+    largest = bound * jnp.abs(jax.lax.stop_gradient(norm_weight)).max().astype(jnp.float32)
+    exponent = jnp.maximum(jnp.frexp(largest / float8.LARGEST)[1], 0)
+    return (1 << exponent).astype(norm_weight.dtype)
 
 
 # Layers that are quantised alike have the same shape, so this is traced and lowered once for them.

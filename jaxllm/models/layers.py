@@ -26,6 +26,9 @@ class Placement:
 
     dtype: DTypeLike
     mesh: Mesh
+    # With fewer KV heads than devices, the engine gives each device a copy of the head it needs.
+    # A model that is trained holds each head once, since an optimiser would count every copy.
+    repeats_kv_heads: bool = True
 
     @classmethod
     def of(cls, param: nnx.Param[Any]) -> "Placement":

@@ -11,7 +11,7 @@ from jaxllm.types.model_config import ModelConfig
 
 _TENSOR = "tensor"
 # An axis that is not listed is replicated.
-_MESH_AXES = {"heads": _TENSOR, "ffn": _TENSOR, "vocab": _TENSOR}
+_MESH_AXES = {"heads": _TENSOR, "ffn": _TENSOR, "vocab": _TENSOR, "sharded_hidden": _TENSOR}
 
 
 def make_mesh(devices: Sequence[jax.Device]) -> Mesh:

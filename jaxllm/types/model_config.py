@@ -43,6 +43,9 @@ class ModelConfig:
     stored_dtype: str | None = None
     schemes: tuple[tuple[Scheme | None, ...], ...] = ()  # by layer and `LINEARS`, if any has one
     has_fp8_kv: bool = False
+    # Only the checkpoint asks for that cache, so the loader drops it if the weights do not suit it.
+    # This is false once the model is loaded.
+    is_fp8_kv_optional: bool = False
     has_kv_scales: bool = False  # which that cache's keys and values are divided by
 
     @property

@@ -129,14 +129,3 @@ def test_converting_can_turn_a_checkpoints_fp8_kv_off(tmp_path):
     assert not load_model(tmp_path / "out").config.has_fp8_kv
     with LLM(folder, load_format="dummy", drafter=Medusa(folder), **SMALL) as llm:
         assert weights_of(llm).drafter.heads.shape.num_heads == 3
-
-
-def test_fp8_kv_warns_of_large_key_biases(tmp_path, caplog):
-    path = write_model(tmp_path, attention_bias=True) / "model.safetensors"
-    LLM(tmp_path, kv_cache_dtype="fp8", **SMALL).close()
-    assert "bias" not in caplog.text
-    tensors = load_file(path)
-    tensors["model.layers.1.self_attn.k_proj.bias"][3] = -100
-    save_file(tensors, path)
-    LLM(tmp_path, kv_cache_dtype="fp8", **SMALL).close()
-    assert "a bias of up to 100" in caplog.text

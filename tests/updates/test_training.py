@@ -6,12 +6,12 @@ from functools import partial
 
 import jax
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxllm import SamplingParams, load_model
-from jaxllm.checkpoint.live import of_model
 from tests.support.engines import (
     assert_same,
 )
@@ -42,16 +42,32 @@ BATCH = np.arange(48).reshape(4, 12)
 loss_and_gradient = jax.value_and_grad(lambda m, ids: -jax.nn.log_softmax(m(ids))[..., 7].mean())
 
 
-def test_copies_of_a_kv_head_train_as_one(engine, tiny_folder):
-    one, four = (load_model(tiny_folder, tensor_parallel_size=size) for size in (1, 4))
-    whole, copies = (of_model(jax.jit(loss_and_gradient)(m, BATCH)[1]) for m in (one, four))
-    for name in whole:
-        share = 0.5 if "k_proj" in name or "v_proj" in name else 1
-        np.testing.assert_allclose(copies[name].map(), share * whole[name].map(), atol=1e-5)
+OPTIMIZERS = {
+    "SGD": optax.sgd(0.1),
+    "clipped, with decay": optax.chain(
+        optax.clip_by_global_norm(0.1), optax.add_decayed_weights(0.1), optax.sgd(1.0)
+    ),
+    "AdamW": optax.adamw(0.01, eps=1e-4),
+    "Adafactor": optax.adafactor(0.01, min_dim_size_to_factor=2, eps=1e-8),
+}
 
-    rng = np.random.default_rng(0)  # an optimiser with noise does move them apart
-    noisy = jax.tree.map(lambda w: w + np.float32(rng.normal(0, 0.02, w.shape)), four)
-    assert_samples_like(engine, noisy)
+
+def test_with_fewer_kv_heads_than_devices_the_update_is_that_of_one_device(engine, tiny_folder):
+    one, four = (load_model(tiny_folder, tensor_parallel_size=size) for size in (1, 4))
+    weight = four.layers[0].qkv.weight[...]
+    assert weight.addressable_data(0).size == weight.size // 4
+
+    @jax.jit
+    def updates(model):
+        gradient = loss_and_gradient(model, BATCH)[1]
+        # Only the QKV product's leaves are kept, which spares compiling the rest.
+        each = (o.update(gradient, o.init(model), model)[0] for o in OPTIMIZERS.values())
+        return gradient, [jax.tree.leaves(update.layers[0].qkv) for update in each]
+
+    found, wanted = updates(four), updates(one)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-5)
+    assert_samples_like(engine, jax.tree.map(lambda w, g: w - 0.1 * g, four, found[0]))
 
 
 @pytest.mark.parametrize("is_set", [False, True])

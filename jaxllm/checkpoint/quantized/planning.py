@@ -33,7 +33,9 @@ def apply_options(config: ModelConfig, folder: Path, options: EngineOptions) -> 
         config = config.quantized(scheme)
     converted = read_json(folder / "config.json").get("kv_cache_dtype")
     published = "fp8" if stored and stored.has_fp8_kv else "model"
-    return replace(config, has_fp8_kv=(options.kv_cache_dtype or converted or published) == "fp8")
+    has_fp8_kv = (options.kv_cache_dtype or converted or published) == "fp8"
+    is_optional = has_fp8_kv and not options.kv_cache_dtype
+    return replace(config, has_fp8_kv=has_fp8_kv, is_fp8_kv_optional=is_optional)
 
 
 def with_quantized(where: object, folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
