@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxllm.types.drafters import Medusa, NGram
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
-from jaxllm.types.outputs import CompletionOutput, EngineStats, Logprob, RequestOutput
+from jaxllm.types.outputs import ChatOutput, CompletionOutput, EngineStats, Logprob, RequestOutput
 from jaxllm.types.params import SamplingParams
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "ChatOutput",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",

@@ -11,7 +11,8 @@ from typing import Any, Self
 from jaxllm.checkpoint.update import NewWeights
 from jaxllm.engine.client import Client, progress_bar
 from jaxllm.engine.job import Update, unwrap
-from jaxllm.frontend.chat import Conversation
+from jaxllm.frontend.chat.answers import AnswerReader
+from jaxllm.frontend.chat.messages import Conversation
 from jaxllm.frontend.requests import Adapter, Params, Prompts
 from jaxllm.types.outputs import RequestOutput
 from jaxllm.types.request import Request
@@ -46,13 +47,18 @@ class AsyncLLM(Client):
         sampling_params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         adapter: Adapter | Sequence[Adapter] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One result for each conversation, in order."""
         arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
-        return await self._collect(partial(self._engine.requests.from_chats, *arguments), use_tqdm)
+        build = partial(
+            self._engine.requests.from_chats, *arguments, tool_choice, parallel_tool_calls
+        )
+        return await self._collect(build, use_tqdm)
 
     def stream(
         self, prompts: Prompts, sampling_params: Params = None
@@ -68,12 +74,17 @@ class AsyncLLM(Client):
         sampling_params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         adapter: Adapter | Sequence[Adapter] = None,
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for conversations."""
         arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
-        return self._run(partial(self._engine.requests.from_chats, *arguments), True)
+        build = partial(
+            self._engine.requests.from_chats, *arguments, tool_choice, parallel_tool_calls
+        )
+        return self._run(build, True)
 
     async def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
@@ -110,6 +121,7 @@ class AsyncLLM(Client):
         # Tokenizing a long prompt would hold up the event loop.
         requests = await asyncio.to_thread(work) if callable(work) else work
         inbox: asyncio.Queue[Update] = asyncio.Queue()
+        answers = AnswerReader(requests)
         unfinished = {request.request_id for request in requests}
         self._inboxes.queues.update(dict.fromkeys(unfinished, inbox))
         try:
@@ -119,7 +131,7 @@ class AsyncLLM(Client):
                 update = await inbox.get()
                 if update.finished:
                     unfinished.remove(update.request_id)
-                yield unwrap(update)
+                yield answers.read(unwrap(update))
         finally:
             for request in requests:
                 del self._inboxes.queues[request.request_id]

@@ -8,7 +8,8 @@ from typing import Any
 from jaxllm.checkpoint.update import NewWeights
 from jaxllm.engine.client import Client, progress_bar
 from jaxllm.engine.job import Update, unwrap
-from jaxllm.frontend.chat import Conversation
+from jaxllm.frontend.chat.answers import AnswerReader
+from jaxllm.frontend.chat.messages import Conversation
 from jaxllm.frontend.requests import Adapter, Params, Prompts
 from jaxllm.types.outputs import RequestOutput
 from jaxllm.types.request import Request
@@ -29,15 +30,16 @@ class LLM(Client):
         sampling_params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         adapter: Adapter | Sequence[Adapter] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """One result for each conversation, in order."""
-        build = self._engine.requests.from_chats
-        return self._collect(
-            build(messages, sampling_params, tools, chat_template_kwargs, adapter), use_tqdm
-        )
+        arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
+        requests = self._engine.requests.from_chats(*arguments, tool_choice, parallel_tool_calls)
+        return self._collect(requests, use_tqdm)
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> Generator[RequestOutput]:
         """Results that hold only what is new. Closing the iterator aborts what is unfinished."""
@@ -49,14 +51,15 @@ class LLM(Client):
         sampling_params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         adapter: Adapter | Sequence[Adapter] = None,
     ) -> Generator[RequestOutput]:
         """`stream` for conversations."""
-        build = self._engine.requests.from_chats
-        return self._run(
-            build(messages, sampling_params, tools, chat_template_kwargs, adapter), True
-        )
+        arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
+        requests = self._engine.requests.from_chats(*arguments, tool_choice, parallel_tool_calls)
+        return self._run(requests, True)
 
     def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
@@ -88,6 +91,7 @@ class LLM(Client):
 
     def _run(self, requests: list[Request], streaming: bool) -> Generator[RequestOutput]:
         inbox: SimpleQueue[list[Update]] = SimpleQueue()
+        answers = AnswerReader(requests)
         unfinished = {request.request_id for request in requests}
         try:
             self._engine.replicas.submit(requests, inbox.put, streaming)
@@ -95,7 +99,7 @@ class LLM(Client):
                 for update in _next_in(inbox):
                     if update.finished:
                         unfinished.remove(update.request_id)
-                    yield unwrap(update)
+                    yield answers.read(unwrap(update))
         finally:
             if unfinished:
                 self._engine.replicas.abort(unfinished)

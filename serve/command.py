@@ -7,9 +7,9 @@ import typer
 
 from jaxllm.cli.flags import Given, Model, with_settings
 from jaxllm.cli.following import follow_unless_first
+from jaxllm.frontend.chat.formats import TOOL_FORMATS
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import ConfigError
-from serve.openai.dialect import TOOL_FORMATS
 from serve.settings import Settings
 
 _check = Checks(ConfigError)

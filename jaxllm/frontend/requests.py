@@ -5,13 +5,18 @@ import math
 import os
 import secrets
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Number
 from typing import Any
 
 import numpy as np
 
-from jaxllm.frontend import chat
+from jaxllm.frontend.chat.answers import AnswerPlan, ChatRequest, has_grammar, plan_answer
+from jaxllm.frontend.chat.formats import Thinking
+from jaxllm.frontend.chat.messages import split_conversations
+from jaxllm.frontend.chat.template import ChatTemplate
+from jaxllm.frontend.chat.tools import read_tool_use
 from jaxllm.frontend.grammar import GrammarCompiler
 from jaxllm.frontend.guide import Guide, without
 from jaxllm.frontend.logits_budget import check_logits_fit
@@ -49,6 +54,7 @@ class RequestBuilder:
         self._end_token_ids = frozenset(i for i in end_token_ids if i < self._vocab_size)
         self._grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._end_token_ids)
         self._ids = itertools.count()
+        self._last_template: ChatTemplate | None = None
 
     def from_prompts(self, prompts: object, params: object) -> list[Request]:
         """`prompts` is one prompt or a list of them."""
@@ -61,26 +67,53 @@ class RequestBuilder:
         self,
         messages: object,
         params: object,
-        tools: Sequence[Any] | None,
-        template_kwargs: Mapping[str, Any] | None,
+        tools: object = None,
+        template_kwargs: Mapping[str, Any] | None = None,
         adapter: object = None,
+        tool_choice: object = None,
+        parallel_tool_calls: object = None,
     ) -> list[Request]:
-        conversations, prompts = chat.split_conversations(messages), []
-        adapters = _for_each("adapter", adapter, len(conversations))
-        reads_images = self.prompts.images is not None
-        for conversation, own in zip(conversations, adapters, strict=True):
-            text, ids, images = chat.render(
-                self.tokenizer, conversation, tools, template_kwargs, reads_images=reads_images
-            )
+        """`messages` is one conversation or a list of them."""
+        conversations = split_conversations(messages)
+        if not isinstance(template_kwargs, Mapping | None):
+            _check.refuse("chat_template_kwargs", "a dict", template_kwargs)
+        variables = dict(template_kwargs or {})
+        template = self._chat_template(variables.pop("chat_template", None))
+        use, count = read_tool_use(tools, tool_choice, parallel_tool_calls), len(conversations)
+        each = _for_each("sampling_params", params, count), _for_each("adapter", adapter, count)
+        prompts, answers, plans = [], [], dict[tuple[int, Thinking], AnswerPlan]()
+        for index, (conversation, given, own) in enumerate(zip(conversations, *each, strict=True)):
+            with _naming(index, count):
+                text, ids, images, thinking = template.render(
+                    conversation, use, variables, self._limits.max_model_len
+                )
+                if (key := (id(given), thinking)) not in plans:
+                    settings = self._checked(self.defaults if given is None else given)
+                    if has_grammar(settings) and not use:  # it is for the whole of `text`
+                        thinking = "is over"
+                    plans[key] = plan_answer(template, thinking, use, settings)
+            answers.append(plans[key])
             prompts.append(
                 {"prompt": text, "prompt_token_ids": ids, "images": images, "adapter": own}
             )
-        return self._build_all(prompts, params)
+        requests = self._build_all(prompts, [answer.params for answer in answers])
+        return [ChatRequest(**vars(r), answer=a) for r, a in zip(requests, answers, strict=True)]
 
     def close(self) -> None:
         self._grammars.close()
         if self.prompts.images:
             self.prompts.images.close()
+
+    def _chat_template(self, source: object) -> ChatTemplate:
+        if self.tokenizer is None:
+            raise RequestError("messages: this model has no tokenizer, and so no chat template")
+        if source is not None:
+            source = _check.text("chat_template_kwargs.chat_template", source)
+        if (template := self._last_template) is None or template.source != source:
+            reads_images = self.prompts.images is not None
+            template = ChatTemplate(self.tokenizer, reads_images=reads_images, source=source)
+            self._last_template = template
+        return template
 
     def _build_all(self, prompts: Sequence[object], params: object) -> list[Request]:
         requests, all_params = [], _for_each("sampling_params", params, len(prompts))
@@ -88,7 +121,7 @@ class RequestBuilder:
         grammars: dict[tuple[object, ...], Any] = {}
         bans: dict[object, _Bans] = {}
         for index, (prompt, given) in enumerate(zip(prompts, all_params, strict=True)):
-            try:
+            with _naming(index, len(prompts)):
                 if not index or given is not all_params[index - 1]:
                     settings = self._checked(self.defaults if given is None else given)
                     key = (*(getattr(settings, n) for n in GRAMMAR_FIELDS), num_outputs(settings))
@@ -98,10 +131,6 @@ class RequestBuilder:
                         bans[words] = self._bans(settings)
                     rules = grammars[key], bans[words]
                 requests.append(self._build(self.prompts.read(prompt, blocks), settings, *rules))
-            except RequestError as error:
-                if len(prompts) == 1:
-                    raise
-                raise type(error)(f"prompts[{index}]: {error}") from None
         check_logits_fit(requests, self._vocab_size)
         return requests
 
@@ -166,6 +195,17 @@ class RequestBuilder:
                 if ids and ids[-1] < self._vocab_size:
                     banned[tuple(ids[:-1])].append(ids[-1])
         return frozenset(banned.pop((), ())), dict(banned)
+
+
+@contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    """Says which prompt was refused, if there are several."""
+    try:
+        yield
+    except RequestError as error:
+        if count == 1:
+            raise
+        raise type(error)(f"prompts[{index}]: {error}") from None
 
 
 def _for_each(name: str, value: object, count: int) -> Sequence[object]:

@@ -46,7 +46,8 @@ class Tokenizer:
         self._letter_text = self.decode(self._letter)
         self._spellings: dict[int, str] = {}
         self.fixed_texts = _FixedTexts(self._backend)
-        self._mark = secrets.token_hex(16)
+        self.mark = secrets.token_hex(16)  # see `encode_rendered`
+        self._text_encoders: dict[frozenset[str], Any] = {}
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer | None":
@@ -69,7 +70,7 @@ class Tokenizer:
 
     def is_surely_longer(self, text: str, max_tokens: int) -> bool:
         """Tells that of a huge text without encoding all of it, which would take gigabytes."""
-        count, text = 0, text.replace(self._mark, "")
+        count, text = 0, text.replace(self.mark, "")
         for start in range(0, len(text) - _STRETCH, _STRETCH):
             count += len(self.encode(text[start : start + _STRETCH])) - _TOKENS_A_CUT
             if count > max_tokens:
@@ -108,38 +109,33 @@ class Tokenizer:
                 return bytes(_BYTES[character] for character in piece)
         return text.encode()
 
-    def protect(self, text: str) -> str:
-        """Mark the special tokens' spellings in `text`, so `encode_rendered` reads them as text."""
-        for spelling in self.special_spellings.values():
-            if spelling in text:
-                text = text.replace(spelling, spelling[0] + self._mark + spelling[1:])
-        return text
+    def encode_rendered(
+        self, text: str, markup: frozenset[str] = frozenset()
+    ) -> tuple[str, list[int]]:
+        """Encodes a chat template's output, adding nothing. Also returns the text, unmarked.
 
-    def encode_rendered(self, text: str) -> tuple[str, list[int]]:
-        """Encode a chat template's output, adding nothing. Also returns the text, unmarked."""
+        A special token, or an added one of `markup`, is plain text if `mark` splits its spelling.
+        """
         encoding = self._encoding(text, add_special_tokens=False)
         ids = encoding.ids
-        if self._mark not in text:
+        if self.mark not in text:
             return text, ids
-        # Between two of the template's own special tokens, encode a marked stretch afresh.
-        fences = [
-            (i, *span)
-            for i, span in enumerate(encoding.offsets)
-            if ids[i] in self.special_spellings
-        ]
+        # Between two of the template's own tokens, encode a marked stretch afresh.
+        own = {*self.special_spellings, *map(self.added_ids.get, markup)}
+        fences = [(i, *span) for i, span in enumerate(encoding.offsets) if ids[i] in own]
         fences = [(-1, 0, 0), *fences, (len(ids), len(text), len(text))]
-        result = []
+        result, as_text = [], self._text_encoder(markup)
         for (left, _, start), (right, end, _) in pairwise(fences):
-            if self._mark in (stretch := text[start:end]):
+            if self.mark in (stretch := text[start:end]):
                 # SentencePiece adds a space at the very start only, so the mark stands in for
                 # whatever came before.
-                lead = [self._mark] if left >= 0 else []
-                plain = "".join([*lead, stretch.replace(self._mark, "")])
-                result += self._text_only.encode(plain, add_special_tokens=False).ids[len(lead) :]
+                lead = [self.mark] if left >= 0 else []
+                plain = "".join([*lead, stretch.replace(self.mark, "")])
+                result += as_text.encode(plain, add_special_tokens=False).ids[len(lead) :]
             else:
                 result += ids[left + 1 : right]
             result += ids[right : right + 1]
-        return text.replace(self._mark, ""), result
+        return text.replace(self.mark, ""), result
 
     def _encoding(self, text: str, add_special_tokens: bool) -> Any:
         if (start := self.pretrained.bos_token) and text.startswith(start):
@@ -147,9 +143,12 @@ class Tokenizer:
         # Unlike the back end's `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
 
-    @cached_property
-    def _text_only(self) -> Any:
-        backend = copy.deepcopy(self._backend)
-        backend.encode_special_tokens = True  # which means: like any other text
-        backend.add_tokens([AddedToken(self._mark, normalized=False)])
-        return backend
+    def _text_encoder(self, markup: frozenset[str]) -> Any:
+        """A copy of the back end that knows neither the special tokens nor `markup`."""
+        if markup not in self._text_encoders:
+            backend = copy.deepcopy(self._backend)
+            backend.add_special_tokens(list(markup))
+            backend.encode_special_tokens = True  # which means: like any other text
+            backend.add_tokens([AddedToken(self.mark, normalized=False)])
+            self._text_encoders[markup] = backend
+        return self._text_encoders[markup]

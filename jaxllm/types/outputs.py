@@ -1,7 +1,7 @@
 """What the engine gives back."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -35,6 +35,18 @@ class CompletionOutput:
     num_steps: int = 0
     generation_logits: np.ndarray | None = None  # [tokens, vocab]
     beam_score: float | None = None
+
+
+@dataclass(slots=True)
+class ChatOutput(CompletionOutput):
+    """An output of a chat: its `text` is also split into reasoning, content and tool calls.
+
+    In a stream, the two texts hold only what is new, and the calls come whole with the last piece.
+    """
+
+    content: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
 
 
 @dataclass(slots=True)

@@ -1,24 +1,22 @@
 """`/v1/chat/completions`."""
 
-from dataclasses import replace
 from typing import Any
 
+from jaxllm.frontend.chat.answers import UNKNOWN_CALLS, can_read_calls, plan_answer
+from jaxllm.frontend.chat.parser import AnswerParser
+from jaxllm.frontend.chat.template import ChatTemplate
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.outputs import CompletionOutput, RequestOutput
-from jaxllm.types.params import GRAMMAR_FIELDS, MAX_LOGPROBS, SamplingParams
+from jaxllm.types.params import GRAMMAR_FIELDS, MAX_LOGPROBS
 from serve.errors import renamed
 from serve.http.bodies import parse_object
 from serve.limits import MAX_CHAT_VALUES
 from serve.openai import logprobs
-from serve.openai.answer_grammar import answer_grammar
-from serve.openai.dialect import ARGS, CALL_ID, Dialect
 from serve.openai.fields import Fields
-from serve.openai.messages import read_prompt
+from serve.openai.messages import read_prompt, read_tools, required_template
 from serve.openai.order import Common, Kind, Order
-from serve.openai.parser import AnswerParser
-from serve.openai.tools import ToolUse, read_tool_use
 from serve.service import Service
 
 _OPENING = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
@@ -26,33 +24,34 @@ _KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk", _OPENING)
 _check = Checks(RequestError)
 
 
-def read_order(service: Service, dialect: Dialect, data: bytes) -> Order:
+def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> Order:
+    template = required_template(template)
     with Fields("", parse_object(data, MAX_CHAT_VALUES)) as body:
         num_top = _read_logprobs(body)
-        common, use = Common(body, service), read_tool_use(body, dialect)
+        common, use = Common(body, service), read_tools(body)
+        if use and not can_read_calls(template, use):
+            raise RequestError(UNKNOWN_CALLS)
         if (most := body.take("max_completion_tokens")) is not None:
             common.given["max_tokens"], common.names["max_tokens"] = most, "max_completion_tokens"
         body.drop_if("modalities", ["text"])
         body.drop_if("echo", False)
         body.drop_if("add_special_tokens", False)
         body.drop_if("verbosity", "medium")
-        shown, context = use and use.shown, service.model.max_model_len
-        ids, images, thinking = read_prompt(body, service, dialect, shown, context)
+        _, ids, images, thinking = read_prompt(body, template, use, service.model.max_model_len)
 
-    tokenizer = service.tokenizer("messages")
     common.given["logprobs"] = num_top
     names = common.names | {"prompt": "messages: the prompt"}
     with renamed(names):
-        params = _keeping_marks(common.params(), tokenizer, dialect, use)
-        formats = [name for name in GRAMMAR_FIELDS if getattr(params, name) is not None]
-        sources = ["tools"] * bool(use) + [names.get(name, name) for name in formats]
-        if grammar := answer_grammar(tokenizer, dialect, thinking, use, params):
-            names["grammar"] = " or ".join(sources)
-            params = replace(params, json_schema=None, regex=None, choice=None, grammar=grammar)
+        asked = common.params()
+        if use and not asked.detokenize:
+            raise RequestError("detokenize must be true with tools: calls are read from the text")
+        params, answer, _ = plan_answer(template, thinking, use, asked)
+    if params.grammar != asked.grammar:
+        formats = [name for name in GRAMMAR_FIELDS if getattr(asked, name) is not None]
+        names["grammar"] = " or ".join(["tools"] * bool(use) + [names.get(n, n) for n in formats])
 
     def make_writer(prompt: int, head: RequestOutput) -> _Writer:
-        parser = AnswerParser(dialect.reasoning, thinking, use, is_formatted=bool(formats))
-        return _Writer(parser, tokenizer, num_top, common.delivery.streams)
+        return _Writer(AnswerParser(answer), template.tokenizer, num_top, common.delivery.streams)
 
     prompt = common.prompt_extras | {"prompt_token_ids": ids, "images": images or None}
     return Order(_KIND, common.delivery, [prompt], params, names, make_writer)
@@ -65,20 +64,6 @@ def _read_logprobs(body: Fields) -> int | None:
     return num_top if is_wanted else None
 
 
-def _keeping_marks(
-    params: SamplingParams, tokenizer: Tokenizer, dialect: Dialect, use: ToolUse | None
-) -> SamplingParams:
-    """The parser must see its marks, even those that are special tokens."""
-    if use and not params.detokenize:
-        raise RequestError("detokenize must be true with tools, since calls are read from the text")
-    marks = [*(dialect.reasoning or ())]
-    marks += [use.format.opener, use.format.closer, ARGS, CALL_ID] if use else []
-    ids = [tokenizer.added_ids[mark] for mark in marks if mark in tokenizer.added_ids]
-    if not ids:
-        return params
-    return replace(params, keep_special_tokens=[*(params.keep_special_tokens or ()), *ids])
-
-
 class _Writer:
     def __init__(
         self, parser: AnswerParser, tokenizer: Tokenizer, num_top: int | None, streams: bool
@@ -89,7 +74,7 @@ class _Writer:
 
     def __call__(self, output: CompletionOutput) -> dict[str, Any]:
         parser, reason = self._parser, output.finish_reason
-        parts = parser.feed(output.text, reason is not None)
+        parts = parser.feed(output.text, reason)
         message: dict[str, Any] = {} if self._streams else {"role": "assistant"}
         if parts.content:
             message["content"] = parts.content

@@ -1,75 +1,61 @@
 """From a request's messages to a prompt."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
-from jaxllm.frontend import chat
+from jaxllm.frontend.chat.formats import ChatFormat
+from jaxllm.frontend.chat.messages import ROLES
+from jaxllm.frontend.chat.template import ChatPrompt, ChatTemplate
+from jaxllm.frontend.chat.tools import ToolUse, read_tool_use
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from serve.http.bodies import dumps
-from serve.limits import MAX_TEMPLATE_WORK
-from serve.openai.dialect import Dialect, Thinking
+from serve.limits import MAX_TEMPLATE_WORK, MAX_TOOLS, check_count
 from serve.openai.fields import Fields
-from serve.openai.tool_text import fit_to_template
-from serve.service import Service
 
 _check = Checks(RequestError)
-# A template would drop a message of any other role without a word.
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 
 
-class ChatPrompt(NamedTuple):
-    token_ids: list[int]
-    images: list[object]
-    thinking: Thinking
+def required_template(template: ChatTemplate | None) -> ChatTemplate:
+    if template is None or not template.format.source:
+        raise RequestError("messages: this model has no chat template; use /v1/completions")
+    return template
+
+
+def read_tools(body: Fields) -> ToolUse | None:
+    if isinstance(tools := body.take("tools"), list):
+        check_count("tools", tools, MAX_TOOLS)
+    return read_tool_use(tools, body.take("tool_choice"), body.take("parallel_tool_calls"))
 
 
 def read_prompt(
-    body: Fields, service: Service, dialect: Dialect, tools: Any, max_tokens: int
+    body: Fields, template: ChatTemplate, use: ToolUse | None, max_tokens: int
 ) -> ChatPrompt:
-    tokenizer, messages = service.tokenizer("messages"), body.take("messages")
-    if not dialect.template:
-        raise RequestError("messages: this model has no chat template; use /v1/completions")
-    if not isinstance(messages, list):
+    if not isinstance(messages := body.take("messages"), list):
         _check.refuse("messages", "a list of at least one message", messages)
-    variables = _template_variables(body, dialect, tokenizer.pretrained)
-    if len(messages) * len(dumps([tools, variables])) > MAX_TEMPLATE_WORK:
+    variables = _template_variables(body, template.format, template.tokenizer.pretrained)
+    if len(messages) * len(dumps([use and use.shown, variables])) > MAX_TEMPLATE_WORK:
         raise RequestError("messages are too many for tools and chat_template_kwargs of this size")
-    messages = [_message(f"messages[{at}]", each, dialect) for at, each in enumerate(messages)]
-    text, ids, images = chat.render(
-        tokenizer,
-        fit_to_template(messages, tools, dialect),
-        tools,
-        variables,
-        reads_images=service.model.reads_images,
-        max_tokens=max_tokens,
-    )
-    continued = str(messages[-1].get("content")) if variables.get(_SWITCHES[1]) else None
-    return ChatPrompt(ids, images, dialect.thinking_after(text, continued))
+    for at, message in enumerate(messages):
+        _check_message(f"messages[{at}]", message)
+    return template.render(messages, use, variables, max_tokens)
 
 
-def _message(path: str, given: object, dialect: Dialect) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        _check.refuse(path, "an object with a role and content", given)
-    message = dict(given)
-    role = _check.choice(f"{path}.role", message.get("role"), _ROLES)
-    if role == "developer" and not dialect.reads(role):
-        message["role"] = "system"
-    if message.get("reasoning_content") is None:
-        message["reasoning_content"] = message.get("reasoning")
-    for key in "audio", "function_call":
-        if message.get(key) is not None:
-            raise RequestError(f"{path}.{key}: not supported")
+def _check_message(path: str, message: object) -> None:
+    """Checks what only this protocol has, or allows less of than Python does."""
+    if not isinstance(message, dict):
+        _check.refuse(path, "an object with a role and content", message)
+    role = message.get("role")
+    _check.choice(f"{path}.role", role[:50].lower() if isinstance(role, str) else role, ROLES)
     for part in message["content"] if isinstance(message.get("content"), list) else ():
         match part:
             case {"image_url": {"detail": detail}} if detail not in (None, "auto", "high"):
                 _check.refuse(f"{path}: an image's detail", "auto or high", detail)
-    return message
 
 
-def _template_variables(body: Fields, dialect: Dialect, pretrained: Any) -> dict[str, Any]:
+def _template_variables(body: Fields, model: ChatFormat, pretrained: Any) -> dict[str, Any]:
     variables = body.take("chat_template_kwargs", {})
     if not isinstance(variables, dict):
         _check.refuse("chat_template_kwargs", "an object", variables)
@@ -82,9 +68,9 @@ def _template_variables(body: Fields, dialect: Dialect, pretrained: Any) -> dict
             variables[name] = _check.flag(name, value)
     if (effort := body.take("reasoning_effort")) is not None:
         _check.choice("reasoning_effort", effort, _EFFORTS)
-        if dialect.reads("reasoning_effort"):
+        if model.reads("reasoning_effort"):
             variables["reasoning_effort"] = effort
-        elif effort == "none" and (dialect.reads("enable_thinking") or not dialect.reasoning):
+        elif effort == "none" and (model.reads("enable_thinking") or not model.reasoning):
             variables["enable_thinking"] = False
         else:
             raise RequestError(f"reasoning_effort: this model's chat template has no {effort!r}")

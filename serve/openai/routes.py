@@ -7,13 +7,12 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
+from jaxllm.frontend.chat.template import ChatTemplate
 from serve.errors import ApiError, renamed
 from serve.http.bodies import EventStream, json_response
 from serve.openai import chat, completions, tokenizing
 from serve.openai.answer import Answer
-from serve.openai.dialect import Dialect
 from serve.openai.order import Order, find_adapter
-from serve.openai.tool_text import probed
 from serve.service import Service
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -33,10 +32,14 @@ def error_body(error: ApiError) -> dict[str, Any]:
 
 def add_routes(app: FastAPI, service: Service) -> None:
     settings, tokenizer = service.settings, service.model.tokenizer
-    template = tokenizer and tokenizer.pretrained.chat_template
-    dialect = Dialect.of(template, settings.tool_format, settings.reasoning)
+    template = None
     if tokenizer:
-        dialect = probed(dialect, tokenizer, service.model.reads_images)
+        template = ChatTemplate(
+            tokenizer,
+            reads_images=service.model.reads_images,
+            tool_format=settings.tool_format,
+            reasoning=settings.reasoning,
+        )
 
     async def answer(request: Request, read_order: Callable[[bytes], Order]) -> Response:
         service.check_room()
@@ -54,11 +57,11 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.post("/v1/chat/completions")
     async def chat_completion(request: Request) -> Response:
-        return await answer(request, partial(chat.read_order, service, dialect))
+        return await answer(request, partial(chat.read_order, service, template))
 
     @app.post("/tokenize")
     def tokenize(request: Request) -> Response:
-        return json_response(tokenizing.tokenize(service, dialect, request.state.body))
+        return json_response(tokenizing.tokenize(service, template, request.state.body))
 
     @app.post("/detokenize")
     def detokenize(request: Request) -> Response:

@@ -2,20 +2,20 @@
 
 from typing import Any
 
+from jaxllm.frontend.chat.template import ChatTemplate
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from serve.http.bodies import parse_object
 from serve.limits import MAX_CHAT_VALUES, MAX_TOKENIZED, check_count
-from serve.openai.dialect import Dialect
 from serve.openai.fields import Fields
-from serve.openai.messages import read_prompt
+from serve.openai.messages import read_prompt, read_tools, required_template
 from serve.openai.order import find_adapter
 from serve.service import Service
 
 _check = Checks(RequestError)
 
 
-def tokenize(service: Service, dialect: Dialect, data: bytes) -> dict[str, Any]:
+def tokenize(service: Service, template: ChatTemplate | None, data: bytes) -> dict[str, Any]:
     context = service.model.max_model_len
     parsed, most = parse_object(data, MAX_CHAT_VALUES), max(context, MAX_TOKENIZED)
     with _fields(service, parsed) as body:
@@ -23,7 +23,9 @@ def tokenize(service: Service, dialect: Dialect, data: bytes) -> dict[str, Any]:
             text, adds_special = body.text("prompt"), body.flag("add_special_tokens", True)
             ids = service.encode("prompt", text, adds_special, most)
         else:
-            ids, images, _ = read_prompt(body, service, dialect, body.take("tools"), most)
+            _, ids, images, _ = read_prompt(
+                body, required_template(template), read_tools(body), most
+            )
             if images:
                 raise RequestError("messages: the tokens of an image are counted only in usage")
     return {"tokens": ids, "count": len(ids), "max_model_len": context}

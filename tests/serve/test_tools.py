@@ -2,10 +2,14 @@
 
 import json
 from contextlib import ExitStack
+from dataclasses import asdict
 
 import jsonschema
 import pytest
 
+from jaxllm import LLM, SamplingParams
+from jaxllm.frontend.chat import render
+from jaxllm.frontend.tokenizer import Tokenizer
 from tests.support.scripted_model import write_scripted_model
 from tests.support.servers import CHAT, SMALL_FLAGS, both_ways, serving
 
@@ -21,6 +25,7 @@ THOUGHT = ["<think>", "\nLet me", " see.\n", "</think>", "\n\n"]
 PLAIN = ["It is", " 5 < 6", " degrees."]
 
 # The scripts for "A" call both tools, those for "B" none, and those for "C" name a wrong city.
+# The one for "D" calls a tool and stops, without ever ending its reasoning.
 FAMILIES = {
     "hermes": {
         "hint": "<tool_call> </think> enable_thinking",
@@ -48,6 +53,7 @@ FAMILIES = {
             ],
             "B": PLAIN,
             "C": ['<tool_call>\n{"name": "weather", "arguments": {"city": "', 'Rome"}}'],
+            "D": ["<think>\nAsk.\n<tool", '_call>{"name": "now", "arguments": {}}</tool_call>'],
         },
     },
     "llama3": {
@@ -77,6 +83,12 @@ FAMILIES = {
 }
 
 
+def write_family(folder, family):
+    spec = dict(FAMILIES[family])
+    template = f"{{# {spec.pop('hint')} #}}" + "{{ tools | tojson }}{{ messages[-1].content }}"
+    return write_scripted_model(folder, **spec, template=template)
+
+
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
     """Each server is started when it is first wanted. Its heads are right `depth` tokens ahead."""
@@ -84,13 +96,7 @@ def start(tmp_path_factory):
 
     def get(family, depth=0):
         if (family, depth) not in servers:
-            spec = dict(FAMILIES[family])
-            template = (
-                f"{{# {spec.pop('hint')} #}}" + "{{ tools | tojson }}{{ messages[-1].content }}"
-            )
-            model, heads = write_scripted_model(
-                tmp_path_factory.mktemp(family), **spec, template=template
-            )
+            model, heads = write_family(tmp_path_factory.mktemp(family), family)
             flags = [f"--medusa={heads}", f"--medusa-choices={[[0] * depth]}"] if depth else []
             servers[family, depth] = stack.enter_context(serving(model, *SMALL_FLAGS, *flags))
         return servers[family, depth]
@@ -99,8 +105,8 @@ def start(tmp_path_factory):
         yield get
 
 
-def ask(server, script, **more):
-    request = {"messages": [{"role": "user", "content": script}], "tools": TOOLS, "max_tokens": 200}
+def ask(server, script, role="user", **more):
+    request = {"messages": [{"role": role, "content": script}], "tools": TOOLS, "max_tokens": 200}
     return both_ways(server, CHAT, **request | more)["choices"][0]
 
 
@@ -179,12 +185,69 @@ def test_a_format_binds_the_answer_and_not_the_reasoning(start, depth):
         message = ask(server, "A", tools=None, **{field: value})["message"]
         assert (message["reasoning_content"], message["content"]) == ("Let me see.", "yes")
 
-    # This template lets a message write the marks that some templates do.
+    # This template lets a system message write the marks that some templates do.
     for more in {}, {"regex": "yes"}:
-        message = ask(server, "<think>", tools=None, **more)["message"]
+        message = ask(server, "<think>", "system", tools=None, **more)["message"]
         assert message["reasoning_content"] == "Let me see."
-    message = ask(server, "</think>", tools=None, regex="<think>no")["message"]
+    message = ask(server, "</think>", "system", tools=None, regex="<think>no")["message"]
     assert message == {"role": "assistant", "content": "<think>no"}
+
+
+def test_a_call_within_reasoning_is_made(start):
+    choice = ask(start("hermes"), "D")
+    assert (calls(choice), choice["finish_reason"]) == (BOTH[1:], "tool_calls")
+    assert choice["message"]["reasoning_content"] == "Ask."
+
+
+def test_only_allowed_tools_are_called(start):
+    def allowed(mode):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
+
+    server = start("hermes")
+    for mode in "auto", "required":
+        choice = ask(server, "A", tool_choice=allowed(mode), parallel_tool_calls=False)
+        assert calls(choice) == BOTH[1:]
+    assert ask(server, "B", tool_choice=allowed("auto"))["message"]["content"] == "".join(PLAIN)
+    request = {"messages": [{"role": "user", "content": "A"}], "tools": TOOLS}
+    narrowed = server.post("/tokenize", **request, tool_choice=allowed("auto"))
+    assert narrowed == server.post("/tokenize", **request)  # so the prefix cache still hits
+
+
+@pytest.mark.parametrize("family", ["hermes", pytest.param("mistral", marks=pytest.mark.slow)])
+def test_python_gets_the_calls_too(family, tmp_path):
+    def chat(script, **more):
+        return llm.chat([{"role": "user", "content": script}], tools=TOOLS, **more)[0].outputs[0]
+
+    with LLM(write_family(tmp_path, family)[0], max_num_batched_tokens=16, max_num_seqs=4) as llm:
+        whole = chat("A")
+        assert (calls({"message": asdict(whole)}), whole.content) == (BOTH, "")
+        assert whole.reasoning_content == ("Let me see." if family == "hermes" else "")
+        assert whole.text == "".join(FAMILIES[family]["scripts"]["A"]).removeprefix("[TOOL_CALLS]")
+        stream = llm.stream_chat([{"role": "user", "content": "A"}], tools=TOOLS)
+        pieces = [delta.outputs[0] for delta in stream]
+        assert calls({"message": asdict(pieces[-1])}) == BOTH
+        assert not any(piece.tool_calls for piece in pieces[:-1])
+        for name in "text", "content", "reasoning_content":
+            assert "".join(getattr(piece, name) for piece in pieces) == getattr(whole, name)
+
+        assert (chat("B").content, chat("B").tool_calls) == ("".join(PLAIN), [])
+        assert calls({"message": asdict(chat("B", tool_choice=TOOLS[1]))}) == BOTH[1:]
+        [bound] = llm.chat([{"role": "user", "content": "A"}], SamplingParams(regex="<think>no"))
+        assert bound.outputs[0].text == bound.outputs[0].content == "<think>no"
+
+
+def test_python_training_and_the_server_build_one_prompt(plain_server, llm, tiny_folder):
+    call = {"id": "call_1", "function": {"name": "now", "arguments": "{}"}}
+    messages = [{"role": "Developer", "content": "a</s>"}, {"role": "user", "content": "b"}]
+    messages += [
+        {"role": "assistant", "tool_calls": [call] * 2},
+        {"role": "ipython", "content": ""},
+    ]
+    ids = plain_server.post("/tokenize", messages=messages, tools=TOOLS[1:])["tokens"]
+    [result] = llm.chat(messages, SamplingParams(max_tokens=0), tools=TOOLS[1:])
+    assert result.prompt_token_ids == ids
+    assert render(Tokenizer.load(tiny_folder), messages, TOOLS[1:], None)[1] == ids
+    assert result.prompt.count('{"name": "now", "parameters": {}}') == 2
 
 
 def test_a_model_without_a_format_can_still_be_made_to_call(plain_server):

@@ -1,19 +1,20 @@
 """Runs the parser of reasoning and tool calls."""
 
-from serve.openai.dialect import TOOL_FORMATS
-from serve.openai.parser import AnswerParser
-from serve.openai.tools import Tool, ToolUse
+from jaxllm.frontend.chat.formats import PLAIN_JSON, TOOL_FORMATS
+from jaxllm.frontend.chat.parser import AnswerFormat, AnswerParser
+from jaxllm.frontend.chat.tools import Tool, ToolUse
 
 THINK = "<think>", "</think>"
 F = '{"name": "f", "arguments": {"a": 1}}'
 
 
-def parse(pieces, tool_format, thinking="may begin"):
+def parse(pieces, tool_format, thinking="may begin", finish_reason="stop"):
     tools = Tool("f", "{}", False), Tool("g", "{}", False)
-    use = tool_format and ToolUse([], tools, TOOL_FORMATS[tool_format], False, False)
-    parser, reasoning, content, calls = AnswerParser(THINK, thinking, use, False), "", "", {}
+    use, style = tool_format and ToolUse([], tools), TOOL_FORMATS.get(tool_format, PLAIN_JSON)
+    parser = AnswerParser(AnswerFormat(THINK, thinking, use, style))
+    reasoning, content, calls = "", "", {}
     for count, piece in enumerate(pieces, 1):
-        parts = parser.feed(piece, count == len(pieces))
+        parts = parser.feed(piece, finish_reason if count == len(pieces) else None)
         reasoning, content = reasoning + parts.reasoning, content + parts.content
         for index, call in parts.calls.items():
             assert ("id" in call) == (index not in calls)

@@ -3,7 +3,6 @@
 import re
 import secrets
 import string
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
@@ -18,6 +17,12 @@ class ToolFormat(NamedTuple):
     closer: str = ""
     arguments_key: str = "arguments"
     is_bare: bool = False  # calls come first in the answer, and need no opener
+    is_named: bool = False  # `name[ARGS]{...}`, as newer Mistral models write
+
+    @property
+    def call_start(self) -> str:
+        """The text that gives away a call in the midst of reasoning."""
+        return '{"name"' if self.is_bare else self.opener
 
     def new_call_id(self) -> str:
         """Mistral's templates refuse all but nine letters and digits."""
@@ -35,27 +40,32 @@ TOOL_FORMATS = {
 }
 PLAIN_JSON = TOOL_FORMATS["llama3"]  # for a model that has no format
 _REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# What a model writes within its own turn. None of these can end a turn or begin one.
+ANSWER_MARKS = frozenset({"<tool_call>", "</tool_call>", *_REASONING[0], *_REASONING[1]})
 
 
-@dataclass(frozen=True)
-class Dialect:
-    template: str
+class ChatFormat(NamedTuple):
+    source: str  # of the chat template
     tools: ToolFormat | None
     reasoning: tuple[str, str] | None  # the marks around it
-    shows_tools: bool = True
-    shows_calls: bool = True  # and their results
 
     @classmethod
-    def of(cls, chat_template: Any, tool_format: str | None, reasoning: bool | None) -> "Dialect":
+    def of(
+        cls, chat_template: Any, tool_format: str | None = None, reasoning: bool | None = None
+    ) -> "ChatFormat":
+        """`tool_format` and `reasoning` override what the template shows."""
         named = chat_template if isinstance(chat_template, dict) else {"": chat_template or ""}
-        template = "\n".join(named.values())
-        marks = next((marks for marks in _REASONING if marks[1] in template), None)
+        source = "\n".join(named.values())
+        marks = next((marks for marks in _REASONING if marks[1] in source), None)
         if reasoning is not None:
             marks = (marks or _REASONING[0]) if reasoning else None
-        return cls(template, TOOL_FORMATS.get(tool_format or _tool_format(template)), marks)
+        tools = TOOL_FORMATS.get(tool_format or _tool_format(source))
+        if tools and tools.name == "mistral" and ARGS in source:
+            tools = tools._replace(is_named=True)
+        return cls(source, tools, marks)
 
     def reads(self, variable: str) -> bool:
-        return bool(re.search(rf"\b{re.escape(variable)}\b", self.template))
+        return bool(re.search(rf"\b{re.escape(variable)}\b", self.source))
 
     def thinking_after(self, prompt: str, continued: str | None) -> Thinking:
         """Some templates write the first mark themselves, or both. So may a `continued` message."""
@@ -67,10 +77,10 @@ class Dialect:
         return "is over" if continued or prompt.endswith(end) else "may begin"
 
 
-def _tool_format(template: str) -> str:
-    if "<tool_call>" in template:
-        has_xml_arguments = "<function=" in template or "<arg_key>" in template
+def _tool_format(source: str) -> str:
+    if "<tool_call>" in source:
+        has_xml_arguments = "<function=" in source or "<arg_key>" in source
         return "" if has_xml_arguments else "hermes"
-    if "[TOOL_CALLS]" in template:
+    if "[TOOL_CALLS]" in source:
         return "mistral"
-    return "llama3" if "<|start_header_id|>" in template and "ipython" in template else ""
+    return "llama3" if "<|start_header_id|>" in source and "ipython" in source else ""

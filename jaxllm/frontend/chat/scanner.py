@@ -40,18 +40,20 @@ class Scanner:
                 return self.text[start : self.at]
             yield
 
-    def until(self, mark: str, sink: Sink) -> Waits[bool]:
-        """Gives out the text before `mark` and the white space in front of it, or else all."""
-        while (end := self.text.find(mark, self.at)) < 0:
+    def until(self, marks: tuple[str, ...], sink: Sink) -> Waits[str | None]:
+        """Gives out the text before the first of `marks`, but for the white space in front of it,
+        and returns that mark. If there is none, it gives out all."""
+        pattern, longest = re.compile("|".join(map(re.escape, marks))), max(map(len, marks))
+        while not (found := pattern.search(self.text, self.at)):
             if self.is_complete:
                 self._give(len(self.text), sink)
-                return False
-            tails = range(max(self.at, len(self.text) - len(mark)), len(self.text) + 1)
-            end = next(start for start in tails if mark.startswith(self.text[start:]))
+                return None
+            tails = range(max(self.at, len(self.text) - longest), len(self.text) + 1)
+            end = next(at for at in tails if any(m.startswith(self.text[at:]) for m in marks))
             self._give(self.at + len(self.text[self.at : end].rstrip()), sink)
             yield
-        self._give(self.at + len(self.text[self.at : end].rstrip()), sink)
-        return True
+        self._give(self.at + len(self.text[self.at : found.start()].rstrip()), sink)
+        return found[0]
 
     def rest(self, sink: Sink) -> Waits[None]:
         while (yield from self.peek()):

@@ -5,11 +5,12 @@ Whatever only looked like the start of a call stays content.
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from serve.openai.dialect import ARGS, CALL_ID, TOOL_NAME, Thinking
-from serve.openai.scanner import SPACE, Scanner, Waits
-from serve.openai.tools import ToolUse
+from jaxllm.frontend.chat.formats import ARGS, CALL_ID, PLAIN_JSON, TOOL_NAME, Thinking, ToolFormat
+from jaxllm.frontend.chat.scanner import SPACE, Scanner, Sink, Waits
+from jaxllm.frontend.chat.tools import ToolUse
+from jaxllm.types.outputs import FinishReason
 
 _LINE_BREAKS = re.compile(r"\n*")
 _SEPARATORS = re.compile(r"[\s,;]*")
@@ -26,47 +27,43 @@ class Parts:
     calls: dict[int, dict[str, Any]] = field(default_factory=dict)  # as in a chunk, by index
 
 
+class AnswerFormat(NamedTuple):
+    marks: tuple[str, str] | None  # around the reasoning
+    thinking: Thinking
+    use: ToolUse | None = None
+    style: ToolFormat = PLAIN_JSON
+    is_formatted: bool = False  # by a grammar, and then nothing within the content is a call
+
+
 class AnswerParser:
-    def __init__(
-        self,
-        marks: tuple[str, str] | None,
-        thinking: Thinking,
-        use: ToolUse | None,
-        is_formatted: bool,
-    ) -> None:
-        """Within content that `is_formatted` by a grammar, nothing is a call."""
+    def __init__(self, answer: AnswerFormat) -> None:
         self.num_calls = 0
         self.is_in_call = False
         self._is_dropping = self._has_content = False
         self._gap = ""  # the white space around calls, in case there is content on both sides
         self._num_long_misses = 0
-        self._use = use
+        self._has_stopped = False  # by itself, and was not cut off
+        self._use, self._style = answer.use, answer.style
         self._text, self._parts = Scanner(), Parts()
-        self._reading = self._answer(marks, thinking, is_formatted)
+        self._reading = self._answer(answer)
 
-    def feed(self, text: str, is_last: bool) -> Parts:
+    def feed(self, text: str, finish_reason: FinishReason | None) -> Parts:
+        """Returns what `text` adds to each part."""
         self._text.text += text
-        self._text.is_complete = is_last
+        self._text.is_complete = finish_reason is not None
+        self._has_stopped = finish_reason == "stop"
         next(self._reading, None)
         parts, self._parts = self._parts, Parts()
         return parts
 
-    def _answer(
-        self, marks: tuple[str, str] | None, thinking: Thinking, is_formatted: bool
-    ) -> Waits[None]:
-        text, use = self._text, self._use
-        if marks and thinking != "is over":
-            yield from self._reasoning(*marks, has_begun=thinking == "has begun")
-        if use and (use.format.is_bare or is_formatted):
-            yield from self._calls(use)
-        elif use:
-            while (yield from text.until(use.format.opener, self._add_content)):
-                if not (yield from self._calls(use)):
-                    self._add_content((yield from text.run(SPACE)) + use.format.opener)
-                    yield from text.take(use.format.opener)
-                if self._num_long_misses >= _MAX_LONG_MISSES:
-                    break
-        yield from text.rest(self._add_content)
+    def _answer(self, answer: AnswerFormat) -> Waits[None]:
+        if answer.marks and answer.thinking != "is over":
+            yield from self._reasoning(*answer.marks, has_begun=answer.thinking == "has begun")
+        if self._use and (self._style.is_bare or answer.is_formatted):
+            yield from self._calls(self._use)
+        elif self._use:
+            yield from self._calls_among(self._use, self._style.opener, self._add_content)
+        yield from self._text.rest(self._add_content)
 
     def _reasoning(self, begin: str, end: str, has_begun: bool) -> Waits[None]:
         text = self._text
@@ -75,25 +72,51 @@ class AnswerParser:
             text.at = 0
             return
         yield from text.run(SPACE)
-        yield from text.until(end, self._add_reasoning)
+        marks = (end, self._style.call_start) if self._use else (end,)
+        held: list[str] = []
+        if (yield from text.until(marks, self._add_reasoning)) not in (end, None):
+            yield from text.until((end,), held.append)
         yield from text.run(SPACE)
         yield from text.take(end)
         yield from text.run(_LINE_BREAKS)
+        if held:
+            yield from self._call_in_reasoning("".join(held))
+
+    def _call_in_reasoning(self, held: str) -> Waits[None]:
+        """Qwen's models at times call a tool while they reason, and then stop. If an answer
+        follows, or the output was cut off, the model was only thinking about that call."""
+        text, start = self._text, self._text.at
+        yield from text.run(SPACE)
+        has_answer, text.at = bool((yield from text.peek())), start
+        if has_answer or not self._has_stopped or not self._use:
+            self._add_reasoning(held)
+            return
+        text.text, text.at = held, 0
+        yield from self._calls_among(self._use, self._style.call_start, self._add_reasoning)
+        yield from text.rest(self._add_reasoning)
+
+    def _calls_among(self, use: ToolUse, start: str, sink: Sink) -> Waits[None]:
+        """Reads the calls that begin with `start`, and gives the text between them to `sink`."""
+        text = self._text
+        while self._num_long_misses < _MAX_LONG_MISSES and (yield from text.until((start,), sink)):
+            if not (yield from self._calls(use)):
+                sink((yield from text.run(SPACE)) + start)
+                yield from text.take(start)
 
     def _calls(self, use: ToolUse) -> Waits[bool]:
         """All that follow one opener. If there are none, nothing is taken."""
         text, found = self._text, False
         after_last = text.at
         gap = yield from text.run(SPACE)
-        is_marked = yield from text.take(use.format.opener)
+        is_marked = yield from text.take(self._style.opener)
         yield from text.run(SPACE)
         is_list = is_marked and (yield from text.take("["))
-        while is_marked or use.format.is_bare:
+        while is_marked or self._style.is_bare:
             yield from text.run(_SEPARATORS if found else SPACE)
             if (yield from text.take("{")):
                 is_call = yield from self._json_call(use, is_marked)
             else:
-                is_named = use.format.name == "mistral" and not found
+                is_named = self._style.name == "mistral" and not found
                 is_call = is_named and (yield from self._named_call(use))
             if not is_call:
                 break
@@ -101,7 +124,7 @@ class AnswerParser:
         self._num_long_misses += text.at - after_last > _LONG_MISS
         text.at = after_last
         if found:
-            for ending in "]" if is_list else "", use.format.closer, "":
+            for ending in "]" if is_list else "", self._style.closer, "":
                 gap = (yield from text.run(SPACE)) or gap
                 yield from text.take(ending)
             self._gap = gap if self._has_content else ""
@@ -173,7 +196,7 @@ class AnswerParser:
         self._is_dropping = use.is_single and self.num_calls > 0
         if not self._is_dropping:
             self._parts.calls[self.num_calls] = {
-                "id": use.format.new_call_id(),
+                "id": self._style.new_call_id(),
                 "type": "function",
                 "function": {"name": name, "arguments": ""},
             }

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from serve.openai.dialect import TOOL_FORMATS
-from serve.openai.parser import AnswerParser
-from serve.openai.tools import ToolUse
+from jaxllm.frontend.chat.formats import TOOL_FORMATS
+from jaxllm.frontend.chat.parser import AnswerFormat, AnswerParser
+from jaxllm.frontend.chat.tools import ToolUse
 from tests.support.answers import THINK, F, parse
 
 CALL = ("f", '{"a": 1}')
@@ -24,6 +24,14 @@ CASES = [
         ("", "Done", [CALL] * 2),
     ),
     ("hermes", f"<think><tool_call>{F}</think>No", (f"<tool_call>{F}", "No", [])),
+    ("hermes", f"<think>\nSo.\n<tool_call>\n{F}\n</tool_call>", ("So.", "", [CALL])),
+    ("hermes", f"<think><tool_call>{F}</tool_call>\n</think>\n\n ", ("", "", [CALL])),
+    ("hermes", f"<think>a<tool_call>{F}</tool_call>b<tool_call>{F}", ("ab", "", [CALL] * 2)),
+    ("hermes", f"<think><tool_call>{F}</think><tool_call>{F}", (f"<tool_call>{F}", "", [CALL])),
+    ("hermes", "<think>No <tool_call> here", ("No <tool_call> here", "", [])),
+    ("mistral", '<think>So[TOOL_CALLS]f[ARGS]{"a": 1}', ("So", "", [CALL])),
+    ("llama3", f"<think>So {{x}}.\n{F}", ("So {x}.", "", [CALL])),
+    ("llama3", '<think>{"name": "Ada"}', ('{"name": "Ada"}', "", [])),
     ("hermes", f'<tool_call>{{"name": "f", "arguments": {NESTED}}}', ("", "", [("f", NESTED)])),
     (
         "hermes",
@@ -81,10 +89,15 @@ def test_a_prompt_can_begin_or_end_the_reasoning():
     assert parse(["<think>So</think>"], None, "is over") == ("", "<think>So</think>", [])
 
 
+def test_reasoning_that_was_cut_off_makes_no_call():
+    thought = f"Perhaps <tool_call>{F}</tool_call>, or rather"
+    assert parse([thought], "hermes", "has begun", "length") == (thought, "", [])
+
+
 def test_nothing_is_held_back_without_need():
-    use = ToolUse([], (), TOOL_FORMATS["hermes"], False, False)
-    parser = AnswerParser(THINK, "may begin", use, False)
-    assert parser.feed("<think>a b", False).reasoning == "a b"
-    assert parser.feed("</think>c < d <to", False).content == "c < d"
-    parts = parser.feed('ol_call>{"name": "f", "arguments": {"a": "b', False)
+    use, style = ToolUse([], ()), TOOL_FORMATS["hermes"]
+    parser = AnswerParser(AnswerFormat(THINK, "may begin", use, style))
+    assert parser.feed("<think>a b", None).reasoning == "a b"
+    assert parser.feed("</think>c < d <to", None).content == "c < d"
+    parts = parser.feed('ol_call>{"name": "f", "arguments": {"a": "b', None)
     assert parts.calls[0]["function"] == {"name": "f", "arguments": '{"a": "b'}

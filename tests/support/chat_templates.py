@@ -1,0 +1,50 @@
+"""Small chat templates, each with a trait of a published one."""
+
+# Writes any role, and knows nothing of tools. SmolLM2's is like this.
+NO_TOOLS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+
+# Skips the roles that it does not know, and earlier reasoning, as Qwen's do.
+KNOWN_ROLES = (
+    "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "{% if m.role in ('system', 'user') %}<{{ m.role }}>{{ m.content }}"
+    "{% elif m.role == 'tool' %}<user><tool_response>{{ m.content }}</tool_response>"
+    "{% elif m.role == 'assistant' %}<assistant>{{ m.content.split('</think>')[-1] }}"
+    "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    "{% endif %}{% endfor %}"
+)
+
+# Keeps only the last system message, as DeepSeek-R1-Distill's does.
+LAST_SYSTEM = (
+    "{{ messages | selectattr('role', '==', 'system') | map(attribute='content') | list | last }}"
+    "{% for m in messages if m.role != 'system' %}"
+    "{{ '<|' + m.role | title + '|>' + m.content }}{% endfor %}"
+)
+
+# As Mistral Nemo's: the system message is written only if a user's message ends the conversation,
+# ids have nine characters, roles must alternate, and the text beside a call is dropped.
+SYSTEM_AT_THE_END = (
+    "{% set turns = messages | rejectattr('role', 'in', ['system', 'tool']) "
+    "| rejectattr('tool_calls') | map(attribute='role') | join %}"
+    "{% if 'assistantassistant' in turns %}{{ raise_exception('alternate') }}{% endif %}"
+    "{% if tools %}{{ tools | map(attribute='function.name') | join }}{% endif %}"
+    "{% for m in messages %}{% if m.role == 'user' %}[INST]"
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content + '\n\n' }}"
+    "{% endif %}{{ m.content }}[/INST]"
+    "{% elif m.tool_calls %}[TOOL_CALLS]{% for c in m.tool_calls %}"
+    "{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}"
+    "{{ c.id }}{{ c.function.arguments | tojson }}{% endfor %}"
+    "{% elif m.role == 'tool' %}[RESULT]{{ m.tool_call_id }}:{{ m.content }}"
+    "{% elif m.role == 'assistant' %}{{ m.content }}{% endif %}{% endfor %}"
+)
+
+# As Llama 3.1's: one call a turn, and the text beside it is dropped.
+ONE_CALL = (
+    "{# <|start_header_id|> ipython #}"
+    "{% if tools %}{{ tools | map(attribute='function.name') | join }}{% endif %}"
+    "{% for m in messages %}<{{ m.role }}>{% if 'tool_calls' in m %}"
+    "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}"
+    "{{ m.tool_calls[0].function.arguments | tojson }}{% else %}{{ m.content }}{% endif %}"
+    "{% endfor %}"
+)
+
+ALL = [NO_TOOLS, KNOWN_ROLES, LAST_SYSTEM, SYSTEM_AT_THE_END, ONE_CALL]
