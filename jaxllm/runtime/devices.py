@@ -1,6 +1,5 @@
 """JAX's settings, and what follows from the kind of device."""
 
-import ctypes
 import importlib.util
 import logging
 import os
@@ -86,26 +85,3 @@ def enable_compile_cache() -> None:
     limit = settings["jax_compilation_cache_max_size"]
     cache = DiskCache(folder, DEFAULT_MAX_BYTES if limit == -1 else limit)
     compilation_cache._cache = cast(Any, cache)
-
-
-def card_memory(device: jax.Device) -> tuple[int, int]:
-    """Free and total bytes of an NVIDIA GPU. JAX knows only of its own share."""
-    if not Target.of(device).compute_capability:
-        raise ConfigError(
-            f"{device.device_kind} is not an NVIDIA GPU, and jaxllm runs on no other; "
-            "JAX_PLATFORMS=cpu runs it on the CPU"
-        )
-    cuda = ctypes.CDLL("libcuda.so.1")
-    card, context = ctypes.c_int(), ctypes.c_void_p()
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    status = (
-        cuda.cuDeviceGet(ctypes.byref(card), device.local_hardware_id)
-        or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), card)
-        or cuda.cuCtxPushCurrent_v2(context)
-        or cuda.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-        or cuda.cuCtxPopCurrent_v2(ctypes.byref(context))
-        or cuda.cuDevicePrimaryCtxRelease_v2(card)
-    )
-    if status:
-        raise ConfigError(f"cannot read the memory size of {device}: CUDA error {status}")
-    return free.value, total.value

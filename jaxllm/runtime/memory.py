@@ -10,7 +10,7 @@ import jax
 from jaxllm.models.lora import bank_rank
 from jaxllm.runtime import readings
 from jaxllm.runtime.allocation import empty_state
-from jaxllm.runtime.devices import card_memory
+from jaxllm.runtime.cuda_driver import card_memory, memory_pool_bytes
 from jaxllm.runtime.host_memory import host_memory_bytes
 from jaxllm.runtime.programs import Programs, Read, Write
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
@@ -208,6 +208,7 @@ class _Card(NamedTuple):
     limit: int  # the most that JAX may claim
     claimed: int  # by JAX
     used: int  # by this process's arrays
+    largest_array: int  # that can be made now
 
     @classmethod
     def of(cls, device: jax.Device) -> "_Card":
@@ -215,13 +216,11 @@ class _Card(NamedTuple):
         stats = device.memory_stats() or {}
         used = stats.get("bytes_in_use", total - free)
         limit = stats.get("bytes_limit") or total
-        return cls(total, free, limit, stats.get("pool_bytes", used), used)
-
-    @property
-    def largest_array(self) -> int:
-        """An array lies either in memory that JAX has claimed, or in a new claim on the card."""
-        new_claim = min(self.limit - self.claimed, self.free - _SLACK_BYTES)
-        return max(self.claimed - self.used, new_claim)
+        claimed = stats.get("pool_bytes") or max(used, memory_pool_bytes(device))
+        unused, new_claim = claimed - used, max(0, min(limit - claimed, free - _SLACK_BYTES))
+        # With XLA's own allocator, an array lies wholly in the old claim or wholly in a new one.
+        largest = max(unused, new_claim) if "pool_bytes" in stats else unused + new_claim
+        return cls(total, free, limit, claimed, used, largest)
 
 
 def _shortage(device: jax.Device, options: EngineOptions, held_bytes: int) -> str | None:

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxllm.models.sharding import make_mesh
+from jaxllm.runtime.cuda_driver import has_memory_pools
 from jaxllm.types.checks import Checks
 from jaxllm.types.cluster import Cluster, host_of, is_loopback
 from jaxllm.types.errors import ConfigError
@@ -16,6 +17,11 @@ from jaxllm.types.options import CLUSTER_FIELDS, EngineOptions
 _log = logging.getLogger(__name__)
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _MAX_FRACTION = 0.95  # CUDA itself needs the rest: kernels, graphs and library handles
+_JAX_FRACTION = 0.75  # what JAX claims if nobody tells it otherwise
+_GROWING_ALLOCATOR = {
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
 _TENSOR_AXES = ("tensor", "model", "tp")
 
 
@@ -32,14 +38,27 @@ def start_jax(options: EngineOptions) -> jax.Device:
         return options.mesh.local_devices[0]
     if (cluster := Cluster.of(options)) and not jax.distributed.is_initialized():
         _join(cluster, options)
-    is_ours = not any(name in os.environ for name in _FRACTION_VARIABLES)
-    if is_ours:
-        os.environ[_FRACTION_VARIABLES[0]] = str(min(options.gpu_memory_utilization, _MAX_FRACTION))
+    variables = _allocator_variables(options.gpu_memory_utilization)
+    os.environ.update(variables)
     try:
         return jax.local_devices()[0]
     finally:
-        if is_ours:
-            del os.environ[_FRACTION_VARIABLES[0]]
+        for name in variables:
+            del os.environ[name]
+
+
+def _allocator_variables(share: float) -> dict[str, str]:
+    """Sets up JAX's allocator for an engine with this share, where the user has not done so.
+
+    What XLA's own allocator claims is also its limit, so a small share would leave no memory to a
+    trainer that comes later. CUDA's allocator claims only what is asked for, and can then grow.
+    """
+    if any(name in os.environ for name in _FRACTION_VARIABLES):
+        return {}
+    is_unset = not any(name in os.environ for name in _GROWING_ALLOCATOR)
+    if share < _JAX_FRACTION and is_unset and has_memory_pools():
+        return _GROWING_ALLOCATOR | {_FRACTION_VARIABLES[0]: str(_MAX_FRACTION)}
+    return {_FRACTION_VARIABLES[0]: str(min(share, _MAX_FRACTION))}
 
 
 def tensor_parallel_size(options: EngineOptions) -> int:

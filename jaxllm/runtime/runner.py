@@ -124,7 +124,8 @@ class Runner:
             raise EngineError(
                 "the engine stays asleep, since no piece of free memory holds its KV pool of "
                 f"{bytes_per_device(shape) / 2**30:.2f} GiB beside a step; delete the arrays that "
-                "were made since sleep()"
+                "were made since sleep(), or make them before the engine, which then takes only "
+                "what they leave"
             )
         self.state = self.state._replace(pool=made[0])
 

@@ -48,7 +48,9 @@ class EngineOptions:
     max_num_seqs: int | None = setting(None, "Most sequences that run at once.")
     max_num_batched_tokens: int | None = setting(None, "Most tokens in one step.")
     block_size: int | None = setting(None, "Tokens in a KV page.")
-    gpu_memory_utilization: float = setting(0.9, "Share of the card's memory to fill.")
+    gpu_memory_utilization: float = setting(
+        0.9, "Most of the card's memory that the engine takes, as a share."
+    )
     kv_cache_tokens: int | None = setting(None, "Exact size of the KV pool.")
     enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike.")
     drafter: str | Medusa | NGram | None = setting(

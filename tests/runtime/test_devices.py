@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 
 from jaxllm import ConfigError
-from jaxllm.runtime import devices
+from jaxllm.runtime import cuda_driver, devices
 from jaxllm.types.options import EngineOptions
 from pallas_kernels.target import Target
 
@@ -33,7 +33,7 @@ def test_a_gpu_with_no_kernels_runs_the_reference_and_says_so(capability, caplog
 
 def test_another_makers_gpu_is_refused():
     with pytest.raises(ConfigError, match="not an NVIDIA GPU"):
-        devices.card_memory(gpu("gfx942", "rocm 70000"))
+        cuda_driver.card_memory(gpu("gfx942", "rocm 70000"))
 
 
 COMPILING = """

@@ -1,11 +1,15 @@
+import os
+import subprocess
+import sys
 from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pytest
+from jax._src import xla_bridge
 
 from jaxllm import LLM, ConfigError, Medusa
-from jaxllm.runtime import allocation, memory
+from jaxllm.runtime import allocation, memory, meshes
 from jaxllm.runtime.forward import GAP_BYTES
 from jaxllm.runtime.programs import Programs
 from jaxllm.runtime.state import StepSpec
@@ -74,6 +78,83 @@ def test_a_refusal_beside_a_trainer_names_what_holds_the_memory(monkeypatch):
         memory.check_weights_fit(
             weights, card(monkeypatch, 59, 45), EngineOptions(gpu_memory_utilization=0.5)
         )
+
+
+GROWING = {"ALLOCATOR": "cuda_async", "PREALLOCATE": "false", "MEM_FRACTION": "0.95"}
+
+
+@pytest.mark.parametrize(
+    ("share", "given", "expected"),
+    [
+        (0.5, {}, GROWING),
+        (0.9, {}, {"MEM_FRACTION": "0.9"}),
+        (0.5, {"MEM_FRACTION": "0.6"}, {"MEM_FRACTION": "0.6"}),
+        (0.5, {"ALLOCATOR": "bfc"}, {"ALLOCATOR": "bfc", "MEM_FRACTION": "0.5"}),
+    ],
+)
+def test_an_engine_that_starts_jax_leaves_room_for_a_trainer(share, given, expected, monkeypatch):
+    def settings():
+        return {k.split("CLIENT_")[1]: v for k, v in os.environ.items() if "_CLIENT_" in k}
+
+    monkeypatch.setattr(os, "environ", {f"XLA_PYTHON_CLIENT_{k}": v for k, v in given.items()})
+    monkeypatch.setattr(meshes, "has_memory_pools", lambda: True, raising=False)
+    monkeypatch.setattr(jax, "local_devices", lambda: [settings()])
+    assert meshes.start_jax(EngineOptions(gpu_memory_utilization=share)) == expected
+    assert settings() == given
+
+
+def test_cudas_allocator_joins_what_it_has_claimed_with_what_is_free(monkeypatch):
+    monkeypatch.setattr(memory, "card_memory", lambda _: (38 * GIB, 79 * GIB))
+    monkeypatch.setattr(memory, "memory_pool_bytes", lambda _: 40 * GIB)
+    stats = {"bytes_limit": 75 * GIB, "bytes_in_use": 15 * GIB}
+    device = Mock(platform="gpu", memory_stats=lambda: stats)
+    assert memory.bytes_beside((), device, EngineOptions()) == 60 * GIB
+
+
+BESIDE_A_TRAINER = """
+import sys, jax, jax.numpy as jnp, jaxllm
+from jaxllm.runtime.cuda_driver import card_memory
+from tests.support.engines import greedy, runner_of
+folder, order = sys.argv[1:]
+
+def hold(share):
+    count = int(share * card_memory(jax.devices()[0])[1]) >> 28
+    return jax.block_until_ready([jnp.ones(2**28, jnp.int8) for _ in range(count)])
+
+def trainer(share):
+    return jaxllm.load_model(folder, dtype="float32", load_format="dummy"), hold(share)
+
+if order == "JAX first":
+    jax.devices()
+if order != "engine first":
+    model, state = trainer(45 / 79)
+llm = jaxllm.LLM(folder, load_format="dummy", gpu_memory_utilization=0.5, max_loras=0)
+free, total = card_memory(jax.devices()[0])
+pool = runner_of(llm).state.pool.nbytes / total
+print(order, "pool", pool, "of", total / 2**30, "GiB; free", free / total)
+assert {"JAX first": 0.15, "trainer first": 0.3, "engine first": 0.45}[order] < pool < 0.5
+if order == "engine first":
+    assert free > 0.48 * total  # another process may have the other half
+    model, state = trainer(0.4)
+for _ in range(2):
+    assert len(llm.generate([1, 2], greedy(4))[0].outputs[0].token_ids) == 4
+    llm.sleep()
+    hold(0.9 * pool)
+    llm.update_weights(model)
+    llm.wake_up()
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", ["JAX first", "trainer first", "engine first"])
+def test_the_manuals_way_beside_a_trainer(order, tmp_path, pytestconfig):
+    """It needs the whole card, so no test may have started JAX in this process."""
+    if xla_bridge.backends_are_initialized():
+        pytest.skip("run it in a process of its own")
+    write_config(tmp_path, head_dim=128, num_key_value_heads=8, max_position_embeddings=2**15)
+    environment = {name: value for name, value in os.environ.items() if "_CLIENT_" not in name}
+    command = [sys.executable, "-c", BESIDE_A_TRAINER, tmp_path, order]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath, env=environment)
 
 
 def test_the_step_is_budgeted_with_adapters(llm, monkeypatch):
