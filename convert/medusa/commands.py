@@ -23,10 +23,10 @@ _INVENTED_TO_TRAIN, _INVENTED_TO_MEASURE = 16384, 1024
 
 Prompts = Annotated[
     Path | None,
-    typer.Option(help="Prompts for the model to answer: lines of text, or JSON Lines (.jsonl)."),
+    typer.Option(help="Prompts for the model to answer: lines of text, .jsonl, .json or .csv."),
 ]
 Text = Annotated[
-    Path | None, typer.Option(help="Text to use as it is: one document, or JSON Lines (.jsonl).")
+    Path | None, typer.Option(help="Text to use as it is: one document, .jsonl, .json or .csv.")
 ]
 NumPrompts = Annotated[
     int | None,

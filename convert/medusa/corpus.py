@@ -10,13 +10,15 @@ from tqdm import tqdm
 
 from convert.medusa.settings import DataSettings
 from convert.medusa.storage import Run
-from jaxllm.cli.input_file import Record, naming
 from jaxllm.cli.log import pace
+from jaxllm.cli.records import Record, ends_with_answer, naming
+from jaxllm.cli.request_body import sampling_params
 from jaxllm.cli.running import running
 from jaxllm.engine.opening import load_tokenizer, open_model
 from jaxllm.frontend import chat
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.llm import LLM
+from jaxllm.types.checks import Checks
 from jaxllm.types.errors import ConfigError, RequestError
 from jaxllm.types.options import EngineOptions
 from jaxllm.types.params import SamplingParams
@@ -56,12 +58,13 @@ def collect(
         examples = [e for record in data.records or () for e in _cut(record, tokenizer, limit)]
     else:
         prompts = [_as_prompt(record, tokenizer) for record in data.records or ()]
+        own = [_own_params(record, data.sampling) for record in data.records or ()]
         with running(name, engine | {"max_model_len": limit}) as llm:
             if not prompts:
                 prompts = (run.load_prompts() if run else None) or _invent(llm, tokenizer, data)
                 if run:
                     run.save_prompts(prompts)
-            examples = _answer(llm, prompts, data.sampling, run)
+            examples = _answer(llm, prompts, own or [data.sampling] * len(prompts), run)
     examples = [example for example in examples if example.num_targets > 0]
     if not examples:
         raise RequestError(
@@ -73,11 +76,17 @@ def collect(
 
 
 def _cut(record: Record, tokenizer: Tokenizer, limit: int) -> Iterator[Example]:
-    if isinstance(record.content, str):
-        ids = tokenizer.encode(record.content)
-    else:
-        with naming(record):
-            ids = chat.render(tokenizer, record.content, None, {"add_generation_prompt": False})[1]
+    content, answer = record.content, record.answer
+    if isinstance(content, str) and answer is not None:
+        if tokenizer.pretrained.chat_template:
+            content = [
+                {"role": "user", "content": content},
+                {"role": "assistant", "content": answer},
+            ]
+        else:
+            is_spaced = content[-1:].isspace() or answer[:1].isspace()
+            content = f"{content}{'' if is_spaced else '\n'}{answer}"
+    ids = _encode(replace(record, content=content), tokenizer, {"add_generation_prompt": False})
     first = tokenizer.encode("")[:1]  # many models need their start token in every stretch
     first = first if ids[:1] == first else []
     size = limit - len(first)
@@ -86,16 +95,32 @@ def _cut(record: Record, tokenizer: Tokenizer, limit: int) -> Iterator[Example]:
 
 
 def _as_prompt(record: Record, tokenizer: Tokenizer) -> list[int]:
-    messages = record.content
-    if isinstance(messages, str):
-        if not tokenizer.pretrained.chat_template:
-            return tokenizer.encode(messages)
-        messages = [{"role": "user", "content": messages}]
-    match messages:
-        case [*earlier, {"role": "assistant"}]:
-            messages = earlier  # the model is to give its own answer
-    with naming(record):
-        return chat.render(tokenizer, messages, None, None)[1]
+    content = record.content
+    if isinstance(content, str) and tokenizer.pretrained.chat_template and not record.is_raw:
+        content = [{"role": "user", "content": content}]
+    elif ends_with_answer(content):
+        content = content[:-1]  # the model is to give its own answer
+    return _encode(replace(record, content=content), tokenizer, {})
+
+
+def _encode(record: Record, tokenizer: Tokenizer, switches: dict[str, bool]) -> list[int]:
+    content, body = record.content, record.body
+    with naming(record.where):
+        if isinstance(content, str):
+            return tokenizer.encode(content)
+        if content and not record.is_conversation:
+            return Checks(RequestError).token_ids("token ids", content, tokenizer.num_ids)
+        variables = body.get("chat_template_kwargs", {})
+        variables = variables | switches if isinstance(variables, dict) else variables
+        return chat.render(tokenizer, content, body.get("tools"), variables)[1]
+
+
+def _own_params(record: Record, defaults: SamplingParams) -> SamplingParams:
+    with naming(record.where):
+        for name, usual in ("tool_choice", "auto"), ("parallel_tool_calls", True):
+            if record.body.get(name, usual) != usual:
+                raise RequestError(f"{name} does not apply to prompts for heads; leave it out")
+        return sampling_params(record, defaults)
 
 
 def _invent(llm: LLM, tokenizer: Tokenizer, data: DataSettings) -> list[list[int]]:
@@ -106,14 +131,14 @@ def _invent(llm: LLM, tokenizer: Tokenizer, data: DataSettings) -> list[list[int
     else:
         opening = []
     prompts = dict.fromkeys(range(data.num_prompts), opening or tokenizer.encode("\n"))
-    params = replace(_INVENTING, seed=data.sampling.seed)
+    params = dict.fromkeys(prompts, replace(_INVENTING, seed=data.sampling.seed))
     texts = {i: out[0].text.strip() for i, out in _generate(llm, prompts, params, "Prompts")}
     distinct = dict.fromkeys(texts[index] for index in prompts if texts[index])
     return [_as_prompt(Record("an invented prompt", text), tokenizer) for text in distinct]
 
 
 def _answer(
-    llm: LLM, prompts: list[list[int]], params: SamplingParams, run: Run | None
+    llm: LLM, prompts: list[list[int]], params: list[SamplingParams], run: Run | None
 ) -> list[Example]:
     limit = llm._engine.spec.limits.max_model_len
     fitting = {index: prompt for index, prompt in enumerate(prompts) if len(prompt) < limit}
@@ -124,8 +149,8 @@ def _answer(
         _log.warning("%s that an example may have, and are left out", note)
     answers = run.load_answers() if run else {}
     missing = {index: prompt for index, prompt in fitting.items() if index not in answers}
-    params = replace(params, detokenize=bool(params.stop), logprobs=None)
-    for index, outputs in _generate(llm, missing, params, "Answers"):
+    lean = {i: replace(params[i], detokenize=bool(params[i].stop), logprobs=None) for i in missing}
+    for index, outputs in _generate(llm, missing, lean, "Answers"):
         answers[index] = [output.token_ids for output in outputs]
         if run:
             run.add_answers(index, answers[index])
@@ -133,7 +158,7 @@ def _answer(
 
 
 def _generate(
-    llm: LLM, prompts: dict[int, list[int]], params: SamplingParams, title: str
+    llm: LLM, prompts: dict[int, list[int]], params: dict[int, SamplingParams], title: str
 ) -> Iterator[tuple[int, list[Any]]]:
     """Each prompt's outputs as soon as they end. Its seed depends on its index alone."""
     if not prompts:
@@ -141,7 +166,7 @@ def _generate(
     _log.info("%s: generating %d", title, len(prompts))
     if len(prompts) > llm._engine.spec.limits.max_num_seqs * _BATCHES_TO_WARM_UP:
         llm.warmup()
-    seeded = [replace(params, seed=((params.seed or 0) * 2**32 + i) % 2**64) for i in prompts]
+    seeded = [replace(own, seed=((own.seed or 0) * 2**32 + i) % 2**64) for i, own in params.items()]
     requests = llm._engine.requests.from_prompts(list(prompts.values()), seeded)
     indices = {request.request_id: i for request, i in zip(requests, prompts, strict=True)}
     with closing(llm._run(requests, streaming=False)) as results:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from jaxllm.cli.input_file import Record
+from jaxllm.cli.records import Record
 from jaxllm.types.params import SamplingParams
 
 

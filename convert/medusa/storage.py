@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -20,6 +19,7 @@ from convert.medusa.export import in_known_layout
 from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, UNFINISHED, WEIGHT_FILES
+from jaxllm.cli.files import check_writable, locked, replacing, writing
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.medusa import Heads
 from jaxllm.types.errors import CheckpointError, ConfigError
@@ -36,9 +36,13 @@ class Run:
         data: DataSettings,
         settings: TrainingSettings,
     ) -> None:
+        records = data.records or ()
         self._output, self._model, self._work = output, model, output / UNFINISHED
         self._state, self._answers = self._work / "state.safetensors", self._work / "answers.jsonl"
-        contents = json.dumps([record.content for record in data.records or ()])
+        self._published = self._work / "published.json"
+        contents = json.dumps(
+            [[r.content, r.answer, r.body] if r.answer or r.body else r.content for r in records]
+        )
         self._of_data = {
             "model": str(Path(model).resolve()) if Path(model).is_dir() else model,
             **{name: engine.get(name) for name in ("revision", "tokenizer", "max_model_len")},
@@ -48,11 +52,12 @@ class Run:
             **asdict(data.sampling),
         }
         self._of_training = asdict(settings)
-        with _writing(output):
-            if not self._work.is_dir() and output.is_dir() and any(output.iterdir()):
+        with writing(output):
+            if not self._work.is_dir() and any(output.iterdir()):
                 raise ConfigError(f"{output} is not empty; give a new folder")
-            self._work.mkdir(parents=True, exist_ok=True)
+            self._work.mkdir(exist_ok=True)
         self._check_nothing_is_in_the_way()
+        check_writable(output / "config.json")
         self._check_and_record_settings()
 
     def load_prompts(self) -> list[list[int]] | None:
@@ -68,7 +73,7 @@ class Run:
         if not self._answers.is_file():
             return {}
         whole, newline, _ = self._answers.read_bytes().rpartition(b"\n")
-        with _writing(self._answers):
+        with writing(self._answers):
             os.truncate(self._answers, len(whole + newline))
         try:
             return dict(map(json.loads, whole.splitlines()))
@@ -76,7 +81,7 @@ class Run:
             raise CheckpointError(f"{self._answers} is damaged; delete it: {error}") from error
 
     def add_answers(self, index: int, answers: list[list[int]]) -> None:
-        with _writing(self._answers), self._answers.open("a") as file:
+        with writing(self._answers), self._answers.open("a") as file:
             file.write(json.dumps([index, answers]) + "\n")
 
     def load_state[T](self, fresh: T) -> tuple[int, T]:
@@ -97,24 +102,40 @@ class Run:
     def save_state(self, num_done: int, state: object) -> None:
         arrays = {str(i): np.asarray(leaf) for i, leaf in enumerate(jax.tree.leaves(state))}
         with replacing(self._state) as path:
-            save_file(arrays, path, {"num_done": str(num_done)})
+            _save(arrays, path, {"num_done": str(num_done)})
 
     def drop_state(self) -> None:
         self._state.unlink(missing_ok=True)
 
     def finish(self, heads: Heads, model: Decoder) -> Path:
-        """Write the heads, and then drop what was kept for resuming."""
+        """Writes the heads, and then drops what was kept for resuming.
+
+        The files enter the output folder only once both are whole, and their names are noted first,
+        so that a run that is killed between the two knows them as its own.
+        """
         self._check_nothing_is_in_the_way()
         name, tensors, config = in_known_layout(heads, model)
-        with replacing(self._output / "config.json") as path:
+        with replacing(self._work / name) as path:
+            _save(tensors, path, {"format": "pt"})
+        with replacing(self._work / "config.json") as path:
             path.write_text(json.dumps({"base_model_name_or_path": self._model} | config, indent=2))
-        with replacing(self._output / name) as path:
-            save_file(tensors, path, {"format": "pt"})
-        shutil.rmtree(self._work)
+        with writing(self._output):
+            for earlier in self._own_results():
+                (self._output / earlier).unlink(missing_ok=True)
+            with replacing(self._published) as path:
+                path.write_text(json.dumps({"files": ["config.json", name]}))
+            for file in "config.json", name:
+                (self._work / file).replace(self._output / file)
+            shutil.rmtree(self._work)
         return self._output / name
 
+    def _own_results(self) -> list[str]:
+        names = read_json(self._published)["files"] if self._published.is_file() else ()
+        return [name for name in _RESULTS if name in names]
+
     def _check_nothing_is_in_the_way(self) -> None:
-        if present := [name for name in _RESULTS if (self._output / name).exists()]:
+        others = (name for name in _RESULTS if name not in self._own_results())
+        if present := [name for name in others if (self._output / name).exists()]:
             raise ConfigError(f"{self._output} holds {', '.join(present)}; move that to go on")
 
     def _check_and_record_settings(self) -> None:
@@ -136,29 +157,17 @@ class Run:
             temporary.write_text(json.dumps(now, indent=2))
 
 
-def check_writable(folder: Path) -> None:
-    with _writing(folder):
-        tempfile.TemporaryFile(dir=folder).close()
-
-
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a path to write to. The file then appears whole or not at all."""
-    temporary = path.with_name(f".{path.name}.partial")
-    with _writing(path):
-        try:
-            temporary.touch()
-            mode = temporary.stat().st_mode  # safetensors would make it private to its owner
-            yield temporary
-            temporary.chmod(mode)
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
+def reserved(output: Path) -> Iterator[None]:
+    """Makes the output folder, and keeps other runs out of it."""
+    with writing(output):
+        output.mkdir(parents=True, exist_ok=True)
+    with locked(output, os.O_RDONLY):
         yield
-    except (OSError, SafetensorError) as error:
-        raise ConfigError(f"{path} cannot be written: {error}") from error
+
+
+def _save(tensors: dict[str, np.ndarray], path: Path, metadata: dict[str, str]) -> None:
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:  # which is how it reports a full disk
+        raise OSError(str(error)) from error

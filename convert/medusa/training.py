@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -75,6 +76,10 @@ def train(
             if time.monotonic() - saved_at >= _SAVE_SECONDS:
                 run.save_state(index + 1, state)
                 saved_at = time.monotonic()
+    # If the heads cannot be written, the next run starts here. A disk with no room for this state
+    # may still have room for them.
+    with suppress(ConfigError):
+        run.save_state(len(groups), state)
     return jax.tree.map(lambda x: x.astype(placement.dtype), state[0])
 
 

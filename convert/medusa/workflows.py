@@ -18,6 +18,7 @@ from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.checkpoint import medusa as stored_heads
 from jaxllm.checkpoint.source import TREE_FILE
 from jaxllm.checkpoint.tree_file import tree_as_json
+from jaxllm.cli.files import check_writable, replacing
 from jaxllm.cli.running import leaving_when_interrupted
 from jaxllm.decoding.medusa import MedusaDrafter
 from jaxllm.engine.drafting import load_medusa
@@ -49,20 +50,21 @@ def train_heads(
     name: str, output: Path, engine: dict[str, Any], data: DataSettings, settings: TrainingSettings
 ) -> dict[str, Any]:
     _, _, placement = open_model(name, EngineOptions(**engine))
-    run = storage.Run(output, name, engine, data, settings)
-    examples = corpus.collect(name, engine, data, run)
-    kept, held_out = _split(examples, settings.seed)
+    with storage.reserved(output):
+        run = storage.Run(output, name, engine, data, settings)
+        examples = corpus.collect(name, engine, data, run)
+        kept, held_out = _split(examples, settings.seed)
 
-    # Gradients would underflow in float16.
-    dtype = "bfloat16" if placement.dtype == "float16" else placement.dtype
-    placement = replace(placement, dtype=dtype)
-    model = _load_frozen(name, engine, placement)
-    features = Features(model, examples, settings.num_heads)
-    heads = training.train(features, kept, settings, placement, run)
+        # Gradients would underflow in float16.
+        dtype = "bfloat16" if placement.dtype == "float16" else placement.dtype
+        placement = replace(placement, dtype=dtype)
+        model = _load_frozen(name, engine, placement)
+        features = Features(model, examples, settings.num_heads)
+        heads = training.train(features, kept, settings, placement, run)
 
-    tree = usual_tree().cut(settings.num_heads)
-    found = ranks.measure(MedusaDrafter(heads, None, tree, placement.mesh), features, held_out)
-    file = run.finish(heads, model)
+        tree = usual_tree().cut(settings.num_heads)
+        found = ranks.measure(MedusaDrafter(heads, None, tree, placement.mesh), features, held_out)
+        file = run.finish(heads, model)
     return _report(found, tree, [len(tree)], "held-out", file) | {
         "num_trained_tokens": sum(example.num_targets for example in kept)
     }
@@ -82,7 +84,7 @@ def measure_tree(
             "--local-dir FOLDER"
         )
     stored = stored_heads.find_heads(source, file, config).first(medusa.num_heads)
-    storage.check_writable(source.folder)
+    check_writable(source.folder / TREE_FILE)
 
     examples = corpus.collect(name, engine, data, None)
     features = Features(_load_frozen(name, engine, placement), examples, stored.shape.num_heads)
@@ -90,7 +92,7 @@ def measure_tree(
     tree = ranks.best_tree(found)
     if len(tree) == 1:
         raise ConfigError(f"the heads never guessed right: {medusa.path} does not suit {name}")
-    with storage.replacing(source.folder / TREE_FILE) as path:
+    with replacing(source.folder / TREE_FILE) as path:
         path.write_text(tree_as_json(tree, ranks.accuracy(found)))
     sizes = [size for size in (2, 4, 8, 16, 32, 64) if size < len(tree)]
     return _report(found, tree, [*sizes, len(tree)], "measured", source.folder / TREE_FILE)

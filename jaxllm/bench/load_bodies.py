@@ -1,7 +1,7 @@
 """The requests of a load test, encoded before its clock starts."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -19,6 +19,14 @@ _WORDS = (
 )
 
 
+class Given(NamedTuple):
+    """A request from the user's file."""
+
+    prompt: Prompt
+    fields: Mapping[str, Any]  # its own settings and tools
+    is_raw: bool  # it is for the completions route, whatever the flags say
+
+
 class Post(NamedTuple):
     route: str  # below /v1
     body: bytes
@@ -31,20 +39,21 @@ class Template:
     chat: bool  # a text goes to the chat route too
     extra: dict[str, Any]  # None removes a key
 
-    def ask(self, prompt: Prompt) -> Post:
+    def ask(self, prompt: Prompt, fields: Mapping[str, Any] = {}, is_raw: bool = False) -> Post:
         if not isinstance(prompt, str) and not isinstance(prompt[0], int):
-            return self.post("chat/completions", messages=prompt)
-        if self.chat and isinstance(prompt, str):
-            return self.ask([{"role": "user", "content": prompt}])
-        return self.post("completions", prompt=prompt)
+            return self.post("chat/completions", {**fields, "messages": prompt})
+        if self.chat and isinstance(prompt, str) and not is_raw:
+            return self.ask([{"role": "user", "content": prompt}], fields)
+        return self.post("completions", {**fields, "prompt": prompt})
 
-    def post(self, route: str, **prompt: Any) -> Post:
+    def post(self, route: str, fields: Mapping[str, Any]) -> Post:
+        """A record's own `fields` replace the usual settings, but not what timing needs."""
         body = {
-            "model": self.model,
-            **prompt,
-            "max_tokens": self.output_len,
+            **({} if "max_completion_tokens" in fields else {"max_tokens": self.output_len}),
             "temperature": 0,
             "ignore_eos": True,
+            **fields,
+            "model": self.model,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -60,19 +69,19 @@ def random(
         posts = [template.ask(" ".join(row)) for row in rng.choice(_WORDS.split(), shape)]
     else:
         ids = rng.integers(vocab_size, size=shape)
-        posts = [template.post("completions", prompt=row.tolist()) for row in ids]
+        posts = [template.ask(row.tolist()) for row in ids]
     return posts[:1], posts[1:]
 
 
 def given(
-    template: Template, prompts: Sequence[Prompt], count: int
+    template: Template, prompts: Sequence[Given], count: int
 ) -> tuple[list[Post], list[Post]]:
     """A warm-up request for each route in use, and `count` that take the prompts in turn."""
-    posts = [template.ask(prompt) for prompt in prompts[:count]]
+    posts = [template.ask(*prompt) for prompt in prompts[:count]]
     routes = {post.route for post in posts}
     text = "Warm up."  # one of the prompts would stay in the server's prefix cache
     chat = template.ask([{"role": "user", "content": text}])
-    warmups = chat, template.post("completions", prompt=text)
+    warmups = chat, template.ask(text, is_raw=True)
     return sorted(w for w in warmups if w.route in routes), list(islice(cycle(posts), count))
 
 

@@ -1,72 +1,137 @@
-"""Gives the engine a mixture of texts, conversations and token ids."""
+"""Runs records through the engine, a window of them at a time."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from queue import Empty, SimpleQueue
 
-from jaxllm.cli.input_file import Record, naming
-from jaxllm.types.errors import RequestError
+from tqdm import tqdm
+
+from jaxllm.cli.log import pace
+from jaxllm.cli.records import Record, naming
+from jaxllm.cli.request_body import sampling_params
+from jaxllm.engine.job import Failure, Update
+from jaxllm.llm import LLM
+from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.outputs import RequestOutput
 from jaxllm.types.params import SamplingParams
+from jaxllm.types.request import Request
 
-if TYPE_CHECKING:
-    from jaxllm.llm import LLM
+type Outcome = RequestOutput | str  # a result, or why there is none
+
+_OPEN_PER_SLOT = 2  # enough that a free slot always finds a request waiting
 
 
-def check_flags(llm: "LLM", params: SamplingParams, adapter: str | None) -> None:
-    """Against the model. A stream that is never read runs nothing."""
+def check_flags(llm: LLM, params: SamplingParams, adapter: str | None) -> None:
+    """Checks the flags against the model. A stream that is never read runs nothing."""
     llm.stream({"prompt_token_ids": [0], "adapter": adapter}, params).close()
 
 
 class Batch:
     def __init__(
         self,
-        llm: "LLM",
+        llm: LLM,
         records: list[Record],
         params: SamplingParams,
         raw: bool,
         images: list[Path],
         adapter: str | None,
     ) -> None:
-        """Every record is checked before any runs."""
-        self._llm, self._params, self._images, self._adapter = llm, params, images, adapter
+        """Checks every record before any runs. A request is built again when its turn comes."""
+        self._llm, self._records, self._params = llm, records, params
+        self._raw, self._images, self._adapter = raw, images, adapter
         check_flags(llm, params, adapter)
         if images and not llm._engine.requests.prompts.images:
             raise RequestError("--image needs a model that reads images; this one reads only text")
-        self._requests = []
-        for record in records:
-            with naming(record):
-                self._requests.append(request := self._request(record, raw))
-                self._open(request, SamplingParams()).close()
+        tokenizer, neutral = llm._engine.requests.tokenizer, SamplingParams()
+        self._has_template = bool(tokenizer and tokenizer.pretrained.chat_template)
+        for record in tqdm(
+            records, "Checking", unit="record", leave=False, **pace() | {"delay": 5}
+        ):
+            with naming(record.where):
+                self._request(record, params if record.body else neutral)
 
     def stream(self) -> Generator[RequestOutput]:
-        """Of the only record."""
-        return self._open(self._requests[0], self._params)
+        """Streams the only record's result."""
+        return self._llm._run([self._request(self._records[0], self._params)], True)
 
-    def generate(self) -> list[RequestOutput]:
-        """In the records' order."""
-        chats = [request for request in self._requests if isinstance(request, list)]
-        plain = [request for request in self._requests if not isinstance(request, list)]
-        answers = iter(self._llm.chat(chats, self._params, adapter=self._adapter) if chats else ())
-        texts = iter(self._llm.generate(plain, self._params) if plain else ())
-        return [next(answers if isinstance(r, list) else texts) for r in self._requests]
+    def run(self) -> Generator[tuple[int, Outcome]]:
+        return run_each(self._llm, self._records, lambda one: self._request(one, self._params))
 
-    def _request(self, record: Record, raw: bool) -> list[Any] | dict[str, Any]:
-        """A conversation, or a prompt."""
-        content = record.content
+    def _request(self, record: Record, defaults: SamplingParams) -> Request:
+        builder, content, body = self._llm._engine.requests, record.content, record.body
+        params = sampling_params(record, defaults)
         if record.is_conversation:
-            if raw or self._images:
+            if self._raw or self._images:
                 raise RequestError("a conversation takes neither --raw nor --image")
-            if not all(isinstance(message, dict) for message in content):
-                raise RequestError("a conversation must be a list of objects with role and content")
-            return list(content)
-        if isinstance(content, str) and not raw and self._llm.get_tokenizer().chat_template:
+        elif isinstance(content, str) and self._has_template and not (self._raw or record.is_raw):
             pictures = [{"type": "image", "image": path} for path in self._images]
-            return [{"role": "user", "content": [*pictures, {"type": "text", "text": content}]}]
-        key = "prompt" if isinstance(content, str) else "prompt_token_ids"
-        return {key: content, "images": self._images, "adapter": self._adapter}
+            content = [{"role": "user", "content": [*pictures, {"type": "text", "text": content}]}]
+        else:
+            key = "prompt" if isinstance(content, str) else "prompt_token_ids"
+            prompt = {key: content, "images": self._images, "adapter": self._adapter}
+            return builder.from_prompts(prompt, params)[0]
+        tools, variables = body.get("tools"), body.get("chat_template_kwargs")
+        use = {key: body[key] for key in ("tool_choice", "parallel_tool_calls") if key in body}
+        return builder.from_chats([content], params, tools, variables, self._adapter, **use)[0]
 
-    def _open(self, request: Any, params: SamplingParams) -> Generator[RequestOutput]:
-        if isinstance(request, list):
-            return self._llm.stream_chat(request, params, adapter=self._adapter)
-        return self._llm.stream(request, params)
+
+def run_each[T](
+    llm: LLM, items: Iterable[T], build: Callable[[T], Request]
+) -> Generator[tuple[int, Outcome]]:
+    """Yields each item's index and outcome as it ends. A failure costs no other its result.
+
+    Only a few batches of requests exist at a time, however many items there are.
+    """
+    replicas, inbox = llm._engine.replicas, SimpleQueue[list[Update]]()
+    window = _OPEN_PER_SLOT * llm._engine.spec.limits.max_num_seqs * len(replicas.threads)
+    waiting, indices = enumerate(items), dict[str, int]()
+    try:
+        while True:
+            requests = []
+            for index, item in waiting if len(indices) < window and not replicas.end_reason else ():
+                try:
+                    requests.append(build(item))
+                except (RequestError, EngineError) as error:
+                    yield index, str(error)
+                    continue
+                indices[requests[-1].request_id] = index
+                if len(indices) == window:
+                    break
+            if requests:
+                replicas.submit(requests, inbox.put, False)
+            if not indices:
+                break
+            for update in _arrived(inbox):
+                index = indices.pop(update.request_id)
+                if not isinstance(update, Failure):
+                    is_whole = all(output.finish_reason != "abort" for output in update.outputs)
+                    yield index, update if is_whole else "it was aborted"
+                elif not replicas.end_reason:
+                    yield index, update.reason
+        if replicas.end_reason:
+            raise EngineError(replicas.end_reason)
+    finally:
+        if indices:
+            replicas.abort(indices)
+
+
+def _arrived(inbox: SimpleQueue[list[Update]]) -> list[Update]:
+    """Returns all updates that have come. It waits only briefly, so that Ctrl-C is seen."""
+    updates: list[Update] = []
+    with suppress(Empty):
+        updates += inbox.get(timeout=0.5)
+        while True:
+            updates += inbox.get_nowait()
+    return updates
+
+
+def in_order[T](items: Iterable[tuple[int, T]]) -> Iterator[T]:
+    """Yields each item as soon as all with a lower index have come."""
+    early: dict[int, T] = {}
+    due = 0
+    for index, item in items:
+        early[index] = item
+        while due in early:
+            yield early.pop(due)
+            due += 1

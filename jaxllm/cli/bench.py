@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxllm.cli.files import check_writable
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.cli.following import follow_unless_first
 from jaxllm.cli.running import running
@@ -96,8 +97,8 @@ def _run(
     follow_unless_first(model, engine)
     if trace:
         try:
-            trace.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
+            check_writable(trace / "plugins" / "profile" / "run")  # where the profiler writes
+        except ConfigError as error:
             raise ConfigError(f"--trace: {error}") from error
     started = time.perf_counter()
     import jax

@@ -32,9 +32,7 @@ _LATENCIES = {
 def serve(
     model: Annotated[str, typer.Argument(help="The model's name there.", show_default=False)],
     url: Annotated[str, typer.Option(help="With or without /v1.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[
-        str | None, typer.Option(envvar="OPENAI_API_KEY", help="Sent as a bearer token.")
-    ] = None,
+    api_key: Annotated[str | None, typer.Option(help="Sent as a bearer token.")] = None,
     num_prompts: Annotated[
         int | None,
         typer.Option(min=1, help="Requests.", show_default=f"{_NUM_PROMPTS}, or all of the file"),
@@ -63,7 +61,7 @@ def serve(
         Path | None, typer.Option(help="Prompts or conversations, in place of random ones.")
     ] = None,
     extra_body: Annotated[
-        str, typer.Option(help="A JSON object to merge into each body; null removes a key.")
+        str, typer.Option(help="JSON, or its file, to merge into each body; null removes a key.")
     ] = "{}",
     timeout: Annotated[float, typer.Option(help="Seconds that one request may take.")] = 600,
     as_json: AsJson = False,
@@ -79,7 +77,7 @@ def serve(
     rng = np.random.default_rng(seed)
     if input_file:
         records = read_records(input_file, as_prompts=True)
-        prompts = [record.content for record in records]
+        prompts = [load_bodies.Given(r.content, r.body, r.is_raw) for r in records]
         warmups, posts = load_bodies.given(template, prompts, num_prompts or len(prompts))
     else:
         shape = num_prompts or _NUM_PROMPTS, input_len

@@ -5,10 +5,13 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from jaxllm.cli.files import parse_json, read_text
 from jaxllm.types.checks import Checks
 from jaxllm.types.drafters import Medusa, NGram
 from jaxllm.types.errors import ConfigError
@@ -32,8 +35,8 @@ def with_settings(command: Command) -> Command:
         for group, settings in _GROUPS.items():
             values = {field.name: arguments.pop(field.name) for field in _with_flags(settings)}
             arguments[group] = {name: v for name, v in values.items() if v not in (None, [])}
-            if group == "sampling" and (bias := values["logit_bias"]) is not None:
-                arguments[group]["logit_bias"] = parsed_json("--logit-bias", bias)
+            if group == "sampling":
+                arguments[group] |= _from_text_or_file(values)
             if group == "engine":
                 medusa = (arguments.pop(flag.name) for flag in _MEDUSA_FLAGS)
                 arguments[group] |= _drafter(arguments["model"], values["drafter"], *medusa)
@@ -77,7 +80,7 @@ _MEDUSA_FLAGS = [
     _parameter(name, kind, help=text, rich_help_panel="Engine")
     for name, kind, text in [
         ("medusa", str, "Hub id, folder or file of Medusa heads."),
-        ("medusa_choices", str, "A tree to use whole, as JSON: [[0], [1], [0, 0]]."),
+        ("medusa_choices", str, "A tree to use whole, as JSON or its file: [[0], [1], [0, 0]]."),
         ("medusa_num_heads", int, "Use only this many heads."),
     ]
 ]
@@ -95,11 +98,36 @@ def _drafter(
     if kind not in (None, "auto"):
         raise ConfigError(f"--drafter {kind} and the --medusa flags exclude each other")
     paths = None if choices is None else parsed_json("--medusa-choices", choices) or []
+    if isinstance(paths, dict):  # as `jaxllm medusa tree` stores it
+        paths = paths.get("choices", paths)
     return {"drafter": Medusa(model if path is None else path, paths, num_heads)}
 
 
+def _from_text_or_file(sampling: Given) -> Given:
+    """Reads the sampling flags that take a document."""
+    read: Given = {}
+    for name in "logit_bias", "json_schema":
+        if sampling[name] is not None:
+            read[name] = parsed_json(flag := f"--{name.replace('_', '-')}", sampling[name])
+            if read[name] is None:
+                Checks(ConfigError).refuse(flag, "a JSON object", sampling[name])
+    if (grammar := sampling["grammar"]) is not None and _is_path(grammar):
+        read["grammar"] = read_text(Path(grammar).expanduser())
+    return read
+
+
 def parsed_json(flag: str, text: str) -> Any:
-    try:
+    """Parses a flag's JSON, or that of the file that it names."""
+    with suppress(ValueError, RecursionError):
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{flag} is not JSON: {error}") from error
+    if _is_path(text):
+        return parse_json(f"{flag}: {text}", read_text(Path(text).expanduser()))
+    if not text.lstrip().startswith(("{", "[")):
+        raise ConfigError(f"{flag} is not JSON, and there is no file {text!r:.200}")
+    return parse_json(flag, text)
+
+
+def _is_path(text: str) -> bool:
+    with suppress(OSError, RuntimeError):  # too long for a name, or an unknown user's home
+        return bool(text) and Path(text).expanduser().exists()
+    return False

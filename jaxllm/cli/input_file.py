@@ -1,109 +1,57 @@
-"""Reads prompts and texts from files as people save them."""
+"""Reads a file of prompts or training texts, for every command that takes one."""
 
-import codecs
-import json
 import logging
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from jaxllm.types.checks import Checks
+from jaxllm.cli import csv_file
+from jaxllm.cli.files import parse_json, read_text
+from jaxllm.cli.records import Record, naming, to_record
 from jaxllm.types.errors import RequestError
 
 _log = logging.getLogger(__name__)
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-
-
-class Record(NamedTuple):
-    where: str  # for error messages
-    content: str | list[Any]  # a text, a conversation or token ids
-
-    @property
-    def is_conversation(self) -> bool:
-        return isinstance(self.content, list) and not isinstance(self.content[0], int)
+_MAX_NAMES_SHOWN = 20
 
 
 def read_records(path: Path, *, as_prompts: bool) -> list[Record]:
-    """The file's name decides whether it is JSON, so a line of text can look like anything.
-
-    Any other file is one record, or with `as_prompts` one for each line. Blank ones are skipped.
-    """
-    text = _decode(path)
-    keys = ("prompt", "messages", "text") if as_prompts else ("text", "messages", "prompt")
-    lines = [(f"{path}, line {n}", s) for n, s in enumerate(text.split("\n"), 1) if s.strip()]
-    if path.suffix.lower() not in _JSON_SUFFIXES:
-        records = [Record(*line) for line in lines] if as_prompts else [Record(str(path), text)]
-    elif _is_one_value(path, [line for _, line in lines]):
-        whole = _parse(str(path), text)
-        items = enumerate(whole if isinstance(whole, list) else [whole], 1)
-        records = [_record(f"{path}, item {number}", item, keys) for number, item in items]
-    else:
-        records = [_record(where, _parse(where, line), keys) for where, line in lines]
-    blank = {r.where: r for r in records if isinstance(r.content, str) and not r.content.strip()}
-    if len(blank) == len(records):
-        raise RequestError(f"{path} is empty")
+    """Returns the records that have text. Those that have none still count as positions."""
+    records: list[Record] = []
+    blank: list[str] = []
+    unused: dict[str, None] = {}
+    for position, (where, value) in enumerate(_values(path, as_prompts)):
+        with naming(where):
+            record, names = to_record(where, position, value, as_prompts)
+        unused |= dict.fromkeys(names)
+        if not record.is_blank:
+            records.append(record)
+        elif path.suffix.lower() in _JSON_SUFFIXES + csv_file.SUFFIXES:
+            blank.append(where)
+    if not records:
+        raise RequestError(f"{path} is empty: no record in it has text")
     if blank:
-        _log.warning(
-            "Skipping %d record(s) with no text; the first is %s", len(blank), next(iter(blank))
-        )
-    return [record for record in records if record.where not in blank]
+        _log.warning("Skipping %d record(s) with no text; the first is %s", len(blank), blank[0])
+    if unused:
+        _log.warning("Not used in %s: %s", path, ", ".join(list(unused)[:_MAX_NAMES_SHOWN]))
+    return records
 
 
-@contextmanager
-def naming(record: Record) -> Iterator[None]:
-    """If the engine refuses the record, say where it came from."""
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"{record.where}: {error}") from None
+def _values(path: Path, as_prompts: bool) -> Iterable[tuple[str, object]]:
+    """Gives each record with its place in the file.
 
-
-def _is_one_value(path: Path, lines: list[str]) -> bool:
-    """No record is a bracket alone, so such a first line shows an indented file of any name."""
-    first = lines[0].strip() if lines else ""
-    return first in ("[", "{") or (path.suffix.lower() == ".json" and first.startswith("["))
-
-
-def _decode(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise RequestError(f"{path} cannot be read: {error.strerror}") from error
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise RequestError(f"{path}, line {line} is not UTF-8; save the file as that") from error
-    if "\0" in text:
-        raise RequestError(f"{path} is not UTF-8 text: it holds a zero byte")
-    return re.sub("\r\n?", "\n", text)
-
-
-def _parse(where: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if "\n" in text else ""
-        rest = text[error.pos :].partition("\n")[0][:40]
-        raise RequestError(
-            f"{where} is not JSON: {error.msg} ({line}column {error.colno}, at {rest!r})"
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{where} is not JSON: {error}") from error
-
-
-def _record(where: str, value: object, keys: tuple[str, ...]) -> Record:
-    """Of an object, the first of `keys` that it has is taken."""
-    check = Checks(RequestError, f"{where}: ")
-    content = value
-    if isinstance(value, dict):
-        content = next((value[key] for key in keys if key in value), None)
-    if isinstance(content, str):
-        return Record(where, content and check.text("the text", content))
-    if isinstance(content, list) and content:
-        return Record(where, content)
-    wanted = 'a string, or an object with "prompt", "text" or "messages"'
-    return check.refuse("a record", wanted, value)
+    The file's name decides how it is read, so a line of a text file can look like anything.
+    """
+    suffix = path.suffix.lower()
+    if suffix in csv_file.SUFFIXES:
+        return csv_file.read_table(path)
+    text = read_text(path)
+    lines = ((f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1))
+    if suffix not in _JSON_SUFFIXES:
+        return lines if as_prompts else [(str(path), text)]
+    # No record is a bracket alone, so such a first line shows an indented file of any name.
+    first = text.lstrip().partition("\n")[0].strip()
+    if first in ("[", "{") or (suffix == ".json" and first.startswith("[")):
+        whole = parse_json(str(path), text)
+        items = enumerate(whole if isinstance(whole, list) else [whole], 1)
+        return ((f"{path}, item {number}", item) for number, item in items)
+    return ((where, parse_json(where, line)) for where, line in lines if line.strip())

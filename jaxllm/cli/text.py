@@ -1,22 +1,27 @@
 """`jaxllm generate` and `jaxllm chat`."""
 
-import json
+import logging
 import sys
-from collections.abc import Generator
-from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from jaxllm.cli.batch import Batch, check_flags
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.cli.following import follow_unless_first
-from jaxllm.cli.input_file import Record, read_records
+from jaxllm.cli.input_file import read_records
+from jaxllm.cli.records import Record
 from jaxllm.cli.running import running
+from jaxllm.types.cluster import Cluster
 from jaxllm.types.errors import RequestError
+from jaxllm.types.options import EngineOptions
 from jaxllm.types.outputs import EngineStats, RequestOutput
+
+_log = logging.getLogger(__name__)
+_SCORES = ("logprobs", "prompt_logprobs", "return_context_logits", "return_generation_logits")
 
 Adapter = Annotated[str | None, typer.Option(help="Hub id or folder of a PEFT adapter.")]
 
@@ -29,7 +34,11 @@ def generate(
         list[str] | None, typer.Argument(help="Any number of prompts.", show_default=False)
     ] = None,
     input_file: Annotated[
-        Path | None, typer.Option(help="More prompts: lines of text, or JSON Lines (.jsonl).")
+        Path | None, typer.Option(help="More prompts: lines of text, .jsonl, .json or .csv.")
+    ] = None,
+    output_file: Annotated[
+        Path | None,
+        typer.Option(help="Append a JSON line as each prompt ends. The same command resumes."),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")] = False,
     as_json: AsJson = False,
@@ -45,35 +54,63 @@ def generate(
     engine: Given,
 ) -> None:
     """Answer prompts, through the model's chat template if it has one."""
-    if not as_json:
-        _refuse_scores(sampling, "needs --json")
+    if not (as_json or output_file):
+        _refuse_scores(sampling, "needs --json or --output-file")
     follow_unless_first(model, engine)
     if (script := context.obj) is not None:
-        if as_json or image:
-            raise RequestError(f"--json and --image do not go with run.py's --{next(iter(script))}")
-        from jaxllm.cli.tensorrt_llm import inputs, run
+        if as_json or image or output_file:
+            raise RequestError(
+                f"--json, --output-file and --image do not go with run.py's --{next(iter(script))}"
+            )
+        from jaxllm.cli.tensorrt_llm import inputs, outputs, run
 
         records = inputs.read_inputs(script, prompts or [], input_file)
+        outputs.check_files(script, input_file)
         _report_drafts(run.run(model, records, adapter, script, sampling, engine))
         return
-    records = [Record(f"prompt {at}", text) for at, text in enumerate(prompts or [], 1)]
+    records = _records(prompts or [], input_file, shows_scores=bool(as_json or output_file))
+    from jaxllm.cli.fingerprint import Fingerprint
+    from jaxllm.cli.output_file import open_output
+
+    with ExitStack() as stack:
+        file = None
+        if output_file:
+            job = Fingerprint.of_job(model, adapter, image or [], raw, sampling, engine)
+            file = stack.enter_context(open_output(output_file, input_file, records, job))
+            if num_done := len(records) - len(file.remaining):
+                _log.info("%s has %d of %d records already", output_file, num_done, len(records))
+            records = file.remaining
+        if not records and not Cluster.of(EngineOptions(**engine)):  # whose others await the engine
+            return
+        from jaxllm.cli.batch import Batch
+        from jaxllm.cli.results import deliver
+
+        llm = stack.enter_context(running(model, engine))
+        params = replace(llm.get_default_sampling_params(), **sampling)
+        batch = Batch(llm, records, params, raw, image or [], adapter)
+        is_one_text = len(records) == params.n == params.beam_width == 1 and not records[0].body
+        if is_one_text and not (as_json or file):
+            _echo(batch.stream())
+        else:
+            deliver(batch, records, file, as_json)
+        _report_drafts(llm.stats())
+
+
+def _records(prompts: list[str], input_file: Path | None, shows_scores: bool) -> list[Record]:
+    """Beside a file, arguments get ids of another kind, so the file's positions stay its own."""
+    records = [
+        Record(f"prompt {at + 1}", text, f"argument {at}" if input_file else at)
+        for at, text in enumerate(prompts)
+    ]
     records += read_records(input_file, as_prompts=True) if input_file else []
     if not records:
         raise RequestError("give one or more prompts, or --input-file (see --help)")
-    with running(model, engine) as llm:
-        params = replace(llm.get_default_sampling_params(), **sampling)
-        batch = Batch(llm, records, params, raw, image or [], adapter)
-        if len(records) == params.n == params.beam_width == 1 and not as_json:
-            _echo(batch.stream())
-            _report_drafts(llm.stats())
-            return
-        results = batch.generate()
-        _report_drafts(llm.stats())
-    if as_json:
-        lines = (json.dumps(asdict(r), default=lambda array: array.tolist()) for r in results)
-        print("\n".join(lines))
-    else:
-        print("\n\n".join(output.text for result in results for output in result.outputs))
+    for record in () if shows_scores else records:
+        if name := _first_score(record.body):
+            raise RequestError(f"{record.where}: {name} needs --json or --output-file")
+    if named := {str(record.body["model"]) for record in records if "model" in record.body}:
+        _log.warning("The records name %.200s, but MODEL answers them", ", ".join(sorted(named)))
+    return records
 
 
 @with_settings
@@ -90,6 +127,8 @@ def chat(
         raise RequestError("--n does not apply to chat; use generate")
     _refuse_scores(sampling, "does not apply to chat; use generate")
     follow_unless_first(model, engine)
+    from jaxllm.cli.batch import check_flags
+
     with running(model, engine) as llm:
         if not llm.get_tokenizer().chat_template:
             raise RequestError(f"{model} has no chat template; use generate")
@@ -109,9 +148,12 @@ def chat(
 
 
 def _refuse_scores(sampling: Given, reason: str) -> None:
-    for name in "logprobs", "prompt_logprobs", "return_context_logits", "return_generation_logits":
-        if sampling.get(name, False) is not False:
-            raise RequestError(f"--{name.replace('_', '-')} {reason}")
+    if name := _first_score(sampling):
+        raise RequestError(f"--{name.replace('_', '-')} {reason}")
+
+
+def _first_score(settings: Mapping[str, object]) -> str | None:
+    return next((name for name in _SCORES if settings.get(name, False) is not False), None)
 
 
 def _report_drafts(stats: EngineStats) -> None:

@@ -61,8 +61,7 @@ class Mock:
 
 
 @pytest.fixture
-def mock(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+def mock():
     mock, app, loop = Mock(), web.Application(), asyncio.new_event_loop()
     app.add_routes(web.post(f"/v1/{r}", mock.handle) for r in ("completions", "chat/completions"))
     runner = web.AppRunner(app, handler_cancellation=True)
@@ -123,11 +122,12 @@ def test_forms_of_the_url(mock, suffix):
     assert mock.report("--num-prompts=1")["num_succeeded"] == 1
 
 
-def test_api_key(mock, monkeypatch):
+def test_only_a_key_that_was_given_for_the_url_is_sent(mock, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "one")
+    monkeypatch.setenv("JAXLLM_API_KEY", "one")
     mock.bench("--num-prompts=1")
     mock.bench("--num-prompts=1", "--api-key=two")
-    assert mock.keys == ["Bearer one"] * 2 + ["Bearer two"] * 2
+    assert mock.keys == [None] * 2 + ["Bearer two"] * 2
 
 
 def test_extra_body(mock):
@@ -163,6 +163,25 @@ def test_input_file(mock, tmp_path):
     assert mock.routes[-2:] == ["/v1/chat/completions", "/v1/completions"]
     mock.bench("--input-file", path, "--num-prompts=1", "--chat")
     assert mock.bodies[-1]["messages"] == [{"role": "user", "content": "a"}]
+
+
+def test_records_are_sent_with_their_own_settings_and_tools(mock, tmp_path):
+    talk, tools = [{"role": "user", "content": "b"}], [{"type": "function", "function": {}}]
+    own = {"messages": talk, "max_completion_tokens": 3, "temperature": 1}
+    lines = [
+        {"custom_id": "a", "url": "/v1/chat/completions", "body": own | {"model": "other"}},
+        {"custom_id": "b", "url": "/v1/completions", "body": {"prompt": "c", "max_tokens": 2}},
+        {"messages": talk, "tools": tools},
+    ]
+    (path := tmp_path / "batch.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    (extra := tmp_path / "extra.json").write_text('{"stream_options": null, "ignore_eos": null}')
+    mock.bench("--input-file", path, "--concurrency=1", "--chat", "--extra-body", extra)
+    usual = {"model": "tiny", "stream": True, "temperature": 0}
+    assert mock.bodies[-3:] == [
+        usual | own,
+        usual | {"prompt": "c", "max_tokens": 2},
+        usual | {"messages": talk, "tools": tools, "max_tokens": 128},
+    ]
 
 
 @pytest.mark.parametrize("flags", [[], ["--chat"]])

@@ -1,13 +1,15 @@
 import contextlib
+import errno
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from jaxllm import SamplingParams
+from jaxllm import RequestError, SamplingParams
 from jaxllm.checkpoint.json_file import read_json
 from jaxllm.cli.tensorrt_llm.arguments import translate
+from jaxllm.cli.tensorrt_llm.inputs import read_inputs
 from jaxllm.cli.tensorrt_llm.table import CONVERT, GENERATE
 from tests.support.commands import run
 from tests.support.engines import REFERENCES, greedy
@@ -96,6 +98,38 @@ def test_files_of_ids_and_scores(name, run_py, llm, tmp_path, monkeypatch):
     np.testing.assert_allclose(np.load("c.npy"), np.load("p.npy").sum(-1))
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        "4;5;6\n;;\n1200;;\n",
+        "sep=;\r\n4;5;6\r\n1200",
+        "Ids of May\t\t\n\n4\t5\t6\n1200",
+        "4, 5, 6\n1.2e3",
+    ],
+)
+def test_token_ids_as_spreadsheets_save_them(data, tmp_path):
+    (path := tmp_path / "in.csv").write_text(data)
+    assert [r.content for r in read_inputs({"input_file": path}, [], None)] == [[4, 5, 6], [1200]]
+
+
+@pytest.mark.parametrize("data", ['4,"1,200"', "4;1,200", "4;12.000", "id,token\n1,5", "4,,5"])
+def test_token_ids_that_are_in_doubt_are_refused(data, tmp_path):
+    (path := tmp_path / "in.csv").write_text(data)
+    with pytest.raises(RequestError, match="line 1: each cell must be a token id"):
+        read_inputs({"input_file": path}, [], None)
+
+
+def test_a_full_disk_leaves_an_earlier_output_whole(run_py, tmp_path, monkeypatch):
+    def fill(file, array):
+        (file if hasattr(file, "write") else Path(file).open("wb")).write(b"half")  # noqa: SIM115
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (path := tmp_path / "o.npy").write_text("earlier")
+    monkeypatch.setattr(np, "save", fill)
+    assert "No space left" in run_py("--output_npy", path, status=2).err
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
 def test_prompt_tables_and_adapters(run_py, llm, adapters, tmp_path):
     np.save(tmp_path / "t.npy", table := np.random.default_rng(0).normal(size=(2, 3, 64)))
     flags = "--prompt_table_path", tmp_path / "t.npy", "--prompt_tasks", "1,0"
@@ -166,6 +200,10 @@ def test_streaming_and_profiling(run_py):
         ("generate --engine_dir m --input_file text.csv", "text.csv, line 2"),
         ("generate --engine_dir m --prompt_table_path text.csv", ".npy"),
         ("generate --engine_dir m --output_npy text.csv/x", "cannot be written"),
+        ("generate --engine_dir m --output_logits_npy taken", "taken_context.npy is a folder"),
+        ("generate --engine_dir m --input_file ids.csv --output_csv ./ids.csv", "also an input"),
+        ("generate --engine_dir m --output_npy a --output_log_probs_npy a.npy", "--output_npy"),
+        ("generate --engine_dir m --output-file a", "--output-file"),
         ("generate --engine_dir m --json", "--json"),
         ("generate --engine_dir .", "made by TensorRT-LLM"),
     ],
@@ -173,6 +211,8 @@ def test_streaming_and_profiling(run_py):
 def test_a_mistake_says_what_to_do(arguments, named, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("text.csv").write_text("1,2\nHi")
+    Path("ids.csv").write_text("1,2")
+    Path("taken_context.npy").mkdir()
     Path("rank0.engine").touch()
     [line] = run(*arguments.split(), status=2).err.splitlines()
     assert named in line

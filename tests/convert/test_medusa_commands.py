@@ -1,20 +1,28 @@
+import contextlib
+import fcntl
 import json
 import math
+import os
+import re
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
-from convert.medusa import ranks
+from convert.medusa import corpus, ranks
 from convert.medusa.corpus import Example
 from convert.medusa.features import NO_LABEL, Features
+from convert.medusa.settings import DataSettings
 from convert.medusa.storage import Run
-from jaxllm import load_model
+from jaxllm import SamplingParams, load_model
+from jaxllm.cli.input_file import read_records
 from tests.support.commands import run
-from tests.support.tiny_models import write_model
-from tests.support.tokenizers import write_tokenizer
+from tests.support.tiny_models import write_config, write_model
+from tests.support.tokenizers import TEMPLATE, byte_level, write_tokenizer
 
 ENGINE = ["--max-num-seqs=4", "--max-num-batched-tokens=16", "--kv-cache-tokens=1024"]
 ANSWERS = ["--num-prompts=12", "--max-tokens=20", *ENGINE]
@@ -107,6 +115,70 @@ def test_an_interrupted_run_resumes_to_the_same_heads(model, tmp_path, monkeypat
     assert "Resuming at step" in done.err
     assert "generating" not in done.err
     np.testing.assert_equal(load_file(folder / "medusa_lm_head.safetensors"), expected)
+
+
+def test_a_full_disk_or_a_kill_at_the_end_loses_no_training(model, text, tmp_path, monkeypatch):
+    folder, replace = tmp_path / "heads", Path.replace
+    command = "medusa", "train", model, folder, "--batch-size=64", *text
+
+    def full(tensors, path, metadata):
+        if "format" in metadata:
+            path.write_bytes(b"half")
+            raise SafetensorError("No space left on device")
+        save_file(tensors, path, metadata)
+
+    def killed(path, target):
+        if target == folder / "medusa_lm_head.safetensors":
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("convert.medusa.storage.save_file", full)
+        assert "No space left" in run(*command, status=2).err
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", killed)
+        run(*command, status=130)
+    assert re.search(r"Resuming at step (\d+) of \1\n", run(*command).err)
+    assert {path.name for path in folder.iterdir()} == {"config.json", "medusa_lm_head.safetensors"}
+
+
+def test_two_runs_do_not_share_a_folder(model, text, tmp_path):
+    (folder := tmp_path / "heads").mkdir()
+    fcntl.flock(descriptor := os.open(folder, os.O_RDONLY), fcntl.LOCK_EX)
+    assert "another run is writing" in train(model, folder, *text, status=2)
+    os.close(descriptor)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "learnt"),
+    [
+        (TEMPLATE, {}, "<s><|user|>Why?</s><|assistant|>Because.</s>"),
+        (None, {}, "<s>Why?\nBecause."),
+        (None, {"completion": " Because."}, "<s>Why? Because."),
+        (
+            TEMPLATE,
+            {"system": "Be brief."},
+            "Be brief.</s><|user|>Why?</s><|assistant|>Because.</s>",
+        ),
+        (TEMPLATE, {"tools": [{"type": "function", "function": {"name": "add"}}]}, '"add"'),
+    ],
+)
+def test_a_prompt_is_learnt_with_its_completion(template, row, learnt, tmp_path):
+    folder = write_tokenizer(write_config(tmp_path / "model"), template=template)
+    path = tmp_path / "a.jsonl"
+    path.write_text(json.dumps({"prompt": "Why?", "completion": "Because."} | row))
+    data = DataSettings(read_records(path, as_prompts=False), True, 1, 2048, SamplingParams())
+    [example] = corpus.collect(str(folder), {}, data, None)
+    assert learnt in byte_level().decode(example.token_ids, skip_special_tokens=False)
+
+
+def test_prompts_are_answered_with_their_own_settings(model, llm, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxllm.LLM", lambda model, **options: contextlib.nullcontext(llm))
+    (path := tmp_path / "a.jsonl").write_text('{"body": {"prompt": "A", "max_tokens": 3}}\n[5, 6]')
+    params = SamplingParams(max_tokens=5, ignore_eos=True)
+    data = DataSettings(read_records(path, as_prompts=True), False, 2, 2048, params)
+    examples = corpus.collect(str(model), {}, data, None)
+    assert [(example.start, len(example.token_ids)) for example in examples] == [(2, 5), (2, 7)]
 
 
 def interrupting(method, count):

@@ -1,7 +1,6 @@
 """`run.py`'s prompts: token ids, with rows of a prompt table and adapters."""
 
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxllm.cli.input_file import Record, read_records
+from jaxllm.cli import csv_file
+from jaxllm.cli.input_file import read_records
+from jaxllm.cli.records import Record
 from jaxllm.cli.tensorrt_llm.arguments import Script
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 
 _log = logging.getLogger(__name__)
 _check = Checks(RequestError)
-_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?([eE]\+?[0-9]+)?")  # `np.savetxt` writes ids as floats
 _DEFAULT_TEXT = "Born in north-east France, Soyer trained as a"
 
 
@@ -36,15 +36,13 @@ def read_inputs(script: Script, prompts: list[str], file: Path | None) -> list[R
         if rows.dtype.kind not in "iu" or rows.ndim not in (1, 2) or not rows.size:
             raise RequestError(f"{path} must hold rows of token ids, not {rows.dtype} {rows.shape}")
         return [Record(f"{path}, row {i}", r.tolist()) for i, r in enumerate(np.atleast_2d(rows))]
+    if path.suffix.lower() in csv_file.SUFFIXES:
+        return [Record(where, ids) for where, ids in csv_file.read_token_ids(path)]
     records = read_records(path, as_prompts=True)
-    if path.suffix.lower() == ".csv":
-        lines = (Record(where, _ids(where, str(line))) for where, line in records)
-        return [record for record in lines if record.content] or _check.refuse(str(path), "ids", "")
     for record in records:
-        if record.is_conversation:
-            raise RequestError(
-                f"{record.where} is a conversation: drop run.py's flags to answer it"
-            )
+        if record.is_conversation or record.body:
+            kind = "is a conversation" if record.is_conversation else "has settings of its own"
+            raise RequestError(f"{record.where} {kind}: drop run.py's flags to answer it")
     return records
 
 
@@ -80,7 +78,8 @@ def token_ids(
     tokenizer.truncation_side = "left"
     settings = {"add_special_tokens": "no_add_special_tokens" not in script, "truncation": True}
     leads, found = for_each(script, "num_prepend_vtokens", len(records), 0), []
-    for (where, content), lead in zip(records, leads, strict=True):
+    for record, lead in zip(records, leads, strict=True):
+        where, content = record.where, record.content
         if isinstance(content, str):
             text = _check.text(where, content)
             ids, longer = (tokenizer.encode(text, max_length=limit + n, **settings) for n in (0, 1))
@@ -94,17 +93,6 @@ def token_ids(
     return found
 
 
-def _ids(where: str, line: str) -> list[int]:
-    """Spreadsheets quote cells, fill short rows with empty ones, and may use another separator."""
-    cells = [cell.strip(' "') for cell in re.split("[,;\t]", line)]
-    while cells and not cells[-1]:
-        cells.pop()
-    for cell in cells:
-        if not _NUMBER.fullmatch(cell) or not float(cell).is_integer():
-            _check.refuse(f"{where}: each cell", "a token id (text goes in a .txt file)", cell)
-    return [int(float(cell)) for cell in cells]
-
-
 def _tables(script: Script, count: int) -> list[Any]:
     table = _load(path := Path(script["prompt_table_path"]))
     if table.dtype == np.dtype("V2"):  # how NumPy saves bfloat16
@@ -112,7 +100,8 @@ def _tables(script: Script, count: int) -> list[Any]:
     if table.ndim not in (2, 3) or not table.size:
         raise RequestError(f"{path} must have the shape (tasks, rows, hidden), not {table.shape}")
     by_task = list(table) if table.ndim == 3 else [table]
-    tasks = {"prompt_tasks": _ids("--prompt_tasks", script.get("prompt_tasks", "0"))}
+    listed = script.get("prompt_tasks", "0").split(",")
+    tasks = {"prompt_tasks": csv_file.token_ids("--prompt_tasks", listed)}
     return [
         by_task[_check.integer("--prompt_tasks", task, 0, len(by_task) - 1)]
         for task in for_each(tasks, "prompt_tasks", count, 0)

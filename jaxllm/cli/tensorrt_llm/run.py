@@ -2,15 +2,16 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jaxllm.cli.batch import in_order
 from jaxllm.cli.flags import Given
-from jaxllm.cli.input_file import Record, naming
+from jaxllm.cli.records import Record, naming
 from jaxllm.cli.running import running
 from jaxllm.cli.tensorrt_llm import inputs, outputs
 from jaxllm.cli.tensorrt_llm.arguments import Script
@@ -47,7 +48,6 @@ def run(
     extras = inputs.read_extras(script, len(records), adapter)
     common = _params(script, sampling)
     each = _with_words(script, common, len(records))
-    outputs.check_files(script)
     prints = not {"output_csv", "output_npy"} & script.keys()
     _note_needless(script, sampling, common, prints)
 
@@ -62,20 +62,23 @@ def run(
         all_ids = inputs.token_ids(script, records, tokenizer, vocab_size)
         prompts = [{"prompt_token_ids": ids} | e for ids, e in zip(all_ids, extras, strict=True)]
         for record, prompt in zip(records, prompts, strict=True):
-            with naming(record):
+            with naming(record.where):
                 llm.stream(prompt, SamplingParams()).close()
         if "prompt_table_path" in script and max(map(max, all_ids)) < vocab_size:
             _log.warning("No prompt has a row of the prompt table: see --num_prepend_vtokens")
 
-        def show(results: list[RequestOutput]) -> None:
-            outputs.print_lines(results, common, end_id, tokenizer)
+        def show(results: list[RequestOutput], first: int = 0) -> None:
+            outputs.print_lines(results, first, common, end_id, tokenizer)
 
         if prints and "streaming" in script:
             results = _stream(llm, prompts, params, interval, show)
-        else:
-            results = llm.generate(prompts, params)
-        if prints:
             show(results)
+        else:
+            results = []
+            for result in _generate(llm, prompts, params):
+                if prints:
+                    show([result], len(results))
+                results.append(result)
         outputs.write_files(script, results, common, end_id)
         stats = llm.stats()
         if "run_profiling" in script:
@@ -114,6 +117,16 @@ def _note_needless(script: Script, sampling: Given, params: SamplingParams, prin
         _log.warning("--streaming is not needed: --output_csv and --output_npy replace printing")
     if "streaming_interval" in script and "streaming" not in script:
         _log.warning("--streaming_interval is not needed without --streaming")
+
+
+def _generate(
+    llm: LLM, prompts: list[dict[str, Any]], params: list[SamplingParams]
+) -> Iterator[RequestOutput]:
+    """Yields each result as soon as its order allows."""
+    requests = llm._engine.requests.from_prompts(prompts, params)
+    indices = {request.request_id: index for index, request in enumerate(requests)}
+    with closing(llm._run(requests, streaming=False)) as results:
+        yield from in_order((indices[result.request_id], result) for result in results)
 
 
 def _stream(

@@ -30,6 +30,8 @@ def _means(value: object) -> dict[str, Any]:
 
 def paths(text: str) -> str:
     """From Python's spelling to JSON. argparse names this function if that fails."""
+    if not text.lstrip().startswith(("[", "(")):
+        return text  # a file's path
     try:
         return json.dumps(ast.literal_eval(text.strip()))
     except (SyntaxError, RecursionError, MemoryError) as error:
