@@ -15,8 +15,8 @@ from jaxllm.cli.records import Record, ends_with_answer, naming
 from jaxllm.cli.request_body import sampling_params
 from jaxllm.cli.running import running
 from jaxllm.engine.opening import load_tokenizer, open_model
-from jaxllm.frontend import chat
-from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.frontend.chat.template import ChatTemplate
+from jaxllm.frontend.chat.tools import read_tool_use
 from jaxllm.llm import LLM
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import ConfigError, RequestError
@@ -24,6 +24,7 @@ from jaxllm.types.options import EngineOptions
 from jaxllm.types.params import SamplingParams
 
 _log = logging.getLogger("jaxllm.medusa")
+_check = Checks(RequestError)
 _INVENTING = SamplingParams(max_tokens=64, top_p=0.98)
 _BATCHES_TO_WARM_UP = 2  # so many meet most programs, which compile sooner side by side
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
@@ -54,14 +55,15 @@ def collect(
     if tokenizer is None:
         raise ConfigError(f"{name} has no tokenizer; --tokenizer names one")
     limit = min(data.max_length, options.max_model_len or data.max_length, config.max_positions)
+    template = ChatTemplate(tokenizer)
     if data.is_text:
-        examples = [e for record in data.records or () for e in _cut(record, tokenizer, limit)]
+        examples = [e for record in data.records or () for e in _cut(record, template, limit)]
     else:
-        prompts = [_as_prompt(record, tokenizer) for record in data.records or ()]
+        prompts = [_as_prompt(record, template) for record in data.records or ()]
         own = [_own_params(record, data.sampling) for record in data.records or ()]
         with running(name, engine | {"max_model_len": limit}) as llm:
             if not prompts:
-                prompts = (run.load_prompts() if run else None) or _invent(llm, tokenizer, data)
+                prompts = (run.load_prompts() if run else None) or _invent(llm, template, data)
                 if run:
                     run.save_prompts(prompts)
             examples = _answer(llm, prompts, own or [data.sampling] * len(prompts), run)
@@ -75,10 +77,10 @@ def collect(
     return examples
 
 
-def _cut(record: Record, tokenizer: Tokenizer, limit: int) -> Iterator[Example]:
+def _cut(record: Record, template: ChatTemplate, limit: int) -> Iterator[Example]:
     content, answer = record.content, record.answer
     if isinstance(content, str) and answer is not None:
-        if tokenizer.pretrained.chat_template:
+        if template.format.source:
             content = [
                 {"role": "user", "content": content},
                 {"role": "assistant", "content": answer},
@@ -86,33 +88,35 @@ def _cut(record: Record, tokenizer: Tokenizer, limit: int) -> Iterator[Example]:
         else:
             is_spaced = content[-1:].isspace() or answer[:1].isspace()
             content = f"{content}{'' if is_spaced else '\n'}{answer}"
-    ids = _encode(replace(record, content=content), tokenizer, {"add_generation_prompt": False})
-    first = tokenizer.encode("")[:1]  # many models need their start token in every stretch
+    ids = _encode(replace(record, content=content), template, {"add_generation_prompt": False})
+    first = template.tokenizer.encode("")[:1]  # many models need their start token in every stretch
     first = first if ids[:1] == first else []
     size = limit - len(first)
     for at in range(len(first), len(ids), size):
         yield Example(first + ids[at : at + size], 1)
 
 
-def _as_prompt(record: Record, tokenizer: Tokenizer) -> list[int]:
+def _as_prompt(record: Record, template: ChatTemplate) -> list[int]:
     content = record.content
-    if isinstance(content, str) and tokenizer.pretrained.chat_template and not record.is_raw:
+    if isinstance(content, str) and template.format.source and not record.is_raw:
         content = [{"role": "user", "content": content}]
     elif ends_with_answer(content):
         content = content[:-1]  # the model is to give its own answer
-    return _encode(replace(record, content=content), tokenizer, {})
+    return _encode(replace(record, content=content), template, {})
 
 
-def _encode(record: Record, tokenizer: Tokenizer, switches: dict[str, bool]) -> list[int]:
+def _encode(record: Record, template: ChatTemplate, switches: dict[str, bool]) -> list[int]:
     content, body = record.content, record.body
     with naming(record.where):
         if isinstance(content, str):
-            return tokenizer.encode(content)
+            return template.tokenizer.encode(content)
         if content and not record.is_conversation:
-            return Checks(RequestError).token_ids("token ids", content, tokenizer.num_ids)
+            return _check.token_ids("token ids", content, template.tokenizer.num_ids)
         variables = body.get("chat_template_kwargs", {})
-        variables = variables | switches if isinstance(variables, dict) else variables
-        return chat.render(tokenizer, content, body.get("tools"), variables)[1]
+        if not isinstance(variables, dict):
+            _check.refuse("chat_template_kwargs", "an object", variables)
+        use = read_tool_use(body.get("tools"))
+        return template.render(content, use, variables | switches).token_ids
 
 
 def _own_params(record: Record, defaults: SamplingParams) -> SamplingParams:
@@ -123,18 +127,18 @@ def _own_params(record: Record, defaults: SamplingParams) -> SamplingParams:
         return sampling_params(record, defaults)
 
 
-def _invent(llm: LLM, tokenizer: Tokenizer, data: DataSettings) -> list[list[int]]:
+def _invent(llm: LLM, template: ChatTemplate, data: DataSettings) -> list[list[int]]:
     """A chat model writes the user's turn if it is given only that turn's opening."""
-    if tokenizer.pretrained.chat_template:
-        text = chat.render(tokenizer, [{"role": "user", "content": _MARK}], None, None)[0]
-        _, opening = tokenizer.encode_rendered(text.partition(_MARK)[0])
+    if template.format.source:
+        text = template.render([{"role": "user", "content": _MARK}]).text
+        _, opening = template.tokenizer.encode_rendered(text.partition(_MARK)[0])
     else:
         opening = []
-    prompts = dict.fromkeys(range(data.num_prompts), opening or tokenizer.encode("\n"))
+    prompts = dict.fromkeys(range(data.num_prompts), opening or template.tokenizer.encode("\n"))
     params = dict.fromkeys(prompts, replace(_INVENTING, seed=data.sampling.seed))
     texts = {i: out[0].text.strip() for i, out in _generate(llm, prompts, params, "Prompts")}
     distinct = dict.fromkeys(texts[index] for index in prompts if texts[index])
-    return [_as_prompt(Record("an invented prompt", text), tokenizer) for text in distinct]
+    return [_as_prompt(Record("an invented prompt", text), template) for text in distinct]
 
 
 def _answer(

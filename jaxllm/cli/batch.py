@@ -1,6 +1,6 @@
 """Runs records through the engine, a window of them at a time."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -11,6 +11,7 @@ from jaxllm.cli.log import pace
 from jaxllm.cli.records import Record, naming
 from jaxllm.cli.request_body import sampling_params
 from jaxllm.engine.job import Failure, Update
+from jaxllm.frontend.chat.answers import AnswerReader
 from jaxllm.llm import LLM
 from jaxllm.types.errors import EngineError, RequestError
 from jaxllm.types.outputs import RequestOutput
@@ -45,9 +46,7 @@ class Batch:
             raise RequestError("--image needs a model that reads images; this one reads only text")
         tokenizer, neutral = llm._engine.requests.tokenizer, SamplingParams()
         self._has_template = bool(tokenizer and tokenizer.pretrained.chat_template)
-        for record in tqdm(
-            records, "Checking", unit="record", leave=False, **pace() | {"delay": 5}
-        ):
+        for record in tqdm(records, "Checking", unit="record", leave=False, **pace()):
             with naming(record.where):
                 self._request(record, params if record.body else neutral)
 
@@ -56,7 +55,42 @@ class Batch:
         return self._llm._run([self._request(self._records[0], self._params)], True)
 
     def run(self) -> Generator[tuple[int, Outcome]]:
-        return run_each(self._llm, self._records, lambda one: self._request(one, self._params))
+        """Yields each record's index and outcome as it ends. A failure costs no other its result.
+
+        Only a few batches of requests exist at a time, however many records there are.
+        """
+        engine = self._llm._engine
+        replicas, inbox = engine.replicas, SimpleQueue[list[Update]]()
+        window = _OPEN_PER_SLOT * engine.spec.limits.max_num_seqs * len(replicas.threads)
+        waiting, running = enumerate(self._records), dict[str, tuple[int, AnswerReader]]()
+        try:
+            while True:
+                requests, has_room = [], len(running) < window and not replicas.end_reason
+                for index, record in waiting if has_room else ():
+                    try:
+                        requests.append(request := self._request(record, self._params))
+                    except (RequestError, EngineError) as error:
+                        yield index, str(error)
+                        continue
+                    running[request.request_id] = index, AnswerReader([request])
+                    if len(running) == window:
+                        break
+                if requests:
+                    replicas.submit(requests, inbox.put, False)
+                if not running:
+                    break
+                for update in _arrived(inbox):
+                    index, reader = running.pop(update.request_id)
+                    if not isinstance(update, Failure):
+                        is_whole = all(output.finish_reason != "abort" for output in update.outputs)
+                        yield index, reader.read(update) if is_whole else "it was aborted"
+                    elif not replicas.end_reason:
+                        yield index, update.reason
+            if replicas.end_reason:
+                raise EngineError(replicas.end_reason)
+        finally:
+            if running:
+                replicas.abort(running)
 
     def _request(self, record: Record, defaults: SamplingParams) -> Request:
         builder, content, body = self._llm._engine.requests, record.content, record.body
@@ -74,46 +108,6 @@ class Batch:
         tools, variables = body.get("tools"), body.get("chat_template_kwargs")
         use = {key: body[key] for key in ("tool_choice", "parallel_tool_calls") if key in body}
         return builder.from_chats([content], params, tools, variables, self._adapter, **use)[0]
-
-
-def run_each[T](
-    llm: LLM, items: Iterable[T], build: Callable[[T], Request]
-) -> Generator[tuple[int, Outcome]]:
-    """Yields each item's index and outcome as it ends. A failure costs no other its result.
-
-    Only a few batches of requests exist at a time, however many items there are.
-    """
-    replicas, inbox = llm._engine.replicas, SimpleQueue[list[Update]]()
-    window = _OPEN_PER_SLOT * llm._engine.spec.limits.max_num_seqs * len(replicas.threads)
-    waiting, indices = enumerate(items), dict[str, int]()
-    try:
-        while True:
-            requests = []
-            for index, item in waiting if len(indices) < window and not replicas.end_reason else ():
-                try:
-                    requests.append(build(item))
-                except (RequestError, EngineError) as error:
-                    yield index, str(error)
-                    continue
-                indices[requests[-1].request_id] = index
-                if len(indices) == window:
-                    break
-            if requests:
-                replicas.submit(requests, inbox.put, False)
-            if not indices:
-                break
-            for update in _arrived(inbox):
-                index = indices.pop(update.request_id)
-                if not isinstance(update, Failure):
-                    is_whole = all(output.finish_reason != "abort" for output in update.outputs)
-                    yield index, update if is_whole else "it was aborted"
-                elif not replicas.end_reason:
-                    yield index, update.reason
-        if replicas.end_reason:
-            raise EngineError(replicas.end_reason)
-    finally:
-        if indices:
-            replicas.abort(indices)
 
 
 def _arrived(inbox: SimpleQueue[list[Update]]) -> list[Update]:

@@ -187,9 +187,10 @@ def _from_sharegpt(turns: list[dict[str, Any]]) -> list[Any]:
             messages.append(turn)
             continue
         role, text = fold(_check.text("from", turn["from"])), turn.get("value")
-        message = {"role": _SHAREGPT_ROLES.get(role, role), "content": _check.text("value", text)}
+        message = {key: item for key, item in turn.items() if key not in ("from", "value")}
+        message |= {"role": _SHAREGPT_ROLES.get(role, role), "content": text}
         if role == "function_call":
-            given = parse_json("a function_call", message["content"])
+            given = _parsed("a function_call", text)
             calls = [
                 {"id": f"c{at:04}{n:04}", "type": "function", "function": function}
                 for n, function in enumerate(given if isinstance(given, list) else [given])
@@ -197,7 +198,7 @@ def _from_sharegpt(turns: list[dict[str, Any]]) -> list[Any]:
             unanswered = [call["id"] for call in calls]
             messages.append({"role": "assistant", "tool_calls": calls})
         elif message["role"] == "tool" and unanswered:
-            messages.append(message | {"tool_call_id": unanswered.pop(0)})
+            messages.append({"tool_call_id": unanswered.pop(0)} | message)
         else:
             messages.append(message)
     return messages

@@ -2,6 +2,7 @@ import contextlib
 import errno
 import fcntl
 import io
+import itertools
 import json
 import os
 import shutil
@@ -11,8 +12,9 @@ import sys
 
 import pytest
 
-from jaxllm import SamplingParams
+from jaxllm import LLM, SamplingParams
 from jaxllm.engine.job import Job as EngineJob
+from jaxllm.engine.loop import EngineLoop
 from tests.support.commands import run
 from tests.support.engines import greedy
 
@@ -199,6 +201,22 @@ def test_a_record_that_fails_loses_no_other(job, llm, monkeypatch):
     assert job.results().keys() == {0, 1, 2}
 
 
+def test_an_engine_that_stops_leaves_the_finished_lines(job, monkeypatch):
+    step, steps = EngineLoop.step, itertools.count()
+
+    def failing(loop):
+        if next(steps) == 20:
+            raise RuntimeError("the device is gone")
+        step(loop)
+
+    job.write(*(batch_line(i, prompt=[5], max_tokens=200 if i else 1) for i in range(20)))
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxllm.LLM", LLM)
+        patch.setattr(EngineLoop, "step", failing)
+        assert "the device is gone" in job.run(*SMALL, status=1).err.splitlines()[-1]
+    assert job.results().keys() == {0}
+
+
 KILLED = """
 import threading, jaxllm.cli.main
 from jaxllm.cli.output_file import OutputFile
@@ -265,9 +283,27 @@ def test_a_setting_that_cannot_be_honoured_is_named(body, named, job):
     assert not job.results()
 
 
-def test_a_chat_record_with_tools(job):
-    job.write({"messages": [user("A")], "tools": TOOLS})
-    assert '"add"' in json.loads(job.print("--json").out)["prompt"]
+def test_a_chat_record_with_tools_gets_its_call(job):
+    use = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False}
+    job.write({"messages": [user("A")], **use})
+    job.run("--max-tokens=100")
+    [result] = job.results().values()
+    assert '"add"' in result["prompt"]
+    [call] = result["outputs"][0]["tool_calls"]
+    assert call["function"] == {"name": "add", "arguments": "{}"}
+
+
+def test_every_role_reaches_the_prompt(job):
+    picky = (
+        "{% for m in messages if m.role in ('system', 'user') %}[{{ m.role }}]{{ m.content }}"
+        "{% endfor %}"
+    )
+    messages = [{"role": "developer", "content": "Be brief."}, {"role": "User", "content": "Hi"}]
+    job.write({"messages": messages, "chat_template_kwargs": {"chat_template": picky}})
+    assert json.loads(job.print("--json").out)["prompt"] == "[system]Be brief.[user]Hi"
+    messages[0]["role"] = "critic"
+    job.write({"messages": messages, "chat_template_kwargs": {"chat_template": picky}})
+    assert "line 1: messages[0]" in job.print(status=2).err
 
 
 def test_flags_that_take_a_document_take_its_file(job, llm, tmp_path, monkeypatch):
