@@ -230,7 +230,7 @@ def _batch_line(where: str, own_id: object, left: dict[str, Any]) -> Record:
     body = {key: value for key, value in left.pop("body").items() if value is not None}
     usual = "/v1/chat/completions" if "messages" in body else "/v1/completions"
     key = _ROUTES[_check.choice("url", left.pop("url", usual), _ROUTES)]
-    _check.choice("method", left.pop("method", "POST"), ("POST",))
+    _check.choice("method", str(left.pop("method", "POST")).strip().upper(), ("POST",))
     if key not in body:
         raise RequestError(f"body has no {key}")
     record = Record(where, _content(body.pop(key)), own_id, body=body, is_raw=key == "prompt")
