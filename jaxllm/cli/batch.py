@@ -46,7 +46,7 @@ class Batch:
             raise RequestError("--image needs a model that reads images; this one reads only text")
         tokenizer, neutral = llm._engine.requests.tokenizer, SamplingParams()
         self._has_template = bool(tokenizer and tokenizer.pretrained.chat_template)
-        for record in tqdm(records, "Checking", unit="record", leave=False, **pace()):
+        for record in tqdm(records, "Checking", unit="record", **pace(stays=False)):
             with naming(record.where):
                 self._request(record, params if record.body else neutral)
 

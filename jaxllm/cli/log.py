@@ -20,6 +20,9 @@ def log_to_stderr() -> None:
     logger.propagate = False
 
 
-def pace() -> dict[str, Any]:
-    """Options for `tqdm`. A log gets progress too, but rarely."""
-    return {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
+def pace(stays: bool = True) -> dict[str, Any]:
+    """Returns options for `tqdm`. A log gets progress too, but rarely.
+
+    Unless the bar `stays`, a terminal erases it at the end. In a log it always ends its line.
+    """
+    return {"leave": stays} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}

@@ -26,7 +26,7 @@ def deliver(batch: Batch, records: list[Record], file: OutputFile | None, as_jso
 
     def texts() -> Generator[tuple[int, str]]:
         with closing(batch.run()) as outcomes:
-            ended = tqdm(outcomes, total=len(records), unit="record", leave=False, **pace())
+            ended = tqdm(outcomes, total=len(records), unit="record", **pace(stays=False))
             for index, outcome in ended:
                 record = records[index]
                 if isinstance(outcome, str):
