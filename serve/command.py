@@ -1,6 +1,8 @@
 """`jaxllm serve`."""
 
 import importlib.util
+import os
+import re
 from typing import Annotated, Any
 
 import typer
@@ -27,7 +29,19 @@ def serve(
     host: Annotated[str, _option("Address to listen on.")] = "127.0.0.1",
     port: Annotated[int, _option("For HTTP. 0 takes a free one.", min=0, max=65535)] = 8000,
     grpc_port: Annotated[int | None, _option("Also serve gRPC here.", min=0, max=65535)] = None,
-    api_key: Annotated[str | None, _option("Require this key.", envvar="JAXLLM_API_KEY")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        _option(
+            "Require this key. May be repeated, and each key has its own prefix cache.",
+            show_default="$JAXLLM_API_KEY",
+        ),
+    ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, _option("Serve web pages of this origin, or * for all. May be repeated.")
+    ] = None,
+    enable_prompt_tokens_details: Annotated[
+        bool, _option("Report cached tokens even to requests with no cache_salt.")
+    ] = False,
     served_model_name: Annotated[
         list[str] | None, _option("What clients call the model. May be repeated.")
     ] = None,
@@ -39,7 +53,9 @@ def serve(
     ] = None,
     max_body_mb: Annotated[float, _option("Largest request, in MiB.")] = 32,
     max_queue: Annotated[int, _option("Outputs that may wait for a slot.", min=0)] = 1024,
-    client_timeout: Annotated[float, _option("Seconds a client may stop sending or reading.")] = 30,
+    client_timeout: Annotated[
+        float, _option("Seconds a client has to send a body, or may stop reading.")
+    ] = 30,
     stall_timeout: Annotated[float, _option("Seconds after which a step counts as hung.")] = 120,
     drain_timeout: Annotated[float, _option("Seconds that requests get after SIGTERM.")] = 25,
     tool_format: Annotated[
@@ -61,8 +77,6 @@ def serve(
     """Serve the OpenAI and Triton protocols. Sampling flags set the OpenAI routes' defaults."""
     if grpc_port is not None and not all(map(importlib.util.find_spec, ("grpc", "tritonclient"))):
         raise ConfigError('--grpc-port needs the grpc extra: pip install ".[grpc]" in a checkout')
-    if api_key is not None and not (api_key.isascii() and api_key.split() == [api_key]):
-        raise ConfigError("--api-key must be ASCII text with no spaces, and not empty")
     names = tuple(dict.fromkeys(served_model_name or [model]))
     adapters = _adapters(adapter or [], names)
     engine = {"max_loras": min(len(adapters), _MAX_LORAS), **engine}
@@ -76,7 +90,9 @@ def serve(
         host=host,
         port=port,
         grpc_port=grpc_port,
-        api_key=api_key,
+        api_keys=_api_keys(api_key),
+        allowed_origins=tuple(map(_origin, allowed_origins or ())),
+        enable_prompt_tokens_details=enable_prompt_tokens_details,
         max_body_bytes=int(_check.positive("--max-body-mb", max_body_mb, 1024) * 2**20),
         max_queue=max_queue,
         client_timeout=_check.positive("--client-timeout", client_timeout),
@@ -93,6 +109,22 @@ def serve(
     from serve.lifecycle import run
 
     uvloop.run(run(settings))
+
+
+def _api_keys(keys: list[str] | None) -> tuple[str, ...]:
+    if not keys and (variable := os.environ.get("JAXLLM_API_KEY")):
+        keys = variable.split() or [variable]  # a blank one must not leave the server open
+    if not all(key.isascii() and key.split() == [key] for key in keys or ()):
+        raise ConfigError("--api-key must be ASCII text with no spaces, and not empty")
+    return tuple(dict.fromkeys(keys or ()))
+
+
+def _origin(flag: str) -> str:
+    """Spells an origin as browsers do."""
+    origin = flag.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+", origin):
+        _check.refuse("--allowed-origins", "* or one origin, such as http://localhost:3000", flag)
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _adapters(flags: list[str], taken: tuple[str, ...]) -> dict[str, str]:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from jaxllm.types.errors import RequestError
+from jaxllm.types.errors import PromptTooLongError, RequestError
+from serve.limits import MAX_MESSAGE_LENGTH
 
 _log = logging.getLogger("jaxllm.serve")
 # A refusal begins with the field that it is about.
@@ -16,7 +17,7 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status  # as in HTTP
-        self.message = message
+        self.message = message[:MAX_MESSAGE_LENGTH]
         self.code = code
 
     @property
@@ -26,12 +27,18 @@ class ApiError(Exception):
 
 
 def as_api_error(error: Exception) -> ApiError:
+    """Call this where a request ends in an error."""
+    if not isinstance(error, ApiError | RequestError):
+        _log.error("A request has met a fault in the server", exc_info=error)
+        return ApiError(500, f"the server has a fault ({type(error).__name__}); see its log")
+    # A traceback would keep the parsed body in a cycle, until the garbage collector finds it.
+    cause: BaseException | None = error
+    while cause:
+        cause.__traceback__, cause = None, cause.__context__
     if isinstance(error, ApiError):
         return error
-    if isinstance(error, RequestError):
-        return ApiError(400, str(error))
-    _log.error("A request has met a fault in the server", exc_info=error)
-    return ApiError(500, f"the server has a fault ({type(error).__name__}); see its log")
+    code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+    return ApiError(400, str(error), code)
 
 
 @contextmanager
@@ -44,4 +51,4 @@ def renamed(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(_FIELD.sub(rename, str(error))) from None
+        raise type(error)(_FIELD.sub(rename, str(error))) from None

@@ -1,4 +1,7 @@
-"""What one request may ask for. The engine allows more, to a program that has it to itself."""
+"""What one request may ask for. The engine allows more, to a program that has it to itself.
+
+`field_limits` bounds each field alone. The functions here bound what several fields make together.
+"""
 
 from collections.abc import Sequence, Sized
 from typing import Any
@@ -8,10 +11,16 @@ from jaxllm.types.errors import RequestError
 from jaxllm.types.params import TOKEN_ID_FIELDS, SamplingParams, num_outputs
 
 MAX_HEAD_BYTES = 2**16
+MIN_READ_RATE = 2**16  # bytes a second, once an answer has filled the socket's buffers
+MAX_MESSAGE_LENGTH = 1000  # of an error
 MAX_NESTING = 64
+TOO_DEEP = f"the limit of {MAX_NESTING} levels"
+MAX_FIELDS = 256  # of a request, or its tensors
+MAX_RECORDS = 2**16 + 2**12  # in a protocol buffer: a batch's strings, and the rest
 MAX_JSON_VALUES = 2**21
 MAX_CHAT_VALUES = 2**17  # a template takes far longer over a value than the parser does
 MAX_TOKENIZED = 2**18  # or the context's length, if that is more
+MAX_PROMPT_TOKENS = 2**21  # of all of a request's prompts, or the context's length
 MAX_N = 128
 MAX_OUTPUTS = 1024  # of all of a request's prompts
 MAX_TOOLS = 128
@@ -20,6 +29,9 @@ MAX_PHRASES = 1024  # in any other list of words or ids
 MAX_PHRASE_LENGTH = 256
 MAX_BATCH_WORDS = MAX_PHRASES * MAX_PHRASE_LENGTH  # characters or ids, in all rows' lists
 MAX_BIASES = 2**21  # the engine's thread reads them again for each output
+MAX_GUIDES = 16  # different ones in a batch, since each is compiled
+# Converting EBNF takes time in proportion to the product of these two.
+MAX_EBNF_LENGTH, MAX_EBNF_RULES = 2**15, 2**8
 MAX_TEMPLATE_WORK = 2**28  # messages times the characters that a template might repeat for each
 MAX_TABLE_BYTES = 2**30
 MAX_ANSWER_BYTES = 2**30
@@ -37,6 +49,12 @@ _check = Checks(RequestError)
 def check_count(name: str, values: Sized, most: int, unit: str = "entries") -> None:
     if len(values) > most:
         raise RequestError(f"{name} has {len(values)} {unit}, and the limit is {most}")
+
+
+def check_prompt_tokens(name: str, count: int, context: int) -> None:
+    """Takes the tokens of a request's prompts so far."""
+    if count > (most := max(MAX_PROMPT_TOKENS, context)):
+        raise RequestError(f"{name} has more than the limit of {most} tokens in all prompts")
 
 
 def check_params(params: SamplingParams) -> None:

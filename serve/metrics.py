@@ -20,6 +20,11 @@ class Metrics(Collector):
         self.requests = Counter(
             "jaxllm_requests", "Ended requests.", ["route", "status"], registry=self.registry
         )
+        self._cached_tokens = Counter(
+            "jaxllm_cached_tokens",
+            "Prompt tokens found in the prefix cache, for requests that may be told so.",
+            registry=self.registry,
+        )
         self._first_token, self._per_token, self._whole = (
             Histogram(f"jaxllm_{name}_seconds", text, buckets=_SECONDS, registry=self.registry)
             for name, text in [
@@ -30,6 +35,8 @@ class Metrics(Collector):
         )
 
     def observe(self, generation: Generation, arrived_at: float, now: float) -> None:
+        if generation.shows_cache_hits:  # anybody can read the counter
+            self._cached_tokens.inc(generation.num_cached_tokens)
         if generation.first_news_at is None or not generation.num_tokens:
             return
         self._first_token.observe(generation.first_news_at - arrived_at)
@@ -52,7 +59,6 @@ class Metrics(Collector):
         for name, value, text in [
             ("steps", stats.num_steps, "Steps of the engine."),
             ("prompt_tokens", stats.num_prompt_tokens, "Tokens in prompts."),
-            ("cached_tokens", stats.num_cached_tokens, "Prompt tokens found in the prefix cache."),
             ("generated_tokens", stats.num_generated_tokens, "Tokens in outputs."),
             ("drafted_tokens", stats.num_drafted_tokens, "Guesses that were verified."),
             ("accepted_tokens", stats.num_accepted_tokens, "Guesses that saved a step."),

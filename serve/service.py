@@ -1,4 +1,4 @@
-"""What all protocols share: the key, admission, and cleaning up after a request."""
+"""What all protocols share: the keys, admission, and cleaning up after a request."""
 
 import hmac
 import time
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.checks import Checks
 from jaxllm.types.errors import PromptTooLongError, RequestError
 from jaxllm.types.params import SamplingParams, num_outputs
 from serve import limits
@@ -15,10 +16,12 @@ from serve.collector import Sweeper
 from serve.engine.generation import Generation
 from serve.engine.process import EngineProcess
 from serve.errors import ApiError
+from serve.field_limits import FieldLimits
 from serve.metrics import Metrics
 from serve.settings import Settings
 
 HUNG_UP = 499  # a status for the metrics alone
+_check = Checks(RequestError)
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Visit:
 
     route: str = "other"
     status: int = HUNG_UP  # until it is answered
+    key_index: int = 0  # which of the API keys it came with
     held_bytes: int = 0
     arrived_at: float = field(default_factory=time.monotonic)
     cleanup: ExitStack = field(default_factory=ExitStack)
@@ -36,6 +40,7 @@ class Service:
     def __init__(self, settings: Settings, engine: EngineProcess) -> None:
         self.settings, self.engine, self.model = settings, engine, engine.info
         self.metrics = Metrics(engine)
+        self.field_limits = FieldLimits(self.model.max_model_len, self.model.vocab_size)
         self.started_at = int(time.time())
         self.is_draining = False
         self.num_visits = 0
@@ -55,22 +60,34 @@ class Service:
     def encode(
         self, field: str, text: str, add_special_tokens: bool = True, most: int | None = None
     ) -> list[int]:
-        """Up to `most` tokens, or the context's length."""
-        tokenizer, most = self.tokenizer(field), most or self.model.max_model_len
-        if tokenizer.is_surely_longer(text, most):
-            raise PromptTooLongError.of(field, None, most)
+        """Encodes a prompt, which must fit the context. With `most`, that is the limit."""
+        tokenizer, context = self.tokenizer(field), self.model.max_model_len
+        if tokenizer.is_surely_longer(text, most or context):
+            if most:
+                raise RequestError(f"{field} has more than the limit of {most} tokens")
+            raise PromptTooLongError.of(field, None, context)
         ids = tokenizer.encode(text, add_special_tokens)
-        limits.check_count(field, ids, most, "tokens")
+        if most:
+            limits.check_count(field, ids, most, "tokens")
+        else:
+            self.check_fits(field, len(ids))
         return ids
 
-    def authorize(self, authorization: str | None) -> None:
-        if self.settings.api_key is None:
-            return
-        scheme, _, key = (authorization or "").partition(" ")
-        is_ours = hmac.compare_digest(key.strip().encode(), self.settings.api_key.encode())
-        if scheme.lower() != "bearer" or not is_ours:
+    def check_fits(self, field: str, num_tokens: int) -> None:
+        if num_tokens >= self.model.max_model_len:
+            raise PromptTooLongError.of(field, num_tokens, self.model.max_model_len)
+
+    def authorize(self, authorization: str | None) -> int:
+        """Returns the index of the client's key, or 0 if the server has none."""
+        if not self.settings.api_keys:
+            return 0
+        scheme, _, given = (authorization or "").partition(" ")
+        keys = self.settings.api_keys
+        matches = [hmac.compare_digest(given.strip().encode(), key.encode()) for key in keys]
+        if scheme.lower() != "bearer" or not any(matches):
             message = "the API key is missing or wrong: send Authorization: Bearer KEY"
             raise ApiError(401, message, "invalid_api_key")
+        return matches.index(True)
 
     @contextmanager
     def visit(self) -> Iterator[Visit]:
@@ -122,7 +139,10 @@ class Service:
         num_bytes += limits.table_bytes(prompts, self.model.vocab_size, self.model.hidden_size)
         self.check_room(count)
         self.hold(visit, num_bytes)
-        generation = self.engine.submit(prompts, params)
+        generation = self.engine.submit([_salted(each, visit) for each in prompts], params)
+        # In a cache that strangers share, a hit confirms a guess at one of their prompts.
+        is_private = all(prompt.get("cache_salt") for prompt in prompts)
+        generation.shows_cache_hits = is_private or self.settings.enable_prompt_tokens_details
         visit.cleanup.callback(self._end, visit, generation)
         await generation.accepted()
         return generation
@@ -136,3 +156,10 @@ class Service:
     def _end(self, visit: Visit, generation: Generation) -> None:
         self.engine.abort(generation)
         self.metrics.observe(generation, visit.arrived_at, time.monotonic())
+
+
+def _salted(prompt: dict[str, Any], visit: Visit) -> dict[str, Any]:
+    """Gives each API key its own prefix cache, which no salt of another key's can reach."""
+    salt = prompt.get("cache_salt")
+    own = "" if salt is None else ":" + _check.text("cache_salt", salt)
+    return prompt | {"cache_salt": f"{visit.key_index}{own}"}

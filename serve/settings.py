@@ -17,7 +17,9 @@ class Settings:
     host: str
     port: int
     grpc_port: int | None
-    api_key: str | None
+    api_keys: tuple[str, ...]
+    allowed_origins: tuple[str, ...]
+    enable_prompt_tokens_details: bool
 
     max_body_bytes: int
     max_queue: int

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxllm.frontend.image_files import read_image
 from jaxllm.frontend.image_tiles import Tiler
-from jaxllm.types.errors import CLOSED, EngineError, RequestError
+from jaxllm.types.errors import CLOSED, EngineError, PromptTooLongError, RequestError
 
 _CACHE_BYTES = 64 * 2**20
 
@@ -36,15 +36,22 @@ class ImageReader:
         self._cache_lock, self._tower_lock = threading.Lock(), threading.Lock()
 
     def expand(
-        self, token_ids: list[int], images: object, max_tokens: int
+        self,
+        token_ids: list[int],
+        images: object,
+        max_tokens: int,
+        num_soft_tokens: int = 0,
+        cache_salt: str | None = None,
     ) -> tuple[list[int], np.ndarray]:
         """Each image has one `token_id` in `token_ids`, or else all of its ids already.
 
         Returns the ids in full, and float32 rows `[count of token_id in them, hidden]`. Whatever
-        is refused is refused before the tower runs.
+        is refused is refused before the tower runs. `max_tokens` is what the context has left after
+        a soft prompt and one token of output. Only prompts with one `cache_salt` share cached rows.
         """
         listed = list(images) if isinstance(images, list | tuple) else [images]
         pictures: dict[bytes, _Picture] = {}
+        salt = hashlib.sha256(repr(cache_salt).encode()).digest()
         keys, expanded, done = [], [], 0  # `token_ids[:done]` has gone into `expanded`
         for index, value in enumerate(listed):
             name = f"images[{index}]"
@@ -55,7 +62,7 @@ class ImageReader:
                     f"{name} has no place: the prompt needs one <image> for each of its "
                     f"{len(listed)} image(s), and has {index}"
                 ) from None
-            keys.append(self._open(name, value, pictures))
+            keys.append(self._open(name, value, salt, pictures))
             ids = pictures[keys[-1]].ids
             start = at - ids.index(self.token_id)
             is_expanded = start >= done and token_ids[start : start + len(ids)] == ids
@@ -63,9 +70,10 @@ class ImageReader:
             done = start + len(ids) if is_expanded else at + 1
             # Image by image, so that the context bounds the tiles that are held.
             if (length := len(expanded) + len(token_ids) - done) > max_tokens:
-                raise RequestError(
+                raise PromptTooLongError.because(
                     f"{name} takes {len(ids)} tokens and brings the prompt to {length}, but "
-                    f"max_model_len has room for {max_tokens}"
+                    f"max_model_len has room for {max_tokens}",
+                    num_soft_tokens + max_tokens + 1,
                 )
         if spare := token_ids[done:].count(self.token_id):
             raise RequestError(
@@ -85,10 +93,12 @@ class ImageReader:
         """Lets go of the tower."""
         self._run_tower = _refuse
 
-    def _open(self, name: str, value: object, pictures: dict[bytes, _Picture]) -> bytes:
+    def _open(
+        self, name: str, value: object, salt: bytes, pictures: dict[bytes, _Picture]
+    ) -> bytes:
         """Adds the image to `pictures`, and returns its key there."""
         image = read_image(name, value)
-        key = f"{image.size}".encode() + hashlib.sha256(image.tobytes()).digest()
+        key = salt + f"{image.size}".encode() + hashlib.sha256(image.tobytes()).digest()
         if key not in pictures:
             pictures[key] = self._recall(key) or _Picture(*self._tiler.cut(image))
         return key

@@ -6,10 +6,22 @@ import reprlib
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
 import numpy as np
+
+
+class _ShortRepr(reprlib.Repr):
+    """Shows the start of a value, with little work however large the value is."""
+
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        return super().repr_dict(dict(islice(x.items(), self.maxdict + 1)), level)  # which sorts
+
+    def repr_int(self, x: int, level: int) -> str:
+        is_huge = x.bit_length() > 4096  # Python will not print it
+        return "so large a number" if is_huge else super().repr_int(x, level)
 
 
 @dataclass(frozen=True)
@@ -18,9 +30,8 @@ class Checks:
     prefix: str = ""
 
     def refuse(self, name: str, wanted: str, value: object) -> NoReturn:
-        is_huge = isinstance(value, int) and value.bit_length() > 4096  # Python will not print it
-        shown = "so large a number" if is_huge else reprlib.repr(value)
-        raise self.error(f"{self.prefix}{name} must be {wanted}, not {shown}")
+        shown = _ShortRepr(maxlevel=3).repr(value)
+        raise self.error(f"{self.prefix}{name} must be {wanted}, not {shown:.300}")
 
     def integer(self, name: str, value: Any, low: int, high: int | None = None) -> int:
         if not _is_within(value, Integral, low, high):

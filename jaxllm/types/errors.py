@@ -12,11 +12,16 @@ class PromptTooLongError(RequestError):
 
     @classmethod
     def of(cls, name: str, length: int | None, limit: int) -> "PromptTooLongError":
-        """`length` is `None` if counting stopped early. LiteLLM and LangChain search the message
-        for OpenAI's words."""
+        """`length` is `None` if counting stopped early."""
+        cause = f"{name} has {length or f'over {limit}'} tokens, which leaves no room for output"
+        return cls.because(cause, limit)
+
+    @classmethod
+    def because(cls, cause: str, limit: int) -> "PromptTooLongError":
+        """Adds OpenAI's words, for which LiteLLM and LangChain search the message."""
         return cls(
-            f"{name} has {length or f'over {limit}'} tokens, which leaves no room for output. "
-            f"This model's maximum context length is {limit} tokens (max_model_len={limit})"
+            f"{cause}. This model's maximum context length is {limit} tokens "
+            f"(max_model_len={limit})"
         )
 
 

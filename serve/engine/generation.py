@@ -23,6 +23,7 @@ class Generation:
         self.call = call
         self.num_outputs = num_outputs
         self.heads: dict[int, RequestOutput] = {}  # each prompt's result, but for its outputs
+        self.shows_cache_hits = False
         self.is_accepted = False
         self.first_news_at: float | None = None
         self.num_tokens = 0
@@ -35,6 +36,10 @@ class Generation:
     @property
     def is_finished(self) -> bool:
         return not self._num_unfinished
+
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(head.num_cached_tokens for head in self.heads.values())
 
     def accept(self) -> None:
         self.is_accepted = True

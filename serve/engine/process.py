@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxllm.checkpoint.tokenizer_files import import_from_transformers
 from jaxllm.types.cluster import Cluster
-from jaxllm.types.errors import EngineError, RequestError
+from jaxllm.types.errors import EngineError
 from jaxllm.types.options import EngineOptions
 from jaxllm.types.outputs import CompletionOutput
 from jaxllm.types.params import SamplingParams, num_outputs
@@ -162,10 +162,8 @@ class EngineProcess:
                             self._end(call)
             case wire.Accepted(call) if call in self._calls:
                 self._calls[call].accept()
-            case wire.Failed(call, reason, is_clients_fault) if call in self._calls:
-                self._end(call).fail(
-                    RequestError(reason) if is_clients_fault else ApiError(500, reason)
-                )
+            case wire.Failed(call, reason, refusal) if call in self._calls:
+                self._end(call).fail(refusal(reason) if refusal else ApiError(500, reason))
             case wire.Status():
                 self.status = message
                 self._advanced_at = time.monotonic() - message.busy_seconds

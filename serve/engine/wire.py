@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.types.errors import RequestError
 from jaxllm.types.outputs import CompletionOutput, EngineStats, RequestOutput
 from jaxllm.types.params import SamplingParams
 from serve.settings import Settings
@@ -39,6 +40,7 @@ class ModelInfo(NamedTuple):
     reads_images: bool
     defaults: SamplingParams
     tokenizer: Tokenizer | None
+    end_token_ids: frozenset[int]
 
 
 class Accepted(NamedTuple):
@@ -50,7 +52,7 @@ class Failed(NamedTuple):
 
     call: int
     reason: str
-    is_clients_fault: bool
+    refusal: type[RequestError] | None  # `None` if the fault is the server's
 
 
 class Step(NamedTuple):

@@ -143,10 +143,11 @@ class _Worker:
                 raise RequestError("the client has gone")
             self._enter(call, self._engine.requests.from_prompts(message.prompts, message.params))
         except BaseException as error:  # a panic in a Rust library is no `Exception`
-            if not (is_refusal := isinstance(error, RequestError)):
+            refusal = type(error) if isinstance(error, RequestError) else None
+            if not refusal:
                 _log.exception("A request could not be started")
             self._calls.pop(call, None)
-            self._outbox.put(wire.Failed(call, str(error), is_refusal))
+            self._outbox.put(wire.Failed(call, str(error), refusal))
 
     def _enter(self, call: int, requests: list[Request]) -> None:
         with self._lock:
@@ -171,8 +172,8 @@ class _Worker:
             origin = self._origins[update.request_id]
             if isinstance(update, Failure):
                 self._abort(origin.call)
-                failed = wire.Failed(origin.call, update.reason, update.is_requests_fault)
-                failures += [self._status(), failed]
+                refusal = RequestError if update.is_requests_fault else None
+                failures += [self._status(), wire.Failed(origin.call, update.reason, refusal)]
             else:
                 head = replace(update, outputs=[]) if origin.is_new else None
                 outputs, origin.is_new = list(map(wire.flat, update.outputs)), False
@@ -211,4 +212,5 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[Engine, wire.ModelInf
     num_slots = limits.max_num_seqs * len(engine.replicas.threads)
     sizes = config.vocab_size, config.hidden_size, limits.max_model_len, num_slots
     reads_images = requests.prompts.images is not None
-    return engine, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer)
+    end_ids = requests.from_prompts([0], SamplingParams())[0].end_token_ids
+    return engine, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer, end_ids)

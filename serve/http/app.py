@@ -5,17 +5,28 @@ from typing import Any, NoReturn
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from serve.errors import ApiError
 from serve.http.gate import Gate
 from serve.openai import routes as openai_routes
 from serve.service import Service
 from serve.triton import routes as triton_routes
+from serve.triton.http_bodies import JSON_LENGTH
 
 
 def make_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(Gate, service=service, error_body=_error_body)
+    if origins := service.settings.allowed_origins:
+        # This goes around the gate: a preflight has no key, and a page must be able to read errors.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", JSON_LENGTH],
+        )
     app.add_exception_handler(HTTPException, _no_such_route)
     openai_routes.add_routes(app, service)
     triton_routes.add_routes(app, service)

@@ -11,31 +11,36 @@ from starlette.types import Receive, Scope, Send
 
 from jaxllm.types.errors import RequestError
 from serve.errors import ApiError, as_api_error
-from serve.limits import MAX_JSON_VALUES, MAX_NESTING
+from serve.field_limits import ANY_MODEL, FieldLimits
+from serve.limits import MAX_JSON_VALUES, TOO_DEEP
 from serve.service import Visit
 
-_TOO_DEEP = f"the body is nested deeper than the limit of {MAX_NESTING} levels"
+
+def parse_object(
+    body: bytes, max_values: int = 2 * MAX_JSON_VALUES, limits: FieldLimits = ANY_MODEL
+) -> dict[str, Any]:
+    """Parses a body, and checks the size of each of its fields."""
+    parsed = parse_unchecked(body)
+    if limits.check_all(parsed.items()) > max_values:
+        raise ApiError(413, f"the body has more than the limit of {max_values} values")
+    return parsed
 
 
-def parse_object(body: bytes, max_values: int = MAX_JSON_VALUES) -> dict[str, Any]:
+def parse_unchecked(body: bytes) -> dict[str, Any]:
+    """For a body whose fields are not at the top level. The caller must check their sizes."""
     # The parser holds the interpreter lock, so its work is bounded beforehand.
-    if sum(map(body.count, (b",", b"[", b"{"))) > MAX_JSON_VALUES:
-        raise ApiError(413, f"the body has more than {MAX_JSON_VALUES} commas and brackets")
+    if len(body) - len(body.translate(None, b",:[{")) > MAX_JSON_VALUES:
+        message = f"the body has more than {MAX_JSON_VALUES} colons, commas and brackets"
+        raise ApiError(413, message)
     try:
         parsed = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
-        is_deep = "recursion limit" in str(error)
-        raise RequestError(_TOO_DEEP if is_deep else f"the body is not JSON: {error}") from None
+        if "recursion limit" in str(error):
+            raise RequestError(f"the body is nested deeper than {TOO_DEEP}") from None
+        raise RequestError(f"the body is not JSON: {error}") from None
     if not isinstance(parsed, dict):
         raise RequestError("the body must be a JSON object")
-    level: list[Any] = [parsed]
-    for _ in range(MAX_NESTING):
-        if (max_values := max_values - sum(map(len, level))) < 0:
-            raise ApiError(413, "the body has more values than this route takes")
-        values = (each.values() if type(each) is dict else each for each in level)
-        if not (level := [v for each in values for v in each if type(v) in (dict, list)]):
-            return parsed
-    raise RequestError(_TOO_DEEP)
+    return parsed
 
 
 def dumps(value: object) -> bytes:

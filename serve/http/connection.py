@@ -5,13 +5,13 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from serve.limits import MAX_HEAD_BYTES
+from serve.limits import MAX_HEAD_BYTES, MIN_READ_RATE
 
 _LONG_HEAD = f"The request's headers exceed {MAX_HEAD_BYTES} bytes."
 
 
 class Connection(HttpToolsProtocol):
-    """Drops a client that never ends its headers, or stops reading. That aborts its request.
+    """Drops a client that never ends its headers, or hardly reads. That aborts its request.
 
     Requests that are pipelined behind an open one are left unread, and the connection closes after
     its answer. Uvicorn would queue them without end, and no longer notice a hang-up.
@@ -81,7 +81,8 @@ class Connection(HttpToolsProtocol):
             self._timers["head"] = self.loop.call_later(self._patience, self.transport.abort)
 
     def _expect_reading(self, unsent_before: int | None) -> None:
-        if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent_before is not None and unsent_before - unsent < MIN_READ_RATE * self._patience:
             self.transport.abort()
         else:
             self._timers["reading"] = self.loop.call_later(

@@ -1,4 +1,4 @@
-"""Every HTTP request passes here: its key, its body, its errors, and its client hanging up."""
+"""Every HTTP request passes here: its origin, key, body and errors, and any hang-up."""
 
 import asyncio
 import re
@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from serve.errors import ApiError, as_api_error
 from serve.http.bodies import json_response
+from serve.http.origins import check_origin
 from serve.limits import REQUEST_BYTES
 from serve.service import HUNG_UP, Service, Visit
 
@@ -55,8 +56,9 @@ class Gate:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send, visit: Visit) -> None:
         headers, body = Headers(scope=scope), b""
+        check_origin(scope, self._service.settings.allowed_origins, self._service.settings.host)
         if scope["method"] != "GET" or not _KEYLESS.fullmatch(scope["path"]):
-            self._service.authorize(headers.get("authorization"))
+            visit.key_index = self._service.authorize(headers.get("authorization"))
         if scope["method"] == "POST":
             if (read := await self._read(headers, receive, visit)) is None:
                 return
@@ -77,12 +79,14 @@ class Gate:
         settings, body, has_more = self._service.settings, bytearray(), True
         self._check_size(int(headers.get("content-length", 0)))
         self._service.hold(visit, REQUEST_BYTES)
+        deadline = asyncio.get_running_loop().time() + settings.client_timeout
         while has_more:
             try:
-                async with asyncio.timeout(settings.client_timeout):
+                async with asyncio.timeout_at(deadline):
                     message = await receive()
             except TimeoutError:
-                raise ApiError(408, "the rest of the body has not arrived") from None
+                limit = f"{settings.client_timeout:g} s (--client-timeout)"
+                raise ApiError(408, f"the body has not arrived within {limit}") from None
             if message["type"] == "http.disconnect":
                 return None
             self._check_size(len(body) + len(message["body"]))

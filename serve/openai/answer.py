@@ -92,11 +92,13 @@ class Answer:
         return choice
 
     def _usage(self) -> dict[str, Any]:
-        heads = list(self._generation.heads.values())
-        num_prompt_tokens = sum(len(head.prompt_token_ids) for head in heads)
-        return {
+        generation = self._generation
+        num_prompt_tokens = sum(len(head.prompt_token_ids) for head in generation.heads.values())
+        usage: dict[str, Any] = {
             "prompt_tokens": num_prompt_tokens,
             "completion_tokens": self._num_tokens,
             "total_tokens": num_prompt_tokens + self._num_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(h.num_cached_tokens for h in heads)},
         }
+        if generation.shows_cache_hits:
+            usage["prompt_tokens_details"] = {"cached_tokens": generation.num_cached_tokens}
+        return usage

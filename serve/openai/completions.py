@@ -12,7 +12,7 @@ from jaxllm.types.outputs import CompletionOutput, RequestOutput
 from jaxllm.types.params import SamplingParams
 from serve.errors import renamed
 from serve.http.bodies import parse_object
-from serve.limits import MAX_OUTPUTS, check_count
+from serve.limits import MAX_OUTPUTS, check_count, check_prompt_tokens
 from serve.openai import logprobs
 from serve.openai.fields import Fields
 from serve.openai.order import Common, Kind, Order
@@ -26,7 +26,7 @@ type _Echo = tuple[str, list[int]]  # a prompt's text, and where each token begi
 
 
 def read_order(service: Service, data: bytes) -> Order:
-    with Fields("", parse_object(data)) as body:
+    with Fields("", parse_object(data, limits=service.field_limits)) as body:
         common, given = Common(body, service), _listed(body.take("prompt"))
         echoes, adds_special = body.flag("echo"), body.flag("add_special_tokens", True)
         body.drop_if("suffix", "")
@@ -35,11 +35,13 @@ def read_order(service: Service, data: bytes) -> Order:
     if echoes and params.logprobs is not None:
         params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
     tokenizer = service.tokenizer("echo") if echoes else service.model.tokenizer
-    prompts = [
-        common.prompt_extras
-        | {"prompt_token_ids": service.encode("prompt", p, adds_special) if type(p) is str else p}
-        for p in given
-    ]
+    prompts, num_tokens = [], 0
+    for each in given:
+        ids = service.encode("prompt", each, adds_special) if type(each) is str else each
+        service.check_fits("prompt", len(ids))
+        num_tokens += len(ids)
+        check_prompt_tokens("prompt", num_tokens, service.model.max_model_len)
+        prompts.append(common.prompt_extras | {"prompt_token_ids": ids})
 
     def make_writer(prompt: int, head: RequestOutput) -> _Writer:
         echo = (

@@ -15,10 +15,12 @@ from serve.service import Service
 _SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
 _BOOKKEEPING = (
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
 )
-# Other servers' fields, with the value at which each asks for what happens anyway.
+# Fields that are not supported, with the value at which each asks for what happens anyway.
 _NEUTRAL = {
+    "functions": [],
+    "function_call": "none",
     "use_beam_search": False,
     "priority": 0,
     "include_reasoning": True,
@@ -106,7 +108,7 @@ class Common:
                 with wanted.nested("json_schema") as named:
                     named.drop("name", "description")
                     schema = named.take("schema", schema)
-                    if not named.flag("strict", True) and isinstance(schema, dict):
+                    if not named.flag("strict") and isinstance(schema, dict):
                         schema = lenient(schema)
         if clashing := self.given.keys() & GRAMMAR_FIELDS:
             raise RequestError(f"response_format and {clashing.pop()} exclude each other")

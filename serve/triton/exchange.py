@@ -12,20 +12,23 @@ from serve.triton.inference import Inference, Tensors
 from serve.triton.results import Sequences, response
 from serve.triton.rows import Row, input_names, read_rows
 
-# The open exchanges that a `stop` input can reach, with their ids.
-type Peers = dict["Exchange", str]
+# The open exchanges, each with what a `stop` input must match: its key, its sender and its id.
+type Peers = dict["Exchange", tuple[int, object, str]]
 type Encode[T] = Callable[[Tensors], T]
 
 
 class Exchange:
-    def __init__(self, service: Service, visit: Visit, peers: Peers, request_id: str) -> None:
+    def __init__(
+        self, service: Service, visit: Visit, peers: Peers, sender: object, request_id: str
+    ) -> None:
         self._service, self._visit = service, visit
-        self._namesakes = [peer for peer, name in peers.items() if name == request_id != ""]
+        identity = visit.key_index, sender, request_id
+        self._namesakes = [peer for peer in peers if request_id and peers[peer] == identity]
         self._generation: Generation | None = None
         self._is_stopped = False
         self._rows: list[Row] = []
         self._answered: set[int] = set()
-        peers[self] = request_id
+        peers[self] = identity
         visit.cleanup.callback(peers.pop, self)
 
     async def start(self, inference: Inference, can_stream: bool) -> None:
@@ -76,7 +79,7 @@ class Exchange:
         return [self._response([each]) for each in self._grouped(pieces, splits_samples=True)]
 
     def _response(self, batch: list[Sequences]) -> Tensors:
-        return response(self._inference, batch, self._service.model.tokenizer)
+        return response(self._inference, batch, self._service.model)
 
     def _grouped(self, pieces: list[Piece], splits_samples: bool) -> list[Sequences]:
         assert self._generation is not None

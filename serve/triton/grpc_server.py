@@ -9,15 +9,15 @@ from typing import Any
 import grpc
 from google.protobuf.json_format import ParseDict
 from tritonclient.grpc import service_pb2 as messages
-from tritonclient.grpc import service_pb2_grpc as stubs
 
 from jaxllm.types.errors import ConfigError
 from serve.errors import ApiError, as_api_error
-from serve.limits import REQUEST_BYTES
+from serve.limits import MIN_READ_RATE, REQUEST_BYTES
 from serve.service import Service, Visit
 from serve.settings import Settings
 from serve.triton.exchange import Exchange, Peers
-from serve.triton.grpc_messages import read_request, write_response
+from serve.triton.grpc_messages import check_sizes, read_request, write_response
+from serve.triton.grpc_parsing import parse_message
 from serve.triton.inference import WANTS_EMPTY_FINAL
 from serve.triton.models import MODELS, REPOSITORY, SERVER_METADATA, VERSION, find_model
 
@@ -29,7 +29,9 @@ _CODES = {
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
 }
-_MAX_DETAILS = 1000  # characters; they travel in a header
+_SERVICE = messages.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+_KEYLESS = ("ServerLive", "ServerReady")
+_QUICK_BYTES = 2**12  # a larger message is parsed off the event loop
 
 
 class GrpcServer:
@@ -37,6 +39,7 @@ class GrpcServer:
         options = {
             "grpc.max_receive_message_length": settings.max_body_bytes,
             "grpc.so_reuseport": 0,  # or a second server would silently share the port
+            "grpc.server_handshake_timeout_ms": int(min(settings.client_timeout, 2**20) * 1000),
         }
         self._server = grpc.aio.server(options=list(options.items()))
         try:
@@ -45,89 +48,163 @@ class GrpcServer:
             raise ConfigError(f"--grpc-port: cannot listen on {address}") from error
 
     async def start(self, service: Service) -> None:
-        stubs.add_GRPCInferenceServiceServicer_to_server(_Servicer(service), self._server)
+        # On the wire, every method is a stream in each direction. Served as one, a call's key, time
+        # and size can be checked before gRPC would have waited for its message and parsed it.
+        servicer = _Servicer(service)
+        handlers = {
+            method.name: grpc.stream_stream_rpc_method_handler(partial(servicer.serve, method))
+            for method in _SERVICE.methods
+            if hasattr(servicer, method.name)
+        }
+        handler = grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)
+        self._server.add_generic_rpc_handlers([handler])
         await self._server.start()
 
     async def stop(self, grace_seconds: float) -> None:
         await self._server.stop(grace_seconds)
 
 
-class _Servicer(stubs.GRPCInferenceServiceServicer):
+class _Call:
+    """Reads and writes the messages of one call."""
+
+    def __init__(self, service: Service, method: Any, context: Any) -> None:
+        self.service, self.context = service, context
+        self.key_index = 0
+        if method.name not in _KEYLESS:
+            self.key_index = service.authorize(self.header("authorization"))
+        self._kind = getattr(messages, method.input_type.name)
+
+    def header(self, name: str) -> str | None:
+        return next((v for key, v in self.context.invocation_metadata() if key == name), None)
+
+    async def read_one(self) -> Any:
+        seconds = self.service.settings.client_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                data = await self.context.read()
+        except TimeoutError:
+            message = f"the message has not arrived within {seconds:g} s (--client-timeout)"
+            raise ApiError(408, message) from None
+        if data is grpc.aio.EOF:
+            raise ApiError(400, "the call has no message")
+        return await self.parse(data)
+
+    async def parse(self, data: bytes) -> Any:
+        def parse() -> Any:
+            request = parse_message(self._kind, data)
+            check_sizes(request, self.service.field_limits)
+            return request
+
+        return parse() if len(data) < _QUICK_BYTES else await asyncio.to_thread(parse)
+
+    async def write(self, message: Any) -> None:
+        data = message.SerializeToString()
+        seconds = self.service.settings.client_timeout + len(data) / MIN_READ_RATE
+        try:
+            async with asyncio.timeout(seconds):
+                await self.context.write(data)
+        except (TimeoutError, grpc.aio.BaseError, asyncio.InvalidStateError):
+            raise ApiError(408, "the client has stopped reading") from None
+
+    @asynccontextmanager
+    async def visit(self, route: str) -> AsyncIterator[Visit]:
+        with self.service.visit() as visit:
+            visit.route, visit.key_index = route, self.key_index
+            try:
+                yield visit
+            except Exception as cause:
+                error = as_api_error(cause)
+                visit.status = error.status
+                raise error from None
+            visit.status = 200
+
+    async def start(self, visit: Visit, peers: Peers, request: Any, can_stream: bool) -> Exchange:
+        service = self.service
+        service.hold(visit, REQUEST_BYTES + request.ByteSize())
+        # This is made at once, for a `stop` that follows on the same connection.
+        exchange = Exchange(service, visit, peers, self.context.peer(), request.id)
+        inference = await asyncio.to_thread(read_request, request, service.field_limits)
+        await exchange.start(inference, can_stream)
+        return exchange
+
+
+class _Servicer:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._peers: Peers = {}  # a stream has its own
 
-    async def ServerLive(self, request: Any, context: Any) -> Any:
-        return messages.ServerLiveResponse(live=self._service.engine.is_healthy)
-
-    async def ServerReady(self, request: Any, context: Any) -> Any:
-        return messages.ServerReadyResponse(ready=self._service.is_ready)
-
-    async def ModelReady(self, request: Any, context: Any) -> Any:
-        async with self._guarded(context):
-            exists = request.name in MODELS and request.version in ("", VERSION)
-            return messages.ModelReadyResponse(ready=exists and self._service.is_ready)
-
-    async def ServerMetadata(self, request: Any, context: Any) -> Any:
-        async with self._guarded(context):
-            return messages.ServerMetadataResponse(**SERVER_METADATA)
-
-    async def RepositoryIndex(self, request: Any, context: Any) -> Any:
-        async with self._guarded(context):
-            return messages.RepositoryIndexResponse(models=REPOSITORY)
-
-    async def ModelMetadata(self, request: Any, context: Any) -> Any:
-        async with self._guarded(context):
-            model = find_model(request.name, request.version)
-            return messages.ModelMetadataResponse(**model.metadata())
-
-    async def ModelConfig(self, request: Any, context: Any) -> Any:
-        async with self._guarded(context):
-            config = find_model(request.name, request.version).config()
-            return ParseDict({"config": config}, messages.ModelConfigResponse())
-
-    async def ModelInfer(self, request: Any, context: Any) -> Any:
-        async with self._guarded(context), _visit(self._service, "grpc_infer") as visit:
-            exchange = await _start(self._service, visit, self._peers, request, can_stream=False)
-            return await exchange.whole(partial(write_response, request))
-
-    async def ModelStreamInfer(self, requests: Any, context: Any) -> None:
-        async with self._guarded(context):
-            await _Stream(self._service, context).serve(requests)
-
-    @asynccontextmanager
-    async def _guarded(self, context: Any) -> AsyncIterator[None]:
+    async def serve(self, method: Any, _: object, context: Any) -> None:
         try:
-            self._service.authorize(_header(context, "authorization"))
-            yield
+            await getattr(self, method.name)(_Call(self._service, method, context))
         except Exception as cause:
             error = as_api_error(cause)
-            code = _CODES.get(error.status, grpc.StatusCode.INTERNAL)
-            await context.abort(code, error.message[:_MAX_DETAILS])
+            await context.abort(_CODES.get(error.status, grpc.StatusCode.INTERNAL), error.message)
+
+    async def ServerLive(self, call: _Call) -> None:
+        await call.write(messages.ServerLiveResponse(live=self._service.engine.is_healthy))
+
+    async def ServerReady(self, call: _Call) -> None:
+        await call.write(messages.ServerReadyResponse(ready=self._service.is_ready))
+
+    async def ModelReady(self, call: _Call) -> None:
+        request = await call.read_one()
+        exists = request.name in MODELS and request.version in ("", VERSION)
+        await call.write(messages.ModelReadyResponse(ready=exists and self._service.is_ready))
+
+    async def ServerMetadata(self, call: _Call) -> None:
+        await call.write(messages.ServerMetadataResponse(**SERVER_METADATA))
+
+    async def RepositoryIndex(self, call: _Call) -> None:
+        await call.write(messages.RepositoryIndexResponse(models=REPOSITORY))
+
+    async def ModelMetadata(self, call: _Call) -> None:
+        request = await call.read_one()
+        model = find_model(request.name, request.version)
+        await call.write(messages.ModelMetadataResponse(**model.metadata()))
+
+    async def ModelConfig(self, call: _Call) -> None:
+        request = await call.read_one()
+        config = find_model(request.name, request.version).config()
+        await call.write(ParseDict({"config": config}, messages.ModelConfigResponse()))
+
+    async def ModelInfer(self, call: _Call) -> None:
+        async with call.visit("grpc_infer") as visit:
+            request = await call.read_one()
+            exchange = await call.start(visit, self._peers, request, can_stream=False)
+            await call.write(await exchange.whole(partial(write_response, request)))
+
+    async def ModelStreamInfer(self, call: _Call) -> None:
+        await _Stream(call).serve()
 
 
 class _Stream:
     """Its requests run side by side. An error ends only the request that it belongs to."""
 
-    def __init__(self, service: Service, context: Any) -> None:
-        self._service, self._context = service, context
+    def __init__(self, call: _Call) -> None:
+        self._call = call
         self._peers: Peers = {}
-        self._writing = asyncio.Lock()
-        self._ends_on_error = _header(context, "triton_grpc_error") == "true"
+        self._parsing, self._writing = asyncio.Lock(), asyncio.Lock()
+        self._ends_on_error = call.header("triton_grpc_error") == "true"
 
-    async def serve(self, requests: Any) -> None:
+    async def serve(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                async for request in requests:
-                    tasks.create_task(self._answer(request))
-                    async with self._writing:  # one who does not read must not pile up errors
-                        await asyncio.sleep(0)
+                while (data := await self._call.context.read()) is not grpc.aio.EOF:
+                    tasks.create_task(self._answer(data))
+                    await asyncio.sleep(0)
+                    # Neither unparsed messages nor unread errors may pile up.
+                    async with self._parsing, self._writing:
+                        pass
         except* ApiError as errors:
             raise errors.exceptions[0] from None
 
-    async def _answer(self, request: Any) -> None:
+    async def _answer(self, data: bytes) -> None:
+        request = messages.ModelInferRequest()  # one that is refused unparsed has no id
         try:
-            async with _visit(self._service, "grpc_stream") as visit:
+            async with self._call.visit("grpc_stream") as visit:
+                async with self._parsing:
+                    request = await self._call.parse(data)
+                del data
                 await self._respond(request, visit)
         except Exception as cause:
             if (error := as_api_error(cause)).status == 408 or self._ends_on_error:
@@ -135,7 +212,7 @@ class _Stream:
             await self._write(write_response(request, {}, is_final=True), error.message)
 
     async def _respond(self, request: Any, visit: Visit) -> None:
-        exchange = await _start(self._service, visit, self._peers, request, can_stream=True)
+        exchange = await self._call.start(visit, self._peers, request, can_stream=True)
         asked = request.parameters
         ends_empty = WANTS_EMPTY_FINAL in asked and asked[WANTS_EMPTY_FINAL].bool_param
         async with aclosing(exchange.responses()) as responses:
@@ -147,34 +224,5 @@ class _Stream:
 
     async def _write(self, response: Any, error: str = "") -> None:
         message = messages.ModelStreamInferResponse(infer_response=response, error_message=error)
-        try:
-            async with self._writing, asyncio.timeout(self._service.settings.client_timeout):
-                await self._context.write(message)
-        except (TimeoutError, grpc.aio.BaseError, asyncio.InvalidStateError):
-            raise ApiError(408, "the client has stopped reading") from None
-
-
-@asynccontextmanager
-async def _visit(service: Service, route: str) -> AsyncIterator[Visit]:
-    with service.visit() as visit:
-        visit.route = route
-        try:
-            yield visit
-        except Exception as cause:
-            error = as_api_error(cause)
-            visit.status = error.status
-            raise error from None
-        visit.status = 200
-
-
-async def _start(
-    service: Service, visit: Visit, peers: Peers, request: Any, can_stream: bool
-) -> Exchange:
-    service.hold(visit, REQUEST_BYTES + request.ByteSize())
-    exchange = Exchange(service, visit, peers, request.id)  # at once, for a `stop` that follows
-    await exchange.start(await asyncio.to_thread(read_request, request), can_stream)
-    return exchange
-
-
-def _header(context: Any, name: str) -> str | None:
-    return next((value for key, value in context.invocation_metadata() if key == name), None)
+        async with self._writing:
+            await self._call.write(message)

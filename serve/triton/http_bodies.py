@@ -4,7 +4,9 @@ from typing import Any
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from serve.http.bodies import dumps, parse_object
+from serve.field_limits import ANY_MODEL, FieldLimits
+from serve.http.bodies import dumps, parse_unchecked
+from serve.limits import MAX_FIELDS, check_count
 from serve.triton import tensors
 from serve.triton.inference import Inference, Tensors, check_parameters, check_tensor_parameters
 from serve.triton.models import VERSION, Model
@@ -14,13 +16,16 @@ _SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
 _check = Checks(RequestError)
 
 
-def read_infer(model: Model, body: bytes, json_length: str | None) -> tuple[Inference, set[str]]:
+def read_infer(
+    model: Model, body: bytes, json_length: str | None, limits: FieldLimits = ANY_MODEL
+) -> tuple[Inference, set[str]]:
     """Also returns the outputs that are wanted in binary."""
     length = len(body) if json_length is None else _json_length(json_length, len(body))
-    request, binary = parse_object(body[:length]), memoryview(body)[length:]
+    request, binary = parse_unchecked(body[:length]), memoryview(body)[length:]
+    _check_infer_sizes(request, limits)
     if unknown := request.keys() - {"id", "parameters", "inputs", "outputs"}:
         raise RequestError(f"{unknown.pop():.200}: not supported")
-    inference = Inference(model, _check.text("id", request.get("id") or ""))
+    inference = Inference(model, _check.text("id", request.get("id") or ""), limits)
     check_parameters(parameters := _parameters(request))
     for given in _objects(request, "inputs"):
         name, own = given.get("name"), _parameters(given)
@@ -47,6 +52,19 @@ def read_infer(model: Model, body: bytes, json_length: str | None) -> tuple[Infe
     return inference, {name for name in is_binary if is_binary[name]}
 
 
+def _check_infer_sizes(request: dict[str, Any], limits: FieldLimits) -> None:
+    """A tensor's data has the limit of the input that it names. All else has the default."""
+    check_count("the request", request, MAX_FIELDS, "fields")
+    limits.check_all([(key, value) for key, value in request.items() if key != "inputs"])
+    if isinstance(request.get("inputs"), list):
+        check_count("inputs", request["inputs"], MAX_FIELDS)
+    for given in _objects(request, "inputs"):
+        check_count("inputs", given, MAX_FIELDS, "fields in one tensor")
+        limits.check("inputs", given | {"data": None})
+        name = _check.text("inputs: name", given.get("name"))
+        limits.check(name, given.get("data"), tensors.num_rows(given.get("shape")))
+
+
 def write_infer(
     inference: Inference, binary: set[str], result: Tensors
 ) -> tuple[bytes, int | None]:
@@ -65,11 +83,13 @@ def write_infer(
     return b"".join([text, *tails]), len(text) if tails else None
 
 
-def read_generate(model: Model, body: bytes, hidden_size: int) -> Inference:
-    request = parse_object(body)
-    inference = Inference(model, _check.text("id", request.pop("id", None) or ""), True)
+def read_generate(model: Model, body: bytes, hidden_size: int, limits: FieldLimits) -> Inference:
+    request = parse_unchecked(body)
     nested = _parameters(request)
     request.pop("parameters", None)
+    limits.check_all(request.items())
+    limits.check_all(nested.items())
+    inference = Inference(model, _check.text("id", request.pop("id", None) or ""), limits, True)
     for name, value in *request.items(), *nested.items():
         if value is None:
             continue

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxllm.types.errors import RequestError
+from serve.field_limits import FieldLimits
 from serve.limits import BINARY_LOGIT_BYTES, JSON_LOGIT_BYTES, MAX_OUTPUTS
 from serve.triton.models import Model, Spec
+from serve.triton.tensors import num_rows
 
 type Tensors = dict[str, np.ndarray]
 
@@ -22,6 +24,7 @@ _ONLY_WHEN_OFF = ("timeout", "sequence_id", "sequence_start", "sequence_end")
 class Inference:
     model: Model
     id: str
+    limits: FieldLimits
     has_json_outputs: bool = False
     inputs: Tensors = field(default_factory=dict)  # each with its batch axis
     outputs: list[str] = field(default_factory=list)  # none: all
@@ -33,6 +36,11 @@ class Inference:
 
     def add_input(self, name: str, tensor: np.ndarray) -> None:
         dims = self.spec(name).dims
+        rows = num_rows(list(tensor.shape))
+        if tensor.dtype == object:
+            self.limits.check(name, tensor.ravel().tolist(), rows)
+        else:
+            self.limits.check_count(name, tensor.size, rows)
         tensor = tensor[:, None] if dims == (1,) and tensor.ndim == 1 else tensor
         sizes = zip(dims, tensor.shape[1:], strict=False)
         if tensor.ndim != 1 + len(dims) or any(want not in (-1, size) for want, size in sizes):

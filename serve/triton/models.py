@@ -21,6 +21,11 @@ class Spec(NamedTuple):
 
 
 _BOOL, _INT, _FLOAT, _UINT = map(Spec, ("BOOL", "INT32", "FP32", "UINT64"))
+# These inputs ask for outputs that this server does not have, so they may only be false.
+UNSUPPORTED_REPORTS = (
+    *("return_perf_metrics", "return_kv_cache_reuse_stats"),
+    *("return_num_input_tokens", "return_num_output_tokens"),
+)
 _SHARED_INPUTS = {
     **dict.fromkeys(("end_id", "pad_id", "min_length", "min_tokens", "beam_width"), _INT),
     **dict.fromkeys(("num_return_sequences", "prompt_vocab_size"), _INT),
@@ -29,6 +34,9 @@ _SHARED_INPUTS = {
     **dict.fromkeys(("random_seed", "seed", "lora_task_id"), _UINT),
     **dict.fromkeys(("return_log_probs", "exclude_input_in_output"), _BOOL),
     **dict.fromkeys(("return_context_logits", "return_generation_logits"), _BOOL),
+    **dict.fromkeys(UNSUPPORTED_REPORTS, _BOOL),
+    **dict.fromkeys(("guided_decoding_guide_type", "guided_decoding_guide"), Spec("BYTES")),
+    "cache_salt": Spec("BYTES"),
     "prompt_embedding_table": Spec("FP16", (-1, -1)),
 }
 _TEXT_INPUTS = {

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.outputs import CompletionOutput, RequestOutput, chosen_logprobs
+from serve.engine.wire import ModelInfo
 from serve.triton.inference import Inference, Tensors
 from serve.triton.rows import Row
 from serve.triton.tensors import stacked
@@ -21,12 +22,12 @@ class Sequences(NamedTuple):
     is_first: bool  # of its row's responses
 
 
-def response(inference: Inference, batch: list[Sequences], tokenizer: Tokenizer | None) -> Tensors:
+def response(inference: Inference, batch: list[Sequences], model: ModelInfo) -> Tensors:
     result: Tensors = {}
     if inference.model.takes_text:  # which has no batch axis
-        texts = [_text(each, output, tokenizer) for each in batch for output in each.outputs]
+        texts = [_text(each, output, model.tokenizer) for each in batch for output in each.outputs]
         result["text_output"] = np.array(texts, object)
-    rows = [_numbers(each) for each in batch]
+    rows = [_numbers(each, model.end_token_ids) for each in batch]
     for name in inference.model.outputs:
         if present := [row[name] for row in rows if name in row]:
             nothing = present[0][:0]
@@ -47,10 +48,10 @@ def _text(sequences: Sequences, output: CompletionOutput, tokenizer: Tokenizer |
     return text + str(stop) if is_shown else text
 
 
-def _numbers(sequences: Sequences) -> Tensors:
+def _numbers(sequences: Sequences, end_ids: frozenset[int]) -> Tensors:
     batch_index, row, head, outputs, is_first = sequences
     prompt = head.prompt_token_ids if row.shows_prompt else []
-    sizes = [len(output.token_ids) - _has_end_id(output) for output in outputs]
+    sizes = [len(output.token_ids) - _has_end_id(output, end_ids) for output in outputs]
     pairs = list(zip(outputs, sizes, strict=True))
     tensors = {
         "batch_index": np.array([batch_index], np.int32),
@@ -70,5 +71,8 @@ def _numbers(sequences: Sequences) -> Tensors:
     return tensors | ({"generation_logits": stacked(logits, 0)} if logits else {})
 
 
-def _has_end_id(output: CompletionOutput) -> bool:
-    return output.finish_reason == "stop" and isinstance(output.stop_reason, int | None)
+def _has_end_id(output: CompletionOutput, end_ids: frozenset[int]) -> bool:
+    """A grammar that is complete stops its output with no end token."""
+    if output.finish_reason == "stop" and output.stop_reason is None:
+        return not end_ids.isdisjoint(output.token_ids[-1:])
+    return isinstance(output.stop_reason, int)

@@ -31,13 +31,16 @@ def add_routes(app: FastAPI, service: Service) -> None:
         return add
 
     async def start(request: Request, inference: Inference, can_stream: bool) -> Exchange:
-        exchange = Exchange(service, request.state.visit, peers, inference.id)
+        # A `stop` comes on another connection than its request, so the address has to do.
+        address = request.client and request.client.host
+        sender = address, request.headers.get("x-forwarded-for")
+        exchange = Exchange(service, request.state.visit, peers, sender, inference.id)
         await exchange.start(inference, can_stream)
         return exchange
 
     async def read_generate(request: Request) -> Inference:
         arguments = _model(request), request.state.body, service.model.hidden_size
-        return await asyncio.to_thread(bodies.read_generate, *arguments)
+        return await asyncio.to_thread(bodies.read_generate, *arguments, service.field_limits)
 
     @app.get("/v2")
     async def server_metadata() -> Response:
@@ -71,7 +74,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @model_route("POST", "/infer")
     async def infer(request: Request) -> Response:
         arguments = _model(request), request.state.body, request.headers.get(bodies.JSON_LENGTH)
-        inference, binary = await asyncio.to_thread(bodies.read_infer, *arguments)
+        inference, binary = await asyncio.to_thread(
+            bodies.read_infer, *arguments, service.field_limits
+        )
         exchange = await start(request, inference, can_stream=False)
         body, json_length = await exchange.whole(partial(bodies.write_infer, inference, binary))
         if json_length is None:

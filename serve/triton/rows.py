@@ -8,15 +8,17 @@ import numpy as np
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from jaxllm.types.params import MAX_BIAS, SamplingParams
+from jaxllm.types.params import GRAMMAR_FIELDS, MAX_BIAS, SamplingParams
 from serve import limits
 from serve.errors import renamed
 from serve.service import Service
+from serve.triton.guides import GUIDE, TYPE, Guide, read_guides
 from serve.triton.inference import Inference, Tensors
+from serve.triton.models import UNSUPPORTED_REPORTS
 
 _check = Checks(RequestError)
 _MAX_TOP_K = 1024
-_UNCOUNTED = ("text_input", "prompt_embedding_table")
+_UNCOUNTED = ("text_input", "prompt_embedding_table", GUIDE)
 # The inputs that may give each of our settings.
 _INPUTS = {
     "max_tokens": ("max_tokens", "request_output_len"),
@@ -41,6 +43,7 @@ _OTHER_INPUTS = {
     "bad_words": ("bad_words", "bad_words_list"),
     "logit_bias": ("embedding_bias", "embedding_bias_weights"),
     "adapter": ("lora_task_id",),
+    **dict.fromkeys(GRAMMAR_FIELDS, (TYPE, GUIDE)),
 }
 
 
@@ -71,7 +74,13 @@ def read_rows(service: Service, inference: Inference) -> list[Row]:
     split = {name: list(t) if len(t) == size else [t[0]] * size for name, t in inputs.items()}
     with renamed(input_names(inference)):
         each = (dict(zip(split, row, strict=True)) for row in zip(*split.values(), strict=True))
-        rows = [_RowReader(service, tensors, model.takes_text).read() for tensors in each]
+        readers = [_RowReader(service, tensors, model.takes_text) for tensors in each]
+        grammars = read_guides({reader.guide for reader in readers})
+        rows, num_tokens = [], 0
+        for reader in readers:
+            rows.append(reader.read(grammars[reader.guide]))
+            num_tokens += len(rows[-1].prompt["prompt_token_ids"])
+            limits.check_prompt_tokens("prompt", num_tokens, service.model.max_model_len)
     if len({row.streams for row in rows}) > 1:
         raise RequestError("stream and streaming must be the same for all rows of a batch")
     return rows
@@ -91,11 +100,14 @@ class _RowReader:
     def __init__(self, service: Service, tensors: Tensors, takes_text: bool) -> None:
         self._service, self._tensors, self._takes_text = service, tensors, takes_text
         self._vocab_size = service.model.vocab_size
+        self.guide: Guide = self._one(TYPE) or "", self._one(GUIDE) or ""
 
-    def read(self) -> Row:
+    def read(self, grammar: dict[str, Any]) -> Row:
         settings = self._service.settings
         if self._one("beam_search_diversity_rate"):
             raise RequestError("beam_search_diversity_rate other than 0 is not supported")
+        for name in filter(self._one, UNSUPPORTED_REPORTS):
+            raise RequestError(f"{name} other than false is not supported")
         given = {ours: v for ours, names in _INPUTS.items() if (v := self._one(*names)) is not None}
         top_k = _check.integer("top_k", given.get("top_k", 0), 0)
         top_p = _check.number("top_p", given.get("top_p", 0), 0, 1)
@@ -109,7 +121,7 @@ class _RowReader:
             "min_tokens": min(given.get("min_tokens", 1), max(0, given["max_tokens"])),
         }
         params = SamplingParams(
-            **given | self._ending(),
+            **given | self._ending() | grammar,
             stop=self._words("stop_words") or self._sequences("stop_words_list"),
             bad_words=self._bad_words(),
             logit_bias=self._bias(),
@@ -141,13 +153,20 @@ class _RowReader:
             num_rows = 0 if table is None else len(table)
             count = self._one("prompt_vocab_size") if num_rows else None
             count = _check.integer("prompt_vocab_size", count or num_rows, 0, num_rows)
-            ids = [*range(self._vocab_size, self._vocab_size + count)]
-            ids += self._service.encode("text_input", self._one("text_input"))
+            ids = self._service.encode("text_input", self._one("text_input"))
+            self._service.check_fits("text_input", count + len(ids))
+            ids = [*range(self._vocab_size, self._vocab_size + count), *ids]
         else:
             padded = self._tensors["input_ids"]
             length = _check.integer("input_lengths", self._one("input_lengths"), 1, len(padded))
+            self._service.check_fits("input_ids", length)
             ids = padded[:length].tolist()
-        return {"prompt_token_ids": ids, "prompt_table": table, "adapter": self._adapter()}
+        return {
+            "prompt_token_ids": ids,
+            "prompt_table": table,
+            "adapter": self._adapter(),
+            "cache_salt": self._one("cache_salt") or None,
+        }
 
     def _adapter(self) -> str | None:
         adapters = self._service.settings.adapters
@@ -173,7 +192,7 @@ class _RowReader:
         return words
 
     def _encoded(self, name: str, word: str) -> list[int]:
-        return self._service.encode(name, word, add_special_tokens=False)
+        return self._service.tokenizer(name).encode(word, add_special_tokens=False)
 
     def _bad_words(self) -> list[list[int]]:
         encoded = (self._encoded("bad_words", word) for word in self._words("bad_words"))
@@ -185,7 +204,9 @@ class _RowReader:
         ends = [0, *(end for end in offsets if end != -1)]
         if ends != sorted(ends) or ends[-1] > len(tokens):
             _check.refuse(f"{name}: row 1", f"rising offsets up to {len(tokens)}, or -1", offsets)
-        return [tokens[start:end] for start, end in pairwise(ends) if start < end]
+        sequences = [tokens[start:end] for start, end in pairwise(ends) if start < end]
+        limits.check_phrases(name, sequences)
+        return sequences
 
     def _bias(self) -> dict[int, float] | None:
         bias: defaultdict[int, float] = defaultdict(float)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from serve.limits import MAX_ANSWER_BYTES, MAX_JSON_VALUES, MAX_OUTPUTS
+from serve.limits import MAX_ANSWER_BYTES, MAX_OUTPUTS
 
 _DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(bool),
@@ -39,9 +39,9 @@ def from_values(name: str, datatype: str, values: Any) -> np.ndarray:
     while values and all(type(value) is list for value in values):
         values = [value for row in values for value in row]
     allowed = _element_types(datatype)
-    for value in values:
-        if type(value) not in allowed:
-            _check.refuse(name, f"of the type {datatype}", value)
+    if not set(map(type, values)).issubset(allowed):
+        wrong = next(value for value in values if type(value) not in allowed)
+        _check.refuse(name, f"of the type {datatype}", wrong)
     try:
         with np.errstate(over="ignore"):  # infinities are refused where they matter
             return np.array(values, _DTYPES[datatype])
@@ -64,14 +64,18 @@ def from_strings(name: str, strings: list[bytes]) -> np.ndarray:
         raise RequestError(f"{name} is not UTF-8: see byte {error.start}") from None
 
 
+def num_rows(shape: object) -> int:
+    """The size of the batch that a shape claims, before the shape has been checked."""
+    claimed = shape[0] if isinstance(shape, list) and shape else 1
+    return min(max(claimed, 1), MAX_OUTPUTS) if isinstance(claimed, int) else 1
+
+
 def shaped(name: str, flat: np.ndarray, shape: object) -> np.ndarray:
     if not isinstance(shape, list) or len(shape) > 8:
         _check.refuse(f"{name}: shape", "a short list of sizes", shape)
     sizes = [_check.integer(f"{name}: each size in shape", size, 0, 2**31) for size in shape]
     if math.prod(sizes) != len(flat) or math.prod(filter(None, sizes)) > 2**40:
         raise RequestError(f"{name} has {len(flat)} values, which is not the shape {sizes}")
-    if flat.dtype.kind in "iuO" and len(flat) > MAX_JSON_VALUES:
-        raise RequestError(f"{name} has {len(flat)} values, and the limit is {MAX_JSON_VALUES}")
     return flat.reshape(sizes)
 
 

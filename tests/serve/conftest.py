@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.adapters import write_lora, write_soft_prompt
 from tests.support.heads import make_heads, write_heads
-from tests.support.servers import SMALL_FLAGS, serving
+from tests.support.servers import ORIGIN, SMALL_FLAGS, serving
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def medusa_flags(tmp_path_factory):
 @pytest.fixture(scope="session")
 def plain_server(tiny_folder, served_adapters):
     adapters = [f"--adapter={name}={path}" for name, path in served_adapters.items()]
-    with serving(tiny_folder, *SMALL_FLAGS, *adapters) as server:
+    with serving(tiny_folder, *SMALL_FLAGS, *adapters, f"--allowed-origins={ORIGIN}") as server:
         yield server
         assert "Traceback" not in server.log
 
@@ -32,7 +32,8 @@ def plain_server(tiny_folder, served_adapters):
 @pytest.fixture(scope="session")
 def medusa_server(tiny_folder, served_adapters, medusa_flags):
     adapters = [f"--adapter={name}={path}" for name, path in served_adapters.items()]
-    with serving(tiny_folder, *SMALL_FLAGS, *adapters, *medusa_flags) as server:
+    flags = *adapters, *medusa_flags, "--enable-prompt-tokens-details"
+    with serving(tiny_folder, *SMALL_FLAGS, *flags) as server:
         server.post("/v1/completions", prompt="a", max_tokens=200, ignore_eos=True, seed=0)
         assert server.metric("accepted_tokens_total") > 0
         yield server

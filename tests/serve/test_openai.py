@@ -183,10 +183,12 @@ def test_characters_are_never_split(server):
     assert text == "鼹鼠 🦔"
 
 
-def test_cached_tokens_are_counted_and_kept_apart_by_salt(server):
+def test_cached_tokens_are_counted_and_kept_apart_by_salt(medusa_server):
+    """This server is told to report them to all requests."""
+
     def cached(**more):
-        usage = server.post(COMPLETIONS, prompt=[9, *range(100, 120)], **GREEDY, **more)["usage"]
-        return usage["prompt_tokens_details"]["cached_tokens"]
+        answer = medusa_server.post(COMPLETIONS, prompt=[9, *range(100, 120)], **GREEDY, **more)
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     assert [cached(), cached(), cached(cache_salt="mine"), cached(model="7")] == [0, 20, 0, 0]
 

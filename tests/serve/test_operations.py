@@ -1,6 +1,8 @@
 """Clients that go away, a full queue, signals, and an engine that stops."""
 
 import json
+import queue
+import select
 import signal
 import socket
 import subprocess
@@ -8,6 +10,7 @@ import sys
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -155,6 +158,21 @@ def test_clients_that_stop_reading_or_sending_are_dropped(tiny_folder):
             assert silent.recv(100) == in_head.recv(100) == b""
             assert in_body.recv(100).startswith(b"HTTP/1.1 408")
 
+        with server.socket() as dripping:
+            dripping.sendall(f"{head}content-length: 100\r\n\r\n".encode())
+            for _ in range(100):
+                if select.select([dripping], [], [], 0.2)[0]:
+                    break
+                dripping.sendall(b" ")
+            assert dripping.recv(100).startswith(b"HTTP/1.1 408")
+
+        with grpc.insecure_channel(server.grpc_address) as channel:
+            infer = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
+            unsent = queue.SimpleQueue()
+            call = infer.future(iter(unsent.get, None), 60, server.headers.items())
+            assert "--client-timeout" in call.details()
+            unsent.put(None)
+
         with server.socket() as idle, idle.makefile("rb") as answers:
             idle.sendall(b"GET /health HTTP/1.1\r\n\r\n")
             assert answers.readline().startswith(b"HTTP/1.1 200")
@@ -286,3 +304,4 @@ def test_mistakes_at_the_start_give_one_line(tiny_folder, tmp_path):
     assert "adapter" in last_line(tiny_folder, "--port=0", f"--adapter=a={tmp_path}")
     for flag in "--api-key=", "--adapter=a", "--tool-format=xml", "--max-body-mb=0":
         assert flag.split("=")[0] in run("serve", tiny_folder, "--port=0", flag, status=2).err
+    assert "one origin" in run("serve", tiny_folder, "--allowed-origins=example.org", status=2).err

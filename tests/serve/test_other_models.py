@@ -38,6 +38,15 @@ def test_images_are_data_urls_and_nothing_else(tmp_path):
         assert answer["choices"][0]["message"]["content"] == expected.outputs[0].text
         assert answer["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
 
+        error = server.call(CHAT, {"messages": messages(url) * 9}).body["error"]
+        assert error["code"] == "context_length_exceeded" and "images[" in error["message"]
+        assert "This model's maximum context length is" in error["message"]
+
+        # An image's URL may be far longer than any text.
+        padded = base64.b64encode(png.getvalue() + bytes(2**23)).decode()
+        large = server.post(CHAT, messages=messages(f"data:image/png;base64,{padded}"), **request)
+        assert large["choices"] == answer["choices"]
+
         path = tmp_path / "picture.png"
         for bad in (
             str(path),

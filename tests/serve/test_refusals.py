@@ -7,6 +7,8 @@ from contextlib import suppress
 import openai
 import psutil
 import pytest
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_create_params
 
 from tests.support.servers import CHAT, COMPLETIONS, GENERATE, joined, read
 
@@ -132,6 +134,63 @@ def test_bad_bodies(plain_server, path):
         error = answer.body["error"]
         assert answer.status == status
         assert message in (error if path == GENERATE else error["message"])
+
+
+LONG = "x" * 300
+TOO_LONG = [
+    *(
+        (COMPLETIONS, {"prompt": prompt})
+        for prompt in (LONG, "x" * 255, LONG * 1000, LONG * 20_000)
+    ),
+    *((COMPLETIONS, {"prompt": prompt}) for prompt in ([5] * 256, [[5], [5] * 300], ["a", LONG])),
+    (COMPLETIONS, {"prompt": [5] * 255, "model": "soft"}),
+    (COMPLETIONS, {"prompt": [[5], [5] * 255], "model": "soft"}),
+    *((CHAT, {"messages": [{"role": "user", "content": LONG * n}]}) for n in (1, 1000, 20_000)),
+]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_long_prompt_gets_the_code_and_words_that_clients_look_for(plain_server, stream):
+    words = "This model's maximum context length is 256 tokens"
+    for path, body in TOO_LONG:
+        answer = plain_server.call(path, body | {"stream": stream})
+        error = answer.body["error"]
+        assert (answer.status, error["code"]) == (400, "context_length_exceeded"), error
+        assert words in error["message"] and error["param"] in ("prompt", "messages")
+    for body in {"text_input": LONG}, {"text_input": "a", "prompt_embedding_table": [0] * 64 * 256}:
+        answer = plain_server.call(GENERATE + "_stream" * stream, body | {"max_tokens": 1})
+        assert answer.status == 400 and words in answer.body["error"]
+
+
+def test_tokenizing_has_its_own_limit(plain_server):
+    assert plain_server.post("/tokenize", prompt=LONG)["count"] == 301
+    error = plain_server.call("/tokenize", {"prompt": LONG * 1500}).body["error"]
+    assert error["code"] is None and "limit of 262144 tokens" in error["message"]
+
+
+def test_the_openai_packages_fields_are_known_unless_they_ask_for_what_is_not_here(plain_server):
+    def unknown(path, body, kind):
+        values = {"suffix": "", "best_of": 1, "modalities": ["text"], "verbosity": "medium"}
+        values |= {"functions": [], "function_call": "none"}
+        return {
+            name
+            for name in kind.CompletionCreateParamsBase.__annotations__
+            if f"{name}: not supported"
+            in plain_server.call(path, body | {"top_p": 9, name: values.get(name, {})}).text
+        }
+
+    assert not unknown(COMPLETIONS, {"prompt": "a"}, completion_create_params)
+    absent = {"audio", "moderation", "web_search_options"}
+    assert unknown(CHAT, {"messages": HI}, chat_create_params) == absent
+    plain_server.post(CHAT, messages=HI, max_tokens=1, prompt_cache_options={"ttl": "30m"})
+
+
+def test_a_response_format_is_strict_only_if_it_says_so(plain_server):
+    schema = {"type": "array", "uniqueItems": True}
+    for strict, status in ({}, 200), ({"strict": False}, 200), ({"strict": True}, 400):
+        wanted = {"type": "json_schema", "json_schema": {"schema": schema} | strict}
+        body = {"prompt": "a", "max_tokens": 1, "response_format": wanted}
+        assert plain_server.call(COMPLETIONS, body).status == status
 
 
 def test_a_large_body_is_refused_before_it_has_arrived(plain_server):

@@ -104,6 +104,7 @@ def test_soak(tiny_folder, served_adapters, medusa_flags):
     plan = [(kind, rng.randrange(NUM_DISTINCT), rng.random() < 0.5) for kind in kinds]
     flags = [f"--adapter={name}={path}" for name, path in served_adapters.items()]
     flags += "--max-num-seqs=16", "--max-num-batched-tokens=64", "--kv-cache-tokens=512"
+    flags.append("--enable-prompt-tokens-details")
     with serving(tiny_folder, *flags, *medusa_flags, "--block-size=4", "--warmup") as server:
         compiled = server.metric("compilations_total")
         alone = [comparable(answer(server, *request, stream=False)) for request in distinct]

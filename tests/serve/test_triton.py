@@ -1,6 +1,7 @@
 """The Triton protocol through `tritonclient`, against the Python API on the same model."""
 
 import json
+import re
 
 import grpc
 import numpy as np
@@ -372,6 +373,27 @@ def test_grpc_wants_the_key(plain_server):
         stream.next()
 
 
+SCHEMA = {"properties": {"a": {"enum": [7]}}, "required": ["a"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize(
+    ("kind", "guide", "pattern"),
+    [
+        ("json", "", r"[\[{].*"),
+        ("json_schema", json.dumps(SCHEMA | {"type": "object"}), r'\{"a": ?7\}'),
+        ("regex", "[0-9]{3}x", r"\d{3}x"),
+        ("ebnf_grammar", 'root ::= "n=" digit digit\ndigit ::= [0-9]', r"n=\d\d"),
+    ],
+)
+def test_guided_decoding(plain_server, llm, kind, guide, pattern):
+    given = {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
+    request = {"text_input": "Hi", "max_tokens": 12, "exclude_input_in_output": True}
+    text = plain_server.post(GENERATE, **request, **given, return_perf_metrics=False)["text_output"]
+    [ids] = new_ids(plain_server, **given)
+    for found in text, llm.get_tokenizer().decode(ids):
+        assert re.fullmatch(pattern, found, re.S), found
+
+
 def tensor(name, data, datatype="INT32", shape=None, **more):
     shape = [1, len(data)] if shape is None else shape
     return {"name": name, "datatype": datatype, "shape": shape, "data": data} | more
@@ -423,10 +445,21 @@ def test_bad_tensors_are_refused_by_name(plain_server, bad, message):
 
 def test_other_refusals(plain_server):
     good = {"text_input": "a", "max_tokens": 1}
+
+    def guided(kind, guide):
+        return good | {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
+
     for path, body, status, message in [
         (GENERATE, {"text_input": "a"}, 400, "max_tokens: ensemble requires"),
         (GENERATE, good | {"do_sample": True}, 400, "do_sample is no input"),
         (GENERATE, good | {"parameters": {"timeout": 5}}, 400, "timeout"),
+        (GENERATE, good | {"return_perf_metrics": True}, 400, "return_perf_metrics other than"),
+        (GENERATE, guided("", "a"), 400, "guided_decoding_guide_type must be one of"),
+        (GENERATE, guided("regex", ""), 400, "guided_decoding_guide is needed"),
+        (GENERATE, guided("regex", "("), 400, "guided_decoding_guide cannot be used"),
+        (GENERATE, guided("json_schema", "{"), 400, "guided_decoding_guide is not a valid"),
+        (GENERATE, guided("ebnf_grammar", "a ::= b"), 400, "guided_decoding_guide is not a valid"),
+        (GENERATE, guided("ebnf_grammar", "a ::= b\n" * 257), 400, "the limit is 256"),
         (GENERATE, good | {"stream": True}, 400, "stream needs generate_stream"),
         (GENERATE, good | {"seed": 1, "random_seed": 2}, 400, "random_seed and seed"),
         (GENERATE, good | {"embedding_bias_words": "a"}, 400, "differ in length"),

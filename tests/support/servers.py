@@ -21,7 +21,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
-KEY = "sesame"
+KEY, OTHER_KEY = "sesame", "barley"
+ORIGIN = "http://localhost:3000"
 # Few buckets, so that little has to be compiled.
 SMALL_FLAGS = ("--max-num-seqs=4", "--max-num-batched-tokens=16", "--block-size=4")
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -35,7 +36,8 @@ def strict_json(text):
 @contextmanager
 def serving(folder, *flags, env=None, cwd=ROOT, command=(sys.executable, "-m", "jaxllm")):
     """The model is called "tiny", and every route that may want a key does."""
-    own = "--port=0", "--grpc-port=0", f"--api-key={KEY}", "--served-model-name=tiny"
+    own = "--port=0", "--grpc-port=0", "--served-model-name=tiny"
+    own += f"--api-key={OTHER_KEY}", f"--api-key={KEY}"
     with tempfile.NamedTemporaryFile("w+") as log:
         process = subprocess.Popen(
             [*command, "serve", str(folder), *own, *map(str, flags)],
