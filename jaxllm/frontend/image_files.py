@@ -3,11 +3,12 @@
 import base64
 import io
 import os
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
@@ -16,6 +17,16 @@ from jaxllm.types.errors import RequestError
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 _MAX_PIXELS = 80_000_000
 _MAX_SIDE = 2**16  # resizing takes memory in proportion to a side, however thin the image is
+# By EXIF orientation, what turns the stored pixels upright.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _check = Checks(RequestError)
 
 
@@ -73,11 +84,21 @@ def _check_size(name: str, width: int, height: int) -> None:
         )
 
 
+def _upright(image: Image.Image) -> Image.Image:
+    """Only the orientation is read. Pillow's `exif_transpose` also rewrites every other tag, and
+    fails if one is damaged."""
+    image.load()  # damaged pixels are an error
+    turn = None
+    with suppress(Exception):  # viewers show an image with unreadable EXIF as it is stored
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
+
+
 def _to_rgb(name: str, image: Image.Image) -> Image.Image:
     _check_size(name, *image.size)  # known from the header, before anything is decompressed
     if image.mode == "F":
         raise RequestError(f"{name} has floating-point pixels, whose range is unknown: use 8 bits")
-    image = ImageOps.exif_transpose(image)
+    image = _upright(image)
     if image.mode.startswith("I"):
         # Pillow would clip 16 bits, which leaves white. Its plain mode I may hold 8 bits or 16.
         levels = np.asarray(image).astype(np.int32).clip(0, 2**16 - 1)

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from jaxllm import RequestError
 from jaxllm.frontend import chat, images
@@ -112,6 +112,27 @@ def test_a_photo_is_turned_upright():
     for form in data, given:
         np.testing.assert_array_equal(pixels_of(form), PIXELS)
     assert given.size == (10, 30)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_is_that_of_pillow(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = encoded(PIXELS, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    np.testing.assert_array_equal(pixels_of(data), expected)
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_damaged_exif_does_not_hide_sound_pixels(kind):
+    for exif in b"not a TIFF header", b"II*\0":
+        data = encoded(PIXELS, kind, exif=exif, lossless=True)
+        np.testing.assert_array_equal(pixels_of(data), PIXELS)
+    # A sound orientation, beside a resolution that is text.
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    data = encoded(np.rot90(PIXELS), kind, exif=exif, lossless=True)
+    np.testing.assert_array_equal(pixels_of(data), PIXELS)
 
 
 BAD_IMAGES = {
