@@ -90,11 +90,12 @@ def read_config(folder: Path) -> ModelConfig:
 
 def _family(raw: dict[str, Any], path: Path) -> str:
     names = {f"{family.capitalize()}ForCausalLM": family for family in _FAMILIES}
+    names["MinistralForCausalLM"] = "mistral"  # `transformers` 5 renames one with `layer_types`
     kind, listed = raw.get("model_type"), raw.get("architectures") or []
     architectures = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
     # The first Llama conversions spelled it LLaMAForCausalLM.
     found = {names.get(name.replace("LLaMA", "Llama")) for name in architectures}
-    found |= {str(kind)} if kind else set()
+    found |= {"mistral" if kind == "ministral" else str(kind)} if kind else set()
     if len(found) != 1 or (family := found.pop()) not in _FAMILIES:
         raise CheckpointError(
             f"{path}: architecture {', '.join(architectures) or 'unnamed'} with "

@@ -14,7 +14,7 @@ _FIELDS = {
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "yarn": {
         *("beta_fast", "beta_slow", "truncate", "finetuned"),
-        *("attention_factor", "mscale", "mscale_all_dim"),
+        *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
     },
 }
 
@@ -59,6 +59,9 @@ def read_rope(raw: dict[str, Any], max_positions: int, check: Checks) -> tuple[R
     amplitude = 1 + growth
     if fields.get("mscale") and fields.get("mscale_all_dim"):
         amplitude = (1 + growth * number("mscale")) / (1 + growth * number("mscale_all_dim"))
+    # `attention_factor` replaces the amplitude, whereas `attn_factor` multiplies it, as in YaRN's
+    # own code and in vLLM. DeepSeek-R1-0528-Qwen3-8B gives the value that makes the product 1.
+    amplitude *= number("attn_factor", 1)
     rope = Rope(
         theta,
         kind,

@@ -23,6 +23,24 @@ def test_rope_spellings_agree(tmp_path):
     assert (rope.kind, rope.theta, rope.factor) == ("llama3", 500000, 8)
 
 
+def test_attn_factor_multiplies_yarns_amplitude(tmp_path):
+    """The first value is DeepSeek-R1-0528-Qwen3-8B's: 1 / (1 + 0.1 ln 4)."""
+    for factor, amplitude in (0.8782488562869419, 1), (2, 2.2772589):
+        config = read_config(write_config(tmp_path, rope_scaling=YARN | {"attn_factor": factor}))
+        assert config.rope.amplitude == pytest.approx(amplitude)
+
+
+@pytest.mark.parametrize("architecture", ["MinistralForCausalLM", "MistralForCausalLM"])
+@pytest.mark.parametrize(
+    ("kinds", "windows"), [(["full_attention", "sliding_attention"], (None, 20)), (None, (20, 20))]
+)
+def test_ministral_is_mistral(architecture, kinds, windows, tmp_path):
+    settings = {"sliding_window": 20, "layer_types": kinds}
+    mistral = read_config(write_config(tmp_path, model_type="mistral", **settings))
+    write_config(tmp_path, model_type="ministral", architectures=[architecture], **settings)
+    assert read_config(tmp_path) == mistral and mistral.windows == windows
+
+
 @pytest.mark.parametrize(
     ("scaling", "positions"),
     [({"type": "linear", "factor": 4}, 1024), (YARN | {"factor": 8}, 512), (None, 256)],
