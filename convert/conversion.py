@@ -21,7 +21,6 @@ from jaxllm.checkpoint.quantized.export import quantization_config
 from jaxllm.checkpoint.quantized.planning import apply_options
 from jaxllm.checkpoint.quantized.rounding import own_scheme
 from jaxllm.checkpoint.source import SMALL_FILES, Source
-from jaxllm.checkpoint.tensors import list_tensors
 from jaxllm.checkpoint.vision import plan_tower
 from jaxllm.checkpoint.vision_config import read_vision_config
 from jaxllm.checkpoint.vision_processor import read_preprocessing
@@ -46,10 +45,11 @@ def convert_model(name: str, output: Path, options: EngineOptions, force: bool =
     target = Path(os.path.realpath(os.path.expanduser(output)))  # noqa: PTH111  (never raises)
     try:
         staging.check_output(target, force)  # before any download
-        contents, scheme = _contents(Checks(ConfigError).path("model", name), options)
+        source = Source.find(Checks(ConfigError).path("model", name), options.revision)
+        contents, scheme = _contents(name, source, options)
         staging.check_output(target, force, contents.sources)
         pending = tensors.plan(contents.tensors, options.dtype, scheme)
-        with staging.staged(target, force) as folder:
+        with staging.staged(target, force) as folder, source.version.unchanged():
             return _write(folder, contents, pending)
     except (CheckpointError, ConfigError):
         raise
@@ -58,15 +58,14 @@ def convert_model(name: str, output: Path, options: EngineOptions, force: bool =
         raise ConfigError(f"{output} cannot be written: {reason}") from error
 
 
-def _contents(name: str, options: EngineOptions) -> tuple[Contents, Scheme | None]:
-    source = Source.find(name, options.revision)
+def _contents(name: str, source: Source, options: EngineOptions) -> tuple[Contents, Scheme | None]:
     config, settings = read_config(source.folder), read_json(source.folder / "config.json")
     if options.quantization and read_quantization(source.folder):
         raise ConfigError(f"{name} is quantised already; convert it without --quantization")
     _check_model(source, apply_options(config, source.folder, options))
     small = [path for pattern in SMALL_FILES for path in source.folder.glob(pattern)]
     files = {str(path.relative_to(source.folder)): _read(path) for path in small}
-    stored = list_tensors(source.weight_files())
+    stored = dict(source.tensors)
     sources = [source.folder, *small, *(tensor.path for tensor in stored.values())]
 
     if scheme := own_scheme(options.quantization, config) if options.quantization else None:

@@ -9,7 +9,7 @@ import os
 import shutil
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from jaxllm.checkpoint.json_file import read_json
@@ -75,11 +75,21 @@ def staged(output: Path, force: bool) -> Iterator[Path]:
             check_output(output, force)  # minutes may have passed
             if output.exists():
                 shutil.copymode(output, new)
-                output.rename(work / "old")
+                with _readers_waited_for(output):
+                    output.rename(work / "old")
             new.rename(output)
             _flush(output.parent)
         finally:
             _tidy(work, output)
+
+
+@contextmanager
+def _readers_waited_for(output: Path) -> Iterator[None]:
+    """An engine locks the manifest while it copies a folder's weights over its own."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # the folder is empty, or its file system has no locks
+            fcntl.flock(stack.enter_context((output / MANIFEST).open("rb")), fcntl.LOCK_EX)
+        yield
 
 
 def _tidy(work: Path, output: Path) -> None:

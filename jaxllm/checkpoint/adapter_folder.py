@@ -58,7 +58,7 @@ def _read(
     tensors: Mapping[str, StoredTensor], name: str, dtype: np.dtype, scale: float = 1.0
 ) -> np.ndarray:
     """A read-only copy, since all requests with the adapter share it."""
-    stored = tensors[name].copy()  # a trainer may be saving over the file
+    stored = tensors[name].map()
     with np.errstate(all="ignore"):
         if not np.isfinite(stored).all():
             raise CheckpointError(f"{name} has values that are not finite")

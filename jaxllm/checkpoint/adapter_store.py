@@ -1,8 +1,8 @@
 """Finds the adapters that requests name, and keeps those last used in the host's memory."""
 
 import threading
-import time
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,41 +11,44 @@ from numpy.typing import DTypeLike
 
 from jaxllm.checkpoint import hub
 from jaxllm.checkpoint.adapter_folder import ADAPTER_FILES, CONFIG_FILE, read_adapter
+from jaxllm.checkpoint.file_version import Stamp, Version, stamp
 from jaxllm.checkpoint.source import Source
 from jaxllm.types.adapters import Lora, SoftPrompt
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import CheckpointError, RequestError
 from jaxllm.types.model_config import ModelConfig
+from jaxllm.types.request import PackedLora
 
 
-class _Stamp(NamedTuple):
-    file: str
-    inode: int
-    size: int
-    modified_ns: int
-    changed_ns: int  # unlike the time of modification, no copying tool can preserve it
-
-
-class _Entry(NamedTuple):
-    stamps: list[_Stamp]
-    adapter: Lora | SoftPrompt
+class _Entry[Packed](NamedTuple):
+    stamps: dict[Path, Stamp]
+    adapter: Packed | SoftPrompt
     num_bytes: int
 
 
-class AdapterStore:
-    """Any thread may call `get`. Neither a download nor a read delays an adapter that is cached."""
+class AdapterStore[Packed: (Lora, PackedLora)]:
+    """Any thread may call `get`. Neither a download nor a read delays an adapter that is cached.
+
+    A LoRA is kept, and counted against `max_bytes`, only in the form that `pack` gives it.
+    """
 
     def __init__(
-        self, config: ModelConfig, dtype: DTypeLike, max_rank: int, max_bytes: int = 4 * 2**30
+        self,
+        config: ModelConfig,
+        dtype: DTypeLike,
+        max_rank: int,
+        pack: Callable[[Lora], Packed],
+        max_bytes: int = 4 * 2**30,
     ) -> None:
         self._config, self._dtype = config, np.dtype(dtype)
         self._max_rank, self._max_bytes = max_rank, max_bytes
+        self._pack: Callable[[Lora], Packed] = pack
         self._snapshots: dict[str, Path] = {}  # by hub id
-        self._entries: OrderedDict[Path, _Entry] = OrderedDict()  # least recently used first
+        self._entries: OrderedDict[Path, _Entry[Packed]] = OrderedDict()  # in the order of use
         self._entries_lock = threading.Lock()
         self._reading_lock = threading.Lock()
 
-    def get(self, name: object) -> Lora | SoftPrompt:
+    def get(self, name: object) -> Packed | SoftPrompt:
         """`name` is a PEFT folder or a hub id. The object is the same while its files are."""
         text = Checks(RequestError).path("adapter", name)
         try:
@@ -77,8 +80,8 @@ class AdapterStore:
         source.weight_files(ADAPTER_FILES)
         return self._snapshots.setdefault(name, source.folder)
 
-    def _cached(self, folder: Path) -> Lora | SoftPrompt | None:
-        stamps = _stamps(folder)
+    def _cached(self, folder: Path) -> Packed | SoftPrompt | None:
+        stamps = {path: each for path in _files(folder) if (each := stamp(path))}
         with self._entries_lock:
             entry = self._entries.get(folder)
             if entry is None or entry.stamps != stamps:
@@ -86,14 +89,13 @@ class AdapterStore:
             self._entries.move_to_end(folder)
             return entry.adapter
 
-    def _read(self, folder: Path) -> Lora | SoftPrompt:
-        stamps = _stamps(folder)
-        _outwait_clock_tick(stamps)
-        adapter = read_adapter(folder, self._config, self._dtype, self._max_rank)
-        if _stamps(folder) != stamps:
-            raise CheckpointError("its files changed while they were read; try again")
+    def _read(self, folder: Path) -> Packed | SoftPrompt:
+        version = Version(_files(folder))
+        with version.unchanged():
+            stored = read_adapter(folder, self._config, self._dtype, self._max_rank)
+        adapter = self._pack(stored) if isinstance(stored, Lora) else stored
         with self._entries_lock:
-            self._entries[folder] = _Entry(stamps, adapter, _num_bytes(adapter))
+            self._entries[folder] = _Entry(version.stamps, adapter, _num_bytes(adapter))
             self._entries.move_to_end(folder)
             excess = sum(entry.num_bytes for entry in self._entries.values()) - self._max_bytes
             # The newest stays whatever its size: the request that named it holds it anyway.
@@ -102,28 +104,11 @@ class AdapterStore:
         return adapter
 
 
-def _stamps(folder: Path) -> list[_Stamp]:
-    stamps = []
-    for file in CONFIG_FILE, *ADAPTER_FILES:
-        try:
-            stat = (folder / file).stat()
-        except FileNotFoundError:
-            continue
-        stamps.append(_Stamp(file, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return stamps
+def _files(folder: Path) -> list[Path]:
+    return [folder / file for file in (CONFIG_FILE, *ADAPTER_FILES)]
 
 
-def _outwait_clock_tick(stamps: list[_Stamp]) -> None:
-    """Two writes within one tick of the file system's clock leave equal stamps. Once the tick of
-    the last write is over, any further one shows."""
-    newest_ns = max((stamp.changed_ns for stamp in stamps), default=0)
-    tick = 0.02 if newest_ns % 10**9 else 2.0  # some file systems keep only whole seconds
-    age = (time.time_ns() - newest_ns) / 1e9
-    if abs(age) < tick:
-        time.sleep(tick - age)
-
-
-def _num_bytes(adapter: Lora | SoftPrompt) -> int:
+def _num_bytes(adapter: Lora | PackedLora | SoftPrompt) -> int:
     if isinstance(adapter, SoftPrompt):
         return adapter.embeddings.nbytes
     return sum(a.nbytes + b.nbytes for a, b in adapter.factors.values())

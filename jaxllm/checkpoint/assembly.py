@@ -40,13 +40,27 @@ def share_of(part: Part, shape: tuple[int, ...], shard: Index) -> Share | None:
     return Share(tuple(source), tuple(target))
 
 
+def local_rows(part: Part, like: Any) -> range:
+    """The stored rows that this process's shards of the parameter `like` need."""
+    indices = like.sharding.addressable_devices_indices_map(like.shape).values()
+    shares = (share_of(part, like.shape, index) for index in indices)
+    firsts, rows_each = [s.source[0] for s in shares if s], part.shape[0] // part.view[0]
+    start, stop = (
+        min((s.start for s in firsts), default=0),
+        max((s.stop for s in firsts), default=0),
+    )
+    return range(start * rows_each, stop * rows_each)
+
+
 def load(param: nnx.Param[Any], parts: list[Part], read: Callable[[str], np.ndarray]) -> None:
-    """The `Writer` of an abstract parameter. Of a mapped file, it touches only the shards of this
-    process's devices. What no part covers is zero."""
+    """The `Writer` of an abstract parameter. What no part covers is zero."""
     like, views = param.get_value(), [read(part.name).reshape(part.view) for part in parts]
 
     def shard(index: Any) -> np.ndarray:
-        array = np.zeros(like.sharding.shard_shape(like.shape), like.dtype)
+        shape = like.sharding.shard_shape(like.shape)
+        if len(views) == 1 and views[0].shape == shape == like.shape:  # this saves a copy
+            return np.asarray(views[0], like.dtype)
+        array = np.zeros(shape, like.dtype)
         for part, view in zip(parts, views, strict=True):
             if share := share_of(part, like.shape, index):
                 array[share.target] = view[share.source]

@@ -41,11 +41,12 @@ def find_heads(
     path = source.folder / "config.json"
     if dummy:
         return StoredHeads(_declared_shape(path, config), MEDUSA, None)
-    files = {file: None} if file else _own_file(source)
-    files = files or source.weight_files((*HEADS_FILES, *WEIGHT_FILES))
+    files = {file: None} if file else source.find_files(HEADS_FILES)
+    if not files:  # they must be among a model's tensors
+        source.weight_files((*HEADS_FILES, *WEIGHT_FILES))  # or this refuses, naming both kinds
     shares_first = path.is_file() and read_json(path).get("original_lm_head") is True
     where = file or source.repo_id or source.folder
-    tensors = with_quantized(where, source.folder, list_tensors(files))
+    tensors = with_quantized(where, source.folder, list_tensors(files) if files else source.tensors)
     return _kept_quantized(recognise(where, tensors, shares_first, config))
 
 
@@ -53,9 +54,9 @@ def has_heads(model: Source) -> bool:
     """Whether heads are stored with a model, beside its tensors or among them."""
     # Ask the hub for a file only if the config speaks of heads.
     is_declared = "medusa_num_heads" in read_json(model.folder / "config.json")
-    if _own_file(model if is_declared else Source(model.folder)):
+    if (model if is_declared else Source(model.folder)).find_files(HEADS_FILES):
         return True
-    return any(map(is_head_of_model, list_tensors(model.weight_files())))
+    return any(map(is_head_of_model, model.tensors))
 
 
 def load_heads(
@@ -113,13 +114,6 @@ def _fill_quantized_heads(
                 bias = tensors.get(name.removesuffix("weight") + "bias")
                 values = np.zeros(shape[0]) if bias is None else bias.map()
                 put(linear.bias, "bias", values)
-
-
-def _own_file(source: Source) -> dict[Path, set[str] | None]:
-    try:
-        return source.weight_files(HEADS_FILES)
-    except CheckpointError:
-        return {}
 
 
 def _declared_shape(path: Path, config: ModelConfig) -> HeadsShape:

@@ -4,22 +4,29 @@ Each is read with TensorStore, as Orbax itself does. Orbax's own restore would p
 tree's metadata for every tensor, and wait for every other JAX process.
 """
 
+import itertools
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  (it gives NumPy the names of its types)
 import numpy as np
 
+from jaxllm.checkpoint.json_file import read_json
 from jaxllm.checkpoint.manifest import MANIFEST, WEIGHTS, read_manifest, refuse_damaged
-from jaxllm.checkpoint.stored_tensor import StoredTensor
 
+ARRAY_FILE = "zarr.json"  # describes the tensor in whose folder it lies
 _BLOCK_BYTES = 2**24  # part of the format: checksums depend on it
 
 
-class OrbaxTensor(StoredTensor):
-    """Its path is a folder."""
+class OrbaxTensor(NamedTuple):
+    """Stands where a `StoredTensor` would. Its checksum ties it to the manifest that was read."""
+
+    path: Path  # a folder
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    checksum: int
 
     def map(self) -> np.ndarray:
         import tensorstore
@@ -35,20 +42,33 @@ class OrbaxTensor(StoredTensor):
         return array
 
 
-def list_tensors(manifest: Path) -> dict[str, StoredTensor]:
+def list_tensors(manifest: Path) -> dict[str, OrbaxTensor]:
     """Missing and truncated files are found now, and changed bytes when they are read."""
-    folder, tensors = manifest.parent, dict[str, StoredTensor]()
+    folder, tensors = manifest.parent, dict[str, OrbaxTensor]()
     for name, entry in read_manifest(folder).items():
         path = folder / WEIGHTS / name
         try:
             dtype, shape = np.dtype(entry["dtype"]), tuple(map(int, entry["shape"]))
-            tensors[name] = OrbaxTensor(path, 0, dtype, shape, checksum=entry["checksum"])
+            tensors[name] = OrbaxTensor(path, dtype, shape, entry["checksum"])
             found, written = _size_on_disk(path), int(entry["bytes"])
         except (KeyError, TypeError, ValueError, OSError) as error:
             refuse_damaged(folder, f"the entry of {name} in {MANIFEST} is unusable ({error!r})")
         if found < written:
             refuse_damaged(folder, f"{name} has {found} of its {written} bytes")
     return tensors
+
+
+def chunk_files(path: Path) -> list[str]:
+    """The names of the files that may hold the values of the tensor in `path`."""
+    try:
+        array = read_json(path / ARRAY_FILE)
+        sizes = zip(
+            array["shape"], array["chunk_grid"]["configuration"]["chunk_shape"], strict=True
+        )
+        grid = itertools.product(*(range(-(-size // chunk)) for size, chunk in sizes))
+    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        refuse_damaged(path.parents[1], f"the {ARRAY_FILE} of {path.name} is unusable ({error})")
+    return ["/".join(["c", *map(str, index)]) for index in grid]
 
 
 def describe(path: Path, array: np.ndarray) -> dict[str, Any]:

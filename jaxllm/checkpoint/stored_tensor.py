@@ -6,16 +6,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllm.types.errors import CheckpointError
+from jaxllm.checkpoint.file_version import OpenFile
 
 
 class StoredTensor(NamedTuple):
-    path: Path
+    file: OpenFile
     offset: int  # in bytes
     dtype: np.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None = None  # in elements; None is row-major
-    checksum: int | None = None  # of its values, where the format has one
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def span(self) -> int:
@@ -25,18 +28,12 @@ class StoredTensor(NamedTuple):
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize
 
-    def map(self) -> np.ndarray:
-        """A read-only view of the file. Its memory is given back when the view is dropped."""
-        return self._view(np.memmap(self.path, np.uint8, "r", self.offset, self.span))
-
-    def copy(self) -> np.ndarray:
-        """A copy, for a file that may be written meanwhile: a mapped one that shrinks kills the
-        process."""
-        data = np.fromfile(self.path, np.uint8, self.span, offset=self.offset)
-        if len(data) < self.span:
-            raise CheckpointError(f"{self.path} is truncated")
-        return self._view(data)
-
-    def _view(self, data: np.ndarray) -> np.ndarray:
+    def map(self, rows: range | None = None) -> np.ndarray:
+        """Reads the tensor. Given `rows`, the others may be left as zeros, which take no memory."""
+        data, start, stop = np.zeros(self.span, np.uint8), 0, self.span
         strides = self.strides and tuple(step * self.dtype.itemsize for step in self.strides)
-        return np.ndarray(self.shape, self.dtype, data, strides=strides)
+        array = np.ndarray(self.shape, self.dtype, data, strides=strides)
+        if rows is not None and array.flags.c_contiguous:
+            start, stop = rows.start * array[:1].nbytes, rows.stop * array[:1].nbytes
+        self.file.read_into(data[start:stop].data, self.offset + start)
+        return array

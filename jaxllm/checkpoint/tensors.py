@@ -5,17 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from jaxllm.checkpoint import git_lfs, orbax_folder, safetensors_file, torch_file
+from jaxllm.checkpoint.file_version import Version
 from jaxllm.checkpoint.manifest import MANIFEST
-from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.types.errors import CheckpointError
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from the config
 
 
-def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, StoredTensor]:
-    """`files` is what `Source.weight_files` gives."""
-    tensors: dict[str, StoredTensor] = {}
+def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, Any]:
+    """`files` is what `Source.weight_files` gives. The tensors keep their files open."""
+    with Version(files).unchanged():
+        return _list_tensors(files)
+
+
+def _list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, Any]:
+    tensors: dict[str, Any] = {}
     for path, promised in files.items():
         git_lfs.refuse_pointer(path)
         reader = safetensors_file if path.suffix == ".safetensors" else torch_file

@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxllm.checkpoint import plain_pickle
+from jaxllm.checkpoint.file_version import OpenFile
 from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.types.errors import CheckpointError
 
@@ -72,9 +73,10 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
             content, storages = _read_zip(file) if is_zip else _read_legacy(file)
         if not isinstance(content, dict):
             raise ValueError(f"it holds a {type(content).__name__}, not a dictionary of tensors")
-        if any(start + size > path.stat().st_size for start, size in storages.values()):
+        kept = OpenFile(path)
+        if any(start + size > kept.size for start, size in storages.values()):
             raise EOFError("a storage ends beyond the file")
-        return {name: _locate(path, name, view, storages) for name, view in content.items()}
+        return {name: _locate(kept, name, view, storages) for name, view in content.items()}
     except (zipfile.BadZipFile, EOFError, struct.error) as error:
         raise CheckpointError(f"{path} is truncated or damaged: {error}") from error
     except Exception as error:  # a malformed archive can raise nearly anything
@@ -127,7 +129,7 @@ def _read_legacy(file: IO[bytes]) -> tuple[object, dict[str, tuple[int, int]]]:
 
 
 def _locate(
-    path: Path, name: object, view: object, storages: dict[str, tuple[int, int]]
+    file: OpenFile, name: object, view: object, storages: dict[str, tuple[int, int]]
 ) -> StoredTensor:
     if not (isinstance(name, str) and isinstance(view, _View)):
         raise ValueError(f"its entry {name!r:.100} is not a tensor")
@@ -137,7 +139,7 @@ def _locate(
         raise ValueError(f"the data of {name} is missing")
     (start, size), dtype = storages[view.storage.key], view.storage.dtype
     offset = view.offset * dtype.itemsize
-    tensor = StoredTensor(path, start + offset, dtype, view.shape, view.strides)
+    tensor = StoredTensor(file, start + offset, dtype, view.shape, view.strides)
     if offset + tensor.span > size:
         raise ValueError(f"{name} reaches beyond its data")
     return tensor

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import fields, replace
 from functools import partial
 from typing import Any
@@ -12,13 +13,14 @@ import numpy as np
 from jaxllm.checkpoint import live
 from jaxllm.checkpoint.assembly import Writer
 from jaxllm.checkpoint.config import read_config
+from jaxllm.checkpoint.file_version import Version
 from jaxllm.checkpoint.naming import LM_HEAD, NESTED_ROOT, ROOT, embedding_name, is_of_vision
 from jaxllm.checkpoint.overwrite import Overwrite, Rehearsal, are_equal
 from jaxllm.checkpoint.quantized.config import read_quantization
 from jaxllm.checkpoint.quantized.rounding import can_round, quantize
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
 from jaxllm.checkpoint.source import Source
-from jaxllm.checkpoint.tensors import DERIVED, check_complete, list_tensors, some
+from jaxllm.checkpoint.tensors import DERIVED, check_complete, some
 from jaxllm.checkpoint.vision import tower_recipes
 from jaxllm.checkpoint.weights import Recipes, fill, fill_kv_scales, plan_decoder, recipes_of
 from jaxllm.models.decoder import Decoder
@@ -38,12 +40,13 @@ _FREE_TO_DIFFER = ("stored_dtype", "schemes")
 
 class WeightUpdate:
     """Making one checks names, shapes and types, and `rehearse` checks the values. Neither changes
-    a model."""
+    a model. Call `rehearse` for every replica's model, and then `apply` for each."""
 
     def __init__(
         self, given: object, model: Decoder, tower: VisionTower | None, window: int | None
     ) -> None:
         self._where, self._kv_scales = "the update", None
+        self._version, self._holds = Version(), list[ExitStack]()
         tensors: Mapping[str, Any]
         if isinstance(given, Decoder):
             _check_same_model(self._where, given.config.within_window(window), model.config)
@@ -52,7 +55,10 @@ class WeightUpdate:
             tensors = live.of_mapping(given)
         elif isinstance(given, str | os.PathLike):
             self._where = Checks(CheckpointError).path("weights", given)
-            tensors, self._kv_scales = _open_folder(self._where, model, window)
+            source = Source.find(self._where)
+            self._version = source.version
+            with self._version.unchanged():
+                tensors, self._kv_scales = _open_folder(self._where, source, model, window)
             if tower is None:  # an engine with no tokenizer loads none
                 tensors = {name: t for name, t in tensors.items() if not is_of_vision(name)}
         else:
@@ -83,7 +89,33 @@ class WeightUpdate:
         return sorted(self._tensors)
 
     def rehearse(self, model: Decoder) -> None:
-        """Reads all that `apply` will, so that `apply` has no reason left to fail."""
+        """Reads all that `apply` will, so that `apply` has no reason left to fail.
+
+        A folder is refused if any of its files has changed since it was opened. From here until
+        `apply` has ended, a file that is replaced is still read as it was, and writers must wait.
+        """
+        try:
+            with self._version.unchanged():
+                self._check_values(model)
+            self._holds.append(self._version.hold())
+        except BaseException:
+            self._release_files()
+            raise
+
+    def apply(self, model: Decoder) -> None:
+        try:
+            self._write(model, Overwrite())
+            jax.block_until_ready(model)
+        except BaseException:
+            self._release_files()
+            raise
+        self._holds.pop().close()
+
+    def _release_files(self) -> None:
+        while self._holds:
+            self._holds.pop().close()
+
+    def _check_values(self, model: Decoder) -> None:
         self._write(model, rehearsal := Rehearsal())
         faults = []
         if names := rehearsal.not_finite():
@@ -103,10 +135,6 @@ class WeightUpdate:
             faults.append(f"changes the vision tower, which needs a new engine: {some(changed)}")
         if faults:
             raise CheckpointError(f"{self._where} {'; and '.join(faults)}")
-
-    def apply(self, model: Decoder) -> None:
-        self._write(model, Overwrite())
-        jax.block_until_ready(model)
 
     def _write(self, model: Decoder, write: Writer) -> None:
         fill(self._given(recipes_of(model)), self._tensors, write)
@@ -135,9 +163,8 @@ def _rounded(tensor: Any, scheme: Scheme) -> QuantizedWeight:
 
 
 def _open_folder(
-    name: str, model: Decoder, window: int | None
+    name: str, source: Source, model: Decoder, window: int | None
 ) -> tuple[dict[str, Any], np.ndarray]:
-    source = Source.find(name)
     config = read_config(source.folder).within_window(window)
     config = replace(config, has_fp8_kv=model.config.has_fp8_kv)
     if stored := read_quantization(source.folder):
@@ -149,7 +176,7 @@ def _open_folder(
     _check_same_model(name, plan.model.config, model.config)
     if plan.model.config.has_kv_scales > model.config.has_kv_scales:
         raise CheckpointError(f"{name} has KV scales, and the engine's model has none")
-    tower = {n: t for n, t in list_tensors(source.weight_files()).items() if is_of_vision(n)}
+    tower = {n: t for n, t in source.tensors.items() if is_of_vision(n)}
     return plan.tensors | tower, plan.kv_scales
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from jaxllm.checkpoint.naming import Part, is_of_vision
 from jaxllm.checkpoint.source import Source
-from jaxllm.checkpoint.tensors import list_tensors
 from jaxllm.checkpoint.weights import Recipes, check_parts, fill, parameters
 from jaxllm.models.vision import VisionConfig, VisionTower
 
@@ -30,8 +29,7 @@ def load_tower(source: Source, tower: VisionTower) -> VisionTower:
 
 def plan_tower(source: Source, tower: VisionTower) -> tuple[Recipes, dict[str, Any]]:
     """Accounts for every tensor, and reads none."""
-    stored = list_tensors(source.weight_files())
-    tensors = {name: tensor for name, tensor in stored.items() if is_of_vision(name)}
+    tensors = {name: tensor for name, tensor in source.tensors.items() if is_of_vision(name)}
     recipes = tower_recipes(tower)
     check_parts((parts for _, parts in recipes), tensors, source)
     return recipes, tensors

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from flax import nnx
 
-from jaxllm.checkpoint.assembly import Writer, load, put
+from jaxllm.checkpoint.assembly import Writer, load, local_rows, put
 from jaxllm.checkpoint.medusa_layout import is_head_of_model
 from jaxllm.checkpoint.naming import (
     LM_HEAD,
@@ -27,7 +27,7 @@ from jaxllm.checkpoint.quantized.planning import common_scheme, to_be_rounded, w
 from jaxllm.checkpoint.quantized.rounding import is_layer_weight
 from jaxllm.checkpoint.source import Source
 from jaxllm.checkpoint.stored_tensor import StoredTensor
-from jaxllm.checkpoint.tensors import check_complete, list_tensors
+from jaxllm.checkpoint.tensors import check_complete
 from jaxllm.checkpoint.vision_config import read_vision_config
 from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
@@ -49,8 +49,9 @@ class Plan(NamedTuple):
 
 
 def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> Decoder:
-    model, tensors, recipes, kv_scales = plan_decoder(source, config, placement)
-    fill(recipes, tensors)
+    with source.version.unchanged():
+        model, tensors, recipes, kv_scales = plan_decoder(source, config, placement)
+        fill(recipes, tensors)
     fill_kv_scales(model, kv_scales)
     return model
 
@@ -61,7 +62,7 @@ def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> P
     A vision tower's are left to `load_tower`, if the config has one.
     """
     where, root = source.repo_id or source.folder, ROOT
-    stored = with_quantized(where, source.folder, list_tensors(source.weight_files()))
+    stored = with_quantized(where, source.folder, source.tensors)
     tensors = {name: tensor for name, tensor in stored.items() if not is_head_of_model(name)}
     if read_vision_config(source.folder):
         root = NESTED_ROOT
@@ -124,7 +125,15 @@ def fill(recipes: Recipes, tensors: Mapping[str, Any], write: Writer = load) -> 
         if isinstance(target, QuantizedLinear):
             fill_quantized(target, parts, tensors, write)
         else:
-            write(target, parts, lambda name: tensors[name].map())
+            write(target, parts, partial(_read, target, parts, tensors))
+
+
+def _read(param: nnx.Param[Any], parts: list[Part], tensors: Mapping[str, Any], name: str) -> Any:
+    """From a file, a process reads only the rows that its own devices hold."""
+    if not isinstance(tensor := tensors[name], StoredTensor):
+        return tensor.map()
+    part = next(part for part in parts if part.name == name)
+    return tensor.map(local_rows(part, param.get_value()))
 
 
 def fill_kv_scales(model: Decoder, kv_scales: np.ndarray, write: Writer = load) -> None:

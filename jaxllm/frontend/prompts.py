@@ -2,10 +2,9 @@
 so everything is checked here."""
 
 import hashlib
-import threading
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -40,9 +39,9 @@ class PromptReader:
     ) -> None:
         self.spec, self.tokenizer, self.images = spec, tokenizer, images
         self._cutter = RowCutter(spec.config.hidden_size, spec.dtype, spec.mesh)
-        self._adapters = AdapterStore(spec.config, jnp.dtype(spec.dtype), max_lora_rank)
-        self._packed: WeakKeyDictionary[Lora, PackedLora] = WeakKeyDictionary()
-        self._packing = threading.Lock()
+        self._adapters = AdapterStore(
+            spec.config, jnp.dtype(spec.dtype), max_lora_rank, partial(_pack, spec)
+        )
 
     def read(self, given: object, shared: SharedBlocks) -> Prompt:
         if not isinstance(given, Mapping):
@@ -56,7 +55,7 @@ class PromptReader:
             "prompt_token_ids", ids, vocab + (0 if table is None else len(table))
         )
         adapter = None if given.get("adapter") is None else self._adapters.get(given["adapter"])
-        lora = self._pack(adapter) if isinstance(adapter, Lora) else None
+        lora = adapter if isinstance(adapter, PackedLora) else None
         lead = len(adapter.embeddings) if isinstance(adapter, SoftPrompt) else 0
         self._check_length(lead + len(ids))
 
@@ -135,13 +134,11 @@ class PromptReader:
             raise RequestError(f"prompt_table must hold floating-point numbers, not {table.dtype}")
         return table
 
-    def _pack(self, lora: Lora) -> PackedLora:
-        if not self.spec.limits.max_loras:
-            raise RequestError("adapter is a LoRA, but this engine was started with max_loras=0")
-        with self._packing:
-            if lora not in self._packed:
-                self._packed[lora] = pack(lora, self.spec.bank_shapes(1))
-            return self._packed[lora]
+
+def _pack(spec: StepSpec, lora: Lora) -> PackedLora:
+    if not spec.limits.max_loras:
+        raise RequestError("adapter is a LoRA, but this engine was started with max_loras=0")
+    return pack(lora, spec.bank_shapes(1))
 
 
 def _optional_text(given: Mapping[str, object], key: str) -> str | None:

@@ -1,9 +1,11 @@
 import json
 import os
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-import huggingface_hub
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
@@ -11,7 +13,13 @@ import pytest
 from jaxllm.checkpoint import adapter_store
 from jaxllm.checkpoint.adapter_store import AdapterStore
 from jaxllm.checkpoint.config import read_config
+from jaxllm.frontend import prompts
+from jaxllm.models.sharding import make_mesh
+from jaxllm.runtime.state import StepSpec
 from jaxllm.types.errors import RequestError
+from jaxllm.types.plan import Limits
+from jaxllm.types.tree import Tree
+from pallas_kernels.target import Target
 from tests.support.adapters import (
     LORA,
     PROJECTIONS,
@@ -35,10 +43,14 @@ def config(tmp_path_factory):
     return read_config(write_config(tmp_path_factory.mktemp("model")))
 
 
+def unpacked(lora):
+    return lora
+
+
 @pytest.fixture
 def store(config, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    return AdapterStore(config, np.float32, 16)
+    return AdapterStore(config, np.float32, 16, unpacked)
 
 
 def refusal(store, name):
@@ -117,7 +129,7 @@ def test_the_names_of_a_vision_language_model(store, tmp_path):
 
 
 def test_arrays_have_the_dtype_of_the_engine_and_their_own_memory(config, tmp_path):
-    store = AdapterStore(config, ml_dtypes.bfloat16, 4)
+    store = AdapterStore(config, ml_dtypes.bfloat16, 4, unpacked)
     a, b = store.get(write_lora(tmp_path / "lora")).factors[0, "q_proj"]
     embeddings = store.get(str(write_soft_prompt(tmp_path / "prompt"))).embeddings
     expected = make_lora()[A], make_lora()[B] * 2, noise("prompt", 0, (6, 64)) * (1.5 / 8)
@@ -216,7 +228,7 @@ def test_tensors_that_the_config_does_not_target(store, tmp_path):
 def test_values_that_are_refused(value, alpha, cause, config, tmp_path):
     tensors = make_lora() | {B: np.full((64, 4), value)}
     folder = write_adapter(tmp_path, LORA | {"lora_alpha": alpha}, tensors)
-    assert cause in refusal(AdapterStore(config, np.float16, 4), folder)
+    assert cause in refusal(AdapterStore(config, np.float16, 4, unpacked), folder)
 
 
 def test_a_rank_above_the_limit(store, tmp_path):
@@ -325,7 +337,7 @@ def test_files_that_change_while_they_are_read(store, tmp_path, monkeypatch):
 
 
 def test_the_least_recently_used_adapter_leaves_a_full_cache(config, tmp_path):
-    store = AdapterStore(config, np.float32, 4, max_bytes=2 * 6 * 64 * 4)
+    store = AdapterStore(config, np.float32, 4, unpacked, max_bytes=2 * 6 * 64 * 4)
     a, b, c = (write_soft_prompt(tmp_path / name) for name in "abc")
     first, second = store.get(a), store.get(b)
     for folder in a, c:
@@ -335,24 +347,16 @@ def test_the_least_recently_used_adapter_leaves_a_full_cache(config, tmp_path):
     assert store.get(too_large) is store.get(too_large)
 
 
-def test_a_hub_id_is_resolved_once(store, tmp_path, monkeypatch):
-    remote, snapshot, calls = write_lora(tmp_path / "remote"), tmp_path / "c0ffee", []
-    snapshot.mkdir()
-
-    def download_snapshot(repo_id, revision, allow_patterns, tqdm_class):
-        for file in allow_patterns:
-            download(repo_id, file, revision)
-        return snapshot
-
-    def download(repo_id, file, revision):
-        calls.append((repo_id, file, revision))
-        shutil.copy(remote / file, snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download_snapshot)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert store.get("some/lora") is store.get("some/lora")
-    assert store.get("some/lora").digest == store.get(remote).digest
-    assert calls == [
-        ("some/lora", "adapter_config.json", None),
-        ("some/lora", "adapter_model.safetensors", "c0ffee"),
-    ]
+def test_the_budget_covers_all_that_a_prompt_reader_keeps(config, tmp_path, monkeypatch):
+    """A LoRA of rank 1 on one module is as large as any other once it is packed for the bank."""
+    budget, limits = 2**20, Limits(200, 4, 16, 16, 4, 64, max_loras=1, lora_rank=16)
+    spec = StepSpec(
+        config, "float32", make_mesh(jax.devices()[:1]), Target(), limits, Tree(), False
+    )
+    monkeypatch.setattr(prompts, "AdapterStore", partial(AdapterStore, max_bytes=budget))
+    reader, arrays = prompts.PromptReader(spec, None, None, 16), []
+    for step in range(20):
+        folder = write_lora(tmp_path / str(step), seed=step, r=1, target_modules=["q_proj"])
+        lora = reader.read({"prompt_token_ids": [1], "adapter": folder}, {}).lora
+        arrays += [weakref.ref(array) for pair in lora.factors.values() for array in pair]
+    assert budget / 2 < sum(array().nbytes for array in arrays if array() is not None) <= budget

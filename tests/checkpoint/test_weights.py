@@ -3,14 +3,20 @@ import os
 import pickle
 import shutil
 import zipfile
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
 
 from jaxllm import CheckpointError, load_model
 from jaxllm.checkpoint import torch_file
+from jaxllm.checkpoint.assembly import local_rows
+from jaxllm.checkpoint.config import read_config
+from jaxllm.checkpoint.naming import parts_of
+from jaxllm.checkpoint.tensors import list_tensors
 from tests.support.engines import REFERENCES
 from tests.support.tiny_models import BASE, MICRO, make_tensors, write_config, write_model
 
@@ -93,6 +99,55 @@ def test_truncated_file(source, share, folder):
     os.truncate(path, int(path.stat().st_size * share))
     with pytest.raises(CheckpointError, match=f"{path.name} is truncated"):
         load_model(folder)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {},
+        {"shape": [3]},
+        {"shape": [-1, -2]},
+        {"shape": [2.0]},
+        {"data_offsets": [0, 8]},
+        {"data_offsets": [8, 12], "shape": [1]},
+        {"data_offsets": [12, 20]},
+        {"data_offsets": [16, 8]},
+        {"data_offsets": None},
+        {"dtype": 4},
+    ],
+    ids=str,
+)
+def test_a_safetensors_header_is_judged_as_its_library_judges_it(entry, tmp_path):
+    first = {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}
+    header = json.dumps({"a": first, "b": first | {"data_offsets": [8, 16]} | entry}).encode()
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(range(16)))
+    if entry:
+        with pytest.raises(SafetensorError):
+            load_file(path)
+        with pytest.raises(CheckpointError, match="truncated or damaged"):
+            list_tensors({path: None})
+    else:
+        np.testing.assert_array_equal(list_tensors({path: None})["b"].map(), load_file(path)["b"])
+
+
+def test_a_large_tensor_is_read_in_blocks(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxllm.checkpoint.file_version._BLOCK_BYTES", 100)
+    save_file(TENSORS, path := tmp_path / "model.safetensors")
+    for name, tensor in list_tensors({path: None}).items():
+        np.testing.assert_array_equal(tensor.map(), TENSORS[name])
+
+
+def test_a_process_reads_only_the_rows_of_its_own_devices(tmp_path):
+    """Here a process holds the third and fourth of four shards, which share a KV head."""
+    name, indices = "model.layers.0.self_attn.k_proj.weight", [(slice(2, 3),), (slice(3, 4),)]
+    shards = {device: (*index, *[slice(None)] * 3) for device, index in enumerate(indices)}
+    sharding = SimpleNamespace(addressable_devices_indices_map=lambda shape: shards)
+    like = SimpleNamespace(shape=(4, 4, 2, 16), sharding=sharding)
+    config = read_config(write_model(tmp_path, **MICRO))
+    [_, part, _] = parts_of(("layers", 0, "qkv", "weight"), like.shape, config)
+    read = list_tensors({tmp_path / "model.safetensors": None})[name].map(local_rows(part, like))
+    np.testing.assert_array_equal(read, TENSORS[name] * np.c_[[0, 0, 1, 1]])
 
 
 def test_pickle_cannot_run_code(folder):

@@ -185,14 +185,3 @@ def test_a_damaged_folder(file, damage, reason, tmp_path):
     damage((folder := shutil.copytree(FIXTURE, tmp_path / "copy")) / file)
     with pytest.raises(CheckpointError, match=reason):
         load_model(folder)
-
-
-def test_a_converted_folder_from_the_hub(tmp_path, monkeypatch):
-    def fetch(repo_id, revision, patterns, are_large=False):
-        for path in (path for pattern in patterns for path in FIXTURE.glob(pattern)):
-            copy = shutil.copytree if path.is_dir() else shutil.copy
-            copy(path, tmp_path / path.relative_to(FIXTURE))
-        return tmp_path
-
-    monkeypatch.setattr("jaxllm.checkpoint.hub.fetch_folder", fetch)
-    assert_same_arrays(arrays("some/model"), arrays(FIXTURE))

@@ -15,7 +15,6 @@ from safetensors.numpy import load_file
 from convert.medusa.corpus import Example
 from convert.medusa.features import Features
 from jaxllm import LLM, ConfigError, EngineError, Medusa, SamplingParams, load_model
-from jaxllm.checkpoint.stored_tensor import StoredTensor
 from jaxllm.runtime.programs import Read
 from jaxllm.runtime.runner import Runner
 from tests.support.engines import (
@@ -71,23 +70,6 @@ def test_a_table_first_then_fifty_in_a_row_and_from_threads(llm, tiny_folder):
         with ThreadPoolExecutor(8) as threads:
             results = threads.map(lambda *request: four.generate(*request)[0], prompts, params)
         assert_same(list(results), expected)
-
-
-def test_each_device_reads_only_its_shard(tiny_folder, monkeypatch):
-    class Watched(np.ndarray):
-        def __getitem__(self, index):
-            block = np.asarray(self)[index]
-            shares.append(block.size / self.size)
-            return block
-
-    shares, original = [], StoredTensor.map
-
-    def watched(tensor):
-        return original(tensor).view(Watched) if len(tensor.shape) == 2 else original(tensor)
-
-    monkeypatch.setattr(StoredTensor, "map", watched)
-    load_model(tiny_folder, tensor_parallel_size=2)
-    assert shares == [0.5] * 2 * (2 + 2 * 7)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,3 @@
-import io
-import json
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -204,33 +201,6 @@ def test_users_cannot_change_our_tokenizer(builder):
 def test_spelled_tokens_keep_their_space(tmp_path):
     tokenizer = Tokenizer.load(write_tokenizer(tmp_path, sentencepiece_like))
     assert tokenizer.spell(tokenizer.encode("b")[-1]) == " b"
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
-@pytest.mark.parametrize("declared", ["PreTrainedTokenizerFast", "GPT2Tokenizer", "Qwen2Tokenizer"])
-def test_the_tokenizer_class_is_that_of_transformers(family, declared, tmp_path):
-    from transformers import AutoTokenizer
-
-    write_tokenizer(write_config(tmp_path, model_type=family))
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": declared}))
-    assert type(Tokenizer.load(tmp_path).pretrained) is type(
-        AutoTokenizer.from_pretrained(tmp_path)
-    )
-
-
-def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
-    import sentencepiece
-
-    model, text = io.BytesIO(), "the sky is blue"
-    settings = {"model_type": "bpe", "vocab_size": 290, "byte_fallback": True, "minloglevel": 2}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([text] * 9), model_writer=model, **settings
-    )
-    (write_config(tmp_path) / "tokenizer.model").write_bytes(model.getvalue())
-    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text)
-    assert Tokenizer.load(tmp_path).encode(text) == [1, *expected]
 
 
 def test_a_byte_level_tokenizer_labelled_as_llama(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import shutil
 import subprocess
 import sys
 import threading
@@ -225,6 +226,28 @@ def test_open_requests_finish_on_the_old_weights_and_later_ones_wait(
     assert dropped.result()[0].outputs[0].finish_reason == "abort"
     assert_same(early.result(), llm.generate(PROMPT, greedy(40)) * 6)
     assert_same(late.result(), expected["new"])
+
+
+def test_a_file_that_is_replaced_while_an_update_waits(
+    engine, new, new_folder, expected, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(new_folder, tmp_path / "new")
+    thread, may_step = engine._engine.replicas.threads[0], threading.Event()
+    step = thread.loop.step
+    monkeypatch.setattr(thread.loop, "step", lambda: may_step.wait(0.01) and step())
+    with ThreadPoolExecutor() as threads:
+        threads.submit(engine.generate, PROMPT, PARAMS)
+        eventually(lambda: engine.stats().num_waiting, "the open request")
+        update = threads.submit(engine.update_weights, folder)
+        eventually(lambda: thread._pause, "the update to wait")
+        save_file(new, folder / "next", {"note": "a longer header" * 9})
+        (folder / "next").rename(folder / "model.safetensors")
+        may_step.set()
+    with pytest.raises(CheckpointError, match=r"model\.safetensors changed while it was read"):
+        update.result()
+    assert_same(engine.generate(PROMPT, PARAMS), expected["old"])
+    engine.update_weights(folder)
+    assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
 
 
 def test_no_request_gets_a_mix_while_threads_swap(engine, old, new, expected):
