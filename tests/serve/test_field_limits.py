@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 from pydantic_core import from_json
@@ -82,7 +83,7 @@ class Meter:
         self._processes = psutil.Process(server.process.pid), server.engine_process
         # The first step and the first grammar compile, which is no field's cost.
         server.post(COMPLETIONS, prompt="a" * 200, max_tokens=2, regex="a+", bad_words=["b"])
-        self._idle = [self._mib(process, "VmRSS") for process in self._processes]
+        self._idle = self._mib("VmRSS")
         self.faults = []
 
     def send(self, field, shape, size, count=MOST_VALUES, margin=MARGIN):
@@ -93,14 +94,15 @@ class Meter:
         for _ in range(2):  # the first time, a step may have had to be compiled
             for process in self._processes:
                 Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+            resident = self._mib("VmRSS")
             before = self._seconds()
             error = call(self._server, self._channel, field.route, *request)
             ratio = (self._seconds() - before) / parsing
+            peaks = self._mib("VmHWM") - resident
             if ratio <= margin:
                 break
-        peaks = [
-            self._mib(p, "VmHWM") - i for p, i in zip(self._processes, self._idle, strict=True)
-        ]
+        # The allocator keeps some of what is freed, in each thread. Garbage would not stop there.
+        assert max(self._mib("VmRSS") - self._idle) < 3 * MOST_MIB
         if ratio > margin or max(peaks) > MOST_MIB:
             costs = f"{ratio:.0f} times the parsing, {peaks} MiB"
             self.faults.append(f"{field.route} {field.path}, {shape}: {costs}: {error:.200}")
@@ -112,10 +114,10 @@ class Meter:
                 total += sum(process.cpu_times()[:4])
         return total
 
-    @staticmethod
-    def _mib(process, name):
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        return int(re.search(rf"{name}:\s*(\d+)", status)[1]) // 1024
+    def _mib(self, name):
+        """Of the server's process and of the engine's."""
+        texts = (Path(f"/proc/{process.pid}/status").read_text() for process in self._processes)
+        return np.array([int(re.search(rf"{name}:\s*(\d+)", text)[1]) // 1024 for text in texts])
 
 
 @pytest.fixture

@@ -5,7 +5,8 @@ import copy
 import json
 import struct
 from dataclasses import fields
-from functools import cache
+from functools import cache, reduce
+from operator import getitem
 from typing import NamedTuple
 from unittest.mock import Mock, patch
 
@@ -92,15 +93,27 @@ class JsonField(NamedTuple):
     example: dict
     path: tuple
     name: str  # of the limit that applies
-    shapes: tuple = tuple(SHAPES)
+
+    @property
+    def shapes(self):
+        """A list of valid items also gets longer, half of the time."""
+        holder = self._holder(self.example)
+        is_list = isinstance(holder, dict) and isinstance(holder.get(self.path[-1]), list)
+        return (*SHAPES, *["more items"] * len(SHAPES) * is_list)
 
     def request(self, shape, size, count):
-        body = holder = copy.deepcopy(self.example)
-        for key in self.path[:-1]:
-            holder = holder[key]
-        holder[self.path[-1]] = _HOLE
-        hole = json.dumps(_HOLE).encode()
-        return json.dumps(body).encode().replace(hole, json_value(shape, size, count)), {}
+        holder, key = self._holder(body := copy.deepcopy(self.example)), self.path[-1]
+        if shape in SHAPES:
+            value = json_value(shape, size, count)
+        else:
+            items = json.dumps(holder[key]).encode()[1:-1]
+            values = 1 + sum(map(items.count, b",:[{"))
+            value = _repeated(items, min(size // (len(items) + 1), count // values))
+        holder[key] = _HOLE
+        return json.dumps(body).encode().replace(json.dumps(_HOLE).encode(), value), {}
+
+    def _holder(self, body):
+        return reduce(getitem, self.path[:-1], body)
 
 
 @cache
@@ -216,8 +229,7 @@ def _paths_that_are_read(app, route, body):
 
 def _holds(body, path):
     try:
-        for key in path[:-1]:
-            body = body[key]
+        reduce(getitem, path[:-1], body)
     except KeyError:
         return False
     return True
