@@ -1,15 +1,23 @@
 """The engine loop. It takes validated requests and gives committed output."""
 
+import time
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from jaxllm.engine.job import Job, Update
 from jaxllm.engine.ledger import Ledger
+from jaxllm.frontend.matcher import Matcher
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.runtime.runner import PendingResult, Runner
 from jaxllm.scheduling.scheduler import Scheduler, Step
 from jaxllm.types.outputs import EngineStats
 from jaxllm.types.plan import Mask
 from jaxllm.types.request import Request
+
+# How long a step may wait in all for grammars that have been quick so far, and more for each row.
+_PATIENCE_SECONDS, _ROW_SECONDS = 0.025, 0.0001
+_TICK_SECONDS = 0.001  # the same for slow ones
 
 
 class EngineLoop:
@@ -20,8 +28,8 @@ class EngineLoop:
         self._scheduler = scheduler
         self._tokenizer = tokenizer
         self._ledger = Ledger(scheduler, runner.spec)
-        self._parents = runner.spec.tree.parent
         self._in_flight: tuple[Step, PendingResult] | None = None
+        self._waited = 0.0  # seconds, for grammars in this step
 
     @property
     def has_work(self) -> bool:
@@ -33,7 +41,11 @@ class EngineLoop:
         first_half = self.runner.forward(step.plan) if step.plan.num_rows else None
         if self._in_flight:
             (earlier, pending), self._in_flight = self._in_flight, None
-            self._ledger.commit(earlier, pending.read())
+            self._ledger.commit(earlier, pending.read(), step)
+        elif not first_half and (late := self._ledger.late_matcher):
+            late.wait(_TICK_SECONDS)  # there is nothing else to do
+        self._await_grammars(step)
+        self._ledger.report()
         if first_half:
             self._in_flight = step, self.runner.decide(first_half, list(self._masks(step)))
 
@@ -48,7 +60,7 @@ class EngineLoop:
         vocab_size = self.runner.spec.config.vocab_size
         try:
             job = Job(request, streaming, vocab_size, self._tokenizer)
-        except Exception as error:
+        except BaseException as error:
             self._ledger.refuse(request.request_id, error)
         else:
             self._ledger.open(job)
@@ -85,6 +97,27 @@ class EngineLoop:
             accepted_by_path=accepted,
         )
 
+    def _await_grammars(self, step: Step) -> None:
+        """Gives the grammars a moment to answer, and withdraws the rows of those that are late."""
+        self._waited = 0.0
+        self._ledger.resume(partial(self._wait, len(step.guided)))
+        for ticket in step.guided:
+            if ticket.sequence.awaits_grammar and ticket.is_valid:
+                self._scheduler.withdraw(ticket)
+
+    def _wait(self, num_rows: int, matcher: Matcher) -> bool:
+        if matcher.is_ready:
+            return True
+        seconds = _TICK_SECONDS if matcher.is_slow else _PATIENCE_SECONDS + num_rows * _ROW_SECONDS
+        start = time.monotonic()
+        matcher.wait(seconds - self._waited)
+        self._waited += time.monotonic() - start
+        # The masks are not needed before the step's `forward` has ended.
+        hidden: Any = self.runner.state.hidden
+        while not matcher.is_ready and not hidden.is_ready():
+            matcher.wait(_TICK_SECONDS)
+        return matcher.is_ready
+
     def _masks(self, step: Step) -> Iterator[Mask]:
         """By now the host knows every token before the step's roots, and the guesses after them."""
         readings = zip(step.plan.readings, step.readers, strict=True)
@@ -93,5 +126,5 @@ class EngineLoop:
             job = self._ledger.jobs.get(sequence.request_id)
             if job and (guide := job.guide(sequence.index)):
                 guesses = job.guesses[sequence.index][:size].tolist() if size > 1 else [0]
-                masks = self._ledger.guarded(job, list, guide.masks(guesses, self._parents))
+                masks = self._ledger.guarded(job, guide.masks, guesses, self._ledger.parents)
                 yield from (Mask(sequence.slot, node, bits) for node, bits in masks or ())

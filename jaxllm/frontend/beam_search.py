@@ -1,11 +1,14 @@
 """Chooses which beams go on. Widths, endings and scores follow the rules of `transformers`."""
 
+from collections.abc import Generator
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxllm.frontend.completion import Completion
+from jaxllm.frontend.matcher import Matcher
 from jaxllm.types.outputs import CompletionOutput, FinishReason
 from jaxllm.types.plan import Readout, Scores
 from jaxllm.types.request import Request
@@ -30,29 +33,35 @@ class BeamSearch:
         self._readouts[index] = readout
         return len(self._readouts) == len(self.live)
 
-    def advance(self) -> list[tuple[int, int]]:
-        """For each beam that goes on, its parent's index and its token. None at the end."""
+    def advance(self) -> Generator[Matcher, None, list[tuple[int, int]]]:
+        """Returns a parent's index and a token for each beam that goes on. On the way, it yields
+        each matcher that must be ready before it is resumed."""
         width = self._params.beam_width
         readouts = [self._readouts.pop(index) for index in range(len(self.live))]
         gains = np.array([readout.best_gains for readout in readouts], np.float64)[:, 0]
         gains += [[beam.gain] for beam in self.live]
         is_last_token = self.live[0].completion.num_tokens + 1 == self._request.max_tokens
+        order = np.argsort(-gains, axis=None, kind="stable")[: width if is_last_token else None]
+        order = order[gains.flat[order] != -np.inf]
+        ranked = enumerate(divmod(flat, gains.shape[1]) for flat in order.tolist())
         live: list[Beam] = []
-        choices = []
-        for rank, flat in enumerate(np.argsort(-gains, axis=None, kind="stable").tolist()):
-            index, at = divmod(flat, gains.shape[1])
-            if (
-                len(live) == width
-                or gains[index, at] == -np.inf
-                or (is_last_token and rank == width)
-            ):
-                break
-            beam, token = self._extended(index, readouts[index], at, float(gains[index, at]))
-            if beam.completion.finish_reason:
-                self.ended += [beam] if rank < width else []
-            elif not self._repeats(beam, live):
-                live.append(beam)
-                choices.append((index, token))
+        ended, choices = [], []
+        # Each round takes as many candidates as could all go on, so their grammars work at once.
+        while candidates := [
+            (rank, index, at, *self._fork(index, readouts[index], at))
+            for rank, (index, at) in islice(ranked, width - len(live))
+        ]:
+            for rank, index, at, completion, token, matcher in candidates:
+                if matcher:
+                    yield matcher
+                parent = self.live[index]._replace(gain=float(gains[index, at]))
+                beam = self._extended(parent, completion, token, readouts[index], at)
+                if completion.finish_reason:
+                    ended += [beam] if rank < width else []
+                elif not self._repeats(beam, live):
+                    live.append(beam)
+                    choices.append((index, token))
+        self.ended += ended
         self.ended = self._best(self.ended)
         if live and len(self.ended) == width:
             can_improve = self._score(live[0]) > self._score(self.ended[-1])
@@ -92,13 +101,24 @@ class BeamSearch:
         """A narrow grammar would otherwise fill the beams with one text in different tokens."""
         return bool(self._request.grammar) and any(b.spelling == beam.spelling for b in better)
 
-    def _extended(
-        self, index: int, readout: Readout[np.ndarray], at: int, gain: float
-    ) -> tuple[Beam, int]:
+    def _fork(
+        self, index: int, readout: Readout[np.ndarray], at: int
+    ) -> tuple[Completion, int, Matcher | None]:
+        """A copy of a beam's completion, its next token, and its grammar's work on that token."""
         assert readout.best_ids is not None
-        parent, token = self.live[index], int(readout.best_ids[0, at])
-        scores, logits = self._scores(readout, at), readout.logits
-        completion, spelling = parent.completion.fork(), parent.spelling
+        completion, token = self.live[index].completion.fork(), int(readout.best_ids[0, at])
+        return completion, token, completion.guide.look_ahead([token]) if completion.guide else None
+
+    def _extended(
+        self,
+        parent: Beam,
+        completion: Completion,
+        token: int,
+        readout: Readout[np.ndarray],
+        at: int,
+    ) -> Beam:
+        """`parent` has the new gain already, and `completion` is a fork of its own."""
+        scores, logits, spelling = self._scores(readout, at), readout.logits, parent.spelling
         completion.commit(
             [token], scores, 0, logits if self._params.return_generation_logits else None
         )
@@ -106,7 +126,7 @@ class BeamSearch:
             vocabulary = self._request.grammar.vocabulary
             mark = b"\xff" if vocabulary.is_special_token(token) else b""  # no text has this byte
             spelling += mark + vocabulary.decode_bytes([token])
-        return Beam(completion, gain, parent.logprob + scores.logprob.item(), spelling), token
+        return Beam(completion, parent.gain, parent.logprob + scores.logprob.item(), spelling)
 
     def _scores(self, readout: Readout[np.ndarray], at: int) -> Scores[np.ndarray]:
         """Of one continuation, as those of a step with one row and one token."""

@@ -98,8 +98,12 @@ class Completion:
             news.logprobs, self._logprobs = self._logprobs, []
             news.cumulative_logprob = self._cumulative_logprob
         if self._logits is not None:
-            none = np.empty((0, self._vocab_size), np.float32)
-            news.generation_logits, self._logits = np.concatenate([none, *self._logits]), []
+            end = sum(map(len, self._logits))
+            news.generation_logits = np.empty((end, self._vocab_size), np.float32)
+            while self._logits:  # each piece is freed once it is copied
+                piece = self._logits.pop()
+                news.generation_logits[end - len(piece) : end] = piece
+                end -= len(piece)
         return news
 
     def fork(self) -> Self:

@@ -1,19 +1,26 @@
-"""Compiles a request's grammar with llguidance, on the caller's thread."""
+"""Turns a request's grammar into Lark text, and has the pool of grammar processes compile it."""
 
 import json
 import threading
-from typing import Any
+import time
+import weakref
+from collections import OrderedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllm.frontend.matcher import Launcher, Matcher, RemoteMatchers
-from jaxllm.frontend.matcher_host import Matchers
-from jaxllm.frontend.schema_cycles import has_finite_value
+from jaxllm.frontend.matcher import COMPILE_SECONDS, Family, Matcher
+from jaxllm.frontend.matcher_pool import NO_PROCESS, MatcherPool
+from jaxllm.frontend.schema import rewrite
+from jaxllm.frontend.schema_relaxation import relax
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.errors import CLOSED, EngineError, RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams, num_outputs
 from jaxllm.types.request import Grammar
 
+_CACHED_GRAMMARS, _CACHED_CHARACTERS = 256, 2**24
+# For the search for what can be enforced of a lenient schema: CPU time of a trial, and all time.
+_TRIAL_SECONDS, _SEARCH_SECONDS = 1, 10
 # Where any white space is allowed, a model can write it for ever.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Otherwise text that the grammar dictates goes through the tokenizer, which would turn the
@@ -37,7 +44,10 @@ def expression(params: SamplingParams) -> str | None:
 
 def lenient(schema: dict[str, Any]) -> dict[str, Any]:
     """Marks a schema as not strict: what a grammar cannot enforce is skipped, not refused."""
-    return {"x-guidance": {"lenient": True, "coerce_one_of": True}} | schema
+    options = schema.get("x-guidance", {})
+    return schema | {
+        "x-guidance": {"lenient": True} | options if isinstance(options, dict) else options
+    }
 
 
 def json_expression(name: str, schema_text: str) -> str:
@@ -48,13 +58,22 @@ def json_expression(name: str, schema_text: str) -> str:
         raise RequestError(f"{name} cannot be used: {error!s:.500}") from error
 
 
+class _Compiled(NamedTuple):
+    source: str  # without what cannot be enforced
+    first_mask: bytes
+    num_copies: int  # that are known to fit in a process
+
+
 class GrammarCompiler:
+    """Any thread may call it, and waits there for a grammar that is not cached."""
+
     def __init__(
         self, tokenizer: Tokenizer | None, vocab_size: int, end_token_ids: frozenset[int]
     ) -> None:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_token_ids
         self._vocabulary: Any = None  # takes about a second to build, so not before it is needed
-        self._launcher: Launcher | None = None
+        self._pool: MatcherPool | None = None
+        self._cache: OrderedDict[str, _Compiled] = OrderedDict()  # least recently used first
         self._is_closed = False
         self._lock = threading.Lock()
         num_ids = min(vocab_size, tokenizer.num_ids) if tokenizer else 0
@@ -69,68 +88,99 @@ class GrammarCompiler:
         if rules.lstrip().startswith("{"):
             raise RequestError(f"{name} must be Lark text, not JSON")
         source = f"{rules}\n{_OPTIONS}"  # last, so that an error's line number is the user's
-        try:
-            matcher = Matcher.first_of(RemoteMatchers(self._get_launcher(name).fork(), source))
-        except (EOFError, OSError) as error:
-            raise EngineError(f"{name} needs a process, and none could start: {error!r}") from error
-        if reason := self._why_unusable(matcher, num_outputs(params)):
-            raise RequestError(f"{name} cannot be used: {reason:.500}")
-        # Nothing bounds the work of one token under free-form rules, so those stay where they can
-        # be killed. For the others, llguidance's own limits do, and a call costs less here.
-        if params.grammar is None:
-            matcher = Matcher.first_of(Matchers(self._vocabulary, source))
-        return Grammar(matcher, self._vocabulary, self._drawable)
+        self._start_pool(name)
+        compiled, num_copies = self._cache.get(source), num_outputs(params)
+        if compiled is None or compiled.num_copies < num_copies:
+            compiled = self._compile(name, source, num_copies)
+        self._remember(source, compiled)
+        first = Matcher(Family(compiled.source, self._submit))
+        first.masks, first.is_ready = {0: compiled.first_mask}, True
+        return Grammar(first, self._vocabulary, self._drawable)
 
     def close(self) -> None:
         """Takes no lock, since a signal handler may call it on the thread that holds it."""
         self._is_closed = True
-        self._launcher = None
+        if self._pool:
+            self._pool.close()
 
-    def _why_unusable(self, matcher: Matcher, num_copies: int) -> str:
-        copies = [matcher.copy() for _ in range(num_copies)]  # all must fit in memory at once
-        bits, drawable = copies[0].mask(), self._drawable
+    def _compile(self, name: str, source: str, num_copies: int) -> _Compiled:
+        first, reason = self._try(name, source, num_copies, COMPILE_SECONDS)
+        if first:
+            return first
+        best, deadline = None, time.monotonic() + _SEARCH_SECONDS
+
+        def compiles(candidate: str) -> bool | None:
+            nonlocal best, reason
+            if best and time.monotonic() > deadline:
+                return None
+            found, why_not = self._try(name, candidate, num_copies, _TRIAL_SECONDS)
+            best, reason = found or best, why_not
+            return bool(found)
+
+        relax(source, compiles)
+        if best is None:
+            raise RequestError(f"{name} cannot be used: {reason:.500}")
+        return best
+
+    def _try(
+        self, name: str, source: str, num_copies: int, seconds: float
+    ) -> tuple[_Compiled | None, str]:
+        """The compiled grammar, or why it cannot be used."""
+        matcher = Matcher(Family(source, self._submit, seconds))
+        matcher.num_copies = num_copies
+        self._submit(matcher)
+        matcher.wait()
+        if self._is_closed:
+            raise EngineError(CLOSED)
+        if matcher.error.startswith(NO_PROCESS):
+            raise EngineError(f"{name} cannot be used: {matcher.error}")
+        bits, drawable = matcher.masks[0], self._drawable
         if bits and (np.frombuffer(bits, np.int32, len(drawable)) & drawable).any():
-            return ""
-        reason = copies[0].error
-        return "no text fits it" if not reason or "NoExtension" in reason else reason
+            return _Compiled(source, bits, num_copies), ""
+        reason = matcher.error
+        return None, "no text fits it" if not reason or "NoExtension" in reason else reason
 
-    def _get_launcher(self, name: str) -> Launcher:
+    def _submit(self, matcher: Matcher) -> None:
+        """Each grammar holds this method, and so keeps the compiler and its pool alive."""
+        assert self._pool is not None
+        self._pool.submit(matcher)
+
+    def _remember(self, source: str, compiled: _Compiled) -> None:
+        with self._lock:
+            self._cache[source] = compiled
+            self._cache.move_to_end(source)
+            cache = self._cache
+            while len(cache) > _CACHED_GRAMMARS or sum(map(len, cache)) > _CACHED_CHARACTERS:
+                cache.popitem(last=False)
+
+    def _start_pool(self, name: str) -> None:
         from llguidance import LLTokenizer
 
         if self._tokenizer is None or not self._end_ids:
             raise RequestError(f"{name} needs a model with a tokenizer and an end token")
         with self._lock:
-            launcher = self._launcher
-            if not self._is_closed and (launcher is None or launcher.process.poll() is not None):
+            if self._pool is None and not self._is_closed:
                 size = max(self._vocab_size, self._tokenizer.num_ids)
                 arguments = self._tokenizer.to_json(), size, sorted(self._end_ids)
                 try:
-                    self._vocabulary = self._vocabulary or LLTokenizer(*arguments)
+                    self._vocabulary = LLTokenizer(*arguments)
                 except ValueError as error:
                     raise RequestError(f"{name} cannot use this tokenizer: {error}") from error
-                launcher = self._launcher = Launcher(arguments)
-            if self._is_closed or launcher is None:
-                launcher = self._launcher = None  # it may have started during `close`
-                raise EngineError(CLOSED)
-            return launcher
+                self._pool = MatcherPool(arguments)
+                weakref.finalize(self, self._pool.close).atexit = False
+        if self._is_closed:
+            raise EngineError(CLOSED)
 
 
 def _prepared_schema(text: str) -> dict[str, Any]:
-    schema = json.loads(text, object_hook=_with_exact_constants)
-    if isinstance(schema, bool):
-        schema = {"allOf": [schema]}
-    if not isinstance(schema, dict):
+    schema = json.loads(text)
+    if not isinstance(schema, dict | bool):
         raise ValueError("a schema must be a JSON object")
-    if not has_finite_value(schema):
-        raise ValueError("it requires a value that contains itself")
-    if not isinstance(style := schema.get("x-guidance", {}), dict):
+    options = schema.get("x-guidance", {}) if isinstance(schema, dict) else {}
+    if not isinstance(options, dict):
         raise ValueError("x-guidance must be an object")
-    return schema | {"x-guidance": _JSON_STYLE | style}
-
-
-def _with_exact_constants(schema: dict[str, Any]) -> dict[str, Any]:
-    listed = schema["enum"] if isinstance(schema.get("enum"), list) else []
-    for value in schema.get("const"), *listed:
-        if isinstance(value, int) and abs(value) > 2**53:
-            raise ValueError(f"llguidance would round the constant {value}")
-    return schema
+    is_lenient = options.get("lenient") is True
+    rewritten = rewrite(schema, is_lenient)
+    # The mark comes first, where `relax` looks for it.
+    options = {"lenient": is_lenient} | _JSON_STYLE | rewritten.pop("x-guidance") | options
+    return {"x-guidance": options} | rewritten

@@ -1,8 +1,8 @@
 """Works out which tokens may come next, where a grammar or a bad word's start decides that."""
 
 import copy
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +12,20 @@ from jaxllm.types.request import Request
 
 
 class Guide:
-    """Follows one output."""
+    """Follows one output.
+
+    Its grammar runs in another process. `push` and `masks` wait for that process, unless
+    `look_ahead` has asked for the same tokens and tree, and the answer is ready.
+    """
 
     def __init__(self, request: Request, vocab_size: int) -> None:
-        self._matcher: Matcher | None = request.grammar.matcher.copy() if request.grammar else None
-        self._drawable = request.grammar.drawable if request.grammar else -1
+        grammar = request.grammar
+        self._matcher: Matcher | None = grammar.matcher.for_new_output() if grammar else None
+        self._ahead: Matcher | None = None
+        self._num_pushed = 0  # of the tokens that `_ahead` has taken
+        self._drawable = (
+            grammar.drawable if grammar else np.full(-(-vocab_size // 32), -1, np.int32)
+        )
         self._banned_after = request.banned_after or {}
         self._lengths = sorted({len(start) for start in self._banned_after})
         self._recent = self._trimmed(request.prompt.token_ids)
@@ -27,53 +36,75 @@ class Guide:
     @property
     def is_complete(self) -> bool:
         """Whether the grammar is fulfilled, and allows nothing more."""
-        return bool(self._matcher and self._matcher.is_stopped and not self._matcher.error)
+        return bool(self._matcher and self._matcher.is_complete)
 
     @property
     def error(self) -> str:
         """Why the grammar cannot go on, such as a limit of its parser."""
         return self._matcher.error if self._matcher else ""
 
+    def look_ahead(
+        self, token_ids: Sequence[int], guesses: Sequence[int] = (0,), parent: Sequence[int] = ()
+    ) -> Matcher | None:
+        """Starts the grammar's work on the tokens that will be pushed next, and on the masks of
+        the tree after them. Returns what to wait for, if anything."""
+        if self._matcher and (taken := list(takewhile(self._goes_on, token_ids))):
+            self._ahead = self._matcher.after(taken, *self._tree(guesses, parent))
+        return self._ahead
+
     def push(self, token_id: int) -> None:
-        self._recent = self._trimmed((*self._recent, token_id))
-        if self._matcher:
-            self._matcher.consume(token_id)
+        if self._lengths:
+            self._recent = self._trimmed((*self._recent, token_id))
+        if self._matcher and not self._matcher.error:
+            ahead = self._ahead or self._matcher.after([token_id])
+            ahead.wait()
+            self._num_pushed += 1
+            if self._num_pushed == ahead.num_taken:
+                self._matcher, self._ahead, self._num_pushed = ahead, None, 0
 
     def fork(self) -> Self:
-        other = copy.copy(self)
-        other._matcher = self._matcher and self._matcher.copy()
-        return other
+        if self._matcher:
+            self._matcher.is_shared = True
+        return copy.copy(self)
 
-    def masks(self, guesses: Sequence[int], parent: Sequence[int]) -> Iterator[tuple[int, Any]]:
+    def masks(self, guesses: Sequence[int], parent: Sequence[int]) -> list[tuple[int, Any]]:
         """Each node of a tree that needs a mask, and its bits. Node 0 is the newest token.
 
         A guess that is ruled out is never reached, and neither is anything after an end token.
         """
-        children = defaultdict(list)
-        for node in range(1, len(guesses)):
-            if 0 <= guesses[node] < self._vocab_size and guesses[node] not in self._end_ids:
-                children[parent[node]].append(node)
-        scout = _Scout(self._matcher)
-        todo: list[tuple[int, tuple[int, ...]]] = [(0, ())]
-        while todo:
-            node, path = todo.pop()
-            bits = self._mask(scout.after(path), self._recent + path)
-            if bits is not None:
-                yield node, bits
-            for child in children[node]:
-                token = guesses[child]
+        guesses, parent = self._tree(guesses, parent)
+        matcher = self._matcher
+        if matcher and not matcher.error and len(guesses) > 1 and guesses != matcher.guesses:
+            self._matcher = matcher.after((), guesses, parent)
+            self._matcher.wait()
+        reached = {0: (self._recent, self._mask(0, self._recent))}
+        for node in range(1, len(guesses)):  # a parent comes before its children
+            if (token := guesses[node]) >= 0 and parent[node] in reached:
+                recent, bits = reached[parent[node]]
                 if bits is None or bits[token // 32] >> token % 32 & 1:
-                    todo.append((child, (*path, token)))
+                    reached[node] = (*recent, token), self._mask(node, (*recent, token))
+        return [(node, bits) for node, (_, bits) in reached.items() if bits is not None]
 
-    def _mask(self, matcher: Matcher | None, recent: tuple[int, ...]) -> np.ndarray | None:
+    def _goes_on(self, token_id: int) -> bool:
+        return 0 <= token_id < self._vocab_size and token_id not in self._end_ids
+
+    def _tree(
+        self, guesses: Sequence[int], parent: Sequence[int]
+    ) -> tuple[Sequence[int], Sequence[int]]:
+        """The tree with -1 for each guess that no output can go on from."""
+        if len(guesses) == 1:
+            return (0,), ()
+        return [0, *(g if self._goes_on(g) else -1 for g in guesses[1:])], parent[: len(guesses)]
+
+    def _mask(self, node: int, recent: tuple[int, ...]) -> np.ndarray | None:
         starts = (recent[-length:] for length in self._lengths)
         banned = [token for start in starts for token in self._banned_after.get(start, ())]
-        if not matcher and not banned:
+        bits = self._drawable
+        if self._matcher:
+            allowed = self._matcher.masks.get(node)
+            bits = bits & (np.frombuffer(allowed, np.int32, len(bits)) if allowed else 0)
+        elif not banned:
             return None
-        bits = np.full(-(-self._vocab_size // 32), -1, np.int32)
-        if matcher:
-            allowed = matcher.mask()
-            bits &= np.frombuffer(allowed, np.int32, len(bits)) & self._drawable if allowed else 0
         bits = without(bits, banned) if banned else bits
         if self._puts_off_end and (going_on := without(bits, list(self._end_ids))).any():
             return going_on
@@ -87,24 +118,3 @@ def without(bits: np.ndarray, token_ids: Sequence[int]) -> np.ndarray:
     ids, bits = np.array(token_ids, np.int64), bits.copy()
     np.bitwise_and.at(bits, ids // 32, (~(1 << ids % 32)).astype(np.int32))
     return bits
-
-
-class _Scout:
-    """Walks a tree with one copy of a matcher. A copy costs more the longer the output is, and an
-    error, which a guess must not cause in the original, lasts."""
-
-    def __init__(self, original: Matcher | None) -> None:
-        self._original = original
-        self._copy: Matcher | None = None
-        self._path: tuple[int, ...] = ()
-
-    def after(self, path: tuple[int, ...]) -> Matcher | None:
-        """Paths must come depth first."""
-        if not path or not self._original:
-            return self._original
-        shared = min(len(self._path), len(path) - 1)
-        if self._copy is None or not self._copy.roll_back(len(self._path) - shared):
-            self._copy, shared = self._original.copy(), 0
-        self._copy.consume(*path[shared:])
-        self._path = path
-        return self._copy

@@ -1,129 +1,129 @@
-"""llguidance's matcher behind limits. Passing one becomes the matcher's error."""
+"""A grammar's state after some tokens, which a process of the pool works out in the background.
 
-import socket
-import subprocess
-import sys
+A state is defined by its grammar and its tokens alone. The process that holds it only saves work:
+any other can rebuild it by compiling the grammar and replaying the tokens.
+"""
+
+import hashlib
+import itertools
 import threading
-import weakref
-from multiprocessing.connection import Connection
-from typing import Any, Self
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from jaxllm.frontend import matcher_host
-from jaxllm.frontend.matcher_host import CALL_SECONDS, Matchers, Reply
+from jaxllm.frontend.matcher_host import FREE_SECONDS, RESERVE_SECONDS, Answer
 
-_FREE_SECONDS = 0.025  # of each call; what it takes beyond that comes out of a reserve
-
-
-class Launcher:
-    """The process that forks one for each grammar. It ends with this object."""
-
-    def __init__(self, vocabulary: tuple[str, int, list[int]]) -> None:
-        """Takes the arguments of `LLTokenizer`."""
-        self._control, theirs = _socket_pair()
-        with theirs:
-            command = [sys.executable, "-P", matcher_host.__file__]
-            self.process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
-        weakref.finalize(self, _end, self.process, self._control)
-        with Connection(self._control.dup().detach()) as connection:
-            connection.send(vocabulary)
-
-    def fork(self) -> Connection:
-        ours, theirs = _socket_pair()
-        with ours, theirs:
-            socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            return Connection(ours.detach())
+COMPILE_SECONDS = 2  # of CPU time
+_QUICK_SECONDS = 0.001  # a grammar whose masks take longer on average counts as slow
+_NUM_LANES, _OUTPUTS_A_TURN = 4, 16
 
 
-def _socket_pair() -> tuple[socket.socket, socket.socket]:
-    ends = socket.socketpair()
-    for end in ends:
-        end.setblocking(True)  # whatever the application's default time-out is
-    return ends
+class Family:
+    """The outputs of one call that have the same grammar. They share limits and fail together."""
 
-
-def _end(process: subprocess.Popen[bytes], control: socket.socket) -> None:
-    control.close()
-    process.kill()
-    process.wait()
-
-
-class RemoteMatchers:
-    """`Matchers` in a process of their own, which ends with this object."""
-
-    def __init__(self, connection: Connection, source: str) -> None:
-        self._connection = connection
-        connection.recv()  # until here, a failure is not the grammar's
-        connection.send(source)
-
-    def call(self, *call: Any) -> Reply:
-        self._connection.send(call)
-        return self._connection.recv()
-
-
-class _Family:
-    """What a matcher shares with its copies. They fail together."""
-
-    def __init__(self, matchers: Matchers | RemoteMatchers) -> None:
+    def __init__(
+        self,
+        source: str,
+        submit: Callable[["Matcher"], None],
+        compile_seconds: float = COMPILE_SECONDS,
+    ) -> None:
+        self.source, self.compile_seconds = source, compile_seconds
+        self.digest = hashlib.sha256(source.encode(errors="surrogatepass")).digest()
+        self.submit = submit
         self.failure = ""
-        self.unused: list[int] = []  # any thread may add to this
-        self._matchers = matchers
-        self._reserve: float = CALL_SECONDS
-        self._lock = threading.Lock()  # one call's prompts can run on several replicas
+        self.mask_seconds = 0.0  # a moving average
+        self.answered = threading.Condition()
+        self._reserve: float = RESERVE_SECONDS
+        self._num_outputs = itertools.count()
+        self.workers: dict[int, Any] = {}  # by lane; the pool fills it in
 
-    def call(self, number: int, method: str, args: tuple[Any, ...]) -> tuple[Any, bool, str]:
-        with self._lock:
-            return self._call(number, method, args)
+    def next_lane(self) -> int:
+        """The outputs of a lane share a process. A large call gets several, but never the whole
+        pool, which leaves processes for other calls if its grammar is slow."""
+        return next(self._num_outputs) // _OUTPUTS_A_TURN % _NUM_LANES
 
-    def _call(self, number: int, method: str, args: tuple[Any, ...]) -> tuple[Any, bool, str]:
-        if not self.failure:
-            unused = [self.unused.pop() for _ in range(len(self.unused))]
-            try:
-                result, is_stopped, error, seconds = self._matchers.call(
-                    number, method, args, unused
-                )
-            except (EOFError, OSError):
-                self.failure = "it takes too much time or memory, or is nested too deeply"
-            else:
-                self._reserve = min(self._reserve + _FREE_SECONDS, CALL_SECONDS) - seconds
-                if self._reserve >= 0:
-                    return result, is_stopped, error
-                self.failure = "it takes too much time"
-        return None, True, self.failure
+    def charge(self, seconds: float, num_masks: int, num_tokens: int) -> None:
+        self.mask_seconds += (seconds / num_masks - self.mask_seconds) / 4
+        allowance = FREE_SECONDS * (num_masks + num_tokens)
+        self._reserve = min(self._reserve + allowance - seconds, RESERVE_SECONDS)
+        if self._reserve < 0:
+            self.failure = "it takes too much time"
+
+
+@dataclass(slots=True)
+class Residence:
+    """Says which process holds a state, and under what number."""
+
+    unused: list[int]  # the process's list of numbers to drop, which also identifies it
+    number: int
 
 
 class Matcher:
-    """Any thread may copy it, and then use the copy. After an error, results mean nothing."""
+    """A new one is a question to the pool. Its results can be read once it `is_ready`."""
 
-    def __init__(self, family: _Family, number: int, is_stopped: bool, error: str) -> None:
-        self._family, self._number = family, number
-        self.is_stopped, self._error = is_stopped, error
+    def __init__(
+        self,
+        family: Family,
+        lane: int = 0,
+        origin: "Matcher | None" = None,
+        token_ids: Sequence[int] = (),
+        guesses: Sequence[int] = (0,),
+        parent: Sequence[int] = (),
+    ) -> None:
+        self.residence: Residence | None = None
+        self.family, self.lane = family, lane
+        self.origin, self.token_ids = origin, token_ids
+        self.guesses, self.parent = guesses, parent  # the tree whose masks are wanted
+        self.history: array[int] = array("i")  # all tokens that it has taken
+        self.num_copies = 1  # that must fit in a process at once
+        self.is_shared = False  # whether several outputs or beams go on from it
 
-    @classmethod
-    def first_of(cls, matchers: Matchers | RemoteMatchers) -> Self:
-        return cls(_Family(matchers), 0, False, "")
+        self.is_ready = False
+        self.masks: dict[int, bytes] = {0: b""}  # by node; an empty one allows nothing
+        self.num_taken = len(token_ids)  # fewer if the grammar stopped before the last
+        self.is_complete = False  # the grammar is fulfilled, and allows nothing more
+        self.error = ""
 
     def __del__(self) -> None:
-        self._family.unused.append(self._number)
+        if self.residence:
+            self.residence.unused.append(self.residence.number)
 
     @property
-    def error(self) -> str:
-        text = self._family.failure or self._error
-        return " ".join(text.partition("<backtrace>")[0].removesuffix("<non-verbose/>").split())
+    def is_slow(self) -> bool:
+        return self.family.mask_seconds > _QUICK_SECONDS
 
-    def copy(self) -> Self:
-        return type(self)(self._family, self._call("deep_copy"), self.is_stopped, self._error)
+    def for_new_output(self) -> "Matcher":
+        """A copy of the grammar's first state, which needs no process."""
+        other = Matcher(self.family, self.family.next_lane())
+        other.masks, other.is_ready = self.masks, True
+        return other
 
-    def mask(self) -> bytes | None:
-        bits: bytes = self._call("compute_bitmask")
-        return None if self._error else bits
+    def after(
+        self, token_ids: Sequence[int], guesses: Sequence[int] = (0,), parent: Sequence[int] = ()
+    ) -> "Matcher":
+        """Asks for the state after more tokens, and for a tree's masks there. It does not wait."""
+        later = Matcher(self.family, self.lane, self, token_ids, guesses, parent)
+        self.family.submit(later)
+        return later
 
-    def consume(self, *token_ids: int) -> None:
-        self._call("consume_tokens", list(token_ids))
+    def wait(self, seconds: float | None = None) -> bool:
+        """Returns whether it is ready."""
+        if not self.is_ready:
+            with self.family.answered:
+                self.family.answered.wait_for(lambda: self.is_ready, seconds)
+        return self.is_ready
 
-    def roll_back(self, num_tokens: int) -> bool:
-        """Fails after an error, and in a grammar whose rules have `stop` or `max_tokens`."""
-        return not self._error and (not num_tokens or bool(self._call("rollback", num_tokens)))
-
-    def _call(self, method: str, *args: Any) -> Any:
-        result, self.is_stopped, self._error = self._family.call(self._number, method, args)
-        return result
+    def resolve(self, answer: Answer | None) -> None:
+        """The pool calls this, with no answer if the family has failed."""
+        if answer:
+            masks, self.num_taken, is_complete, error, seconds = answer
+            self.family.charge(seconds, len(masks), self.num_taken)
+            if not self.family.failure:
+                self.masks, self.is_complete = masks, is_complete
+                error = error.partition("<backtrace>")[0].removesuffix("<non-verbose/>")
+                self.error = " ".join(error.split())
+        if origin := self.origin:
+            self.history = origin.history + array("i", self.token_ids[: self.num_taken])
+        self.error = self.family.failure or self.error
+        self.origin, self.is_ready = None, True

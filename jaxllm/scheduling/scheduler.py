@@ -26,7 +26,8 @@ class Ticket:
 
     @property
     def is_valid(self) -> bool:
-        """False if the sequence ended or was preempted while the step ran."""
+        """False if the sequence ended or was preempted while the step ran, or if the row was
+        withdrawn."""
         return self.admission == self.sequence.admission
 
 
@@ -52,12 +53,18 @@ class Scheduler:
         seating, tree_size = self.seating, self._choose_tree_size()
         step = Step(StepPlan(drafts=tree_size > 1), [], [], [])
         preemptions_before = seating.num_preemptions
+        withdrawn = []
         for sequence in list(seating.running):
             if sequence.admission and sequence.next_chunk_start is None:
-                if not sequence.is_beam:
+                if sequence.is_withdrawn:
+                    withdrawn.append(sequence)
+                elif not sequence.is_beam:
                     self._plan_decode(sequence, tree_size, step)
                 elif not sequence.is_parked:
                     self._plan_beam(sequence, step)
+        for sequence in withdrawn:  # their rows come after those of the decodes
+            if sequence.admission and not sequence.awaits_grammar:
+                self._plan_return(sequence, step)
 
         budget = self._limits.max_num_batched_tokens - len(step.plan.chunks)
         budget -= sum(step.plan.decodes.values())
@@ -81,8 +88,17 @@ class Scheduler:
             self._sizer.record(ticket.num_nodes, max(0, len(token_ids) - 1))
         sequence.token_ids += token_ids
         with_kv = len(sequence.token_ids) - 1  # the newest has none yet
-        if with_kv // self._limits.page_size > sequence.num_published_pages:
+        if with_kv // self._limits.page_size > sequence.num_published_pages and ticket.is_valid:
             self._tables.publish(sequence, with_kv)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """Drop a row that is running, since its masks are late. Its sequence keeps its pages.
+
+        The row writes only beyond the KV of the tokens that came before it.
+        """
+        ticket.admission = -1
+        ticket.sequence.max_tokens_in_flight -= ticket.most_tokens
+        ticket.sequence.is_withdrawn = True
 
     def _choose_tree_size(self) -> int:
         if self._sizer.max_size == 1:
@@ -147,6 +163,14 @@ class Scheduler:
                 tables.extend(beam, missing, step.plan)
             self._plan_chunk(beam, length - 1, length, step)
 
+    def _plan_return(self, sequence: Sequence, step: Step) -> None:
+        """The host sends the newest token and the settings again, in place of what the withdrawn
+        row left in the slot. That row had reserved the page for this token."""
+        length, sequence.is_withdrawn = len(sequence.token_ids), False
+        self._tables.drop_unseen(sequence, length - 1, step.plan)
+        step.plan.setups.append(_slot_setup(sequence))
+        self._plan_chunk(sequence, length - 1, length, step)
+
     def _plan_prompt(self, sequence: Sequence, budget: int, step: Step) -> int:
         """Returns the tokens it took. With a window, a prompt gets its pages chunk by chunk."""
         start = sequence.next_chunk_start or 0
@@ -192,14 +216,14 @@ class Scheduler:
         is_stuck = was_idle and self._was_idle  # so nothing is in flight either
         if is_stuck or (first and first.is_beam and not next(seating.admissible(), None)):
             for beam in reversed(seating.running):
-                if beam.is_parked and (is_stuck or (first and beam.request is first.request)):
+                is_in_the_way = is_stuck or (first and beam.request is first.request)
+                if beam.is_parked and not beam.awaits_grammar and is_in_the_way:
                     seating.preempt(beam)
                     return
 
     def _set_up(self, sequence: Sequence, plan: StepPlan) -> None:
         self._tables.announce(sequence, plan)
-        known = sequence.request, sequence.token_ids, sequence.noise_key(), sequence.adapter
-        plan.setups.append(SlotSetup(sequence.slot, *known))
+        plan.setups.append(_slot_setup(sequence))
 
     def _issue_ticket(self, sequence: Sequence, num_nodes: int, root: int, step: Step) -> None:
         """`root` is where the tree starts within the row."""
@@ -211,6 +235,11 @@ class Scheduler:
             step.guided.append(step.tickets[-1])
         if sequence.returns_logits:
             _read("path", sequence, root, [0] * most_tokens, step)
+
+
+def _slot_setup(sequence: Sequence) -> SlotSetup:
+    known = sequence.request, sequence.token_ids, sequence.noise_key(), sequence.adapter
+    return SlotSetup(sequence.slot, *known)
 
 
 def _read(

@@ -62,7 +62,7 @@ class Seating:
         self._seat(sequence, next(self._admissions))
         sequence.adapter = self._adapters.take(sequence.request.prompt.lora, plan)
         sequence.next_chunk_start = claim.num_skipped * self._limits.page_size
-        sequence.max_tokens_in_flight = 0
+        sequence.max_tokens_in_flight, sequence.is_withdrawn = 0, False
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.next_chunk_start
         if sequence.is_beam and sequence.is_fresh:
@@ -139,9 +139,12 @@ class Seating:
         self.waiting.move_to_end(sequence, last=False)
 
     def _in_turn(self) -> Iterator[Sequence]:
-        """First come, first served, but one whose adapter has no room holds up nobody."""
+        """First come, first served, but one that waits for its grammar or for its adapter's room
+        holds up nobody."""
         drain = None
         for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
+            if sequence.awaits_grammar:
+                continue
             lora = sequence.request.prompt.lora
             if self._adapters.has_room_for(lora):
                 is_drained = drain and lora and lora.digest == drain.digest

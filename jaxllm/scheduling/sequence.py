@@ -25,6 +25,8 @@ class Sequence:
         self.request_id, self.has_masks = request.request_id, request.has_masks
         self.returns_logits = request.params.return_generation_logits
         self.is_parked = False  # a beam that has run, and waits for the others of its search
+        self.has_grammar = request.grammar is not None
+        self.awaits_grammar = False  # it sits steps out until its newest tokens are committed
         # The prompt's positions whose scores no step has been asked for yet.
         scored = request.scores_prompt and index == 0
         self.unscored = range(prompt.first_shown, len(self.token_ids) if scored else 0)
@@ -40,6 +42,7 @@ class Sequence:
         self.next_chunk_start: int | None = 0  # None once it decodes
         self.max_tokens_in_flight = 0  # the most that uncommitted steps can add
         self.has_drafts = False  # whether its last step leaves guesses on the device
+        self.is_withdrawn = False  # a step ran without its masks, so the slot's state is wrong
 
     @property
     def is_fresh(self) -> bool:
@@ -56,6 +59,7 @@ class Sequence:
         child = copy.copy(self)
         child.token_ids, child._hashes = [*self.token_ids, token_id], list(self._hashes)
         child.index, child.is_parked, child.admission, child.pages = index, False, 0, []
+        child.awaits_grammar = False
         return child
 
     def page_hash(self, index: int, page_size: int) -> bytes:

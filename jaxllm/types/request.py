@@ -28,7 +28,7 @@ class PackedLora(NamedTuple):
 
 
 class Grammar(NamedTuple):
-    matcher: Any  # the front end's `Matcher` at its start; each output takes a copy
+    matcher: Any  # the front end's `Matcher` at its start, which each output goes on from
     vocabulary: Any  # llguidance's
     drawable: np.ndarray  # a mask of the ids that both the model and the tokenizer have
 

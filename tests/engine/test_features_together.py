@@ -1,9 +1,12 @@
 """In float32, no feature's output depends on company, drafts, preemption, caching or sharding."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
-from jaxllm import LLM, NGram
+from jaxllm import LLM, NGram, SamplingParams
+from jaxllm.engine.loop import EngineLoop
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
     SMALL,
@@ -13,7 +16,7 @@ from tests.support.engines import (
     compilations,
     wait_until_idle,
 )
-from tests.support.features import as_positioned, combinations, one_of_each
+from tests.support.features import CONTROLS, GRAMMARS, as_positioned, combinations, one_of_each
 
 OPTIONS = SMALL | {"max_num_batched_tokens": 64, "kv_cache_tokens": 88, "dtype": "float32"}
 OPTIONS |= {"max_loras": 2}
@@ -47,7 +50,10 @@ def check(engine, prompts, params, expected):
     return results
 
 
-def test_each_feature_takes_drafts_and_compiles_nothing(drafted, workloads):
+def test_each_feature_takes_drafts_and_compiles_nothing(drafted, workloads, monkeypatch):
+    monkeypatch.setattr(
+        EngineLoop, "_wait", lambda *given: given[-1].wait()
+    )  # on a busy machine too
     with compilations() as events:
         for prompt, params, expected in zip(*workloads["each"], strict=True):
             [result] = check(drafted, [prompt], params, [expected])
@@ -65,6 +71,41 @@ def test_crowded_drafted_preempted_and_cached(name, drafted, workloads):
     after = drafted.stats()
     assert after.num_preemptions > before.num_preemptions
     assert (after.num_compilations, after.kv_pages_used) == (before.num_compilations, 0)
+
+
+def test_grammars_that_answer_late_change_nothing(drafted, llm, monkeypatch):
+    """A row whose masks are late is withdrawn, and its sequence may be preempted meanwhile."""
+    rng, wait = np.random.default_rng(0), EngineLoop._wait
+    controls = [each for each in CONTROLS if "min_tokens" not in each]
+    params = [
+        SamplingParams(max_tokens=24, seed=i, n=1 + i % 2, **own | GRAMMARS[i % len(GRAMMARS)])
+        for i, own in enumerate(controls)
+    ]
+    prompts = rng.integers(296, size=(len(params), 15)).tolist()
+    expected = llm.generate(prompts, params)
+    with drafted._engine.replicas.paused() as [loop]:
+        withdraw = Mock(wraps=loop._scheduler.withdraw)
+        monkeypatch.setattr(loop._scheduler, "withdraw", withdraw)
+    monkeypatch.setattr(EngineLoop, "_wait", lambda *given: rng.random() < 0.6 and wait(*given))
+    before = drafted.stats()
+    check(drafted, prompts, params, expected)
+    after = drafted.stats()
+    assert withdraw.call_count > 20
+    assert after.num_preemptions > before.num_preemptions
+    assert (after.num_compilations, after.kv_pages_used) == (before.num_compilations, 0)
+
+
+def test_late_grammars_with_accepted_drafts(drafted, workloads, monkeypatch):
+    rng, wait = np.random.default_rng(0), EngineLoop._wait
+    monkeypatch.setattr(EngineLoop, "_wait", lambda *given: rng.random() < 0.6 and wait(*given))
+    guided = [
+        work
+        for work in zip(*workloads["each"], strict=True)
+        if work[1].json_schema or work[1].regex or work[1].grammar
+    ]
+    before = drafted.stats().num_accepted_tokens
+    check(drafted, *map(list, zip(*guided, strict=True)))
+    assert drafted.stats().num_accepted_tokens > before
 
 
 @pytest.mark.parametrize("name", ["each", 0])

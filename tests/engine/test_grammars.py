@@ -4,8 +4,8 @@ import re
 import pytest
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
-from jaxllm.frontend.grammar import expression, json_expression
-from jaxllm.frontend.matcher import RemoteMatchers
+from jaxllm.frontend.grammar import expression, json_expression, lenient
+from jaxllm.frontend.matcher_pool import _Process
 from tests.support.engines import SMALL, greedy
 from tests.support.tiny_models import write_model
 from tests.support.tokenizers import sentencepiece_like, write_tokenizer
@@ -182,26 +182,30 @@ def test_impossible_grammars_are_refused(settings, llm):
 
 @pytest.mark.parametrize("beam_width", [1, 2])
 def test_a_grammar_whose_process_dies_fails_that_request_alone(beam_width, llm, monkeypatch):
-    call = RemoteMatchers.call
+    send = _Process.send
 
-    def dying(self, number, method, *rest):
-        if method == "consume_tokens":
-            raise EOFError
-        return call(self, number, method, *rest)
+    def dying(self, groups):
+        if any('"xyz"' in group.family.source and group.matchers[0].token_ids for group in groups):
+            self.kill()
+        send(self, groups)
 
-    monkeypatch.setattr(RemoteMatchers, "call", dying)
+    monkeypatch.setattr(_Process, "send", dying)
     with pytest.raises(EngineError, match="its grammar cannot go on: it takes too much"):
         texts(llm, grammar='start: "xyz"', beam_width=beam_width)
     assert texts(llm, regex="xyz") == ["xyz"]
 
 
-def test_a_grammar_that_hits_a_limit_fails_that_request_alone(llm, monkeypatch):
-    import llguidance
-
-    limits = llguidance.LLParserLimits(max_lexer_states=30, precompute_large_lexemes=False)
-    monkeypatch.setattr(llguidance, "LLParserLimits", lambda **_: limits)
+def test_a_grammar_that_hits_a_limit_fails_that_request_alone(llm):
     stream = llm.stream("Hi", greedy(200))
     count = len(next(stream).outputs[0].token_ids)
-    with pytest.raises(EngineError, match="its grammar cannot go on"):
-        texts(llm, regex="[xy]{150}")
+    with pytest.raises(EngineError, match=r"its grammar cannot go on: .*items"):
+        texts(llm, grammar=f'start: "x" "y" {"a? " * 2100}\na: "z"')
     assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 200
+
+
+def test_a_lenient_schema_keeps_what_can_be_enforced(llm):
+    fields = {"mail": {"type": "string", "pattern": r"^(?!\.)[a-z.]{1,4}@[a-z]\.org$"}}
+    fields["tags"] = {"type": "array", "items": {"enum": [1]}, "maxItems": 1, "uniqueItems": True}
+    schema = {"properties": fields, "required": ["mail", "tags"], "additionalProperties": False}
+    for text in texts(llm, json_schema=lenient(schema | {"type": "object"}), n=4):
+        assert re.fullmatch(r'{"mail": ?"[a-z.]{1,4}@[a-z]\.org", ?"tags": ?\[1?]}', text)

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
-from jaxllm.frontend.matcher import Launcher
+from jaxllm.frontend.matcher_pool import Launcher
 from tests.support.engines import (
     SMALL,
     alone,
@@ -233,7 +233,7 @@ def test_close_while_the_grammars_process_starts(tiny_folder, monkeypatch):
         started.append(launcher.process)
         return launcher
 
-    monkeypatch.setattr("jaxllm.frontend.grammar.Launcher", start)
+    monkeypatch.setattr("jaxllm.frontend.matcher_pool.Launcher", start)
     with pytest.raises(EngineError, match="closed"):
         llm.generate("Hi", greedy(1, regex="a"))
     assert started[0].poll() is not None

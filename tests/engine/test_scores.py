@@ -1,12 +1,14 @@
 """Log-probabilities and logits, against NumPy and the model that has no cache."""
 
+import gc
+
 import numpy as np
 import pytest
 
-from jaxllm import LLM, RequestError, SamplingParams, load_model
+from jaxllm import LLM, EngineError, RequestError, SamplingParams, load_model
 from jaxllm.runtime import readings
 from tests.support.drafters import Oracle, llm_with_drafter
-from tests.support.engines import SMALL, greedy, tokens
+from tests.support.engines import SMALL, greedy, tokens, wait_until_idle
 from tests.support.features import table
 
 PROMPT = np.random.default_rng(0).integers(296, size=230).tolist()
@@ -152,6 +154,44 @@ def test_few_blocks_of_logits_wait_on_the_device(settings, most, cached, monkeyp
     monkeypatch.setattr(readings.PendingReadouts, "_keep", counted)
     cached.generate(PROMPT, greedy(1, **settings))
     assert (len(waiting), max(waiting)) == (4, most)
+
+
+def hold_rows(monkeypatch, count):
+    """Half of the host's memory holds that many rows of logits."""
+    gc.collect()  # earlier requests may linger in tracebacks
+    memory = 2 * count * 320 * 4
+    monkeypatch.setattr("os.sysconf", lambda name: memory if name == "SC_PHYS_PAGES" else 1)
+
+
+@pytest.mark.parametrize("settings", [{}, {"n": 3}, {"beam_width": 2}], ids=str)
+def test_logits_with_no_max_tokens_are_counted_as_they_arrive(settings, cached, monkeypatch):
+    hold_rows(monkeypatch, 30)
+    stream = cached.stream("Hi", greedy(100))
+    count = len(next(stream).outputs[0].token_ids)
+    with pytest.raises(EngineError, match=r"return_generation_logits .* over half of the host's"):
+        cached.generate("Hi", greedy(None, return_generation_logits=True, **settings))
+    assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 100
+    for _ in range(2):
+        [result] = cached.generate("Hi", greedy(29, return_generation_logits=True))
+        assert result.outputs[0].generation_logits.shape == (29, 320)
+
+
+def test_logits_are_counted_over_all_calls(cached, monkeypatch):
+    hold_rows(monkeypatch, 30)
+    first = cached.stream("Hi", greedy(20, return_generation_logits=True))
+    pieces = [next(first)]
+    wait_until_idle(cached)
+    with pytest.raises(EngineError, match="over half of the host's"):
+        cached.generate(PROMPT[:20], greedy(1, return_context_logits=True))
+    assert sum(len(delta.outputs[0].generation_logits) for delta in (*pieces, *first)) == 20
+
+
+def test_a_containers_limit_counts(cached, monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text("4096")
+    files = [tmp_path / "memory.max"]
+    monkeypatch.setattr("jaxllm.runtime.host_memory._limit_files", lambda root: files)
+    with pytest.raises(RequestError, match="would take"):
+        cached.generate("Hi", greedy(2, return_generation_logits=True))
 
 
 def test_logits_that_the_host_cannot_hold_are_refused(cached, monkeypatch):

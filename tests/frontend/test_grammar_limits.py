@@ -1,26 +1,28 @@
 """Grammars that would crash or stall a process that simply ran llguidance on them."""
 
 import gc
-import itertools
 import json
+import os
+import signal
 
 import pytest
 
 from jaxllm import RequestError, SamplingParams
-from jaxllm.frontend import matcher_host, schema_cycles
-from jaxllm.frontend.grammar import GrammarCompiler
-from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.frontend import schema_cycles
+from tests.support.grammars import new_compiler
+from tests.support.waiting import eventually
 
-PAREN = 7  # the token "("
-
-
-def new_compiler(folder):
-    return GrammarCompiler(Tokenizer.load(folder), 320, frozenset({297}))
+PAREN, A = 7, 64  # the tokens "(" and "a"
 
 
 @pytest.fixture(scope="module")
 def compiler(tiny_folder):
     return new_compiler(tiny_folder)
+
+
+def answered(matcher):
+    assert matcher.wait()
+    return matcher
 
 
 def rule_chain(length):
@@ -48,7 +50,7 @@ def reference_chain(length, wrap=lambda reference: reference):
 def test_what_kills_its_process_is_refused(settings, compiler):
     with pytest.raises(RequestError, match=f"{next(iter(settings))} cannot be used: it takes too"):
         compiler.compile(SamplingParams(**settings))
-    assert compiler.compile(SamplingParams(regex="a")).matcher.mask()
+    assert compiler.compile(SamplingParams(regex="a")).matcher.masks[0]
 
 
 def test_large_but_reasonable_grammars_pass(compiler):
@@ -59,7 +61,7 @@ def test_large_but_reasonable_grammars_pass(compiler):
         {"json_schema": {"type": "object", "properties": fields}, "n": 1024},
         {"choice": [f"{i**3:x}" for i in range(20000)]},
     ):
-        assert compiler.compile(SamplingParams(**settings)).matcher.mask()
+        assert compiler.compile(SamplingParams(**settings)).matcher.masks[0]
 
 
 def test_a_panic_is_an_ordinary_error(compiler):
@@ -92,20 +94,23 @@ a: "z"
 """
     matcher = compiler.compile(SamplingParams(grammar=grammar)).matcher
     other = compiler.compile(SamplingParams(grammar='start: "a"')).matcher
-    matcher.consume(*[PAREN] * 300, 70)
+    for token_id in *[PAREN] * 300, 70:
+        matcher = answered(matcher.after([token_id]))
     assert not matcher.error
-    matcher.consume(71)
-    assert (matcher.mask(), "too much time" in matcher.error) == (None, True)
-    assert other.mask()
+    matcher = answered(matcher.after([71]))
+    assert (matcher.masks[0], "too much time" in matcher.error) == (b"", True)
+    assert answered(other.after([A])).is_complete
 
 
 @pytest.mark.parametrize(("seconds", "num_masks"), [(0.02, 200), (0.3, 3)])
-def test_slow_masks_use_up_a_reserve_that_copies_share(seconds, num_masks, compiler, monkeypatch):
-    matcher = compiler.compile(SamplingParams(regex="a+")).matcher
-    copies = [matcher.copy() for _ in range(200)]
-    monkeypatch.setattr(matcher_host.time, "thread_time", itertools.count(0, seconds).__next__)
-    assert sum(copy.mask() is not None for copy in copies) == num_masks
-    assert bool(matcher.error) == (num_masks < 200)
+def test_slow_masks_use_up_a_reserve_that_outputs_share(seconds, num_masks, compiler):
+    first = compiler.compile(SamplingParams(regex="a+")).matcher
+    outputs = [first.for_new_output() for _ in range(200)]
+    for matcher in outputs:
+        matcher.resolve(({0: b"mask"}, 0, False, "", seconds))
+    assert sum(not matcher.error for matcher in outputs) == num_masks
+    assert bool(answered(first.after([A])).error) == (num_masks < 200)
+    assert not answered(compiler.compile(SamplingParams(regex="a+")).matcher.after([A])).error
 
 
 def test_the_search_for_cycles_gives_up(monkeypatch):
@@ -115,12 +120,13 @@ def test_the_search_for_cycles_gives_up(monkeypatch):
 
 
 def test_the_launcher_is_replaced_if_it_dies_and_ends_with_its_compiler(tiny_folder):
-    compiler, params = new_compiler(tiny_folder), SamplingParams(grammar='start: "a"')
-    first = compiler.compile(params).matcher
-    compiler._launcher.process.kill()
-    compiler._launcher.process.wait()
-    assert compiler.compile(params).matcher.mask() == first.mask()
-    process = compiler._launcher.process
-    del compiler
-    gc.collect()
-    assert process.returncode is not None
+    compiler = new_compiler(tiny_folder)
+    first = compiler.compile(SamplingParams(grammar='start: "a"')).matcher
+    compiler._pool._launcher.process.kill()
+    compiler._pool._launcher.process.wait()
+    os.kill(compiler._pool.workers[0].process.pid, signal.SIGKILL)
+    assert answered(first.after([A])).is_complete
+    process, threads = compiler._pool._launcher.process, [w.thread for w in compiler._pool.workers]
+    del compiler, first
+    eventually(lambda: (gc.collect(), process.returncode is not None)[1], "the launcher's end")
+    eventually(lambda: not any(thread.is_alive() for thread in threads), "the threads' end")

@@ -1,0 +1,155 @@
+"""The processes that run grammars: how many there are, and whom a slow or dead one affects."""
+
+import os
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+
+from jaxllm import SamplingParams
+from jaxllm.frontend import grammar, matcher_pool
+from jaxllm.frontend.guide import Guide
+from tests.support.engines import greedy, tokens, wait_until_idle
+from tests.support.grammars import VOCAB, accepts, allowed, guided_request, new_compiler
+from tests.support.waiting import eventually
+
+X, Y = 87, 88  # the tokens "x" and "y"
+LONG = {"grammar": "start: /[a-k]{40}/", "seed": 3, "max_tokens": 60, "frequency_penalty": 0.5}
+
+
+@pytest.fixture(scope="module")
+def compiler(tiny_folder):
+    return new_compiler(tiny_folder)
+
+
+def pid_of(request):
+    return request.grammar.matcher.family.workers[0].process.pid
+
+
+@contextmanager
+def frozen(pid):
+    """The process is as slow as can be."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def test_many_requests_share_a_few_processes(compiler):
+    requests = [guided_request(compiler, grammar=f'start: "x{i % 2 * i}"') for i in range(40)]
+    assert all(accepts(request, f"x{i % 2 * i}") for i, request in enumerate(requests))
+    launcher = compiler._pool._launcher.process.pid
+    children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
+    assert 1 < len(children) <= 8
+
+
+def test_a_grammar_is_compiled_once_and_the_caches_are_bounded(tiny_folder, monkeypatch):
+    monkeypatch.setattr(grammar, "_CACHED_GRAMMARS", 3)
+    monkeypatch.setattr(matcher_pool, "_GRAMMARS_A_PROCESS", 3)
+    monkeypatch.setattr(matcher_pool, "MAX_PROCESSES", 1)
+    compiler, compiled, encode = new_compiler(tiny_folder), [], matcher_pool._Process._encode
+
+    def watched(self, group):
+        compilation, queries = encode(self, group)
+        compiled.extend([compilation[1][8]] if compilation else [])
+        return compilation, queries
+
+    monkeypatch.setattr(matcher_pool._Process, "_encode", watched)
+    for letter in "aaabacadab":
+        assert accepts(guided_request(compiler, grammar=f'start: "{letter}"'), letter)
+    assert "".join(compiled) == "abcdb"
+    assert len(compiler._cache) == 3
+
+
+def two_guides_in_one_process(compiler):
+    requests = [guided_request(compiler, regex=regex) for regex in ("x+", "xxy")]
+    families = [request.grammar.matcher.family for request in requests]
+    guides = [Guide(request, VOCAB) for request in requests]
+    guides[0].push(X)
+    families[1].workers[0] = families[0].workers[0]
+    guides[1].push(X)
+    return pid_of(requests[0]), *guides
+
+
+def test_an_output_leaves_a_process_that_another_holds_up(compiler):
+    pid, slow, other = two_guides_in_one_process(compiler)
+    with frozen(pid):
+        late = slow.look_ahead([X])
+        other.push(X)
+        assert allowed(other).tolist() == [Y]
+        assert not late.is_ready
+    slow.push(X)
+    assert X in allowed(slow)
+
+
+def test_outputs_outlive_their_process(compiler):
+    pid, *guides = two_guides_in_one_process(compiler)
+    os.kill(pid, signal.SIGKILL)
+    for guide in guides:
+        guide.look_ahead([X])
+    for guide in guides:
+        guide.push(X)
+    assert (X in allowed(guides[0]), allowed(guides[1]).tolist()) == (True, [Y])
+
+
+def test_a_process_that_hangs_is_replaced(compiler, monkeypatch):
+    pid, guide, _ = two_guides_in_one_process(compiler)
+    replace = Mock(side_effect=matcher_pool._Process.kill)
+
+    def kill(self):
+        monkeypatch.setattr(matcher_pool, "_HANG_SECONDS", 60)
+        replace(self)
+
+    monkeypatch.setattr(matcher_pool._Process, "kill", kill)
+    monkeypatch.setattr(matcher_pool, "_HANG_SECONDS", 0)
+    os.kill(pid, signal.SIGSTOP)
+    guide.push(X)
+    assert (X in allowed(guide), replace.call_count) == (True, 1)
+
+
+def start_slowly(llm, params):
+    """A request whose grammar has a process, the list of its updates, and what submits it."""
+    [request] = llm._engine.requests.from_prompts("Hi", params)
+    Guide(request, VOCAB).push(allowed(Guide(request, VOCAB))[0])
+    updates = []
+    return request, updates, lambda: llm._engine.replicas.submit([request], updates.extend, False)
+
+
+@pytest.mark.parametrize("settings", [{"n": 2}, {"beam_width": 2}], ids=str)
+def test_a_slow_grammar_delays_only_its_own_request(settings, llm):
+    params, others = SamplingParams(**LONG | settings), [greedy(20), greedy(20, regex="x+")]
+    [expected] = llm.generate("Hi", params)
+    request, updates, submit = start_slowly(llm, params)
+    with frozen(pid_of(request)):
+        submit()
+        results = llm.generate(["Hi"] * 2, others)
+        assert [len(result.outputs[0].token_ids) for result in results] == [20, 20]
+        assert updates == []
+    eventually(lambda: updates, "the slow request")
+    assert tokens(updates) == tokens([expected])
+
+
+@pytest.mark.parametrize("settings", [{}, {"beam_width": 2}], ids=str)
+def test_a_request_that_waits_for_its_grammar_can_be_aborted(settings, llm):
+    request, updates, submit = start_slowly(llm, SamplingParams(**LONG | settings))
+    with frozen(pid_of(request)):
+        submit()
+        llm.generate("Hi", greedy(5))
+        llm.abort(request.request_id)
+        eventually(lambda: updates, "the abort")
+        wait_until_idle(llm)
+        with llm._engine.replicas.paused():  # as for new weights or sleep
+            assert updates[0].outputs[0].finish_reason == "abort"
+
+
+def test_quick_grammars_take_one_step_a_token(llm, monkeypatch):
+    monkeypatch.setattr("jaxllm.engine.loop._PATIENCE_SECONDS", 60)  # on a busy machine too
+    monkeypatch.setattr("jaxllm.frontend.matcher._QUICK_SECONDS", 60)
+    before = llm.stats().num_steps
+    results = llm.generate(["Hi"] * 4, greedy(20, json_schema={"type": "string", "minLength": 99}))
+    wait_until_idle(llm)
+    assert [len(result.outputs[0].token_ids) for result in results] == [20] * 4
+    assert llm.stats().num_steps - before <= 21

@@ -1,0 +1,82 @@
+"""A panic in a Rust library is a `BaseException`. In one request's work, it fails that one."""
+
+import pkgutil
+
+import pytest
+
+from jaxllm import EngineError
+from tests.support.engines import greedy, wait_until_idle
+from tests.support.waiting import eventually
+
+
+class Panic(BaseException):
+    pass
+
+
+def panic_for_logprobs(monkeypatch, name):
+    """The method panics for the requests that ask for log-probabilities."""
+    method = pkgutil.resolve_name(name := f"jaxllm.frontend.completion.Completion.{name}")
+
+    def panic(self, *arguments):
+        result = method(self, *arguments)
+        if self._params.logprobs is not None:
+            raise Panic
+        return result
+
+    monkeypatch.setattr(name, panic)
+
+
+@pytest.fixture
+def beside_another_request(llm):
+    stream = llm.stream("Hi", greedy(40))
+    count = len(next(stream).outputs[0].token_ids)
+    yield
+    assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 40
+    wait_until_idle(llm)
+    assert len(llm.generate("Hi", greedy(2))[0].outputs[0].token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("detokenizer.Detokenizer.push", {}),
+        ("stops.StopMatcher.__init__", {"stop": "x"}),
+        ("tokenizer.Tokenizer.spell", {"logprobs": 1}),
+        ("tokenizer.Tokenizer.spell", {"prompt_logprobs": 1}),
+        ("guide.Guide.push", {"regex": "x+"}),
+        ("guide.Guide._mask", {"regex": "x+"}),
+        ("guide.Guide.fork", {"regex": "x+", "beam_width": 2}),
+    ],
+    ids=str,
+)
+def test_in_a_requests_text_scores_or_grammar(name, settings, llm, monkeypatch):
+    def panic(*_):
+        raise Panic
+
+    stream = llm.stream("Hi", greedy(40, detokenize=False))
+    count = len(next(stream).outputs[0].token_ids)
+    with monkeypatch.context() as patch:
+        patch.setattr(f"jaxllm.frontend.{name}", panic)
+        with pytest.raises(EngineError, match=r"request .* failed: Panic"):
+            llm.generate("Hi", greedy(5, **settings))
+    assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 40
+    assert llm.stats().kv_pages_used == 0
+
+
+@pytest.mark.parametrize(("name", "max_tokens"), [("take", 5), ("take", 0), ("finish", 0)])
+@pytest.mark.usefixtures("beside_another_request")
+def test_in_a_requests_report(name, max_tokens, llm, monkeypatch):
+    panic_for_logprobs(monkeypatch, name)
+    with pytest.raises(EngineError, match=r"request .* failed: Panic"):
+        llm.generate("Hi", greedy(max_tokens, logprobs=0))
+
+
+@pytest.mark.usefixtures("beside_another_request")
+def test_in_a_requests_abort(llm, monkeypatch):
+    panic_for_logprobs(monkeypatch, "finish")
+    with llm._engine.replicas.paused():  # so the request cannot end before its abort
+        requests, updates = llm._engine.requests.from_prompts("Hi", greedy(9, logprobs=0)), []
+        llm._engine.replicas.submit(requests, updates.extend, streaming=True)
+        llm.abort(requests[0].request_id)
+        eventually(lambda: updates, "the request's end")
+    assert [update.reason for update in updates] == ["Panic()"]
