@@ -7,6 +7,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Number
 from typing import Any
 
@@ -127,7 +128,7 @@ class RequestBuilder:
                     key = (*(getattr(settings, n) for n in GRAMMAR_FIELDS), num_outputs(settings))
                     if key not in grammars:
                         grammars[key] = self._grammars.compile(settings)
-                    if (words := settings.bad_words) not in bans:
+                    if (words := (settings.bad_words, settings.suppress_tokens)) not in bans:
                         bans[words] = self._bans(settings)
                     rules = grammars[key], bans[words]
                 requests.append(self._build(self.prompts.read(prompt, blocks), settings, *rules))
@@ -159,6 +160,8 @@ class RequestBuilder:
     ) -> Request:
         room = self._limits.max_model_len - len(prompt.token_ids)
         max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
+        if not params.min_tokens and (short := params.min_total_tokens - len(prompt.shown_ids)) > 0:
+            params = replace(params, min_tokens=min(short, max_tokens))
         request = Request(
             request_id=str(next(self._ids)),
             prompt=prompt,
@@ -170,7 +173,7 @@ class RequestBuilder:
             banned_after=bans[1],
             grammar=grammar,
         )
-        if params.bad_words or params.logit_bias:
+        if request.banned_ids or request.banned_after or params.logit_bias:
             self._check_it_can_start(request)
         return request
 
@@ -185,7 +188,8 @@ class RequestBuilder:
 
     def _bans(self, params: SamplingParams) -> _Bans:
         """Text is banned as it is spelled at the start of a line, and after a space."""
-        banned = defaultdict(list)
+        banned = defaultdict[tuple[int, ...], list[int]](list)
+        banned[()] += [i for i in params.suppress_tokens or () if i < self._vocab_size]
         for word in params.bad_words or ():
             spellings: list[Any] = [word]
             if isinstance(word, str) and self.tokenizer:

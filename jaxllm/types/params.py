@@ -17,6 +17,7 @@ MAX_BEAM_WIDTH = 64
 MAX_STOPS = 256  # entries, and tokens in one; the engine's thread checks each at every token
 GRAMMAR_FIELDS = ("json_schema", "regex", "choice", "grammar")
 TOKEN_ID_FIELDS = ("stop_token_ids", "keep_special_tokens")
+_BANNED_ID_FIELDS = ("suppress_tokens", "begin_suppress_tokens")  # may lie past the vocabulary
 COLDEST = 1e-5  # below this temperature, sampling is the arg-max anyway
 _check = Checks(RequestError)
 
@@ -36,6 +37,7 @@ _NUMBERS = {
 _INTEGERS = {
     "top_k": (-1, None),
     "min_tokens": (0, None),
+    "min_total_tokens": (0, None),
     "n": (1, MAX_CHOICES),
     "beam_width": (1, MAX_BEAM_WIDTH),
 }
@@ -70,6 +72,7 @@ class SamplingParams:
         None, "Most tokens to generate. Default: fill the context, or 256 in `jaxllm medusa`."
     )
     min_tokens: int = setting(0, "No end token or stop counts before this many tokens.")
+    min_total_tokens: int = setting(0, "The same, counting the prompt. --min-tokens overrides it.")
     temperature: float = setting(1.0, "0 is greedy.")
     top_k: int = setting(0, "Keep the k likeliest tokens. 0 or -1 keeps all.")
     top_p: float = setting(1.0, "Keep the fewest tokens whose probabilities add up to p.")
@@ -86,6 +89,8 @@ class SamplingParams:
     penalty_rule: str = setting("openai", "openai, or tensorrt_llm, which counts the prompt too.")
     logit_bias: Mapping[int, float] | None = setting(None, 'Added to logits: {"42": -5}.', str)
     bad_words: str | Sequence[Phrase] | None = setting((), "Never write this.", list[str])
+    suppress_tokens: Sequence[int] | None = setting((), "Never write this token.", list[int])
+    begin_suppress_tokens: Sequence[int] | None = setting((), "Never begin with it.", list[int])
 
     stop: str | Sequence[Phrase] | None = setting((), "End at this text.", list[str])
     stop_token_ids: Sequence[int] | None = setting((), "End at this token.", list[int])
@@ -153,7 +158,7 @@ def _plain_values(params: SamplingParams) -> dict[str, object]:
             plain[name] = _check.integer(name, given[name], *ends)
     _check.choice("penalty_rule", params.penalty_rule, ("openai", "tensorrt_llm"))
     _check.choice("logprobs_mode", params.logprobs_mode, ("raw", "processed", "top_k"))
-    plain |= {name: _token_ids(name, given[name]) for name in TOKEN_ID_FIELDS}
+    plain |= {name: _token_ids(name, given[name]) for name in TOKEN_ID_FIELDS + _BANNED_ID_FIELDS}
     plain |= {name: _phrases(name, given[name]) for name in ("stop", "bad_words")}
     if params.logit_bias is not None:
         plain["logit_bias"] = _bias(params.logit_bias)

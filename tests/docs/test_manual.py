@@ -57,7 +57,7 @@ def server(tiny_folder):
 def python_folder(tmp_path_factory, tiny_folder):
     """A folder that is named like a hub id is taken in its place."""
     with chdir(folder := tmp_path_factory.mktemp("python")):
-        write_tokenizer(write_model(Path(SMOL), **WIDE, max_position_embeddings=64))
+        write_tokenizer(write_model(Path(SMOL), **WIDE, max_position_embeddings=512))
         write_vision_model(Path("HuggingFaceTB/SmolVLM-256M-Instruct"))
         write_heads(Path("heads"), without_projections(make_heads(hidden=576)))
         Image.fromarray(picture(40, 30)).save("cat.jpg")
