@@ -1,4 +1,4 @@
-"""Works out which tokens may come next, where a grammar or a bad word's start decides that."""
+"""Works out which tokens may come next, where that depends on the tokens so far."""
 
 import copy
 from collections.abc import Sequence
@@ -27,6 +27,9 @@ class Guide:
             grammar.drawable if grammar else np.full(-(-vocab_size // 32), -1, np.int32)
         )
         self._banned_after = request.banned_after or {}
+        self._banned_first = [
+            i for i in request.params.begin_suppress_tokens or () if i < vocab_size
+        ]
         self._lengths = sorted({len(start) for start in self._banned_after})
         self._recent = self._trimmed(request.prompt.token_ids)
         self._vocab_size = vocab_size
@@ -53,6 +56,7 @@ class Guide:
         return self._ahead
 
     def push(self, token_id: int) -> None:
+        self._banned_first = []
         if self._lengths:
             self._recent = self._trimmed((*self._recent, token_id))
         if self._matcher and not self._matcher.error:
@@ -99,6 +103,7 @@ class Guide:
     def _mask(self, node: int, recent: tuple[int, ...]) -> np.ndarray | None:
         starts = (recent[-length:] for length in self._lengths)
         banned = [token for start in starts for token in self._banned_after.get(start, ())]
+        banned += [] if node else self._banned_first
         bits = self._drawable
         if self._matcher:
             allowed = self._matcher.masks.get(node)

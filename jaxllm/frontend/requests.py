@@ -173,7 +173,7 @@ class RequestBuilder:
             banned_after=bans[1],
             grammar=grammar,
         )
-        if request.banned_ids or request.banned_after or params.logit_bias:
+        if any(bans) or params.begin_suppress_tokens or params.logit_bias:
             self._check_it_can_start(request)
         return request
 

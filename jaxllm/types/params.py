@@ -213,8 +213,8 @@ def _bias(bias: object) -> dict[int, float]:
 
 def _schema_text(schema: Any) -> str:
     try:
-        if hasattr(schema, "model_json_schema"):  # a Pydantic model
-            schema = schema.model_json_schema()
+        if hasattr(schema, "model_json_schema"):  # a Pydantic model, whose defaults may be infinite
+            schema = json.loads(json.dumps(schema.model_json_schema()), parse_constant=str)
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         text = json.dumps(parsed, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:

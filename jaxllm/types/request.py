@@ -76,7 +76,7 @@ class Request:
     @property
     def has_masks(self) -> bool:
         """Whether the host must work out which tokens each step may draw."""
-        return self.grammar is not None or bool(self.banned_after)
+        return bool(self.grammar or self.banned_after or self.params.begin_suppress_tokens)
 
     @property
     def scores_prompt(self) -> bool:

@@ -11,7 +11,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from jaxllm import RequestError
-from jaxllm.frontend import chat, images
+from jaxllm.frontend import images
+from jaxllm.frontend.chat.template import ChatTemplate
 from jaxllm.frontend.image_files import read_image
 from tests.support.engines import compilations
 from tests.support.image_readers import open_reader
@@ -70,7 +71,7 @@ def tiles_read(reader, monkeypatch):
 def render(opened):
     def render(content, reads_images=True):
         messages = [{"role": "user", "content": content}]
-        return chat.render(opened[1], messages, None, None, reads_images=reads_images)
+        return ChatTemplate(opened[1], reads_images=reads_images).render(messages)[:3]
 
     return render
 

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pydantic
 import pytest
 from tokenizers.pre_tokenizers import Metaspace
 
@@ -250,3 +251,11 @@ def test_a_text_that_has_its_start_token_gets_no_second(builder):
 def test_prompts_share_their_bad_words(builder):
     first, second = builder.from_prompts(["a", "b"], SamplingParams(bad_words=["a long word"]))
     assert first.banned_after and first.banned_after is second.banned_after
+
+
+def test_a_pydantic_model_may_have_an_infinite_default():
+    class Limit(pydantic.BaseModel):
+        most: float = float("inf")
+
+    schema = json.loads(SamplingParams(json_schema=Limit).json_schema)
+    assert schema["properties"]["most"]["type"] == "number"

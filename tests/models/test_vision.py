@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 from jaxllm import CheckpointError
 from jaxllm.checkpoint.config import read_config
-from jaxllm.frontend import chat
+from jaxllm.frontend.chat.template import ChatTemplate
 from jaxllm.models.attention import CausalAttention
 from tests.support import vision
 from tests.support.image_readers import open_decoder, open_reader
@@ -31,7 +31,7 @@ def test_ids_and_rows_equal_those_of_transformers(name, tmp_path):
 def test_a_chat_with_two_images_through_the_decoder(tmp_path):
     record = recorded("two images")
     reader, tokenizer = open_reader(write_vision_model(tmp_path))
-    _, ids, images = chat.render(tokenizer, vision.two_image_chat(), None, None, reads_images=True)
+    _, ids, images, _ = ChatTemplate(tokenizer, reads_images=True).render(vision.two_image_chat())
     ids, rows = reader.expand(ids, images, 512)
     check_rows(ids, rows, record)
 

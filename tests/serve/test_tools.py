@@ -8,8 +8,6 @@ import jsonschema
 import pytest
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.frontend.chat import render
-from jaxllm.frontend.tokenizer import Tokenizer
 from tests.support.scripted_model import write_scripted_model
 from tests.support.servers import CHAT, SMALL_FLAGS, both_ways, serving
 
@@ -236,7 +234,7 @@ def test_python_gets_the_calls_too(family, tmp_path):
         assert bound.outputs[0].text == bound.outputs[0].content == "<think>no"
 
 
-def test_python_training_and_the_server_build_one_prompt(plain_server, llm, tiny_folder):
+def test_python_and_the_server_build_one_prompt(plain_server, llm):
     call = {"id": "call_1", "function": {"name": "now", "arguments": "{}"}}
     messages = [{"role": "Developer", "content": "a</s>"}, {"role": "user", "content": "b"}]
     messages += [
@@ -246,7 +244,6 @@ def test_python_training_and_the_server_build_one_prompt(plain_server, llm, tiny
     ids = plain_server.post("/tokenize", messages=messages, tools=TOOLS[1:])["tokens"]
     [result] = llm.chat(messages, SamplingParams(max_tokens=0), tools=TOOLS[1:])
     assert result.prompt_token_ids == ids
-    assert render(Tokenizer.load(tiny_folder), messages, TOOLS[1:], None)[1] == ids
     assert result.prompt.count('{"name": "now", "parameters": {}}') == 2
 
 

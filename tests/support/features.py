@@ -28,6 +28,7 @@ CONTROLS = [
     {"min_tokens": 10, "stop_token_ids": range(40, 140)},
     {"logit_bias": {5: 3, 9: 3, 77: -100}},
     {"logit_bias": {5: 5, 9: 5}, "bad_words": [[5, 9], [9, 9, 5], [5, 5, 5], "ab"]},
+    {"logit_bias": {5: 6, 9: 7}, "begin_suppress_tokens": [5], "suppress_tokens": [9]},
     {"logit_bias": {5: 4, 9: 4}, "stop": [[9, 5, 9], "e"]},
     {"top_p": 0.95, "top_p_decay": 0.7, "top_p_reset_id": 5, "logit_bias": {5: 4}},
     {"prompt_logprobs": 2, "return_context_logits": True},

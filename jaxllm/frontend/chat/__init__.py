@@ -1,6 +1,2 @@
 """The one way from messages to a prompt, and from the model's output to tool calls. Python, the
 command line, training and the server all take it."""
-
-from jaxllm.frontend.chat.template import render
-
-__all__ = ["render"]

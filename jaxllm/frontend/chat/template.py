@@ -18,7 +18,7 @@ from jaxllm.frontend.chat.messages import (
     text_part,
 )
 from jaxllm.frontend.chat.rewrites import Chat
-from jaxllm.frontend.chat.tools import ToolUse, read_tool_use
+from jaxllm.frontend.chat.tools import ToolUse
 from jaxllm.frontend.chat.tracing import Tracer, untagged
 from jaxllm.frontend.tokenizer import Tokenizer
 from jaxllm.types.checks import Checks
@@ -192,19 +192,6 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             reason = untagged(str(error)[:500]).replace(self.tokenizer.mark, "")
             raise RequestError(f"messages: the chat template refused them: {reason}") from error
-
-
-def render(
-    tokenizer: Tokenizer,
-    messages: object,
-    tools: object,
-    variables: Mapping[str, Any] | None,
-    *,
-    reads_images: bool = False,
-) -> tuple[str, list[int], list[object]]:
-    """The text, token ids and images of one conversation."""
-    template = ChatTemplate(tokenizer, reads_images=reads_images)
-    return template.render(messages, read_tool_use(tools), variables)[:3]
 
 
 def _joined(parts: list[Part]) -> str:
