@@ -14,7 +14,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 
 CHILD = """
 import sys, time, jaxllm
-llm = jaxllm.LLM("llama-3.1-8b", load_format="dummy", tokenizer=sys.argv[1] or None)
+options = {"tokenizer": sys.argv[1] or None, "max_loras": int(sys.argv[2])}
+llm = jaxllm.LLM("llama-3.1-8b", load_format="dummy", **options)
 llm.warmup()
 print(time.time(), llm._engine.load_seconds)
 """
@@ -23,7 +24,9 @@ print(time.time(), llm._engine.load_seconds)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="", help="hub id or folder; the shape has none")
-    command = [sys.executable, "-c", CHILD, parser.parse_args().tokenizer]
+    parser.add_argument("--max-loras", type=int, default=1)
+    args = parser.parse_args()
+    command = [sys.executable, "-c", CHILD, args.tokenizer, str(args.max_loras)]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"XDG_CACHE_HOME": cache, "CUDA_CACHE_PATH": cache}
         environment["HF_HUB_CACHE"] = HF_HUB_CACHE  # or it would move too, and download again

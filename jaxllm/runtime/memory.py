@@ -12,7 +12,7 @@ from jaxllm.runtime import readings
 from jaxllm.runtime.allocation import empty_state
 from jaxllm.runtime.cuda_driver import card_memory, memory_pool_bytes
 from jaxllm.runtime.host_memory import host_memory_bytes
-from jaxllm.runtime.programs import Programs, Read, Write
+from jaxllm.runtime.programs import Key, Programs, Read, Write
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
 from jaxllm.runtime.team import Team
 from jaxllm.types.errors import ConfigError
@@ -174,13 +174,13 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
     programs, limits = Programs(spec, weights), spec.limits
     sizes = limits.max_num_batched_tokens, limits.max_num_seqs
     forwards = {programs.forward_for(*sizes), programs.forward_for(*sizes, limits.max_loras > 0)}
-    others = (
+    others: tuple[Key, ...] = (
         programs.decide_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
         Read(readings.BLOCK_SIZES[-1], is_beam=True),
         Write("pool"),  # copies the pages that beams share
     )
     programs.compile([*forwards, *others])
-    reports: dict[Any, Any] = {key: programs[key].memory_analysis() for key in (*forwards, *others)}
+    reports: dict[Key, Any] = {key: programs[key].memory_analysis() for key in (*forwards, *others)}
     forward = max(reports.pop(key).temp_size_in_bytes for key in forwards)  # a step runs only one
     # Uploads are too small to count, but for an adapter on its way into the bank.
     arriving = bytes_per_device(spec.bank_shapes(min(1, limits.max_loras)))

@@ -1,0 +1,25 @@
+import threading
+
+import pytest
+
+from jaxllm import LLM, EngineError
+from jaxllm.runtime.runner import Runner
+from jaxllm.runtime.team import Team
+from tests.support.engines import SMALL
+
+
+def test_a_call_that_is_stuck_on_a_lost_process_raises(tiny_folder, monkeypatch):
+    monkeypatch.setattr(Team, "is_alone", False)
+    monkeypatch.setattr("jaxllm.engine.upkeep._POLL_SECONDS", 0.01, raising=False)
+    collective = threading.Event()
+
+    def stuck(_):
+        llm._engine.team.fail("process 1 is lost")
+        collective.wait(60)
+
+    monkeypatch.setattr(Runner, "free_pool", stuck)
+    with LLM(tiny_folder, **SMALL) as llm:
+        for call in llm.sleep, llm.wake_up, llm.warmup:
+            with pytest.raises(EngineError, match="process 1 is lost"):
+                call()
+        collective.set()
