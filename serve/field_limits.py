@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from jaxllm.types.errors import PromptTooLongError, RequestError
 from serve import limits
 
-_CHARACTERS_A_TOKEN, _MIN_TEXT = 32, 2**22  # prose has about 4 characters a token
+# Prose has about 4 characters a token. A tokenizer takes up to 100 bytes for each character.
+_CHARACTERS_A_TOKEN, _MIN_TEXT = 8, 2**22
 _UNLIMITED = 2**62
 # The keys under which a part of a message can hold an image.
 _IMAGE_KEYS = ("image_url", "image", "url")

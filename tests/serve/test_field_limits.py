@@ -170,7 +170,7 @@ def test_large_fields_just_within_their_limits(fields, meter):
         if limit := LIMITS.stated.get(field.name):
             count = min(limit.values, limit.entries, MOST_VALUES) * 7 // 8
             size = min(max(limit.characters, 4 * limit.values) * 7 // 8, FULL_SIZE)
-            meter.send(field, rng.choice(field.shapes), size, count, margin=5 * MARGIN)
+            meter.send(field, rng.choice(field.shapes), size, count, margin=3 * MARGIN)
     assert not meter.faults, "\n".join(meter.faults)
 
 
