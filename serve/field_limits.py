@@ -4,7 +4,7 @@ A field is measured as soon as it is parsed, and before any other code reads it.
 does not name gets the small default, so a new field is bounded from the start.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NoReturn
@@ -78,11 +78,10 @@ class FieldLimits:
         if type(value) in (list, dict):
             self.check_count(name, len(value), rows)
         level, values, characters = [value], 1, 0
-        for depth in range(limits.MAX_NESTING):  # the body itself is the first
+        for depth in range(limits.MAX_NESTING):
             kinds = set(map(type, level))
             strings, lists, objects, integers = (
-                [each for each in level if type(each) is kind] if kind in kinds else []
-                for kind in (str, list, dict, int)
+                _of_type(kind, level) if kind in kinds else [] for kind in (str, list, dict, int)
             )
             if lists or objects:
                 values += sum(map(len, lists)) + sum(map(len, objects))
@@ -117,6 +116,10 @@ class FieldLimits:
 ANY_MODEL = FieldLimits(context=2**26, vocab_size=2**19)
 
 
+def _of_type(kind: type, values: list[Any]) -> list[Any]:
+    return [each for each in values if type(each) is kind]
+
+
 def _long_digits(integers: list[Any]) -> int:
     """About how many digits the integers of over 64 bits have."""
     if not integers or -(2**64) < min(integers) <= max(integers) < 2**64:
@@ -139,5 +142,5 @@ def _image_characters(messages: Any, most: int) -> int:
     return sum(len(url) - url.count("%") for url in urls if type(url) is str)
 
 
-def _objects(listed: Any) -> Iterable[dict[str, Any]]:
-    return (each for each in listed if type(each) is dict) if type(listed) is list else ()
+def _objects(listed: Any) -> list[dict[str, Any]]:
+    return _of_type(dict, listed) if type(listed) is list else []

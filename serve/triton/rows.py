@@ -204,7 +204,9 @@ class _RowReader:
         ends = [0, *(end for end in offsets if end != -1)]
         if ends != sorted(ends) or ends[-1] > len(tokens):
             _check.refuse(f"{name}: row 1", f"rising offsets up to {len(tokens)}, or -1", offsets)
-        sequences = [tokens[start:end] for start, end in pairwise(ends) if start < end]
+        sequences: list[list[int]] = [
+            tokens[start:end] for start, end in pairwise(ends) if start < end
+        ]
         limits.check_phrases(name, sequences)
         return sequences
 

@@ -197,6 +197,15 @@ def test_ids_that_are_expanded_already_stay_as_they_are(reader):
         reader.expand(half, pair[1], 512)
 
 
+def test_rows_are_shared_only_under_one_salt(reader, tiles_read):
+    counts = []
+    for salt in "a", "a", "b":
+        tiles_read.clear()
+        reader.expand([IMAGE_ID], picture(9, 9, seed=7), 512, cache_salt=salt)
+        counts.append(len(tiles_read))
+    assert counts[0] == counts[2] > counts[1] == 0
+
+
 def test_equal_pixels_run_the_tower_once(reader, tiles_read):
     def expand(image):
         return reader.expand([IMAGE_ID] * 2, [image, PIXELS], 512)[1]

@@ -19,6 +19,7 @@ from tests.support.commands import run
 from tests.support.servers import (
     COMPLETIONS,
     GENERATE,
+    ROOT,
     SMALL_FLAGS,
     joined,
     read,
@@ -38,7 +39,7 @@ LONG_TEXT = {"text_input": "Rivers", "max_tokens": 240, "end_id": -1}
 def with_faults(folder, tmp_path, *flags):
     """`server.fault` is a file: "hang" holds up every step, and "raise" ends the loop."""
     (fault := tmp_path / "fault").write_text("")
-    env = {"FAULT_FILE": str(fault), "PYTHONPATH": str(Path(__file__).parent / "faults")}
+    env = {"FAULT_FILE": str(fault), "PYTHONPATH": f"{Path(__file__).parent / 'faults'}:{ROOT}"}
     with serving(folder, *SMALL_FLAGS, *flags, env=env) as server:
         server.fault = fault
         yield server
