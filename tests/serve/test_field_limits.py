@@ -146,7 +146,7 @@ def test_the_fields_are_found_in_the_code(fields, plain_server):
 def test_every_field_is_small_unless_a_limit_says_otherwise(fields, plain_server, channel):
     rng = random.Random(0)
     for field in fields:
-        request = field.request(rng.choice(field.shapes), 2**17, MOST_VALUES)
+        request = field.request(rng.choice(field.shapes), 2**15, MOST_VALUES)
         error = call(plain_server, channel, field.route, *request)
         if isinstance(field, JsonField) and field.name not in LIMITS.stated:
             assert re.search("limit|must be an? |out of range", error), (field.path, error)

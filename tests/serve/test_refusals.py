@@ -96,7 +96,10 @@ ON_CHAT = [
     ({"tools": [{"type": "web_search"}]}, "tools"),
     (function(name='f"'), "tools"),
     (function(parameters={"type": "array"}), "tools"),
-    (function(parameters={"properties": {"a": {"$ref": "#"}}, "required": ["a"]}), "tools"),
+    (
+        function(parameters={"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, strict=True),
+        "tools",
+    ),
 ]
 BAD = [(COMPLETIONS, {"prompt": "a"} | bad, field) for bad, field in ON_BOTH + ON_COMPLETIONS]
 BAD += [(CHAT, {"messages": HI} | bad, field) for bad, field in ON_BOTH + ON_CHAT]
