@@ -17,6 +17,7 @@ from jaxllm.checkpoint.file_version import Version
 from jaxllm.checkpoint.naming import LM_HEAD, NESTED_ROOT, ROOT, embedding_name, is_of_vision
 from jaxllm.checkpoint.overwrite import Overwrite, Rehearsal, are_equal
 from jaxllm.checkpoint.quantized.config import read_quantization
+from jaxllm.checkpoint.quantized.kv_cache import fp8_kv_obstacle
 from jaxllm.checkpoint.quantized.rounding import can_round, quantize
 from jaxllm.checkpoint.quantized.weight import QuantizedWeight, StoredQuantized
 from jaxllm.checkpoint.source import Source
@@ -125,6 +126,8 @@ class WeightUpdate:
             head, embedding = (self._tensors[name].map() for name in (LM_HEAD, _EMBEDDING))
             if head is not embedding and not are_equal(head, embedding, model.projection):
                 faults.append(f"has a {LM_HEAD} unlike {_EMBEDDING}, to which this model ties it")
+        if model.config.has_fp8_kv and (obstacle := fp8_kv_obstacle(self._tensors)):
+            faults.append(f'needs an engine with kv_cache_dtype="model": {obstacle}')
         changed = []
         for param, [part] in self._tower_recipes:
             assert not isinstance(param, QuantizedLinear)

@@ -11,7 +11,7 @@ import typer
 import jaxllm
 from jaxllm.cli.flags import Command
 from jaxllm.cli.log import log_to_stderr
-from jaxllm.cli.running import INTERRUPTED
+from jaxllm.cli.running import INTERRUPTED, leave_cluster
 from jaxllm.cli.tensorrt_llm.arguments import translate
 from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
 
@@ -98,4 +98,6 @@ def _load(command: str) -> Command:
 
 def _fail(message: str, status: int) -> None:
     print("error:", *message.split(), file=sys.stderr)
+    if status == 1:  # the engine has failed
+        leave_cluster(status)
     sys.exit(status)

@@ -46,7 +46,14 @@ def leaving_when_interrupted() -> Iterator[None]:
         _leave()
 
 
-def _leave() -> None:
+def leave_cluster(status: int) -> None:
+    """Ends the process now if it shares a model with others. A normal exit would wait for its
+    devices and for those processes, which may be lost."""
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        _leave(status)
+
+
+def _leave(status: int = INTERRUPTED) -> None:
     with suppress(OSError, ValueError):
         sys.stdout.flush()
-    os._exit(INTERRUPTED)
+    os._exit(status)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxllm import LLM, CheckpointError, ConfigError
+from jaxllm import LLM, CheckpointError, ConfigError, load_model
 from tests.support.commands import run
 from tests.support.engines import SMALL, distance, greedy, runner_of
 from tests.support.tiny_models import VARIANTS, write_model
@@ -48,8 +48,10 @@ def test_an_update_may_not_bring_a_large_bias(load_format, tmp_path):
     with LLM(folder, load_format=load_format, **SMALL) as llm:
         assert runner_of(llm).state.pool.dtype == np.uint8
         llm.update_weights(folder)
-        with pytest.raises(CheckpointError, match=f"{KEY_BIAS} has a value of size 100"):
-            llm.update_weights(with_large_bias(tmp_path / "new"))
+        new = with_large_bias(tmp_path / "new")
+        for update in new, load_file(new / "model.safetensors"), load_model(new):
+            with pytest.raises(CheckpointError, match=f"{KEY_BIAS} has a value of size 100"):
+                llm.update_weights(update)
 
 
 @pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])

@@ -122,6 +122,26 @@ def test_slurms_tasks_share_only_a_model_that_is_sharded(monkeypatch, tiny_folde
     assert "one process" in refusal.err
 
 
+def test_a_commands_follower_exits_when_the_engine_fails(tiny_folder):
+    """Process 0 lives on here, so only the follower itself can end its process."""
+    port = free_port()
+    program = f"""
+import threading, jaxllm
+cluster = dict(coordinator_address="127.0.0.1:{port}", num_processes=2, process_id=0)
+sizes = dict(tensor_parallel_size=2, kv_cache_tokens=256)
+llm = jaxllm.LLM({str(tiny_folder)!r}, **sizes, **cluster)
+llm._engine.team.fail("a test has stopped it")
+threading.Event().wait()
+"""
+    flags = "--tensor-parallel-size=2", "--kv-cache-tokens=256", *cluster_flags(1, port)
+    with (
+        running(sys.executable, "-c", program),
+        running(*JAXLLM, "generate", tiny_folder, "Hi", *flags) as follower,
+    ):
+        assert follower.wait(PATIENCE) == 1
+        assert "error: " in follower.output() and "a test has stopped it" in follower.output()
+
+
 FAILING = """
 import sys, time, jaxllm, pytest
 from jaxllm.runtime.runner import Runner
