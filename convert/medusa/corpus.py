@@ -61,7 +61,7 @@ def collect(
     else:
         prompts = [_as_prompt(record, template) for record in data.records or ()]
         own = [_own_params(record, data.sampling) for record in data.records or ()]
-        with running(name, engine | {"max_model_len": limit}) as llm:
+        with running(name, {"max_loras": 0} | engine | {"max_model_len": limit}) as llm:
             if not prompts:
                 prompts = (run.load_prompts() if run else None) or _invent(llm, template, data)
                 if run:

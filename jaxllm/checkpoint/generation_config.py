@@ -66,9 +66,9 @@ def read_generation_config(folder: Path) -> GenerationConfig:
     try:
         defaults = SamplingParams(**settings)
         if biases := _sequence_biases(left):
-            settings |= {"logit_bias": {ids[0]: b for ids, b in biases.items() if len(ids) == 1}}
-            words = [*(defaults.bad_words or ()), *(ids for ids in biases if len(ids) > 1)]
-            defaults = SamplingParams(**settings | {"bad_words": words})
+            settings["logit_bias"] = {ids[0]: b for ids, b in biases.items() if len(ids) == 1}
+            settings["bad_words"] = [*(defaults.bad_words or ()), *(i for i in biases if i[1:])]
+            defaults = SamplingParams(**settings)
     except RequestError as error:
         raise CheckpointError(f"{path}: {error}") from error
     if settings:

@@ -22,6 +22,7 @@ from jaxllm.models.decoder import Decoder
 from jaxllm.models.layers import Placement
 from jaxllm.models.vision import VisionTower
 from jaxllm.runtime import devices, links, memory
+from jaxllm.runtime.compile_cache import enable_compile_cache
 from jaxllm.runtime.costs import estimate_costs
 from jaxllm.runtime.program_cache import code_digest
 from jaxllm.runtime.runner import Runner
@@ -99,7 +100,7 @@ def _load(
     limits = memory.requested_limits(options, config, device, whole_trees, spare_bytes)
     generation = read_generation_config(source.folder)
     tokenizer = load_tokenizer(source, options)
-    devices.enable_compile_cache()
+    enable_compile_cache()
 
     started = time.perf_counter()
     check_weights_fit(Decoder(config, first), placements, options)  # before any download

@@ -2,16 +2,11 @@
 
 import importlib.util
 import logging
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, cast
 
 import jax
-from jax._src import compilation_cache
 
-from jaxllm.runtime.disk_cache import DEFAULT_MAX_BYTES, DiskCache
 from jaxllm.types.errors import ConfigError
 from jaxllm.types.model_config import ModelConfig
 from jaxllm.types.options import EngineOptions
@@ -65,23 +60,3 @@ def choose_dtype(options: EngineOptions, config: ModelConfig, device: jax.Device
         return "float32"
     is_float16 = config.stored_dtype == "float16" or Target.of(device).lacks_bfloat16
     return "float16" if is_float16 else "bfloat16"
-
-
-def enable_compile_cache() -> None:
-    """Keep compiled programs on disk, unless the host program has made its own choice."""
-    settings = jax.config.values
-    if settings["jax_compilation_cache_dir"] or not settings["jax_enable_compilation_cache"]:
-        return
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxllm", "xla")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        _log.warning("Compiled programs will not be cached: %s", error)
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    compilation_cache.reset_cache()  # JAX may have concluded already that there is none
-    # JAX's own class never replaces a damaged entry, and has no public way to be replaced itself.
-    limit = settings["jax_compilation_cache_max_size"]
-    cache = DiskCache(folder, DEFAULT_MAX_BYTES if limit == -1 else limit)
-    compilation_cache._cache = cast(Any, cache)

@@ -14,10 +14,7 @@ _CHECKSUM_BYTES = 32
 
 
 class DiskCache:
-    """Several processes may share the folder. A file that cannot be read or written is a miss.
-
-    `get`, `put` and `_path` are what JAX expects of a compilation cache.
-    """
+    """Several processes may share the folder. A file that cannot be read or written is a miss."""
 
     def __init__(self, folder: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
         self._path, self._max_bytes = folder, max_bytes
@@ -49,7 +46,8 @@ class DiskCache:
             self._path.mkdir(parents=True, exist_ok=True)
             with self._lock:
                 if size > self._room:
-                    self._evict(max(size, self._max_bytes // 16))
+                    self._room = max(size, self._max_bytes // 16)
+                    evict(self._path, self._max_bytes - self._room)
                 self._room -= size
                 scratch.write_bytes(hashlib.sha256(value).digest() + value)
                 scratch.replace(self._path / key)
@@ -58,17 +56,17 @@ class DiskCache:
             with suppress(OSError):
                 scratch.unlink()
 
-    def _evict(self, room: int) -> None:
-        """Deletes the least recently used files, in subfolders too, until `room` bytes are free."""
-        files = []
-        for folder, _, names in self._path.walk():
-            for name in names:
-                with suppress(FileNotFoundError):  # another process may be evicting too
-                    status = (folder / name).lstat()
-                    files.append((status.st_mtime_ns, status.st_size, folder / name))
-        total = 0
-        for _, size, path in sorted(files, reverse=True):
-            total += size
-            if total > self._max_bytes - room:
-                path.unlink(missing_ok=True)
-        self._room = room
+
+def evict(folder: Path, max_bytes: int) -> None:
+    """Deletes the least recently used files, in subfolders too, until the rest fit."""
+    files = []
+    for parent, _, names in folder.walk():
+        for name in names:
+            with suppress(FileNotFoundError):  # another process may be evicting too
+                status = (parent / name).lstat()
+                files.append((max(status.st_mtime, status.st_atime), status.st_size, parent / name))
+    total = 0
+    for _, size, path in sorted(files, reverse=True):
+        total += size
+        if total > max_bytes:
+            path.unlink(missing_ok=True)

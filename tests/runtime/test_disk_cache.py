@@ -5,7 +5,7 @@ import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxllm.runtime import devices
+from jaxllm.runtime.compile_cache import enable_compile_cache
 from jaxllm.runtime.program_cache import ProgramCache
 
 GIB = 2**30
@@ -18,7 +18,7 @@ def own_cache(tmp_path, monkeypatch):
     names = "jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"
     before = {name: jax.config.values[name] for name in names}
     jax.config.update(names[0], None)
-    devices.enable_compile_cache()
+    enable_compile_cache()
     jax.config.update(names[1], 0)
     yield tmp_path / "jaxllm/xla"
     for name, value in before.items():
@@ -43,25 +43,38 @@ def old_files(folder):
     return sorted(path.name for path in folder.iterdir() if len(path.name) == 1)
 
 
-def test_a_truncated_entry_of_the_compilation_cache_is_replaced(own_cache):
+@pytest.mark.parametrize("is_the_programs_own", [False, True])
+def test_a_truncated_entry_of_the_compilation_cache_is_replaced(
+    is_the_programs_own, own_cache, monkeypatch
+):
+    if is_the_programs_own:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(own_cache / "elsewhere"))
     compile_anew()
-    [entry] = (path for path in own_cache.iterdir() if path.is_file())
-    os.truncate(entry, 100)
-    with warnings.catch_warnings(action="error"):
-        assert compile_anew()(1) == 2
-    assert entry.stat().st_size > 100
-
-    os.utime(entry, (0, 0))
-    inode = entry.stat().st_ino
-    assert compile_anew()(1) == 2
-    assert entry.stat().st_ino == inode and entry.stat().st_mtime > 0  # read, and marked as used
+    [entry] = own_cache.glob("*-cache")
+    whole = entry.read_bytes()
+    enable_compile_cache()
+    assert entry.read_bytes() == whole
+    for size in 100, 0:
+        os.truncate(entry, size)
+        enable_compile_cache()
+        with warnings.catch_warnings(action="error"):
+            assert compile_anew()(1) == 2
+        assert entry.stat().st_size > 100
 
 
 @pytest.mark.parametrize("subfolder", ["", "jaxllm-programs"])
 def test_the_compilation_cache_drops_its_oldest_files_at_4_gib(own_cache, subfolder):
     fill(own_cache / subfolder)
     compile_anew()
+    enable_compile_cache()
     assert old_files(own_cache / subfolder) == ["2", "3", "4"]
+
+
+def test_a_folder_that_the_program_chose_keeps_its_files(own_cache, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(own_cache / "elsewhere"))
+    fill(own_cache)
+    enable_compile_cache()
+    assert old_files(own_cache) == ["0", "1", "2", "3", "4"]
 
 
 def test_the_program_cache_has_that_limit_in_any_folder(tmp_path, monkeypatch):
