@@ -67,10 +67,11 @@ class FieldLimits:
         }
         self.stated = {name: limit for names, limit in table.items() for name in names}
 
-    def check_all(self, fields: Collection[tuple[str, Any]]) -> int:
-        """Checks pairs of a name and a value. Returns how many values they hold."""
+    def check_all(self, fields: Collection[tuple[str, Any]]) -> None:
+        """Checks pairs of a name and a value."""
         limits.check_count("the request", fields, limits.MAX_FIELDS, "fields")
-        return sum(self.check(name, value) for name, value in fields)
+        for name, value in fields:
+            self.check(name, value)
 
     def check(self, name: str, value: Any, rows: int = 1) -> int:
         """Checks a parsed JSON value, one level at a time. Returns how many values it holds."""

@@ -68,7 +68,8 @@ class PromptReader:
         if has_images and self.images is None:
             raise RequestError("images: this model reads only text")
         if self.images and (has_images or self.images.token_id in ids):
-            ids, rows = self.images.expand(ids, images, self.spec.limits.max_model_len - 1 - lead)
+            room = self.spec.limits.max_model_len - 1 - lead
+            ids, rows = self.images.expand(ids, images, room, lead, salt)
             at = np.flatnonzero(np.array(ids) == self.images.token_id)
             sources.append(("images", rows, np.arange(len(at)), lead + at))
         if table is not None:

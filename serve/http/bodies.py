@@ -11,18 +11,15 @@ from starlette.types import Receive, Scope, Send
 
 from jaxllm.types.errors import RequestError
 from serve.errors import ApiError, as_api_error
-from serve.field_limits import ANY_MODEL, FieldLimits
+from serve.field_limits import FieldLimits
 from serve.limits import MAX_JSON_VALUES, TOO_DEEP
 from serve.service import Visit
 
 
-def parse_object(
-    body: bytes, max_values: int = 2 * MAX_JSON_VALUES, limits: FieldLimits = ANY_MODEL
-) -> dict[str, Any]:
+def parse_object(body: bytes, limits: FieldLimits) -> dict[str, Any]:
     """Parses a body, and checks the size of each of its fields."""
     parsed = parse_unchecked(body)
-    if limits.check_all(parsed.items()) > max_values:
-        raise ApiError(413, f"the body has more than the limit of {max_values} values")
+    limits.check_all(parsed.items())
     return parsed
 
 

@@ -12,7 +12,6 @@ from jaxllm.types.outputs import CompletionOutput, RequestOutput
 from jaxllm.types.params import GRAMMAR_FIELDS, MAX_LOGPROBS
 from serve.errors import renamed
 from serve.http.bodies import parse_object
-from serve.limits import MAX_CHAT_VALUES
 from serve.openai import logprobs
 from serve.openai.fields import Fields
 from serve.openai.messages import read_prompt, read_tools, required_template
@@ -26,7 +25,7 @@ _check = Checks(RequestError)
 
 def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> Order:
     template = required_template(template)
-    with Fields("", parse_object(data, MAX_CHAT_VALUES)) as body:
+    with Fields("", parse_object(data, service.field_limits)) as body:
         num_top = _read_logprobs(body)
         common, use = Common(body, service), read_tools(body)
         if use and not can_read_calls(template, use):

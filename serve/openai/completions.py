@@ -26,7 +26,7 @@ type _Echo = tuple[str, list[int]]  # a prompt's text, and where each token begi
 
 
 def read_order(service: Service, data: bytes) -> Order:
-    with Fields("", parse_object(data, limits=service.field_limits)) as body:
+    with Fields("", parse_object(data, service.field_limits)) as body:
         common, given = Common(body, service), _listed(body.take("prompt"))
         echoes, adds_special = body.flag("echo"), body.flag("add_special_tokens", True)
         body.drop_if("suffix", "")

@@ -10,7 +10,7 @@ from jaxllm.frontend.chat.tools import ToolUse, read_tool_use
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from serve.http.bodies import dumps
-from serve.limits import MAX_TEMPLATE_WORK, MAX_TOOLS, check_count
+from serve.limits import MAX_TEMPLATE_WORK
 from serve.openai.fields import Fields
 
 _check = Checks(RequestError)
@@ -19,14 +19,15 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 
 
 def required_template(template: ChatTemplate | None) -> ChatTemplate:
-    if template is None or not template.format.source:
+    if template is None:
+        raise RequestError("messages needs a tokenizer, and this model has none")
+    if not template.format.source:
         raise RequestError("messages: this model has no chat template; use /v1/completions")
     return template
 
 
 def read_tools(body: Fields) -> ToolUse | None:
-    if isinstance(tools := body.take("tools"), list):
-        check_count("tools", tools, MAX_TOOLS)
+    tools = body.take("tools")
     return read_tool_use(tools, body.take("tool_choice"), body.take("parallel_tool_calls"))
 
 
@@ -37,7 +38,10 @@ def read_prompt(
         _check.refuse("messages", "a list of at least one message", messages)
     variables = _template_variables(body, template.format, template.tokenizer.pretrained)
     if len(messages) * len(dumps([use and use.shown, variables])) > MAX_TEMPLATE_WORK:
-        raise RequestError("messages are too many for tools and chat_template_kwargs of this size")
+        raise RequestError(
+            "messages times the bytes of tools and chat_template_kwargs are more than the limit "
+            f"of {MAX_TEMPLATE_WORK}"
+        )
     for at, message in enumerate(messages):
         _check_message(f"messages[{at}]", message)
     return template.render(messages, use, variables, max_tokens)

@@ -6,7 +6,7 @@ from jaxllm.frontend.chat.template import ChatTemplate
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from serve.http.bodies import parse_object
-from serve.limits import MAX_CHAT_VALUES, MAX_TOKENIZED, check_count
+from serve.limits import MAX_TOKENIZED
 from serve.openai.fields import Fields
 from serve.openai.messages import read_prompt, read_tools, required_template
 from serve.openai.order import find_adapter
@@ -17,7 +17,7 @@ _check = Checks(RequestError)
 
 def tokenize(service: Service, template: ChatTemplate | None, data: bytes) -> dict[str, Any]:
     context = service.model.max_model_len
-    parsed, most = parse_object(data, MAX_CHAT_VALUES), max(context, MAX_TOKENIZED)
+    parsed, most = parse_object(data, service.field_limits), max(context, MAX_TOKENIZED)
     with _fields(service, parsed) as body:
         if parsed.get("messages") is None:
             text, adds_special = body.text("prompt"), body.flag("add_special_tokens", True)
@@ -33,11 +33,10 @@ def tokenize(service: Service, template: ChatTemplate | None, data: bytes) -> di
 
 def detokenize(service: Service, data: bytes) -> dict[str, Any]:
     tokenizer = service.tokenizer("tokens")
-    with _fields(service, parse_object(data)) as body:
+    with _fields(service, parse_object(data, service.field_limits)) as body:
         ids, skips_special = body.take("tokens"), body.flag("skip_special_tokens")
     if not isinstance(ids, list):
         _check.refuse("tokens", "a list of token ids", ids)
-    check_count("tokens", ids, max(service.model.max_model_len, MAX_TOKENIZED))
     ids = _check.token_ids("tokens", ids, max(tokenizer.num_ids, service.model.vocab_size))
     return {"prompt": tokenizer.decode(ids, skips_special)}
 
