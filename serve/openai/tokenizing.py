@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxllm.frontend.chat.template import ChatTemplate
 from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.types.errors import PromptTooLongError, RequestError
 from serve.http.bodies import parse_object
 from serve.limits import MAX_TOKENIZED
 from serve.openai.fields import Fields
@@ -23,9 +23,11 @@ def tokenize(service: Service, template: ChatTemplate | None, data: bytes) -> di
             text, adds_special = body.text("prompt"), body.flag("add_special_tokens", True)
             ids = service.encode("prompt", text, adds_special, most)
         else:
-            _, ids, images, _ = read_prompt(
-                body, required_template(template), read_tools(body), most
-            )
+            template, use = required_template(template), read_tools(body)
+            try:
+                _, ids, images, _ = read_prompt(body, template, use, most)
+            except PromptTooLongError:  # this route's limit is not the context
+                raise RequestError(f"messages has more than the limit of {most} tokens") from None
             if images:
                 raise RequestError("messages: the tokens of an image are counted only in usage")
     return {"tokens": ids, "count": len(ids), "max_model_len": context}

@@ -23,7 +23,7 @@ from tests.support.tiny_models import BASE, write_model
 from tests.support.tokenizers import write_tokenizer
 from tests.support.vision import picture, write_vision_model
 
-PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {page.name: page for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")))}
 # Of these commands, only the flags of our own are checked.
 NOT_QUICK = {
     "the tests and their references": r"scripts/test|pytest|tests\.references",
