@@ -18,7 +18,7 @@ from serve.triton.models import UNSUPPORTED_REPORTS
 
 _check = Checks(RequestError)
 _MAX_TOP_K = 1024
-_UNCOUNTED = ("text_input", "prompt_embedding_table", GUIDE)
+_UNCOUNTED = ("text_input", "prompt_embedding_table")
 # The inputs that may give each of our settings.
 _INPUTS = {
     "max_tokens": ("max_tokens", "request_output_len"),

@@ -394,6 +394,21 @@ def test_guided_decoding(plain_server, llm, kind, guide, pattern):
         assert re.fullmatch(pattern, found, re.S), found
 
 
+def test_a_guide_that_rows_share_counts_for_each_of_them(plain_server):
+    def send(rows):
+        guide = json.dumps({"type": "null", "description": "d" * 2**19})
+        given = [
+            tensor("text_input", ["a"] * rows, "BYTES", [rows, 1]),
+            tensor("max_tokens", [1]),
+            tensor("guided_decoding_guide_type", ["json_schema"], "BYTES"),
+            tensor("guided_decoding_guide", [guide], "BYTES"),
+        ]
+        return plain_server.call("/v2/models/ensemble/infer", {"inputs": given})
+
+    assert send(2).status == 200
+    assert "guided_decoding_guide may have 2097152 characters" in send(5).text
+
+
 def tensor(name, data, datatype="INT32", shape=None, **more):
     shape = [1, len(data)] if shape is None else shape
     return {"name": name, "datatype": datatype, "shape": shape, "data": data} | more
