@@ -117,6 +117,16 @@ def test_messages_that_a_template_would_drop_reach_the_prompt(source, messages, 
     assert render(source, messages).text == expected
 
 
+@pytest.mark.parametrize("source", templates.ALL[3:])
+def test_white_space_beside_a_call_is_no_text_to_keep(source, render):
+    def prompt(*texts):
+        turns = ([HI, calls("x", text=text), result("x", "5")] for text in texts)
+        return render(source, [message for turn in turns for message in turn]).text
+
+    assert prompt("\n\n") == prompt(None)
+    assert prompt(" ", "So") == prompt(None, "So")
+
+
 @pytest.mark.parametrize(
     ("source", "messages", "variables", "named"),
     [

@@ -43,6 +43,11 @@ def text_part(text: str) -> Part:
     return {"type": "text", "text": text}
 
 
+def has_text(part: Part) -> bool:
+    """White space does not count, since templates trim it."""
+    return bool(part.get("text", "").strip())
+
+
 def join_texts(parts: list[Part], separator: str) -> list[Part]:
     """Makes one part of each run of texts."""
     joined: list[Part] = []

@@ -11,7 +11,7 @@ from itertools import count, groupby
 from typing import Any, NamedTuple
 
 from jaxllm.frontend.chat.formats import ARGS, ToolFormat
-from jaxllm.frontend.chat.messages import Message, Part, text_part
+from jaxllm.frontend.chat.messages import Message, Part, has_text, text_part
 
 _MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
 _BLANK_LINE = text_part("")  # parts are joined by line breaks
@@ -137,7 +137,7 @@ def _split_off_system(messages: list[Message]) -> tuple[list[Part], list[Message
 
 
 def _said(message: Message) -> list[Part]:
-    return [part for part in message["content"] if part != _BLANK_LINE]
+    return [part for part in message["content"] if "text" not in part or has_text(part)]
 
 
 def _spelled(functions: list[dict[str, Any]], style: ToolFormat) -> str:

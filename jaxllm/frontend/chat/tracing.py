@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from jaxllm.frontend.chat.messages import Message, text_part
+from jaxllm.frontend.chat.messages import Message, has_text, text_part
 from jaxllm.frontend.chat.rewrites import Chat
 from jaxllm.frontend.chat.tools import function_of
 
@@ -45,7 +45,7 @@ class Tracer:
         """A tag ends its text, since templates rightly drop the reasoning that begins one."""
         where, tagged = f"{name} (role {message['role'][:50]!r})", dict(message)
         tagged["content"] = [
-            text_part(part["text"] + self._tag(where)) if part.get("text") else part
+            text_part(part["text"] + self._tag(where)) if has_text(part) else part
             for part in message["content"]
         ]
         if calls := message.get("tool_calls"):
