@@ -26,7 +26,7 @@ _BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum
 _UNENFORCED = {"not", "if", "contains", "uniqueItems", "propertyNames", "dependencies"}
 _UNENFORCED |= {"dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"}
 _UNENFORCED |= {"unevaluatedItems", "unevaluatedProperties"}
-_SHAPES: dict[str, Any] = {"required": list, "enum": list, "multipleOf": int | float}
+_SHAPES: dict[str, Any] = {"required": list | bool, "enum": list, "multipleOf": int | float}
 _SHAPES |= dict.fromkeys(SCHEMA_LISTS, list) | dict.fromkeys(SCHEMA_MAPS, dict)
 _SHAPES |= dict.fromkeys([*_COUNTS, *_BOUNDS], int | float)
 _SHAPES |= dict.fromkeys(["pattern", "format", "$ref"], str) | {"type": str | list}
@@ -186,10 +186,11 @@ class _Rewriter:
         elif keyword in ("const", "enum") and not _is_exact(value):
             self._skip(f"llguidance would round a number in the {keyword} {value!r:.200}")
         elif keyword in _BOUNDS:
-            yield from self._bound(keyword, value, given.get("type") == "integer")
+            types = kind if isinstance(kind := given.get("type"), list) else [kind]
+            yield from self._bound(keyword, value, "integer" in types and "number" not in types)
         elif keyword in _COUNTS:
             # A grammar cannot keep free keys apart, and a key that is written twice counts once.
-            if keyword == "minProperties" and value > len(given.get("required", ())) + 1:
+            if keyword == "minProperties" and value > len(_required(given)) + 1:
                 self._skip("minProperties can exceed the number of required ones by 1 at most")
             yield keyword, int(min(value, 2**63))
         elif keyword in _COPIED:
@@ -275,7 +276,17 @@ class _Rewriter:
         return schema
 
 
+def _required(schema: dict[str, Any]) -> list[Any]:
+    """In draft 3, a property says of itself that it is required."""
+    listed = listed if isinstance(listed := schema.get("required"), list) else []
+    fields, known = schema.get("properties", {}).items(), set(map(str, listed))
+    own = (name for name, f in fields if isinstance(f, dict) and f.get("required") is True)
+    return listed + [name for name in own if name not in known]
+
+
 def _in_newest_draft(schema: dict[str, Any]) -> dict[str, Any]:
+    if (required := _required(schema)) or "required" in schema:
+        schema = schema | {"required": required}
     if isinstance(schema.get("items"), list):
         names = {"items": "prefixItems", "additionalItems": "items"}
         return {names.get(keyword, keyword): value for keyword, value in schema.items()}

@@ -19,10 +19,13 @@ _ESCAPE = (
     r"|x[0-9a-fA-F]{2}|[pP][A-Z]|c[A-Za-z]|k<\w+>|[1-9][0-9]*|.)"
 )
 _MEMBER = re.compile(rf"\[:[a-z]+:\]|{_ESCAPE}|.", re.DOTALL)
+# A `]` that begins a set is a member, as in Python and Rust, if another `]` is left to close it.
+_FIRST_BRACKET = r"\^?\](?=(?:\\.|[^][\\])*+\])"
 _TOKEN = re.compile(
-    rf"(?P<set>\[(?:\[:[a-z]+:\]|\\.?|[^]\\])*+(?:\]|\Z))|(?P<look>\(\?<?[=!])"
-    rf"|(?P<reference>\\[1-9][0-9]*|\\k<\w+>|\(\?P=\w+\))|(?P<named>\(\?P?<\w+>)"
-    rf"|(?P<flags>\(\?[a-zA-Z-]*[:)])|(?P<same>\{{[0-9]+,?[0-9]*\}}|[()|*+?^$]|\w+)|{_ESCAPE}|.",
+    rf"(?P<set>\[(?:{_FIRST_BRACKET})?(?:\[:[a-z]+:\]|\\.?|[^]\\])*+(?:\]|\Z))"
+    rf"|(?P<look>\(\?<?[=!])|(?P<reference>\\[1-9][0-9]*|\\k<\w+>|\(\?P=\w+\))"
+    rf"|(?P<named>\(\?P?<\w+>)|(?P<flags>\(\?[a-zA-Z-]*[:)])"
+    rf"|(?P<same>\{{[0-9]+,?[0-9]*\}}|[()|*+?^$]|\w+)|{_ESCAPE}|.",
     re.DOTALL,
 )
 
