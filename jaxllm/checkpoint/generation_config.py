@@ -58,6 +58,8 @@ def read_generation_config(folder: Path) -> GenerationConfig:
     ends = left.pop("eos_token_id", config.get("eos_token_id"))
     ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
 
+    if left.get("min_length") == -1:  # `transformers` reads that as no limit
+        del left["min_length"]
     settings = {ours: left.pop(name) for name, ours in _OUR_NAMES.items() if name in left}
     if not check.flag("do_sample", left.pop("do_sample", True)):
         settings["temperature"] = 0

@@ -1,5 +1,6 @@
 """Turns what users pass into validated requests."""
 
+import copy
 import itertools
 import math
 import os
@@ -7,7 +8,6 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from numbers import Number
 from typing import Any
 
@@ -161,7 +161,8 @@ class RequestBuilder:
         room = self._limits.max_model_len - len(prompt.token_ids)
         max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
         if not params.min_tokens and (short := params.min_total_tokens - len(prompt.shown_ids)) > 0:
-            params = replace(params, min_tokens=min(short, max_tokens))
+            params = copy.copy(params)  # `replace` would check and copy every field again
+            object.__setattr__(params, "min_tokens", min(short, max_tokens))
         request = Request(
             request_id=str(next(self._ids)),
             prompt=prompt,

@@ -7,6 +7,7 @@ import pytest
 
 from jaxllm import RequestError, SamplingParams
 from jaxllm.checkpoint.generation_config import read_generation_config
+from tests.support.limits import at_most
 from tests.support.tiny_models import write_config
 
 END = 297
@@ -48,6 +49,20 @@ def test_the_least_length_counts_the_prompt(generated):
     assert generated([1] * 5, **ending) == [END]
     assert generated(**ending, min_new_tokens=1) == [5, END]
     assert generated(**ending | {"min_length": 99}) == [5, 5, 5, 5]
+
+
+def test_a_least_length_below_zero_is_none(defaults):
+    assert defaults(min_length=-1) == SamplingParams()
+
+
+def test_the_least_length_does_not_copy_a_schema_for_each_prompt(llm):
+    schema = {"type": "null", "description": "d" * 2**20}
+    params, build = SamplingParams(min_total_tokens=9, json_schema=schema), llm._engine.requests
+    build.from_prompts([1], params)
+    with at_most(lines=10**6, megabytes=10):
+        requests = build.from_prompts([[1] * (1 + i % 2) for i in range(50)], params)
+    assert [request.params.min_tokens for request in requests] == [8, 7] * 25
+    assert params.min_tokens == 0
 
 
 def test_a_requests_own_bad_words_leave_suppressed_tokens_suppressed(llm, defaults):
