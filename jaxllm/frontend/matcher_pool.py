@@ -78,7 +78,9 @@ class MatcherPool:
         self._placing, self._launching = threading.Lock(), threading.Lock()
 
     def submit(self, matcher: Matcher) -> None:
-        worker = matcher.family.workers.get(matcher.lane) or self.place(matcher)
+        self.give(matcher.family.workers.get(matcher.lane) or self.place(matcher), matcher)
+
+    def give(self, worker: "_Worker", matcher: Matcher) -> None:
         worker.inbox.put(matcher)
         if self.is_closed:  # the worker may have gone
             _fail([matcher], CLOSED)
@@ -258,17 +260,19 @@ class _Worker:
 
     def _send_others_away(self, groups: deque[_Group]) -> None:
         """Passes on the work of all families but the one that holds this process up."""
-        self.is_held_up, holder = True, groups[0].family
-        if all(worker.is_held_up for worker in self._pool.workers):
+        self.is_held_up, holder, pool = True, groups[0].family, self._pool
+        if all(worker.is_held_up for worker in pool.workers):
             return
         for matcher in self._waiting():
-            worker = self._pool.place(matcher) if matcher and matcher.family is not holder else self
-            worker.inbox.put(matcher)
+            if matcher and matcher.family is not holder:
+                pool.give(pool.place(matcher), matcher)
+            else:
+                self.inbox.put(matcher)
         for group in itertools.islice(groups, 1, None):
             if group.family is not holder:
                 leaving, group.matchers = group.matchers, []
                 for matcher in leaving:
-                    self._pool.place(matcher).inbox.put(matcher)
+                    pool.give(pool.place(matcher), matcher)
 
 
 def _grouped(matchers: list[Matcher | None]) -> deque[_Group]:

@@ -11,6 +11,7 @@ import pytest
 from jaxllm import SamplingParams
 from jaxllm.frontend import grammar, matcher_pool
 from jaxllm.frontend.guide import Guide
+from jaxllm.types.errors import CLOSED
 from tests.support.engines import greedy, tokens, wait_until_idle
 from tests.support.grammars import VOCAB, accepts, allowed, guided_request, new_compiler
 from tests.support.waiting import eventually
@@ -93,6 +94,22 @@ def test_outputs_outlive_their_process(compiler):
     for guide in guides:
         guide.push(X)
     assert (X in allowed(guides[0]), allowed(guides[1]).tolist()) == (True, [Y])
+
+
+def test_an_output_that_moves_while_the_pool_closes_is_answered(tiny_folder, monkeypatch):
+    compiler, place = new_compiler(tiny_folder), matcher_pool.MatcherPool.place
+    pid, slow, other = two_guides_in_one_process(compiler)
+
+    def place_and_close(pool, matcher):
+        worker = place(pool, matcher)
+        compiler.close()
+        worker.thread.join()
+        return worker
+
+    monkeypatch.setattr(matcher_pool.MatcherPool, "place", place_and_close)
+    os.kill(pid, signal.SIGSTOP)  # the pool kills it as it closes
+    for matcher in slow.look_ahead([X]), other.look_ahead([X]):
+        assert matcher.wait(20) and matcher.error == CLOSED
 
 
 def test_a_process_that_hangs_is_replaced(compiler, monkeypatch):
