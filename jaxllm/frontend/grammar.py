@@ -58,6 +58,14 @@ def json_expression(name: str, schema_text: str) -> str:
         raise RequestError(f"{name} cannot be used: {error!s:.500}") from error
 
 
+type _Key = tuple[str, Any]  # a grammar field's name and value
+
+
+def _key(params: SamplingParams) -> _Key | None:
+    given = ((name, getattr(params, name)) for name in GRAMMAR_FIELDS)
+    return next((key for key in given if key[1] is not None), None)
+
+
 class _Compiled(NamedTuple):
     source: str  # without what cannot be enforced
     first_mask: bytes
@@ -73,7 +81,7 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_token_ids
         self._vocabulary: Any = None  # takes about a second to build, so not before it is needed
         self._pool: MatcherPool | None = None
-        self._cache: OrderedDict[str, _Compiled] = OrderedDict()  # least recently used first
+        self._cache: OrderedDict[_Key, _Compiled] = OrderedDict()  # least recently used first
         self._is_closed = False
         self._lock = threading.Lock()
         num_ids = min(vocab_size, tokenizer.num_ids) if tokenizer else 0
@@ -81,27 +89,33 @@ class GrammarCompiler:
         self._drawable = np.packbits(is_drawable, bitorder="little").view(np.int32)
 
     def compile(self, params: SamplingParams) -> Grammar | None:
-        name = next((name for name in GRAMMAR_FIELDS if getattr(params, name) is not None), None)
-        if name is None:
+        if (key := _key(params)) is None:
             return None
-        rules = f"start: {expression(params)}" if params.grammar is None else params.grammar
-        if rules.lstrip().startswith("{"):
-            raise RequestError(f"{name} must be Lark text, not JSON")
-        source = f"{rules}\n{_OPTIONS}"  # last, so that an error's line number is the user's
-        self._start_pool(name)
-        compiled, num_copies = self._cache.get(source), num_outputs(params)
-        if compiled is None or compiled.num_copies < num_copies:
-            compiled = self._compile(name, source, num_copies)
-        self._remember(source, compiled)
+        self._start_pool(name := key[0])
+        if (compiled := self._cached(key, params)) is None:
+            rules = f"start: {expression(params)}" if params.grammar is None else params.grammar
+            if rules.lstrip().startswith("{"):
+                raise RequestError(f"{name} must be Lark text, not JSON")
+            source = f"{rules}\n{_OPTIONS}"  # last, so that an error's line number is the user's
+            compiled = self._compile(name, source, num_outputs(params))
+        self._remember(key, compiled)
         first = Matcher(Family(compiled.source, self._submit))
         first.masks, first.is_ready = {0: compiled.first_mask}, True
         return Grammar(first, self._vocabulary, self._drawable)
+
+    def must_compile(self, params: SamplingParams) -> bool:
+        """Whether `compile` would wait for a process."""
+        return (key := _key(params)) is not None and self._cached(key, params) is None
 
     def close(self) -> None:
         """Takes no lock, since a signal handler may call it on the thread that holds it."""
         self._is_closed = True
         if self._pool:
             self._pool.close()
+
+    def _cached(self, key: _Key, params: SamplingParams) -> _Compiled | None:
+        compiled = self._cache.get(key)
+        return compiled if compiled and compiled.num_copies >= num_outputs(params) else None
 
     def _compile(self, name: str, source: str, num_copies: int) -> _Compiled:
         first, reason = self._try(name, source, num_copies, COMPILE_SECONDS)
@@ -145,12 +159,14 @@ class GrammarCompiler:
         assert self._pool is not None
         self._pool.submit(matcher)
 
-    def _remember(self, source: str, compiled: _Compiled) -> None:
+    def _remember(self, key: _Key, compiled: _Compiled) -> None:
         with self._lock:
-            self._cache[source] = compiled
-            self._cache.move_to_end(source)
             cache = self._cache
-            while len(cache) > _CACHED_GRAMMARS or sum(map(len, cache)) > _CACHED_CHARACTERS:
+            cache[key] = compiled
+            cache.move_to_end(key)
+            sizes = [max(len(value), len(each.source)) for (_, value), each in cache.items()]
+            while len(sizes) > _CACHED_GRAMMARS or sum(sizes) > _CACHED_CHARACTERS:
+                del sizes[0]
                 cache.popitem(last=False)
 
     def _start_pool(self, name: str) -> None:

@@ -53,7 +53,7 @@ class RequestBuilder:
         self.defaults = defaults
         self._vocab_size, self._limits = prompts.spec.config.vocab_size, prompts.spec.limits
         self._end_token_ids = frozenset(i for i in end_token_ids if i < self._vocab_size)
-        self._grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._end_token_ids)
+        self.grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._end_token_ids)
         self._ids = itertools.count()
         self._last_template: ChatTemplate | None = None
 
@@ -101,7 +101,7 @@ class RequestBuilder:
         return [ChatRequest(**vars(r), answer=a) for r, a in zip(requests, answers, strict=True)]
 
     def close(self) -> None:
-        self._grammars.close()
+        self.grammars.close()
         if self.prompts.images:
             self.prompts.images.close()
 
@@ -127,7 +127,7 @@ class RequestBuilder:
                     settings = self._checked(self.defaults if given is None else given)
                     key = (*(getattr(settings, n) for n in GRAMMAR_FIELDS), num_outputs(settings))
                     if key not in grammars:
-                        grammars[key] = self._grammars.compile(settings)
+                        grammars[key] = self.grammars.compile(settings)
                     if (words := (settings.bad_words, settings.suppress_tokens)) not in bans:
                         bans[words] = self._bans(settings)
                     rules = grammars[key], bans[words]

@@ -28,6 +28,10 @@ from serve.settings import Settings
 
 _log = logging.getLogger("jaxllm.serve")
 _SLOW_KEYS = ("images", "adapter", "prompt_table")
+_SLOW_FIELDS = (
+    *("bad_words", "logit_bias", "suppress_tokens", "begin_suppress_tokens"),
+    *GRAMMAR_FIELDS,
+)
 
 
 def main(descriptor: int) -> None:
@@ -130,10 +134,11 @@ class _Worker:
 
     def _lane(self, message: wire.Submit) -> ThreadPoolExecutor:
         _, prompts, params = message
-        if any(getattr(each, name) is not None for each in params for name in GRAMMAR_FIELDS):
+        distinct = {id(each): each for each in params}.values()
+        if any(map(self._engine.requests.grammars.must_compile, distinct)):
             return self._guided
         has_rows = any(prompt.get(key) is not None for prompt in prompts for key in _SLOW_KEYS)
-        has_rules = any(each.bad_words or each.logit_bias for each in params)
+        has_rules = any(getattr(each, name) for each in distinct for name in _SLOW_FIELDS)
         return self._rich if has_rows or has_rules else self._plain
 
     def _submit(self, message: wire.Submit) -> None:
