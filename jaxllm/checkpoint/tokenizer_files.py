@@ -78,6 +78,7 @@ def _match_added_tokens_as_written(backend: Any) -> None:
     would then be plain text wherever it follows a word."""
     added = backend.get_added_tokens_decoder().values()
     backend.add_tokens([AddedToken(**t.__getstate__() | {"normalized": False}) for t in added])
+    backend.normalizer = backend.normalizer  # or they would still be decoded with that space
 
 
 def _declared_class(folder: Path, file: str, settings: dict[str, Any]) -> str:

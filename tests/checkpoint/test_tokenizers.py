@@ -117,6 +117,18 @@ def test_tokens_that_a_config_adds_or_renames(tmp_path):
     assert ours.encode("[INST]item<|im_end|>") == [1, 3, *theirs.encode("item"), size]
 
 
+def test_added_tokens_that_an_old_config_normalises_are_written_as_they_are(tmp_path):
+    size = len(sentencepiece.SentencePieceProcessor(model_proto=trained("llama")))
+    added = {
+        2: {"content": "</s>", "special": True, "normalized": True},
+        size: {"content": "<tool>", "special": False, "normalized": True},
+    }
+    ours, theirs = with_model(tmp_path, added_tokens_decoder=added)
+    assert (ids := ours.encode("item<tool></s>")) == [1, *theirs.encode("item"), size, 2]
+    assert ours.decode(ids[1:]) == "item<tool></s>"
+    assert ours.decode(ids, skip_special_tokens=True) == "item<tool>"
+
+
 def test_a_sentencepiece_model_needs_no_generated_protobuf_code(tmp_path):
     """That of `sentencepiece` refuses the older protobuf that `tritonclient[grpc]` asks for."""
     _, theirs = with_model(tmp_path)
