@@ -23,11 +23,21 @@ _ONE_COLUMN = "\N{INFORMATION SEPARATOR ONE}"  # a separator that splits no text
 _HEADER_WITHIN_ROWS = 30
 _NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?([eE]\+?[0-9]+)?")  # `np.savetxt` writes ids as floats
 _THOUSANDS = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")  # 12.000 may be twelve or twelve thousand
+# A column's name is a word or two. Chinese and Japanese have no spaces, so there it is a short one.
+_NAME = re.compile(r"(\w{1,4}|([^\W\u3000-\uffff]{1,20}\b[ -]?){1,2}):?")
 
 
 class _Row(NamedTuple):
     line: int  # where the row begins
     cells: list[str]
+
+    @property
+    def num_filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+    @property
+    def num_known(self) -> int:
+        return len(set(map(fold, self.cells)).intersection(KNOWN_KEYS))
 
 
 def read_table(path: Path) -> Iterator[tuple[str, object]]:
@@ -40,22 +50,23 @@ def read_table(path: Path) -> Iterator[tuple[str, object]]:
         yield from _single_column(path, text, separators)
         return
     separator, header = found
-    names = [fold(cell) for cell in header.cells]
+    names = [fold(cell or f"column {at}") for at, cell in enumerate(header.cells, 1)]
+    width = max(at for at, cell in enumerate(header.cells, 1) if cell)
     if twice := [name for name in KNOWN_KEYS if names.count(name) > 1]:
         raise RequestError(f"{path}, line {header.line} has two columns named {twice[0]}")
     rows = _rows(path, text, separator)
     if next(rows) != header:
         _log.info("%s: the table begins with the header in line %d", path, header.line)
     for line, cells in rows:
-        if line <= header.line:
+        if line <= header.line or cells == header.cells:  # joined files repeat it
             continue
-        if any(cells[len(names) :]):
+        if len(cells) > len(names) and any(cells[width:]):
             raise RequestError(
                 f"{path}, line {line} has more cells than the header's {len(names)}; put a text "
                 f"that holds {separator!r} in double quotes"
             )
         cells += [""] * (len(names) - len(cells))
-        yield f"{path}, line {line}", {n: cell for n, cell in zip(names, cells, strict=False) if n}
+        yield f"{path}, line {line}", dict(zip(names, cells, strict=False))
 
 
 def read_token_ids(path: Path) -> Iterator[tuple[str, list[int]]]:
@@ -120,31 +131,55 @@ def _rows(path: Path, text: str, separator: str) -> Iterator[_Row]:
 def _find_header(path: Path, text: str, separators: str) -> tuple[str, _Row] | None:
     """Finds the separator and the row that name a prompt's column.
 
-    The row with most known names wins, so that a title such as "Text" is not taken for the header.
+    A title such as "Text" loses to a row of several names. Of two separators, the one with the
+    earlier header wins, since a prompt may hold a table of its own.
     """
-    candidates = []
+    found = []
     for separator in separators:
+        rows: list[_Row] = []
         with suppress(RequestError):  # quotes seem misplaced if the separator is wrong
             for row in islice(_rows(path, text[: 2**16], separator), _HEADER_WITHIN_ROWS):
-                if not (names := set(map(fold, row.cells))).isdisjoint(PROMPT_KEYS):
-                    rank = len(names.intersection(KNOWN_KEYS)), -row.line, len(row.cells)
-                    candidates.append((rank, (separator, row)))
-    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
+                rows.append(row)
+        if headers := [row for at, row in enumerate(rows) if _may_be_header(rows, at)]:
+            found.append((separator, max(headers, key=lambda row: row.num_known)))
+    return max(
+        found, key=lambda f: (f[1].num_filled > 1, -f[1].line, len(f[1].cells)), default=None
+    )
+
+
+def _may_be_header(rows: list[_Row], at: int) -> bool:
+    """A cell of data may read "text" too. So below the first row, a header must begin a table, and
+    what stands above it must look like a title."""
+    row = rows[at]
+    if set(map(fold, row.cells)).isdisjoint(PROMPT_KEYS):
+        return False
+    if at == 0 or row.num_known == row.num_filled > 1:
+        return True
+    above = rows[at - 1]
+    is_after_gap = row.line > above.line + "".join(above.cells).count("\n") + 1
+    is_after_title = all(each.num_filled < max(row.num_filled, 2) for each in rows[:at])
+    return (is_after_gap or is_after_title) and (row.num_filled == 1 or _is_table(rows[at + 1 :]))
+
+
+def _is_table(rows: list[_Row]) -> bool:
+    return 2 * sum(len(row.cells) > 1 for row in rows) > len(rows)
 
 
 def _single_column(path: Path, text: str, separators: str) -> Iterator[tuple[str, object]]:
     """Without a header, only one column of sentences leaves no doubt about what the prompts are."""
-    has_columns = False
+    rows = []
     for separator in separators:
         with suppress(RequestError):
-            widths = [sum(map(bool, row.cells)) for row in _rows(path, text, separator)]
-            has_columns |= 2 * sum(width > 1 for width in widths) > len(widths)
-    rows = [] if has_columns else list(_rows(path, text, _ONE_COLUMN))
-    if has_columns or (rows and re.fullmatch(r"\w+( \w+)?", rows[0].cells[0], re.ASCII)):
+            if _is_table(split := list(_rows(path, text, separator))):
+                rows = split
+    rows = rows or list(_rows(path, text, _ONE_COLUMN))
+    columns = {at for row in rows for at, cell in enumerate(row.cells) if cell}
+    if len(columns) > 1 or (rows and _NAME.fullmatch("".join(rows[0].cells))):
         first = text.strip().partition("\n")[0][:60]
         raise RequestError(
             f"{path} has no column named {', '.join(PROMPT_KEYS)}: it begins with {first!r}. Name "
             "the prompts' column prompt, or rename the file to .txt if each line is a prompt"
         )
+    _log.info("%s has no header, so its first row is a record too", path)
     for line, cells in rows:
-        yield f"{path}, line {line}", _ONE_COLUMN.join(cells)
+        yield f"{path}, line {line}", "".join(cells)

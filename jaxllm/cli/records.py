@@ -12,7 +12,7 @@ from jaxllm.types.errors import RequestError
 
 # Each of these lists is in order of preference.
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")
-PROMPT_KEYS = ("prompt", *_CONVERSATION_KEYS, "instruction", "text", "input")
+PROMPT_KEYS = ("prompt", *_CONVERSATION_KEYS, "instruction", "text", "question", "input")
 _ANSWER_KEYS = ("completion", "output", "response", "answer")
 _ID_KEYS = ("custom_id", "id")
 CHAT_KEYS = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
@@ -81,7 +81,7 @@ def to_record(
     given, unused = left.pop(key), []
     content = _content(_parsed(key, given) if key in _CONVERSATION_KEYS else given)
     inputs = ("input", "context") if _text_holds(left, given) else ("input", "context", "text")
-    if key == "instruction" and (more := _take(left, inputs)):
+    if key in ("instruction", "question") and (more := _take(left, inputs)):
         content = f"{_check.text(key, content)}\n\n{_check.text('input', more)}".lstrip("\n")
     if key.startswith("conversation") and as_prompt and ends_with_answer(content):
         content, unused = _content(content[:-1]), [f"the last answer in {key}"]
@@ -92,7 +92,7 @@ def to_record(
     answer = None if as_prompt or ends_with_answer(content) else _take(left, _ANSWER_KEYS)
     system, history = _take(left, ("system",)), _take(left, ("history",))
     body = _chat_fields(left)
-    is_prompt_alone = key in ("prompt", "instruction", "input") and not ends_with_answer(content)
+    is_prompt_alone = key not in (*_CONVERSATION_KEYS, "text") and not ends_with_answer(content)
     if not as_prompt and is_prompt_alone and answer is None:
         _refuse_unknown_answer(key, left)
     record = Record(where, content, own_id, body=body)

@@ -57,7 +57,7 @@ def test_rows_with_a_prompt_and_a_text_or_with_nothing(tmp_path, caplog):
         ("a.txt", b"a\ncaf\xe9", "line 2 is not UTF-8"),
         ("a.txt", "ab".encode("utf-16-le"), "zero byte"),
         ("a.jsonl", '"a"\n\n{"prompt": ', "line 3 is not JSON"),
-        ("a.jsonl", '{"question": "a"}', "line 1: a record must"),
+        ("a.jsonl", '{"topic": "a"}', "line 1: a record must"),
         ("a.jsonl", '// note\n"a"', "line 1 is not JSON.*// note"),
         ("a.json", '["a", 5]', "item 2: a record must"),
         ("a.jsonl", '"\\ud800"', "line 1: the text"),
@@ -92,6 +92,10 @@ TABLE = 'id,prompt\n1,"Hello, world"\n2,"Two\nlines"\n'
         '"Custom ID", "PROMPT",\n"1", "Hello, world",\n"2", "Two\nlines",',
         f"Prompts of May,\nExported,today\n,\n{TABLE}",
         f"Text\n\n{TABLE}",
+        f"Input,May\n,\n{TABLE}",
+        f"Exported,today\n{TABLE}",
+        TABLE.replace("prompt", "Question"),
+        TABLE.replace("\n2", "\nid,prompt\n2"),  # two files, joined
         f"```csv\n{TABLE}```\n",
         ',id,prompt,topic\n0,1,"Hello, world",text\n1,2,"Two\nlines"',
     ],
@@ -108,12 +112,43 @@ def test_a_table_of_one_column(header, tmp_path):
     assert read(tmp_path, "a.csv", data) == expected
 
 
+@pytest.mark.parametrize("padding", [",,", ";", "\t"])
+def test_one_column_with_no_header_beside_empty_ones(padding, tmp_path):
+    data = f'写一首关于猫的诗{padding}\n"Yes, and; no"{padding}\n{padding}\n'
+    assert read(tmp_path, "a.csv", data) == ["写一首关于猫的诗", "Yes, and; no"]
+
+
+@pytest.mark.parametrize(
+    ("data", "prompt"),
+    [
+        ("prompt\nList its name, id, text, and date\nWhy?", "List its name, id, text, and date"),
+        ('id,prompt\n1,"Read\nid;text;answer\n1;a;b\n2;c;d"\n2,Why?', "Read\nid;text;answer\n1"),
+        ("n,prompt,in,out\n1,Sing.,text,answer\n2,Why?,text,answer", "Sing."),
+    ],
+)
+def test_a_row_that_holds_names_of_columns_is_no_header(data, prompt, tmp_path):
+    first, second = read(tmp_path, "a.csv", data)
+    assert (first[: len(prompt)], second) == (prompt, "Why?")
+
+
+def test_a_column_with_no_name_is_listed_as_unused(tmp_path, caplog):
+    assert read(tmp_path, "a.csv", "prompt,,\nWhy?,,a note") == ["Why?"]
+    assert "a.csv: column_3" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
-        ("id,question\n1,Why?", "no column named prompt.*id,question"),
+        ("id,riddle\n1,Why?", "no column named prompt.*id,riddle"),
+        ("id,riddle,type\n1,Why?,text\n2,What?,image", "no column named prompt"),
+        ("riddle,notes\nWhy?,\nHow?,\nWho?,hard\nWhat?,", "no column named prompt"),
+        ("id,prompt,,\n1,Hello, world,,", "line 2 has more cells"),
+        ("riddle,,\nWhy?,,", "no column named prompt"),
         ("1;Why?\n2;How?", "no column named prompt"),
-        ("question\nWhy?", "no column named prompt"),
+        *(
+            (f"{name}\nWhy?", "no column named prompt")
+            for name in ("riddle", "Riddle:", "User-Prompt", "Вопрос", "问题")
+        ),
         ('id,prompt\n1,"a\nb"\n2,Hello, world', "line 4 has more cells"),
         ('id,prompt\n1,a\n2,"b\n3,c\n', "line 3: a cell that begins with a double quote"),
         ("prompt,Prompt\na,b", "two columns named prompt"),
@@ -175,6 +210,7 @@ def test_sharegpt_records(tmp_path):
         ({"prompt": "Q", "completion": "A"}, "Q", "A"),
         ({"Prompt": "Q", "Response": "A"}, "Q", "A"),
         ({"text": "Q", "answer": "A"}, "Q", "A"),
+        ({"question": "Q", "context": "C", "answer": "A"}, "Q\n\nC", "A"),
         ({"instruction": "Q", "context": "C", "response": "A"}, "Q\n\nC", "A"),
         ({"instruction": "Q", "text": "C", "output": "A"}, "Q\n\nC", "A"),
         ({"instruction": "Q", "output": "A", "text": "# Q # A"}, "# Q # A", None),
