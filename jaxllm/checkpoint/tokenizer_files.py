@@ -65,8 +65,10 @@ def _from_pretrained(folder: Path, file: str, settings: dict[str, Any]) -> Any:
     load = import_from_transformers("TokenizersBackend").from_pretrained
     if file == "tokenizer.json":
         # Some of Mistral's were published with another pattern than their `tekken.json` has.
-        # `transformers` mends that only if asked to, and only in a folder with Mistral's config.
-        is_tekken = _optional_json(folder / "config.json").get("vocab_size") == _TEKKEN_SIZE
+        # `transformers` mends that only if asked to, and 5.17 would do it to other families too.
+        config = _optional_json(folder / "config.json")
+        is_mistral = config.get("model_type") in ("mistral", "ministral")
+        is_tekken = is_mistral and config.get("vocab_size") == _TEKKEN_SIZE
         return load(folder, fix_mistral_regex=is_tekken)
     if file == "tekken.json":
         return load(folder, vocab_file=str(folder / file), fix_mistral_regex=False)
