@@ -78,6 +78,7 @@ def to_record(
         return _batch_line(where, own_id, left), _filled(left)
 
     key = _main_key(left, as_prompt, value)
+    is_whole = key == "text" and not as_prompt and _text_holds_answers(left)
     given, unused = left.pop(key), []
     content = _content(_parsed(key, given) if key in _CONVERSATION_KEYS else given)
     inputs = ("input", "context") if _text_holds(left, given) else ("input", "context", "text")
@@ -85,7 +86,7 @@ def to_record(
         content = f"{_check.text(key, content)}\n\n{_check.text('input', more)}".lstrip("\n")
     if key.startswith("conversation") and as_prompt and ends_with_answer(content):
         content, unused = _content(content[:-1]), [f"the last answer in {key}"]
-    if key == "text" and not as_prompt and left.keys() & set(PROMPT_KEYS):
+    if is_whole and left.keys() & set(PROMPT_KEYS):
         parts = {name: v for name, v in left.items() if not _text_holds({key: given}, v)}
         return Record(where, content, own_id), _filled(parts)
 
@@ -114,16 +115,26 @@ def _main_key(left: dict[str, Any], as_prompt: bool, value: object) -> str:
     if not keys:
         wanted = f"a string, or an object with one of {', '.join(PROMPT_KEYS)}"
         _check.refuse("a record", wanted, value)
+    # A conversation's key that holds no list is a label or an empty cell, if any other key is left.
+    keys = [key for key in keys if key not in _CONVERSATION_KEYS or _is_list(left[key])] or keys
     if as_prompt:
         return keys[0]
-    if "text" in keys and all(_text_holds(left, left[key]) for key in _ANSWER_KEYS if key in left):
+    if "text" in keys and _text_holds_answers(left):
         return "text"
     return next((key for key in keys if key in _CONVERSATION_KEYS), keys[0])
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and value.lstrip().startswith("["))
 
 
 def _text_holds(left: dict[str, Any], part: object) -> bool:
     """Many data sets have a `text` that is the other parts joined."""
     return isinstance(part, str) and isinstance(left.get("text"), str) and part in left["text"]
+
+
+def _text_holds_answers(left: dict[str, Any]) -> bool:
+    return all(_text_holds(left, left[key]) for key in _ANSWER_KEYS if key in left)
 
 
 def _take(left: dict[str, Any], keys: tuple[str, ...], default: Any = None) -> Any:

@@ -170,6 +170,13 @@ def test_skipped_records_keep_their_positions(tmp_path):
     assert ids("a.csv", "prompt,topic\na,x\n,y\n,\nb,z") == [0, 2]
 
 
+@pytest.mark.parametrize("as_prompts", [True, False])
+@pytest.mark.parametrize("other", [{"conversation": "c17"}, {"conversation": 17}, {"messages": ""}])
+def test_a_text_beside_a_label_that_is_named_as_a_conversation(other, as_prompts, tmp_path):
+    [record] = records(tmp_path, "a.jsonl", [{"text": "Q", "answer": "A"} | other], as_prompts)
+    assert (record.content, record.answer) == ("Q", None if as_prompts else "A")
+
+
 def test_alpaca_records(tmp_path, caplog):
     row = {"instruction": "Add.", "input": "1 2", "output": "3"}
     data = [row, row | {"input": "", "system": "Be brief.", "history": [["Hi", "Ho"]]}]
