@@ -6,7 +6,6 @@ from unittest.mock import Mock
 import jax
 import numpy as np
 import pytest
-from jax._src import xla_bridge
 
 from jaxllm import LLM, ConfigError, Medusa
 from jaxllm.runtime import allocation, memory, meshes
@@ -147,9 +146,9 @@ for _ in range(2):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("order", ["JAX first", "trainer first", "engine first"])
-def test_the_manuals_way_beside_a_trainer(order, tmp_path, pytestconfig):
-    """It needs the whole card, so no test may have started JAX in this process."""
-    if xla_bridge.backends_are_initialized():
+def test_the_manuals_way_beside_a_trainer(order, tmp_path, pytestconfig, request):
+    """It needs the whole card, so no other test may start JAX in this process."""
+    if any(item.originalname != request.node.originalname for item in request.session.items):
         pytest.skip("run it in a process of its own")
     write_config(tmp_path, head_dim=128, num_key_value_heads=8, max_position_embeddings=2**15)
     environment = {name: value for name, value in os.environ.items() if "_CLIENT_" not in name}
