@@ -23,6 +23,10 @@ _PTX_VERSIONS = {
 }
 
 
+def is_nvidia(device: jax.Device) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
 @dataclass(frozen=True)
 class Target:
     """A device's abilities. The default is any device that runs the `jax.numpy` references."""
@@ -32,7 +36,7 @@ class Target:
 
     @classmethod
     def of(cls, device: jax.Device) -> "Target":
-        if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        if not is_nvidia(device):
             return cls()
         major, minor = device.compute_capability.split(".")
         return cls(10 * int(major) + int(minor), device.core_count)

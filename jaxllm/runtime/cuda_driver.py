@@ -5,7 +5,7 @@ import ctypes
 import jax
 
 from jaxllm.types.errors import ConfigError
-from pallas_kernels.target import Target
+from pallas_kernels.target import is_nvidia
 
 _LIBRARY = "libcuda.so.1"
 _MEMORY_POOLS_SUPPORTED = 115  # an attribute of a device
@@ -14,7 +14,7 @@ _RESERVED_MEM_CURRENT = 5  # an attribute of a memory pool
 
 def card_memory(device: jax.Device) -> tuple[int, int]:
     """Free and total bytes of a GPU. JAX knows only of its own share."""
-    if not Target.of(device).compute_capability:
+    if not is_nvidia(device):
         raise ConfigError(
             f"{device.device_kind} is not an NVIDIA GPU, and jaxllm runs on no other; "
             "JAX_PLATFORMS=cpu runs it on the CPU"
