@@ -13,6 +13,14 @@ class _AboveBars(logging.StreamHandler[TextIO]):
             super().emit(record)
 
 
+class _WholeLines:
+    """Ends each state of a bar with a line break, since results may go to the same file."""
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)
+
+
 def log_to_stderr() -> None:
     logger = logging.getLogger("jaxllm")
     logger.addHandler(_AboveBars())
@@ -23,6 +31,8 @@ def log_to_stderr() -> None:
 def pace(stays: bool = True) -> dict[str, Any]:
     """Returns options for `tqdm`. A log gets progress too, but rarely.
 
-    Unless the bar `stays`, a terminal erases it at the end. In a log it always ends its line.
+    Unless the bar `stays`, a terminal erases it at the end.
     """
-    return {"leave": stays} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5}
+    if sys.stderr.isatty():
+        return {"leave": stays}
+    return {"delay": 5, "mininterval": 5, "file": _WholeLines()}

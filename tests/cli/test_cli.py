@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 import jaxllm
 from jaxllm import SamplingParams
+from jaxllm.cli.log import pace
 from jaxllm.types.options import EngineOptions
 from tests.support.commands import run
 from tests.support.engines import greedy
@@ -113,6 +114,15 @@ def test_a_users_own_convert_module_hides_nothing(tmp_path):
     (tmp_path / "convert.py").write_text("raise RuntimeError")
     command = [sys.executable, "-m", "jaxllm", "medusa", "train", "--help"]
     assert b"resume" in subprocess.run(command, cwd=tmp_path, capture_output=True).stdout
+
+
+def test_a_result_in_the_same_file_as_the_progress_has_its_own_line(monkeypatch):
+    monkeypatch.setattr("sys.stderr", both := io.StringIO())
+    for index in tqdm(range(2), **pace() | {"delay": 0, "mininterval": 0}):
+        print({"id": index}, file=both)
+    lines = both.getvalue().split("\n")
+    assert [line for line in lines if "id" in line] == ["{'id': 0}", "{'id': 1}"]
+    assert "2/2" in lines[-2]
 
 
 def test_the_log_does_not_run_into_a_progress_bar(monkeypatch):
