@@ -113,10 +113,6 @@ class FieldLimits:
         raise RequestError(message)
 
 
-# For a caller that knows no model. Only the size of the body then bounds a prompt's text.
-ANY_MODEL = FieldLimits(context=2**26, vocab_size=2**19)
-
-
 def _of_type(kind: type, values: list[Any]) -> list[Any]:
     return [each for each in values if type(each) is kind]
 

@@ -7,7 +7,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from jaxllm.types.errors import RequestError
-from serve.field_limits import ANY_MODEL, FieldLimits
+from serve.field_limits import FieldLimits
 from serve.limits import MAX_FIELDS, MAX_JSON_VALUES, check_count
 from serve.triton import tensors
 from serve.triton.inference import Inference, Tensors, check_parameters, check_tensor_parameters
@@ -32,7 +32,7 @@ def check_sizes(message: Any, limits: FieldLimits) -> None:
                 check_sizes(inner, limits)
 
 
-def read_request(request: Any, limits: FieldLimits = ANY_MODEL) -> Inference:
+def read_request(request: Any, limits: FieldLimits) -> Inference:
     model = find_model(request.model_name, request.model_version)
     inference = Inference(model, request.id, limits)
     parameters = request.parameters.items()

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
-from serve.field_limits import ANY_MODEL, FieldLimits
+from serve.field_limits import FieldLimits
 from serve.http.bodies import dumps, parse_unchecked
 from serve.limits import MAX_FIELDS, check_count
 from serve.triton import tensors
@@ -17,7 +17,7 @@ _check = Checks(RequestError)
 
 
 def read_infer(
-    model: Model, body: bytes, json_length: str | None, limits: FieldLimits = ANY_MODEL
+    model: Model, body: bytes, json_length: str | None, limits: FieldLimits
 ) -> tuple[Inference, set[str]]:
     """Also returns the outputs that are wanted in binary."""
     length = len(body) if json_length is None else _json_length(json_length, len(body))

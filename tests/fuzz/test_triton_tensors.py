@@ -11,6 +11,7 @@ from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from jaxllm import RequestError
 from serve.errors import ApiError
+from serve.field_limits import FieldLimits
 from serve.triton import tensors
 from serve.triton.grpc_messages import read_request
 from serve.triton.http_bodies import read_infer
@@ -19,6 +20,7 @@ from tests.support.limits import at_most
 from tests.support.mutations import damaged_bytes, damaged_json
 
 MODEL = MODELS["ensemble"]
+LIMITS = FieldLimits(context=2**26, vocab_size=2**19)
 GIVEN = {
     "text_input": np.array([["é"], [""]], object),
     "max_tokens": np.array([[3], [4]], np.int32),
@@ -48,7 +50,7 @@ def grpc_request(given):
 
 
 def from_http(head, tail):
-    return read_infer(MODEL, head + tail, str(len(head)))[0]
+    return read_infer(MODEL, head + tail, str(len(head)), LIMITS)[0]
 
 
 def assert_refused_or_well_formed(read, *arguments):
@@ -75,7 +77,7 @@ TENSORS = st.fixed_dictionaries(
 
 @given(TENSORS)
 def test_what_tritons_client_writes_is_read_and_written_alike(given):
-    for inference in from_http(*http_body(given)), read_request(grpc_request(given)):
+    for inference in from_http(*http_body(given)), read_request(grpc_request(given), LIMITS):
         for name, array in given.items():
             found = inference.inputs[name]
             np.testing.assert_array_equal(found, array, strict=True)
@@ -109,7 +111,7 @@ def test_damaged_grpc_requests(data, at):
     tensor.shape[:] = data.draw(st.just(list(tensor.shape)) | sizes)
     tensor.datatype = data.draw(st.sampled_from([tensor.datatype, "BF16", "INT64", "BYTES", ""]))
     raw[at] = data.draw(st.just(raw[at]) | damaged_bytes(raw[at]))
-    assert_refused_or_well_formed(read_request, request)
+    assert_refused_or_well_formed(read_request, request, LIMITS)
 
 
 @given(st.binary(max_size=16) | damaged_bytes(b"\x01\0\0\0a\0\0\0\0"))
