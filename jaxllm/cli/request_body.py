@@ -9,20 +9,21 @@ from jaxllm.types.checks import Checks
 from jaxllm.types.errors import RequestError
 from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
 
-_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)}
-# These cannot change an answer. The command names the model.
-_BOOKKEEPING = {
-    *("model", "user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
+SAMPLING_FIELDS = tuple(field.name for field in fields(SamplingParams))
+# These cannot change an answer.
+BOOKKEEPING = (
+    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("stream", "stream_options"),
-}
+)
+# The command names the model, and decides how results are delivered.
+_UNUSED = {*BOOKKEEPING, "model", "stream", "stream_options"}
 _NEUTRAL = {"stop": "", "best_of": 1, "echo": False, "suffix": "", "modalities": ["text"]}
 _check = Checks(RequestError)
 
 
 def sampling_params(record: Record, defaults: SamplingParams) -> SamplingParams:
     """Returns `defaults` with the record's settings. One that cannot be honoured is refused."""
-    taken_elsewhere = _BOOKKEEPING.union(CHAT_KEYS if record.is_conversation else ())
+    taken_elsewhere = _UNUSED.union(CHAT_KEYS if record.is_conversation else ())
     given = {
         key: value
         for key, value in record.body.items()
@@ -39,7 +40,7 @@ def sampling_params(record: Record, defaults: SamplingParams) -> SamplingParams:
         if clashing := given.keys() & GRAMMAR_FIELDS:
             raise RequestError(f"response_format and {clashing.pop()} exclude each other")
         given["json_schema"] = schema
-    if unknown := sorted(given.keys() - _SAMPLING_FIELDS):
+    if unknown := sorted(given.keys() - SAMPLING_FIELDS):
         raise RequestError(f"{', '.join(unknown):.200}: not supported")
     if given.keys() & GRAMMAR_FIELDS:
         given = dict.fromkeys(GRAMMAR_FIELDS) | given

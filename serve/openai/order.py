@@ -1,9 +1,10 @@
 """What completions and chat share in a request."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from jaxllm.cli.request_body import BOOKKEEPING, SAMPLING_FIELDS
 from jaxllm.frontend.grammar import lenient
 from jaxllm.types.errors import RequestError
 from jaxllm.types.outputs import CompletionOutput, RequestOutput
@@ -12,11 +13,6 @@ from serve.errors import ApiError
 from serve.openai.fields import Fields
 from serve.service import Service
 
-_SAMPLING_FIELDS = [field.name for field in fields(SamplingParams)]
-_BOOKKEEPING = (
-    *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-)
 # Fields that are not supported, with the value at which each asks for what happens anyway.
 _NEUTRAL = {
     "functions": [],
@@ -73,10 +69,10 @@ class Common:
             "cache_salt": body.take("cache_salt"),
         }
         body.drop_if("stop", "", [""])
-        self.given = {name: v for name in _SAMPLING_FIELDS if (v := body.take(name)) is not None}
+        self.given = {name: v for name in SAMPLING_FIELDS if (v := body.take(name)) is not None}
         self.names: dict[str, str] = {}
         self._read_response_format(body)
-        body.drop(*_BOOKKEEPING)
+        body.drop(*BOOKKEEPING)
         body.drop_if("best_of", 1, self.given.get("n", 1))
         for name, value in _NEUTRAL.items():
             body.drop_if(name, value)
