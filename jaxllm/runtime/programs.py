@@ -20,7 +20,7 @@ from jaxllm.runtime import readings, uploads
 from jaxllm.runtime.decide import decide
 from jaxllm.runtime.devices import own_settings
 from jaxllm.runtime.forward import forward, stage
-from jaxllm.runtime.program_cache import ProgramCache
+from jaxllm.runtime.program_cache import open_program_cache
 from jaxllm.runtime.state import State, StepSpec, Weights, state_shapes
 from jaxllm.types.xla_options import FOR_STEPS
 from pallas_kernels.paged_attention.tiles import SMALL_STEP
@@ -91,7 +91,7 @@ class Programs:
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
         if spec.target.uses_mosaic:  # only this import tells XLA how to load a stored kernel
             import_module("pallas_kernels.mosaic")
-        self._cache = ProgramCache.within_jax_cache(
+        self._cache = open_program_cache(
             list(spec.mesh.devices.flat), repr((spec, self._structure, arguments))
         )
 

@@ -8,7 +8,7 @@ import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 from jaxllm import LLM, NGram
-from jaxllm.runtime.program_cache import ProgramCache
+from jaxllm.runtime.program_cache import DiskProgramCache
 from tests.support.engines import SMALL, assert_same, compilations, greedy, runner_of
 from tests.support.tiny_models import write_config, write_model
 
@@ -16,7 +16,8 @@ from tests.support.tiny_models import write_config, write_model
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     """Programs are cached here, on a CPU too."""
-    monkeypatch.setattr(ProgramCache, "within_jax_cache", partial(ProgramCache, tmp_path / "cache"))
+    on_disk = partial(DiskProgramCache, tmp_path / "cache")
+    monkeypatch.setattr("jaxllm.runtime.programs.open_program_cache", on_disk)
     return tmp_path / "cache"
 
 
@@ -35,6 +36,13 @@ def generate(model, **options):
     """The result, and whether the engine had to trace anything for it."""
     with LLM(model, **SMALL | options) as llm, compilations() as events:
         return llm.generate([1, 2, 3], greedy(6)), bool(events)
+
+
+def test_a_second_engine_in_the_process_traces_nothing(tiny_folder):
+    expected, _ = generate(tiny_folder)
+    results, traced = generate(tiny_folder)
+    assert_same(results, expected)
+    assert not traced
 
 
 @pytest.mark.usefixtures("without_jax_cache_on_cpu")
