@@ -16,7 +16,7 @@ import flashinfer
 import torch
 
 PAGE_SIZE = 64
-LLAMA_8B = Path(__file__).parents[1] / "jaxllm/checkpoint/shapes/llama-3.1-8b/config.json"
+LLAMA_8B = Path(__file__).parents[1] / "jaxllm/weights/shapes/llama-3.1-8b/config.json"
 
 
 def normal(*shape: int, std: float = 0.02) -> torch.Tensor:

@@ -22,8 +22,8 @@ import jax
 import numpy as np
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.runtime.decide import Drawn
-from jaxllm.runtime.programs import Decide, Key
+from jaxllm.runner.programs import Key, SampleAndDraft
+from jaxllm.runner.sample_and_draft import Sampled
 
 INPUT_LEN, LONGEST_OUTPUT, PAGE_SIZE = 128, 256, 64
 CONFIG = {
@@ -42,10 +42,12 @@ def without_device(
 ) -> Iterator[LLM]:
     rng = np.random.default_rng(1)
 
-    def launch(key: Key, *_: Any) -> Drawn | None:
-        if not isinstance(key, Decide):
+    def launch(key: Key, *_: Any) -> Sampled | None:
+        if not isinstance(key, SampleAndDraft):
             return None
-        return Drawn(jax.device_put(rng.integers(vocab_size, size=(key.num_rows, 1))), *[None] * 3)
+        return Sampled(
+            jax.device_put(rng.integers(vocab_size, size=(key.num_rows, 1))), *[None] * 3
+        )
 
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"vocab_size": vocab_size, "max_position_embeddings": max_len}
@@ -92,7 +94,7 @@ def full_load(
         while loop.stats().num_running < 0.95 * batch:
             step()
         yield step
-        for request_id in list(loop._ledger.jobs):
+        for request_id in list(loop._outputs.req_states):
             loop.abort(request_id)
         loop.step()
 

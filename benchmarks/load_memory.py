@@ -16,13 +16,13 @@ from typing import Any
 import jax
 
 from jaxllm import load_model
-from jaxllm.checkpoint.config import read_config
-from jaxllm.checkpoint.naming import parts_of
-from jaxllm.checkpoint.source import Source
-from jaxllm.checkpoint.weights import parameters
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Placement
-from jaxllm.models.sharding import make_mesh
+from jaxllm.layers.linear import Placement
+from jaxllm.layers.sharding import make_mesh
+from jaxllm.models.llama import Decoder
+from jaxllm.models.registry import read_config
+from jaxllm.weights.load import parameters
+from jaxllm.weights.source import Source
+from jaxllm.weights.weight_map import parts_of
 
 SHARD_BYTES = 5 * 10**9
 

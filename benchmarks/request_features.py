@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from jaxllm import LLM, SamplingParams
 from jaxllm.bench.timing import Workload, latency
-from jaxllm.types.model_config import ModelConfig
+from jaxllm.models.config import ModelConfig
 
 RANK, NUM_ADAPTERS = 16, 4
 GREEDY, TOP_P = SamplingParams(temperature=0), SamplingParams(temperature=0.8, top_p=0.9)

@@ -47,8 +47,10 @@ def serving(model: str, engine: list[str]) -> Iterator[str]:
         else:
             sys.exit(f"the server ended with status {server.wait()} before it was ready")
         # The server would stall on a full pipe.
-        relay = threading.Thread(target=sys.stderr.writelines, args=[server.stderr], daemon=True)
-        relay.start()
+        broadcast = threading.Thread(
+            target=sys.stderr.writelines, args=[server.stderr], daemon=True
+        )
+        broadcast.start()
         yield ready[1]
     finally:
         server.terminate()
@@ -57,7 +59,7 @@ def serving(model: str, engine: list[str]) -> Iterator[str]:
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
-    relay.join(5)
+    broadcast.join(5)
     if server.returncode:
         sys.exit(f"the server ended with status {server.returncode}")
 

@@ -8,7 +8,7 @@ from functools import partial
 import jax
 
 from jaxllm import LLM, SamplingParams, load_model
-from jaxllm.checkpoint.live import of_model
+from jaxllm.weights.live import of_model
 
 
 def seconds(work: Callable[[], object]) -> float:

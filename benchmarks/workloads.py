@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxllm import LLM, Medusa, SamplingParams
 from jaxllm.bench.timing import Workload, latency
-from jaxllm.types.tree import usual_tree
+from jaxllm.speculative.tree import usual_tree
 
 BATCH_SIZES = 1, 8, 64, 256
 OUTPUT_LEN = 256  # where a step is timed. The prompt is as long as makes the mean context right

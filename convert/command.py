@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from jaxllm.cli.flags import Model
-from jaxllm.types.drafters import Medusa
-from jaxllm.types.options import EngineOptions
+from jaxllm.config import EngineOptions
+from jaxllm.speculative.config import Medusa
 
 
 def convert(

@@ -11,31 +11,30 @@ from tqdm import tqdm
 from convert import staging, tensors
 from convert.heads import Contents, with_heads
 from convert.orbax_writer import Pending, write_tensors
-from jaxllm.checkpoint import medusa
-from jaxllm.checkpoint.config import read_config
-from jaxllm.checkpoint.generation_config import read_generation_config
-from jaxllm.checkpoint.json_file import read_json
-from jaxllm.checkpoint.manifest import WEIGHTS, write_manifest
-from jaxllm.checkpoint.quantized.config import read_quantization
-from jaxllm.checkpoint.quantized.export import quantization_config
-from jaxllm.checkpoint.quantized.planning import apply_options
-from jaxllm.checkpoint.quantized.rounding import own_scheme
-from jaxllm.checkpoint.source import SMALL_FILES, Source
-from jaxllm.checkpoint.vision import plan_tower
-from jaxllm.checkpoint.vision_config import read_vision_config
-from jaxllm.checkpoint.vision_processor import read_preprocessing
-from jaxllm.checkpoint.weights import plan_decoder
+from jaxllm.checks import Checks
 from jaxllm.cli.log import pace
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.models.layers import Placement
-from jaxllm.models.sharding import make_mesh
-from jaxllm.models.vision import VisionTower
-from jaxllm.types.checks import Checks
-from jaxllm.types.drafters import Medusa
-from jaxllm.types.errors import CheckpointError, ConfigError
-from jaxllm.types.model_config import ModelConfig
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.quantization import Scheme
+from jaxllm.config import EngineOptions
+from jaxllm.errors import CheckpointError, ConfigError
+from jaxllm.inputs.generation_config import read_generation_config
+from jaxllm.inputs.images.preprocessing import read_preprocessing
+from jaxllm.layers.linear import Placement
+from jaxllm.layers.sharding import make_mesh
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.idefics3 import VisionTower, read_vision_config
+from jaxllm.models.registry import read_config
+from jaxllm.quantization.config import Scheme
+from jaxllm.quantization.formats.compressed_tensors import quantization_config
+from jaxllm.quantization.formats.config import read_quantization
+from jaxllm.quantization.load import apply_options
+from jaxllm.quantization.quantize import own_scheme
+from jaxllm.speculative.config import Medusa
+from jaxllm.speculative.medusa.load import has_heads
+from jaxllm.tokenizer.tokenizer import Tokenizer
+from jaxllm.weights.formats.converted import WEIGHTS, write_manifest
+from jaxllm.weights.formats.json_file import read_json
+from jaxllm.weights.load import plan_decoder
+from jaxllm.weights.source import SMALL_FILES, Source
+from jaxllm.weights.vision import plan_tower
 
 _DTYPE_KEYS = {"dtype", "torch_dtype"}
 
@@ -76,7 +75,7 @@ def _contents(name: str, source: Source, options: EngineOptions) -> tuple[Conten
         settings["kv_cache_dtype"] = options.kv_cache_dtype
     contents = Contents(stored, settings, files, sources)
     choice = options.drafter
-    if choice == "auto" and medusa.has_heads(source):
+    if choice == "auto" and has_heads(source):
         choice = Medusa(name)
     if isinstance(choice, Medusa):
         contents = with_heads(contents, name, source, config, choice)

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from convert.tensors import InMemory
-from jaxllm.checkpoint import medusa
-from jaxllm.checkpoint.medusa_layout import VLLM, StoredHeads, is_head_of_model
-from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, Source
-from jaxllm.checkpoint.tree_file import read_tree, tree_as_json
-from jaxllm.types.drafters import Medusa
-from jaxllm.types.model_config import ModelConfig
+from jaxllm.models.config import ModelConfig
+from jaxllm.speculative.config import Medusa
+from jaxllm.speculative.medusa.layout import VLLM, StoredHeads, is_head_of_model
+from jaxllm.speculative.medusa.load import find_heads, locate_heads
+from jaxllm.speculative.medusa.tree_file import read_tree, tree_as_json
+from jaxllm.weights.source import HEADS_FILES, TREE_FILE, Source
 
 _log = logging.getLogger("jaxllm.convert")
 _PREFIX = "medusa_heads."
@@ -29,8 +29,8 @@ def with_heads(
     contents: Contents, name: str, model: Source, config: ModelConfig, choice: Medusa
 ) -> Contents:
     """They take the place of any that the model has. `name` is the model as the user gave it."""
-    source, file = (model, None) if choice.path == name else medusa.locate_heads(str(choice.path))
-    present = medusa.find_heads(source, file, config)
+    source, file = (model, None) if choice.path == name else locate_heads(str(choice.path))
+    present = find_heads(source, file, config)
     kept = present.first(choice.num_heads)
     files = {file: content for file, content in contents.files.items() if file != TREE_FILE}
     files |= _tree(source.folder, present.shape.num_heads, kept.shape.num_heads)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import orbax.checkpoint as ocp
 
-from jaxllm.checkpoint.orbax_folder import describe
+from jaxllm.weights.formats.converted import describe
 
 _CHUNK_BYTES = 2**24  # chunks are read and written side by side
 

@@ -12,10 +12,10 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from jaxllm.checkpoint.json_file import read_json
-from jaxllm.checkpoint.manifest import MANIFEST, WEIGHTS
-from jaxllm.checkpoint.tensors import some
-from jaxllm.types.errors import CheckpointError, ConfigError
+from jaxllm.errors import CheckpointError, ConfigError
+from jaxllm.weights.formats.converted import MANIFEST, WEIGHTS
+from jaxllm.weights.formats.json_file import read_json
+from jaxllm.weights.tensors import some
 
 _ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")
 

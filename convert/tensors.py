@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from convert.orbax_writer import Pending
-from jaxllm.checkpoint.quantized.export import unfold
-from jaxllm.checkpoint.quantized.planning import to_be_rounded
-from jaxllm.checkpoint.quantized.rounding import is_layer_weight, quantize
-from jaxllm.checkpoint.tensors import FLOATS
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.quantization import Scheme
+from jaxllm.errors import ConfigError
+from jaxllm.quantization.config import Scheme
+from jaxllm.quantization.formats.compressed_tensors import unfold
+from jaxllm.quantization.load import to_be_quantized
+from jaxllm.quantization.quantize import is_layer_weight, quantize
+from jaxllm.weights.tensors import FLOATS
 
 
 class InMemory:
@@ -28,7 +28,7 @@ def plan(stored: Mapping[str, Any], dtype: str, scheme: Scheme | None) -> dict[s
 
     @lru_cache(1)  # tensors are written in the order of their names, so a weight's are neighbours
     def quantized(name: str, scheme: Scheme) -> dict[str, np.ndarray]:
-        return unfold(name, scheme, to_be_rounded(name, stored[name], scheme).read())
+        return unfold(name, scheme, to_be_quantized(name, stored[name], scheme).read())
 
     def part(name: str, scheme: Scheme, key: str) -> np.ndarray:
         return quantized(name, scheme)[key]

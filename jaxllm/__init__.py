@@ -3,14 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from jaxllm.types.drafters import Medusa, NGram
-from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
-from jaxllm.types.outputs import ChatOutput, CompletionOutput, EngineStats, Logprob, RequestOutput
-from jaxllm.types.params import SamplingParams
+from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
+from jaxllm.outputs import ChatOutput, CompletionOutput, EngineStats, Logprob, RequestOutput
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.speculative.config import Medusa, NGram
 
 if TYPE_CHECKING:
     from jaxllm.async_llm import AsyncLLM
-    from jaxllm.engine.opening import load_model
+    from jaxllm.engine.loader import load_model
     from jaxllm.llm import LLM
 
 __version__ = "0.1.0"
@@ -33,7 +33,7 @@ __all__ = [
 ]
 
 # These need JAX, which takes a second to import.
-_LAZY = {"LLM": "llm", "AsyncLLM": "async_llm", "load_model": "engine.opening"}
+_LAZY = {"LLM": "llm", "AsyncLLM": "async_llm", "load_model": "engine.loader"}
 
 
 def __getattr__(name: str) -> Any:

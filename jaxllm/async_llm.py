@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from jaxllm.checkpoint.update import NewWeights
 from jaxllm.engine.client import Client, progress_bar
-from jaxllm.engine.job import Update, unwrap
-from jaxllm.frontend.chat.answers import AnswerReader
-from jaxllm.frontend.chat.messages import Conversation
-from jaxllm.frontend.requests import Adapter, Params, Prompts
-from jaxllm.types.outputs import RequestOutput
-from jaxllm.types.request import Request
+from jaxllm.engine.output.request_state import EngineOutput, unwrap
+from jaxllm.inputs.chat.answers import AnswerReader
+from jaxllm.inputs.chat.messages import Conversation
+from jaxllm.inputs.requests import Adapter, Params, Prompts
+from jaxllm.outputs import RequestOutput
+from jaxllm.scheduler.request import Request
+from jaxllm.weights.update import NewWeights
 
 type _Build = Callable[[], list[Request]]
 
@@ -31,7 +31,7 @@ class AsyncLLM(Client):
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._engine.team.note_error(error)
+        self._engine.process_group.note_error(error)
         await asyncio.to_thread(self.close)
 
     async def generate(
@@ -93,7 +93,7 @@ class AsyncLLM(Client):
     async def update_weights(self, weights: NewWeights) -> None:
         """As `LLM.update_weights`. A cancellation waits until the weights have been read."""
         loop = asyncio.get_running_loop()
-        update = loop.run_in_executor(None, self._engine.upkeep.update_weights, weights)
+        update = loop.run_in_executor(None, self._engine.control.update_weights, weights)
         try:
             await asyncio.shield(update)
         except asyncio.CancelledError:
@@ -101,10 +101,10 @@ class AsyncLLM(Client):
             raise
 
     async def sleep(self) -> None:
-        await asyncio.to_thread(self._engine.upkeep.sleep)
+        await asyncio.to_thread(self._engine.control.sleep)
 
     async def wake_up(self) -> None:
-        await asyncio.to_thread(self._engine.upkeep.wake_up)
+        await asyncio.to_thread(self._engine.control.wake_up)
 
     async def _collect(self, build: _Build, use_tqdm: bool) -> list[RequestOutput]:
         requests = await asyncio.to_thread(build)
@@ -120,7 +120,7 @@ class AsyncLLM(Client):
     ) -> AsyncGenerator[RequestOutput]:
         # Tokenizing a long prompt would hold up the event loop.
         requests = await asyncio.to_thread(work) if callable(work) else work
-        inbox: asyncio.Queue[Update] = asyncio.Queue()
+        inbox: asyncio.Queue[EngineOutput] = asyncio.Queue()
         answers = AnswerReader(requests)
         unfinished = {request.request_id for request in requests}
         self._inboxes.queues.update(dict.fromkeys(unfinished, inbox))
@@ -143,9 +143,9 @@ class _Inboxes:
     """Each open request's queue."""
 
     def __init__(self) -> None:
-        self.queues: dict[str, asyncio.Queue[Update]] = {}
+        self.queues: dict[str, asyncio.Queue[EngineOutput]] = {}
 
-    def route(self, updates: list[Update]) -> None:
+    def route(self, updates: list[EngineOutput]) -> None:
         for update in updates:
             if queue := self.queues.get(update.request_id):
                 queue.put_nowait(update)
@@ -158,6 +158,6 @@ class _LoopSink:
     loop: asyncio.AbstractEventLoop
     inboxes: _Inboxes
 
-    def __call__(self, updates: list[Update]) -> None:
+    def __call__(self, updates: list[EngineOutput]) -> None:
         with suppress(RuntimeError):  # the loop is closed, so nobody is listening
             self.loop.call_soon_threadsafe(self.inboxes.route, updates)

@@ -5,14 +5,14 @@ from contextlib import closing, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from jaxllm.checkpoint.update import NewWeights
 from jaxllm.engine.client import Client, progress_bar
-from jaxllm.engine.job import Update, unwrap
-from jaxllm.frontend.chat.answers import AnswerReader
-from jaxllm.frontend.chat.messages import Conversation
-from jaxllm.frontend.requests import Adapter, Params, Prompts
-from jaxllm.types.outputs import RequestOutput
-from jaxllm.types.request import Request
+from jaxllm.engine.output.request_state import EngineOutput, unwrap
+from jaxllm.inputs.chat.answers import AnswerReader
+from jaxllm.inputs.chat.messages import Conversation
+from jaxllm.inputs.requests import Adapter, Params, Prompts
+from jaxllm.outputs import RequestOutput
+from jaxllm.scheduler.request import Request
+from jaxllm.weights.update import NewWeights
 
 
 class LLM(Client):
@@ -71,14 +71,14 @@ class LLM(Client):
         Open requests first finish on the old weights, and later ones wait for the new. A bad
         update raises `CheckpointError` and changes nothing.
         """
-        self._engine.upkeep.update_weights(weights)
+        self._engine.control.update_weights(weights)
 
     def sleep(self) -> None:
         """Let the open requests finish, and free the KV pool. Requests fail until `wake_up`."""
-        self._engine.upkeep.sleep()
+        self._engine.control.sleep()
 
     def wake_up(self) -> None:
-        self._engine.upkeep.wake_up()
+        self._engine.control.wake_up()
 
     def _collect(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
         by_id = {}
@@ -90,7 +90,7 @@ class LLM(Client):
         return [by_id[request.request_id] for request in requests]
 
     def _run(self, requests: list[Request], streaming: bool) -> Generator[RequestOutput]:
-        inbox: SimpleQueue[list[Update]] = SimpleQueue()
+        inbox: SimpleQueue[list[EngineOutput]] = SimpleQueue()
         answers = AnswerReader(requests)
         unfinished = {request.request_id for request in requests}
         try:
@@ -105,7 +105,7 @@ class LLM(Client):
                 self._engine.replicas.abort(unfinished)
 
 
-def _next_in(inbox: SimpleQueue[list[Update]]) -> list[Update]:
+def _next_in(inbox: SimpleQueue[list[EngineOutput]]) -> list[EngineOutput]:
     """A Ctrl-C that comes just before a wait, or reaches another thread, does not end the wait."""
     while True:
         with suppress(Empty):

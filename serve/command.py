@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxllm.checks import Checks
 from jaxllm.cli.flags import Given, Model, with_settings
-from jaxllm.cli.following import follow_unless_first
-from jaxllm.frontend.chat.formats import TOOL_FORMATS
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import ConfigError
+from jaxllm.cli.worker import follow_unless_first
+from jaxllm.errors import ConfigError
+from jaxllm.inputs.chat.formats import TOOL_FORMATS
 from serve.settings import Settings
 
 _check = Checks(ConfigError)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from jaxllm.types.errors import PromptTooLongError, RequestError
+from jaxllm.errors import PromptTooLongError, RequestError
 from serve.limits import MAX_MESSAGE_LENGTH
 
 _log = logging.getLogger("jaxllm.serve")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NoReturn
 
-from jaxllm.types.errors import PromptTooLongError, RequestError
+from jaxllm.errors import PromptTooLongError, RequestError
 from serve import limits
 
 # Prose has about 4 characters a token. A tokenizer takes up to 100 bytes for each character.

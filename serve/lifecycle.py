@@ -11,8 +11,8 @@ from functools import partial
 
 import uvicorn
 
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.params import SamplingParams
+from jaxllm.errors import ConfigError
+from jaxllm.sampling_params import SamplingParams
 from serve import collector
 from serve.engine.process import EngineProcess
 from serve.errors import ApiError

@@ -6,9 +6,9 @@
 from collections.abc import Sequence, Sized
 from typing import Any
 
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
-from jaxllm.types.params import TOKEN_ID_FIELDS, SamplingParams, num_outputs
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
+from jaxllm.sampling_params import TOKEN_ID_FIELDS, SamplingParams, num_outputs
 
 MAX_HEAD_BYTES = 2**16
 MIN_READ_RATE = 2**16  # bytes a second, once an answer has filled the socket's buffers

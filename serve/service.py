@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import PromptTooLongError, RequestError
-from jaxllm.types.params import SamplingParams, num_outputs
+from jaxllm.checks import Checks
+from jaxllm.errors import PromptTooLongError, RequestError
+from jaxllm.sampling_params import SamplingParams, num_outputs
+from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve import limits
 from serve.collector import Sweeper
 from serve.engine.generation import Generation
@@ -25,7 +25,7 @@ _check = Checks(RequestError)
 
 
 @dataclass
-class Visit:
+class RequestContext:
     """A request, from its first byte to the last of its answer."""
 
     route: str = "other"
@@ -90,25 +90,25 @@ class Service:
         return matches.index(True)
 
     @contextmanager
-    def visit(self) -> Iterator[Visit]:
+    def request_context(self) -> Iterator[RequestContext]:
         """However the block ends, the generation is aborted and its memory counts as free."""
-        visit = Visit()
+        request_context = RequestContext()
         self.num_visits += 1
         try:
-            with visit.cleanup:
-                yield visit
+            with request_context.cleanup:
+                yield request_context
         finally:
             self.num_visits -= 1
-            self._held_bytes -= visit.held_bytes
-            if visit.status != 200:
-                self._sweeper.note(visit.held_bytes)
-            self.metrics.requests.labels(visit.route, visit.status).inc()
+            self._held_bytes -= request_context.held_bytes
+            if request_context.status != 200:
+                self._sweeper.note(request_context.held_bytes)
+            self.metrics.requests.labels(request_context.route, request_context.status).inc()
 
-    def hold(self, visit: Visit, num_bytes: int) -> None:
+    def hold(self, request_context: RequestContext, num_bytes: int) -> None:
         if self._held_bytes + num_bytes > limits.MAX_HELD_BYTES:
             raise ApiError(429, "the open requests fill the server's memory; try again later")
         self._held_bytes += num_bytes
-        visit.held_bytes += num_bytes
+        request_context.held_bytes += num_bytes
 
     def check_room(self, count: int = 1) -> None:
         if failure := self.engine.failure:
@@ -120,7 +120,7 @@ class Service:
 
     async def generate(
         self,
-        visit: Visit,
+        request_context: RequestContext,
         prompts: list[dict[str, Any]],
         params: list[SamplingParams],
         logit_bytes: int = limits.JSON_LOGIT_BYTES,
@@ -138,12 +138,14 @@ class Service:
         num_bytes = limits.bytes_to_hold(sizes, self.model.max_model_len, row_bytes)
         num_bytes += limits.table_bytes(prompts, self.model.vocab_size, self.model.hidden_size)
         self.check_room(count)
-        self.hold(visit, num_bytes)
-        generation = self.engine.submit([_salted(each, visit) for each in prompts], params)
+        self.hold(request_context, num_bytes)
+        generation = self.engine.submit(
+            [_salted(each, request_context) for each in prompts], params
+        )
         # In a cache that strangers share, a hit confirms a guess at one of their prompts.
         is_private = all(prompt.get("cache_salt") for prompt in prompts)
         generation.shows_cache_hits = is_private or self.settings.enable_prompt_tokens_details
-        visit.cleanup.callback(self._end, visit, generation)
+        request_context.cleanup.callback(self._end, request_context, generation)
         await generation.accepted()
         return generation
 
@@ -153,13 +155,13 @@ class Service:
             context - 1 if prompt.get("images") else min(context, len(prompt["prompt_token_ids"]))
         )
 
-    def _end(self, visit: Visit, generation: Generation) -> None:
+    def _end(self, request_context: RequestContext, generation: Generation) -> None:
         self.engine.abort(generation)
-        self.metrics.observe(generation, visit.arrived_at, time.monotonic())
+        self.metrics.observe(generation, request_context.arrived_at, time.monotonic())
 
 
-def _salted(prompt: dict[str, Any], visit: Visit) -> dict[str, Any]:
+def _salted(prompt: dict[str, Any], request_context: RequestContext) -> dict[str, Any]:
     """Gives each API key its own prefix cache, which no salt of another key's can reach."""
     salt = prompt.get("cache_salt")
     own = "" if salt is None else ":" + _check.text("cache_salt", salt)
-    return prompt | {"cache_salt": f"{visit.key_index}{own}"}
+    return prompt | {"cache_salt": f"{request_context.key_index}{own}"}

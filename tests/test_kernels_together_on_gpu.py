@@ -46,7 +46,7 @@ def largest_difference(folder, batches, monkeypatch, **options):
 def test_two_layers_of_llama(quantization, tolerance, tmp_path, monkeypatch):
     """So that the sizes that are tuned are the ones tested."""
     shape = json.loads(
-        files("jaxllm.checkpoint").joinpath("shapes/llama-3.1-8b/config.json").read_text()
+        files("jaxllm.weights").joinpath("shapes/llama-3.1-8b/config.json").read_text()
     )
     (tmp_path / "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 2}))
     batches = [700], [300, 130, 5, 1, 64, 17, 2], [3] * 60

@@ -8,14 +8,14 @@ from typing import Annotated, Any
 import typer
 
 from convert.medusa.settings import DataSettings, TrainingSettings
+from jaxllm.checks import Checks
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.cli.input_file import read_records
-from jaxllm.types.checks import Checks
-from jaxllm.types.cluster import Cluster
-from jaxllm.types.drafters import Medusa
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.params import SamplingParams
+from jaxllm.config import EngineOptions
+from jaxllm.distributed.cluster import Cluster
+from jaxllm.errors import ConfigError
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.speculative.config import Medusa
 
 # Cool, so that the answers stay near the model's likeliest path. Small models often loop at it.
 _ANSWERS = SamplingParams(temperature=0.3, max_tokens=256, seed=0)

@@ -10,18 +10,18 @@ from tqdm import tqdm
 
 from convert.medusa.settings import DataSettings
 from convert.medusa.storage import Run
+from jaxllm.checks import Checks
 from jaxllm.cli.log import pace
 from jaxllm.cli.records import Record, ends_with_answer, naming
 from jaxllm.cli.request_body import sampling_params
 from jaxllm.cli.running import running
-from jaxllm.engine.opening import load_tokenizer, open_model
-from jaxllm.frontend.chat.template import ChatTemplate
-from jaxllm.frontend.chat.tools import read_tool_use
+from jaxllm.config import EngineOptions
+from jaxllm.engine.loader import load_tokenizer, open_model
+from jaxllm.errors import ConfigError, RequestError
+from jaxllm.inputs.chat.template import ChatTemplate
+from jaxllm.inputs.chat.tools import read_tool_use
 from jaxllm.llm import LLM
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import ConfigError, RequestError
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.params import SamplingParams
+from jaxllm.sampling_params import SamplingParams
 
 _log = logging.getLogger("jaxllm.medusa")
 _check = Checks(RequestError)

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.checkpoint.medusa_layout import MEDUSA, VLLM, StoredHeads
-from jaxllm.checkpoint.source import HEADS_FILES, WEIGHT_FILES
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.medusa import Heads
+from jaxllm.models.llama import Decoder
+from jaxllm.speculative.medusa.heads import Heads
+from jaxllm.speculative.medusa.layout import MEDUSA, VLLM, StoredHeads
+from jaxllm.weights.source import HEADS_FILES, WEIGHT_FILES
 
 
 def in_known_layout(

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from convert.medusa.corpus import Example
-from jaxllm.models.attention import CausalAttention
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Placement
-from jaxllm.models.sharding import paced
-from jaxllm.types.xla_options import FOR_STEPS
+from jaxllm.jax_settings import FOR_STEPS
+from jaxllm.layers.context import CausalAttention
+from jaxllm.layers.linear import Placement
+from jaxllm.layers.sharding import paced
+from jaxllm.models.llama import Decoder
 
 NO_LABEL = -1
 _GROUP_TOKENS = 2**17

@@ -9,8 +9,8 @@ from tqdm import tqdm
 from convert.medusa.corpus import Example
 from convert.medusa.features import NO_LABEL, Features, in_groups
 from jaxllm.cli.log import pace
-from jaxllm.decoding.medusa import MedusaDrafter
-from jaxllm.types.tree import MAX_NODES, Tree, TreePath
+from jaxllm.speculative.medusa.drafter import MedusaDrafter
+from jaxllm.speculative.tree import MAX_NODES, Tree, TreePath
 
 NUM_RANKS = 16
 MISSED = NUM_RANKS
@@ -23,15 +23,17 @@ def measure(drafter: MedusaDrafter, features: Features, examples: list[Example])
         min(NUM_RANKS, drafter.heads.shape.vocab_size),
         features.model.config.vocab_size,
     )
-    guess = features.jit(
-        lambda model, drafter, hidden: drafter.guesses(
+    draft_token = features.jit(
+        lambda model, drafter, hidden: drafter.draft_tokens(
             model, jnp.asarray(hidden), vocab_size, count
         )
     )
     found = []
     for batch in map(features, tqdm(in_groups(examples), "Measuring", unit="group", **pace())):
-        guesses = [guess(drafter, piece.hidden) for piece in batch.pieces(_ROWS_PER_CALL)]
-        is_right = np.concatenate(guesses)[: len(batch.labels)] == batch.labels[..., None]
+        draft_tokens = [
+            draft_token(drafter, piece.hidden) for piece in batch.pieces(_ROWS_PER_CALL)
+        ]
+        is_right = np.concatenate(draft_tokens)[: len(batch.labels)] == batch.labels[..., None]
         ranks = np.where(is_right.any(-1), is_right.argmax(-1), MISSED)
         found.append(np.where(batch.labels == NO_LABEL, NO_LABEL, ranks))
     return np.concatenate(found)
@@ -71,5 +73,7 @@ def _likeliest(ranks: np.ndarray) -> Tree:
             if rank in (MISSED, NO_LABEL):
                 break
             counts[row[:depth]] += count
-    everything = Tree.from_chances({path: count / len(ranks) for path, count in counts.items()})
-    return Tree(everything.paths[:MAX_NODES], everything.chance[:MAX_NODES])
+    everything = Tree.from_probabilities(
+        {path: count / len(ranks) for path, count in counts.items()}
+    )
+    return Tree(everything.paths[:MAX_NODES], everything.probability[:MAX_NODES])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from jaxllm.cli.records import Record
-from jaxllm.types.params import SamplingParams
+from jaxllm.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)

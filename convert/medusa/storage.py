@@ -17,12 +17,12 @@ from safetensors.numpy import save_file
 
 from convert.medusa.export import in_known_layout
 from convert.medusa.settings import DataSettings, TrainingSettings
-from jaxllm.checkpoint.json_file import read_json
-from jaxllm.checkpoint.source import HEADS_FILES, TREE_FILE, UNFINISHED, WEIGHT_FILES
 from jaxllm.cli.files import check_writable, locked, replacing, writing
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.medusa import Heads
-from jaxllm.types.errors import CheckpointError, ConfigError
+from jaxllm.errors import CheckpointError, ConfigError
+from jaxllm.models.llama import Decoder
+from jaxllm.speculative.medusa.heads import Heads
+from jaxllm.weights.formats.json_file import read_json
+from jaxllm.weights.source import HEADS_FILES, TREE_FILE, UNFINISHED, WEIGHT_FILES
 
 _RESULTS = ("config.json", TREE_FILE, *HEADS_FILES, *WEIGHT_FILES)
 

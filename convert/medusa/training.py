@@ -18,12 +18,12 @@ from convert.medusa.features import NO_LABEL, Batch, Features, in_groups
 from convert.medusa.settings import TrainingSettings
 from convert.medusa.storage import Run
 from jaxllm.cli.log import pace
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Placement
-from jaxllm.models.medusa import Heads
-from jaxllm.models.sharding import sharding
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.model_config import HeadsShape
+from jaxllm.errors import ConfigError
+from jaxllm.layers.linear import Placement
+from jaxllm.layers.sharding import sharding
+from jaxllm.models.config import HeadsShape
+from jaxllm.models.llama import Decoder
+from jaxllm.speculative.medusa.heads import Heads
 
 _log = logging.getLogger("jaxllm.medusa")
 _SAVE_SECONDS = 30.0

@@ -15,20 +15,20 @@ from convert.medusa import corpus, ranks, storage, training
 from convert.medusa.corpus import Example
 from convert.medusa.features import Features
 from convert.medusa.settings import DataSettings, TrainingSettings
-from jaxllm.checkpoint import medusa as stored_heads
-from jaxllm.checkpoint.source import TREE_FILE
-from jaxllm.checkpoint.tree_file import tree_as_json
 from jaxllm.cli.files import check_writable, replacing
 from jaxllm.cli.running import leaving_when_interrupted
-from jaxllm.decoding.medusa import MedusaDrafter
-from jaxllm.engine.drafting import load_medusa
-from jaxllm.engine.opening import load_model, open_model
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Placement
-from jaxllm.types.drafters import Medusa
-from jaxllm.types.errors import ConfigError, RequestError
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.tree import Tree, usual_tree
+from jaxllm.config import EngineOptions
+from jaxllm.engine.loader import load_model, open_model
+from jaxllm.errors import ConfigError, RequestError
+from jaxllm.layers.linear import Placement
+from jaxllm.models.llama import Decoder
+from jaxllm.speculative.config import Medusa
+from jaxllm.speculative.load import load_medusa
+from jaxllm.speculative.medusa.drafter import MedusaDrafter
+from jaxllm.speculative.medusa.load import find_heads, locate_heads
+from jaxllm.speculative.medusa.tree_file import tree_as_json
+from jaxllm.speculative.tree import Tree, usual_tree
+from jaxllm.weights.source import TREE_FILE
 
 _log = logging.getLogger("jaxllm.medusa")
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 512
@@ -76,14 +76,14 @@ def measure_tree(
     name: str, medusa: Medusa, engine: dict[str, Any], data: DataSettings
 ) -> dict[str, Any]:
     _, config, placement = open_model(name, EngineOptions(**engine))
-    source, file = stored_heads.locate_heads(str(medusa.path))
+    source, file = locate_heads(str(medusa.path))
     if source.repo_id:
         raise ConfigError(
             "the tree is stored beside the heads, so --medusa must name their folder. If "
             f"{source.repo_id} holds heads, get them with: hf download {source.repo_id} "
             "--local-dir FOLDER"
         )
-    stored = stored_heads.find_heads(source, file, config).first(medusa.num_heads)
+    stored = find_heads(source, file, config).first(medusa.num_heads)
     check_writable(source.folder / TREE_FILE)
 
     examples = corpus.collect(name, engine, data, None)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.cache.paged import pool_shape
+from jaxllm.layers.linear import Placement
 from jaxllm.llm import LLM
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Placement
-from jaxllm.runtime.kv_cache import pool_shape
-from jaxllm.runtime.memory import bytes_per_device
+from jaxllm.models.llama import Decoder
+from jaxllm.runner.memory import bytes_per_device
 
 
 @dataclass(frozen=True)

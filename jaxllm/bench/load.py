@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from jaxllm.bench.load_bodies import Post
 from jaxllm.bench.openai_client import Reply, RequestFailed, Server, connect, send
-from jaxllm.types.errors import ConfigError
+from jaxllm.errors import ConfigError
 
 
 @dataclass(frozen=True)

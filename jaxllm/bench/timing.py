@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxllm.bench.bandwidth import Traffic
+from jaxllm.errors import ConfigError
 from jaxllm.llm import LLM
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.params import SamplingParams
+from jaxllm.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)

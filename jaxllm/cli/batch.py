@@ -10,13 +10,13 @@ from tqdm import tqdm
 from jaxllm.cli.log import pace
 from jaxllm.cli.records import Record, naming
 from jaxllm.cli.request_body import sampling_params
-from jaxllm.engine.job import Failure, Update
-from jaxllm.frontend.chat.answers import AnswerReader
+from jaxllm.engine.output.request_state import EngineOutput, Failure
+from jaxllm.errors import EngineError, RequestError
+from jaxllm.inputs.chat.answers import AnswerReader
 from jaxllm.llm import LLM
-from jaxllm.types.errors import EngineError, RequestError
-from jaxllm.types.outputs import RequestOutput
-from jaxllm.types.params import SamplingParams
-from jaxllm.types.request import Request
+from jaxllm.outputs import RequestOutput
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.scheduler.request import Request
 
 type Outcome = RequestOutput | str  # a result, or why there is none
 
@@ -60,7 +60,7 @@ class Batch:
         Only a few batches of requests exist at a time, however many records there are.
         """
         engine = self._llm._engine
-        replicas, inbox = engine.replicas, SimpleQueue[list[Update]]()
+        replicas, inbox = engine.replicas, SimpleQueue[list[EngineOutput]]()
         window = _OPEN_PER_SLOT * engine.spec.limits.max_num_seqs * len(replicas.threads)
         waiting, running = enumerate(self._records), dict[str, tuple[int, AnswerReader]]()
         try:
@@ -110,9 +110,9 @@ class Batch:
         return builder.from_chats([content], params, tools, variables, self._adapter, **use)[0]
 
 
-def _arrived(inbox: SimpleQueue[list[Update]]) -> list[Update]:
+def _arrived(inbox: SimpleQueue[list[EngineOutput]]) -> list[EngineOutput]:
     """Returns all updates that have come. It waits only briefly, so that Ctrl-C is seen."""
-    updates: list[Update] = []
+    updates: list[EngineOutput] = []
     with suppress(Empty):
         updates += inbox.get(timeout=0.5)
         while True:

@@ -11,10 +11,10 @@ import typer
 
 from jaxllm.cli.files import check_writable
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
-from jaxllm.cli.following import follow_unless_first
 from jaxllm.cli.running import running
-from jaxllm.types.errors import ConfigError, RequestError
-from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
+from jaxllm.cli.worker import follow_unless_first
+from jaxllm.errors import ConfigError, RequestError
+from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
 
 _log = logging.getLogger(__name__)
 _SET_BY_WORKLOAD = {

@@ -10,11 +10,11 @@ import numpy as np
 import typer
 
 from jaxllm.bench import load_bodies
+from jaxllm.checks import Checks
 from jaxllm.cli.bench import OutputLen
 from jaxllm.cli.flags import AsJson, parsed_json
 from jaxllm.cli.input_file import read_records
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import ConfigError, EngineError
+from jaxllm.errors import ConfigError, EngineError
 
 _log = logging.getLogger(__name__)
 _check = Checks(ConfigError)

@@ -10,10 +10,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxllm.checks import Checks
 from jaxllm.cli.files import read_text
 from jaxllm.cli.records import KNOWN_KEYS, PROMPT_KEYS, fold
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 
 SUFFIXES = (".csv", ".tsv")
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from jaxllm.types.errors import ConfigError, RequestError
+from jaxllm.errors import ConfigError, RequestError
 
 
 def read_text(path: Path) -> str:

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxllm.checkpoint.manifest import WEIGHTS
-from jaxllm.checkpoint.source import SMALL_FILES, Source
 from jaxllm.cli.flags import Given
 from jaxllm.cli.records import Record
-from jaxllm.types.errors import CheckpointError
-from jaxllm.types.options import CLUSTER_FIELDS, EngineOptions
+from jaxllm.config import CLUSTER_FIELDS, EngineOptions
+from jaxllm.errors import CheckpointError
+from jaxllm.weights.formats.converted import WEIGHTS
+from jaxllm.weights.source import SMALL_FILES, Source
 
 # These options may change between two runs of a job. The model's digest covers the last two.
 _FREE_OPTIONS = {

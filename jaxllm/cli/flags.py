@@ -11,12 +11,12 @@ from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from jaxllm.checks import Checks
 from jaxllm.cli.files import parse_json, read_text
-from jaxllm.types.checks import Checks
-from jaxllm.types.drafters import Medusa, NGram
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.params import SamplingParams
+from jaxllm.config import EngineOptions
+from jaxllm.errors import ConfigError
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.speculative.config import Medusa, NGram
 
 type Given = dict[str, Any]  # the flags that the user gave, by field name
 type Command = Callable[..., None]

@@ -7,7 +7,7 @@ from pathlib import Path
 from jaxllm.cli import csv_file
 from jaxllm.cli.files import parse_json, read_text
 from jaxllm.cli.records import Record, naming, to_record
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 
 _log = logging.getLogger(__name__)
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")

@@ -13,7 +13,7 @@ from jaxllm.cli.flags import Command
 from jaxllm.cli.log import log_to_stderr
 from jaxllm.cli.running import INTERRUPTED, leave_cluster
 from jaxllm.cli.tensorrt_llm.arguments import translate
-from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
+from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
 
 _COMMANDS = {
     "generate": "jaxllm.cli.text:generate",

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from jaxllm.cli.files import check_writable, locked, writing
 from jaxllm.cli.fingerprint import Fingerprint
 from jaxllm.cli.records import Record
-from jaxllm.types.errors import ConfigError, RequestError
+from jaxllm.errors import ConfigError, RequestError
 
 _OPENING = '{"id": '
 # These depend on what else ran, and a resumed job is to write what an unbroken one would.

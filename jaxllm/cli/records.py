@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxllm.checks import Checks
 from jaxllm.cli.files import parse_json
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 
 # Each of these lists is in order of preference.
 _CONVERSATION_KEYS = ("messages", "conversations", "conversation")

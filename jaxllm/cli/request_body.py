@@ -3,11 +3,11 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from jaxllm.checks import Checks
 from jaxllm.cli.records import CHAT_KEYS, Record
-from jaxllm.frontend.grammar import lenient
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
-from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
+from jaxllm.errors import RequestError
+from jaxllm.sampling.grammar.compiler import lenient
+from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
 
 SAMPLING_FIELDS = tuple(field.name for field in fields(SamplingParams))
 # These cannot change an answer.

@@ -12,7 +12,7 @@ from jaxllm.cli.batch import Batch, in_order
 from jaxllm.cli.log import pace
 from jaxllm.cli.output_file import OutputFile, as_json_line
 from jaxllm.cli.records import Record
-from jaxllm.types.errors import EngineError
+from jaxllm.errors import EngineError
 
 _log = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from typing import Annotated
 import typer
 
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
-from jaxllm.cli.following import follow_unless_first
 from jaxllm.cli.input_file import read_records
 from jaxllm.cli.records import Record
 from jaxllm.cli.running import running
-from jaxllm.types.cluster import Cluster
-from jaxllm.types.errors import RequestError
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.outputs import EngineStats, RequestOutput
+from jaxllm.cli.worker import follow_unless_first
+from jaxllm.config import EngineOptions
+from jaxllm.distributed.cluster import Cluster
+from jaxllm.errors import RequestError
+from jaxllm.outputs import EngineStats, RequestOutput
 
 _log = logging.getLogger(__name__)
 _SCORES = ("logprobs", "prompt_logprobs", "return_context_logits", "return_generation_logits")

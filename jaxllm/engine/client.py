@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
+from jaxllm.checks import Checks
+from jaxllm.config import EngineOptions
 from jaxllm.engine.startup import start_engine
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.outputs import EngineStats
-from jaxllm.types.params import SamplingParams
+from jaxllm.errors import ConfigError
+from jaxllm.outputs import EngineStats
+from jaxllm.sampling_params import SamplingParams
 
 
 class Client:
@@ -39,7 +39,7 @@ class Client:
     def close(self) -> None:
         """Abort the open requests and free the devices' memory. Where several processes share
         the model, the others wait here for process 0."""
-        self._engine.team.note_error(sys.exception())
+        self._engine.process_group.note_error(sys.exception())
         self._close()
 
     def abort(self, request_id: str) -> None:

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from jaxllm.engine.job import Job, Update
-from jaxllm.engine.ledger import Ledger
-from jaxllm.frontend.matcher import Matcher
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.runtime.runner import PendingResult, Runner
-from jaxllm.scheduling.scheduler import Scheduler, Step
-from jaxllm.types.outputs import EngineStats
-from jaxllm.types.plan import Mask
-from jaxllm.types.request import Request
+from jaxllm.engine.output.processor import OutputProcessor
+from jaxllm.engine.output.request_state import EngineOutput, RequestState
+from jaxllm.outputs import EngineStats
+from jaxllm.runner.runner import PendingResult, Runner
+from jaxllm.sampling.grammar.matcher import Matcher
+from jaxllm.scheduler.plan import Mask
+from jaxllm.scheduler.request import Request
+from jaxllm.scheduler.scheduler import Scheduler, Step
+from jaxllm.tokenizer.tokenizer import Tokenizer
 
 # How long a step may wait in all for grammars that have been quick so far, and more for each row.
 _PATIENCE_SECONDS, _ROW_SECONDS = 0.025, 0.0001
@@ -27,13 +27,13 @@ class EngineLoop:
         self.runner = runner
         self._scheduler = scheduler
         self._tokenizer = tokenizer
-        self._ledger = Ledger(scheduler, runner.spec)
+        self._outputs = OutputProcessor(scheduler, runner.spec)
         self._in_flight: tuple[Step, PendingResult] | None = None
         self._waited = 0.0  # seconds, for grammars in this step
 
     @property
     def has_work(self) -> bool:
-        return bool(self._ledger.jobs or self._in_flight)
+        return bool(self._outputs.req_states or self._in_flight)
 
     def step(self) -> None:
         """Launch step N+1 around committing step N, so that the device never waits for the host."""
@@ -41,13 +41,16 @@ class EngineLoop:
         first_half = self.runner.forward(step.plan) if step.plan.num_rows else None
         if self._in_flight:
             (earlier, pending), self._in_flight = self._in_flight, None
-            self._ledger.commit(earlier, pending.read(), step)
-        elif not first_half and (late := self._ledger.late_matcher):
+            self._outputs.commit(earlier, pending.read(), step)
+        elif not first_half and (late := self._outputs.late_matcher):
             late.wait(_TICK_SECONDS)  # there is nothing else to do
         self._await_grammars(step)
-        self._ledger.report()
+        self._outputs.report()
         if first_half:
-            self._in_flight = step, self.runner.decide(first_half, list(self._masks(step)))
+            self._in_flight = (
+                step,
+                self.runner.sample_and_draft(first_half, list(self._masks(step))),
+            )
 
     def settle(self) -> None:
         """Waits for the step in flight. If its copy to the host ended while the interpreter
@@ -59,38 +62,38 @@ class EngineLoop:
     def add(self, request: Request, streaming: bool) -> None:
         vocab_size = self.runner.spec.config.vocab_size
         try:
-            job = Job(request, streaming, vocab_size, self._tokenizer)
+            req_state = RequestState(request, streaming, vocab_size, self._tokenizer)
         except BaseException as error:
-            self._ledger.refuse(request.request_id, error)
+            self._outputs.refuse(request.request_id, error)
         else:
-            self._ledger.open(job)
+            self._outputs.open(req_state)
 
     def abort(self, request_id: str) -> None:
-        if job := self._ledger.jobs.get(request_id):
-            self._ledger.end(job, "abort")
+        if req_state := self._outputs.req_states.get(request_id):
+            self._outputs.end(req_state, "abort")
 
-    def forget_prefixes(self) -> None:
-        self._scheduler.pool.forget()
+    def reset_prefix_cache(self) -> None:
+        self._scheduler.pool.reset_prefix_cache()
 
-    def take_updates(self) -> list[Update]:
-        updates, self._ledger.updates = self._ledger.updates, []
+    def take_updates(self) -> list[EngineOutput]:
+        updates, self._outputs.updates = self._outputs.updates, []
         return updates
 
     def stats(self) -> EngineStats:
-        seating, totals = self._scheduler.seating, self._ledger.totals
+        slots, totals = self._scheduler.slots, self._outputs.totals
         accepted = dict(
-            zip(self.runner.spec.tree.paths[1:], self._ledger.accepted[1:], strict=True)
+            zip(self.runner.spec.tree.paths[1:], self._outputs.accepted[1:], strict=True)
         )
         return EngineStats(
-            num_running=len(seating.running),
-            num_waiting=len(seating.waiting),
+            num_running=len(slots.running),
+            num_waiting=len(slots.waiting),
             kv_pages_used=self._scheduler.pool.num_used,
             kv_pages_total=self.runner.spec.limits.num_pages,
             num_steps=totals.steps,
             num_prompt_tokens=totals.prompt,
             num_cached_tokens=totals.cached,
             num_generated_tokens=totals.generated,
-            num_preemptions=seating.num_preemptions,
+            num_preemptions=slots.num_preemptions,
             num_compilations=len(self.runner.programs),
             num_drafted_tokens=totals.drafted,
             num_accepted_tokens=sum(accepted.values()),
@@ -100,10 +103,10 @@ class EngineLoop:
     def _await_grammars(self, step: Step) -> None:
         """Gives the grammars a moment to answer, and withdraws the rows of those that are late."""
         self._waited = 0.0
-        self._ledger.resume(partial(self._wait, len(step.guided)))
-        for ticket in step.guided:
-            if ticket.sequence.awaits_grammar and ticket.is_valid:
-                self._scheduler.withdraw(ticket)
+        self._outputs.resume(partial(self._wait, len(step.masked)))
+        for scheduled in step.masked:
+            if scheduled.sequence.awaits_grammar and scheduled.is_valid:
+                self._scheduler.withdraw(scheduled)
 
     def _wait(self, num_rows: int, matcher: Matcher) -> bool:
         if matcher.is_ready:
@@ -120,11 +123,21 @@ class EngineLoop:
 
     def _masks(self, step: Step) -> Iterator[Mask]:
         """By now the host knows every token before the step's roots, and the guesses after them."""
-        readings = zip(step.plan.readings, step.readers, strict=True)
-        trees = [(ticket.sequence, ticket.num_nodes) for ticket in step.guided if ticket.is_valid]
-        for sequence, size in trees + [(beam, 1) for r, beam in readings if r.kind == "beam"]:
-            job = self._ledger.jobs.get(sequence.request_id)
-            if job and (guide := job.guide(sequence.index)):
-                guesses = job.guesses[sequence.index][:size].tolist() if size > 1 else [0]
-                masks = self._ledger.guarded(job, guide.masks, guesses, self._ledger.parents)
+        logits_requests = zip(step.plan.logits_requests, step.logits_owners, strict=True)
+        trees = [
+            (scheduled.sequence, scheduled.num_nodes)
+            for scheduled in step.masked
+            if scheduled.is_valid
+        ]
+        for sequence, size in trees + [
+            (beam, 1) for r, beam in logits_requests if r.kind == "beam"
+        ]:
+            req_state = self._outputs.req_states.get(sequence.request_id)
+            if req_state and (grammar_state := req_state.grammar_state(sequence.index)):
+                draft_tokens = (
+                    req_state.draft_tokens[sequence.index][:size].tolist() if size > 1 else [0]
+                )
+                masks = self._outputs.guarded(
+                    req_state, grammar_state.masks, draft_tokens, self._outputs.parents
+                )
                 yield from (Mask(sequence.slot, node, bits) for node, bits in masks or ())

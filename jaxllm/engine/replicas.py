@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
-from jaxllm.engine.job import Update
+from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.output.request_state import EngineOutput
+from jaxllm.engine.router import Router
 from jaxllm.engine.thread import EngineThread, Sink
-from jaxllm.runtime.team import Team
-from jaxllm.scheduling.router import Router
-from jaxllm.types.errors import EngineError
-from jaxllm.types.outputs import EngineStats
-from jaxllm.types.request import Request
+from jaxllm.errors import EngineError
+from jaxllm.outputs import EngineStats
+from jaxllm.scheduler.request import Request
 
 ASLEEP = "the engine is asleep; call wake_up() first"
 
@@ -22,16 +22,20 @@ ASLEEP = "the engine is asleep; call wake_up() first"
 class Replicas:
     """If one stops, all do."""
 
-    def __init__(self, loops: list[EngineLoop], router: Router, team: Team) -> None:
-        self.threads = [EngineThread(loop, team.fail) for loop in loops]
+    def __init__(
+        self, loops: list[EngineLoop], router: Router, process_group: ProcessGroup
+    ) -> None:
+        self.threads = [EngineThread(loop, process_group.fail) for loop in loops]
         self.is_asleep = False
-        self._router, self._team = router, team
+        self._router, self._process_group = router, process_group
         self._lock = threading.Lock()  # a call's requests all come before a pause, or all after
-        team.on_failure = self._fail
+        process_group.on_failure = self._fail
 
     def submit(self, requests: list[Request], sink: Sink, streaming: bool) -> None:
-        if self._team.rank:
-            raise EngineError(f"only process 0 takes requests, and this is {self._team.rank}")
+        if self._process_group.rank:
+            raise EngineError(
+                f"only process 0 takes requests, and this is {self._process_group.rank}"
+            )
         with self._lock:
             if len(self.threads) == 1:
                 self.threads[0].submit(requests, sink, streaming)
@@ -62,11 +66,11 @@ class Replicas:
             for thread in self.threads:
                 thread.resume(ASLEEP if self.is_asleep else None)
 
-    def forget_prefixes(self, loops: list[EngineLoop]) -> None:
+    def reset_prefix_cache(self, loops: list[EngineLoop]) -> None:
         for loop in loops:
-            loop.forget_prefixes()
+            loop.reset_prefix_cache()
         with self._lock:
-            self._router.forget_prefixes()
+            self._router.reset_prefix_cache()
 
     def stats(self) -> EngineStats:
         each = [thread.stats() for thread in self.threads]
@@ -87,7 +91,7 @@ class Replicas:
         if not any(thread.is_current for thread in self.threads):
             for thread in self.threads:
                 thread.join()
-        self._team.close()
+        self._process_group.close()
 
     def _fail(self, reason: str) -> None:
         for thread in self.threads:
@@ -101,7 +105,7 @@ class _RoutedSink:
     sink: Sink
     router: Router
 
-    def __call__(self, updates: list[Update]) -> None:
+    def __call__(self, updates: list[EngineOutput]) -> None:
         for update in updates:
             if update.finished:
                 self.router.finish(update.request_id)

@@ -1,5 +1,6 @@
 """Builds an engine. Whatever can be refused is refused before the weights are read."""
 
+import gc
 import logging
 import time
 from dataclasses import dataclass, replace
@@ -7,81 +8,85 @@ from typing import Any, cast
 
 import jax
 
-from jaxllm.checkpoint.generation_config import read_generation_config
-from jaxllm.checkpoint.source import Source
-from jaxllm.engine import collector
-from jaxllm.engine.drafting import open_drafter
+from jaxllm.checks import Checks
+from jaxllm.config import EngineOptions
+from jaxllm.distributed import channel
+from jaxllm.distributed.process_group import ProcessGroup
+from jaxllm.engine.control import EngineControl
+from jaxllm.engine.loader import check_weights_fit, load_tokenizer, load_weights, open_replicas
 from jaxllm.engine.loop import EngineLoop
-from jaxllm.engine.opening import check_weights_fit, load_tokenizer, load_weights, open_replicas
 from jaxllm.engine.replicas import Replicas
-from jaxllm.engine.upkeep import Upkeep
-from jaxllm.engine.vision import open_images, tower_working_bytes
-from jaxllm.frontend.prompts import PromptReader
-from jaxllm.frontend.requests import RequestBuilder
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.layers import Placement
-from jaxllm.models.vision import VisionTower
-from jaxllm.runtime import devices, links, memory
-from jaxllm.runtime.compile_cache import enable_compile_cache
-from jaxllm.runtime.costs import estimate_costs
-from jaxllm.runtime.program_cache import code_digest
-from jaxllm.runtime.runner import Runner
-from jaxllm.runtime.state import StepSpec, Weights, make_tables
-from jaxllm.runtime.team import Team
-from jaxllm.scheduling.router import Router
-from jaxllm.scheduling.scheduler import Scheduler
-from jaxllm.scheduling.tree_size import TreeSizer
-from jaxllm.types.checks import Checks
-from jaxllm.types.drafters import Medusa
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.model_config import ModelConfig
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.tree import Tree
+from jaxllm.engine.router import Router
+from jaxllm.errors import ConfigError
+from jaxllm.inputs.generation_config import read_generation_config
+from jaxllm.inputs.images.encoder import open_images, tower_working_bytes
+from jaxllm.inputs.prompts import PromptReader
+from jaxllm.inputs.requests import RequestBuilder
+from jaxllm.jax_settings import own_settings
+from jaxllm.layers.linear import Placement
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.idefics3 import VisionTower
+from jaxllm.models.llama import Decoder
+from jaxllm.runner import devices, memory
+from jaxllm.runner.compile_cache import enable_compile_cache
+from jaxllm.runner.costs import estimate_costs
+from jaxllm.runner.program_cache import code_digest
+from jaxllm.runner.runner import Runner
+from jaxllm.runner.state import StepSpec, Weights, make_constants
+from jaxllm.scheduler.scheduler import Scheduler
+from jaxllm.speculative.config import Medusa
+from jaxllm.speculative.load import open_drafter
+from jaxllm.speculative.tree import Tree
+from jaxllm.speculative.tree_size import TreeSizer
+from jaxllm.weights.source import Source
 
 _log = logging.getLogger(__name__)
+_OBJECTS_A_SEQUENCE = 16  # about twice what two steps in flight hold
 
 
 @dataclass(frozen=True)
 class Engine:
     requests: RequestBuilder
     replicas: Replicas
-    team: Team
-    upkeep: Upkeep
+    process_group: ProcessGroup
+    control: EngineControl
     spec: StepSpec  # the first replica's
     load_seconds: float  # spent on the weights
 
     def warm_up(self) -> None:
-        self.upkeep.warm_up()
+        self.control.warm_up()
         if images := self.requests.prompts.images:
             images.warm_up()
 
     def close(self) -> None:
         self.replicas.close()
-        self.upkeep.close()
+        self.control.close()
         self.requests.close()
 
 
-@devices.own_settings()
+@own_settings()
 def start_engine(model: object, options: EngineOptions) -> Engine:
     name = Checks(ConfigError).path("model", model)
     source, config, placements = open_replicas(name, options)
-    team = Team()
+    process_group = ProcessGroup()
     if placements[0].mesh.is_multi_process:
-        team = Team(jax.process_index(), links.connect(options.coordinator_address))
+        process_group = ProcessGroup(
+            jax.process_index(), channel.connect(options.coordinator_address)
+        )
     try:
-        with team.together():
+        with process_group.together():
             requests, loops, tower, load_seconds = _load(
-                name, source, config, placements, options, team
+                name, source, config, placements, options, process_group
             )
     except BaseException:
-        team.close()
+        process_group.close()
         raise
     spec = loops[0].runner.spec
-    collector.make_room(len(loops) * spec.limits.max_num_seqs)
+    _raise_gc_threshold(len(loops) * spec.limits.max_num_seqs)
     router = Router(len(loops), spec.limits, options.enable_prefix_caching)
-    replicas = Replicas(loops, router, team)
-    upkeep = Upkeep(replicas, team, tower, options)
-    return Engine(requests, replicas, team, upkeep, spec, load_seconds)
+    replicas = Replicas(loops, router, process_group)
+    control = EngineControl(replicas, process_group, tower, options)
+    return Engine(requests, replicas, process_group, control, spec, load_seconds)
 
 
 def _load(
@@ -90,13 +95,15 @@ def _load(
     config: ModelConfig,
     placements: list[Placement],
     options: EngineOptions,
-    team: Team,
+    process_group: ProcessGroup,
 ) -> tuple[RequestBuilder, list[EngineLoop], VisionTower | None, float]:
     first, device = placements[0], placements[0].mesh.local_devices[0]
     target = devices.choose_target(device)
     memory.note_jax_limit(device, options)
     whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
-    spare_bytes = min(team.gather(memory.bytes_beside(Decoder(config, first), device, options)))
+    spare_bytes = min(
+        process_group.gather(memory.bytes_beside(Decoder(config, first), device, options))
+    )
     limits = memory.requested_limits(options, config, device, whole_trees, spare_bytes)
     generation = read_generation_config(source.folder)
     tokenizer = load_tokenizer(source, options)
@@ -104,7 +111,7 @@ def _load(
 
     started = time.perf_counter()
     check_weights_fit(Decoder(config, first), placements, options)  # before any download
-    drafting = open_drafter(name, source, config, options)
+    drafting = open_drafter(options.drafter, name, source, config, options.load_format == "dummy")
     if (heads := drafting.abstract_weights(config, first)) is not None:
         check_weights_fit((Decoder(config, first), heads), placements, options)
     loaded = [
@@ -120,19 +127,21 @@ def _load(
         StepSpec(config, p.dtype, p.mesh, target, limits, tree, keeps_history) for p in placements
     ]
     num_ids = tokenizer.num_ids if tokenizer else config.vocab_size
-    weights = [Weights(*own, make_tables(s, num_ids)) for own, s in zip(loaded, specs, strict=True)]
+    weights = [
+        Weights(*own, make_constants(s, num_ids)) for own, s in zip(loaded, specs, strict=True)
+    ]
     arrays = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(weights)]
-    team.agree(
+    process_group.agree(
         (code_digest(), replace(specs[0], mesh=cast(Any, None)), num_ids, arrays),
         ConfigError("the processes differ in their model, options, GPUs or packages"),
     )
     step_bytes, loops = memory.working_bytes(specs[0], weights[0]), []
     step_bytes += tower_working_bytes(tower) if tower else 0
     weight_bytes = memory.bytes_per_device((weights[0], tower))
-    pools = memory.make_pools(specs, weight_bytes, step_bytes, options, team)
+    pools = memory.make_pools(specs, weight_bytes, step_bytes, options, process_group)
     for own, (spec, state) in zip(weights, pools, strict=True):
-        runner = Runner(spec, own, state, step_bytes, team)
-        team.replayer = runner if team.rank else None
+        runner = Runner(spec, own, state, step_bytes, process_group)
+        process_group.replayer = runner if process_group.rank else None
         costs = None if whole_trees else estimate_costs(spec, own, runner.programs.token_buckets)
         sizer = TreeSizer(tree, spec.limits, costs)
         scheduler = Scheduler(spec.limits, sizer, options.enable_prefix_caching)
@@ -143,3 +152,11 @@ def _load(
         end_ids |= {tokenizer.pretrained.eos_token_id}
     prompts = PromptReader(pools[0][0], tokenizer, images, options.max_lora_rank)
     return RequestBuilder(prompts, end_ids, generation.defaults), loops, tower, load_seconds
+
+
+def _raise_gc_threshold(num_sequences: int) -> None:
+    """If the garbage collector ran many times within a step, it would take the step's objects
+    for old ones, and walk the whole heap every few steps."""
+    young, *older = gc.get_threshold()
+    if young:  # 0 has turned it off
+        gc.set_threshold(max(young, _OBJECTS_A_SEQUENCE * num_sequences), *older)

@@ -10,18 +10,18 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from jaxllm.engine.job import Failure, Update
 from jaxllm.engine.loop import EngineLoop
-from jaxllm.runtime.devices import own_settings
-from jaxllm.types.errors import CLOSED, EngineError
-from jaxllm.types.outputs import EngineStats
-from jaxllm.types.request import Request
+from jaxllm.engine.output.request_state import EngineOutput, Failure
+from jaxllm.errors import CLOSED, EngineError
+from jaxllm.jax_settings import own_settings
+from jaxllm.outputs import EngineStats
+from jaxllm.scheduler.request import Request
 
 _log = logging.getLogger(__name__)
 _JOIN_SECONDS = 1
 
 # Called at most once a step. It must neither block nor raise.
-type Sink = Callable[[list[Update]], None]
+type Sink = Callable[[list[EngineOutput]], None]
 
 
 class _Submit(NamedTuple):
@@ -204,8 +204,8 @@ class EngineThread:
                 for request, streaming in held.values():
                     loop.add(request, streaming)
 
-    def _deliver(self, updates: Iterable[Update]) -> None:
-        batches: defaultdict[Sink, list[Update]] = defaultdict(list)
+    def _deliver(self, updates: Iterable[EngineOutput]) -> None:
+        batches: defaultdict[Sink, list[EngineOutput]] = defaultdict(list)
         with self._lock:
             for update in updates:
                 if sink := self._sinks.get(update.request_id):  # unless it has been failed

@@ -1,1 +1,1 @@
-"""The decoder, in Flax NNX."""
+"""The model families, one file each. `registry.py` lists them."""

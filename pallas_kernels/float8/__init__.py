@@ -8,13 +8,13 @@ FP8 = jnp.float8_e4m3fn
 LARGEST = 448.0
 
 
-def narrow(x: jax.Array) -> jax.Array:
+def quantize(x: jax.Array) -> jax.Array:
     """To FP8 itself. What is too large saturates, where a plain conversion would give NaN."""
     return jnp.clip(x, -LARGEST, LARGEST).astype(FP8)
 
 
 def to_bits(x: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(narrow(x), jnp.uint8)
+    return lax.bitcast_convert_type(quantize(x), jnp.uint8)
 
 
 def from_bits(bits: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def widen(bits: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
+def dequantize(bits: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
     """From uint8 to float16, exactly."""
     if HAS_FP8:
         wide = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -17,7 +17,7 @@ def widen(bits: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen_word(word: tl.tensor, USE_PTX: tl.constexpr) -> tl.tuple:
+def dequantize_word(word: tl.tensor, USE_PTX: tl.constexpr) -> tl.tuple:
     """From uint32 to four float32. Triton would convert the bytes singly, and not in pairs."""
     if USE_PTX:
         convert: tl.constexpr = """{
@@ -34,5 +34,5 @@ def widen_word(word: tl.tensor, USE_PTX: tl.constexpr) -> tl.tuple:
     else:
         values = ()
         for i in tl.static_range(4):
-            values += (widen((word >> 8 * i).to(tl.uint8), True).to(tl.float32),)
+            values += (dequantize((word >> 8 * i).to(tl.uint8), True).to(tl.float32),)
     return values

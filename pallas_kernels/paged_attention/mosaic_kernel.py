@@ -236,7 +236,7 @@ def _compute(
         weights, best, total, weighted = state
         stage, before = (lax.rem(num_done + step - lag, _STAGES) for lag in range(2))
 
-        def multiply(scores: Any, sums: Any) -> tuple[jax.Array, ...]:
+        def matmul(scores: Any, sums: Any) -> tuple[jax.Array, ...]:
             sums[...] = weighted
             plgpu.barrier_wait(keys.is_full.at[stage])
             plgpu.barrier_wait(values.is_full.at[before])
@@ -248,7 +248,7 @@ def _compute(
             plgpu.barrier_arrive(keys.is_free.at[stage])
             return *soften(result, best, step, is_masked), sums[...]
 
-        new, new_best, weighted = pl.run_scoped(multiply, scores_type, sums_type)
+        new, new_best, weighted = pl.run_scoped(matmul, scores_type, sums_type)
         plgpu.barrier_arrive(values.is_free.at[before])
         decay = jnp.exp2(best - new_best)
         total = total * decay + new.sum(axis=1)

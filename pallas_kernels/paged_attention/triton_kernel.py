@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pallas_kernels.float8.triton_kernel import widen
+from pallas_kernels.float8.triton_kernel import dequantize
 
 
 @triton.jit
@@ -124,7 +124,7 @@ def attention_kernel(
                 k = tl.load(k_ptr + dim[None, :], readable, 0.0)
                 v = tl.load(k_ptr + HEAD_DIM + dim[None, :], readable, 0.0)
                 if IS_FP8:
-                    k, v = widen(k, HAS_FP8).to(q.dtype), widen(v, HAS_FP8).to(q.dtype)
+                    k, v = dequantize(k, HAS_FP8).to(q.dtype), dequantize(v, HAS_FP8).to(q.dtype)
 
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
                 if masked:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllm.types.outputs import CompletionOutput, RequestOutput
+from jaxllm.outputs import CompletionOutput, RequestOutput
 
 
 class Piece(NamedTuple):

@@ -11,12 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from jaxllm.checkpoint.tokenizer_files import import_from_transformers
-from jaxllm.types.cluster import Cluster
-from jaxllm.types.errors import EngineError
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.outputs import CompletionOutput
-from jaxllm.types.params import SamplingParams, num_outputs
+from jaxllm.config import EngineOptions
+from jaxllm.distributed.cluster import Cluster
+from jaxllm.errors import EngineError
+from jaxllm.outputs import CompletionOutput
+from jaxllm.sampling_params import SamplingParams, num_outputs
+from jaxllm.tokenizer.files import import_from_transformers
 from serve.engine import wire
 from serve.engine.generation import Generation
 from serve.errors import ApiError

@@ -6,10 +6,10 @@ from dataclasses import fields
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.errors import RequestError
-from jaxllm.types.outputs import CompletionOutput, EngineStats, RequestOutput
-from jaxllm.types.params import SamplingParams
+from jaxllm.errors import RequestError
+from jaxllm.outputs import CompletionOutput, EngineStats, RequestOutput
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.settings import Settings
 
 EXIT_SECONDS = 10  # the longest that the engine's process takes to end

@@ -16,12 +16,12 @@ from typing import Any, NoReturn
 import jax
 
 from jaxllm.cli.log import log_to_stderr
-from jaxllm.engine.job import Failure, Update
+from jaxllm.config import EngineOptions
+from jaxllm.engine.output.request_state import EngineOutput, Failure
 from jaxllm.engine.startup import Engine, start_engine
-from jaxllm.types.errors import CheckpointError, ConfigError, EngineError, RequestError
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.params import GRAMMAR_FIELDS, SamplingParams
-from jaxllm.types.request import Request
+from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
+from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
+from jaxllm.scheduler.request import Request
 from serve import collector
 from serve.engine import wire
 from serve.settings import Settings
@@ -108,7 +108,7 @@ class _Worker:
         self._num_compilations = 0
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
         self._engine, self.info = _start(settings, ending)
-        self._outbox: SimpleQueue[list[Update] | wire.FromEngine] = SimpleQueue()
+        self._outbox: SimpleQueue[list[EngineOutput] | wire.FromEngine] = SimpleQueue()
         self._lock = threading.Lock()
         self._calls: dict[int, _Call] = {}
         self._origins: dict[str, _Origin] = {}  # by request id
@@ -171,7 +171,7 @@ class _Worker:
                 entry.is_aborted = True
                 self._engine.replicas.abort(entry.unfinished)
 
-    def _translate(self, updates: list[Update]) -> list[wire.FromEngine]:
+    def _translate(self, updates: list[EngineOutput]) -> list[wire.FromEngine]:
         step, failures = wire.Step([]), list[wire.FromEngine]()
         for update in updates:
             origin = self._origins[update.request_id]

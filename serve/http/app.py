@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from serve.errors import ApiError
-from serve.http.gate import Gate
+from serve.http.middleware import RequestMiddleware
 from serve.openai import routes as openai_routes
 from serve.service import Service
 from serve.triton import routes as triton_routes
@@ -17,7 +17,7 @@ from serve.triton.http_bodies import JSON_LENGTH
 
 def make_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.add_middleware(Gate, service=service, error_body=_error_body)
+    app.add_middleware(RequestMiddleware, service=service, error_body=_error_body)
     if origins := service.settings.allowed_origins:
         # This goes around the gate: a preflight has no key, and a page must be able to read errors.
         app.add_middleware(

@@ -9,11 +9,11 @@ from pydantic_core import from_json, to_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 from serve.errors import ApiError, as_api_error
 from serve.field_limits import FieldLimits
 from serve.limits import MAX_JSON_VALUES, TOO_DEEP
-from serve.service import Visit
+from serve.service import RequestContext
 
 
 def parse_object(body: bytes, limits: FieldLimits) -> dict[str, Any]:
@@ -56,9 +56,12 @@ class EventStream(Response):
     """An error in mid-stream becomes the last event."""
 
     def __init__(
-        self, events: AsyncGenerator[bytes], visit: Visit, error_body: Callable[[ApiError], object]
+        self,
+        events: AsyncGenerator[bytes],
+        request_context: RequestContext,
+        error_body: Callable[[ApiError], object],
     ) -> None:
-        self._events, self._visit, self._error_body = events, visit, error_body
+        self._events, self._visit, self._error_body = events, request_context, error_body
         self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

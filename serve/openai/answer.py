@@ -9,21 +9,21 @@ from typing import Any
 from serve.engine.generation import Generation, Piece
 from serve.http.bodies import dumps, event
 from serve.openai import logprobs
-from serve.openai.order import Order, Writer
+from serve.openai.parsed_request import ParsedRequest, Writer
 
 _MANY_TOKENS = 256  # from here on, the work is kept off the event loop
 
 
 class Answer:
-    def __init__(self, order: Order, generation: Generation) -> None:
-        self._order, self._delivery, self._generation = order, order.delivery, generation
+    def __init__(self, parsed: ParsedRequest, generation: Generation) -> None:
+        self._order, self._delivery, self._generation = parsed, parsed.delivery, generation
         self._writers: dict[int, Writer] = {}
         self._num_tokens = 0
         self._head = {
-            "id": f"{order.kind.id_prefix}-{uuid.uuid4().hex}",
-            "object": order.kind.chunk if order.delivery.streams else order.kind.whole,
+            "id": f"{parsed.kind.id_prefix}-{uuid.uuid4().hex}",
+            "object": parsed.kind.chunk if parsed.delivery.streams else parsed.kind.whole,
             "created": int(time.time()),
-            "model": order.delivery.model,
+            "model": parsed.delivery.model,
         }
 
     async def whole(self) -> bytes:

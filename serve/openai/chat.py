@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from jaxllm.frontend.chat.answers import UNKNOWN_CALLS, can_read_calls, plan_answer
-from jaxllm.frontend.chat.parser import AnswerParser
-from jaxllm.frontend.chat.template import ChatTemplate
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
-from jaxllm.types.outputs import CompletionOutput, RequestOutput
-from jaxllm.types.params import GRAMMAR_FIELDS, MAX_LOGPROBS
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
+from jaxllm.inputs.chat.answers import UNKNOWN_CALLS, can_read_calls, plan_answer
+from jaxllm.inputs.chat.parser import AnswerParser
+from jaxllm.inputs.chat.template import ChatTemplate
+from jaxllm.outputs import CompletionOutput, RequestOutput
+from jaxllm.sampling_params import GRAMMAR_FIELDS, MAX_LOGPROBS
+from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.errors import renamed
 from serve.http.bodies import parse_object
 from serve.openai import logprobs
 from serve.openai.fields import Fields
 from serve.openai.messages import read_prompt, read_tools, required_template
-from serve.openai.order import Common, Kind, Order
+from serve.openai.parsed_request import Common, Kind, ParsedRequest
 from serve.service import Service
 
 _OPENING = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
@@ -23,7 +23,7 @@ _KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk", _OPENING)
 _check = Checks(RequestError)
 
 
-def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> Order:
+def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> ParsedRequest:
     template = required_template(template)
     with Fields("", parse_object(data, service.field_limits)) as body:
         num_top = _read_logprobs(body)
@@ -53,7 +53,7 @@ def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> 
         return _Writer(AnswerParser(answer), template.tokenizer, num_top, common.delivery.streams)
 
     prompt = common.prompt_extras | {"prompt_token_ids": ids, "images": images or None}
-    return Order(_KIND, common.delivery, [prompt], params, names, make_writer)
+    return ParsedRequest(_KIND, common.delivery, [prompt], params, names, make_writer)
 
 
 def _read_logprobs(body: Fields) -> int | None:
@@ -73,7 +73,7 @@ class _Writer:
 
     def __call__(self, output: CompletionOutput) -> dict[str, Any]:
         parser, reason = self._parser, output.finish_reason
-        parts = parser.feed(output.text, reason)
+        parts = parser.fused_epilogue(output.text, reason)
         message: dict[str, Any] = {} if self._streams else {"role": "assistant"}
         if parts.content:
             message["content"] = parts.content

@@ -4,18 +4,18 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from jaxllm.frontend.detokenizer import Detokenizer
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
-from jaxllm.types.outputs import CompletionOutput, RequestOutput
-from jaxllm.types.params import SamplingParams
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
+from jaxllm.outputs import CompletionOutput, RequestOutput
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.tokenizer.detokenizer import Detokenizer
+from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.errors import renamed
 from serve.http.bodies import parse_object
 from serve.limits import MAX_OUTPUTS, check_count, check_prompt_tokens
 from serve.openai import logprobs
 from serve.openai.fields import Fields
-from serve.openai.order import Common, Kind, Order
+from serve.openai.parsed_request import Common, Kind, ParsedRequest
 from serve.service import Service
 
 _KIND = Kind("cmpl", "text_completion", "text_completion")
@@ -25,7 +25,7 @@ _check = Checks(RequestError)
 type _Echo = tuple[str, list[int]]  # a prompt's text, and where each token begins in it
 
 
-def read_order(service: Service, data: bytes) -> Order:
+def read_order(service: Service, data: bytes) -> ParsedRequest:
     with Fields("", parse_object(data, service.field_limits)) as body:
         common, given = Common(body, service), _listed(body.take("prompt"))
         echoes, adds_special = body.flag("echo"), body.flag("add_special_tokens", True)
@@ -50,7 +50,7 @@ def read_order(service: Service, data: bytes) -> Order:
         return _Writer(tokenizer, params, head, echo)
 
     names = common.names | {"prompt_token_ids": "prompt"}
-    return Order(_KIND, common.delivery, prompts, params, names, make_writer, echoes)
+    return ParsedRequest(_KIND, common.delivery, prompts, params, names, make_writer, echoes)
 
 
 def _listed(prompt: object) -> list[Any]:

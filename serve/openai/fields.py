@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
 
 _check = Checks(RequestError)
 

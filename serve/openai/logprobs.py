@@ -4,9 +4,9 @@ import codecs
 from collections.abc import Iterable
 from typing import Any
 
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.outputs import CompletionOutput, Logprob
-from jaxllm.types.params import SamplingParams
+from jaxllm.outputs import CompletionOutput, Logprob
+from jaxllm.sampling_params import SamplingParams
+from jaxllm.tokenizer.tokenizer import Tokenizer
 
 type Entry = dict[int, Logprob]
 

@@ -3,12 +3,12 @@
 import inspect
 from typing import Any
 
-from jaxllm.frontend.chat.formats import ChatFormat
-from jaxllm.frontend.chat.messages import ROLES
-from jaxllm.frontend.chat.template import ChatPrompt, ChatTemplate
-from jaxllm.frontend.chat.tools import ToolUse, read_tool_use
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
+from jaxllm.inputs.chat.formats import ChatFormat
+from jaxllm.inputs.chat.messages import ROLES
+from jaxllm.inputs.chat.template import ChatPrompt, ChatTemplate
+from jaxllm.inputs.chat.tools import ToolUse, read_tool_use
 from serve.http.bodies import dumps
 from serve.limits import MAX_TEMPLATE_WORK
 from serve.openai.fields import Fields

@@ -7,12 +7,12 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from jaxllm.frontend.chat.template import ChatTemplate
+from jaxllm.inputs.chat.template import ChatTemplate
 from serve.errors import ApiError, renamed
 from serve.http.bodies import EventStream, json_response
 from serve.openai import chat, completions, tokenizing
 from serve.openai.answer import Answer
-from serve.openai.order import Order, find_adapter
+from serve.openai.parsed_request import ParsedRequest, find_adapter
 from serve.service import Service
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -41,14 +41,17 @@ def add_routes(app: FastAPI, service: Service) -> None:
             reasoning=settings.reasoning,
         )
 
-    async def answer(request: Request, read_order: Callable[[bytes], Order]) -> Response:
+    async def answer(request: Request, read_order: Callable[[bytes], ParsedRequest]) -> Response:
         service.check_room()
-        order, visit = await asyncio.to_thread(read_order, request.state.body), request.state.visit
-        with renamed(order.names):
-            params = [order.params] * len(order.prompts)
-            reply = Answer(order, await service.generate(visit, order.prompts, params))
-        if order.delivery.streams:
-            return EventStream(reply.events(), visit, error_body)
+        parsed, request_context = (
+            await asyncio.to_thread(read_order, request.state.body),
+            request.state.request_context,
+        )
+        with renamed(parsed.names):
+            params = [parsed.params] * len(parsed.prompts)
+            reply = Answer(parsed, await service.generate(request_context, parsed.prompts, params))
+        if parsed.delivery.streams:
+            return EventStream(reply.events(), request_context, error_body)
         return Response(await reply.whole(), media_type="application/json")
 
     @app.post("/v1/completions")

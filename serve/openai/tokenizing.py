@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from jaxllm.frontend.chat.template import ChatTemplate
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import PromptTooLongError, RequestError
+from jaxllm.checks import Checks
+from jaxllm.errors import PromptTooLongError, RequestError
+from jaxllm.inputs.chat.template import ChatTemplate
 from serve.http.bodies import parse_object
 from serve.limits import MAX_TOKENIZED
 from serve.openai.fields import Fields
 from serve.openai.messages import read_prompt, read_tools, required_template
-from serve.openai.order import find_adapter
+from serve.openai.parsed_request import find_adapter
 from serve.service import Service
 
 _check = Checks(RequestError)

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from itertools import groupby
 
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 from serve.engine.generation import Generation, Piece
 from serve.errors import renamed
-from serve.service import Service, Visit
+from serve.service import RequestContext, Service
 from serve.triton.inference import Inference, Tensors
 from serve.triton.results import Sequences, response
 from serve.triton.rows import Row, input_names, read_rows
@@ -19,17 +19,22 @@ type Encode[T] = Callable[[Tensors], T]
 
 class Exchange:
     def __init__(
-        self, service: Service, visit: Visit, peers: Peers, sender: object, request_id: str
+        self,
+        service: Service,
+        request_context: RequestContext,
+        peers: Peers,
+        sender: object,
+        request_id: str,
     ) -> None:
-        self._service, self._visit = service, visit
-        identity = visit.key_index, sender, request_id
+        self._service, self._visit = service, request_context
+        identity = request_context.key_index, sender, request_id
         self._namesakes = [peer for peer in peers if request_id and peers[peer] == identity]
         self._generation: Generation | None = None
         self._is_stopped = False
         self._rows: list[Row] = []
         self._answered: set[int] = set()
         peers[self] = identity
-        visit.cleanup.callback(peers.pop, self)
+        request_context.cleanup.callback(peers.pop, self)
 
     async def start(self, inference: Inference, can_stream: bool) -> None:
         service, self._inference = self._service, inference

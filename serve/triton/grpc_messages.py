@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tritonclient.grpc import service_pb2
 
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 from serve.field_limits import FieldLimits
 from serve.limits import MAX_FIELDS, MAX_JSON_VALUES, check_count
 from serve.triton import tensors

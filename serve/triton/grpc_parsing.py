@@ -11,7 +11,7 @@ import numpy as np
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError
 
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 from serve.limits import MAX_JSON_VALUES, MAX_RECORDS
 
 # The wire types, which are the low three bits of a record's tag.

@@ -10,10 +10,10 @@ import grpc
 from google.protobuf.json_format import ParseDict
 from tritonclient.grpc import service_pb2 as messages
 
-from jaxllm.types.errors import ConfigError
+from jaxllm.errors import ConfigError
 from serve.errors import ApiError, as_api_error
 from serve.limits import MIN_READ_RATE, REQUEST_BYTES
-from serve.service import Service, Visit
+from serve.service import RequestContext, Service
 from serve.settings import Settings
 from serve.triton.exchange import Exchange, Peers
 from serve.triton.grpc_messages import check_sizes, read_request, write_response
@@ -107,22 +107,24 @@ class _Call:
             raise ApiError(408, "the client has stopped reading") from None
 
     @asynccontextmanager
-    async def visit(self, route: str) -> AsyncIterator[Visit]:
-        with self.service.visit() as visit:
-            visit.route, visit.key_index = route, self.key_index
+    async def request_context(self, route: str) -> AsyncIterator[RequestContext]:
+        with self.service.request_context() as request_context:
+            request_context.route, request_context.key_index = route, self.key_index
             try:
-                yield visit
+                yield request_context
             except Exception as cause:
                 error = as_api_error(cause)
-                visit.status = error.status
+                request_context.status = error.status
                 raise error from None
-            visit.status = 200
+            request_context.status = 200
 
-    async def start(self, visit: Visit, peers: Peers, request: Any, can_stream: bool) -> Exchange:
+    async def start(
+        self, request_context: RequestContext, peers: Peers, request: Any, can_stream: bool
+    ) -> Exchange:
         service = self.service
-        service.hold(visit, REQUEST_BYTES + request.ByteSize())
+        service.hold(request_context, REQUEST_BYTES + request.ByteSize())
         # This is made at once, for a `stop` that follows on the same connection.
-        exchange = Exchange(service, visit, peers, self.context.peer(), request.id)
+        exchange = Exchange(service, request_context, peers, self.context.peer(), request.id)
         inference = await asyncio.to_thread(read_request, request, service.field_limits)
         await exchange.start(inference, can_stream)
         return exchange
@@ -168,9 +170,9 @@ class _Servicer:
         await call.write(ParseDict({"config": config}, messages.ModelConfigResponse()))
 
     async def ModelInfer(self, call: _Call) -> None:
-        async with call.visit("grpc_infer") as visit:
+        async with call.request_context("grpc_infer") as request_context:
             request = await call.read_one()
-            exchange = await call.start(visit, self._peers, request, can_stream=False)
+            exchange = await call.start(request_context, self._peers, request, can_stream=False)
             await call.write(await exchange.whole(partial(write_response, request)))
 
     async def ModelStreamInfer(self, call: _Call) -> None:
@@ -201,18 +203,18 @@ class _Stream:
     async def _answer(self, data: bytes) -> None:
         request = messages.ModelInferRequest()  # one that is refused unparsed has no id
         try:
-            async with self._call.visit("grpc_stream") as visit:
+            async with self._call.request_context("grpc_stream") as request_context:
                 async with self._parsing:
                     request = await self._call.parse(data)
                 del data
-                await self._respond(request, visit)
+                await self._respond(request, request_context)
         except Exception as cause:
             if (error := as_api_error(cause)).status == 408 or self._ends_on_error:
                 raise error from None
             await self._write(write_response(request, {}, is_final=True), error.message)
 
-    async def _respond(self, request: Any, visit: Visit) -> None:
-        exchange = await self._call.start(visit, self._peers, request, can_stream=True)
+    async def _respond(self, request: Any, request_context: RequestContext) -> None:
+        exchange = await self._call.start(request_context, self._peers, request, can_stream=True)
         asked = request.parameters
         ends_empty = WANTS_EMPTY_FINAL in asked and asked[WANTS_EMPTY_FINAL].bool_param
         async with aclosing(exchange.responses()) as responses:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
 from serve.field_limits import FieldLimits
 from serve.http.bodies import dumps, parse_unchecked
 from serve.limits import MAX_FIELDS, check_count

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 from serve.field_limits import FieldLimits
 from serve.limits import BINARY_LOGIT_BYTES, JSON_LOGIT_BYTES, MAX_OUTPUTS
 from serve.triton.models import Model, Spec

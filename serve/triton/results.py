@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.outputs import CompletionOutput, RequestOutput, chosen_logprobs
+from jaxllm.outputs import CompletionOutput, RequestOutput, chosen_logprobs
+from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.engine.wire import ModelInfo
 from serve.triton.inference import Inference, Tensors
 from serve.triton.rows import Row

@@ -34,7 +34,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         # A `stop` comes on another connection than its request, so the address has to do.
         address = request.client and request.client.host
         sender = address, request.headers.get("x-forwarded-for")
-        exchange = Exchange(service, request.state.visit, peers, sender, inference.id)
+        exchange = Exchange(service, request.state.request_context, peers, sender, inference.id)
         await exchange.start(inference, can_stream)
         return exchange
 
@@ -94,7 +94,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def generate_stream(request: Request) -> Response:
         inference = await read_generate(request)
         exchange = await start(request, inference, can_stream=True)
-        return EventStream(_events(inference, exchange), request.state.visit, error_body)
+        return EventStream(_events(inference, exchange), request.state.request_context, error_body)
 
 
 def _model(request: Request) -> Model:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
-from jaxllm.types.params import GRAMMAR_FIELDS, MAX_BIAS, SamplingParams
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
+from jaxllm.sampling_params import GRAMMAR_FIELDS, MAX_BIAS, SamplingParams
 from serve import limits
 from serve.errors import renamed
 from serve.service import Service
-from serve.triton.guides import GUIDE, TYPE, Guide, read_guides
+from serve.triton.guided_decoding import GUIDE, TYPE, GuidedDecoding, read_guides
 from serve.triton.inference import Inference, Tensors
 from serve.triton.models import UNSUPPORTED_REPORTS
 
@@ -100,7 +100,7 @@ class _RowReader:
     def __init__(self, service: Service, tensors: Tensors, takes_text: bool) -> None:
         self._service, self._tensors, self._takes_text = service, tensors, takes_text
         self._vocab_size = service.model.vocab_size
-        self.guide: Guide = self._one(TYPE) or "", self._one(GUIDE) or ""
+        self.guide: GuidedDecoding = self._one(TYPE) or "", self._one(GUIDE) or ""
 
     def read(self, grammar: dict[str, Any]) -> Row:
         settings = self._service.settings

@@ -7,8 +7,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
 from serve.limits import MAX_ANSWER_BYTES, MAX_OUTPUTS
 
 _DTYPES: dict[str, np.dtype] = {

@@ -13,8 +13,8 @@ import sys
 import pytest
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.engine.job import Job as EngineJob
 from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.output.request_state import RequestState as EngineJob
 from tests.support.commands import run
 from tests.support.engines import greedy
 
@@ -32,7 +32,7 @@ def batch_line(name, **body):
     return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "other", **body}}
 
 
-class Job:
+class RequestState:
     def __init__(self, model, folder):
         self.model, self.input, self.output = model, folder / "in.jsonl", folder / "out.jsonl"
         self.write({"id": "a", "prompt": "A"}, {"prompt": ""}, "B", {"id": 7, "prompt": [5, 6]})
@@ -62,7 +62,7 @@ class Job:
 @pytest.fixture
 def job(tiny_folder, llm, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxllm.LLM", lambda model, **options: contextlib.nullcontext(llm))
-    return Job(tiny_folder, tmp_path)
+    return RequestState(tiny_folder, tmp_path)
 
 
 def test_results_carry_ids_or_positions(job, llm):

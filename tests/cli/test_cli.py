@@ -14,7 +14,7 @@ from tqdm import tqdm
 import jaxllm
 from jaxllm import SamplingParams
 from jaxllm.cli.log import pace
-from jaxllm.types.options import EngineOptions
+from jaxllm.config import EngineOptions
 from tests.support.commands import run
 from tests.support.engines import greedy
 from tests.support.tiny_models import write_config

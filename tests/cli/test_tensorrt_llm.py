@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from jaxllm import RequestError, SamplingParams
-from jaxllm.checkpoint.json_file import read_json
 from jaxllm.cli.tensorrt_llm.arguments import translate
 from jaxllm.cli.tensorrt_llm.inputs import read_inputs
 from jaxllm.cli.tensorrt_llm.table import CONVERT, GENERATE
+from jaxllm.weights.formats.json_file import read_json
 from tests.support.commands import run
 from tests.support.engines import REFERENCES, greedy
 from tests.support.heads import make_heads, write_heads
@@ -54,7 +54,7 @@ def test_the_workflow(tiny_folder, llm, tmp_path, monkeypatch):
 
 def test_a_shape_with_no_weights(tiny_folder, tmp_path, monkeypatch):
     (tmp_path / "tiny-shape").symlink_to(tiny_folder)
-    monkeypatch.setattr("jaxllm.checkpoint.source._SHAPES", tmp_path)
+    monkeypatch.setattr("jaxllm.weights.source._SHAPES", tmp_path)
     flags = "--engine_dir", "tiny-shape", "--load-format", "dummy", "--input_text", "a"
     done = run("generate", *flags, "--max_output_len", 1, "--max-num-batched-tokens", 4)
     assert done.out.startswith('Input [Text 0]: "<s>a"\nOutput [Text 0 Beam 0]: ')

@@ -7,13 +7,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, CheckpointError, load_model
-from jaxllm.checkpoint.config import read_config
-from jaxllm.checkpoint.json_file import read_json
-from jaxllm.checkpoint.medusa import find_heads
-from jaxllm.checkpoint.source import Source
-from jaxllm.checkpoint.tensors import list_tensors
-from jaxllm.checkpoint.tree_file import read_tree, tree_as_json
-from jaxllm.types.tree import Tree
+from jaxllm.models.registry import read_config
+from jaxllm.speculative.medusa.load import find_heads
+from jaxllm.speculative.medusa.tree_file import read_tree, tree_as_json
+from jaxllm.speculative.tree import Tree
+from jaxllm.weights.formats.json_file import read_json
+from jaxllm.weights.source import Source
+from jaxllm.weights.tensors import list_tensors
 from tests.support.commands import run
 from tests.support.engines import REFERENCES, SMALL, greedy, tokens
 from tests.support.heads import in_vllm_layout, make_heads, without_projections, write_heads

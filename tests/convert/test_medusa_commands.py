@@ -193,7 +193,7 @@ def interrupting(method, count):
 
 
 def test_a_tree_for_a_hub_model_without_heads(model, monkeypatch):
-    monkeypatch.setattr("jaxllm.checkpoint.hub.fetch_folder", lambda *_: model)
+    monkeypatch.setattr("jaxllm.weights.hub.fetch_folder", lambda *_: model)
     assert "--medusa must name their folder" in run("medusa", "tree", "some/model", status=2).err
 
 
@@ -238,5 +238,5 @@ def test_the_best_tree_counts_whole_paths():
     found = np.array(([[0, 0], *miss * 2]) * 6 + ([[1, 1], *miss * 2]) * 3 + [[2, NO_LABEL]])
     tree = ranks.best_tree(found)
     assert tree.paths[1:] == ((0,), (0, 0), (1,), (1, 1), (2,))
-    assert tree.chance[1:] == pytest.approx([0.6, 0.6, 0.3, 0.3, 0.1])
+    assert tree.probability[1:] == pytest.approx([0.6, 0.6, 0.3, 0.3, 0.1])
     assert [len(ranks.step_starts(found, tree, size)) for size in (1, 3, 6)] == [28, 16, 10]

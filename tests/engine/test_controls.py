@@ -142,7 +142,12 @@ def test_rules_that_allow_no_start_are_refused(llm):
 
 
 @pytest.mark.parametrize(
-    "method", ["guide.Guide.push", "scores.PromptScores.add", "guide.Guide._mask"]
+    "method",
+    [
+        "sampling.grammar.state.GrammarState.push",
+        "engine.output.logprobs.PromptScores.add",
+        "sampling.grammar.state.GrammarState._mask",
+    ],
 )
 def test_a_fault_in_one_requests_work_fails_it_alone(method, llm, monkeypatch):
     def fail(*_):
@@ -150,7 +155,7 @@ def test_a_fault_in_one_requests_work_fails_it_alone(method, llm, monkeypatch):
 
     stream = llm.stream("Hi", greedy(100))
     count = len(next(stream).outputs[0].token_ids)
-    monkeypatch.setattr(f"jaxllm.frontend.{method}", fail)
+    monkeypatch.setattr(f"jaxllm.{method}", fail)
     with pytest.raises(EngineError, match="MemoryError"):
         llm.generate("Hi", greedy(5, regex="x+", prompt_logprobs=0, n=2))
     assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 100

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, Medusa, NGram, RequestError, SamplingParams
-from jaxllm.types.plan import StepCosts
-from jaxllm.types.tree import Tree, usual_tree
+from jaxllm.scheduler.plan import StepCosts
+from jaxllm.speculative.tree import Tree, usual_tree
 from tests.support.commands import run
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
@@ -110,7 +110,7 @@ def drafted(request, folder, expected):
             drafter = Medusa(request.getfixturevalue("trained_heads"), choices)
         with pytest.MonkeyPatch.context() as patch:  # trees never pay for so small a model
             patch.setattr("jaxllm.engine.startup.estimate_costs", cheap_trees)
-            patch.setattr("jaxllm.runtime.memory._MAX_CPU_NODES", 256)
+            patch.setattr("jaxllm.runner.memory._MAX_CPU_NODES", 256)
             llm = LLM(folder, drafter=drafter, **OPTIONS)
     with llm:
         yield llm

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, Medusa, NGram, SamplingParams, load_model
-from jaxllm.decoding.drafter import DraftInputs
-from jaxllm.decoding.ngram import NGramDrafter
-from jaxllm.engine.drafting import Drafting
-from jaxllm.types.tree import Tree
+from jaxllm.speculative.drafter import DraftInputs
+from jaxllm.speculative.load import Drafting
+from jaxllm.speculative.ngram import NGramDrafter
+from jaxllm.speculative.tree import Tree
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import SMALL, assert_same, compilations, greedy
 from tests.support.heads import head_logits, make_heads, without_projections, write_heads
@@ -31,8 +31,8 @@ def check_steps(llm, tree, guesses_after):
         [result] = llm.generate(PROMPT, PARAMS)
         ids, length, steps = PROMPT + result.outputs[0].token_ids, len(PROMPT) + 1, 1
         while length < len(ids):
-            guesses, path = guesses_after(ids[:length]), ()
-            for token, level in zip(ids[length:], guesses, strict=False):
+            draft_tokens, path = guesses_after(ids[:length]), ()
+            for token, level in zip(ids[length:], draft_tokens, strict=False):
                 children = (p for p in tree.paths[1:] if p[:-1] == path and level[p[-1]] == token)
                 if (child := next(children, None)) is None:
                     break
@@ -103,11 +103,11 @@ def test_drafting_stops_under_load_and_resumes_with_no_compilation(llm, tiny_fol
     options = SMALL | {"max_num_batched_tokens": 4, "dtype": "float32"}
     with LLM(tiny_folder, drafter=NGram(), **options) as drafted:
         drafted.warmup()
-        guesses = []
+        draft_tokens = []
         with compilations() as events:
             for load in 1, 2, 4, 1:
                 before = drafted.stats().num_drafted_tokens
                 assert_same(drafted.generate(prompts[:load], greedy(40)), expected[:load])
-                guesses.append((drafted.stats().num_drafted_tokens - before) / load)
+                draft_tokens.append((drafted.stats().num_drafted_tokens - before) / load)
     assert events == []
-    assert min(guesses[0], guesses[3]) > guesses[1] > 5 * guesses[2]
+    assert min(draft_tokens[0], draft_tokens[3]) > draft_tokens[1] > 5 * draft_tokens[2]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxllm import LLM, EngineError
-from jaxllm.types.tree import Tree
+from jaxllm.speculative.tree import Tree
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import SMALL, assert_same, greedy, runner_of, wait_until_idle, weights_of
 

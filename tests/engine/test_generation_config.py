@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from jaxllm import RequestError, SamplingParams
-from jaxllm.checkpoint.generation_config import read_generation_config
+from jaxllm.inputs.generation_config import read_generation_config
 from tests.support.limits import at_most
 from tests.support.tiny_models import write_config
 

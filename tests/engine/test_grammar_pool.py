@@ -9,9 +9,9 @@ from unittest.mock import Mock
 import pytest
 
 from jaxllm import SamplingParams
-from jaxllm.frontend import grammar, matcher_pool
-from jaxllm.frontend.guide import Guide
-from jaxllm.types.errors import CLOSED
+from jaxllm.errors import CLOSED
+from jaxllm.sampling.grammar import matcher_pool
+from jaxllm.sampling.grammar.state import GrammarState
 from tests.support.engines import greedy, tokens, wait_until_idle
 from tests.support.grammars import VOCAB, accepts, allowed, guided_request, new_compiler
 from tests.support.waiting import eventually
@@ -48,7 +48,7 @@ def test_many_requests_share_a_few_processes(compiler):
 
 
 def test_a_grammar_is_compiled_once_and_the_caches_are_bounded(tiny_folder, monkeypatch):
-    monkeypatch.setattr(grammar, "_CACHED_GRAMMARS", 3)
+    monkeypatch.setattr("jaxllm.sampling.grammar.compiler._CACHED_GRAMMARS", 3)
     monkeypatch.setattr(matcher_pool, "_GRAMMARS_A_PROCESS", 3)
     monkeypatch.setattr(matcher_pool, "MAX_PROCESSES", 1)
     compiler, compiled, encode = new_compiler(tiny_folder), [], matcher_pool._Process._encode
@@ -68,7 +68,7 @@ def test_a_grammar_is_compiled_once_and_the_caches_are_bounded(tiny_folder, monk
 def two_guides_in_one_process(compiler):
     requests = [guided_request(compiler, regex=regex) for regex in ("x+", "xxy")]
     families = [request.grammar.matcher.family for request in requests]
-    guides = [Guide(request, VOCAB) for request in requests]
+    guides = [GrammarState(request, VOCAB) for request in requests]
     guides[0].push(X)
     families[1].workers[0] = families[0].workers[0]
     guides[1].push(X)
@@ -130,7 +130,7 @@ def test_a_process_that_hangs_is_replaced(compiler, monkeypatch):
 def start_slowly(llm, params):
     """A request whose grammar has a process, the list of its updates, and what submits it."""
     [request] = llm._engine.requests.from_prompts("Hi", params)
-    Guide(request, VOCAB).push(allowed(Guide(request, VOCAB))[0])
+    GrammarState(request, VOCAB).push(allowed(GrammarState(request, VOCAB))[0])
     updates = []
     return request, updates, lambda: llm._engine.replicas.submit([request], updates.extend, False)
 
@@ -164,7 +164,7 @@ def test_a_request_that_waits_for_its_grammar_can_be_aborted(settings, llm):
 
 def test_quick_grammars_take_one_step_a_token(llm, monkeypatch):
     monkeypatch.setattr("jaxllm.engine.loop._PATIENCE_SECONDS", 60)  # on a busy machine too
-    monkeypatch.setattr("jaxllm.frontend.matcher._QUICK_SECONDS", 60)
+    monkeypatch.setattr("jaxllm.sampling.grammar.matcher._QUICK_SECONDS", 60)
     before = llm.stats().num_steps
     results = llm.generate(["Hi"] * 4, greedy(20, json_schema={"type": "string", "minLength": 99}))
     wait_until_idle(llm)

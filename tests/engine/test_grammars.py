@@ -4,8 +4,8 @@ import re
 import pytest
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
-from jaxllm.frontend.grammar import expression, json_expression, lenient
-from jaxllm.frontend.matcher_pool import _Process
+from jaxllm.sampling.grammar.compiler import expression, json_expression, lenient
+from jaxllm.sampling.grammar.matcher_pool import _Process
 from tests.support.engines import SMALL, greedy
 from tests.support.tiny_models import write_model
 from tests.support.tokenizers import sentencepiece_like, write_tokenizer

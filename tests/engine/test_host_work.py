@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from benchmarks.host_time import full_load
-from jaxllm.engine.collector import make_room
+from jaxllm.engine.startup import _raise_gc_threshold
 
 
 @pytest.fixture(autouse=True)
@@ -56,5 +56,5 @@ def test_a_large_batch_does_not_age_its_objects(tiny_folder):
 @pytest.mark.parametrize("young", [0, 10**6])
 def test_the_programs_own_higher_threshold_stands(young):
     gc.set_threshold(young, 5, 7)
-    make_room(2000)
+    _raise_gc_threshold(2000)
     assert gc.get_threshold() == (young, 5, 7)

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
-from jaxllm.frontend.matcher_pool import Launcher
+from jaxllm.sampling.grammar.matcher_pool import Launcher
 from tests.support.engines import (
     SMALL,
     alone,
@@ -211,13 +211,13 @@ def test_close_ends_open_requests_and_frees_the_pool(tiny_folder):
 
 def test_close_waits_for_the_step_in_flight(tiny_folder):
     with LLM(tiny_folder, **SMALL) as llm:
-        decide, pending = runner_of(llm).decide, []
+        sample_and_draft, pending = runner_of(llm).sample_and_draft, []
 
         def watched(*arguments):
-            pending.append(Mock(wraps=decide(*arguments)))
+            pending.append(Mock(wraps=sample_and_draft(*arguments)))
             return pending[-1]
 
-        runner_of(llm).decide = watched
+        runner_of(llm).sample_and_draft = watched
         stream = llm.stream("Hi", LONG)
         next(stream)
     assert {result.read.call_count for result in pending} == {1}
@@ -233,7 +233,7 @@ def test_close_while_the_grammars_process_starts(tiny_folder, monkeypatch):
         started.append(launcher.process)
         return launcher
 
-    monkeypatch.setattr("jaxllm.frontend.matcher_pool.Launcher", start)
+    monkeypatch.setattr("jaxllm.sampling.grammar.matcher_pool.Launcher", start)
     with pytest.raises(EngineError, match="closed"):
         llm.generate("Hi", greedy(1, regex="a"))
     assert started[0].poll() is not None
@@ -242,7 +242,7 @@ def test_close_while_the_grammars_process_starts(tiny_folder, monkeypatch):
 def test_a_request_that_cannot_begin_fails_alone(llm, monkeypatch):
     stream = llm.stream("Hi", greedy(40))
     first = next(stream)
-    monkeypatch.setattr("jaxllm.frontend.completion.TextWriter", lambda *_: 1 / 0)
+    monkeypatch.setattr("jaxllm.engine.output.completion.TextWriter", lambda *_: 1 / 0)
     with pytest.raises(EngineError, match=r"request .* failed: ZeroDivisionError"):
         llm.generate("Hi", greedy(1))
     monkeypatch.undo()
@@ -261,7 +261,7 @@ def test_if_the_loop_dies_every_caller_hears(tiny_folder):
     with LLM(tiny_folder, **SMALL) as llm:
         stream = llm.stream("Hi", LONG)
         next(stream)
-        runner_of(llm).decide = lambda *_: 1 / 0
+        runner_of(llm).sample_and_draft = lambda *_: 1 / 0
         for call in lambda: list(stream), lambda: llm.generate("Hi"), llm.warmup:
             with pytest.raises(EngineError, match="ZeroDivisionError"):
                 call()

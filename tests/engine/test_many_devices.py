@@ -15,8 +15,8 @@ from safetensors.numpy import load_file
 from convert.medusa.corpus import Example
 from convert.medusa.features import Features
 from jaxllm import LLM, ConfigError, EngineError, Medusa, SamplingParams, load_model
-from jaxllm.runtime.programs import Read
-from jaxllm.runtime.runner import Runner
+from jaxllm.runner.programs import ComputeLogits
+from jaxllm.runner.runner import Runner
 from tests.support.engines import (
     SMALL,
     alone,
@@ -205,7 +205,7 @@ def test_simulated_devices_get_no_long_queue_of_readings(tmp_path, monkeypatch):
 
     def watched(runner, key, *arguments):
         result = launch(runner, key, *arguments)
-        if isinstance(key, Read):
+        if isinstance(key, ComputeLogits):
             unfinished.append(not result.logits.is_ready())
         return result
 

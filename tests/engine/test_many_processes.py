@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 from jaxllm import LLM, ConfigError
-from jaxllm.types.cluster import Cluster
-from jaxllm.types.options import EngineOptions
+from jaxllm.config import EngineOptions
+from jaxllm.distributed.cluster import Cluster
 from tests.support import commands
 from tests.support.cluster import cluster_flags, free_port, running, slurm_variables
 from tests.support.engines import greedy
@@ -144,7 +144,7 @@ threading.Event().wait()
 
 FAILING = """
 import sys, time, jaxllm, pytest
-from jaxllm.runtime.runner import Runner
+from jaxllm.runner.runner import Runner
 rank, address, folder, how = int(sys.argv[1]), *sys.argv[2:]
 cluster = {"coordinator_address": address, "num_processes": 2, "process_id": rank}
 llm = jaxllm.LLM(folder, tensor_parallel_size=2, kv_cache_tokens=256, **cluster)

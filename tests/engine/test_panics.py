@@ -15,7 +15,7 @@ class Panic(BaseException):
 
 def panic_for_logprobs(monkeypatch, name):
     """The method panics for the requests that ask for log-probabilities."""
-    method = pkgutil.resolve_name(name := f"jaxllm.frontend.completion.Completion.{name}")
+    method = pkgutil.resolve_name(name := f"jaxllm.engine.output.completion.Completion.{name}")
 
     def panic(self, *arguments):
         result = method(self, *arguments)
@@ -39,13 +39,13 @@ def beside_another_request(llm):
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
-        ("detokenizer.Detokenizer.push", {}),
-        ("stops.StopMatcher.__init__", {"stop": "x"}),
-        ("tokenizer.Tokenizer.spell", {"logprobs": 1}),
-        ("tokenizer.Tokenizer.spell", {"prompt_logprobs": 1}),
-        ("guide.Guide.push", {"regex": "x+"}),
-        ("guide.Guide._mask", {"regex": "x+"}),
-        ("guide.Guide.fork", {"regex": "x+", "beam_width": 2}),
+        ("tokenizer.detokenizer.Detokenizer.push", {}),
+        ("engine.output.text.StopMatcher.__init__", {"stop": "x"}),
+        ("tokenizer.tokenizer.Tokenizer.spell", {"logprobs": 1}),
+        ("tokenizer.tokenizer.Tokenizer.spell", {"prompt_logprobs": 1}),
+        ("sampling.grammar.state.GrammarState.push", {"regex": "x+"}),
+        ("sampling.grammar.state.GrammarState._mask", {"regex": "x+"}),
+        ("sampling.grammar.state.GrammarState.fork", {"regex": "x+", "beam_width": 2}),
     ],
     ids=str,
 )
@@ -56,7 +56,7 @@ def test_in_a_requests_text_scores_or_grammar(name, settings, llm, monkeypatch):
     stream = llm.stream("Hi", greedy(40, detokenize=False))
     count = len(next(stream).outputs[0].token_ids)
     with monkeypatch.context() as patch:
-        patch.setattr(f"jaxllm.frontend.{name}", panic)
+        patch.setattr(f"jaxllm.{name}", panic)
         with pytest.raises(EngineError, match=r"request .* failed: Panic"):
             llm.generate("Hi", greedy(5, **settings))
     assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 40

@@ -12,15 +12,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, CheckpointError, ConfigError, SamplingParams, load_model
-from jaxllm.checkpoint.config import read_config
-from jaxllm.checkpoint.quantized.planning import to_be_rounded
-from jaxllm.checkpoint.quantized.rounding import is_layer_weight, own_scheme, quantize
-from jaxllm.checkpoint.quantized.weight import StoredQuantized
-from jaxllm.checkpoint.tensors import list_tensors
-from jaxllm.models.layers import Placement
-from jaxllm.runtime.memory import bytes_per_device
-from jaxllm.runtime.programs import Forward, Programs
-from jaxllm.types.quantization import KINDS, Scheme
+from jaxllm.layers.linear import Placement
+from jaxllm.models.registry import read_config
+from jaxllm.quantization.config import KINDS, Scheme
+from jaxllm.quantization.load import to_be_quantized
+from jaxllm.quantization.quantize import is_layer_weight, own_scheme, quantize
+from jaxllm.quantization.weight import StoredQuantized
+from jaxllm.runner.memory import bytes_per_device
+from jaxllm.runner.programs import Forward, Programs
+from jaxllm.weights.tensors import list_tensors
 from pallas_kernels.target import Target
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
@@ -44,7 +44,7 @@ def widened(folder, kind, twin):
     """A plain model with the weights that quantising `folder` gives."""
     scheme = own_scheme(kind, read_config(folder))
     tensors = {
-        name: np.array((to_be_rounded(name, t, scheme) if is_layer_weight(name) else t).map())
+        name: np.array((to_be_quantized(name, t, scheme) if is_layer_weight(name) else t).map())
         for name, t in list_tensors({folder / "model.safetensors": None}).items()
     }
     for file in folder.iterdir():
@@ -208,7 +208,7 @@ def test_a_long_prompt_widens_one_weight_at_a_time_on_gpu(kind, tmp_path):
 
 
 def test_load_model_names_the_package_that_its_kernels_need(tiny_folder, monkeypatch):
-    monkeypatch.setattr("jaxllm.runtime.devices.Target.uses_triton", True)
+    monkeypatch.setattr("jaxllm.runner.devices.Target.uses_triton", True)
     monkeypatch.setitem(sys.modules, "jax_triton", None)
     with pytest.raises(ConfigError, match="needs the package jax-triton"):
         load_model(tiny_folder, quantization="int8")

@@ -8,8 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, CheckpointError, ConfigError, Medusa, load_model
-from jaxllm.models.medusa import QuantizedHeads
-from jaxllm.models.quantized import QuantizedLinear
+from jaxllm.quantization.linear import QuantizedLinear
+from jaxllm.speculative.medusa.heads import QuantizedHeads
 from tests.support.commands import run
 from tests.support.engines import SMALL, assert_same, distance, greedy, runner_of, weights_of
 from tests.support.heads import make_heads, write_heads

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams, load_model
-from jaxllm.runtime import readings
+from jaxllm.runner import logits_requests
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import SMALL, greedy, tokens, wait_until_idle
 from tests.support.features import table
@@ -145,13 +145,15 @@ def test_rows_of_tables_and_soft_prompts_have_no_entry(cached, adapters):
 
 @pytest.mark.parametrize(("settings", "most"), [({"prompt_logprobs": 5}, 0), (ALL, 2)])
 def test_few_blocks_of_logits_wait_on_the_device(settings, most, cached, monkeypatch):
-    waiting, keep = [], readings.PendingReadouts._keep
+    waiting, keep = [], logits_requests.PendingLogits._keep
 
     def counted(self, *arguments):
         keep(self, *arguments)
-        waiting.append(sum(hasattr(readout.logits, "sharding") for _, readout in self._blocks))
+        waiting.append(
+            sum(hasattr(logits_result.logits, "sharding") for _, logits_result in self._blocks)
+        )
 
-    monkeypatch.setattr(readings.PendingReadouts, "_keep", counted)
+    monkeypatch.setattr(logits_requests.PendingLogits, "_keep", counted)
     cached.generate(PROMPT, greedy(1, **settings))
     assert (len(waiting), max(waiting)) == (4, most)
 
@@ -189,7 +191,7 @@ def test_logits_are_counted_over_all_calls(cached, monkeypatch):
 def test_a_containers_limit_counts(cached, monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text("4096")
     files = [tmp_path / "memory.max"]
-    monkeypatch.setattr("jaxllm.runtime.host_memory._limit_files", lambda root: files)
+    monkeypatch.setattr("jaxllm.runner.host_memory._limit_files", lambda root: files)
     with pytest.raises(RequestError, match="would take"):
         cached.generate("Hi", greedy(2, return_generation_logits=True))
 

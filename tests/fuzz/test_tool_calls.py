@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxllm.frontend.chat.formats import TOOL_FORMATS
+from jaxllm.inputs.chat.formats import TOOL_FORMATS
 from tests.support.answers import THINK, F, parse
 from tests.support.limits import at_most
 from tests.support.mutations import ANY_JSON

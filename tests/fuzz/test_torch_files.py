@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxllm import CheckpointError
-from jaxllm.checkpoint import plain_pickle
-from jaxllm.checkpoint.torch_file import list_tensors
+from jaxllm.weights.formats import plain_pickle
+from jaxllm.weights.formats.torch_file import list_tensors
 from tests.support.engines import REFERENCES
 from tests.support.limits import at_most
 from tests.support.mutations import damaged_bytes

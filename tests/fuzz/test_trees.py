@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxllm import CheckpointError, ConfigError, Medusa
-from jaxllm.checkpoint.tree_file import read_tree, tree_as_json
-from jaxllm.types.tree import Tree
+from jaxllm.speculative.medusa.tree_file import read_tree, tree_as_json
+from jaxllm.speculative.tree import Tree
 from tests.support.engines import REFERENCES
 from tests.support.limits import at_most
 from tests.support.mutations import damaged_bytes, damaged_json

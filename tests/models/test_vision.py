@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxllm import CheckpointError
-from jaxllm.checkpoint.config import read_config
-from jaxllm.frontend.chat.template import ChatTemplate
-from jaxllm.models.attention import CausalAttention
+from jaxllm.inputs.chat.template import ChatTemplate
+from jaxllm.layers.context import CausalAttention
+from jaxllm.models.registry import read_config
 from tests.support import vision
 from tests.support.image_readers import open_decoder, open_reader
 from tests.support.tiny_models import BASE, make_tensors, write_model

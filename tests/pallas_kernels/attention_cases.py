@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.types.tree import Tree
+from jaxllm.speculative.tree import Tree
 from pallas_kernels.float8 import FP8
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
 from pallas_kernels.paged_attention.tiles import LONG_TILE

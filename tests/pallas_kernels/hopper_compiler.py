@@ -21,12 +21,12 @@ if (TOOLS := Path(sys.prefix, "cuda-compiler/nvidia/cuda_nvcc")).exists():
 import jax
 from jax.experimental import topologies
 
-from jaxllm.types.xla_options import FOR_STEPS
+from jaxllm.jax_settings import FOR_STEPS
 from pallas_kernels.launch import XLA_CALL
 from pallas_kernels.target import Target
-from tests.pallas_kernels import attention_cases, product_cases
+from tests.pallas_kernels import attention_cases, matmul_cases
+from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES, GPU_EPILOGUE_CASES
 from tests.pallas_kernels.lora_cases import Lora
-from tests.pallas_kernels.sums_cases import GPU_SUMS_CASES, SUMS_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
 H100 = """
@@ -49,10 +49,10 @@ def cases():
     for name, dtype in attention_cases.TO_COMPILE:
         inputs = attention_cases.Inputs(attention_cases.CASES[name], dtype)
         yield name, inputs.function, (inputs.q, inputs.pool, inputs.batch)
-    for name, case in product_cases.LLAMA_PRODUCTS.items():
+    for name, case in matmul_cases.LLAMA_MATMULS.items():
         yield name, case.function, case.arguments[:2]
     others = {"LoRA": Lora(8, 512, dtype="bfloat16"), "tree": next(iter(TREE_CASES.values()))}
-    for name, case in (SUMS_CASES | GPU_SUMS_CASES | others).items():
+    for name, case in (EPILOGUE_CASES | GPU_EPILOGUE_CASES | others).items():
         yield name, case.function, case.arguments()
 
 

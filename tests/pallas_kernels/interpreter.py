@@ -19,10 +19,10 @@ from triton.runtime.interpreter import TensorHandle
 from pallas_kernels import launch
 from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
-from tests.pallas_kernels.cutoff_cases import CUTOFF_CASES
+from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES
 from tests.pallas_kernels.lora_cases import LORA_CASES
-from tests.pallas_kernels.product_cases import LOGITS_CASES, PRODUCT_CASES
-from tests.pallas_kernels.sums_cases import SUMS_CASES
+from tests.pallas_kernels.matmul_cases import LOGITS_CASES, MATMUL_CASES
+from tests.pallas_kernels.topk_topp_cases import THRESHOLD_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
 
@@ -59,10 +59,15 @@ if __name__ == "__main__":
     launch._through_xla = launch._through_jax_triton
     if sys.argv[1] == "attention":
         results = {name: Inputs(c).run(Target(90, c.multiprocessors)) for name, c in CASES.items()}
-    elif sys.argv[1] == "product":
-        products = PRODUCT_CASES | LOGITS_CASES
+    elif sys.argv[1] == "matmul":
+        products = MATMUL_CASES | LOGITS_CASES
         results = {name: c.run(Target(c.capability, 132)) for name, c in products.items()}
     else:
-        cases = {"tree": TREE_CASES, "cutoff": CUTOFF_CASES, "lora": LORA_CASES, "sums": SUMS_CASES}
+        cases = {
+            "tree": TREE_CASES,
+            "topk_topp": THRESHOLD_CASES,
+            "lora": LORA_CASES,
+            "epilogue": EPILOGUE_CASES,
+        }
         results = {name: c.run(Target(90, 132)) for name, c in cases[sys.argv[1]].items()}
     np.savez(sys.argv[2], **results)

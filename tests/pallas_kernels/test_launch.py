@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.feed import Steps, feed
-from pallas_kernels.product import Sums
+from pallas_kernels.epilogue import Epilogue, fused_epilogue
+from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.target import Target
 
 
@@ -17,15 +17,17 @@ def test_xla_compiles_every_kernel_that_hopper_hands_it(triton, request):
     command = [sys.executable, "-m", "tests.pallas_kernels.hopper_compiler"]
     found = json.loads(subprocess.check_output(command, cwd=request.config.rootpath))
     assert {kernel for kernels in found.values() for kernel in kernels} == {
-        *("feed", "kv_store", "paged_attention", "paged_attention_merge"),
-        *("product", "vector_product", "lora_shrink", "lora_expand", "tree_path"),
+        *("fused_epilogue", "rope_and_cache", "paged_attention", "paged_attention_merge"),
+        *("matmul", "gemv", "lora_shrink", "lora_expand", "tree_path"),
     }
 
 
 def test_a_kernel_can_be_mapped(triton):
-    add = jax.vmap(lambda x: feed(Sums.of(x), Steps(residual=x), Target(90, 132))[1])
+    add = jax.vmap(
+        lambda x: fused_epilogue(SplitKOutput.of(x), Epilogue(residual=x), Target(90, 132))[1]
+    )
     lowered = jax.jit(add).trace(jnp.ones((2, 3, 8))).lower(lowering_platforms=("cuda",))
-    assert 'name = "feed"' in lowered.as_text()
+    assert 'name = "fused_epilogue"' in lowered.as_text()
 
 
 @pytest.mark.gpu
@@ -37,7 +39,14 @@ def test_a_kernel_that_starts_early_reads_nothing_stale(tokens):
     @jax.jit
     def count(x):
         for _ in range(100):
-            x = jnp.flip(feed(Sums.of(x), Steps(residual=jnp.ones_like(x)), target)[1]) + 1
+            x = (
+                jnp.flip(
+                    fused_epilogue(SplitKOutput.of(x), Epilogue(residual=jnp.ones_like(x)), target)[
+                        1
+                    ]
+                )
+                + 1
+            )
         return x
 
     start = np.arange(tokens * 4096, dtype=np.float32).reshape(tokens, -1)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from convert.conversion import convert_model
 from jaxllm import LLM, Medusa
-from jaxllm.checkpoint.tree_file import tree_as_json
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.tree import Tree
+from jaxllm.config import EngineOptions
+from jaxllm.speculative.medusa.tree_file import tree_as_json
+from jaxllm.speculative.tree import Tree
 from tests.support.engines import SMALL, greedy
 from tests.support.heads import make_heads, without_projections, write_heads
 from tests.support.tiny_models import MICRO, write_model

@@ -22,7 +22,7 @@ from pydantic_core import from_json
 from tritonclient.grpc import service_pb2
 
 from jaxllm import RequestError, SamplingParams
-from jaxllm.types.checks import Checks
+from jaxllm.checks import Checks
 from serve.field_limits import FieldLimits
 from tests.support.inflation import (
     EXAMPLES,

@@ -4,7 +4,7 @@ import threading
 from contextlib import ExitStack
 
 from jaxllm import SamplingParams
-from jaxllm.frontend.grammar import GrammarCompiler
+from jaxllm.sampling.grammar.compiler import GrammarCompiler
 from serve.engine import wire, worker
 
 

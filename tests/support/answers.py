@@ -1,8 +1,8 @@
 """Runs the parser of reasoning and tool calls."""
 
-from jaxllm.frontend.chat.formats import PLAIN_JSON, TOOL_FORMATS
-from jaxllm.frontend.chat.parser import AnswerFormat, AnswerParser
-from jaxllm.frontend.chat.tools import Tool, ToolUse
+from jaxllm.inputs.chat.formats import PLAIN_JSON, TOOL_FORMATS
+from jaxllm.inputs.chat.parser import AnswerFormat, AnswerParser
+from jaxllm.inputs.chat.tools import Tool, ToolUse
 
 THINK = "<think>", "</think>"
 F = '{"name": "f", "arguments": {"a": 1}}'
@@ -14,7 +14,7 @@ def parse(pieces, tool_format, thinking="may begin", finish_reason="stop"):
     parser = AnswerParser(AnswerFormat(THINK, thinking, use, style))
     reasoning, content, calls = "", "", {}
     for count, piece in enumerate(pieces, 1):
-        parts = parser.feed(piece, finish_reason if count == len(pieces) else None)
+        parts = parser.fused_epilogue(piece, finish_reason if count == len(pieces) else None)
         reasoning, content = reasoning + parts.reasoning, content + parts.content
         for index, call in parts.calls.items():
             assert ("id" in call) == (index not in calls)

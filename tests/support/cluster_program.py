@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 from jaxllm import LLM, CheckpointError, ConfigError, EngineError, Medusa, RequestError, load_model
-from jaxllm.checkpoint import live
+from jaxllm.weights import live
 from tests.support.engines import SMALL, assert_same, assert_same_scores, greedy
 from tests.support.features import table
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm import LLM, Medusa
-from jaxllm.engine.drafting import Drafting
-from jaxllm.types.tree import Tree
+from jaxllm.speculative.load import Drafting
+from jaxllm.speculative.tree import Tree
 
 SMALL_TREE = Tree.from_paths([[0, 0, 1], [1, 1, 0], [1, 0, 1, 0], [0, 1, 0, 1]])
 
@@ -35,8 +35,8 @@ class Oracle:
         for ids in texts:
             for at, token in enumerate(ids):
                 ranks, later = paths[at % len(paths)], ids[at + 1 :]
-                for depth, (rank, guess) in enumerate(zip(ranks, later, strict=False)):
-                    table[at, token, depth, rank] = guess ^ (rng.random() < error_rate)
+                for depth, (rank, draft_token) in enumerate(zip(ranks, later, strict=False)):
+                    table[at, token, depth, rank] = draft_token ^ (rng.random() < error_rate)
         return cls(jnp.asarray(table), tree)
 
     def weights(self, model):

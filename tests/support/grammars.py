@@ -3,10 +3,10 @@
 import numpy as np
 
 from jaxllm import SamplingParams
-from jaxllm.frontend.grammar import GrammarCompiler
-from jaxllm.frontend.guide import Guide
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.request import Prompt, Request
+from jaxllm.sampling.grammar.compiler import GrammarCompiler
+from jaxllm.sampling.grammar.state import GrammarState
+from jaxllm.scheduler.request import Prompt, Request
+from jaxllm.tokenizer.tokenizer import Tokenizer
 
 END, VOCAB = 297, 320
 
@@ -27,7 +27,7 @@ def allowed(guide):
 
 
 def accepts(request, text):
-    guide = Guide(request, VOCAB)
+    guide = GrammarState(request, VOCAB)
     token_ids = request.grammar.vocabulary.greedy_tokenize(text)
     guide.look_ahead(token_ids)
     for token_id in token_ids:
@@ -42,7 +42,7 @@ def random_texts(request, count, most_tokens=250):
     closing what is open, more so as they grow."""
     rng, vocabulary = np.random.default_rng(0), request.grammar.vocabulary
     is_closer = np.isin(np.arange(VOCAB), [END, *vocabulary.greedy_tokenize('"]}@:')])
-    texts, walks = [], [(Guide(request, VOCAB), []) for _ in range(count)]
+    texts, walks = [], [(GrammarState(request, VOCAB), []) for _ in range(count)]
     for length in range(most_tokens):
         going_on = []
         for guide, token_ids in walks:

@@ -1,10 +1,10 @@
 """A model that reads images, opened without an engine."""
 
-from jaxllm.checkpoint.weights import load_decoder
-from jaxllm.engine.opening import open_model
-from jaxllm.engine.vision import open_images
-from jaxllm.frontend.tokenizer import Tokenizer
-from jaxllm.types.options import EngineOptions
+from jaxllm.config import EngineOptions
+from jaxllm.engine.loader import open_model
+from jaxllm.inputs.images.encoder import open_images
+from jaxllm.tokenizer.tokenizer import Tokenizer
+from jaxllm.weights.load import load_decoder
 
 
 def open_reader(name, **options):

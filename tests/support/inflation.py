@@ -14,7 +14,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from jaxllm import RequestError, SamplingParams
-from jaxllm.frontend.tokenizer import Tokenizer
+from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.engine.wire import ModelInfo
 from serve.http.app import make_app
 from serve.limits import MAX_JSON_VALUES

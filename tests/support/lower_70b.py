@@ -5,16 +5,16 @@ from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
-from jaxllm.decoding.medusa import MedusaDrafter
-from jaxllm.engine.opening import open_model
-from jaxllm.models.decoder import Decoder
-from jaxllm.models.medusa import Heads
-from jaxllm.runtime.memory import requested_limits
-from jaxllm.runtime.programs import Programs
-from jaxllm.runtime.state import StepSpec, Weights, make_tables
-from jaxllm.types.model_config import HeadsShape
-from jaxllm.types.options import EngineOptions
-from jaxllm.types.tree import usual_tree
+from jaxllm.config import EngineOptions
+from jaxllm.engine.loader import open_model
+from jaxllm.models.config import HeadsShape
+from jaxllm.models.llama import Decoder
+from jaxllm.runner.memory import requested_limits
+from jaxllm.runner.programs import Programs
+from jaxllm.runner.state import StepSpec, Weights, make_constants
+from jaxllm.speculative.medusa.drafter import MedusaDrafter
+from jaxllm.speculative.medusa.heads import Heads
+from jaxllm.speculative.tree import usual_tree
 from pallas_kernels.target import Target
 
 H100 = Target(90, 132)
@@ -28,12 +28,17 @@ def lower(size, quantization):
     limits, tree, mesh = replace(limits, num_pages=4096), usual_tree(), placement.mesh
     spec = StepSpec(config, placement.dtype, mesh, H100, limits, tree, keeps_history=False)
     heads = Heads(HeadsShape(4, 1, 0, config.vocab_size), config.hidden_size, placement)
-    drafter, tables = MedusaDrafter(heads, None, tree, mesh), make_tables(spec, config.vocab_size)
-    programs = Programs(spec, Weights(Decoder(config, placement), drafter, tables))
+    drafter, constants = (
+        MedusaDrafter(heads, None, tree, mesh),
+        make_constants(spec, config.vocab_size),
+    )
+    programs = Programs(spec, Weights(Decoder(config, placement), drafter, constants))
     for key in (
         programs.forward_for(64, 1, has_adapters=bool(quantization)),
-        programs.forward_for(4096, 256) if not quantization else programs.decide_for(1, True, True),
-        programs.decide_for(256, drafts=True, is_plain=False),
+        programs.forward_for(4096, 256)
+        if not quantization
+        else programs.sampler_for(1, True, True),
+        programs.sampler_for(256, drafts=True, is_plain=False),
     ):
         text = programs.lower(key, "cuda").as_text()
         assert (

@@ -3,18 +3,18 @@ import threading
 import pytest
 
 from jaxllm import LLM, EngineError
-from jaxllm.runtime.runner import Runner
-from jaxllm.runtime.team import Team
+from jaxllm.distributed.process_group import ProcessGroup
+from jaxllm.runner.runner import Runner
 from tests.support.engines import SMALL
 
 
 def test_a_call_that_is_stuck_on_a_lost_process_raises(tiny_folder, monkeypatch):
-    monkeypatch.setattr(Team, "is_alone", False)
-    monkeypatch.setattr("jaxllm.engine.upkeep._POLL_SECONDS", 0.01, raising=False)
+    monkeypatch.setattr(ProcessGroup, "is_alone", False)
+    monkeypatch.setattr("jaxllm.engine.control._POLL_SECONDS", 0.01, raising=False)
     collective = threading.Event()
 
     def stuck(_):
-        llm._engine.team.fail("process 1 is lost")
+        llm._engine.process_group.fail("process 1 is lost")
         collective.wait(60)
 
     monkeypatch.setattr(Runner, "free_pool", stuck)

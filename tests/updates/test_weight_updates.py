@@ -21,9 +21,9 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, AsyncLLM, CheckpointError, EngineError, load_model
-from jaxllm.checkpoint import overwrite
-from jaxllm.checkpoint.tensors import list_tensors
-from jaxllm.types.quantization import KINDS
+from jaxllm.quantization.config import KINDS
+from jaxllm.weights import overwrite
+from jaxllm.weights.tensors import list_tensors
 from tests.support import commands
 from tests.support.engines import (
     SMALL,
@@ -415,7 +415,7 @@ def test_sleep_frees_the_pool_and_wake_up_restores_it(engine, new, expected):
 def test_without_room_the_engine_stays_asleep_until_there_is(engine, expected, monkeypatch):
     engine.sleep()
     with monkeypatch.context() as patch:
-        patch.setattr("jaxllm.runtime.runner.allocate", lambda *_: None)
+        patch.setattr("jaxllm.runner.runner.allocate", lambda *_: None)
         with pytest.raises(EngineError, match="stays asleep"):
             engine.wake_up()
     with pytest.raises(EngineError, match="is asleep"):

@@ -6,7 +6,7 @@ import logging
 from typing import Any
 
 from jaxllm.cli.tensorrt_llm.table import CONVERT, GENERATE, Flag
-from jaxllm.types.errors import ConfigError
+from jaxllm.errors import ConfigError
 
 type Script = dict[str, Any]  # the flags that only the script itself has, by name
 

@@ -8,12 +8,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from jaxllm.checks import Checks
 from jaxllm.cli import csv_file
 from jaxllm.cli.input_file import read_records
 from jaxllm.cli.records import Record
 from jaxllm.cli.tensorrt_llm.arguments import Script
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
+from jaxllm.errors import RequestError
 
 _log = logging.getLogger(__name__)
 _check = Checks(RequestError)

@@ -10,9 +10,9 @@ import numpy as np
 
 from jaxllm.cli.files import check_writable, replacing, writing
 from jaxllm.cli.tensorrt_llm.arguments import Script
-from jaxllm.types.errors import ConfigError
-from jaxllm.types.outputs import CompletionOutput, RequestOutput, chosen_logprobs
-from jaxllm.types.params import SamplingParams
+from jaxllm.errors import ConfigError
+from jaxllm.outputs import CompletionOutput, RequestOutput, chosen_logprobs
+from jaxllm.sampling_params import SamplingParams
 
 _CONTEXT, _GENERATION = "output_logits_npy (context)", "output_logits_npy (generation)"
 

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxllm.checks import Checks
 from jaxllm.cli.batch import in_order
 from jaxllm.cli.flags import Given
 from jaxllm.cli.records import Record, naming
 from jaxllm.cli.running import running
 from jaxllm.cli.tensorrt_llm import inputs, outputs
 from jaxllm.cli.tensorrt_llm.arguments import Script
+from jaxllm.errors import RequestError
 from jaxllm.llm import LLM
-from jaxllm.types.checks import Checks
-from jaxllm.types.errors import RequestError
-from jaxllm.types.outputs import CompletionOutput, EngineStats, RequestOutput
-from jaxllm.types.params import SamplingParams, is_greedy
+from jaxllm.outputs import CompletionOutput, EngineStats, RequestOutput
+from jaxllm.sampling_params import SamplingParams, is_greedy
 
 _log = logging.getLogger(__name__)
 _check = Checks(RequestError)

@@ -1,1 +1,0 @@
-"""Reads Hugging Face checkpoints straight into sharded arrays."""

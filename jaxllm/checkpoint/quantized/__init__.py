@@ -1,1 +1,0 @@
-"""Quantised weights: reading those that are published, and making our own."""

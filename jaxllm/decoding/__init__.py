@@ -1,1 +1,0 @@
-"""From logits to tokens. Pure functions of arrays."""

@@ -1,0 +1,1 @@
+"""Output processing: turns sampled tokens into text, log-probabilities and finish reasons."""

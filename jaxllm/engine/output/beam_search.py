@@ -1,0 +1,149 @@
+"""Chooses which beams go on. Widths, endings and scores follow the rules of `transformers`."""
+
+from collections.abc import Generator
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxllm.engine.output.completion import Completion
+from jaxllm.outputs import CompletionOutput, FinishReason
+from jaxllm.sampling.grammar.matcher import Matcher
+from jaxllm.scheduler.plan import LogitsResult, Logprobs
+from jaxllm.scheduler.request import Request
+
+
+class Beam(NamedTuple):
+    completion: Completion
+    gain: float = 0.0  # its log-probability after bias and penalties
+    logprob: float = 0.0  # the sum of what `logprobs_mode` reports
+    spelling: bytes = b""  # kept only under a grammar
+
+
+class BeamSearch:
+    def __init__(self, request: Request, start: Completion) -> None:
+        self.live = [Beam(start)]
+        self.ended: list[Beam] = []  # best first
+        self._request, self._params = request, request.params
+        self._readouts: dict[int, LogitsResult[np.ndarray]] = {}
+
+    def report(self, index: int, logits_result: LogitsResult[np.ndarray]) -> bool:
+        """Take a live beam's continuations. Returns whether all beams' are in."""
+        self._readouts[index] = logits_result
+        return len(self._readouts) == len(self.live)
+
+    def advance(self) -> Generator[Matcher, None, list[tuple[int, int]]]:
+        """Returns a parent's index and a token for each beam that goes on. On the way, it yields
+        each matcher that must be ready before it is resumed."""
+        width = self._params.beam_width
+        logits_results = [self._readouts.pop(index) for index in range(len(self.live))]
+        gains = np.array(
+            [logits_result.best_gains for logits_result in logits_results], np.float64
+        )[:, 0]
+        gains += [[beam.gain] for beam in self.live]
+        is_last_token = self.live[0].completion.num_tokens + 1 == self._request.max_tokens
+        order = np.argsort(-gains, axis=None, kind="stable")[: width if is_last_token else None]
+        order = order[gains.flat[order] != -np.inf]
+        ranked = enumerate(divmod(flat, gains.shape[1]) for flat in order.tolist())
+        live: list[Beam] = []
+        ended, choices = [], []
+        # Each round takes as many candidates as could all go on, so their grammars work at once.
+        while candidates := [
+            (rank, index, at, *self._fork(index, logits_results[index], at))
+            for rank, (index, at) in islice(ranked, width - len(live))
+        ]:
+            for rank, index, at, completion, token, matcher in candidates:
+                if matcher:
+                    yield matcher
+                parent = self.live[index]._replace(gain=float(gains[index, at]))
+                beam = self._extended(parent, completion, token, logits_results[index], at)
+                if completion.finish_reason:
+                    ended += [beam] if rank < width else []
+                elif not self._repeats(beam, live):
+                    live.append(beam)
+                    choices.append((index, token))
+        self.ended += ended
+        self.ended = self._best(self.ended)
+        if live and len(self.ended) == width:
+            can_improve = self._score(live[0]) > self._score(self.ended[-1])
+            if self._params.early_stopping or not can_improve:
+                live, choices = [], []
+        self.live = live
+        return choices
+
+    def finish(self, reason: FinishReason) -> None:
+        for beam in self.live:
+            beam.completion.finish(reason)
+        self.live, self.ended = [], self._best(self.ended + self.live)
+
+    def outputs(self) -> list[CompletionOutput]:
+        """With `n` left at 1, all beams."""
+        beams = self.ended[: self._params.n if self._params.n > 1 else None]
+        return [
+            replace(
+                beam.completion.take(),
+                index=index,
+                cumulative_logprob=beam.logprob,
+                beam_score=self._score(beam),
+            )
+            for index, beam in enumerate(beams)
+        ]
+
+    def _score(self, beam: Beam) -> float:
+        return beam.gain / max(1, beam.completion.num_tokens) ** self._params.length_penalty
+
+    def _best(self, beams: list[Beam]) -> list[Beam]:
+        kept: list[Beam] = []
+        for beam in sorted(beams, key=self._score, reverse=True):
+            kept += [] if self._repeats(beam, kept) else [beam]
+        return kept[: self._params.beam_width]
+
+    def _repeats(self, beam: Beam, better: list[Beam]) -> bool:
+        """A narrow grammar would otherwise fill the beams with one text in different tokens."""
+        return bool(self._request.grammar) and any(b.spelling == beam.spelling for b in better)
+
+    def _fork(
+        self, index: int, logits_result: LogitsResult[np.ndarray], at: int
+    ) -> tuple[Completion, int, Matcher | None]:
+        """A copy of a beam's completion, its next token, and its grammar's work on that token."""
+        assert logits_result.best_ids is not None
+        completion, token = self.live[index].completion.fork(), int(logits_result.best_ids[0, at])
+        return (
+            completion,
+            token,
+            completion.grammar_state.look_ahead([token]) if completion.grammar_state else None,
+        )
+
+    def _extended(
+        self,
+        parent: Beam,
+        completion: Completion,
+        token: int,
+        logits_result: LogitsResult[np.ndarray],
+        at: int,
+    ) -> Beam:
+        """`parent` has the new gain already, and `completion` is a fork of its own."""
+        scores, logits, spelling = (
+            self._scores(logits_result, at),
+            logits_result.logits,
+            parent.spelling,
+        )
+        completion.commit(
+            [token], scores, 0, logits if self._params.return_generation_logits else None
+        )
+        if self._request.grammar and token not in self._request.end_token_ids:
+            vocabulary = self._request.grammar.vocabulary
+            mark = b"\xff" if vocabulary.is_special_token(token) else b""  # no text has this byte
+            spelling += mark + vocabulary.decode_bytes([token])
+        return Beam(completion, parent.gain, parent.logprob + scores.logprob.item(), spelling)
+
+    def _scores(self, logits_result: LogitsResult[np.ndarray], at: int) -> Logprobs[np.ndarray]:
+        """Of one continuation, as those of a step with one row and one token."""
+        (logprobs, _, top_ids, top), logits, ids, gains = logits_result
+        assert ids is not None and gains is not None
+        if self._params.logprobs_mode == "raw":
+            rank = 0 if logits is None else 1 + (logits > logits[0, ids[0, at]]).sum()
+        else:
+            logprobs, rank, top_ids, top = gains, 1 + (gains > gains[0, at]).sum(), ids, gains
+        return Logprobs(logprobs[:, at, None], np.full((1, 1), rank), top_ids[None], top[None])

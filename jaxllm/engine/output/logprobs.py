@@ -1,0 +1,61 @@
+"""Log-probabilities and logits in the form that results have."""
+
+import numpy as np
+
+from jaxllm.outputs import Logprob
+from jaxllm.scheduler.plan import LogitsResult, Logprobs
+from jaxllm.scheduler.request import Request
+from jaxllm.tokenizer.tokenizer import Tokenizer
+
+
+def logprob_entry(
+    token_id: int, scores: Logprobs[np.ndarray], num_top: int, tokenizer: Tokenizer | None
+) -> dict[int, Logprob]:
+    """The chosen token first, then the likeliest ones in order. None has probability zero."""
+    top = zip(
+        scores.top_ids[:num_top].tolist(), scores.top_logprobs[:num_top].tolist(), strict=True
+    )
+    found = {token_id: (float(scores.logprob), int(scores.rank))}
+    found |= {
+        i: (logprob, rank) for rank, (i, logprob) in enumerate(top, start=1) if logprob > -np.inf
+    }
+    return {
+        i: Logprob(logprob, rank, tokenizer.spell(i) if tokenizer else None)
+        for i, (logprob, rank) in found.items()
+    }
+
+
+class PromptScores:
+    """Collects a prompt's, chunk by chunk."""
+
+    def __init__(self, request: Request, vocab_size: int, tokenizer: Tokenizer | None) -> None:
+        self._ids = request.prompt.token_ids[request.prompt.first_shown :]
+        self._num_top = request.params.prompt_logprobs
+        self._vocab_size, self._tokenizer = vocab_size, tokenizer
+        self._count = 0
+        self._logprobs: list[dict[int, Logprob] | None] = [None]
+        self._wants_logits = request.params.return_context_logits
+        self._logits: np.ndarray | None = None
+
+    def add(self, logits_result: LogitsResult[np.ndarray]) -> None:
+        start, self._count = self._count, self._count + len(logits_result.scores.logprob)
+        if self._wants_logits:
+            if self._logits is None:
+                self._logits = np.empty((len(self._ids), self._vocab_size), np.float32)
+            self._logits[start : self._count] = logits_result.logits
+        if self._num_top is None:
+            return
+        for row, token_id in enumerate(self._ids[start + 1 : self._count + 1]):
+            scores = logits_result.scores.at(row)
+            is_token = token_id < self._vocab_size  # and not a row of a table
+            self._logprobs.append(
+                logprob_entry(token_id, scores, self._num_top, self._tokenizer)
+                if is_token
+                else None
+            )
+
+    def result(self) -> tuple[list[dict[int, Logprob] | None] | None, np.ndarray | None]:
+        """Neither, if the request was aborted before its prompt had run."""
+        if self._count < len(self._ids):
+            return None, None
+        return None if self._num_top is None else self._logprobs, self._logits

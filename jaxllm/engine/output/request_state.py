@@ -1,0 +1,122 @@
+"""A request while the engine works on it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxllm.engine.output.beam_search import BeamSearch
+from jaxllm.engine.output.completion import Completion
+from jaxllm.engine.output.logprobs import PromptScores
+from jaxllm.errors import EngineError
+from jaxllm.outputs import FinishReason, RequestOutput
+from jaxllm.sampling.grammar.state import GrammarState
+from jaxllm.scheduler.plan import Logprobs
+from jaxllm.scheduler.request import Request
+from jaxllm.scheduler.sequence import Sequence
+from jaxllm.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Failure:
+    request_id: str
+    reason: str
+    cause: BaseException | None = None
+    is_requests_fault: bool = False  # its own rules or rows made it fail
+    finished: bool = True
+
+
+type EngineOutput = RequestOutput | Failure
+
+
+def unwrap(update: EngineOutput) -> RequestOutput:
+    if isinstance(update, Failure):
+        raise EngineError(f"request {update.request_id} failed: {update.reason}") from update.cause
+    return update
+
+
+class RequestState:
+    """Pairs each of the request's sequences with its completion, or with its beam."""
+
+    def __init__(
+        self, request: Request, streaming: bool, vocab_size: int, tokenizer: Tokenizer | None
+    ) -> None:
+        self.request = request
+        self.request_id, self._prompt_text = request.request_id, request.prompt.text
+        self.streaming = streaming
+        self._prompt_token_ids: list[int] | None = None  # a copy, since the caller may change it
+        indices = range(request.params.n if request.beam_width == 1 else 1)
+        self.sequences = [Sequence(request, index) for index in indices]
+        self._first, self._first_shown = self.sequences[0], request.prompt.first_shown
+        self._completions = [Completion(request, i, vocab_size, tokenizer) for i in indices]
+        self._num_open = len(indices)
+        self._untold = self._completions  # whose end `take` has not given out
+        self.search = BeamSearch(request, self._completions[0]) if request.beam_width > 1 else None
+        self.prompt_scores = None
+        if request.scores_prompt:
+            speller = tokenizer if request.params.detokenize else None
+            self.prompt_scores = PromptScores(request, vocab_size, speller)
+        self.draft_tokens: dict[int, np.ndarray] = {}  # each output's next tree, if it has masks
+
+    @property
+    def finished(self) -> bool:
+        return not (self.search.live if self.search else self._num_open)
+
+    @property
+    def num_cached_tokens(self) -> int:
+        count = self._first.num_cached_tokens
+        return max(0, count - self._first_shown) if count else 0
+
+    def grammar_state(self, index: int) -> GrammarState | None:
+        return (
+            self.search.live[index].completion if self.search else self._completions[index]
+        ).grammar_state
+
+    def commit(
+        self,
+        index: int,
+        token_ids: list[int],
+        scores: Logprobs[np.ndarray] | None,
+        row: int,
+        logits: np.ndarray | None,
+    ) -> tuple[int, bool]:
+        """Returns how many of the tokens that output took, and whether it has ended."""
+        completion = self._completions[index]
+        count = completion.commit(token_ids, scores, row, logits)
+        if finished := completion.finish_reason is not None:
+            self._num_open -= 1
+        return count, finished
+
+    def finish_all(self, reason: FinishReason) -> None:
+        if self.search:
+            self.search.finish(reason)
+            return
+        for completion in self._untold:
+            completion.finish(reason)
+        self._num_open = 0
+
+    @property
+    def has_news(self) -> bool:
+        return any(completion.has_news for completion in self._untold)
+
+    def take(self) -> RequestOutput:
+        """What is new since the last call. Beams are news only when their search has ended."""
+        if self.search:
+            outputs = self.search.outputs()
+        else:
+            outputs = [completion.take() for completion in self._untold if completion.has_news]
+            if len(self._untold) > self._num_open:
+                self._untold = [each for each in self._untold if not each.finish_reason]
+        if self._prompt_token_ids is None:
+            self._prompt_token_ids = list(self.request.prompt.shown_ids)
+        news = RequestOutput(
+            self.request_id,
+            self._prompt_text,
+            self._prompt_token_ids,
+            outputs,
+            self.num_cached_tokens,
+            self.finished,
+        )
+        if self.prompt_scores:
+            news.prompt_logprobs, news.context_logits = self.prompt_scores.result()
+            self.prompt_scores = None
+        return news

@@ -1,0 +1,64 @@
+"""Chooses a replica for each request, by load and by shared prefix. Both are counted in tokens."""
+
+from collections import OrderedDict, deque
+from itertools import takewhile
+
+from jaxllm.scheduler.plan import Limits
+from jaxllm.scheduler.request import Request
+from jaxllm.scheduler.sequence import Sequence
+
+_LONGEST_EXPECTED_OUTPUT = 256  # most outputs end long before their `max_tokens`
+# Loads even out with later requests, while a prompt that runs twice is work lost for good.
+_WEIGHT_OF_PROMPT = 4
+
+
+class Router:
+    """It asks no replica, but remembers as many of the pages that it sent each as a pool holds.
+
+    Only `finish` may be called from another thread.
+    """
+
+    def __init__(self, count: int, limits: Limits, prefix_caching: bool) -> None:
+        self._limits, self._prefix_caching = limits, prefix_caching
+        self._loads = [0] * count
+        self._pages = [OrderedDict[bytes, None]() for _ in range(count)]  # oldest first
+        self._open: dict[str, tuple[int, int]] = {}  # each request's replica and load
+        self._finished: deque[str] = deque()
+        self._turns = list(range(count))  # among equals, the one that has waited longest is first
+
+    def choose(self, request: Request) -> int:
+        while self._finished:
+            replica, load = self._open.pop(self._finished.popleft())
+            self._loads[replica] -= load
+        sequence, size = Sequence(request, 0), self._limits.page_size
+        length = len(sequence.token_ids)
+        hashes = [sequence.page_hash(i, size) for i in range(length // size * self._prefix_caching)]
+        reusable = hashes[: sequence.num_reusable_tokens // size]
+        to_run = [
+            length - size * sum(1 for _ in takewhile(pages.__contains__, reusable))
+            for pages in self._pages
+        ]
+        replica = min(self._turns, key=lambda i: self._loads[i] + _WEIGHT_OF_PROMPT * to_run[i])
+
+        outputs = max(request.params.n, request.beam_width)
+        load = to_run[replica] + outputs * min(request.max_tokens, _LONGEST_EXPECTED_OUTPUT)
+        self._loads[replica] += load
+        self._open[request.request_id] = replica, load
+        self._turns.remove(replica)
+        self._turns.append(replica)
+        self._remember(self._pages[replica], hashes)
+        return replica
+
+    def finish(self, request_id: str) -> None:
+        self._finished.append(request_id)
+
+    def reset_prefix_cache(self) -> None:
+        for pages in self._pages:
+            pages.clear()
+
+    def _remember(self, pages: OrderedDict[bytes, None], hashes: list[bytes]) -> None:
+        for page_hash in reversed(hashes):  # as in the pool, a prompt's last page goes first
+            pages[page_hash] = None
+            pages.move_to_end(page_hash)
+        while len(pages) > self._limits.num_pages:
+            pages.popitem(last=False)

@@ -1,1 +1,0 @@
-"""Between users and the engine loop: prompts to validated requests, tokens to text."""

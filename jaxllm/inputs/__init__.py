@@ -1,0 +1,1 @@
+"""Turns what users pass (prompts, chats, images and settings) into validated requests."""

@@ -1,0 +1,218 @@
+"""Splits an answer into reasoning, content and tool calls while it is being written.
+
+Whatever only looked like the start of a call stays content.
+"""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jaxllm.inputs.chat.formats import ARGS, CALL_ID, PLAIN_JSON, TOOL_NAME, Thinking, ToolFormat
+from jaxllm.inputs.chat.scanner import SPACE, Scanner, Sink, Waits
+from jaxllm.inputs.chat.tools import ToolUse
+from jaxllm.outputs import FinishReason
+
+_LINE_BREAKS = re.compile(r"\n*")
+_SEPARATORS = re.compile(r"[\s,;]*")
+_NAME = re.compile(r"[\w.:-]*")
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+# What only looked like a call is read again, which in a loop would take quadratic time.
+_LONG_MISS, _MAX_LONG_MISSES = 256, 8
+
+
+@dataclass
+class Parts:
+    reasoning: str = ""
+    content: str = ""
+    calls: dict[int, dict[str, Any]] = field(default_factory=dict)  # as in a chunk, by index
+
+
+class AnswerFormat(NamedTuple):
+    marks: tuple[str, str] | None  # around the reasoning
+    thinking: Thinking
+    use: ToolUse | None = None
+    style: ToolFormat = PLAIN_JSON
+    is_formatted: bool = False  # by a grammar, and then nothing within the content is a call
+
+
+class AnswerParser:
+    def __init__(self, answer: AnswerFormat) -> None:
+        self.num_calls = 0
+        self.is_in_call = False
+        self._is_dropping = self._has_content = False
+        self._gap = ""  # the white space around calls, in case there is content on both sides
+        self._num_long_misses = 0
+        self._has_stopped = False  # by itself, and was not cut off
+        self._use, self._style = answer.use, answer.style
+        self._text, self._parts = Scanner(), Parts()
+        self._reading = self._answer(answer)
+
+    def fused_epilogue(self, text: str, finish_reason: FinishReason | None) -> Parts:
+        """Returns what `text` adds to each part."""
+        self._text.text += text
+        self._text.is_complete = finish_reason is not None
+        self._has_stopped = finish_reason == "stop"
+        next(self._reading, None)
+        parts, self._parts = self._parts, Parts()
+        return parts
+
+    def _answer(self, answer: AnswerFormat) -> Waits[None]:
+        if answer.marks and answer.thinking != "is over":
+            yield from self._reasoning(*answer.marks, has_begun=answer.thinking == "has begun")
+        if self._use and (self._style.is_bare or answer.is_formatted):
+            yield from self._calls(self._use)
+        elif self._use:
+            yield from self._calls_among(self._use, self._style.opener, self._add_content)
+        yield from self._text.rest(self._add_content)
+
+    def _reasoning(self, begin: str, end: str, has_begun: bool) -> Waits[None]:
+        text = self._text
+        yield from text.run(SPACE)
+        if not (yield from text.take(begin)) and not has_begun:
+            text.at = 0
+            return
+        yield from text.run(SPACE)
+        marks = (end, self._style.call_start) if self._use else (end,)
+        held: list[str] = []
+        if (yield from text.until(marks, self._add_reasoning)) not in (end, None):
+            yield from text.until((end,), held.append)
+        yield from text.run(SPACE)
+        yield from text.take(end)
+        yield from text.run(_LINE_BREAKS)
+        if held:
+            yield from self._call_in_reasoning("".join(held))
+
+    def _call_in_reasoning(self, held: str) -> Waits[None]:
+        """Qwen's models at times call a tool while they reason, and then stop. If an answer
+        follows, or the output was cut off, the model was only thinking about that call."""
+        text, start = self._text, self._text.at
+        yield from text.run(SPACE)
+        has_answer, text.at = bool((yield from text.peek())), start
+        if has_answer or not self._has_stopped or not self._use:
+            self._add_reasoning(held)
+            return
+        text.text, text.at = held, 0
+        yield from self._calls_among(self._use, self._style.call_start, self._add_reasoning)
+        yield from text.rest(self._add_reasoning)
+
+    def _calls_among(self, use: ToolUse, start: str, sink: Sink) -> Waits[None]:
+        """Reads the calls that begin with `start`, and gives the text between them to `sink`."""
+        text = self._text
+        while self._num_long_misses < _MAX_LONG_MISSES and (yield from text.until((start,), sink)):
+            if not (yield from self._calls(use)):
+                sink((yield from text.run(SPACE)) + start)
+                yield from text.take(start)
+
+    def _calls(self, use: ToolUse) -> Waits[bool]:
+        """All that follow one opener. If there are none, nothing is taken."""
+        text, found = self._text, False
+        after_last = text.at
+        gap = yield from text.run(SPACE)
+        is_marked = yield from text.take(self._style.opener)
+        yield from text.run(SPACE)
+        is_list = is_marked and (yield from text.take("["))
+        while is_marked or self._style.is_bare:
+            yield from text.run(_SEPARATORS if found else SPACE)
+            if (yield from text.take("{")):
+                is_call = yield from self._json_call(use, is_marked)
+            else:
+                is_named = self._style.name == "mistral" and not found
+                is_call = is_named and (yield from self._named_call(use))
+            if not is_call:
+                break
+            found, after_last = True, text.at
+        self._num_long_misses += text.at - after_last > _LONG_MISS
+        text.at = after_last
+        if found:
+            for ending in "]" if is_list else "", self._style.closer, "":
+                gap = (yield from text.run(SPACE)) or gap
+                yield from text.take(ending)
+            self._gap = gap if self._has_content else ""
+        return found
+
+    def _json_call(self, use: ToolUse, is_marked: bool) -> Waits[bool]:
+        """Its keys may come in any order. Without a mark, it takes a known name and arguments."""
+        text, name, is_open = self._text, None, False
+        may_be_empty = is_marked  # unless it has its arguments in some way that we do not know
+        early: list[str] = []  # arguments that came before the name
+        while (key := (yield from self._key())) is not None:
+            if key == "name" and name is None:
+                name = (yield from text.string()) or ""
+                is_known = any(name == tool.name for tool in use.allowed)
+                if not (is_known or (is_marked and TOOL_NAME.fullmatch(name))):
+                    return False
+            elif key in _ARGUMENTS_KEYS and not is_open and not early:
+                if name is not None:
+                    is_open = self._open(use, name)
+                if not (yield from self._arguments(early if name is None else None)):
+                    return is_open
+            elif not (is_marked or is_open or key == "type"):
+                return False
+            elif (yield from text.value(str)):
+                may_be_empty &= key in ("type", "id")
+            else:
+                return is_open
+        is_closed = yield from text.take("}")
+        if name is not None and not is_open and is_closed and (early or may_be_empty):
+            is_open = self._open(use, name)
+            self._add_arguments("".join(early) or "{}")
+            self.is_in_call = False
+        return is_open
+
+    def _named_call(self, use: ToolUse) -> Waits[bool]:
+        """Newer Mistral models write `name[ARGS]{...}`."""
+        text = self._text
+        name = yield from text.run(_NAME)
+        if (yield from text.take(CALL_ID)):
+            yield from text.run(_NAME)
+        yield from text.take(ARGS)
+        if not TOOL_NAME.fullmatch(name) or (yield from text.peek()) != "{":
+            return False
+        self._open(use, name)
+        yield from self._arguments(None)
+        return True
+
+    def _key(self) -> Waits[str | None]:
+        text = self._text
+        yield from text.run(_SEPARATORS)
+        key = yield from text.string()
+        yield from text.run(SPACE)
+        if key is None or not (yield from text.take(":")):
+            return None
+        yield from text.run(SPACE)
+        return key
+
+    def _arguments(self, held: list[str] | None) -> Waits[bool]:
+        sink = self._add_arguments if held is None else held.append
+        if (yield from self._text.peek()) == '"':  # some models write them as a string
+            sink((value := (yield from self._text.string())) or "")
+            is_whole = value is not None
+        else:
+            is_whole = yield from self._text.value(sink)
+        self.is_in_call = self.is_in_call and not is_whole
+        return is_whole
+
+    def _open(self, use: ToolUse, name: str) -> bool:
+        self._is_dropping = use.is_single and self.num_calls > 0
+        if not self._is_dropping:
+            self._parts.calls[self.num_calls] = {
+                "id": self._style.new_call_id(),
+                "type": "function",
+                "function": {"name": name, "arguments": ""},
+            }
+            self.num_calls += 1
+            self.is_in_call = True
+        return True
+
+    def _add_arguments(self, text: str) -> None:
+        if text and not self._is_dropping:
+            call = self._parts.calls.setdefault(self.num_calls - 1, {"function": {"arguments": ""}})
+            call["function"]["arguments"] += text
+
+    def _add_content(self, text: str) -> None:
+        if text:
+            self._parts.content += self._gap + text
+            self._gap, self._has_content = "", True
+
+    def _add_reasoning(self, text: str) -> None:
+        self._parts.reasoning += text

@@ -1,0 +1,158 @@
+"""Rewrites of a conversation, for chat templates that would drop or refuse a part of it.
+
+Each returns a new `Chat`. They look only at its structure, and keep all of its text.
+"""
+
+import hashlib
+import json
+import re
+from collections import deque
+from itertools import count, groupby
+from typing import Any, NamedTuple
+
+from jaxllm.inputs.chat.formats import ARGS, ToolFormat
+from jaxllm.inputs.chat.messages import Message, Part, has_text, text_part
+
+_MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
+_BLANK_LINE = text_part("")  # parts are joined by line breaks
+
+
+class Chat(NamedTuple):
+    """All that a template is given of the user's."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    documents: Any = None
+
+
+def developer_as_system(chat: Chat) -> Chat:
+    system = {"role": "system"}
+    messages = [m | system if m["role"] == "developer" else m for m in chat.messages]
+    return chat._replace(messages=messages)
+
+
+def one_system_message(chat: Chat) -> Chat:
+    """Joins all system messages into one at the start."""
+    parts, others = _split_off_system(chat.messages)
+    first = [{"role": "system", "content": parts}] if parts else []
+    return chat._replace(messages=first + others)
+
+
+def system_in_user_message(chat: Chat, which: int) -> Chat:
+    """Puts all system messages before the text of the first user message (0), or the last (-1)."""
+    parts, messages = _split_off_system(chat.messages)
+    users = [at for at, message in enumerate(messages) if message["role"] == "user"]
+    if not parts or not users:
+        return chat
+    user = messages[users[which]]
+    messages[users[which]] = user | {"content": [*parts, _BLANK_LINE, *user["content"]]}
+    return chat._replace(messages=messages)
+
+
+def tools_as_text(chat: Chat, style: ToolFormat) -> Chat:
+    """Lists the tools in the first message, since some templates refuse a system message."""
+    if not chat.tools:
+        return chat
+    listed = json.dumps(chat.tools, ensure_ascii=False)
+    example = _spelled([{"name": "NAME", "arguments": {"KEY": "VALUE"}}], style)
+    text = f"You have these tools: {listed}\nTo use one, answer with nothing but: {example}\n"
+    first, *later = chat.messages
+    first = first | {"content": [text_part(text), *first["content"]]}
+    return chat._replace(messages=[first, *later], tools=None)
+
+
+def calls_as_text(chat: Chat, style: ToolFormat) -> Chat:
+    """Spells calls as the model would, and has the user report their results."""
+    messages: list[Message] = []
+    for is_result, run in groupby(chat.messages, lambda message: message["role"] == "tool"):
+        if is_result:  # in one turn, since some templates want the roles to alternate
+            lead = text_part("The tool's result:")
+            results = [part for message in run for part in (lead, *message["content"])]
+            messages.append({"role": "user", "content": results})
+            continue
+        for message in map(dict, run):
+            if calls := message.pop("tool_calls", None):
+                spelled = _spelled([call["function"] for call in calls], style)
+                message["content"] = [*_said(message), text_part(spelled)]
+            messages.append(message)
+    return chat._replace(messages=messages)
+
+
+def text_before_calls(chat: Chat) -> Chat:
+    """Gives the text of a message with calls a turn of its own."""
+    messages: list[Message] = []
+    for message in chat.messages:
+        if "tool_calls" in message and _said(message):
+            messages.append({"role": message["role"], "content": message["content"]})
+            message = message | {"content": []}
+        messages.append(message)
+    return chat._replace(messages=messages)
+
+
+def one_call_a_turn(chat: Chat) -> Chat:
+    """Llama's templates take no more. Each call is followed by its result."""
+    todo, messages = deque(chat.messages), []
+    while todo:
+        if len(calls := (message := todo.popleft()).get("tool_calls", ())) < 2:
+            messages.append(message)
+            continue
+        results: list[Message] = []
+        while todo and todo[0]["role"] == "tool":
+            results.append(todo.popleft())
+        place = {str(call.get("id")): at for at, call in enumerate(calls)}
+        results.sort(key=lambda result: place.get(str(result.get("tool_call_id")), len(calls)))
+        for at, call in enumerate(calls):
+            head = {"role": message["role"], "content": []} if at else message
+            messages += [head | {"tool_calls": [call]}, *results[at : at + 1]]
+        messages += results[len(calls) :]
+    return chat._replace(messages=messages)
+
+
+def with_mistral_ids(chat: Chat) -> Chat:
+    """Mistral's templates need nine letters or digits. A call keeps its id from turn to turn, so
+    that the prefix cache still hits. Results that have no id answer the calls in order."""
+    numbers, unanswered, messages = count(), deque[object](), []
+    for message in map(dict, chat.messages):
+        if calls := message.get("tool_calls"):
+            ids = [_mistral_id(call.get("id") or next(numbers)) for call in calls]
+            message["tool_calls"] = [c | {"id": i} for c, i in zip(calls, ids, strict=True)]
+            unanswered = deque(ids)
+        elif message["role"] == "tool":
+            next_in_order = unanswered.popleft() if unanswered else None
+            message["tool_call_id"] = _mistral_id(message.get("tool_call_id") or next_in_order)
+        messages.append(message)
+    return chat._replace(messages=messages)
+
+
+def _mistral_id(given: object) -> str:
+    if isinstance(given, str) and _MISTRAL_ID.fullmatch(given):
+        return given
+    return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
+
+
+def _split_off_system(messages: list[Message]) -> tuple[list[Part], list[Message]]:
+    is_system = ("system", "developer").__contains__
+    parts = [p for m in messages if is_system(m["role"]) for p in (_BLANK_LINE, *m["content"])]
+    return parts[1:], [message for message in messages if not is_system(message["role"])]
+
+
+def _said(message: Message) -> list[Part]:
+    return [part for part in message["content"] if "text" not in part or has_text(part)]
+
+
+def _spelled(functions: list[dict[str, Any]], style: ToolFormat) -> str:
+    def spelled(function: dict[str, Any]) -> str:
+        if not isinstance(arguments := function["arguments"], str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        if style.is_named:
+            return f"{style.opener}{function['name']}{ARGS}{arguments}"
+        return f'{{"name": {json.dumps(function["name"])}, "{style.arguments_key}": {arguments}}}'
+
+    calls = list(map(spelled, functions))
+    if style.is_named:
+        return "".join(calls)
+    if style.is_bare:
+        return "\n".join(calls)
+    if style.closer:
+        return "\n".join(f"{style.opener}\n{call}\n{style.closer}" for call in calls)
+    return f"{style.opener}[{', '.join(calls)}]"

@@ -1,0 +1,202 @@
+"""Applies a model's chat template. Every message, tool and call reaches the prompt, or the
+conversation is refused."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from jaxllm.checks import Checks
+from jaxllm.errors import PromptTooLongError, RequestError
+from jaxllm.inputs.chat import rewrites
+from jaxllm.inputs.chat.escaping import Escaper
+from jaxllm.inputs.chat.formats import PLAIN_JSON, ChatFormat, Thinking
+from jaxllm.inputs.chat.messages import (
+    Message,
+    Part,
+    check_size,
+    join_texts,
+    read_messages,
+    text_part,
+)
+from jaxllm.inputs.chat.rewrites import Chat
+from jaxllm.inputs.chat.tools import ToolUse
+from jaxllm.inputs.chat.tracing import Tracer, untagged
+from jaxllm.tokenizer.tokenizer import Tokenizer
+
+type Rewrite = Callable[[Chat], Chat]
+
+_check = Checks(RequestError)
+_QUESTION = {"role": "user", "content": [text_part("Hi")]}
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "the_tool",
+        "description": "A tool.",
+        "parameters": {"type": "object", "properties": {}, "required": []},
+    },
+}
+
+
+class ChatPrompt(NamedTuple):
+    text: str
+    token_ids: list[int]
+    images: list[object]
+    thinking: Thinking  # where the answer starts
+
+
+class ChatTemplate:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        *,
+        reads_images: bool = False,
+        source: str | None = None,
+        tool_format: str | None = None,
+        reasoning: bool | None = None,
+    ) -> None:
+        """`source` is a template, or the name of one of the model's, in place of its default."""
+        own = tokenizer.pretrained.chat_template
+        if source is not None:
+            own = own.get(source, source) if isinstance(own, dict) else source
+        self.tokenizer, self.format = tokenizer, ChatFormat.of(own, tool_format, reasoning)
+        self._reads_images, self.source = reads_images, source
+        self._style = self.format.tools or PLAIN_JSON
+
+    def render(
+        self,
+        messages: object,
+        use: ToolUse | None = None,
+        variables: Mapping[str, Any] | None = None,
+        max_tokens: int | None = None,
+    ) -> ChatPrompt:
+        """A conversation that is far beyond `max_tokens` is refused before it is encoded."""
+        if not self.format.source:
+            raise RequestError(
+                "messages: this model has no chat template; give it a plain prompt or, in Python, "
+                "a chat_template in chat_template_kwargs"
+            )
+        variables = dict(variables or {})
+        continues = variables.get("continue_final_message")
+        variables.setdefault("add_generation_prompt", not continues)
+        tools = use.shown if use else None
+        if max_tokens:
+            check_size([messages, tools, variables], max_tokens)
+        listed, images = read_messages(messages, self._reads_images)
+        chat = Chat(listed, tools, variables.pop("documents", None))
+        try:
+            chat = self._escaper.escape(chat, max_tokens)
+        except RecursionError:
+            raise RequestError("messages or tools are nested too deeply") from None
+        text = _check.text("messages", self._apply(self._fitted(chat, variables), variables))
+        if max_tokens and self.tokenizer.is_surely_longer(text, max_tokens):
+            raise PromptTooLongError.of("messages", None, max_tokens)
+        text, ids = self.tokenizer.encode_rendered(text, self._escaper.markup)
+        continued = _joined(listed[-1]["content"]) if continues else None
+        return ChatPrompt(text, ids, images, self.format.thinking_after(text, continued))
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        return "the_tool" in self._try(Chat([_QUESTION], [_TOOL]))
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        """And their results."""
+        function = {"name": "the_tool", "arguments": {"the_argument": 1}}
+        call = {"id": "123456789", "type": "function", "function": function}
+        messages: list[Message] = [
+            _QUESTION,
+            {"role": "assistant", "content": [], "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "content": [text_part("the_result")]},
+        ]
+        text = self._try(Chat(messages, [_TOOL]))
+        return "the_argument" in text and "the_result" in text
+
+    @cached_property
+    def _with_system(self) -> str:
+        """The prompt for a question after a system message."""
+        return self._try(Chat([{"role": "system", "content": [text_part("the_rule")]}, _QUESTION]))
+
+    @cached_property
+    def _escaper(self) -> Escaper:
+        # A template may put a token together from a role's name, so its source is not enough.
+        answer = {"role": "assistant", "content": [text_part("Hello")]}
+        written = self._with_system + self._try(Chat([_QUESTION, answer, _QUESTION]))
+        return Escaper(self.tokenizer, self.format.source + written)
+
+    def _fitted(self, chat: Chat, variables: Mapping[str, Any]) -> Chat:
+        """Rewrites the chat no more than it takes for the template to show all of it."""
+        tracer = Tracer(chat)
+        tagged = tracer.tagged
+        for rewrite in self._needed_rewrites(chat):
+            chat, tagged = rewrite(chat), rewrite(tagged)
+        missing = tracer.missing_from(self._apply(tagged, variables))
+        for rewrite in self._remedies() if missing else ():
+            if missing and (tried := rewrite(tagged)) != tagged:
+                with suppress(RequestError):
+                    if (rest := tracer.missing_from(self._apply(tried, variables))) < missing:
+                        chat, tagged, missing = rewrite(chat), tried, rest
+        if missing:
+            raise RequestError(
+                f"{tracer.name(min(missing))} would be left out by this model's chat template"
+            )
+        return chat
+
+    def _needed_rewrites(self, chat: Chat) -> list[Rewrite]:
+        """Those without which the template is known to fail, or to write nonsense."""
+        roles, needed = {message["role"] for message in chat.messages}, list[Rewrite]()
+        if "developer" in roles and not self.format.reads("developer"):
+            needed.append(rewrites.developer_as_system)
+        lists_tools, style = chat.tools and not self.shows_tools, self.format.tools
+        if "tool" in roles or any("tool_calls" in message for message in chat.messages):
+            # A model that is asked for plain JSON must not see its earlier calls in another form.
+            if not self._shows_calls or (lists_tools and not style):
+                needed.append(partial(rewrites.calls_as_text, style=self._style))
+            elif style and style.is_bare:
+                needed.append(rewrites.one_call_a_turn)
+            elif style and style.name == "mistral":
+                needed.append(rewrites.with_mistral_ids)
+        if lists_tools:
+            needed.append(partial(rewrites.tools_as_text, style=self._style))
+        return needed
+
+    def _remedies(self) -> list[Rewrite]:
+        """What to try where something is dropped, the mildest first."""
+        # Mistral Nemo's template writes the system message into the last user message, but only
+        # if that ends the conversation.
+        which = -1 if "the_rule" in self._with_system else 0
+        return [
+            rewrites.one_system_message,
+            partial(rewrites.system_in_user_message, which=which),
+            rewrites.text_before_calls,
+            partial(rewrites.calls_as_text, style=self._style),
+            partial(rewrites.tools_as_text, style=self._style),
+        ]
+
+    def _try(self, chat: Chat) -> str:
+        try:
+            return self._apply(chat, {"add_generation_prompt": True})
+        except RequestError:
+            return ""
+
+    def _apply(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        shape = _as_parts if self._reads_images else _joined
+        messages = [message | {"content": shape(message["content"])} for message in chat.messages]
+        given = {"tools": chat.tools, "documents": chat.documents, "chat_template": self.source}
+        try:
+            return self.tokenizer.pretrained.apply_chat_template(
+                messages, tokenize=False, **given, **variables
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            reason = untagged(str(error)[:500]).replace(self.tokenizer.mark, "")
+            raise RequestError(f"messages: the chat template refused them: {reason}") from error
+
+
+def _joined(parts: list[Part]) -> str:
+    return "\n".join(part.get("text", "") for part in parts)
+
+
+def _as_parts(parts: list[Part]) -> list[Part]:
+    return join_texts(parts, "\n") or [text_part("")]

@@ -1,0 +1,1 @@
+"""Turns a prompt's images into token ids and the embeddings that stand for them."""

@@ -1,0 +1,153 @@
+"""Turns one prompt into ids, embeddings and an adapter. A device would clamp a bad index silently,
+so everything is checked here."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.checks import Checks
+from jaxllm.errors import PromptTooLongError, RequestError
+from jaxllm.inputs.images.reader import ImageReader
+from jaxllm.inputs.prompt_embeddings import RowCutter
+from jaxllm.lora.adapter import Lora, SoftPrompt
+from jaxllm.lora.bank import pack
+from jaxllm.lora.store import AdapterStore
+from jaxllm.runner.state import StepSpec
+from jaxllm.scheduler.request import PackedLora, Prompt, RowBlock
+from jaxllm.tokenizer.tokenizer import Tokenizer
+
+# Within one call, prompts that take the same rows of one table share their blocks. An entry holds
+# its table, so that no other gets that table's `id`.
+type SharedBlocks = dict[tuple[int, bytes, bytes], tuple[object, list[RowBlock]]]
+
+_KEYS = ("prompt", "prompt_token_ids", "prompt_table", "images", "adapter", "cache_salt")
+_check = Checks(RequestError)
+
+
+class PromptReader:
+    def __init__(
+        self,
+        spec: StepSpec,
+        tokenizer: Tokenizer | None,
+        images: ImageReader | None,
+        max_lora_rank: int,
+    ) -> None:
+        self.spec, self.tokenizer, self.images = spec, tokenizer, images
+        self._cutter = RowCutter(spec.config.hidden_size, spec.dtype, spec.mesh)
+        self._adapters = AdapterStore(
+            spec.config, jnp.dtype(spec.dtype), max_lora_rank, partial(_pack, spec)
+        )
+
+    def read(self, given: object, shared: SharedBlocks) -> Prompt:
+        if not isinstance(given, Mapping):
+            given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
+        for key in given:
+            _check.choice("a prompt's key", key, _KEYS)
+        text, salt = _optional_text(given, "prompt"), _optional_text(given, "cache_salt")
+        vocab, table = self.spec.config.vocab_size, self._table(given.get("prompt_table"))
+        ids = self._token_ids(text, given.get("prompt_token_ids"))
+        ids = _check.token_ids(
+            "prompt_token_ids", ids, vocab + (0 if table is None else len(table))
+        )
+        adapter = None if given.get("adapter") is None else self._adapters.get(given["adapter"])
+        lora = adapter if isinstance(adapter, PackedLora) else None
+        lead = len(adapter.embeddings) if isinstance(adapter, SoftPrompt) else 0
+        self._check_length(lead + len(ids))
+
+        # Each source of rows: its name, its table, the rows it gives, and their positions.
+        sources: list[tuple[str, Any, np.ndarray, np.ndarray]] = []
+        if isinstance(adapter, SoftPrompt):
+            sources.append(("adapter", adapter.embeddings, np.arange(lead), np.arange(lead)))
+        images = [] if given.get("images") is None else given["images"]
+        has_images = not isinstance(images, list | tuple) or bool(images)
+        if has_images and self.images is None:
+            raise RequestError("images: this model reads only text")
+        if self.images and (has_images or self.images.token_id in ids):
+            room = self.spec.limits.max_model_len - 1 - lead
+            ids, rows = self.images.expand(ids, images, room, lead, salt)
+            at = np.flatnonzero(np.array(ids) == self.images.token_id)
+            sources.append(("images", rows, np.arange(len(at)), lead + at))
+        if table is not None:
+            at = np.flatnonzero((all_ids := np.array(ids)) >= vocab)
+            sources.append(("prompt_table", table, all_ids[at] - vocab, lead + at))
+
+        token_ids, blocks = [vocab] * lead + ids if sources else ids, []
+        for name, source, rows, positions in sources:
+            key = id(source), rows.tobytes(), positions.tobytes()
+            if key not in shared:
+                shared[key] = source, self._cutter.cut(name, source, rows, positions)
+            blocks += shared[key][1]
+            for position in positions.tolist():
+                token_ids[position] = vocab
+        if salt is not None:  # the engine's thread reads it again for each output
+            salt = hashlib.sha256(salt.encode()).hexdigest()
+        return Prompt(text, ids, token_ids, tuple(blocks), lora, salt)
+
+    def _token_ids(self, text: str | None, given: object) -> list[Any]:
+        if given is None and text is not None:
+            if self.tokenizer is None:
+                raise RequestError(
+                    "prompt is text, but this model has no tokenizer: give token ids"
+                )
+            if self.tokenizer.is_surely_longer(text, limit := self.spec.limits.max_model_len):
+                raise PromptTooLongError.of("prompt", None, limit)
+            given = self.tokenizer.encode(text)
+        given = as_list(given)
+        if not isinstance(given, list):
+            _check.refuse("prompt", "a string, a list of token ids or a dict with either", given)
+        if not given:
+            raise RequestError("prompt is empty: it needs at least one token")
+        return given
+
+    def _check_length(self, length: int) -> None:
+        if length >= (limit := self.spec.limits.max_model_len):
+            raise PromptTooLongError.of("prompt", length, limit)
+
+    def _table(self, table: Any) -> Any:
+        if table is None:
+            return None
+        if isinstance(table, jax.core.Tracer):
+            raise RequestError("prompt_table is being traced; call the engine outside jit")
+        if isinstance(table, jax.Array):
+            if table.is_deleted():
+                raise RequestError("prompt_table is deleted")
+            if not table.is_fully_addressable:
+                if not table.is_fully_replicated:
+                    raise RequestError("prompt_table lies partly in another process; replicate it")
+                table = table.addressable_data(0)
+        else:
+            try:
+                table = np.asarray(table)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise RequestError(f"prompt_table is not an array: {error!s:.200}") from error
+        hidden = self.spec.config.hidden_size
+        if table.ndim != 2 or table.shape[1] != hidden:
+            raise RequestError(
+                f"prompt_table must have the shape (rows, {hidden}), this model's hidden size, "
+                f"not {table.shape}"
+            )
+        if not jnp.issubdtype(table.dtype, jnp.floating):
+            raise RequestError(f"prompt_table must hold floating-point numbers, not {table.dtype}")
+        return table
+
+
+def _pack(spec: StepSpec, lora: Lora) -> PackedLora:
+    if not spec.limits.max_loras:
+        raise RequestError("adapter is a LoRA, but this engine was started with max_loras=0")
+    return pack(lora, spec.bank_shapes(1))
+
+
+def _optional_text(given: Mapping[str, object], key: str) -> str | None:
+    return None if given.get(key) is None else _check.text(key, given[key])
+
+
+def as_list(value: object) -> object:
+    """Tuples, ranges and NumPy or JAX arrays become lists."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return list(value) if isinstance(value, tuple | range) else value

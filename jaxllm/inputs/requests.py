@@ -1,0 +1,222 @@
+"""Turns what users pass into validated requests."""
+
+import copy
+import itertools
+import math
+import os
+import secrets
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
+from jaxllm.inputs.chat.answers import AnswerPlan, ChatRequest, has_grammar, plan_answer
+from jaxllm.inputs.chat.formats import Thinking
+from jaxllm.inputs.chat.messages import split_conversations
+from jaxllm.inputs.chat.template import ChatTemplate
+from jaxllm.inputs.chat.tools import read_tool_use
+from jaxllm.inputs.logits_budget import check_logits_fit
+from jaxllm.inputs.prompts import PromptReader, SharedBlocks, as_list
+from jaxllm.sampling.grammar.compiler import GrammarCompiler
+from jaxllm.sampling.grammar.state import GrammarState, without
+from jaxllm.sampling_params import (
+    GRAMMAR_FIELDS,
+    TOKEN_ID_FIELDS,
+    SamplingParams,
+    num_outputs,
+    stop_strings,
+)
+from jaxllm.scheduler.request import Grammar, Prompt, Request
+
+type OnePrompt = str | Sequence[int] | Mapping[str, Any]
+type Prompts = OnePrompt | Sequence[OnePrompt]
+type Params = SamplingParams | Sequence[SamplingParams] | None
+type Adapter = str | os.PathLike[str] | None
+# The tokens that are always banned, and those that are after certain others.
+type _Bans = tuple[frozenset[int], dict[tuple[int, ...], list[int]]]
+
+_NO_IDS = frozenset[int]()
+_check = Checks(RequestError)
+
+
+class RequestBuilder:
+    def __init__(
+        self, prompts: PromptReader, end_token_ids: frozenset[int], defaults: SamplingParams
+    ) -> None:
+        self.prompts = prompts
+        self.tokenizer = prompts.tokenizer
+        self.defaults = defaults
+        self._vocab_size, self._limits = prompts.spec.config.vocab_size, prompts.spec.limits
+        self._end_token_ids = frozenset(i for i in end_token_ids if i < self._vocab_size)
+        self.grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._end_token_ids)
+        self._ids = itertools.count()
+        self._last_template: ChatTemplate | None = None
+
+    def from_prompts(self, prompts: object, params: object) -> list[Request]:
+        """`prompts` is one prompt or a list of them."""
+        prompts = as_list(prompts)
+        is_many = isinstance(prompts, list) and not (prompts and isinstance(prompts[0], Number))
+        listed = prompts if is_many and isinstance(prompts, list) else [prompts]
+        return self._build_all(listed, params)
+
+    def from_chats(
+        self,
+        messages: object,
+        params: object,
+        tools: object = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        adapter: object = None,
+        tool_choice: object = None,
+        parallel_tool_calls: object = None,
+    ) -> list[Request]:
+        """`messages` is one conversation or a list of them."""
+        conversations = split_conversations(messages)
+        if not isinstance(template_kwargs, Mapping | None):
+            _check.refuse("chat_template_kwargs", "a dict", template_kwargs)
+        variables = dict(template_kwargs or {})
+        template = self._chat_template(variables.pop("chat_template", None))
+        use, count = read_tool_use(tools, tool_choice, parallel_tool_calls), len(conversations)
+        each = _for_each("sampling_params", params, count), _for_each("adapter", adapter, count)
+        prompts, answers, plans = [], [], dict[tuple[int, Thinking], AnswerPlan]()
+        for index, (conversation, given, own) in enumerate(zip(conversations, *each, strict=True)):
+            with _naming(index, count):
+                text, ids, images, thinking = template.render(
+                    conversation, use, variables, self._limits.max_model_len
+                )
+                if (key := (id(given), thinking)) not in plans:
+                    settings = self._checked(self.defaults if given is None else given)
+                    if has_grammar(settings) and not use:  # it is for the whole of `text`
+                        thinking = "is over"
+                    plans[key] = plan_answer(template, thinking, use, settings)
+            answers.append(plans[key])
+            prompts.append(
+                {"prompt": text, "prompt_token_ids": ids, "images": images, "adapter": own}
+            )
+        requests = self._build_all(prompts, [answer.params for answer in answers])
+        return [ChatRequest(**vars(r), answer=a) for r, a in zip(requests, answers, strict=True)]
+
+    def close(self) -> None:
+        self.grammars.close()
+        if self.prompts.images:
+            self.prompts.images.close()
+
+    def _chat_template(self, source: object) -> ChatTemplate:
+        if self.tokenizer is None:
+            raise RequestError("messages: this model has no tokenizer, and so no chat template")
+        if source is not None:
+            source = _check.text("chat_template_kwargs.chat_template", source)
+        if (template := self._last_template) is None or template.source != source:
+            reads_images = self.prompts.images is not None
+            template = ChatTemplate(self.tokenizer, reads_images=reads_images, source=source)
+            self._last_template = template
+        return template
+
+    def _build_all(self, prompts: Sequence[object], params: object) -> list[Request]:
+        requests, all_params = [], _for_each("sampling_params", params, len(prompts))
+        blocks: SharedBlocks = {}
+        grammars: dict[tuple[object, ...], Any] = {}
+        bans: dict[object, _Bans] = {}
+        for index, (prompt, given) in enumerate(zip(prompts, all_params, strict=True)):
+            with _naming(index, len(prompts)):
+                if not index or given is not all_params[index - 1]:
+                    settings = self._checked(self.defaults if given is None else given)
+                    key = (*(getattr(settings, n) for n in GRAMMAR_FIELDS), num_outputs(settings))
+                    if key not in grammars:
+                        grammars[key] = self.grammars.compile(settings)
+                    if (words := (settings.bad_words, settings.suppress_tokens)) not in bans:
+                        bans[words] = self._bans(settings)
+                    rules = grammars[key], bans[words]
+                requests.append(self._build(self.prompts.read(prompt, blocks), settings, *rules))
+        check_logits_fit(requests, self._vocab_size)
+        return requests
+
+    def _checked(self, params: object) -> SamplingParams:
+        """Against this model and engine."""
+        if not isinstance(params, SamplingParams):
+            _check.refuse("sampling_params", "a SamplingParams", params)
+        size, most_beams = self._vocab_size, self._limits.max_num_seqs
+        has_text_words = any(isinstance(word, str) for word in params.bad_words or ())
+        if self.tokenizer is None and (stop_strings(params) or has_text_words):
+            name = "bad_words as text" if has_text_words else "stop"
+            raise RequestError(f"{name} needs a tokenizer, and this model has none")
+        for name in TOKEN_ID_FIELDS:
+            _check.token_ids(name, getattr(params, name), size)
+        for name in "stop", "bad_words":
+            for at, phrase in enumerate(getattr(params, name)):
+                _check.token_ids(f"{name}[{at}]", () if isinstance(phrase, str) else phrase, size)
+        _check.integer("a key of logit_bias", max(params.logit_bias or [0]), 0, size - 1)
+        _check.integer("top_p_reset_id", params.top_p_reset_id or 0, 0, size - 1)
+        if params.beam_width > most_beams:
+            _check.refuse("beam_width", f"at most max_num_seqs={most_beams}", params.beam_width)
+        return params
+
+    def _build(
+        self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, bans: _Bans
+    ) -> Request:
+        room = self._limits.max_model_len - len(prompt.token_ids)
+        max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
+        if not params.min_tokens and (short := params.min_total_tokens - len(prompt.shown_ids)) > 0:
+            params = copy.copy(params)  # `replace` would check and copy every field again
+            object.__setattr__(params, "min_tokens", min(short, max_tokens))
+        request = Request(
+            request_id=str(next(self._ids)),
+            prompt=prompt,
+            params=params,
+            max_tokens=max_tokens,
+            seed=secrets.randbits(64) if params.seed is None else params.seed,
+            end_token_ids=_NO_IDS if params.ignore_eos and not grammar else self._end_token_ids,
+            banned_ids=bans[0],
+            banned_after=bans[1],
+            grammar=grammar,
+        )
+        if any(bans) or params.begin_suppress_tokens or params.logit_bias:
+            self._check_it_can_start(request)
+        return request
+
+    def _check_it_can_start(self, request: Request) -> None:
+        size, bias = self._vocab_size, request.params.logit_bias or {}
+        masks = dict(GrammarState(request, size).masks([0], [-1]))
+        bits = masks[0] if masks else np.full(-(-size // 32), -1, np.int32)
+        padding = range(self.tokenizer.num_ids if self.tokenizer else size, 32 * len(bits))
+        banned = [*request.banned_ids, *(i for i in bias if bias[i] == -math.inf), *padding]
+        if not without(bits, banned).any():
+            raise RequestError("bad_words, logit_bias and the grammar leave no token to start with")
+
+    def _bans(self, params: SamplingParams) -> _Bans:
+        """Text is banned as it is spelled at the start of a line, and after a space."""
+        banned = defaultdict[tuple[int, ...], list[int]](list)
+        banned[()] += [i for i in params.suppress_tokens or () if i < self._vocab_size]
+        for word in params.bad_words or ():
+            spellings: list[Any] = [word]
+            if isinstance(word, str) and self.tokenizer:
+                texts = {word, f" {word}"} if word[:1].strip() else {word}
+                spellings = [ids for text in texts for ids in self.tokenizer.encodings(text)]
+            for ids in spellings:
+                if ids and ids[-1] < self._vocab_size:
+                    banned[tuple(ids[:-1])].append(ids[-1])
+        return frozenset(banned.pop((), ())), dict(banned)
+
+
+@contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    """Says which prompt was refused, if there are several."""
+    try:
+        yield
+    except RequestError as error:
+        if count == 1:
+            raise
+        raise type(error)(f"prompts[{index}]: {error}") from None
+
+
+def _for_each(name: str, value: object, count: int) -> Sequence[object]:
+    """One value for all prompts, or a list with one for each."""
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
+    return value

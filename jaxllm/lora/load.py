@@ -1,0 +1,196 @@
+"""Reads a PEFT folder into arrays on the host."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxllm.errors import CheckpointError
+from jaxllm.lora.adapter import Lora, SoftPrompt
+from jaxllm.lora.config import LoraSettings, read_kind, read_lora_settings, read_soft_prompt_shape
+from jaxllm.models.config import ModelConfig
+from jaxllm.weights.formats.json_file import read_json
+from jaxllm.weights.formats.stored_tensor import StoredTensor
+from jaxllm.weights.tensors import check_complete, list_tensors, some
+
+CONFIG_FILE = "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
+_EMBEDDINGS = "prompt_embeddings"
+
+
+def read_adapter(
+    folder: Path, config: ModelConfig, dtype: np.dtype, max_rank: int
+) -> Lora | SoftPrompt:
+    """Every tensor is accounted for before the first is read."""
+    if not (folder / CONFIG_FILE).is_file():
+        raise CheckpointError(f"it has no {CONFIG_FILE}")
+    raw = read_json(folder / CONFIG_FILE)
+    if read_kind(raw) == "PROMPT_TUNING":
+        shape, tensors = read_soft_prompt_shape(raw, config), _list_tensors(folder)
+        check_complete("it", tensors, {_EMBEDDINGS: shape}, CONFIG_FILE)
+        return SoftPrompt(_read(tensors, _EMBEDDINGS, dtype))
+
+    settings, tensors = read_lora_settings(raw), _list_tensors(folder)
+    pairs = pair_factors(tensors, settings, config)
+    if (rank := max(pair.rank for pair in pairs.values())) > max_rank:
+        raise CheckpointError(
+            f"its rank of {rank} is above max_lora_rank={max_rank}; start the engine with "
+            f"max_lora_rank={rank} or more"
+        )
+    factors = {
+        key: (_read(tensors, pair.a, dtype), _read(tensors, pair.b, dtype, pair.scale))
+        for key, pair in pairs.items()
+    }
+    return Lora(_digest(factors), MappingProxyType(factors))
+
+
+def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
+    for name in ADAPTER_FILES:
+        if (folder / name).is_file():
+            return list_tensors({folder / name: None})
+    raise CheckpointError(f"it has neither {' nor '.join(ADAPTER_FILES)}")
+
+
+def _read(
+    tensors: Mapping[str, StoredTensor], name: str, dtype: np.dtype, scale: float = 1.0
+) -> np.ndarray:
+    """A read-only copy, since all requests with the adapter share it."""
+    stored = tensors[name].map()
+    with np.errstate(all="ignore"):
+        if not np.isfinite(stored).all():
+            raise CheckpointError(f"{name} has values that are not finite")
+        values = (stored.astype(np.float32) * np.float32(scale)).astype(dtype, order="C")
+        if not np.isfinite(values).all():
+            scaled = "" if scale == 1 else f" once scaled by {scale:g}"
+            raise CheckpointError(f"{name} has values that are not finite in {dtype}{scaled}")
+    values.flags.writeable = False
+    return values
+
+
+def _digest(factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]) -> bytes:
+    digest = hashlib.sha256()
+    for key, pair in factors.items():
+        for factor in pair:
+            digest.update(f"{key} {factor.dtype} {factor.shape}".encode())
+            digest.update(factor.view(np.uint8).data)
+    return digest.digest()
+
+
+_PREFIX = "base_model.model."
+# Idefics3 and SmolVLM keep their decoder under `text_model`.
+_FACTOR = re.compile(
+    r"base_model\.model\.(?P<module>(?P<decoder>model(\.text_model)?)\.layers\."
+    r"(?P<layer>0|[1-9][0-9]{0,8})\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj)"
+    r"\.lora_[AB]\.weight"
+)
+# What a tensor is for, by a part of its name.
+_FOREIGN = {
+    "vision_": "a vision tower",
+    ".connector.": "a vision tower's connector",
+    "embed_tokens": "the embeddings",
+    "lm_head": "lm_head",
+    "lora_magnitude_vector": "DoRA (use_dora)",
+    ".bias": "biases (bias or lora_bias)",
+}
+
+
+class Pair(NamedTuple):
+    a: str  # tensor names
+    b: str
+    rank: int
+    scale: float
+
+
+def pair_factors(
+    tensors: Mapping[str, StoredTensor], settings: LoraSettings, config: ModelConfig
+) -> dict[tuple[int, str], Pair]:
+    """By layer and projection, in a fixed order. No weight is read."""
+    decoder, stored = _stored_modules(tensors, config)
+    for module in f"{decoder}.embed_tokens", "lm_head":
+        if settings.targets.selects(module, None):
+            raise CheckpointError(f"target_modules selects {module}, which is not supported")
+
+    shapes: dict[str, tuple[int, ...]] = {}
+    pairs, missing = {}, set()
+    for layer in range(config.num_layers):
+        for name, (outputs, inputs) in _projections(config).items():
+            module = f"{decoder}.layers.{layer}.{name}"
+            if not settings.targets.selects(module, layer):
+                continue
+            if module not in stored:
+                missing.add(module)
+                continue
+            a, b = (f"{_PREFIX}{module}.lora_{factor}.weight" for factor in "AB")
+            pair = Pair(a, b, *settings.rank_and_scale(module))
+            _check_pair(module, pair, tensors, outputs, inputs)
+            pairs[layer, name.partition(".")[2]] = pair
+            shapes |= {a: (pair.rank, inputs), b: (outputs, pair.rank)}
+    if missing:
+        raise CheckpointError(
+            "it is incomplete or for another model: it has no tensors for modules that its config "
+            f"targets in this model's {config.num_layers} layers: {some(missing)}"
+        )
+    check_complete("it", tensors, shapes, "adapter_config.json")
+    return pairs
+
+
+def _stored_modules(
+    tensors: Mapping[str, StoredTensor], config: ModelConfig
+) -> tuple[str, set[str]]:
+    """The name of the decoder, and of each projection that has a factor."""
+    found = {name: match for name in tensors if (match := _FACTOR.fullmatch(name))}
+    if unknown := tensors.keys() - found.keys():
+        for part, purpose in _FOREIGN.items():
+            if names := [name for name in unknown if part in name]:
+                raise CheckpointError(f"tensors for {purpose} are not supported: {some(names)}")
+        raise CheckpointError(f"it has unknown tensors: {some(unknown)}")
+    if not found:
+        raise CheckpointError("it has no tensors")
+    last = max(int(match["layer"]) for match in found.values())
+    if last >= config.num_layers:
+        raise CheckpointError(
+            f"it is for another model: it has tensors for layer {last}, but this model's layers "
+            f"are 0 to {config.num_layers - 1}"
+        )
+    decoder = min(match["decoder"] for match in found.values())
+    return decoder, {match["module"] for match in found.values()}
+
+
+def _check_pair(
+    module: str, pair: Pair, tensors: Mapping[str, StoredTensor], outputs: int, inputs: int
+) -> None:
+    for name, other in (pair.a, pair.b), (pair.b, pair.a):
+        if other not in tensors:
+            raise CheckpointError(f"it has {name} without {other}")
+    a, b = tensors[pair.a].shape, tensors[pair.b].shape
+    if len(a) != 2 or len(b) != 2:
+        raise CheckpointError(f"the factors of {module} must be matrices, not {a} and {b}")
+    if (a[1], b[0]) != (inputs, outputs):
+        raise CheckpointError(
+            f"it is for another model: its {module} maps {a[1]} values to {b[0]}, but this "
+            f"model's maps {inputs} to {outputs}"
+        )
+    if not a[0] == b[1] == pair.rank:
+        raise CheckpointError(
+            f"the factors of {module} have ranks {a[0]} and {b[1]}, but r and rank_pattern call "
+            f"for {pair.rank}"
+        )
+
+
+def _projections(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each."""
+    hidden, ffn = config.hidden_size, config.ffn_size
+    q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    return {
+        "self_attn.q_proj": (q, hidden),
+        "self_attn.k_proj": (kv, hidden),
+        "self_attn.v_proj": (kv, hidden),
+        "self_attn.o_proj": (hidden, q),
+        "mlp.gate_proj": (ffn, hidden),
+        "mlp.up_proj": (ffn, hidden),
+        "mlp.down_proj": (hidden, ffn),
+    }

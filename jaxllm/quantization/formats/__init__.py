@@ -1,0 +1,1 @@
+"""Reads published quantised checkpoints: compressed-tensors, ModelOpt, FP8, AWQ and GPTQ."""

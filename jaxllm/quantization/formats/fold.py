@@ -1,0 +1,71 @@
+"""Replaces the tensors of each quantised linear layer by one `StoredQuantized`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from jaxllm.quantization.formats import awq_gptq, compressed_tensors
+from jaxllm.quantization.formats.config import Quantization
+from jaxllm.quantization.formats.layer import Layer, Part
+from jaxllm.weights.tensors import FLOATS
+
+_BY_INPUTS = {"awq": awq_gptq.fold_awq, "gptq": awq_gptq.fold_gptq}
+_KV_SCALE = re.compile(
+    r"(?P<layer>.*\.self_attn)\.(?P<part>"
+    r"(?:attn\.|[kv]_proj\.)?(?P<of>k|v|kv)_scale|(?P<output_of>[kv])_proj\.output_scale)"
+)
+# For attention in FP8, and the zero points of a cache that the config says is symmetric.
+_UNUSED = re.compile(r".*\.self_attn\.((attn\.|q_proj\.)?(q|prob)_scale|[qkv]_zero_point)")
+
+
+def fold(where: object, tensors: Mapping[str, Any], quantization: Quantization) -> dict[str, Any]:
+    """Tensors have `shape`, `dtype` and `map()`. No weight is read, and others pass through."""
+    rest = {name: tensor for name, tensor in tensors.items() if not _UNUSED.fullmatch(name)}
+    folded = _take_kv_scales(where, rest)
+    fold_layer = _BY_INPUTS.get(quantization.method, compressed_tensors.fold_layer)
+    for name in _quantized_layers(rest, quantization.method):
+        layer = Layer(where, name, rest)
+        stored = folded[f"{name}.weight"] = fold_layer(layer, quantization.rule_for(name))
+        if layer.has("weight"):
+            layer.refuse("weight", "stands beside a packed weight")
+        if quantization.method == "gptq":
+            _drop_placeholder_bias(layer, stored.shape[0], quantization.biased)
+    return rest | folded
+
+
+def _quantized_layers(tensors: Mapping[str, Any], method: str) -> list[str]:
+    """Any one of a layer's tensors gives it away, so that a missing one is named."""
+    marks = ("weight_packed", "weight_scale", "weight_scale_inv")
+    marks = ("qweight", "qzeros", "scales") if method in _BY_INPUTS else marks
+    layers = {}
+    for name, tensor in tensors.items():
+        layer, _, part = name.rpartition(".")
+        is_narrow = tensor.dtype in (ml_dtypes.float8_e4m3fn, np.int8, np.uint8)
+        if part in marks or (part == "weight" and is_narrow):
+            layers[layer] = True
+    return list(layers)
+
+
+def _take_kv_scales(where: object, tensors: dict[str, Any]) -> dict[str, Any]:
+    scales: dict[str, Part] = {}
+    for match in filter(None, map(_KV_SCALE.fullmatch, list(tensors))):
+        layer = Layer(where, match["layer"], tensors)
+        part = layer.take_number(match["part"])
+        scale = part.divisor()
+        for half in match["of"] or match["output_of"]:  # `kv_scale` serves both
+            name = f"{layer.name}.{half}_scale"
+            if scales.setdefault(name, part).divisor() != scale:
+                part.refuse(f"contradicts {scales[name].name}")
+    return {name: part.tensor for name, part in scales.items()}
+
+
+def _drop_placeholder_bias(layer: Layer, outputs: int, biased: tuple[str, ...]) -> None:
+    """AutoGPTQ stores zeros for each layer that has no bias."""
+    has_none = layer.name.endswith(("_proj", "lm_head")) and not layer.name.endswith(biased)
+    if has_none and layer.has("bias"):
+        bias = layer.take("bias", FLOATS, (outputs,))
+        if bias.map().any():
+            layer.tensors[f"{layer.name}.bias"] = bias.tensor

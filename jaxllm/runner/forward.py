@@ -1,0 +1,95 @@
+"""The first half of a step: `stage` brings the plan to the device, and `forward` runs the model."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.cache import paged
+from jaxllm.layers.sharding import stored_kv_heads
+from jaxllm.lora.bank import Adapters
+from jaxllm.runner.input_batch import locate
+from jaxllm.runner.slot_settings import read_records
+from jaxllm.runner.state import State, StepSpec, Weights
+from jaxllm.scheduler.plan import NO_ADAPTER
+from pallas_kernels.paged_attention import RaggedBatch, plan_attention
+
+# Plans and results come and go in a gap of this size (`allocation.leave_gap`). On a GPU, `forward`
+# pads its working memory to more than that, or it would land among them and move in every step.
+GAP_BYTES = 2**21
+
+
+def stage(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) -> State:
+    """Copy a plan to its fixed address, apply its page edits, and forget the last masks.
+
+    XLA replays `forward` as a CUDA graph, and has to update the graph if an input moves.
+    """
+    packed = packed[spec.layout.short.places] if is_short else packed
+    slot, index, page = spec.layout.view(packed).page_edits
+    page_table = state.page_table.at[slot, index].set(page, mode="drop")
+    masks = state.masks._replace(is_set=jnp.zeros_like(state.masks.is_set))
+    return state._replace(packed=packed, page_table=page_table, masks=masks)
+
+
+def forward(
+    spec: StepSpec,
+    weights: Weights,
+    state: State,
+    *,
+    num_tokens: int,
+    num_rows: int,
+    has_adapters: bool,
+    has_trees: bool,
+) -> State:
+    """Run the layers, write KV in place, and keep every token's hidden row."""
+    model, _, constants = weights
+    batch, page_size = spec.layout.view(state.packed), spec.limits.page_size
+    rows, past = slice(num_rows), batch.past(state.length)
+
+    row, offset, is_real = locate(batch.num_tokens[rows], batch.token_end[rows], num_tokens)
+    slot, is_node = batch.slot[row], batch.is_decode[row] & is_real
+    node = jnp.where(is_node, offset, 0)
+    draft_token = state.candidates[slot, constants.depth[node], constants.rank[node]]
+    token_ids = jnp.where(is_node, draft_token, batch.token_ids[:num_tokens])
+    positions = past[row] + jnp.where(is_node, constants.depth[node], offset)
+
+    ragged = RaggedBatch(
+        slot=batch.slot[rows],
+        num_tokens=batch.num_tokens[rows],
+        past=past[rows],
+        is_tree=batch.is_decode[rows],
+        page_table=state.page_table,
+        ancestors=constants.ancestors if has_trees else constants.ancestors[:1, :1],
+        depth=constants.depth if has_trees else constants.depth[:1],
+    )
+    group = spec.config.num_heads // stored_kv_heads(spec.config, spec.mesh)
+    attention = paged.PagedAttention(
+        state.pool,
+        paged.slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size),
+        plan_attention(
+            ragged,
+            num_tokens=num_tokens,
+            group=group,
+            page_size=page_size,
+            target=spec.target,
+            is_fp8=spec.config.has_fp8_kv,
+        ),
+        spec.mesh,
+    )
+    if state.entry_tokens is not None:
+        entry_tokens = state.entry_tokens.at[attention.slot_mapping].set(token_ids)
+        state = state._replace(entry_tokens=entry_tokens)
+    is_table_row = (token_ids >= spec.config.vocab_size) & ~is_node
+    x = jnp.where(is_table_row[:, None], state.hidden[:num_tokens], model.embed(token_ids))
+    place = None
+    if has_adapters:
+        place = jnp.where(is_real, read_records(batch.settings).adapter[row], NO_ADAPTER)
+    if spec.target.compute_capability:
+        positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
+    # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
+    x, attention, place, positions = lax.optimization_barrier((x, attention, place, positions))
+    adapters = None
+    if place is not None and state.adapters is not None:
+        adapters = Adapters(state.adapters, place, spec.mesh, spec.target)
+    target = spec.target if spec.mesh.size == 1 else None
+    x, attention = model.run_layers(x, positions[:num_tokens], attention, adapters, target)
+    return state._replace(pool=attention.pool, hidden=state.hidden.at[:num_tokens].set(x))

@@ -1,0 +1,165 @@
+"""A step's plan as one int32 array: written on the host, read on the device."""
+
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.runner.slot_settings import NEUTRAL, RECORD, make_record
+from jaxllm.scheduler.plan import NO_ADAPTER, Limits, StepPlan
+
+_EDITS_PER_BATCH = 1024
+_FROM_DEVICE = -1
+_SHORT = 72  # rows, tokens and edits in a short packet. The last of each is unused
+
+
+class ForwardBatch(NamedTuple):
+    """Views of the packed array. A row is a decode or a chunk; unused rows have no tokens."""
+
+    slot: Any  # [rows]
+    start: Any  # [rows] position of the first token, where the host knows it
+    num_tokens: Any  # [rows]
+    token_end: Any  # [rows] running sum of `num_tokens`
+    num_nodes: Any  # [rows] how many of the row's last tokens need logits
+    node_end: Any  # [rows] running sum of `num_nodes`
+    settings: Any  # [rows, words of a settings record]
+    token_ids: Any  # [tokens] those of chunks
+    page_edits: Any  # [3, edits] slots, indices and pages
+
+    @property
+    def is_decode(self) -> jax.Array:
+        return self.start == _FROM_DEVICE
+
+    def past(self, slot_lengths: jax.Array) -> jax.Array:
+        """For each row, the tokens that had KV before this step."""
+        return jnp.where(self.is_decode, slot_lengths[self.slot], self.start)
+
+
+def locate(counts: jax.Array, ends: jax.Array, size: int) -> tuple[jax.Array, ...]:
+    """For `size` items laid out row after row: each one's row, its offset, and if it is real."""
+    index = jnp.arange(size, dtype=jnp.int32)
+    is_real = index < ends[-1]
+    row = jnp.where(is_real, (index[:, None] >= ends[None]).sum(1, dtype=jnp.int32), 0)
+    return row, jnp.where(is_real, index - (ends - counts)[row], 0), is_real
+
+
+class Shortening(NamedTuple):
+    """The GPU stands still while a plan is copied, so a small one leaves out its repeats."""
+
+    kept: np.ndarray  # the words of a whole packet that a short one has
+    places: np.ndarray  # for each word of a whole packet, its equal in a short one
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each part of a `ForwardBatch` lies. It is the same for every bucket."""
+
+    max_rows: int
+    max_tokens: int
+
+    @classmethod
+    @cache
+    def of(cls, limits: Limits) -> "Layout":
+        return cls(limits.max_num_seqs, limits.max_num_batched_tokens)
+
+    @property
+    def size(self) -> int:
+        return (6 + RECORD.itemsize // 4) * self.max_rows + self.max_tokens + 3 * _EDITS_PER_BATCH
+
+    def view(self, packed: np.ndarray | jax.Array) -> ForwardBatch:
+        rows = self.max_rows
+        edits_at = self.size - 3 * _EDITS_PER_BATCH
+        tokens_at = edits_at - self.max_tokens
+        return ForwardBatch._make(
+            [
+                *(packed[i * rows : (i + 1) * rows] for i in range(6)),
+                packed[6 * rows : tokens_at].reshape(rows, -1),
+                packed[tokens_at:edits_at],
+                packed[edits_at:].reshape(3, -1),
+            ]
+        )
+
+    @cached_property
+    def short(self) -> Shortening:
+        source = np.arange(self.size, dtype=np.int32)
+        *parts, edits = self.view(source)
+        for part in (*parts, edits.T):
+            part[_SHORT:] = part[:_SHORT][-1]
+        return Shortening(*np.unique(source, return_inverse=True))
+
+
+class PackedStep(NamedTuple):
+    arrays: list[np.ndarray]  # the plan is in the last; those before carry spare page edits
+    num_tokens: int
+    num_results: int
+    is_plain: bool  # every result is the arg-max of the raw logits, and no more
+    has_logprobs: bool
+    has_adapters: bool
+    is_short: bool  # there is one array, with only the words `Layout.short.kept`
+    batch: ForwardBatch
+
+    def row_of(self) -> dict[int, int]:
+        """By slot."""
+        used = np.count_nonzero(self.batch.num_tokens)
+        return dict(zip(self.batch.slot[:used].tolist(), range(used), strict=True))
+
+
+class InputBuilder:
+    """Remembers each slot's sampling settings, so a step only has to gather them."""
+
+    def __init__(self, layout: Layout, vocab_size: int) -> None:
+        self._layout = layout
+        self._vocab_size = vocab_size
+        self._settings = np.full(layout.max_rows, NEUTRAL)
+        # NumPy copies plain words many times as fast as records.
+        self._words = self._settings[:, None].view(np.int32)
+
+    def pack(self, plan: StepPlan) -> PackedStep:
+        for setup in plan.setups:
+            self._settings[setup.slot] = make_record(setup, self._vocab_size)
+        edits = plan.page_edits
+        starts = range(0, max(1, len(edits)), _EDITS_PER_BATCH)
+        arrays = [self.with_edits(edits[i : i + _EDITS_PER_BATCH]) for i in starts]
+        batch = self._layout.view(arrays[-1])
+
+        decodes = slice(len(plan.decodes))
+        batch.slot[decodes], batch.start[decodes] = list(plan.decodes), _FROM_DEVICE
+        batch.num_nodes[decodes] = list(plan.decodes.values())
+        batch.num_tokens[decodes] = batch.num_nodes[decodes]
+        chunks = sorted(plan.chunks, key=lambda chunk: not chunk.samples)  # results come first
+        at = int(batch.num_tokens.sum())
+        for row, (slot, start, token_ids, samples, _) in enumerate(chunks, len(plan.decodes)):
+            batch.slot[row], batch.start[row] = slot, start
+            batch.num_tokens[row], batch.num_nodes[row] = len(token_ids), samples
+            batch.token_ids[at : at + len(token_ids)] = token_ids
+            at += len(token_ids)
+        np.cumsum(batch.num_tokens, out=batch.token_end)
+        np.cumsum(batch.num_nodes, out=batch.node_end)
+
+        batch.settings[: plan.num_rows] = self._words[batch.slot[: plan.num_rows]]
+        batch.settings[plan.num_rows :] = NEUTRAL[None].view(np.int32)
+        settings = batch.settings.view(RECORD)[:, 0]
+        num_results = int(np.count_nonzero(batch.num_nodes))
+        is_short = max(at, plan.num_rows, len(edits)) < _SHORT
+        return PackedStep(
+            [arrays[0][self._layout.short.kept]] if is_short else arrays,
+            num_tokens=int(batch.token_end[-1]),
+            num_results=num_results,
+            is_plain=bool(settings["is_plain"][:num_results].all()),
+            has_logprobs=bool(settings["logprobs"].max() >= 0),
+            has_adapters=bool(settings["adapter"].max() > NO_ADAPTER),
+            is_short=is_short,
+            batch=batch,
+        )
+
+    def with_edits(self, edits: list[tuple[int, int, int]]) -> np.ndarray:
+        """A whole packet with no rows."""
+        # Always a fresh array: on a CPU the device may share it while the step runs.
+        packed = np.zeros(self._layout.size, np.int32)
+        view = self._layout.view(packed).page_edits
+        view[0] = self._layout.max_rows  # no such slot, so the device drops the edit
+        view[:, : len(edits)] = np.array(edits, np.int32).reshape(-1, 3).T
+        return packed

@@ -1,0 +1,61 @@
+"""From hidden rows to the logits that a token is chosen by."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.layers.sharding import sharding
+from jaxllm.models.llama import Decoder
+from jaxllm.runner.state import State, StepConstants, StepSpec
+from jaxllm.sampling.penalties import Drafted, Penalties, apply_penalties, count
+from jaxllm.scheduler.plan import BAD_LOGITS, NO_CHOICE
+from pallas_kernels.matmul import matmul_to_float32
+
+_KERNEL_ROWS = 16  # the most at which the kernel is known to beat cuBLAS
+
+
+def raw_logits(spec: StepSpec, model: Decoder, normed: jax.Array) -> jax.Array:
+    """Whole on every device."""
+    has_kernel = spec.target.is_hopper and spec.mesh.size == 1 and normed.itemsize == 2
+    if has_kernel and len(normed) <= _KERNEL_ROWS:
+        logits = matmul_to_float32(normed, model.projection, spec.target)
+        return logits[:, : spec.config.vocab_size]
+    return lax.with_sharding_constraint(model.logits(normed), sharding(spec.mesh))
+
+
+def without_padding(logits: jax.Array, constants: StepConstants) -> jax.Array:
+    return jnp.where(jnp.arange(logits.shape[1])[None] < constants.num_token_ids, logits, -jnp.inf)
+
+
+def apply_logits_processors(
+    logits: jax.Array,
+    state: State,
+    slot: jax.Array,
+    mask_index: jax.Array,
+    position: jax.Array,
+    penalties: Penalties,
+    drafted: Drafted | None = None,
+) -> jax.Array:
+    """After each row's bias, penalties, bans and mask. Skipped if no row has any."""
+    has_mask = state.masks.is_set[mask_index]
+
+    def apply(logits: jax.Array) -> jax.Array:
+        # Without the barrier XLA may judge this cheap, and run it whether the `cond` holds or not.
+        rows = lax.optimization_barrier(slot)
+        marks, bias = state.penalties.marks[rows], state.penalties.bias[rows]
+        if drafted is not None:
+            marks = count(marks, jnp.arange(len(slot)), drafted.token_ids)
+        mask = jnp.where(has_mask[:, None], state.masks.bits[mask_index], -1)
+        return apply_penalties(logits, position, penalties, marks, bias, mask)
+
+    return lax.cond(
+        penalties.has_tables.any() | has_mask.any(), apply, lambda logits: logits, logits
+    )
+
+
+def checked(token: jax.Array, logits: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
+    """`token`, or why there is none. `allowed` is `logits` after the rules."""
+    if allowed is not None:
+        token = jnp.where(allowed.max(-1) > -jnp.inf, token, NO_CHOICE)
+    largest = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1)  # a CPU's `max` may skip NaN
+    return jnp.where(jnp.isfinite(largest), token, BAD_LOGITS)

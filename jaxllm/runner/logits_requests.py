@@ -1,0 +1,116 @@
+"""Answers a plan's readings from the hidden rows that a step leaves.
+
+They run in blocks of a fixed size, so a prompt of any length needs little device memory.
+"""
+
+from collections.abc import Callable
+from itertools import batched
+from operator import itemgetter
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.runner.input_batch import PackedStep
+from jaxllm.runner.logits import apply_logits_processors, checked, raw_logits, without_padding
+from jaxllm.runner.slot_settings import read_records
+from jaxllm.runner.state import State, StepSpec, Weights
+from jaxllm.sampling.logprobs import score, top_k
+from jaxllm.sampling_params import MAX_BEAM_WIDTH
+from jaxllm.scheduler.plan import LogitsRequest, LogitsResult
+
+BLOCK_SIZES = 8, 64
+_CONTINUATIONS = 2 * MAX_BEAM_WIDTH  # of each beam; the spare ones replace those that end it
+_MAX_PENDING_LOGITS = 2  # blocks of a step that may wait on the device
+
+
+class Item(NamedTuple):
+    """One token to read. A block is an int32 array with a row for each."""
+
+    row: int
+    offset: int
+    target: int
+    logprobs: int  # -1: none
+
+
+def compute_logits(
+    spec: StepSpec, weights: Weights, state: State, block: jax.Array, *, is_beam: bool
+) -> LogitsResult[jax.Array]:
+    model, _, constants = weights
+    batch, (row, offset, target, wanted) = spec.layout.view(state.packed), block.T
+    hidden = state.hidden[(batch.token_end - batch.num_tokens)[row] + offset]
+    raw = raw_logits(spec, model, model.norm(hidden))
+    if not is_beam:
+        return LogitsResult(score(raw, target, wanted), raw)
+
+    # As in `transformers`, a beam's rules apply to log-probabilities, and nothing is normalised.
+    logprobs, slot = jax.nn.log_softmax(raw), batch.slot[row]
+    real = without_padding(logprobs, constants)
+    penalties = read_records(batch.settings[row]).penalties
+    allowed = apply_logits_processors(
+        real, state, slot, slot, batch.start[row] + offset + 1, penalties
+    )
+    gains, ids = top_k(allowed, min(_CONTINUATIONS, raw.shape[1]))
+    chosen = jnp.take_along_axis(logprobs, ids, axis=1, mode="clip")
+    scores = score(raw, target, wanted)._replace(logprob=chosen)
+    return LogitsResult(scores, raw, ids.at[:, 0].set(checked(ids[:, 0], real)), gains)
+
+
+def most_bytes(spec: StepSpec) -> int:
+    """Of logits on a device: those of two steps, and of the block that is being computed."""
+    return (2 * _MAX_PENDING_LOGITS + 1) * BLOCK_SIZES[-1] * spec.config.vocab_size * 4
+
+
+def blank_block(size: int) -> np.ndarray:
+    return np.full((size, len(Item._fields)), Item(0, 0, 0, -1), np.int32)
+
+
+class PendingLogits:
+    """Launches the blocks, and later deals their rows out to the readings."""
+
+    def __init__(
+        self,
+        logits_requests: list[LogitsRequest],
+        packed: PackedStep,
+        launch: Callable[[np.ndarray, bool], LogitsResult[jax.Array]],
+    ) -> None:
+        self._requests = logits_requests
+        self._blocks: list[
+            tuple[np.ndarray, LogitsResult[jax.Array] | LogitsResult[np.ndarray]]
+        ] = []
+        self._with_logits: list[int] = []  # blocks
+        row_of = packed.row_of() if logits_requests else {}
+        for is_beam in False, True:
+            items = [
+                (owner, Item(row_of[r.slot], at, target, -1 if r.logprobs is None else r.logprobs))
+                for owner, r in enumerate(logits_requests)
+                if (r.kind == "beam") == is_beam
+                for at, target in enumerate(r.targets, r.offset)
+            ]
+            for group in batched(items, BLOCK_SIZES[-1]):
+                block = blank_block(min(size for size in BLOCK_SIZES if size >= len(group)))
+                owners, block[: len(group)] = zip(*group, strict=True)
+                self._keep(np.array(owners), launch(block, is_beam))
+
+    def read(self) -> list[LogitsResult[np.ndarray]]:
+        pieces: list[list[LogitsResult[np.ndarray]]] = [[] for _ in self._requests]
+        for owners, pending in self._blocks:
+            logits_result = jax.device_get(pending)
+            for owner in set(owners.tolist()):
+                rows = itemgetter(np.flatnonzero(owners == owner))
+                logits = logits_result.logits if self._requests[owner].wants_logits else None
+                pieces[owner].append(jax.tree.map(rows, logits_result._replace(logits=logits)))
+        return [jax.tree.map(lambda *parts: np.concatenate(parts), *each) for each in pieces]
+
+    def _keep(self, owners: np.ndarray, logits_result: LogitsResult[jax.Array]) -> None:
+        if any(self._requests[owner].wants_logits for owner in owners):
+            self._with_logits.append(len(self._blocks))
+        else:
+            logits_result = logits_result._replace(logits=None)
+        for array in jax.tree.leaves(logits_result):
+            array.copy_to_host_async()
+        self._blocks.append((owners, logits_result))
+        if len(self._with_logits) > _MAX_PENDING_LOGITS:
+            oldest = self._with_logits.pop(0)
+            self._blocks[oldest] = jax.device_get(self._blocks[oldest])

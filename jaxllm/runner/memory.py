@@ -1,0 +1,254 @@
+"""Chooses the engine's limits. The KV pool is sized last, from what everything else leaves."""
+
+import logging
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxllm.config import EngineOptions
+from jaxllm.distributed.process_group import ProcessGroup
+from jaxllm.errors import ConfigError
+from jaxllm.lora.bank import bank_rank
+from jaxllm.models.config import ModelConfig
+from jaxllm.runner import logits_requests
+from jaxllm.runner.allocation import empty_state
+from jaxllm.runner.cuda_driver import card_memory, memory_pool_bytes
+from jaxllm.runner.host_memory import host_memory_bytes
+from jaxllm.runner.programs import ComputeLogits, Key, Programs, Write
+from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
+from jaxllm.scheduler.plan import Limits
+
+_log = logging.getLogger(__name__)
+_GIB = 2**30
+_SLACK_BYTES = _GIB  # for gaps between allocations
+_RESULT_BYTES = 2**25
+_CPU_POOL_BYTES = _GIB
+_ROOM_FOR_MORE_SEQS = 40 * _GIB  # more slots and their logits take a few GiB from the pool
+# Nodes in a step beyond which the default tree cannot pay. Logits are computed for this many.
+_MAX_GPU_NODES, _MAX_CPU_NODES = 256, 8
+
+
+def requested_limits(
+    options: EngineOptions,
+    config: ModelConfig,
+    device: jax.Device,
+    whole_trees: bool,
+    spare_bytes: int,
+) -> Limits:
+    """The limits before the pool is sized: it has one page. The weights leave `spare_bytes`."""
+    max_model_len = options.max_model_len or config.max_positions
+    if max_model_len > config.max_positions:
+        raise ConfigError(
+            f"max_model_len={max_model_len} exceeds the model's {config.max_positions} positions"
+        )
+    seqs, tokens, page_size = (256, 4096, 64) if device.platform == "gpu" else (64, 256, 16)
+    if device.platform == "gpu" and spare_bytes >= _ROOM_FOR_MORE_SEQS:
+        seqs = 1024
+    seqs = options.max_num_seqs or seqs
+    tokens = options.max_num_batched_tokens or max(tokens, seqs)
+    nodes = _MAX_GPU_NODES if device.platform == "gpu" else _MAX_CPU_NODES
+    return Limits(
+        max_model_len=max_model_len,
+        max_num_seqs=min(seqs, tokens),  # each running sequence needs a token in every step
+        max_num_batched_tokens=tokens,
+        max_num_nodes=tokens if whole_trees else min(tokens, nodes),
+        page_size=options.block_size or page_size,
+        num_pages=1,
+        window=None if None in config.windows else max(w or 0 for w in config.windows),
+        max_loras=1 if options.max_loras is None else options.max_loras,
+        lora_rank=bank_rank(options.max_lora_rank),
+    )
+
+
+def note_jax_limit(device: jax.Device, options: EngineOptions) -> None:
+    if shortage := _shortage(device, options, 0):
+        _log.info("The engine gets less than gpu_memory_utilization allows, since %s", shortage)
+
+
+def bytes_beside(weights: Any, device: jax.Device, options: EngineOptions) -> int:
+    return _available_bytes(device, options, 0) - bytes_per_device(weights)
+
+
+def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) -> None:
+    """`weights` may be abstract, so this can refuse before anything is read."""
+    needed, available = bytes_per_device(weights), _available_bytes(device, options, 0)
+    if needed > available:
+        raise ConfigError(
+            f"the weights need {_gib(needed)} on each device, but only {_gib(available)} is "
+            f"available{_advice(device, options, 0)}"
+        )
+
+
+def make_pools(
+    specs: list[StepSpec],
+    weight_bytes: int,
+    step_bytes: int,
+    options: EngineOptions,
+    process_group: ProcessGroup,
+) -> list[tuple[StepSpec, State]]:
+    """Give each replica a pool of one size, and shorten the context if it would not fit in that.
+
+    Free memory can lie in pieces, which no statistic shows. So a pool is allocated together with
+    a step's working memory, and shrinks until both fit.
+    """
+
+    def allocate_all(limits: Limits) -> list[tuple[StepSpec, State]]:
+        sized = [replace(spec, limits=limits) for spec in specs]
+        made = [(spec, state) for spec in sized if (state := empty_state(spec, step_bytes))]
+        return made if all(process_group.gather(len(made) == len(specs))) else []
+
+    limits, kept_share = specs[0].limits, 7 / 8
+    counts = (_count_pages(spec, weight_bytes, step_bytes, options) for spec in specs)
+    num_pages = min(process_group.gather(min(counts)))
+    while True:
+        num_tokens = num_pages * limits.page_size
+        context = _longest_context(specs[0], num_tokens)
+        if made := allocate_all(replace(limits, num_pages=num_pages, max_model_len=context)):
+            break
+        problem = f"free memory lies in pieces too small for a KV pool of {num_tokens} tokens"
+        # XLA's allocator waits 10 s for memory before it gives up, so there must be few tries.
+        if not allocate_all(limits):
+            raise ConfigError(
+                f"no piece of free memory holds a step's {_gib(step_bytes)}; lower "
+                "max_num_batched_tokens or max_num_seqs"
+            )
+        if options.kv_cache_tokens or num_pages == 1:
+            raise ConfigError(f"{problem}; lower kv_cache_tokens")
+        _log.warning("Trying a smaller pool, since %s", problem)
+        num_pages, kept_share = int(num_pages * kept_share), max(kept_share**2, 1 / 2)
+
+    pool_bytes = bytes_per_device(made[0][1].pool)
+    _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(pool_bytes))
+    if context < limits.max_model_len:
+        level = logging.WARNING if options.max_model_len else logging.INFO
+        _log.log(level, "max_model_len is cut to %d, the size of the KV pool", context)
+    return made
+
+
+def bytes_per_device(arrays: Any) -> int:
+    return sum(
+        math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+        for array in jax.tree.leaves(arrays)
+    )
+
+
+def _longest_context(spec: StepSpec, pool_tokens: int) -> int:
+    limits = spec.limits
+    # Both ends of a window lie within pages, and the step in flight has added to it.
+    margin = 2 * limits.page_size + spec.tree.max_depth + 2
+    if limits.window and limits.window + margin <= pool_tokens:
+        return limits.max_model_len
+    return min(limits.max_model_len, pool_tokens)
+
+
+def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: EngineOptions) -> int:
+    limits, state, devices = spec.limits, state_shapes(spec), spec.mesh.local_devices
+    page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
+    context_pages = -(-limits.max_model_len // limits.page_size)
+    available = min(_available_bytes(device, options, weight_bytes) for device in devices)
+    reserved = bytes_per_device(state) + step_bytes + (_SLACK_BYTES if spec.on_gpu else 0)
+    most_pages = (available - reserved) // page_bytes
+
+    if options.kv_cache_tokens:
+        num_pages = -(-options.kv_cache_tokens // limits.page_size)
+    else:
+        # A CPU's memory is shared with everything else, so take little more than one context.
+        wanted = max(_CPU_POOL_BYTES // page_bytes, min(context_pages, most_pages // 4))
+        # Programs are cached by the pool's size, which should not follow every byte that is free.
+        most_pages -= most_pages % (1 << max(0, most_pages.bit_length() - 8))
+        useful = limits.max_num_seqs * (context_pages + 1)
+        num_pages = max(1, min(most_pages, useful, most_pages if spec.on_gpu else wanted))
+    if num_pages > most_pages:
+        raise ConfigError(
+            f"a KV pool of {num_pages * limits.page_size} tokens needs "
+            f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
+            f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
+            "kv_cache_tokens, max_num_batched_tokens, max_num_seqs or max_loras"
+            f"{_advice(devices[0], options, weight_bytes)}"
+        )
+    return num_pages
+
+
+def working_bytes(spec: StepSpec, weights: Weights) -> int:
+    """Working memory of the largest legal step, as the compiler reports it, and its results."""
+    if not spec.on_gpu:
+        return 0
+    programs, limits = Programs(spec, weights), spec.limits
+    sizes = limits.max_num_batched_tokens, limits.max_num_seqs
+    forwards = {programs.forward_for(*sizes), programs.forward_for(*sizes, limits.max_loras > 0)}
+    others: tuple[Key, ...] = (
+        programs.sampler_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
+        ComputeLogits(logits_requests.BLOCK_SIZES[-1], is_beam=True),
+        Write("pool"),  # copies the pages that beams share
+    )
+    programs.compile([*forwards, *others])
+    reports: dict[Key, Any] = {key: programs[key].memory_analysis() for key in (*forwards, *others)}
+    forward = max(reports.pop(key).temp_size_in_bytes for key in forwards)  # a step runs only one
+    # Uploads are too small to count, but for an adapter on its way into the bank.
+    arriving = bytes_per_device(spec.bank_shapes(min(1, limits.max_loras)))
+    extra = _RESULT_BYTES + arriving + logits_requests.most_bytes(spec)
+    return extra + forward + sum(report.temp_size_in_bytes for report in reports.values())
+
+
+def _available_bytes(device: jax.Device, options: EngineOptions, held_bytes: int) -> int:
+    """What the engine may allocate beside the `held_bytes` that it has.
+
+    Its share of a GPU counts only its own arrays, and not those of a trainer or another engine.
+    """
+    if device.platform != "gpu":
+        return host_memory_bytes() - held_bytes
+    card = _Card.of(device)
+    share = int(options.gpu_memory_utilization * card.total)
+    return max(0, min(share - held_bytes, card.largest_array))
+
+
+class _Card(NamedTuple):
+    """A GPU's memory, in bytes."""
+
+    total: int
+    free: int  # claimed by no process
+    limit: int  # the most that JAX may claim
+    claimed: int  # by JAX
+    used: int  # by this process's arrays
+    largest_array: int  # that can be made now
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "_Card":
+        free, total = card_memory(device)
+        stats = device.memory_stats() or {}
+        used = stats.get("bytes_in_use", total - free)
+        limit = stats.get("bytes_limit") or total
+        claimed = stats.get("pool_bytes") or max(used, memory_pool_bytes(device))
+        unused, new_claim = claimed - used, max(0, min(limit - claimed, free - _SLACK_BYTES))
+        # With XLA's own allocator, an array lies wholly in the old claim or wholly in a new one.
+        largest = max(unused, new_claim) if "pool_bytes" in stats else unused + new_claim
+        return cls(total, free, limit, claimed, used, largest)
+
+
+def _shortage(device: jax.Device, options: EngineOptions, held_bytes: int) -> str | None:
+    """Says why the engine cannot have its whole share of a GPU, if it cannot."""
+    if device.platform != "gpu":
+        return None
+    card = _Card.of(device)
+    if held_bytes + card.largest_array >= options.gpu_memory_utilization * card.total - _GIB:
+        return None
+    return (
+        f"JAX is limited to {_gib(card.limit)} of the card's {_gib(card.total)} "
+        f"(XLA_CLIENT_MEM_FRACTION sets that), this process's other arrays hold "
+        f"{_gib(max(0, card.used - held_bytes))}, and CUDA and other processes hold "
+        f"{_gib(max(0, card.total - card.free - card.claimed))}"
+    )
+
+
+def _advice(device: jax.Device, options: EngineOptions, held_bytes: int) -> str:
+    if device.platform != "gpu":
+        return ""
+    share = f"gpu_memory_utilization is {options.gpu_memory_utilization}"
+    cause = _shortage(device, options, held_bytes) or share
+    return f"; {cause}; tensor_parallel_size spreads a model over more GPUs"
+
+
+def _gib(num_bytes: int) -> str:
+    return f"{num_bytes / _GIB:.2f} GiB"

@@ -1,0 +1,218 @@
+"""The closed list of compiled programs. Context lengths and sampling settings are data."""
+
+import logging
+import os
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib import import_module
+from itertools import product
+from typing import Any
+
+import jax
+from jax.stages import Compiled, Lowered
+from jax.tree_util import keystr
+
+from jaxllm.jax_settings import FOR_STEPS, own_settings
+from jaxllm.runner import logits_requests, uploads
+from jaxllm.runner.forward import forward, stage
+from jaxllm.runner.program_cache import open_program_cache
+from jaxllm.runner.sample_and_draft import sample_and_draft
+from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
+from pallas_kernels.paged_attention.tiles import SMALL_STEP
+
+_log = logging.getLogger(__name__)
+_CPU_TOKENS = (1, 4, 16, 32, 64, 128, *(256 << i for i in range(12)))
+# Up to 128 rows a GPU waits for the weights anyway. Past that, padding costs time.
+_GPU_TOKENS = (1, 8, 16, 32, 64, *(size << i for i in range(12) for size in (128, 192)))
+_ROWS = (1, 4, 16, *(64 << i for i in range(12)))
+# A few large trees need other attention tiles than many single tokens do, so on a GPU these token
+# buckets get a second program, for at most this many rows.
+_FEW_ROWS = {size: size // 16 for size in (16, 32, 64, 128, 192, 256)}
+
+
+@dataclass(frozen=True)
+class Stage:
+    is_short: bool
+
+
+@dataclass(frozen=True)
+class Forward:
+    num_tokens: int
+    num_rows: int
+    has_adapters: bool = False
+    has_trees: bool = True  # if not, no row has more nodes than a root
+
+
+@dataclass(frozen=True)
+class SampleAndDraft:
+    num_rows: int
+    drafts: bool
+    is_plain: bool
+
+
+@dataclass(frozen=True)
+class Write:
+    field: str
+
+
+@dataclass(frozen=True)
+class ComputeLogits:
+    size: int
+    is_beam: bool
+
+
+type Key = Stage | Forward | SampleAndDraft | Write | ComputeLogits
+
+
+class Programs:
+    """Compiles each program on first use, or many at once."""
+
+    def __init__(self, spec: StepSpec, weights: Weights) -> None:
+        self._spec = spec
+        self.weights = weights
+        # Flattening a Flax model takes milliseconds, so programs take its leaves.
+        self.leaves, self._structure = jax.tree.flatten(weights)
+        paths = (keystr(path) for path, _ in jax.tree.leaves_with_path(weights))
+        self._outer = [i for i, path in enumerate(paths) if not path.startswith(".model.layers[")]
+        tokens = _GPU_TOKENS if spec.on_gpu else _CPU_TOKENS
+        self.token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
+        self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
+        self._few_rows = _FEW_ROWS if spec.target.uses_triton and len(spec.tree) > 1 else {}
+        # Attention is faster if it need not expect trees. These buckets can hold plain decoding.
+        count = bisect_left(self.token_buckets, min(SMALL_STEP, spec.limits.max_num_seqs)) + 1
+        self._treeless = self.token_buckets[:count] if self._few_rows else []
+        self._compiled: dict[Key, Compiled] = {}
+        self._has_announced = False
+        arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
+        if spec.target.uses_mosaic:  # only this import tells XLA how to load a stored kernel
+            import_module("pallas_kernels.mosaic")
+        self._cache = open_program_cache(
+            list(spec.mesh.devices.flat), repr((spec, self._structure, arguments))
+        )
+
+    def __len__(self) -> int:
+        return len(self._compiled)
+
+    def __getitem__(self, key: Key) -> Compiled:
+        if key not in self._compiled:
+            if not self._has_announced:
+                _log.info("Compiling or loading each program when it is first needed")
+                self._has_announced = True
+            # Not through `compile`: a thread pool takes no work once the main thread has returned.
+            self._compiled[key] = self._prepare(key)()
+        return self._compiled[key]
+
+    def refresh_leaves(self) -> None:
+        """After parameters have been given new values."""
+        self.leaves = jax.tree.leaves(self.weights)
+
+    def leaves_for(self, key: Key) -> list[jax.Array]:
+        """Only `forward` gets the layers' weights, as even unused arguments slow a launch."""
+        return self.leaves if isinstance(key, Forward) else [self.leaves[i] for i in self._outer]
+
+    def forward_for(
+        self, num_tokens: int, num_rows: int, has_adapters: bool = False, has_trees: bool = True
+    ) -> Forward:
+        size = self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
+        most_rows = min(size, self._spec.limits.max_num_seqs)
+        if size in self._treeless and (size == 1 or not has_trees):
+            return Forward(size, most_rows, has_adapters, has_trees=False)
+        rows = self._few_rows[size] if num_rows <= self._few_rows.get(size, -1) else size
+        return Forward(size, min(rows, most_rows), has_adapters)
+
+    def sampler_for(self, num_rows: int, drafts: bool, is_plain: bool) -> SampleAndDraft:
+        return SampleAndDraft(
+            self._row_buckets[bisect_left(self._row_buckets, num_rows)], drafts, is_plain
+        )
+
+    def all_keys(self, with_adapters: bool = False) -> list[Key]:
+        drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
+        samplers = [
+            SampleAndDraft(*key) for key in product(self._row_buckets, drafts, (False, True))
+        ]
+        forwards = (
+            self.forward_for(size, rows, has_adapters, has_trees)
+            for has_adapters in ((False, True) if with_adapters else (False,))
+            for size in self.token_buckets
+            for rows in (1, size)
+            for has_trees in (False, True)
+        )
+        writes = [Write(field) for field in uploads.ROWS if with_adapters or field != "adapters"]
+        reads = [ComputeLogits(*key) for key in product(logits_requests.BLOCK_SIZES, (False, True))]
+        return [*dict.fromkeys(forwards), *samplers, *reads, *writes, Stage(False), Stage(True)]
+
+    def compile(self, keys: Iterable[Key]) -> None:
+        """Lowering holds the interpreter lock and compiling does not, so the two overlap."""
+        missing = [key for key in keys if key not in self._compiled]
+        if missing:
+            _log.info("Compiling or loading %d programs", len(missing))
+        started = time.perf_counter()
+        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
+            jobs = [threads.submit(self._prepare(key)) for key in missing]
+            self._compiled.update(zip(missing, (job.result() for job in jobs), strict=True))
+        _log.debug("Compiled %s in %.1f s", missing, time.perf_counter() - started)
+
+    def lower(self, key: Key, platform: str | None = None) -> Lowered:
+        spec, state = self._spec, state_shapes(self._spec)
+        shardings = jax.tree.map(lambda shape: shape.sharding, state)
+
+        def with_weights(function: Callable[..., Any], **static: Any) -> Callable[..., Any]:
+            def program(state: State, leaves: list[Any], *rest: jax.Array) -> Any:
+                if not isinstance(key, Forward):
+                    given = dict(zip(self._outer, leaves, strict=True))
+                    leaves = [given.get(i) for i in range(len(self.leaves))]
+                weights = jax.tree.unflatten(self._structure, leaves)
+                return function(spec, weights, state, *rest, **static)
+
+            program.__name__ = function.__name__  # for profiles
+            return program
+
+        arguments: tuple[Any, ...] = (self.leaves_for(key),)
+        options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": shardings}
+        match key:
+            case Stage(is_short):  # never reads the old plan, but must write the new one over it
+                function: Callable[..., Any] = partial(stage, spec, is_short=is_short)
+                size = len(spec.layout.short.kept) if is_short else spec.layout.size
+                plan = jax.ShapeDtypeStruct((size,), state.packed.dtype, sharding=shardings.packed)
+                arguments, options["keep_unused"] = (plan,), True
+            case Write(field):
+                function = partial(uploads.write, spec, field=field)
+                arguments = uploads.argument_shapes(spec, field)
+            case Forward():
+                function = with_weights(forward, **asdict(key))
+            case SampleAndDraft():
+                function = with_weights(sample_and_draft, **asdict(key))
+                options["out_shardings"] = shardings, shardings.packed
+            case ComputeLogits(size, is_beam):
+                function = with_weights(logits_requests.compute_logits, is_beam=is_beam)
+                arguments += (logits_requests.blank_block(size),)
+                options = {"out_shardings": shardings.packed}
+        jitted = jax.jit(function, **options)
+        platforms = (platform,) if platform else None
+        return jitted.trace(state, *arguments).lower(lowering_platforms=platforms)
+
+    def _prepare(self, key: Key) -> Callable[[], Compiled]:
+        """Does the work that holds the interpreter lock, and returns the rest."""
+        cache, options = self._cache, FOR_STEPS if self._spec.on_gpu else {}
+        if cache is None:
+            return partial(self.lower(key).compile, options)
+        name = cache.name(key)
+        lowered = None if name in cache else self.lower(key)
+
+        @own_settings()
+        def finish() -> Compiled:
+            program = None if lowered else cache.load(name)
+            if program is None:
+                program = (lowered or self.lower(key)).compile(options)
+                cache.store(name, program)
+            return program
+
+        return finish
+
+
+def _up_to(sizes: Iterable[int], largest: int) -> list[int]:
+    return [*(size for size in sizes if size < largest), largest]

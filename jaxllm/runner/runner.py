@@ -1,0 +1,159 @@
+"""Launches steps. `PendingResult.read` waits for the device, and so does a step that returns many
+logits; on a GPU, nothing else here does."""
+
+import gc
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxllm.distributed.process_group import ProcessGroup
+from jaxllm.errors import EngineError
+from jaxllm.layers.sharding import paced, sharding
+from jaxllm.runner import uploads
+from jaxllm.runner.allocation import allocate, leave_gap
+from jaxllm.runner.input_batch import InputBuilder, PackedStep
+from jaxllm.runner.logits_requests import PendingLogits, blank_block
+from jaxllm.runner.memory import bytes_per_device
+from jaxllm.runner.programs import (
+    ComputeLogits,
+    Forward,
+    Key,
+    Programs,
+    SampleAndDraft,
+    Stage,
+    Write,
+)
+from jaxllm.runner.sample_and_draft import Sampled
+from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
+from jaxllm.scheduler.plan import LogitsResult, Mask, StepPlan, StepResult
+
+
+class HalfStep(NamedTuple):
+    """A step whose `forward` is launched."""
+
+    plan: StepPlan
+    packed: PackedStep
+
+
+class PendingResult(NamedTuple):
+    sampled: Sampled
+    logits_results: PendingLogits
+
+    def read(self) -> StepResult:
+        token_ids, scores, nodes, draft_tokens = self.sampled
+        return StepResult(
+            np.asarray(token_ids).tolist(),
+            jax.device_get(scores),
+            None if nodes is None else np.asarray(nodes).tolist(),
+            None if draft_tokens is None else np.asarray(draft_tokens),
+            self.logits_results.read(),
+        )
+
+
+class Runner:
+    """The other processes of a team only replay `launch` and `compile`."""
+
+    def __init__(
+        self,
+        spec: StepSpec,
+        weights: Weights,
+        state: State,
+        step_bytes: int,
+        process_group: ProcessGroup,
+    ) -> None:
+        self.spec = spec
+        self.programs = Programs(spec, weights)
+        self.state = state
+        self._step_bytes, self._process_group = step_bytes, process_group
+        self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
+        self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
+
+    def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
+        packed = self._input_builder.pack(plan)
+        self._upload(uploads.before_forward(self.spec, plan, packed))
+        for array in packed.arrays:
+            self.launch(Stage(packed.is_short), array)
+        needs = packed.num_tokens, plan.num_rows, packed.has_adapters, plan.drafts
+        self.launch(bucket or self.programs.forward_for(*needs))
+        return HalfStep(plan, packed)
+
+    def sample_and_draft(
+        self, half: HalfStep, masks: list[Mask], key: SampleAndDraft | None = None
+    ) -> PendingResult:
+        plan, packed = half
+        if masks:
+            self._upload(uploads.before_sampling(self.spec, masks, packed))
+        key = key or self.programs.sampler_for(packed.num_results, plan.drafts, packed.is_plain)
+        sampled = self.launch(key)
+        if not packed.has_logprobs:
+            sampled = sampled._replace(scores=None)
+        for array in jax.tree.leaves(sampled):
+            array.copy_to_host_async()
+        return PendingResult(sampled, PendingLogits(plan.logits_requests, packed, self._read))
+
+    def launch(self, key: Key, *arguments: Any) -> Any:
+        self._process_group.broadcast("launch", key, *arguments)
+        program, leaves, result = self.programs[key], self.programs.leaves_for(key), None
+        match key:
+            case Stage() | Write():
+                self.state = paced(program(self.state, *arguments), self.spec.mesh)
+            case Forward():
+                self.state = program(self.state, leaves)
+            case SampleAndDraft():
+                self.state, result = program(self.state, leaves)
+            case ComputeLogits():
+                result = paced(program(self.state, leaves, *arguments), self.spec.mesh)
+        return result
+
+    def compile(self, keys: list[Key]) -> None:
+        self._process_group.broadcast("compile", keys)
+        self.programs.compile(keys)
+
+    def warm_up(self, with_adapters: bool) -> None:
+        """Compile every program, and run each on nothing, which changes nothing."""
+        keys = self.programs.all_keys(with_adapters)
+        self.compile(keys)
+        for key in keys:
+            match key:
+                case Forward():  # these come first
+                    half = self.forward(StepPlan(), key)
+                case SampleAndDraft():
+                    self.sample_and_draft(half, [], key).read()
+                case Stage(is_short=False):  # an empty plan is short
+                    self.launch(key, self._input_builder.with_edits([]))
+                case Write(field):
+                    self._upload([uploads.blank(self.spec, field)])
+                case ComputeLogits(size, is_beam):
+                    jax.block_until_ready(self._read(blank_block(size), is_beam))
+        gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
+
+    def free_pool(self) -> None:
+        if not self.state.pool.is_deleted():
+            self.state.pool.block_until_ready().delete()
+
+    def restore_pool(self) -> None:
+        shape = state_shapes(self.spec).pool
+        if not (made := allocate([shape], self._step_bytes, self.spec.mesh)):
+            raise EngineError(
+                "the engine stays asleep, since no piece of free memory holds its KV pool of "
+                f"{bytes_per_device(shape) / 2**30:.2f} GiB beside a step; delete the arrays that "
+                "were made since sleep(), or make them before the engine, which then takes only "
+                "what they leave"
+            )
+        self.state = self.state._replace(pool=made[0])
+
+    def _upload(self, each: Iterable[uploads.Upload]) -> None:
+        for field, index, values in each:
+            if isinstance(values, jax.Array):  # rows of a table, on one device
+                whole = sharding(self.spec.mesh)
+                values = (
+                    jax.device_put(values, whole)
+                    if self._process_group.is_alone
+                    else np.asarray(values)
+                )
+            self.launch(Write(field), index, values)
+
+    def _read(self, block: np.ndarray, is_beam: bool) -> LogitsResult[jax.Array]:
+        return self.launch(ComputeLogits(len(block), is_beam), block)

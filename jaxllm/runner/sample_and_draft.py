@@ -1,0 +1,185 @@
+"""The second half of a step: from hidden rows to accepted tokens and the next drafts."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.cache import paged
+from jaxllm.layers.sharding import on_each_device
+from jaxllm.runner.input_batch import locate
+from jaxllm.runner.logits import apply_logits_processors, checked, raw_logits, without_padding
+from jaxllm.runner.slot_settings import read_records
+from jaxllm.runner.state import State, StepSpec, Weights
+from jaxllm.sampling.logprobs import processed, score
+from jaxllm.sampling.penalties import (
+    Drafted,
+    Penalties,
+    PenaltyTables,
+    count,
+    decayed_top_p,
+    latest_decay_start,
+)
+from jaxllm.sampling.sampler import sample
+from jaxllm.sampling.verify_tree import AcceptedPath, verify_tree
+from jaxllm.scheduler.plan import Logprobs
+from jaxllm.speculative.drafter import DraftInputs
+from pallas_kernels.topk_topp import topk_topp_threshold
+from pallas_kernels.tree_mask import sees
+from pallas_kernels.tree_path import choose_child
+
+_NO_ID = 2**30  # past any vocabulary
+
+
+class Sampled(NamedTuple):
+    """A `StepResult` while it is on the device."""
+
+    token_ids: jax.Array
+    scores: Logprobs[jax.Array] | None
+    nodes: jax.Array | None
+    draft_tokens: jax.Array | None
+
+
+def sample_and_draft(
+    spec: StepSpec, weights: Weights, state: State, *, num_rows: int, drafts: bool, is_plain: bool
+) -> tuple[State, Sampled]:
+    """Walk each row's tree, put the accepted KV in order, and leave the next tree in the slot."""
+    model, drafter, constants = weights
+    batch = spec.layout.view(state.packed)
+    slot, num_nodes = batch.slot[:num_rows], batch.num_nodes[:num_rows]
+    first_node, first_token = (
+        end[:num_rows] - num_nodes for end in (batch.node_end, batch.token_end)
+    )
+    root = (batch.past(state.length) + batch.num_tokens - batch.num_nodes)[:num_rows]
+    settings, penalties, scoring, _ = read_records(batch.settings[:num_rows])
+
+    tokens = first_token
+    if drafts:
+        row, offset, _ = locate(num_nodes, batch.node_end[:num_rows], spec.max_logits(num_rows))
+        tokens = first_token[row] + offset
+    hidden = model.norm(state.hidden[tokens])
+    raw = raw_logits(spec, model, hidden)
+    # An arg-max is quickest over all nodes at once. Filters cost more, and run only on the walk.
+    real = without_padding(raw, constants)
+    best = checked(lax.argmax(real, 1, jnp.int32), real)
+    node_tokens = state.candidates[slot[:, None], constants.depth[None], constants.rank[None]]
+    threshold, child = (
+        on_each_device(partial(kernel, target=spec.target), spec.mesh)
+        for kernel in (topk_topp_threshold, choose_child)
+    )
+
+    def sample_at(
+        node: jax.Array, level: jax.Array
+    ) -> tuple[jax.Array, Logprobs[jax.Array] | None]:
+        rows = first_node + node if drafts else slice(None)
+        if is_plain:
+            return best[rows], None
+        position, decay_start = root + level + 1, state.penalties.decay_start[slot]
+        drafted, mask_index = None, slot
+        if drafts:
+            nodes = jnp.arange(1, len(spec.tree))[None]
+            passed = jnp.where(
+                sees(constants.ancestors, node[:, None], nodes), node_tokens[:, 1:], _NO_ID
+            )
+            drafted = Drafted(passed, root[:, None] + constants.depth[nodes])
+            decay_start = latest_decay_start(decay_start, drafted, penalties)
+            mask_index = jnp.where(node > 0, spec.limits.max_num_seqs + first_node + node, slot)
+        logits = without_padding(raw[rows], constants)
+        allowed = apply_logits_processors(
+            logits, state, slot, mask_index, position, penalties, drafted
+        )
+        top_p = decayed_top_p(settings.top_p, position - decay_start, penalties)
+        token = sample(allowed, position, settings._replace(top_p=top_p), threshold)
+        scores = score(
+            raw[rows],
+            token,
+            scoring.logprobs,
+            lambda raw: processed(raw, allowed, token, scoring, threshold),
+        )
+        return checked(token, logits, allowed), scores
+
+    descend = partial(child, constants.parent, node_tokens, num_nodes)
+    path = verify_tree(sample_at, descend, num_rows, spec.tree.max_depth if drafts else 0, is_plain)
+
+    last = jnp.arange(num_rows), path.num_tokens - 1
+    newest, length = jnp.maximum(path.tokens[last], 0), root + path.num_tokens
+    owner = jnp.where(num_nodes > 0, slot, spec.limits.max_num_seqs)  # unused rows are dropped
+    candidates = state.candidates.at[owner, 0, 0].set(newest, mode="drop")
+    if drafts and drafter is not None:
+        state = _compact(spec, state, path, slot, root)
+        history = _history(spec, state, slot, newest, length)
+        source = hidden[first_node + path.nodes[last]]
+        draft_tokens = drafter(
+            DraftInputs(model, source, newest, length, history, constants.num_token_ids)
+        )
+        candidates = candidates.at[owner, 1:].set(draft_tokens, mode="drop")
+    state = state._replace(
+        length=state.length.at[owner].set(length, mode="drop"), candidates=candidates
+    )
+    next_trees = None
+    if not is_plain:
+        state = state._replace(
+            penalties=_with_tokens(state.penalties, path.tokens, owner, root, penalties)
+        )
+    if drafts and not is_plain:
+        next_trees = candidates[slot[:, None], constants.depth[None], constants.rank[None]]
+        state = state._replace(hidden=_with_paths_first(state.hidden, path, first_token, num_nodes))
+    return state, Sampled(path.tokens, path.extras, path.nodes if drafts else None, next_trees)
+
+
+def _with_tokens(
+    tables: PenaltyTables[jax.Array],
+    tokens: jax.Array,
+    slot: jax.Array,
+    root: jax.Array,
+    penalties: Penalties,
+) -> PenaltyTables[jax.Array]:
+    positions = root[:, None] + 1 + jnp.arange(tokens.shape[1])
+    sampled = Drafted(jnp.where(tokens >= 0, tokens, _NO_ID), positions)
+    start = latest_decay_start(tables.decay_start[slot], sampled, penalties)
+    return tables._replace(
+        marks=count(tables.marks, slot, sampled.token_ids),
+        decay_start=tables.decay_start.at[slot].set(start, mode="drop"),
+    )
+
+
+def _with_paths_first[T](
+    hidden: jax.Array, path: AcceptedPath[T], first_token: jax.Array, num_nodes: jax.Array
+) -> jax.Array:
+    """Puts each accepted path's rows in order, where a reading of their logits finds them."""
+    level = jnp.arange(path.nodes.shape[1])[None]
+    accepted = (level < path.num_tokens[:, None]) & (num_nodes[:, None] > 0)
+    destination = jnp.where(accepted, first_token[:, None] + level, len(hidden))
+    return hidden.at[destination].set(hidden[first_token[:, None] + path.nodes], mode="drop")
+
+
+def _compact[T](
+    spec: StepSpec, state: State, path: AcceptedPath[T], slot: jax.Array, root: jax.Array
+) -> State:
+    """Node i wrote its KV at index root + i. The accepted node of depth d belongs at root + d."""
+    level = jnp.arange(1, path.nodes.shape[1])[None]
+    accepted = level < path.num_tokens[:, None]
+    source, destination = (
+        paged.slot_mapping(
+            state.page_table, slot[:, None], root[:, None] + at, accepted, spec.limits.page_size
+        )
+        for at in (jnp.where(accepted, path.nodes[:, 1:], level), level)
+    )
+    tokens, sampled = state.entry_tokens, jnp.maximum(path.tokens[:, :-1], 0)
+    return state._replace(
+        pool=paged.compact(state.pool, source, destination, spec.mesh, spec.target),
+        entry_tokens=None if tokens is None else tokens.at[destination].set(sampled),
+    )
+
+
+def _history(
+    spec: StepSpec, state: State, slot: jax.Array, newest: jax.Array, position: jax.Array
+) -> jax.Array | None:
+    if state.entry_tokens is None:
+        return None
+    pages = state.entry_tokens.reshape(-1, spec.limits.page_size)[state.page_table[slot]]
+    tokens = pages.reshape(len(slot), -1)
+    # The newest token has no entry yet.
+    return jnp.where(jnp.arange(tokens.shape[1]) == position[:, None], newest[:, None], tokens)

@@ -1,0 +1,127 @@
+"""What stays on the devices between steps."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jaxllm.cache.paged import pool_shape
+from jaxllm.layers.sharding import replicated, sharding
+from jaxllm.lora.bank import Bank, bank_shapes
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.llama import Decoder
+from jaxllm.runner.input_batch import Layout
+from jaxllm.sampling.penalties import PenaltyTables
+from jaxllm.scheduler.plan import Limits
+from jaxllm.speculative.drafter import Drafter
+from jaxllm.speculative.tree import Tree
+from pallas_kernels.target import Target
+from pallas_kernels.tree_mask import ancestor_bits
+
+
+@dataclass(frozen=True)
+class StepSpec:
+    """Everything that is fixed when the step's programs are compiled."""
+
+    config: ModelConfig
+    dtype: DTypeLike
+    mesh: Mesh
+    target: Target
+    limits: Limits
+    tree: Tree
+    keeps_history: bool
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "gpu"
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.limits)
+
+    def bank_shapes(self, count: int) -> Bank[jax.ShapeDtypeStruct]:
+        return bank_shapes(self.config, count, self.limits.lora_rank, self.dtype, self.mesh)
+
+    def max_logits(self, num_rows: int) -> int:
+        """Tokens that can need logits in a step with this many results."""
+        in_trees = min(num_rows * len(self.tree), self.limits.max_num_nodes + num_rows - 1)
+        return min(in_trees, self.limits.max_num_batched_tokens)
+
+
+class Masks[Array](NamedTuple):
+    """The current step's. Roots come first, by slot; then all nodes, by their row of logits."""
+
+    bits: Array  # [slots + logits, ceil(vocab / 32)]
+    is_set: Array
+
+
+class State(NamedTuple):
+    """Donated to every program, so nothing is copied and no address changes."""
+
+    pool: jax.Array
+    packed: jax.Array  # the current step's plan
+    page_table: jax.Array  # [slots, pages]
+    length: jax.Array  # [slots] tokens with KV, which is the position of the tree's root
+    candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
+    # [tokens, hidden] brings prompt embeddings to `forward`, and takes its output to sampling.
+    hidden: jax.Array
+    # [entries] the token behind each entry of the pool, so that a cached page brings its tokens.
+    entry_tokens: jax.Array | None
+    penalties: PenaltyTables[jax.Array]
+    masks: Masks[jax.Array]
+    adapters: Bank[jax.Array] | None
+
+
+class StepConstants(NamedTuple):
+    """Small inputs that no step changes. The first four describe the tree, node by node."""
+
+    parent: jax.Array
+    depth: jax.Array
+    rank: jax.Array
+    ancestors: jax.Array
+    num_token_ids: jax.Array  # the rest of the vocabulary is padding, and is never drawn
+
+
+class Weights(NamedTuple):
+    model: Decoder
+    drafter: Drafter | None
+    constants: StepConstants
+
+
+def make_constants(spec: StepSpec, num_token_ids: int) -> StepConstants:
+    tree = spec.tree
+    values = (tree.parent, tree.depth, tree.rank, ancestor_bits(tree.parent), num_token_ids)
+    return StepConstants(*(replicated(np.array(v, np.int32), spec.mesh) for v in values))
+
+
+def state_shapes(spec: StepSpec) -> State:
+    limits, tree = spec.limits, spec.tree
+
+    def whole(*shape: int, dtype: DTypeLike = jnp.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(spec.mesh))
+
+    slots, num_entries = limits.max_num_seqs, (limits.num_pages + 1) * limits.page_size
+    vocab, num_masks = spec.config.vocab_size, slots + spec.max_logits(slots)
+    bank = spec.bank_shapes(limits.max_loras) if limits.max_loras else None
+    return State._make(
+        [
+            pool_shape(spec.config, num_entries, spec.dtype, spec.mesh),
+            whole(spec.layout.size),
+            # A sequence that ends with the context may have one more step in flight, which
+            # writes at index `max_model_len`. No page is put there, so it gets the null page.
+            whole(slots, limits.max_model_len // limits.page_size + 1),
+            whole(slots),
+            whole(slots, tree.max_depth + 1, tree.num_ranks),
+            whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype),
+            whole(num_entries) if spec.keeps_history else None,
+            PenaltyTables(
+                whole(slots, vocab), whole(slots, vocab, dtype=jnp.float32), whole(slots)
+            ),
+            Masks(whole(num_masks, -(-vocab // 32)), whole(num_masks, dtype=jnp.bool_)),
+            bank,
+        ]
+    )

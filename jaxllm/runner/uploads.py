@@ -1,0 +1,109 @@
+"""What some requests need on the devices beside the plan. Steps without them launch nothing here.
+
+An upload has a fixed number of rows, so one program takes all of its kind.
+"""
+
+from collections.abc import Iterator
+from itertools import batched
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxllm.cache import paged
+from jaxllm.layers.sharding import sharding
+from jaxllm.runner.input_batch import PackedStep
+from jaxllm.runner.slot_settings import make_tables, needs_tables
+from jaxllm.runner.state import Masks, State, StepSpec, state_shapes
+from jaxllm.scheduler.plan import NULL_PAGE, Mask, StepPlan
+from jaxllm.scheduler.request import BLOCK_ROWS
+
+# The fields of `State` that can be written. "pool" gets no new values: its pages are copied.
+ROWS = {"penalties": 1, "masks": 16, "hidden": BLOCK_ROWS, "adapters": 1, "pool": 8}
+_NOWHERE = 2**30
+
+
+class Upload(NamedTuple):
+    field: str
+    destination: np.ndarray  # [rows]
+    values: Any  # like the field, but for the number of rows; for the pool, the source pages
+
+
+def write(spec: StepSpec, state: State, index: jax.Array, values: Any, *, field: str) -> State:
+    if field == "pool":
+        return _copy_pages(spec, state, values, index)
+    place = (slice(None), index) if field == "adapters" else index  # a bank's layers come first
+    written = jax.tree.map(
+        lambda old, new: old.at[place].set(new, mode="drop"), getattr(state, field), values
+    )
+    return state._replace(**{field: written})
+
+
+def argument_shapes(spec: StepSpec, field: str) -> tuple[jax.ShapeDtypeStruct, Any]:
+    def rows(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        return like.update(shape=(ROWS[field], *like.shape[1:]))
+
+    index = jax.ShapeDtypeStruct((ROWS[field],), jnp.int32, sharding=sharding(spec.mesh))
+    if field == "pool":
+        return index, index
+    if field == "adapters":
+        return index, spec.bank_shapes(1)
+    return index, jax.tree.map(rows, getattr(state_shapes(spec), field))
+
+
+def blank(spec: StepSpec, field: str) -> Upload:
+    """One that changes nothing."""
+    values = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), argument_shapes(spec, field)[1])
+    return Upload(field, _padded(field, []), values)
+
+
+def before_forward(spec: StepSpec, plan: StepPlan, packed: PackedStep) -> Iterator[Upload]:
+    for place, lora in plan.adapter_loads:
+        yield Upload("adapters", _padded("adapters", [place]), lora.factors)
+    for setup in plan.setups:
+        if needs_tables(setup.request):
+            tables = make_tables(setup, spec.config.vocab_size)
+            yield Upload("penalties", _padded("penalties", [setup.slot]), tables)
+    for copies in batched(plan.page_copies, ROWS["pool"]):
+        source, destination = (_padded("pool", pages) for pages in zip(*copies, strict=True))
+        yield Upload("pool", destination, source)
+    if chunks := [chunk for chunk in plan.chunks if chunk.blocks]:
+        row_of = packed.row_of()
+        for chunk in chunks:
+            size = len(chunk.token_ids)
+            first_token = packed.batch.token_end[row_of[chunk.slot]] - size
+            for positions, rows, _ in chunk.blocks:
+                if positions[-1] >= chunk.start and positions[0] < chunk.start + size:
+                    at = positions - chunk.start
+                    index = np.where((at >= 0) & (at < size), first_token + at, _NOWHERE)
+                    yield Upload("hidden", _padded("hidden", index), rows)
+
+
+def before_sampling(spec: StepSpec, masks: list[Mask], packed: PackedStep) -> Iterator[Upload]:
+    row_of, batch = packed.row_of(), packed.batch
+    first_node = spec.limits.max_num_seqs + batch.node_end - batch.num_nodes
+    for group in batched(masks, ROWS["masks"]):
+        index = [first_node[row_of[slot]] + node if node else slot for slot, node, _ in group]
+        bits = np.zeros((ROWS["masks"], len(group[0].bits)), np.int32)
+        bits[: len(group)] = [mask.bits for mask in group]
+        yield Upload("masks", _padded("masks", index), Masks(bits, np.ones(len(bits), bool)))
+
+
+def _padded(field: str, index: Any) -> np.ndarray:
+    padded = np.full(ROWS[field], NULL_PAGE if field == "pool" else _NOWHERE, np.int32)
+    padded[: len(index)] = index
+    return padded
+
+
+def _copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: jax.Array) -> State:
+    """All sources are read before any destination is written, since one page can be both."""
+    offset = jnp.arange(spec.limits.page_size, dtype=jnp.int32)[:, None]
+    source, destination = (
+        pages * spec.limits.page_size + offset for pages in (source, destination)
+    )
+    tokens = state.entry_tokens
+    return state._replace(
+        pool=paged.compact(state.pool, source, destination, spec.mesh, spec.target),
+        entry_tokens=None if tokens is None else tokens.at[destination].set(tokens[source]),
+    )

@@ -1,1 +1,0 @@
-"""Runs plans on the devices: packing, compiled programs, device state and memory."""

@@ -1,0 +1,1 @@
+"""Turns logits into tokens: penalties, sampling, log-probabilities and tree verification."""

@@ -1,0 +1,1 @@
+"""Structured output: compiles grammars and JSON schemas, and builds their token masks."""

@@ -1,0 +1,132 @@
+"""A grammar's state after some tokens, which a process of the pool works out in the background.
+
+A state is defined by its grammar and its tokens alone. The process that holds it only saves work:
+any other can rebuild it by compiling the grammar and replaying the tokens.
+"""
+
+import hashlib
+import itertools
+import threading
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxllm.sampling.grammar.matcher_host import FREE_SECONDS, RESERVE_SECONDS, Answer
+
+COMPILE_SECONDS = 2  # of CPU time
+_QUICK_SECONDS = 0.001  # a grammar whose masks take longer on average counts as slow
+_NUM_LANES, _OUTPUTS_A_TURN = 4, 16
+
+
+class Family:
+    """The outputs of one call that have the same grammar. They share limits and fail together."""
+
+    def __init__(
+        self,
+        source: str,
+        submit: Callable[["Matcher"], None],
+        compile_seconds: float = COMPILE_SECONDS,
+    ) -> None:
+        self.source, self.compile_seconds = source, compile_seconds
+        self.digest = hashlib.sha256(source.encode(errors="surrogatepass")).digest()
+        self.submit = submit
+        self.failure = ""
+        self.mask_seconds = 0.0  # a moving average
+        self.answered = threading.Condition()
+        self._reserve: float = RESERVE_SECONDS
+        self._num_outputs = itertools.count()
+        self.workers: dict[int, Any] = {}  # by lane; the pool fills it in
+
+    def next_lane(self) -> int:
+        """The outputs of a lane share a process. A large call gets several, but never the whole
+        pool, which leaves processes for other calls if its grammar is slow."""
+        return next(self._num_outputs) // _OUTPUTS_A_TURN % _NUM_LANES
+
+    def charge(self, seconds: float, num_masks: int, num_tokens: int) -> None:
+        self.mask_seconds += (seconds / num_masks - self.mask_seconds) / 4
+        allowance = FREE_SECONDS * (num_masks + num_tokens)
+        self._reserve = min(self._reserve + allowance - seconds, RESERVE_SECONDS)
+        if self._reserve < 0:
+            self.failure = "it takes too much time"
+
+
+@dataclass(slots=True)
+class Residence:
+    """Says which process holds a state, and under what number."""
+
+    unused: list[int]  # the process's list of numbers to drop, which also identifies it
+    number: int
+
+
+class Matcher:
+    """A new one is a question to the pool. Its results can be read once it `is_ready`."""
+
+    def __init__(
+        self,
+        family: Family,
+        lane: int = 0,
+        origin: "Matcher | None" = None,
+        token_ids: Sequence[int] = (),
+        draft_tokens: Sequence[int] = (0,),
+        parent: Sequence[int] = (),
+    ) -> None:
+        self.residence: Residence | None = None
+        self.family, self.lane = family, lane
+        self.origin, self.token_ids = origin, token_ids
+        self.draft_tokens, self.parent = draft_tokens, parent  # the tree whose masks are wanted
+        self.history: array[int] = array("i")  # all tokens that it has taken
+        self.num_copies = 1  # that must fit in a process at once
+        self.is_shared = False  # whether several outputs or beams go on from it
+
+        self.is_ready = False
+        self.masks: dict[int, bytes] = {0: b""}  # by node; an empty one allows nothing
+        self.num_taken = len(token_ids)  # fewer if the grammar stopped before the last
+        self.is_complete = False  # the grammar is fulfilled, and allows nothing more
+        self.error = ""
+
+    def __del__(self) -> None:
+        if self.residence:
+            self.residence.unused.append(self.residence.number)
+
+    @property
+    def is_slow(self) -> bool:
+        return self.family.mask_seconds > _QUICK_SECONDS
+
+    def for_new_output(self) -> "Matcher":
+        """A copy of the grammar's first state, which needs no process."""
+        other = Matcher(self.family, self.family.next_lane())
+        other.masks, other.is_ready = self.masks, True
+        return other
+
+    def after(
+        self,
+        token_ids: Sequence[int],
+        draft_tokens: Sequence[int] = (0,),
+        parent: Sequence[int] = (),
+    ) -> "Matcher":
+        """Asks for the state after more tokens, and for a tree's masks there. It does not wait."""
+        later = Matcher(self.family, self.lane, self, token_ids, draft_tokens, parent)
+        self.family.submit(later)
+        return later
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Returns whether it is ready."""
+        if not self.is_ready:
+            with self.family.answered:
+                self.family.answered.wait_for(lambda: self.is_ready, seconds)
+        return self.is_ready
+
+    def resolve(self, answer: Answer | None) -> None:
+        """The pool calls this, with no answer if the family has failed."""
+        if answer:
+            masks, self.num_taken, is_complete, error, seconds = answer
+            self.family.charge(seconds, len(masks), self.num_taken)
+            if not self.family.failure:
+                self.masks, self.is_complete = masks, is_complete
+                error = error.partition("<backtrace>")[0].removesuffix("<non-verbose/>")
+                self.error = " ".join(error.split())
+        if origin := self.origin:
+            self.history = origin.history + array("i", self.token_ids[: self.num_taken])
+        self.error = self.family.failure or self.error
+        self.origin, self.is_ready = None, True

@@ -1,0 +1,173 @@
+"""The program of a grammar process, which runs llguidance's matchers and may die of it.
+
+llguidance can overflow its stack, take gigabytes or run for minutes, and nothing interrupts it. So
+this program builds the vocabulary once, and forks a child with limits for each place in the pool.
+It imports nothing of jaxllm, whose NumPy would bring threads.
+"""
+
+import os
+import resource
+import signal
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+# Each mask, token and copy may take FREE_SECONDS of CPU time. More comes out of a reserve.
+FREE_SECONDS, RESERVE_SECONDS = 0.025, 1
+MEMORY_BYTES = 2**29  # beside the vocabulary
+STACK_BYTES = 2**20
+
+# Messages are plain tuples, since this file has another module name in the child.
+# A grammar to compile: the number to keep it under, its source, and the CPU seconds allowed.
+type Compilation = tuple[int, str, float]
+# The arguments of `_Host.answer`.
+type Query = tuple[int, int, int, Sequence[int], Sequence[int], Sequence[int], Sequence[int]]
+# The masks by node, how many tokens were taken, whether the grammar is complete, the matcher's
+# error, and the CPU seconds spent.
+type Answer = tuple[dict[int, bytes], int, bool, str, float]
+
+
+def _allow(seconds: float) -> None:
+    """The process is killed after this much more CPU time."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+
+
+def _allow_one_call() -> None:
+    _allow(min(signal.getitimer(signal.ITIMER_PROF)[0] + FREE_SECONDS, RESERVE_SECONDS))
+
+
+class _Host:
+    """Keeps matchers under the numbers that the engine's process gives them."""
+
+    def __init__(self, vocabulary: Any) -> None:
+        self.matchers: dict[int, Any] = {}
+        self._vocabulary = vocabulary
+
+    def compile(self, number: int, source: str, seconds: float) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        _allow(seconds)
+        limits = LLParserLimits(verbose_errors=False)
+        self.matchers[number] = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+
+    def answer(
+        self,
+        number: int,
+        origin: int,
+        num_copies: int,
+        replayed: Sequence[int],
+        token_ids: Sequence[int],
+        draft_tokens: Sequence[int],
+        parent: Sequence[int],
+    ) -> Answer:
+        """Advances matcher `origin` by the tokens, and keeps the result under `number`.
+
+        With no copies, `origin` itself is used up. More than one copy only tests that they fit in
+        memory. `replayed` tokens rebuild a matcher that another process held, and are not charged.
+        """
+        _allow_one_call()
+        copies = [self.matchers[origin].deep_copy() for _ in range(num_copies)]
+        matcher = self.matchers[number] = copies[0] if copies else self.matchers.pop(origin)
+        _consume(matcher, replayed)
+        start = time.thread_time()
+        count = _consume(matcher, token_ids)
+        is_complete = matcher.is_stopped() and not matcher.is_error()
+        masks = _tree_masks(matcher, draft_tokens, parent)
+        return masks, count, is_complete, matcher.get_error(), time.thread_time() - start
+
+
+def _consume(matcher: Any, token_ids: Sequence[int]) -> int:
+    """Returns how many tokens the matcher took before it stopped."""
+    for count, token_id in enumerate(token_ids, 1):
+        _allow_one_call()
+        matcher.consume_token(token_id)
+        if matcher.is_stopped():
+            return count
+    return len(token_ids)
+
+
+def _mask(matcher: Any) -> bytes:
+    """The mask is empty after an error."""
+    _allow_one_call()
+    bits: bytes = matcher.compute_bitmask()
+    return b"" if matcher.is_error() else bits
+
+
+def _tree_masks(
+    matcher: Any, draft_tokens: Sequence[int], parent: Sequence[int]
+) -> dict[int, bytes]:
+    """The mask of each node that the grammar can reach. A negative guess is never reached.
+
+    One copy of the matcher walks the tree, depth first. A copy costs more the longer the output
+    is, and an error, which a guess must not cause in the original, lasts.
+    """
+    masks = {0: _mask(matcher)}
+    children = defaultdict(list)
+    for node in range(1, len(draft_tokens)):
+        children[parent[node]].append(node)
+    todo: list[tuple[int, tuple[int, ...]]] = [(node, ()) for node in children[0]]
+    scout, depth = None, 0
+    while todo:
+        node, path = todo.pop()
+        token, above = draft_tokens[node], masks[parent[node]]
+        if token < 0 or not above or not above[token // 8] >> token % 8 & 1:
+            continue
+        # Rolling back fails in a grammar whose rules have `stop` or `max_tokens`.
+        back = depth - len(path)
+        if scout is None or scout.is_error() or (back and not scout.rollback(back)):
+            scout = matcher.deep_copy()
+            _consume(scout, path)
+        _consume(scout, [token])
+        masks[node], depth = _mask(scout), len(path) + 1
+        todo += [(child, (*path, token)) for child in children[node]]
+    return masks
+
+
+def _serve(connection: Connection, vocabulary: Any) -> None:
+    os.close(2)  # Rust's last words are not for the engine's log
+    limits = {"CORE": 0, "STACK": STACK_BYTES}
+    with suppress(OSError):  # only Linux has this, and only there would the limit hold
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        limits["AS"] = pages * resource.getpagesize() + MEMORY_BYTES
+    for name, most in limits.items():
+        with suppress(ValueError, OSError):  # it is lower already
+            resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (most, most))
+    connection.send(os.getpid())
+    host = _Host(vocabulary)
+    while True:
+        _allow(0)  # no limit
+        unused, groups = connection.recv()
+        for number in unused:
+            del host.matchers[number]
+        for compilation, queries in groups:
+            if compilation:
+                host.compile(*compilation)
+            _allow(RESERVE_SECONDS)
+            connection.send([host.answer(*query) for query in queries])
+
+
+def _main() -> None:
+    """Standard input is a socket. It brings the vocabulary, then a socket for each child."""
+    from llguidance import LLTokenizer
+
+    vocabulary = LLTokenizer(*Connection(os.dup(0)).recv())
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # kills, even in native code
+    control = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with Connection(descriptors[0]) as connection:
+            if not os.fork():
+                try:
+                    control.close()
+                    _serve(connection, vocabulary)
+                finally:
+                    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,107 @@
+"""Log-probabilities under the raw model, or after a request's rules, temperature and top-k."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxllm.sampling.sampler import FindThreshold
+from jaxllm.sampling_params import MAX_LOGPROBS
+from jaxllm.scheduler.plan import Logprobs
+
+_BLOCK = 128
+# With more rows XLA takes tiles so large that it needs up to a minute to compile the comparisons.
+_MOST_ROWS, _MOST_COMPARISONS = 64, 2**26
+
+
+class Scoring(NamedTuple):
+    """One value for each row. The sampler's own will not do: a greedy row has none there."""
+
+    logprobs: jax.Array  # the number of alternatives; -1: no scores at all
+    score_temperature: jax.Array  # 0: the raw model's scores
+    score_top_k: jax.Array  # 0: all; 1: the drawn token alone, even if it has equals
+
+
+def score(
+    raw: jax.Array,
+    token: jax.Array,
+    wanted: jax.Array,
+    process: Callable[[jax.Array], jax.Array] | None = None,
+) -> Logprobs[jax.Array]:
+    """`wanted` is each row's number of alternatives, or -1 for no scores at all.
+
+    What no row wants is not computed, and comes back as zeros.
+    """
+    rows, vocab = raw.shape
+    count = min(MAX_LOGPROBS, vocab)
+    no_top = jnp.zeros((rows, count), jnp.float32), jnp.zeros((rows, count), jnp.int32)
+
+    def compute() -> Logprobs[jax.Array]:
+        logits = process(raw) if process else raw
+        normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        chosen = jnp.take_along_axis(logits, token[:, None], axis=-1, mode="clip")
+        top, top_ids = lax.cond((wanted > 0).any(), lambda: top_k(logits, count), lambda: no_top)
+        rank = 1 + (logits > chosen).sum(-1, dtype=jnp.int32)
+        return Logprobs((chosen - normalizer)[:, 0], rank, top_ids, top - normalizer)
+
+    nothing = Logprobs(no_top[0][:, 0], no_top[1][:, 0], no_top[1], no_top[0])
+    return lax.cond((wanted >= 0).any(), compute, lambda: nothing)
+
+
+def processed(
+    raw: jax.Array,
+    allowed: jax.Array,
+    token: jax.Array,
+    scoring: Scoring,
+    topk_topp_threshold: FindThreshold,
+) -> jax.Array:
+    """The logits that each row is scored by. `allowed` is `raw` after the rules."""
+    _, temperature, k = scoring
+    is_processed = temperature > 0
+
+    def apply() -> jax.Array:
+        one = jnp.ones_like(temperature)
+        threshold = topk_topp_threshold(allowed, one, jnp.where(k > 1, k, 0), one)
+        is_drawn = jnp.arange(raw.shape[1])[None] == token[:, None]
+        is_kept = jnp.where(k[:, None] == 1, is_drawn, allowed >= threshold[:, None])
+        # From the drawn token, since a large bias over a small temperature would lose all digits.
+        drawn = jnp.take_along_axis(allowed, token[:, None], axis=-1, mode="clip")
+        scaled = (allowed - drawn) / jnp.where(is_processed, temperature, one)[:, None]
+        return jnp.where(is_processed[:, None], jnp.where(is_kept, scaled, -jnp.inf), raw)
+
+    return lax.cond(is_processed.any(), apply, lambda: raw)
+
+
+def top_k(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k` without sorting whole rows: the best entries lie in the best `count` blocks."""
+    rows, vocab = logits.shape
+    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
+    blocks = padded.reshape(rows, -1, _BLOCK)
+    best = _places_of_best(blocks.max(-1), min(count, blocks.shape[1]))
+    each = jnp.arange(rows)[:, None]
+    finalists = blocks[each, best].reshape(rows, -1)
+    at = _places_of_best(finalists, count)
+    return finalists[each, at], best[each, at // _BLOCK] * _BLOCK + at % _BLOCK
+
+
+def _places_of_best(x: jax.Array, count: int) -> jax.Array:
+    """Best first. XLA's top-k leaves a GPU idle on a few rows, so comparing all pairs is faster."""
+
+    def by_sorting() -> jax.Array:
+        return lax.top_k(x, count)[1]
+
+    if len(x) > _MOST_ROWS or x.size * x.shape[1] > _MOST_COMPARISONS:
+        return by_sorting()
+    return lax.platform_dependent(cuda=lambda: _by_counting(x, count), default=by_sorting)
+
+
+def _by_counting(x: jax.Array, count: int) -> jax.Array:
+    """An entry's rank is the number that beat it. Of equal ones, the earlier wins."""
+    x = jnp.where(jnp.isnan(x), jnp.inf, x)
+    place, own, other = jnp.arange(x.shape[1]), x[:, :, None], x[:, None, :]
+    is_beaten = jnp.where((place[None] < place[:, None])[None], other >= own, other > own)
+    rank = is_beaten.sum(-1, dtype=jnp.int32)
+    is_it = rank[:, None, :] == jnp.arange(count)[None, :, None]
+    return jnp.where(is_it, place[None, None], 0).max(-1).astype(jnp.int32)

@@ -1,0 +1,128 @@
+"""What the scheduler asks of the devices in one step, and what they answer."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jaxllm.scheduler.request import PackedLora, Request, RowBlock
+
+NULL_PAGE = 0  # takes the writes of padding; no sequence owns it
+NO_TOKEN = -1  # in results, after the end of an accepted path
+BAD_LOGITS = -2  # in results, where the model's output was not finite
+NO_CHOICE = -3  # in results, where the request's rules allowed no token
+NO_ADAPTER = -1
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes that an engine is built for."""
+
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_num_nodes: int  # tree nodes in one step, over all sequences
+    page_size: int
+    num_pages: int  # without the null page
+    window: int | None = None  # the widest layer's, if every layer has one
+    max_loras: int = 0
+    lora_rank: int = 0  # of the bank; lower ones are padded
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """What a step costs on top of reading the weights, which costs 1."""
+
+    per_token: float
+    drafting: float
+    token_buckets: tuple[int, ...]  # a step is padded to one of these sizes
+
+
+class SlotSetup(NamedTuple):
+    """A sequence moves into a slot."""
+
+    slot: int
+    request: Request
+    token_ids: list[int]  # all so far
+    noise_key: tuple[int, int]  # two unsigned 32-bit words
+    adapter: int  # its place in the bank
+
+
+class Chunk(NamedTuple):
+    """Tokens that the host knows: part of a prompt or of a rebuilt sequence, or a beam's newest."""
+
+    slot: int
+    start: int
+    token_ids: list[int]
+    samples: bool  # whether a token is drawn after it
+    blocks: tuple[RowBlock, ...] = ()  # its prompt's
+
+
+class LogitsRequest(NamedTuple):
+    """Asks for more from a row than a drawn token: scores of a prompt's tokens, the logits along
+    an accepted path, or a beam's best continuations."""
+
+    kind: Literal["prompt", "path", "beam"]
+    slot: int
+    offset: int  # of the first token to read, within the row
+    targets: list[int]  # for each token to read, the next one, whose score is wanted
+    logprobs: int | None
+    wants_logits: bool
+
+
+class Mask(NamedTuple):
+    """The tokens that may be drawn at one node of a slot's tree. Without one, all may."""
+
+    slot: int
+    node: int
+    bits: np.ndarray  # [ceil(vocab / 32)] int32, lowest bit first
+
+
+@dataclass
+class StepPlan:
+    """Results have one row for each decode, then one for each chunk that draws."""
+
+    setups: list[SlotSetup] = field(default_factory=list)
+    page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index, page
+    page_copies: list[tuple[int, int]] = field(default_factory=list)  # source, destination
+    adapter_loads: list[tuple[int, PackedLora]] = field(default_factory=list)  # place in the bank
+    # By slot, how many of the tree's first nodes run. Only the device knows their tokens.
+    decodes: dict[int, int] = field(default_factory=dict)
+    chunks: list[Chunk] = field(default_factory=list)
+    logits_requests: list[LogitsRequest] = field(default_factory=list)
+    drafts: bool = False  # whether trees are walked and drafted; if not, every decode is one node
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.decodes) + len(self.chunks)
+
+
+class Logprobs[Array](NamedTuple):
+    """Log-probabilities. Leading axes are those of the tokens."""
+
+    logprob: Array
+    rank: Array
+    top_ids: Array  # [..., MAX_LOGPROBS]
+    top_logprobs: Array
+
+    def at(self, *index: int) -> "Logprobs[np.ndarray]":
+        return Logprobs(*(np.asarray(array)[index] for array in self))
+
+
+class LogitsResult[Array](NamedTuple):
+    """The answer to a `LogitsRequest`. The leading axis is that of its tokens."""
+
+    scores: Logprobs[
+        Array
+    ]  # of the target; a beam has each continuation's `logprob`, and no `rank`
+    logits: Array | None
+    best_ids: Array | None = None  # a beam's continuations, best first
+    best_gains: Array | None = None  # what each adds to the beam's score
+
+
+class StepResult(NamedTuple):
+    token_ids: list[list[int]]  # [rows][depth + 1]: each accepted path, then `NO_TOKEN`
+    scores: Logprobs[np.ndarray] | None
+    nodes: list[list[int]] | None  # if trees were walked: where each token was drawn
+    draft_tokens: np.ndarray | None  # [rows, nodes]: the next trees' tokens, if masks may need them
+    logits_results: list[LogitsResult[np.ndarray]]

@@ -1,0 +1,83 @@
+"""A validated request: all that the engine loop needs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxllm.sampling_params import SamplingParams
+
+BLOCK_ROWS = 64
+
+
+class RowBlock(NamedTuple):
+    """Embeddings that stand in for tokens, cut to one shape so that one program takes them all."""
+
+    positions: np.ndarray  # rising; one for each row that is used
+    rows: Any  # [BLOCK_ROWS, hidden], on the host or on one of the engine's devices
+    digests: np.ndarray  # [BLOCK_ROWS, words] name the rows' contents
+
+
+class PackedLora(NamedTuple):
+    """An adapter in the layout of the devices' bank."""
+
+    digest: bytes
+    factors: Mapping[str, Any]
+
+
+class Grammar(NamedTuple):
+    matcher: Any  # the front end's `Matcher` at its start, which each output goes on from
+    vocabulary: Any  # llguidance's
+    drawable: np.ndarray  # a mask of the ids that both the model and the tokenizer have
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None
+    shown_ids: list[int]  # what the result reports
+    # What runs: any rows of a prompt-tuning adapter come first, and the id `vocab_size` stands
+    # wherever `blocks` has a row.
+    token_ids: list[int]
+    blocks: tuple[RowBlock, ...] = ()
+    lora: PackedLora | None = None
+    cache_salt: str | None = None  # a digest of the user's
+
+    @property
+    def first_shown(self) -> int:
+        return len(self.token_ids) - len(self.shown_ids)
+
+    @cached_property
+    def row_digests(self) -> dict[int, bytes]:
+        return {
+            position: digest.tobytes()
+            for block in self.blocks
+            for position, digest in zip(block.positions.tolist(), block.digests, strict=False)
+        }
+
+
+@dataclass(frozen=True)
+class Request:
+    request_id: str
+    prompt: Prompt
+    params: SamplingParams
+    max_tokens: int  # cut to what the context has room for
+    seed: int  # the user's, or a fresh one
+    end_token_ids: frozenset[int]  # empty with `ignore_eos`, unless a grammar needs them
+    banned_ids: frozenset[int] = frozenset()  # bad words of one token
+    banned_after: Mapping[tuple[int, ...], list[int]] | None = None  # the longer ones' last tokens
+    grammar: Grammar | None = None
+
+    @property
+    def beam_width(self) -> int:
+        return self.params.beam_width if self.max_tokens else 1
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the host must work out which tokens each step may draw."""
+        return bool(self.grammar or self.banned_after or self.params.begin_suppress_tokens)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.params.prompt_logprobs is not None or self.params.return_context_logits

@@ -1,0 +1,264 @@
+"""Hands out each step's token budget: running sequences first, then prompt chunks.
+
+A step is planned while the one before is still on the device. So the scheduler knows only an
+upper bound on a decoding sequence's length, and reserves pages for that.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from jaxllm.cache.manager import KVCacheManager
+from jaxllm.scheduler.plan import Chunk, Limits, LogitsRequest, SlotSetup, StepPlan
+from jaxllm.scheduler.sequence import Sequence
+from jaxllm.scheduler.slots import SlotManager
+from jaxllm.speculative.tree_size import TreeSizer
+
+
+@dataclass(slots=True)
+class ScheduledSequence:
+    """Says whose one row of a step's result is."""
+
+    sequence: Sequence
+    admission: int
+    num_nodes: int
+    most_tokens: int  # that the row can give
+
+    @property
+    def is_valid(self) -> bool:
+        """False if the sequence ended or was preempted while the step ran, or if the row was
+        withdrawn."""
+        return self.admission == self.sequence.admission
+
+
+class Step(NamedTuple):
+    plan: StepPlan
+    scheduled_sequences: list[ScheduledSequence]
+    logits_owners: list[Sequence]  # for each of the plan's readings
+    masked: list[ScheduledSequence]  # those whose rows need masks
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, sizer: TreeSizer, prefix_caching: bool) -> None:
+        self._cache = KVCacheManager(limits, prefix_caching)
+        self.pool = self._cache.pool
+        self.slots = SlotManager(limits, self._cache)
+        self._limits = limits
+        self._sizer = sizer
+        self._was_idle = False
+
+    def schedule(self) -> Step:
+        """The plan must be run: pages that it fills are published already."""
+        self.slots.begin_step()
+        slots, tree_size = self.slots, self._choose_tree_size()
+        step = Step(StepPlan(drafts=tree_size > 1), [], [], [])
+        preemptions_before = slots.num_preemptions
+        withdrawn = []
+        for sequence in list(slots.running):
+            if sequence.admission and sequence.next_chunk_start is None:
+                if sequence.is_withdrawn:
+                    withdrawn.append(sequence)
+                elif not sequence.is_beam:
+                    self._plan_decode(sequence, tree_size, step)
+                elif not sequence.is_parked:
+                    self._plan_beam(sequence, step)
+        for sequence in withdrawn:  # their rows come after those of the decodes
+            if sequence.admission and not sequence.awaits_grammar:
+                self._plan_return(sequence, step)
+
+        budget = self._limits.max_num_batched_tokens - len(step.plan.chunks)
+        budget -= sum(step.plan.decodes.values())
+        if budget and (sequence_in_prompt := self._within_prompt()):
+            budget -= self._plan_prompt(sequence_in_prompt, budget, step)
+        while budget and slots.waiting and slots.num_preemptions == preemptions_before:
+            if self._within_prompt() or not (next_up := next(slots.admissible(), None)):
+                break
+            sequence, allocation = next_up
+            slots.admit(sequence, allocation, step.plan)
+            self._set_up(sequence, step.plan)
+            budget -= self._plan_prompt(sequence, budget, step)
+        self._unblock_beams(step.plan)
+        return step
+
+    def advance(self, scheduled: ScheduledSequence, token_ids: list[int]) -> None:
+        """Record the tokens that were committed from a ticket's row."""
+        sequence = scheduled.sequence
+        sequence.max_tokens_in_flight -= scheduled.most_tokens
+        if scheduled.num_nodes > 1:
+            self._sizer.record(scheduled.num_nodes, max(0, len(token_ids) - 1))
+        sequence.token_ids += token_ids
+        with_kv = len(sequence.token_ids) - 1  # the newest has none yet
+        if with_kv // self._limits.page_size > sequence.num_hashed_pages and scheduled.is_valid:
+            self._cache.cache_full_pages(sequence, with_kv)
+
+    def withdraw(self, scheduled: ScheduledSequence) -> None:
+        """Drop a row that is running, since its masks are late. Its sequence keeps its pages.
+
+        The row writes only beyond the KV of the tokens that came before it.
+        """
+        scheduled.admission = -1
+        scheduled.sequence.max_tokens_in_flight -= scheduled.most_tokens
+        scheduled.sequence.is_withdrawn = True
+
+    def _choose_tree_size(self) -> int:
+        if self._sizer.max_size == 1:
+            return 1
+        running = self.slots.running
+        if self.pool.num_free < len(running):
+            # Take back the pages of guesses. The step in flight may use them, but ends before any
+            # that reuses them starts.
+            for sequence in running:
+                self._cache.cut(sequence, len(sequence.token_ids) + sequence.max_tokens_in_flight)
+        return self._sizer.choose(len(running), self._ready_prompt_tokens())
+
+    def _within_prompt(self) -> Sequence | None:
+        youngest = next(reversed(self.slots.running), None)  # no other can be
+        return youngest if youngest and youngest.next_chunk_start is not None else None
+
+    def _ready_prompt_tokens(self) -> int:
+        """Roughly how many could run now. Counting ends at the token budget."""
+        begun = self._within_prompt()
+        count = len(begun.token_ids) - (begun.next_chunk_start or 0) if begun else 0
+        for sequence, allocation in self.slots.admissible():
+            if count >= self._limits.max_num_batched_tokens:
+                break
+            count += len(sequence.token_ids) - allocation.num_skipped * self._limits.page_size
+        return count
+
+    def _plan_decode(self, sequence: Sequence, tree_size: int, step: Step) -> None:
+        length, limits = len(sequence.token_ids), self._limits
+        if sequence.max_tokens_in_flight and length + 1 >= sequence.max_length:
+            return  # the step in flight is sure to finish it
+        if limits.window:
+            self._cache.drop_unseen(sequence, length - 1, step.plan)
+        latest_root = length - 1 + sequence.max_tokens_in_flight
+        num_nodes = 1
+        if tree_size > 1 and sequence.has_drafts:
+            # Guesses are no reason to preempt: they leave a free page for every other sequence.
+            pages = len(sequence.pages) + max(0, self.pool.num_free - len(self.slots.running) + 1)
+            end = min(limits.max_model_len, pages * limits.page_size)
+            num_nodes = max(1, min(tree_size, end - latest_root))
+        end = latest_root + num_nodes
+        if end <= len(sequence.pages) * limits.page_size or self._grow(sequence, end, step):
+            step.plan.decodes[sequence.slot] = num_nodes
+            self._add_result_row(sequence, num_nodes, 0, step)
+
+    def _grow(self, sequence: Sequence, end: int, step: Step) -> bool:
+        """False if the sequence was preempted instead."""
+        missing = self._cache.pages_for(min(end, self._limits.max_model_len)) - len(sequence.pages)
+        if missing > 0 and self._make_room(sequence, lambda: missing):
+            self._cache.extend(sequence, missing, step.plan)
+        return sequence.admission > 0
+
+    def _plan_beam(self, beam: Sequence, step: Step) -> None:
+        """A beam is new in every step, so the host knows its token, and sends its whole table."""
+        cache, length = self._cache, len(beam.token_ids)
+        cache.drop_unseen(beam, length - 1, step.plan)
+        missing = cache.pages_for(length) - len(beam.pages)
+        if self._make_room(beam, lambda: missing + cache.must_copy(beam)):
+            if cache.must_copy(beam):
+                cache.copy_last(beam, step.plan)
+            self._set_up(beam, step.plan)
+            if missing:
+                cache.extend(beam, missing, step.plan)
+            self._plan_chunk(beam, length - 1, length, step)
+
+    def _plan_return(self, sequence: Sequence, step: Step) -> None:
+        """The host sends the newest token and the settings again, in place of what the withdrawn
+        row left in the slot. That row had reserved the page for this token."""
+        length, sequence.is_withdrawn = len(sequence.token_ids), False
+        self._cache.drop_unseen(sequence, length - 1, step.plan)
+        step.plan.setups.append(_slot_setup(sequence))
+        self._plan_chunk(sequence, length - 1, length, step)
+
+    def _plan_prompt(self, sequence: Sequence, budget: int, step: Step) -> int:
+        """Returns the tokens it took. With a window, a prompt gets its pages chunk by chunk."""
+        start = sequence.next_chunk_start or 0
+        end = min(start + budget, len(sequence.token_ids))
+        self._cache.drop_unseen(sequence, start, step.plan)
+        spare = self.pool.num_free - len(self.slots.running) + 1
+        if (count := min(spare, self._cache.pages_for(end) - len(sequence.pages))) > 0:
+            self._cache.extend(sequence, count, step.plan)
+        end = min(end, len(sequence.pages) * self._limits.page_size)
+        if end > start:
+            self._plan_chunk(sequence, start, end, step)
+        return end - start
+
+    def _plan_chunk(self, sequence: Sequence, start: int, end: int, step: Step) -> None:
+        ids, unscored = sequence.token_ids, sequence.unscored
+        is_last = end == len(ids)
+        samples, blocks = is_last and not sequence.is_beam, sequence.request.prompt.blocks
+        step.plan.chunks.append(Chunk(sequence.slot, start, ids[start:end], samples, blocks))
+        sequence.next_chunk_start = None if is_last else end
+        if scored := range(unscored.start, min(end, unscored.stop)):
+            targets = [*ids[scored.start + 1 : scored.stop + 1], 0][: len(scored)]
+            _read("prompt", sequence, scored.start - start, targets, step)
+            sequence.unscored = unscored[len(scored) :]
+        if samples:
+            self._add_result_row(sequence, 1, end - start - 1, step)
+        elif is_last:
+            _read("beam", sequence, end - start - 1, [0], step)
+            sequence.is_parked = True
+        # Each layer writes all new KV before any row reads, so other rows of this very step may
+        # share these pages. That is how the `n` outputs of a request share their prompt.
+        self._cache.cache_full_pages(sequence, end)
+
+    def _make_room(self, sequence: Sequence, missing: Callable[[], int]) -> bool:
+        """Preempts the youngest until the pages are free. False if that was `sequence` itself."""
+        while sequence.admission and self.pool.num_free < missing():
+            self.slots.preempt(next(reversed(self.slots.running)))
+        return sequence.admission > 0
+
+    def _unblock_beams(self, plan: StepPlan) -> None:
+        """Parked beams may hold just what the rest of their search is waiting for."""
+        slots, first = self.slots, next(iter(self.slots.waiting), None)
+        was_idle, self._was_idle = self._was_idle, plan.num_rows == 0
+        is_stuck = was_idle and self._was_idle  # so nothing is in flight either
+        if is_stuck or (first and first.is_beam and not next(slots.admissible(), None)):
+            for beam in reversed(slots.running):
+                is_in_the_way = is_stuck or (first and beam.request is first.request)
+                if beam.is_parked and not beam.awaits_grammar and is_in_the_way:
+                    slots.preempt(beam)
+                    return
+
+    def _set_up(self, sequence: Sequence, plan: StepPlan) -> None:
+        self._cache.announce(sequence, plan)
+        plan.setups.append(_slot_setup(sequence))
+
+    def _add_result_row(self, sequence: Sequence, num_nodes: int, root: int, step: Step) -> None:
+        """`root` is where the tree starts within the row."""
+        most_tokens = self._sizer.most_tokens[num_nodes]
+        sequence.max_tokens_in_flight += most_tokens
+        sequence.has_drafts = step.plan.drafts
+        step.scheduled_sequences.append(
+            ScheduledSequence(sequence, sequence.admission, num_nodes, most_tokens)
+        )
+        if sequence.has_masks:
+            step.masked.append(step.scheduled_sequences[-1])
+        if sequence.returns_logits:
+            _read("path", sequence, root, [0] * most_tokens, step)
+
+
+def _slot_setup(sequence: Sequence) -> SlotSetup:
+    known = sequence.request, sequence.token_ids, sequence.noise_key(), sequence.adapter
+    return SlotSetup(sequence.slot, *known)
+
+
+def _read(
+    kind: Literal["prompt", "path", "beam"],
+    sequence: Sequence,
+    offset: int,
+    targets: list[int],
+    step: Step,
+) -> None:
+    params = sequence.request.params
+    wanted = {
+        "prompt": (params.prompt_logprobs, params.return_context_logits),
+        "path": (None, True),
+        # The host ranks the few continuations that it takes.
+        "beam": (params.logprobs, params.return_generation_logits or params.logprobs is not None),
+    }
+    step.plan.logits_requests.append(
+        LogitsRequest(kind, sequence.slot, offset, targets, *wanted[kind])
+    )
+    step.logits_owners.append(sequence)

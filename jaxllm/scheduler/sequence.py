@@ -1,0 +1,83 @@
+"""One output of a request, or one beam, as the scheduler sees it."""
+
+import copy
+import hashlib
+from array import array
+
+from jaxllm.scheduler.plan import NO_ADAPTER
+from jaxllm.scheduler.request import Request
+
+
+class Sequence:
+    """Its tokens are all that it needs: pages and slot can be taken away and rebuilt."""
+
+    def __init__(self, request: Request, index: int) -> None:
+        prompt = request.prompt
+        self.request = request
+        self.index = index
+        self.token_ids = list(prompt.token_ids)  # then the committed ones
+        self._prompt_length = len(self.token_ids)
+        self.max_length = len(self.token_ids) + request.max_tokens
+        self.arrival = 0  # orders the sequences that a scheduler was given
+        self.num_cached_tokens: int | None = None  # at its first admission
+        self.is_beam = request.beam_width > 1
+        # Copies, since each step asks and the request is rarely in the processor's cache.
+        self.request_id, self.has_masks = request.request_id, request.has_masks
+        self.returns_logits = request.params.return_generation_logits
+        self.is_parked = False  # a beam that has run, and waits for the others of its search
+        self.has_grammar = request.grammar is not None
+        self.awaits_grammar = False  # it sits steps out until its newest tokens are committed
+        # The prompt's positions whose scores no step has been asked for yet.
+        scored = request.scores_prompt and index == 0
+        self.unscored = range(prompt.first_shown, len(self.token_ids) if scored else 0)
+        self._hashes: list[bytes] = []  # the chain's origin, then one for each page
+
+        # These describe its current stay in a slot.
+        self.admission = 0  # numbers the stay; 0 while it has no slot
+        self.slot = -1
+        self.adapter = NO_ADAPTER
+        self.pages: list[int] = []
+        self.num_dropped_pages = 0  # the first ones, which have left the window and are null
+        self.num_hashed_pages = 0
+        self.next_chunk_start: int | None = 0  # None once it decodes
+        self.max_tokens_in_flight = 0  # the most that uncommitted steps can add
+        self.has_drafts = False  # whether its last step leaves guesses on the device
+        self.is_withdrawn = False  # a step ran without its masks, so the slot's state is wrong
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it is still its prompt alone."""
+        return len(self.token_ids) == self._prompt_length
+
+    @property
+    def num_reusable_tokens(self) -> int:
+        """Tokens whose logits are needed must run, whatever is cached."""
+        return self.unscored[0] if self.unscored else len(self.token_ids) - 1
+
+    def continued(self, token_id: int, index: int) -> "Sequence":
+        """A beam that has one more token, and no slot or pages yet."""
+        child = copy.copy(self)
+        child.token_ids, child._hashes = [*self.token_ids, token_id], list(self._hashes)
+        child.index, child.is_parked, child.admission, child.pages = index, False, 0, []
+        child.awaits_grammar = False
+        return child
+
+    def page_hash(self, index: int, page_size: int) -> bytes:
+        """Names a full page's KV. The chain covers all that shaped it: salt, adapter, and every
+        token or embedding so far."""
+        prompt = self.request.prompt
+        if not self._hashes:
+            origin = prompt.cache_salt, prompt.lora and prompt.lora.digest
+            self._hashes.append(hashlib.sha256(repr(origin).encode()).digest())
+        for page in range(len(self._hashes) - 1, index + 1):
+            start, end = page * page_size, (page + 1) * page_size
+            content = array("i", self.token_ids[start:end]).tobytes()
+            if prompt.blocks:
+                rows = prompt.row_digests
+                content += b"".join(rows.get(position, b"") for position in range(start, end))
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + content).digest())
+        return self._hashes[index + 1]
+
+    def noise_key(self) -> tuple[int, int]:
+        digest = hashlib.sha256(f"{self.request.seed}/{self.index}".encode()).digest()
+        return int.from_bytes(digest[:4]), int.from_bytes(digest[4:8])

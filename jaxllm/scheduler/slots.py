@@ -1,0 +1,160 @@
+"""Who has a slot and who waits: admission, preemption, and the forks of beams."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from jaxllm.cache.manager import Allocation, KVCacheManager
+from jaxllm.lora.slots import LoraSlots
+from jaxllm.scheduler.plan import Limits, StepPlan
+from jaxllm.scheduler.sequence import Sequence
+
+_LOOKAHEAD = 1024  # waiting sequences that are searched for one whose adapter has room
+# One more sequence adds little speed to a batch of this size, so it is not worth a preemption.
+_FULL_BATCH = 256
+_MOST_FORESEEN_TOKENS = 1024  # of a sequence's growth, since `max_tokens` is often just a bound
+
+
+class _Drain(NamedTuple):
+    """Makes room in the bank: an adapter takes no new requests, so that its place comes free."""
+
+    waiter: int  # the arrival of the sequence that needs the place
+    last_to_pass: int  # the latest arrival that may still use the adapter
+    digest: bytes | None
+
+
+class SlotManager:
+    def __init__(self, limits: Limits, cache: KVCacheManager) -> None:
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.num_preemptions = 0
+        self._limits = limits
+        self._cache = cache
+        self._adapters = LoraSlots(limits.max_loras)
+        self._free_slots = list(reversed(range(limits.max_num_seqs)))
+        self._promised_slots: dict[Sequence, int] = {}  # to the beams that a prompt will become
+        self._admissions = itertools.count(1)
+        self._num_arrivals = 0
+        self._drain = _Drain(0, 0, None)
+        self._growth: int | None = None  # of all that run, in pages; counted once a step at most
+
+    def add(self, sequence: Sequence) -> None:
+        self._num_arrivals += 1
+        sequence.arrival = self._num_arrivals
+        self.waiting[sequence] = None
+
+    def begin_step(self) -> None:
+        self._growth = None
+
+    def admissible(self) -> Iterator[tuple[Sequence, Allocation]]:
+        """In order, each waiting sequence that could start if it were the next one."""
+        slots = len(self._free_slots) - sum(self._promised_slots.values())
+        for sequence in self._in_turn() if slots > 0 else ():
+            slots -= sequence.request.beam_width if sequence.is_fresh else 1
+            if slots < 0 or not (
+                allocation := self._cache.plan_allocation(sequence, self._spare(sequence))
+            ):
+                return
+            yield sequence, allocation
+
+    def admit(self, sequence: Sequence, allocation: Allocation, plan: StepPlan) -> None:
+        del self.waiting[sequence]
+        self._seat(sequence, next(self._admissions))
+        sequence.adapter = self._adapters.take(sequence.request.prompt.lora, plan)
+        sequence.next_chunk_start = allocation.num_skipped * self._limits.page_size
+        sequence.max_tokens_in_flight, sequence.is_withdrawn = 0, False
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.next_chunk_start
+        if sequence.is_beam and sequence.is_fresh:
+            self._promised_slots[sequence] = sequence.request.beam_width - 1
+        if self._growth is not None:
+            self._growth += self._pages_to_come(sequence)
+        self._cache.start(sequence, allocation)
+
+    def release(self, sequence: Sequence) -> None:
+        """Take back all that a sequence holds, however it ended.
+
+        A step in flight may still write to its pages. That harms nobody: the writes lie beyond
+        what is published, and the device runs that step before any that reuses the pages.
+        """
+        self.waiting.pop(sequence, None)
+        if sequence.admission:
+            del self.running[sequence]
+            self._cache.cut(sequence, 0)
+            self._adapters.release(sequence.adapter)
+            self._free_slots.append(sequence.slot)
+            self._promised_slots.pop(sequence, None)
+            sequence.admission = 0
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        self.num_preemptions += 1
+        if not sequence.is_parked:  # whose work is done; its children will be rebuilt
+            self._wait_in_front(sequence)
+
+    def fork(self, beams: list[Sequence], choices: list[tuple[int, int]]) -> list[Sequence]:
+        """Replace a search's beams with one for each (beam, token), which shares that one's pages.
+
+        One that gets no slot, or whose parent was preempted, is rebuilt from its tokens.
+        """
+        children = [beams[i].continued(token, index) for index, (i, token) in enumerate(choices)]
+        room = len(self._free_slots) + sum(beam.admission > 0 for beam in beams)
+        heirs = [(c, beams[i]) for c, (i, _) in zip(children, choices, strict=True)]
+        heirs = [(child, parent) for child, parent in heirs if parent.admission][:room]
+        for child, parent in heirs:
+            self._cache.inherit(child, parent)
+            self._adapters.share(child.adapter)
+            child.admission = parent.admission  # so that it keeps its age
+        for beam in beams:
+            self.release(beam)
+        for child in children:
+            if child.admission:
+                self._seat(child, child.admission)
+            else:
+                self._wait_in_front(child)
+        self.running = dict.fromkeys(sorted(self.running, key=attrgetter("admission")))
+        return children
+
+    def _spare(self, newcomer: Sequence) -> int:
+        """The pages that must stay free, for the running sequences to grow into."""
+        # A beam that waits holds up the rest of its search, which has pages already.
+        if len(self.running) < _FULL_BATCH or (newcomer.is_beam and not newcomer.is_fresh):
+            return len(self.running)
+        if self._growth is None:
+            self._growth = sum(map(self._pages_to_come, self.running))
+        return self._growth + self._pages_to_come(newcomer)
+
+    def _pages_to_come(self, sequence: Sequence) -> int:
+        length, pages_for = len(sequence.token_ids), self._cache.pages_for
+        most = min(_MOST_FORESEEN_TOKENS, self._limits.window or _MOST_FORESEEN_TOKENS)
+        width = sequence.request.beam_width if sequence.is_fresh else 1
+        return width * (pages_for(min(sequence.max_length, length + most)) - pages_for(length))
+
+    def _seat(self, sequence: Sequence, admission: int) -> None:
+        self.running[sequence] = None
+        sequence.admission, sequence.slot = admission, self._free_slots.pop()
+
+    def _wait_in_front(self, sequence: Sequence) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
+
+    def _in_turn(self) -> Iterator[Sequence]:
+        """First come, first served, but one that waits for its grammar or for its adapter's room
+        holds up nobody."""
+        drain = None
+        for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
+            if sequence.awaits_grammar:
+                continue
+            lora = sequence.request.prompt.lora
+            if self._adapters.has_room_for(lora):
+                is_drained = drain and lora and lora.digest == drain.digest
+                if not (drain and is_drained and sequence.arrival > drain.last_to_pass):
+                    yield sequence
+            elif drain is None:
+                if self._drain.waiter != sequence.arrival:
+                    self._drain = _Drain(
+                        sequence.arrival, self._num_arrivals, self._adapters.least_held()
+                    )
+                drain = self._drain

@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafters, and the shape and size of their token trees."""

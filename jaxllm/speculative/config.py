@@ -1,0 +1,60 @@
+"""The values of `LLM`'s `drafter` argument."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxllm.checks import Checks
+from jaxllm.errors import ConfigError
+from jaxllm.speculative.tree import MAX_NODES, TreePath
+
+_check = Checks(ConfigError)
+
+
+@dataclass(frozen=True)
+class Medusa:
+    """Draft with the Medusa heads at `path`: a hub id, a folder or a weights file.
+
+    `choices` is a tree as a list of paths, such as `[[0], [1], [0, 0]]`. It is used whole while the
+    token budget allows. Without it, the engine sizes the tree by load and acceptance.
+    `num_heads` uses only the first heads.
+    """
+
+    path: str | os.PathLike[str]
+    choices: Sequence[Sequence[int]] | None = None
+    num_heads: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", _check.path("Medusa's path", self.path))
+        if self.choices is not None:
+            object.__setattr__(self, "choices", checked_paths("choices", self.choices, _check))
+        if self.num_heads is not None:
+            object.__setattr__(self, "num_heads", _check.integer("num_heads", self.num_heads, 1))
+
+
+@dataclass(frozen=True)
+class NGram:
+    """Draft what followed the newest tokens when they last occurred in the request."""
+
+
+def checked_paths(name: str, value: object, check: Checks) -> tuple[TreePath, ...]:
+    def items(name: str, value: Any, wanted: str) -> enumerate[object]:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if not isinstance(value, list | tuple) or not value:
+            check.refuse(name, wanted, value)
+        return enumerate(value)
+
+    paths, nodes = [], set[TreePath]([()])
+    for i, given in items(name, value, "a list of paths, such as [[0], [1], [0, 0]]"):
+        path: TreePath = ()
+        for j, rank in items(f"{name}[{i}]", given, "a list of ranks, such as [0, 1]"):
+            path += (check.integer(f"{name}[{i}][{j}]", rank, 0, MAX_NODES - 1),)
+            nodes.add(path)
+            if len(nodes) > MAX_NODES:
+                raise check.error(
+                    f"{check.prefix}{name} has more than {MAX_NODES} nodes, counting the root and "
+                    "every path's parents"
+                )
+        paths.append(path)
+    return tuple(paths)

@@ -1,0 +1,1 @@
+"""Medusa: its heads, their files, and the drafter that runs them."""

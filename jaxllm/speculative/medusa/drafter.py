@@ -1,0 +1,45 @@
+"""Drafts with Medusa heads: head d's best tokens are the candidates for depth d + 1."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxllm.layers.sharding import sharding
+from jaxllm.models.llama import Decoder
+from jaxllm.sampling.logprobs import top_k
+from jaxllm.speculative.drafter import DraftInputs
+from jaxllm.speculative.medusa.heads import Heads, QuantizedHeads
+from jaxllm.speculative.tree import Tree
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MedusaDrafter:
+    heads: Heads | QuantizedHeads  # as many as the tree is deep
+    token_map: jax.Array | None  # if the heads draft only some tokens, the id of each
+    tree: Tree = field(metadata={"static": True})
+    mesh: Mesh = field(metadata={"static": True})
+
+    reads_history = False
+
+    def weights(self, model: Decoder) -> object:
+        return self.heads, model.projection if self.heads.projection is None else None
+
+    def __call__(self, inputs: DraftInputs) -> jax.Array:
+        return self.draft_tokens(
+            inputs.model, inputs.hidden, inputs.num_token_ids, self.tree.num_ranks
+        )
+
+    def draft_tokens(
+        self, model: Decoder, hidden: jax.Array, num_token_ids: jax.Array | int, num_ranks: int
+    ) -> jax.Array:
+        """`[rows, heads, ranks]`."""
+        logits = jax.lax.with_sharding_constraint(self.heads(hidden, model), sharding(self.mesh))
+        num_heads, num_rows, size = logits.shape
+        ids = jnp.arange(size) if self.token_map is None else self.token_map
+        logits = jnp.where(ids < num_token_ids, logits, -jnp.inf)
+        _, best = top_k(logits.reshape(-1, size), num_ranks)
+        best = best if self.token_map is None else self.token_map[best]
+        return best.reshape(num_heads, num_rows, num_ranks).swapaxes(0, 1)

@@ -1,0 +1,74 @@
+"""The shape of the tree of tokens that a step verifies."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+MAX_NODES = 128  # with the root
+
+# The ranks of the guesses that lead from the root to a node: 0 is a drafter's best guess.
+type TreePath = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Node 0 is the sequence's newest token, and every other node is a guess at what follows.
+
+    Likelier nodes come first, and so parents before children. The first n nodes are then the best
+    tree of that size, which is how a step uses a smaller one. The default is the tree of one node,
+    which is plain decoding.
+    """
+
+    paths: tuple[TreePath, ...] = ((),)
+    probability: tuple[float, ...] = (1.0,)  # that a walk reaches each node
+
+    @classmethod
+    def from_probabilities(cls, probabilities: Mapping[TreePath, float]) -> "Tree":
+        """Every path's parent must be there, and be at least as likely. The root is added."""
+        paths = sorted(probabilities, key=lambda path: (-probabilities[path], len(path), path))
+        return cls(((), *paths), (1.0, *(probabilities[path] for path in paths)))
+
+    @classmethod
+    def from_paths(cls, paths: Iterable[Iterable[int]]) -> "Tree":
+        """In any order; missing parents are added. The chances are those of typical heads."""
+        nodes = {path[: i + 1] for path in map(tuple, paths) for i in range(len(path))}
+        return cls.from_probabilities(
+            {path: math.prod(0.45 / (rank + 1) ** 1.7 for rank in path) for path in nodes}
+        )
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @property
+    def parent(self) -> list[int]:
+        return [-1, *(self.paths.index(path[:-1]) for path in self.paths[1:])]
+
+    @property
+    def depth(self) -> list[int]:
+        return [len(path) for path in self.paths]
+
+    @property
+    def rank(self) -> list[int]:
+        """Which of the drafter's candidates for its depth each node holds."""
+        return [0, *(path[-1] for path in self.paths[1:])]
+
+    @property
+    def max_depth(self) -> int:
+        return max(self.depth)
+
+    @property
+    def num_ranks(self) -> int:
+        return max(self.rank) + 1
+
+    def cut(self, max_depth: int) -> "Tree":
+        nodes = zip(self.paths, self.probability, strict=True)
+        return Tree.from_probabilities({path: c for path, c in nodes if 0 < len(path) <= max_depth})
+
+
+def usual_tree() -> Tree:
+    """The 63 paths that Medusa's authors found for Vicuna-7B, known as mc_sim_7b_63."""
+    num_children: dict[TreePath, int] = {(): 10, (0,): 10, (1,): 7, (2,): 3, (3,): 2}
+    num_children |= {(rank,): 1 for rank in range(4, 10)}
+    num_children |= {(0, 0): 10, (0, 1): 3, (0, 2): 2, (1, 0): 2, (2, 0): 1, (0, 0, 0): 2}
+    num_children |= {(0, rank): 1 for rank in range(3, 8)}
+    return Tree.from_paths((*path, rank) for path, n in num_children.items() for rank in range(n))

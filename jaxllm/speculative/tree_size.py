@@ -1,0 +1,74 @@
+"""Chooses how many nodes of the tree each sequence verifies in a step."""
+
+from itertools import accumulate
+
+from jaxllm.scheduler.plan import Limits, StepCosts
+from jaxllm.speculative.tree import Tree
+
+_DECAY = 0.95  # of the record of acceptance, in each step that adds to it
+_TRUST = 8.0  # a fresh engine trusts the tree's chances as much as this many accepted drafts
+_PROBE_PERIOD = 96
+_PROBE_STEPS = 3  # the first only drafts
+_PROBE_SKILL = 2.0  # a probe is sized for drafts that do this much better than the tree's chances
+
+
+class TreeSizer:
+    """Takes the size that promises most tokens for its cost. With no costs, the largest that fits.
+
+    The tree's chances are scaled by how drafts have fared lately. Where that rules drafting out,
+    a few steps still try it now and then, since the requests may have changed. No clock is read,
+    so equal work gets equal steps.
+    """
+
+    def __init__(self, tree: Tree, limits: Limits, costs: StepCosts | None = None) -> None:
+        self.max_size = len(tree)
+        self.most_tokens = [0, *(depth + 1 for depth in accumulate(tree.depth, max))]  # by size
+        self._limits = limits
+        self._costs = costs
+        self._expected = [
+            0.0,
+            *accumulate(tree.probability[1:], initial=0.0),
+        ]  # drafts, by tree size
+        self._accepted = self._promised = _TRUST
+        self._has_news = False
+        self._steps_ruled_out = 0
+
+    def choose(self, num_sequences: int, prompt_tokens: int) -> int:
+        """Called once a step. Prompt tokens that could run keep up to half of the token budget."""
+        limits, rows = self._limits, max(1, num_sequences)
+        tokens = limits.max_num_batched_tokens
+        budget = min(limits.max_num_nodes, tokens - min(prompt_tokens, tokens // 2))
+        largest = max(1, min(self.max_size, budget // rows))
+        if self._costs is None or largest == 1:
+            return largest
+        if self._has_news:
+            self._accepted *= _DECAY
+            self._promised *= _DECAY
+            self._has_news = False
+        size = self._best(self._costs, rows, largest, self._accepted / self._promised)
+        if size > 1:
+            return size
+        self._steps_ruled_out += 1
+        is_probe = self._steps_ruled_out % _PROBE_PERIOD >= _PROBE_PERIOD - _PROBE_STEPS
+        return self._best(self._costs, rows, largest, _PROBE_SKILL) if is_probe else 1
+
+    def record(self, size: int, num_accepted: int) -> None:
+        """How one sequence fared with a tree of more than one node."""
+        self._accepted += num_accepted
+        self._promised += self._expected[size]
+        self._has_news = True
+
+    def _best(self, costs: StepCosts, rows: int, largest: int, skill: float) -> int:
+        best_size, best_rate = 1, 0.0
+        for bucket in costs.token_buckets:
+            if bucket < rows:
+                continue
+            cost = 1 + bucket * costs.per_token
+            best_rate = best_rate or 1 / cost  # plain decoding, in the first bucket that fits
+            size = min(largest, bucket // rows)
+            rate = (1 + skill * self._expected[size]) / (cost + costs.drafting)
+            if rate > best_rate:
+                best_size, best_rate = size, rate
+            if size == largest:
+                break
+        return best_size

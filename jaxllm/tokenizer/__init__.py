@@ -1,0 +1,1 @@
+"""Loads a checkpoint's tokenizer, and turns text into tokens and back."""

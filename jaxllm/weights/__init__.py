@@ -1,0 +1,1 @@
+"""Finds checkpoints, loads them into sharded arrays, and updates those in place."""

@@ -1,0 +1,73 @@
+"""Random weights made on the devices, for benchmarks."""
+
+from collections.abc import Callable
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+from jax.scipy.special import ndtri
+
+from jaxllm.jax_settings import UNTUNED
+from jaxllm.quantization.linear import QuantizedLinear
+from jaxllm.weights.load import parameters
+from pallas_kernels import float8
+
+_STEPS = 3  # of a quantised value, in one standard deviation
+
+
+def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
+    """Not zeros: a GPU draws less power on those, and runs faster than it would on a model."""
+
+    @cache
+    def maker(like: jax.ShapeDtypeStruct, name: str) -> Callable[[np.uint32], jax.Array]:
+        def make(seed: jax.Array) -> jax.Array:
+            return _values(name, _noise(seed, like.shape), scale).astype(like.dtype)
+
+        return jax.jit(make, out_shardings=like.sharding, compiler_options=UNTUNED)
+
+    nodes = dict(nnx.iter_graph(model))
+    for seed, (path, param) in enumerate(parameters(model)):
+        name = "norm" if any(str(name).endswith("norm") for name in path) else str(path[-1])
+        if name == "weight" and isinstance(linear := nodes[path[:-1]], QuantizedLinear):
+            name = (
+                "fp8 bits"
+                if param.dtype == jnp.uint8 and linear.zero is None
+                else linear.scheme.kind
+            )
+        param.set_value(maker(param.get_value(), name)(np.uint32(seed)))
+    return jax.block_until_ready(model)
+
+
+def _noise(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Normal, from a hash of each index. JAX's generators would hold several float32 copies."""
+
+    def mixed(bits: jax.Array) -> jax.Array:
+        for _ in range(2):
+            bits = (bits ^ bits >> 15) * np.uint32(0x9E3779B1)
+        return bits ^ bits >> 15
+
+    bits = seed + 1
+    for axis in range(len(shape)):
+        bits = mixed(bits) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    return ndtri(((mixed(bits) >> 9).astype(jnp.float32) + 0.5) / 2**23)
+
+
+def _values(name: str, noise: jax.Array, scale: float) -> jax.Array:
+    steps = jnp.round(jnp.clip(_STEPS * noise, -7, 7))
+    match name:
+        case "fp8":  # all its bits vary, as in a real weight
+            return _STEPS * noise
+        case "fp8 bits":
+            return float8.to_bits(_STEPS * noise)
+        case "int8":
+            return steps
+        case "int4":
+            return 8 + steps + 16 * (8 + jnp.flip(steps, -1))
+        case "scale" | "input_scale" | "zero":
+            return jnp.full_like(noise, 8 if name == "zero" else scale / _STEPS)
+        case "order":
+            return jnp.argsort(noise)
+    return (name == "norm") + scale * noise

@@ -1,0 +1,16 @@
+"""A clone made without Git LFS has a few lines of text in the place of each large file."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from jaxllm.errors import CheckpointError
+
+_POINTER = b"version https://git-lfs."
+
+
+def refuse_pointer(path: Path) -> None:
+    start = b""
+    with suppress(OSError), path.open("rb") as file:  # the file's reader reports other faults
+        start = file.read(len(_POINTER))
+    if start == _POINTER:
+        raise CheckpointError(f"{path} is only a Git LFS pointer; run `git lfs pull` there")

@@ -1,0 +1,41 @@
+"""The steps between two products in `jax.numpy`. Without rounding they are differentiable."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels import float8
+from pallas_kernels.epilogue.operands import SMALLEST_PEAK, Epilogue, Fp8Quant, Norm
+from pallas_kernels.matmul import MatmulInput, SplitKOutput
+
+
+def fused_epilogue(sums: SplitKOutput, epilogue: Epilogue) -> tuple[MatmulInput, jax.Array | None]:
+    x, stream = sums.total(), None
+    if epilogue.is_gated:
+        gate, up = jnp.unstack(x, axis=-2)
+        x = jax.nn.silu(gate) * up
+    if epilogue.residual is not None:
+        x = stream = epilogue.residual + x
+    if epilogue.norm is not None:
+        x = normed(x, epilogue.norm)
+    return MatmulInput(x) if epilogue.quant is None else _quantized(x, epilogue.quant), stream
+
+
+def normed(x: jax.Array, norm: Norm) -> jax.Array:
+    if x.shape[:-1] == (1,):
+        # On a GPU, XLA norms two rows in one kernel but a single row in two.
+        with_spare_row = x * (1 - jnp.arange(2)).astype(x.dtype)[:, None]
+        return lax.optimization_barrier(normed(with_spare_row, norm))[:1]
+    wide = x.astype(jnp.float32)
+    unit = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
+    return unit.astype(x.dtype) * jnp.broadcast_to(norm.gain, x.shape)
+
+
+def _quantized(x: jax.Array, quant: Fp8Quant) -> MatmulInput:
+    wide = x.astype(jnp.float32)
+    if quant.scale is None:
+        scale = jnp.maximum(jnp.abs(wide).max(1), SMALLEST_PEAK) / float8.LARGEST
+    else:
+        scale = jnp.broadcast_to(quant.scale, len(x))
+    # Without the barrier XLA may skip the rounding.
+    return MatmulInput(lax.optimization_barrier(float8.quantize(wide / scale[:, None])), scale)

@@ -1,0 +1,130 @@
+"""The steps between two products in Triton. A program holds a token's row, or a piece of it."""
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from pallas_kernels import float8
+from pallas_kernels.epilogue.operands import SMALLEST_PEAK, Epilogue
+from pallas_kernels.launch import launch
+from pallas_kernels.matmul import MatmulInput, SplitKOutput
+from pallas_kernels.matmul.triton_split_k import load_total
+from pallas_kernels.target import Target
+
+_LARGEST, _SMALLEST_PEAK = tl.constexpr(float8.LARGEST), tl.constexpr(SMALLEST_PEAK)
+# A warp's columns in a piece. A gate's many float32 scales load faster with four to a thread.
+_PER_WARP, _PER_WARP_WITH_SCALES = 256, 128
+# A few rows should each end soon, so they get many warps. Many rows should overlap instead.
+_WARPS_FOR_FEW, _WARPS_FOR_MANY, _WARPS_FOR_A_PIECE = 16, 8, 4
+
+
+def fused_epilogue(
+    sums: SplitKOutput, epilogue: Epilogue, target: Target
+) -> tuple[MatmulInput, jax.Array | None]:
+    num_splits, num_tokens, *_, width = sums.parts.shape
+    is_gated, residual, norm, quant = epilogue
+    is_whole = norm is not None or (quant is not None and quant.scale is None)
+    are_few = num_tokens <= target.num_multiprocessors
+    has_many_scales = is_gated and is_whole and not are_few and sums.output_scale is not None
+    per_warp = _PER_WARP_WITH_SCALES if has_many_scales else _PER_WARP
+    warps = _WARPS_FOR_A_PIECE if not is_whole else _WARPS_FOR_FEW if are_few else _WARPS_FOR_MANY
+    warps = min(warps, triton.next_power_of_2(triton.cdiv(width, per_warp)))
+    num_pieces, shape = triton.cdiv(width, warps * per_warp), (num_tokens, width)
+    rows, scale, stream = launch(
+        epilogue_kernel,
+        *(*sums.arrays, num_tokens, residual, *(norm or (None, 0.0)), quant and quant.scale),
+        target=target,
+        name="fused_epilogue",
+        out_type=(
+            jax.ShapeDtypeStruct(shape, sums.dtype if quant is None else float8.FP8),
+            jax.ShapeDtypeStruct((num_tokens,), jnp.float32),
+            jax.ShapeDtypeStruct((1,) if residual is None else shape, sums.dtype),
+        ),
+        grid=(num_tokens * (1 if is_whole else num_pieces),),
+        num_warps=warps,
+        SPLITS=num_splits,
+        WIDTH=width,
+        IS_GATED=is_gated,
+        BLOCK=warps * per_warp,
+        PIECES=num_pieces if is_whole else 1,
+    )
+    return MatmulInput(rows, None if quant is None else scale), None if residual is None else stream
+
+
+@triton.jit
+def epilogue_kernel(
+    parts_ptr: tl.tensor,
+    token_scale_ptr: tl.tensor | None,
+    output_scale_ptr: tl.tensor | None,
+    bias_ptr: tl.tensor | None,
+    num_tokens: tl.tensor,
+    residual_ptr: tl.tensor | None,
+    gain_ptr: tl.tensor | None,
+    eps: tl.tensor,
+    given_scale_ptr: tl.tensor | None,
+    rows_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    stream_ptr: tl.tensor,
+    SPLITS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PIECES: tl.constexpr,  # in one program. They wait in 16 bits, so that many programs fit at once
+) -> None:
+    PROGRAMS: tl.constexpr = (WIDTH + PIECES * BLOCK - 1) // (PIECES * BLOCK)  # for a row
+    OUTPUTS: tl.constexpr = 2 * WIDTH if IS_GATED else WIDTH
+    sums = parts_ptr, token_scale_ptr, output_scale_ptr, bias_ptr, num_tokens
+    token = (tl.program_id(0) // PROGRAMS).to(tl.int64)
+    first = tl.program_id(0) % PROGRAMS * BLOCK + tl.arange(0, BLOCK)
+    row = token * WIDTH + first
+
+    masks: tl.tuple = ()
+    pieces: tl.tuple = ()
+    gains: tl.tuple = ()
+    for i in tl.static_range(PIECES):  # all loads come first, since none may pass a store
+        column = first + i * BLOCK
+        masks += ((column < WIDTH) | (WIDTH % BLOCK == 0),)
+        x = load_total(sums, token, column, masks[i], SPLITS, OUTPUTS)
+        if IS_GATED:
+            up = load_total(sums, token, WIDTH + column, masks[i], SPLITS, OUTPUTS)
+            x = x * tl.sigmoid(x) * up
+        if residual_ptr is not None:
+            x += tl.load(residual_ptr + row + i * BLOCK, masks[i], 0.0).to(tl.float32)
+        if gain_ptr is not None:
+            gains += (tl.load(gain_ptr + column, masks[i], 0.0),)
+        pieces += (x.to(stream_ptr.dtype.element_ty),)
+
+    if residual_ptr is not None:
+        for i in tl.static_range(PIECES):
+            tl.store(stream_ptr + row + i * BLOCK, pieces[i], masks[i])
+    if gain_ptr is not None:
+        pieces = _normed(pieces, gains, eps, WIDTH)
+    if rows_ptr.dtype.element_ty == tl.float8e4nv:
+        scale = _own_scale(pieces) if given_scale_ptr is None else tl.load(given_scale_ptr)
+        tl.store(scale_ptr + token, scale)
+    for i in tl.static_range(PIECES):
+        x = pieces[i]
+        if rows_ptr.dtype.element_ty == tl.float8e4nv:  # the conversion saturates
+            x = (x.to(tl.float32) * (1 / scale)).to(tl.float8e4nv)
+        tl.store(rows_ptr + row + i * BLOCK, x, masks[i])
+
+
+@triton.jit
+def _normed(pieces: tl.tuple, gains: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    squares = tl.zeros(pieces[0].shape, tl.float32)
+    for i in tl.static_range(len(pieces)):
+        squares = tl.fma(pieces[i].to(tl.float32), pieces[i].to(tl.float32), squares)
+    factor = tl.rsqrt(tl.sum(squares, 0) / WIDTH + eps)
+    normed: tl.tuple = ()
+    for i in tl.static_range(len(pieces)):
+        normed += ((pieces[i].to(tl.float32) * factor).to(gains[i].dtype) * gains[i],)
+    return normed
+
+
+@triton.jit
+def _own_scale(pieces: tl.tuple) -> tl.tensor:
+    peak = tl.full(pieces[0].shape, _SMALLEST_PEAK, tl.float32)
+    for i in tl.static_range(len(pieces)):
+        peak = tl.maximum(peak, tl.abs(pieces[i].to(tl.float32)))
+    return tl.max(peak, 0) / _LARGEST

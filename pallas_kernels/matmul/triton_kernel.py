@@ -1,0 +1,141 @@
+"""The Triton kernel of a product with few tokens. `triton_launch` chooses its shapes."""
+
+import triton
+import triton.language as tl
+
+from pallas_kernels.float8.triton_kernel import dequantize
+
+
+@triton.jit
+def matmul_kernel(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scale_ptr: tl.tensor | None,
+    zero_ptr: tl.tensor | None,
+    num_tokens: tl.tensor,
+    out_ptr: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,  # inputs that lie in one group and one block; 0: scale the finished sum
+    PER_BYTE: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    USE_PTX: tl.constexpr,  # for 16-bit floats only
+    BLOCK_T: tl.constexpr,
+    BLOCK_O: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One program: a block of tokens and of outputs, over one share of the inputs.
+
+    The weight is the product's left side, which a matrix unit can take straight from registers.
+    """
+    token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
+    output = tl.program_id(1) * BLOCK_O + tl.arange(0, BLOCK_O)
+    row = _below(output, OUTPUTS, OUTPUTS % BLOCK_O != 0)[:, None]
+    split, is_token = tl.program_id(2), (token < num_tokens)[None, :]
+    BYTES: tl.constexpr = INPUTS // PER_BYTE
+    BLOCK_B: tl.constexpr = BLOCK_K // PER_BYTE
+    BLOCKS: tl.constexpr = (INPUTS + BLOCK_K - 1) // BLOCK_K
+    GROUPS: tl.constexpr = INPUTS // GROUP
+    dtype = x_ptr.dtype.element_ty
+    row_ptr = values_ptr + row.to(tl.int64) * BYTES
+    token_ptr = x_ptr + token.to(tl.int64)[None, :] * INPUTS
+
+    total = tl.zeros([BLOCK_O, BLOCK_T], tl.float32)
+    share = tl.cdiv(BLOCKS, tl.num_programs(2))
+    for block in range(split * share, tl.minimum(split * share + share, BLOCKS)):
+        byte = block * BLOCK_B + tl.arange(0, BLOCK_B)
+        in_row = (byte < BYTES) | (BYTES % BLOCK_B == 0)
+        stored = tl.load(row_ptr + byte[None, :], in_row[None, :], 0.0)
+        if SPAN > 0:
+            span = block * (BLOCK_K // SPAN) + tl.arange(0, BLOCK_K // SPAN)
+            group = _below(span // (GROUP // SPAN), GROUPS, BYTES % BLOCK_B != 0)
+            group = row * GROUPS + group[None, :]
+            scale = tl.load(scale_ptr + group)
+        if zero_ptr is not None:
+            if OUTPUTS * GROUPS % 4 == 0:  # Triton fetches words ahead of time, but not bytes
+                words = tl.load(zero_ptr.to(tl.pointer_type(tl.int32)) + group // 4)
+                zero = words >> group % 4 * 8 & 15
+            else:
+                zero = tl.load(zero_ptr + group)
+            zero = _spread(_offset_float(zero, dtype), BLOCK_B)
+            factor = _spread(scale.to(dtype), BLOCK_B)
+            low, high = _offset_nibbles(stored, dtype, USE_PTX)
+        for half in tl.static_range(PER_BYTE):
+            if PER_BYTE == 2:
+                at = byte // 16 * 32 + half * 16 + byte % 16  # see `pack_nibbles`
+                weight = ((high if half else low) - zero) * factor
+            else:
+                at = byte
+                weight = dequantize(stored, HAS_FP8) if stored.dtype == tl.uint8 else stored
+                if SPAN > 0:
+                    weight = weight.to(tl.float32) * _spread(scale, BLOCK_B)
+                elif weight.dtype == tl.float16 and dtype == tl.bfloat16:
+                    weight = weight.to(tl.float32)  # see `launch.py`
+            x = tl.load(token_ptr + at[:, None], is_token & in_row[:, None], 0.0)
+            if dtype == tl.float8e4nv:  # the matrix unit's own sums have too few digits
+                total = tl.dot(weight, x, total, max_num_imprecise_acc=BLOCK_K)
+            else:
+                total = tl.dot(weight.to(dtype), x, total, input_precision="ieee")
+
+    if SPAN == 0 and scale_ptr is not None:
+        total *= tl.load(scale_ptr + row)
+    out_at = (split * num_tokens + token).to(tl.int64)[None, :] * OUTPUTS + output[:, None]
+    tl.store(out_ptr + out_at, total, is_token & (output < OUTPUTS)[:, None])
+
+
+@triton.jit
+def _below(index: tl.tensor, END: tl.constexpr, MAY_PASS: tl.constexpr) -> tl.tensor:
+    """Only where needed, since loads at clamped indices are not joined into wide ones."""
+    if MAY_PASS:
+        index = tl.minimum(index, END - 1)
+    return index
+
+
+@triton.jit
+def _offset_nibbles(
+    stored: tl.tensor, dtype: tl.constexpr, USE_PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`_offset_float` of the low and the high nibbles. Triton would take them byte by byte."""
+    if USE_PTX:
+        top = tl.full(stored.shape, 0x43 if dtype == tl.bfloat16 else 0x64, tl.uint8)
+        low, high = tl.inline_asm_elementwise(
+            """{
+            .reg .b32 low, high, top;
+            mov.b32 top, $5;
+            and.b32 low, $4, 0x0f0f0f0f;
+            shr.u32 high, $4, 4;
+            and.b32 high, high, 0x0f0f0f0f;
+            prmt.b32 $0, low, top, 0x4140;
+            prmt.b32 $1, low, top, 0x4342;
+            prmt.b32 $2, high, top, 0x4140;
+            prmt.b32 $3, high, top, 0x4342;
+            }""",
+            constraints="=r,=r,=r,=r,r,r",
+            args=[stored, top],
+            dtype=(tl.uint16, tl.uint16),
+            is_pure=True,
+            pack=4,
+        )
+        low, high = low.to(dtype, bitcast=True), high.to(dtype, bitcast=True)
+    else:
+        low, high = _offset_float(stored & 15, dtype), _offset_float(stored >> 4, dtype)
+    return low, high
+
+
+@triton.jit
+def _offset_float(small: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """An integer below 128 plus a constant, by setting bits: a conversion is far slower."""
+    if dtype == tl.float32:
+        bits = small.to(tl.uint32) | 0x4B000000
+    else:
+        bits = small.to(tl.uint16) | (0x4300 if dtype == tl.bfloat16 else 0x6400)
+    return bits.to(dtype, bitcast=True)
+
+
+@triton.jit
+def _spread(spans: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Repeats each column until there are `WIDTH`."""
+    ROWS: tl.constexpr = spans.shape[0]
+    COUNT: tl.constexpr = spans.shape[1]
+    return tl.reshape(tl.broadcast_to(spans[:, :, None], ROWS, COUNT, WIDTH // COUNT), ROWS, WIDTH)

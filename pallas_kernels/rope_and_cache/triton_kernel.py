@@ -1,0 +1,107 @@
+"""Rotating and storing in Triton: one warp for each token and KV head."""
+
+import jax
+import triton
+import triton.language as tl
+
+from pallas_kernels.launch import launch
+from pallas_kernels.matmul import SplitKOutput
+from pallas_kernels.matmul.triton_split_k import load_total
+from pallas_kernels.rope_and_cache.reference import Rotation
+from pallas_kernels.target import Target
+
+
+def rope_and_cache(
+    qkv: SplitKOutput,
+    rotation: Rotation,
+    pool: jax.Array,
+    layer: jax.Array,
+    slot_mapping: jax.Array,
+    target: Target,
+) -> tuple[jax.Array, jax.Array]:
+    num_splits, num_tokens, kv_heads, num_pieces, head_dim = qkv.parts.shape
+    pool_ref, group = jax.new_ref(pool), num_pieces - 2
+    q = launch(
+        rope_and_cache_kernel,
+        *(
+            *qkv.arrays,
+            num_tokens,
+            *rotation,
+            pool_ref,
+            layer.reshape(1),
+            slot_mapping,
+            pool.shape[1],
+        ),
+        target=target,
+        name="rope_and_cache",
+        out_type=jax.ShapeDtypeStruct((num_tokens, kv_heads, group, head_dim), qkv.dtype),
+        grid=(num_tokens * kv_heads,),
+        num_warps=1,
+        SPLITS=num_splits,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        HALF=head_dim // 2,
+        BLOCK_G=triton.next_power_of_2(group),
+        BLOCK_D=triton.next_power_of_2(head_dim // 2),
+    )
+    return q, jax.freeze(pool_ref)
+
+
+@triton.jit
+def rope_and_cache_kernel(
+    parts_ptr: tl.tensor,
+    token_scale_ptr: tl.tensor | None,
+    output_scale_ptr: tl.tensor | None,
+    bias_ptr: tl.tensor | None,
+    num_tokens: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    layer_ptr: tl.tensor,
+    entries_ptr: tl.tensor,
+    pool_tokens: tl.tensor,
+    q_ptr: tl.tensor,
+    SPLITS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HALF: tl.constexpr,  # of a head
+    BLOCK_G: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    OUTPUTS: tl.constexpr = KV_HEADS * (GROUP + 2) * 2 * HALF
+    sums = parts_ptr, token_scale_ptr, output_scale_ptr, bias_ptr, num_tokens
+    dtype = q_ptr.dtype.element_ty
+    token, head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
+    query, dim = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    in_half = dim < HALF
+    is_query = (query < GROUP) & in_half
+    entry = tl.load(layer_ptr).to(tl.int64) * pool_tokens + tl.load(entries_ptr + token)
+    cos = tl.load(cos_ptr + token * HALF + dim, in_half, 0.0)
+    sin = tl.load(sin_ptr + token * HALF + dim, in_half, 0.0)
+
+    q: tl.tuple = ()  # the two halves of each
+    k: tl.tuple = ()
+    v: tl.tuple = ()
+    for half in tl.static_range(2):
+        first = (head * (GROUP + 2) * 2 + half) * HALF + dim
+        k_at = first + GROUP * 2 * HALF
+        q += (load_total(sums, token, first + query * 2 * HALF, is_query, SPLITS, OUTPUTS),)
+        k += (load_total(sums, token, k_at, in_half, SPLITS, OUTPUTS),)
+        v += (load_total(sums, token, k_at + 2 * HALF, in_half, SPLITS, OUTPUTS),)
+
+    for half in tl.static_range(2):
+        turn = sin if half else -sin
+        q_at = q_ptr + (((token * KV_HEADS + head) * GROUP + query) * 2 + half) * HALF + dim
+        tl.store(q_at, q[half] * cos + q[1 - half] * turn, is_query)
+        key, value = (k[half] * cos + k[1 - half] * turn).to(dtype), v[half].to(dtype)
+        is_finite = tl.abs(value.to(tl.float32)) < float("inf")
+        key_at = pool_ptr + ((entry * KV_HEADS + head) * 4 + half) * HALF + dim
+        _put(key_at, tl.where(is_finite, key.to(tl.float32), float("nan")), in_half)
+        _put(key_at + 2 * HALF, tl.where(is_finite, value.to(tl.float32), 0.0), in_half)
+
+
+@triton.jit
+def _put(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    if at.dtype.element_ty == tl.uint8:  # the conversion saturates
+        x = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    tl.store(at, x, mask)

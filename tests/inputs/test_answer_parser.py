@@ -1,0 +1,103 @@
+import json
+
+import pytest
+
+from jaxllm.inputs.chat.formats import TOOL_FORMATS
+from jaxllm.inputs.chat.parser import AnswerFormat, AnswerParser
+from jaxllm.inputs.chat.tools import ToolUse
+from tests.support.answers import THINK, F, parse
+
+CALL = ("f", '{"a": 1}')
+
+
+NESTED = json.dumps({"s": 'a "}" \\ </tool_call> <', "l": [[], {"b": None}]})
+CASES = [
+    (None, "\n<think>\nSo\n</think>\n\n  Yes ", ("So", "  Yes ", [])),
+    (None, "<think>\n\n</think>\n\nYes", ("", "Yes", [])),
+    (None, "<think>cut </thi", ("cut </thi", "", [])),
+    (None, " <thin air <think>a</think>", None),
+    (None, f"<tool_call>{F}</tool_call>", None),
+    ("hermes", f"Sure.\n\n<tool_call>\n{F}\n</tool_call>\n", ("", "Sure.", [CALL])),
+    (
+        "hermes",
+        f"<tool_call>{F}</tool_call>\n<tool_call>{F}</tool_call> Done",
+        ("", "Done", [CALL] * 2),
+    ),
+    ("hermes", f"<think><tool_call>{F}</think>No", (f"<tool_call>{F}", "No", [])),
+    ("hermes", f"<think>\nSo.\n<tool_call>\n{F}\n</tool_call>", ("So.", "", [CALL])),
+    ("hermes", f"<think><tool_call>{F}</tool_call>\n</think>\n\n ", ("", "", [CALL])),
+    ("hermes", f"<think>a<tool_call>{F}</tool_call>b<tool_call>{F}", ("ab", "", [CALL] * 2)),
+    ("hermes", f"<think><tool_call>{F}</think><tool_call>{F}", (f"<tool_call>{F}", "", [CALL])),
+    ("hermes", "<think>No <tool_call> here", ("No <tool_call> here", "", [])),
+    ("mistral", '<think>So[TOOL_CALLS]f[ARGS]{"a": 1}', ("So", "", [CALL])),
+    ("llama3", f"<think>So {{x}}.\n{F}", ("So {x}.", "", [CALL])),
+    ("llama3", '<think>{"name": "Ada"}', ('{"name": "Ada"}', "", [])),
+    ("hermes", f'<tool_call>{{"name": "f", "arguments": {NESTED}}}', ("", "", [("f", NESTED)])),
+    (
+        "hermes",
+        '<tool_call>{"arguments": {"a": 1}, "id": 5, "name": "f"}</tool_call>',
+        ("", "", [CALL]),
+    ),
+    (
+        "hermes",
+        '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>',
+        ("", "", [CALL]),
+    ),
+    ("hermes", '<tool_call>{"name": "other"}</tool_call>', ("", "", [("other", "{}")])),
+    ("hermes", '<tool_call>{"name": "f", "arguments": {"a', ("", "", [("f", '{"a')])),
+    (
+        "hermes",
+        '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>',
+        ("", "", [("f", '{"a": 1')]),
+    ),
+    ("hermes", f"Use <tool_call> tags.<tool_call>{F}", ("", "Use <tool_call> tags.", [CALL])),
+    ("hermes", "a \n<tool_call>\n{not json}\n</tool_call> b ", None),
+    ("hermes", '<tool_call>{"name": "\\ud800", "arguments": {}}', None),
+    ("hermes", '<tool_call>{"name": "f', None),
+    ("hermes", '<tool_call>{"name": "f", "args": {"a": 1}}</tool_call>', None),
+    ("hermes", f"Wait\n<tool_call>{F}</tool_call> then go", ("", "Wait then go", [CALL])),
+    ("hermes", f"{F} <tool_ca", None),
+    ("llama3", '{"name": "f", "parameters": {"a": 1}}', ("", "", [CALL])),
+    ("llama3", f'<|python_tag|>{{"type": "function", {F[1:]}; {F}', ("", "", [CALL] * 2)),
+    ("llama3", f'{F}\n{{"x": 1}}', ("", '{"x": 1}', [CALL])),
+    ("llama3", '{"name": "Ada", "parameters": {}}', None),
+    ("llama3", ' {"name": "f", "age": 3}', None),
+    ("llama3", '{"name": "f"}', None),
+    ("llama3", f"Like so: {F}", None),
+    ("mistral", f"[TOOL_CALLS] [{F}, {F}]", ("", "", [CALL] * 2)),
+    ("mistral", f'Well[TOOL_CALLS][{F[:-1]}, "id": "abc"}}]', ("", "Well", [CALL])),
+    (
+        "mistral",
+        '[TOOL_CALLS]f[ARGS]{"a": 1}[TOOL_CALLS]g[CALL_ID]a1[ARGS]{}',
+        ("", "", [CALL, ("g", "{}")]),
+    ),
+    ("mistral", "[TOOL_CALLS] is a token", None),
+]
+
+
+@pytest.mark.parametrize(("tool_format", "text", "expected"), CASES)
+def test_answers_in_pieces_of_any_size(tool_format, text, expected):
+    for size in *range(1, 12), len(text):
+        pieces = [text[start : start + size] for start in range(0, len(text), size)]
+        assert parse(pieces, tool_format) == (expected or ("", text, []))
+        assert parse([*pieces, ""], tool_format) == (expected or ("", text, []))
+
+
+def test_a_prompt_can_begin_or_end_the_reasoning():
+    assert parse(["So</think>\n\nYes"], None, "has begun") == ("So", "Yes", [])
+    assert parse(["<think>So</think>Yes"], None, "has begun") == ("So", "Yes", [])
+    assert parse(["<think>So</think>"], None, "is over") == ("", "<think>So</think>", [])
+
+
+def test_reasoning_that_was_cut_off_makes_no_call():
+    thought = f"Perhaps <tool_call>{F}</tool_call>, or rather"
+    assert parse([thought], "hermes", "has begun", "length") == (thought, "", [])
+
+
+def test_nothing_is_held_back_without_need():
+    use, style = ToolUse([], ()), TOOL_FORMATS["hermes"]
+    parser = AnswerParser(AnswerFormat(THINK, "may begin", use, style))
+    assert parser.fused_epilogue("<think>a b", None).reasoning == "a b"
+    assert parser.fused_epilogue("</think>c < d <to", None).content == "c < d"
+    parts = parser.fused_epilogue('ol_call>{"name": "f", "arguments": {"a": "b', None)
+    assert parts.calls[0]["function"] == {"name": "f", "arguments": '{"a": "b'}

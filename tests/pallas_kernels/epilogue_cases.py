@@ -1,0 +1,179 @@
+"""Cases for the two operations that finish a product's sums, with oracles in float64."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.epilogue import Epilogue, Fp8Quant, Norm, fused_epilogue
+from pallas_kernels.float8 import FP8
+from pallas_kernels.matmul import SplitKOutput
+from pallas_kernels.rope_and_cache import Rotation, rope_and_cache
+
+_TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
+_FP8_STEP = 1 / 16  # the most that rounding changes a number by, unless it is tiny
+_EPS = 1e-3
+
+
+def random_sums(rng, dtype, splits, tokens, outputs, extras):
+    """With its total. `extras` names the optional arrays that it has."""
+    parts = rng.standard_normal((splits, tokens, *outputs)).astype(dtype if splits == 1 else "f4")
+    scales = [rng.uniform(0.5, 2, shape).astype("f4") for shape in (tokens, outputs)]
+    bias = rng.standard_normal(outputs).astype(dtype)
+    total = parts.astype(float).sum(0)
+    if "scales" in extras:
+        total *= np.multiply.outer(*scales)
+    total += bias.astype(float) * ("bias" in extras)
+    scales = scales if "scales" in extras else (None, None)
+    return SplitKOutput(dtype, parts, *scales, bias if "bias" in extras else None), total
+
+
+def assert_rows_close(found, expected, tolerance):
+    found, expected = (np.reshape(x, (len(x), -1)) for x in (found, expected))
+    error, size = (np.linalg.norm(x, axis=1) for x in (found - expected, expected))
+    assert (error <= tolerance * size).all()
+
+
+@dataclass(frozen=True)
+class EpilogueCase:
+    steps: str
+    tokens: int = 3
+    width: int = 600
+    splits: int = 1
+    extras: str = ""
+    dtype: str = "float32"
+
+    @cached_property
+    def inputs(self):
+        rng, dtype, steps = np.random.default_rng(0), jnp.dtype(self.dtype), self.steps.split()
+        outputs = (2, self.width) if "gate" in steps else (self.width,)
+        sums, x = random_sums(rng, dtype, self.splits, self.tokens, outputs, self.extras)
+        residual = rng.standard_normal((self.tokens, self.width)).astype(dtype)
+        gain = rng.uniform(0.5, 2, self.width).astype(dtype)
+        if "gate" in steps:
+            x = x[:, 0] / (1 + np.exp(-x[:, 0])) * x[:, 1]
+        stream = x = x + residual.astype(float) * ("norm" in steps)
+        if "norm" in steps:
+            x = x / np.sqrt((x * x).mean(1, keepdims=True) + _EPS) * gain.astype(float)
+        scale = np.float32([0.005])  # so that some values saturate
+        return (sums, residual, gain, scale), x, stream
+
+    def arguments(self):
+        return self.inputs[0]
+
+    def function(self, target):
+        steps = self.steps.split()
+
+        def run(sums, residual, gain, scale):
+            roundings = {"round": Fp8Quant(), "static": Fp8Quant(scale)}
+            normed = (residual, Norm(gain, _EPS)) if "norm" in steps else (None, None)
+            return fused_epilogue(
+                sums, Epilogue("gate" in steps, *normed, roundings.get(steps[-1])), target
+            )
+
+        return jax.jit(run)
+
+    def run(self, target):
+        """The rows, the stream and the scales, each as wide as the rows."""
+        (values, scale), stream = self.function(target)(*self.arguments())
+        assert values.dtype == (self.dtype if scale is None else FP8)
+        assert (stream is not None) == ("norm" in self.steps)
+        scale = np.broadcast_to(1 if scale is None else np.asarray(scale)[:, None], values.shape)
+        return np.array([values, values if stream is None else stream, scale], float)
+
+    def check(self, result):
+        (values, stream, scale), (given, x, new_stream) = result, self.inputs
+        tolerance = _TOLERANCES[self.dtype]
+        if "norm" in self.steps:
+            assert_rows_close(stream, new_stream, tolerance)
+        if not self.steps.endswith(("round", "static")):
+            assert_rows_close(values, x, tolerance)
+            return
+        own = np.abs(x).max(1) / 448
+        np.testing.assert_allclose(scale[:, 0], own if "round" in self.steps else given[3][0], 0.02)
+        expected = np.clip(x / scale, -448, 448)
+        slack = tolerance * np.abs(expected).mean() + 2**-9
+        np.testing.assert_allclose(values, expected, _FP8_STEP + 2 * tolerance, 2 * slack)
+
+
+@dataclass(frozen=True)
+class RopeAndCacheCase:
+    tokens: int = 5
+    kv_heads: int = 2
+    group: int = 3
+    head_dim: int = 64
+    splits: int = 1
+    extras: str = ""
+    dtype: str = "float32"
+    is_fp8: bool = False
+
+    @cached_property
+    def inputs(self):
+        """The last token's first value has overflowed."""
+        rng, dtype = np.random.default_rng(0), jnp.dtype(self.dtype)
+        outputs = self.kv_heads, self.group + 2, self.head_dim
+        sums, total = random_sums(rng, dtype, self.splits, self.tokens, outputs, self.extras)
+        sums.parts[0, -1, 0, -1, 0] = np.inf
+        angles = rng.uniform(0, 7, (self.tokens, self.head_dim // 2))
+        rotation = Rotation(np.cos(angles).astype("f4"), np.sin(angles).astype("f4"))
+        pairs = np.split(total[:, :, :-1], 2, axis=-1)
+        turned = (pairs[0] + 1j * pairs[1]) * np.exp(1j * angles)[:, None, None]
+        total[:, :, :-1] = np.concatenate([turned.real, turned.imag], axis=-1)
+        total[-1, 0, -2:, 0] = np.nan, 0
+        pool = np.full((2, 2 * self.tokens + 3, self.kv_heads, 2, self.head_dim), 7, dtype)
+        pool = pool.astype(FP8).view(np.uint8) if self.is_fp8 else pool
+        entries = rng.permutation(pool.shape[1])[: self.tokens].astype(np.int32)
+        return (sums, rotation, pool, np.int32(1), entries), total
+
+    def arguments(self):
+        return self.inputs[0]
+
+    def function(self, target):
+        return jax.jit(lambda *arguments: rope_and_cache(*arguments, target))
+
+    def run(self, target):
+        q, pool = map(np.asarray, self.function(target)(*self.arguments()))
+        assert q.dtype == self.dtype
+        pool = pool.view(FP8) if self.is_fp8 else pool
+        return np.concatenate([q.astype(float).ravel(), pool.astype(float).ravel()])
+
+    def check(self, result):
+        (_, _, before, _, entries), total = self.inputs
+        q, pool = np.split(result, [-before.size])
+        tolerance, pool = _TOLERANCES[self.dtype], pool.reshape(before.shape)
+        assert_rows_close(q.reshape(self.tokens, -1), total[:, :, :-2], tolerance)
+        relative = tolerance + _FP8_STEP * self.is_fp8
+        slack = 4 * tolerance + 2**-9 * self.is_fp8
+        np.testing.assert_allclose(pool[1, entries], total[:, :, -2:], relative, slack)
+        assert pool[1, entries[-1], 0, 1, 0] == 0
+        assert (np.delete(pool[1], entries, 0) == 7).all() and (pool[0] == 7).all()
+
+
+EPILOGUE_CASES = {
+    "norm": EpilogueCase("norm"),
+    "norm, one token": EpilogueCase("norm", 1, 256, 4, "bias"),
+    "norm, several pieces": EpilogueCase("norm", 2, 4500, 2, "scales bias", "float16"),
+    "norm, many tokens": EpilogueCase("norm", 140, 2100),
+    "gate": EpilogueCase("gate", 2, 1100, 3, "scales bias"),
+    "gate, float16": EpilogueCase("gate", 1, 5, dtype="float16"),
+    "store": RopeAndCacheCase(),
+    "store, one token": RopeAndCacheCase(1, 3, 4, 128, 4, "bias"),
+    "store, head 80": RopeAndCacheCase(3, 1, 7, 80, 2, "scales bias", "float16"),
+    "store, ratio 1": RopeAndCacheCase(group=1, head_dim=16),
+}
+# Triton's interpreter rounds to FP8 in another way than a GPU does, and has no bfloat16.
+GPU_EPILOGUE_CASES = {
+    "round": EpilogueCase("round"),
+    "gate, round": EpilogueCase("gate round", 2, 4500, 1, "scales bias", "float16"),
+    "norm, static scale": EpilogueCase("norm static", 4, 700, 2),
+    "gate, static scale": EpilogueCase("gate static", 4, 2100, 2, "scales"),
+    "store, FP8": RopeAndCacheCase(is_fp8=True, extras="scales"),
+    "Llama, norm": EpilogueCase("norm", 8, 4096, 4, "", "bfloat16"),
+    "Llama, gate": EpilogueCase("gate", 300, 14336, 1, "", "bfloat16"),
+    "Llama, norm, round": EpilogueCase("norm round", 300, 4096, 1, "scales", "bfloat16"),
+    "Llama, gate, round": EpilogueCase("gate round", 300, 14336, 1, "scales", "bfloat16"),
+    "Llama, store": RopeAndCacheCase(8, 8, 4, 128, 2, "", "bfloat16"),
+    "Llama, store, FP8": RopeAndCacheCase(300, 8, 4, 128, 1, "scales", "bfloat16", True),
+}

@@ -1,0 +1,319 @@
+"""The scheduler against a simulated device, which checks every KV entry that a step reads."""
+
+import random
+
+import pytest
+
+from jaxllm import SamplingParams
+from jaxllm.cache.page_pool import PagePool
+from jaxllm.scheduler.plan import Limits, StepCosts
+from jaxllm.scheduler.request import PackedLora, Prompt, Request
+from jaxllm.scheduler.scheduler import Scheduler
+from jaxllm.scheduler.sequence import Sequence
+from jaxllm.speculative.tree import Tree, usual_tree
+from jaxllm.speculative.tree_size import TreeSizer
+
+
+def next_token(ids):
+    return hash(tuple(ids)) % 3
+
+
+def sequence(prompt, max_tokens, salt=None, adapter=None, **settings):
+    lora = adapter and PackedLora(adapter, {})
+    prompt = Prompt(None, prompt, prompt, lora=lora, cache_salt=salt)
+    return Sequence(Request("", prompt, SamplingParams(**settings), max_tokens, 0, frozenset()), 0)
+
+
+def adapter_of(request):
+    return request.prompt.lora and request.prompt.lora.digest
+
+
+class Device:
+    """An entry's "KV" is the adapter and the whole prefix that it was computed from."""
+
+    def __init__(self, limits, rng):
+        self.limits, self.rng = limits, rng
+        self.kv, self.table, self.tokens, self.adapter, self.bank = {}, {}, {}, {}, {-1: None}
+
+    def entry(self, slot, index):
+        page, offset = divmod(index, self.limits.page_size)
+        if index >= self.limits.max_model_len:
+            return 0, 0
+        assert self.table[slot][page]  # a page that was not reserved raises KeyError
+        return self.table[slot][page], offset
+
+    def value(self, slot, index):
+        place, adapter = self.adapter[slot]
+        assert self.bank[place] == adapter
+        return adapter, *self.tokens[slot][: index + 1]
+
+    def write(self, slot, index):
+        self.kv[self.entry(slot, index)] = self.value(slot, index)
+
+    def attend(self, slot, first, last):
+        """The queries at these positions find what they should."""
+        start = max(0, first - (self.limits.window or first + 1) + 1)
+        for index in range(start, min(last + 1, self.limits.max_model_len)):
+            assert self.kv[self.entry(slot, index)] == self.value(slot, index)
+
+    def prepare(self, plan):
+        self.bank |= {place: lora.digest for place, lora in plan.adapter_loads}
+        for slot, request, token_ids, _, place in plan.setups:
+            self.table[slot], self.tokens[slot] = {}, list(token_ids)
+            self.adapter[slot] = place, adapter_of(request)
+        edits = {(slot, index): page for slot, index, page in plan.page_edits}
+        for slot, index, page in plan.page_edits:
+            assert edits[slot, index] == page  # a device applies them in any order
+            self.table.setdefault(slot, {})[index] = page
+        for source, destination in plan.page_copies:
+            for offset in range(self.limits.page_size):
+                self.kv[destination, offset] = self.kv.get((source, offset))
+
+    def run(self, plan):
+        assert plan.num_rows <= self.limits.max_num_seqs
+        used = sum(plan.decodes.values()) + sum(len(c.token_ids) for c in plan.chunks)
+        assert used <= self.limits.max_num_batched_tokens
+        self.prepare(plan)
+        for slot, start, token_ids, *_ in plan.chunks:
+            assert token_ids == self.tokens[slot][start : start + len(token_ids)] != []
+            for index in range(start, start + len(token_ids)):
+                self.write(slot, index)
+
+        results = []
+        for slot, num_nodes in plan.decodes.items():
+            ids = self.tokens[slot]
+            root = len(ids) - 1
+            for node in range(num_nodes):
+                self.kv[self.entry(slot, root + node)] = "rejected"
+            for _ in range(self.rng.randint(1, num_nodes)):
+                self.write(slot, len(ids) - 1)
+                ids.append(next_token(ids))
+            self.attend(slot, root, len(ids) - 2)
+            results.append(ids[root + 1 :])
+        for slot, start, token_ids, samples, _ in plan.chunks:
+            self.attend(slot, start, start + len(token_ids) - 1)
+            if samples:
+                self.tokens[slot].append(next_token(self.tokens[slot]))
+                results.append(self.tokens[slot][-1:])
+        return results
+
+
+class Search:
+    """Forks its beams at random."""
+
+    def __init__(self, first):
+        self.beams, self.reported, self.is_done = [first], 0, False
+
+    def report(self, slots, rng):
+        self.reported += 1
+        if self.reported == len(self.beams):
+            first, self.reported = self.beams[0], 0
+            self.is_done = len(first.token_ids) + 1 == first.max_length
+            width = 0 if self.is_done else rng.choice([1, *[first.request.beam_width] * 4])
+            choices = [(rng.randrange(len(self.beams)), rng.randrange(3)) for _ in range(width)]
+            self.beams = slots.fork(self.beams, choices)
+
+
+def random_world(rng):
+    page_size, max_len, seqs = rng.choice([1, 3, 4]), rng.randint(8, 40), rng.randint(1, 6)
+    window = rng.choice([None, None, 1, 6])
+    least = min(max_len, window + 2 * page_size + 6) if window else max_len
+    pages, tokens = -(-least // page_size) + rng.choice([0, 3, 50]), seqs + rng.choice([0, 5, 40])
+    limits = Limits(max_len, seqs, tokens, 16, page_size, pages, window, rng.choice([1, 2]))
+    todo = []
+    for _ in range(12):
+        prompt = rng.choices([0, 1], [5, 1], k=rng.randint(1, max_len - 1))
+        todo.append(
+            sequence(
+                prompt,
+                rng.randint(1, max_len - len(prompt)),
+                adapter=rng.choice([None, None, None, b"a", b"b", b"c"]),
+                beam_width=rng.choice([1, 1, 1, rng.randint(1, seqs)]),
+                prompt_logprobs=rng.choice([None, None, None, 0]),
+            )
+        )
+    return limits, todo
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    limits, todo = random_world(rng)
+    tree = Tree.from_paths([[0] * depth for depth in range(1, rng.choice([1, 5]))])
+    sizer = TreeSizer(tree, limits, rng.choice([None, StepCosts(0.01, 0.6, (1, 4, 16, 64))]))
+    scheduler, device = Scheduler(limits, sizer, rng.random() < 0.8), Device(limits, rng)
+    slots, sequences, aborted = scheduler.slots, list(todo), set()
+    searches, scored = {id(s.request): Search(s) for s in todo}, {s: [] for s in todo}
+
+    in_flight, logits_requests, copies = [], [], 0
+    for _ in range(5000):
+        while todo and rng.random() < 0.5:
+            slots.add(todo.pop())
+        if rng.random() < 0.02 and (live := [*slots.running, *slots.waiting]):
+            aborted.add(victim := id(rng.choice(live).request))
+            for each in searches[victim].beams:
+                slots.release(each)
+        plan, scheduled_sequences, logits_owners, _ = scheduler.schedule()
+        launched = list(zip(scheduled_sequences, device.run(plan), strict=True))
+        copies += len(plan.page_copies)
+        for logits_request, reader in logits_requests:
+            if logits_request.kind == "prompt":
+                scored[reader] += logits_request.targets
+            elif id(reader.request) not in aborted:
+                searches[id(reader.request)].report(slots, rng)
+        for scheduled, token_ids in in_flight:
+            if scheduled.is_valid:
+                current = scheduled.sequence
+                scheduler.advance(
+                    scheduled, token_ids[: current.max_length - len(current.token_ids)]
+                )
+                if len(current.token_ids) == current.max_length:
+                    slots.release(current)
+        in_flight, logits_requests = (
+            launched,
+            list(zip(plan.logits_requests, logits_owners, strict=True)),
+        )
+        if not (todo or slots.running or slots.waiting or logits_requests):
+            break
+
+    assert (scheduler.pool.num_used, scheduler.pool.num_free) == (0, limits.num_pages)
+    for done in (each for each in sequences if id(each.request) not in aborted):
+        ids = list(done.request.prompt.token_ids)
+        assert scored[done][:-1] == (ids[1:] if done.request.scores_prompt else [])
+        while len(ids) < done.max_length:
+            ids.append(next_token(ids))
+        assert searches[id(done.request)].is_done if done.is_beam else done.token_ids == ids
+    cached = sum(s.num_cached_tokens or 0 for s in sequences)
+    return slots.num_preemptions, cached, len(aborted), copies
+
+
+@pytest.mark.parametrize("full_batch", [2, 256])
+def test_any_schedule_gives_the_right_tokens_and_leaks_nothing(full_batch, monkeypatch):
+    monkeypatch.setattr("jaxllm.scheduler.slots._FULL_BATCH", full_batch)
+    assert min(map(sum, zip(*map(simulate, range(600)), strict=True))) > 100
+
+
+@pytest.mark.parametrize(("num_pages", "most_running"), [(3000, 300), (2700, 270), (2560, 256)])
+def test_a_full_batch_grows_only_as_far_as_the_pool_holds_its_outputs(num_pages, most_running):
+    limits = Limits(64, 1024, 1024, 1, 4, num_pages)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    slots, sizes = scheduler.slots, []
+    for _ in range(600):
+        slots.add(sequence([1] * 7, 33))  # ten pages in the end
+    while slots.running or slots.waiting:
+        for scheduled in scheduler.schedule().scheduled_sequences:
+            scheduler.advance(scheduled, [0])
+            if len(scheduled.sequence.token_ids) == scheduled.sequence.max_length:
+                slots.release(scheduled.sequence)
+        sizes.append(len(slots.running))
+    assert (max(sizes), slots.num_preemptions) == (most_running, 0)
+
+
+@pytest.mark.parametrize(("width", "is_admitted"), [(1, True), (4, False)])
+def test_a_full_batch_foresees_every_beam_of_a_search(width, is_admitted):
+    limits = Limits(64, 1024, 4096, 1, 4, 2580)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    for each in [1] * 256 + [width]:
+        scheduler.slots.add(sequence([1] * 7, 33, beam_width=each))
+    scheduler.schedule()
+    assert len(scheduler.slots.running) == 256 + is_admitted
+
+
+def batches_of(sequences, later=(), max_loras=1):
+    """The requests of each step, while `later` arrive one by one."""
+    limits = Limits(32, 4, 64, 4, 4, 64, max_loras=max_loras)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    slots, later, steps = scheduler.slots, list(later), []
+    for each in sequences:
+        slots.add(each)
+    while slots.running or slots.waiting:
+        scheduled_sequences = scheduler.schedule().scheduled_sequences
+        steps.append([scheduled.sequence for scheduled in scheduled_sequences])
+        for scheduled in scheduled_sequences:
+            scheduler.advance(scheduled, [0])
+            if len(scheduled.sequence.token_ids) == scheduled.sequence.max_length:
+                slots.release(scheduled.sequence)
+        if later:
+            slots.add(later.pop())
+    return steps
+
+
+def test_a_full_bank_neither_holds_up_others_nor_starves_anyone():
+    a, b, again, plain = (sequence([1], 3, adapter=name) for name in (b"a", b"b", b"a", None))
+    steps = batches_of([a, b, again, plain], [sequence([1], 3, adapter=b"a") for _ in range(20)])
+    assert steps[:4] == [[a, again, plain]] * 3 + [[b]]
+
+
+def test_only_one_adapter_is_drained_for_one_that_waits():
+    first = [sequence([1], 20, adapter=name) for name in (b"a", b"b", b"c")]
+    late = [sequence([1], 1, adapter=name) for name in (b"a", b"b")]
+    assert [*late[1:]] == [s for step in batches_of(first, late, 2)[:5] for s in step if s in late]
+
+
+def test_a_search_that_outgrows_the_pool_goes_on_beside_a_long_request():
+    limits, rng = Limits(512, 8, 64, 8, 4, 110), random.Random(0)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    long, first = sequence([1] * 300, 100), sequence([2] * 60, 4, beam_width=4)
+    search, slots = Search(first), scheduler.slots
+    slots.add(long)
+    slots.add(first)
+    for _ in range(60):
+        _, scheduled_sequences, logits_owners, _ = scheduler.schedule()
+        for scheduled in scheduled_sequences:
+            scheduler.advance(scheduled, [0])
+        for beam in logits_owners:
+            if beam is first:  # so that its children share no page
+                slots.preempt(first)
+            search.report(slots, rng)
+    assert (search.is_done, long.admission) == (True, 1)
+
+
+def rejected_drafts(num_pages, sequences):
+    """Runs them with the usual tree, one step ahead, and gives each step's tree sizes."""
+    limits = Limits(2048, 4, 256, 256, 16, num_pages)
+    scheduler = Scheduler(limits, TreeSizer(usual_tree(), limits), prefix_caching=False)
+    for each in sequences:
+        scheduler.slots.add(each)
+    sizes, in_flight = [], []
+    while scheduler.slots.running or scheduler.slots.waiting:
+        plan, scheduled_sequences, *_ = scheduler.schedule()
+        sizes.append(list(plan.decodes.values()))
+        for scheduled in (scheduled for scheduled in in_flight if scheduled.is_valid):
+            scheduler.advance(scheduled, [0])
+            if len(scheduled.sequence.token_ids) == scheduled.sequence.max_length:
+                scheduler.slots.release(scheduled.sequence)
+        in_flight = scheduled_sequences
+    return sizes, scheduler.slots.num_preemptions
+
+
+def test_pages_of_guesses_are_taken_back_before_anyone_is_preempted():
+    sizes, preemptions = rejected_drafts(16, [sequence([1] * 20, 40) for _ in range(4)])
+    assert (max(map(max, filter(None, sizes))) > 16, preemptions) == (True, 0)
+
+
+def test_a_prompt_that_cannot_start_cuts_no_tree():
+    sequences = [*(sequence([1] * 200, 30) for _ in range(3)), sequence([1] * 1900, 1)]
+    sizes, _ = rejected_drafts(128, sequences)
+    assert sizes[10] == [64, 64, 64]
+
+
+@pytest.mark.parametrize(("salt", "cached"), [(None, 8), ("", 0), ("None", 0)])
+def test_salt_separates_prefixes(salt, cached):
+    limits = Limits(32, 4, 64, 4, 4, 32)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
+    first, second = sequence([1] * 10, 1), sequence([1] * 10, 1, salt)
+    scheduler.slots.add(first)
+    scheduler.slots.add(second)
+    scheduler.schedule()
+    assert (first.num_cached_tokens, second.num_cached_tokens) == (0, cached)
+
+
+def test_blank_pages_go_first_then_the_oldest_tail():
+    pool = PagePool(3)
+    pages = pool.allocate(2)
+    pool.cache_page(pages[0], b"head")
+    pool.cache_page(pages[1], b"tail")
+    pool.release(pages)
+    pool.allocate(1)
+    assert pool.find([b"head", b"tail"]) == pages
+    assert pool.allocate(1) == pages[1:]
+    assert pool.find([b"head", b"tail"]) == pages[:1]
