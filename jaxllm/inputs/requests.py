@@ -25,13 +25,14 @@ from jaxllm.inputs.prompts import PromptReader, SharedBlocks, as_list
 from jaxllm.sampling.grammar.compiler import GrammarCompiler
 from jaxllm.sampling.grammar.state import GrammarState, without
 from jaxllm.sampling_params import (
+    COLDEST,
     GRAMMAR_FIELDS,
     TOKEN_ID_FIELDS,
     SamplingParams,
     num_outputs,
     stop_strings,
 )
-from jaxllm.scheduler.request import Grammar, Prompt, Request
+from jaxllm.scheduler.request import Grammar, PenaltyRule, Prompt, Request
 
 type OnePrompt = str | Sequence[int] | Mapping[str, Any]
 type Prompts = OnePrompt | Sequence[OnePrompt]
@@ -41,6 +42,7 @@ type Adapter = str | os.PathLike[str] | None
 type _Bans = tuple[frozenset[int], dict[tuple[int, ...], list[int]]]
 
 _NO_IDS = frozenset[int]()
+_MAX_PENALTY_SCALE = 1e20  # keeps a scaled penalty finite in float32
 _check = Checks(RequestError)
 
 
@@ -173,6 +175,7 @@ class RequestBuilder:
             banned_ids=bans[0],
             banned_after=bans[1],
             grammar=grammar,
+            penalty_rule=_penalty_rule(params),
         )
         if any(bans) or params.begin_suppress_tokens or params.logit_bias:
             self._check_it_can_start(request)
@@ -200,6 +203,16 @@ class RequestBuilder:
                 if ids and ids[-1] < self._vocab_size:
                     banned[tuple(ids[:-1])].append(ids[-1])
         return frozenset(banned.pop((), ())), dict(banned)
+
+
+def _penalty_rule(params: SamplingParams) -> PenaltyRule:
+    if params.penalty_rule == "openai":
+        return PenaltyRule()
+    # TensorRT-LLM subtracts the penalties after dividing by the temperature, and our sampler
+    # before. Multiplying them by the temperature gives the same logits.
+    has_temperature = params.temperature >= COLDEST and params.beam_width == 1
+    scale = min(params.temperature, _MAX_PENALTY_SCALE) if has_temperature else 1.0
+    return PenaltyRule(counts_prompt=True, scale=scale, min_tokens_delays_stop=False)
 
 
 @contextmanager

@@ -14,15 +14,9 @@ from jaxllm.runner.logits import apply_logits_processors, checked, raw_logits, w
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
 from jaxllm.sampling.logprobs import processed, score
-from jaxllm.sampling.penalties import (
-    Drafted,
-    Penalties,
-    PenaltyTables,
-    count,
-    decayed_top_p,
-    latest_decay_start,
-)
+from jaxllm.sampling.penalties import Drafted, PenaltyTables, count
 from jaxllm.sampling.sampler import sample
+from jaxllm.sampling.top_p_decay import TopPDecay, decayed_top_p, latest_decay_start
 from jaxllm.sampling.verify_tree import AcceptedPath, verify_tree
 from jaxllm.scheduler.plan import Logprobs
 from jaxllm.speculative.drafter import DraftInputs
@@ -53,7 +47,7 @@ def sample_and_draft(
         end[:num_rows] - num_nodes for end in (batch.node_end, batch.token_end)
     )
     root = (batch.past(state.length) + batch.num_tokens - batch.num_nodes)[:num_rows]
-    settings, penalties, scoring, _ = read_records(batch.settings[:num_rows])
+    settings, penalties, scoring, decay, _ = read_records(batch.settings[:num_rows])
 
     tokens = first_token
     if drafts:
@@ -84,13 +78,13 @@ def sample_and_draft(
                 sees(constants.ancestors, node[:, None], nodes), node_tokens[:, 1:], _NO_ID
             )
             drafted = Drafted(passed, root[:, None] + constants.depth[nodes])
-            decay_start = latest_decay_start(decay_start, drafted, penalties)
+            decay_start = latest_decay_start(decay_start, drafted, decay)
             mask_index = jnp.where(node > 0, spec.limits.max_num_seqs + first_node + node, slot)
         logits = without_padding(raw[rows], constants)
         allowed = apply_logits_processors(
             logits, state, slot, mask_index, position, penalties, drafted
         )
-        top_p = decayed_top_p(settings.top_p, position - decay_start, penalties)
+        top_p = decayed_top_p(settings.top_p, position - decay_start, decay)
         token = sample(allowed, position, settings._replace(top_p=top_p), threshold)
         scores = score(
             raw[rows],
@@ -121,7 +115,7 @@ def sample_and_draft(
     next_trees = None
     if not is_plain:
         state = state._replace(
-            penalties=_with_tokens(state.penalties, path.tokens, owner, root, penalties)
+            penalties=_with_tokens(state.penalties, path.tokens, owner, root, decay)
         )
     if drafts and not is_plain:
         next_trees = candidates[slot[:, None], constants.depth[None], constants.rank[None]]
@@ -134,11 +128,11 @@ def _with_tokens(
     tokens: jax.Array,
     slot: jax.Array,
     root: jax.Array,
-    penalties: Penalties,
+    decay: TopPDecay,
 ) -> PenaltyTables[jax.Array]:
     positions = root[:, None] + 1 + jnp.arange(tokens.shape[1])
     sampled = Drafted(jnp.where(tokens >= 0, tokens, _NO_ID), positions)
-    start = latest_decay_start(tables.decay_start[slot], sampled, penalties)
+    start = latest_decay_start(tables.decay_start[slot], sampled, decay)
     return tables._replace(
         marks=count(tables.marks, slot, sampled.token_ids),
         decay_start=tables.decay_start.at[slot].set(start, mode="drop"),

@@ -1,4 +1,5 @@
-"""A request's settings as the device needs them: a record in each plan, and tables in its slot."""
+"""Converts a request's sampling settings to the device's form: a record that goes with every
+step's input, and penalty tables that are uploaded to its slot once."""
 
 from typing import Any, NamedTuple
 
@@ -10,11 +11,12 @@ from jax import lax
 from jaxllm.sampling.logprobs import Scoring
 from jaxllm.sampling.penalties import IN_PROMPT, IS_END, ONCE, Penalties, PenaltyTables
 from jaxllm.sampling.sampler import Settings
+from jaxllm.sampling.top_p_decay import TopPDecay, decay_settings, initial_decay_start
 from jaxllm.sampling_params import COLDEST, is_greedy
 from jaxllm.scheduler.plan import NO_ADAPTER, SlotSetup
 from jaxllm.scheduler.request import Request
 
-# Each field's type, and the value with which it does nothing.
+# The record's fields, each with its type and its neutral value.
 _FIELDS: dict[str, tuple[str, Any]] = {
     "temperature": ("f4", 0),
     "top_k": ("i4", 0),
@@ -33,34 +35,36 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "score_temperature": ("f4", 0),
     "score_top_k": ("i4", 0),
     "adapter": ("i4", NO_ADAPTER),
-    "is_plain": ("i4", 1),  # the arg-max of the raw logits is all that it needs
+    "is_plain": ("i4", 1),  # greedy, with no logits processors or log-probabilities
 }
 _NEUTRAL_VALUES = {name: value for name, (_, value) in _FIELDS.items()}
 RECORD = np.dtype([(name, kind) for name, (kind, _) in _FIELDS.items()])
 NEUTRAL = np.array(tuple(_NEUTRAL_VALUES.values()), RECORD)
-_MAX_SCALE = 1e20  # keeps a scaled penalty finite in float32
 
 
 class RowSettings(NamedTuple):
     sampling: Settings
     penalties: Penalties
     scoring: Scoring
+    decay: TopPDecay
     adapter: jax.Array
 
 
 def read_records(words: jax.Array) -> RowSettings:
-    """From `[rows, words]`, the int32 view of records."""
+    """Unpacks records on the device from their int32 view, `[rows, words]`."""
 
     def field(name: str) -> jax.Array:
         kind, offset = RECORD.fields[name][:2]  # type: ignore[index]
         columns = words[:, offset // 4 : (offset + kind.itemsize) // 4]
         return lax.bitcast_convert_type(columns, jnp.dtype(kind.base)).reshape(-1, *kind.shape)
 
-    sampling, penalties = (
-        Settings(*map(field, Settings._fields)),
-        Penalties(*map(field, Penalties._fields)),
+    return RowSettings(
+        sampling=Settings(*map(field, Settings._fields)),
+        penalties=Penalties(*map(field, Penalties._fields)),
+        scoring=Scoring(*map(field, Scoring._fields)),
+        decay=TopPDecay(*map(field, TopPDecay._fields)),
+        adapter=field("adapter"),
     )
-    return RowSettings(sampling, penalties, Scoring(*map(field, Scoring._fields)), field("adapter"))
 
 
 def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
@@ -76,25 +80,19 @@ def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
             record["score_top_k"] = 1 if temperature < COLDEST else k
     if _samples(request):
         record |= {"temperature": temperature, "top_k": top_k}
-        record |= {name: getattr(params, name) for name in ("top_p", "min_p", "top_p_decay")}
-        record["top_p_min"] = params.top_p_min
-        if params.top_p_reset_id is not None:
-            record["top_p_reset_id"] = params.top_p_reset_id
+        record |= {"top_p": params.top_p, "min_p": params.min_p} | decay_settings(params)
     if needs_tables(request):
-        # TensorRT-LLM subtracts these after dividing by the temperature.
-        is_scaled = params.penalty_rule == "tensorrt_llm" and params.temperature >= COLDEST
-        scale = min(params.temperature, _MAX_SCALE) if is_scaled and request.beam_width == 1 else 1
         record |= {
             "has_tables": 1,
             "repetition": params.repetition_penalty,
-            "presence": params.presence_penalty * scale,
-            "frequency": params.frequency_penalty * scale,
+            "presence": params.presence_penalty * request.penalty_rule.scale,
+            "frequency": params.frequency_penalty * request.penalty_rule.scale,
             "min_length": len(request.prompt.token_ids)
             + min(params.min_tokens, request.max_tokens),
         }
-    is_watched = params.logprobs is not None or params.return_generation_logits
+    returns_scores = params.logprobs is not None or params.return_generation_logits
     is_processed = record["has_tables"] or request.has_masks
-    record["is_plain"] = not (is_watched or is_processed or _samples(request))
+    record["is_plain"] = not (returns_scores or is_processed or _samples(request))
     return tuple(record.values())
 
 
@@ -107,20 +105,19 @@ def needs_tables(request: Request) -> bool:
 
 
 def make_tables(setup: SlotSetup, vocab_size: int) -> PenaltyTables[np.ndarray]:
-    """One slot's, from all its tokens, so a sequence that is rebuilt gets what it had."""
+    """Builds one slot's tables from all its tokens, so preemption does not change them."""
     request, params = setup.request, setup.request.params
     ids, prompt_length = np.array(setup.token_ids), len(request.prompt.token_ids)
-    marks = np.zeros(vocab_size + 1, np.int32)  # the last is for the rows of a prompt table
+    marks = np.zeros(vocab_size + 1, np.int32)  # the id `vocab_size` stands for prompt embeddings
     marks[ids[:prompt_length]] = IN_PROMPT
     marks[[*request.end_token_ids, *(params.stop_token_ids or ())]] |= IS_END
-    np.add.at(marks, ids[0 if params.penalty_rule == "tensorrt_llm" else prompt_length :], ONCE)
+    np.add.at(marks, ids[0 if request.penalty_rule.counts_prompt else prompt_length :], ONCE)
 
     bias = np.zeros(vocab_size, np.float32)
     if params.logit_bias:
         bias[list(params.logit_bias)] = list(params.logit_bias.values())
     bias[list(request.banned_ids)] = -np.inf
-    resets = np.flatnonzero(ids == params.top_p_reset_id) + 1
-    decay_start = np.array([resets.max(initial=prompt_length)], np.int32)
+    decay_start = initial_decay_start(params, setup.token_ids, prompt_length)
     return PenaltyTables(marks[None, :-1], bias[None], decay_start)
 
 

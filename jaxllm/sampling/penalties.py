@@ -1,37 +1,34 @@
-"""What a request does to its logits before a token is drawn: bias, penalties, bans and masks."""
+"""Applies logit bias, penalties, bans and grammar masks to the logits before sampling."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-# A *mark* says what a sequence knows of one token: two flags, and above them a count.
+# A *mark* packs a sequence's state for one token id: two flag bits, and above them its count.
 IN_PROMPT, IS_END, ONCE = 1, 2, 4
 
 
 class Penalties(NamedTuple):
-    """One value for each row."""
+    """The penalty settings, one value for each batch row."""
 
-    has_tables: jax.Array  # if not, the row's `PenaltyTables` are an earlier sequence's
+    has_tables: jax.Array  # if not, the slot's `PenaltyTables` are stale and must be ignored
     repetition: jax.Array
     presence: jax.Array
     frequency: jax.Array
     min_length: jax.Array  # the first position at which an end token may stand
-    top_p_decay: jax.Array
-    top_p_min: jax.Array
-    top_p_reset_id: jax.Array  # -1: none
 
 
 class PenaltyTables[Array](NamedTuple):
-    """One row for each slot. The host fills it when a sequence moves in, and steps keep it up."""
+    """The penalty state of each slot. The host writes it at admission, and each step updates it."""
 
     marks: Array  # [slots, vocab] int32
     bias: Array  # [slots, vocab]; -inf bans
-    decay_start: Array  # [slots] the position at which top-p last had its first value
+    decay_start: Array  # [slots]; see `top_p_decay`
 
 
 class Drafted(NamedTuple):
-    """The tokens that a walk has passed, which the tables do not hold yet."""
+    """Tokens accepted in this step, which `PenaltyTables` does not count yet."""
 
     token_ids: jax.Array  # [rows, any]; past the vocabulary where there is none
     positions: jax.Array
@@ -63,18 +60,5 @@ def apply_penalties(
 
 
 def count(marks: jax.Array, row: jax.Array, token_ids: jax.Array) -> jax.Array:
-    """Add `token_ids[i]` to row `row[i]`. What lies outside `marks` is left out."""
+    """Counts `token_ids[i]` in `marks[row[i]]`. Indices out of range are ignored."""
     return marks.at[row[:, None], token_ids].add(ONCE, mode="drop")
-
-
-def latest_decay_start(start: jax.Array, drafted: Drafted, penalties: Penalties) -> jax.Array:
-    is_reset = drafted.token_ids == penalties.top_p_reset_id[:, None]
-    return jnp.maximum(start, jnp.where(is_reset, drafted.positions + 1, 0).max(-1))
-
-
-def decayed_top_p(top_p: jax.Array, num_tokens: jax.Array, penalties: Penalties) -> jax.Array:
-    """Top-p at `num_tokens` after it last had its first value."""
-    decayed = jnp.maximum(
-        top_p * penalties.top_p_decay ** num_tokens.astype(float), penalties.top_p_min
-    )
-    return jnp.where((penalties.top_p_decay < 1) & (num_tokens > 0), decayed, top_p)

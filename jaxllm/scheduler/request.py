@@ -33,6 +33,17 @@ class Grammar(NamedTuple):
     drawable: np.ndarray  # a mask of the ids that both the model and the tokenizer have
 
 
+class PenaltyRule(NamedTuple):
+    """The effects of `SamplingParams.penalty_rule` on one request. The defaults are OpenAI's."""
+
+    counts_prompt: bool = False  # in the presence and frequency penalties
+    scale: float = 1.0  # multiplies those two
+    min_tokens_delays_stop: bool = True  # if not, `min_tokens` only bans end tokens
+
+
+_OPENAI_RULE = PenaltyRule()
+
+
 @dataclass(frozen=True)
 class Prompt:
     text: str | None
@@ -68,6 +79,7 @@ class Request:
     banned_ids: frozenset[int] = frozenset()  # bad words of one token
     banned_after: Mapping[tuple[int, ...], list[int]] | None = None  # the longer ones' last tokens
     grammar: Grammar | None = None
+    penalty_rule: PenaltyRule = _OPENAI_RULE
 
     @property
     def beam_width(self) -> int:

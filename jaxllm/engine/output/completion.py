@@ -31,8 +31,7 @@ class Completion:
         self._stop_ids = frozenset(params.stop_token_ids or ())
         if self._stop_ids:
             self._end_ids |= self._stop_ids
-        # TensorRT-LLM's minimum length bans end tokens, and does nothing else.
-        self._min_tokens = -1 if params.penalty_rule == "tensorrt_llm" else params.min_tokens
+        self._min_tokens = params.min_tokens if request.penalty_rule.min_tokens_delays_stop else -1
         self._max_tokens = request.max_tokens
         self._vocab_size = vocab_size
         self._tokenizer = tokenizer if params.detokenize else None
