@@ -82,9 +82,7 @@ async def _read(stream: aiohttp.StreamReader, started: float) -> Reply:
     while True:
         read = await stream.readany()
         now = time.perf_counter() - started
-        for event in parser.fused_epilogue(
-            read or b"\n\n"
-        ):  # a server may leave its last event open
+        for event in parser.feed(read or b"\n\n"):  # a server may leave its last event open
             if event == _DONE:
                 if not finished:
                     raise RequestFailed("incomplete stream: no finish reason")

@@ -9,7 +9,7 @@ class EventParser:
         self._data: list[bytes] = []  # lines of an event that has not ended
         self._after_cr = False
 
-    def fused_epilogue(self, read: bytes) -> list[bytes]:
+    def feed(self, read: bytes) -> list[bytes]:
         """The data of the events that end in this read. Comments and other fields are dropped."""
         if self._after_cr:
             read = read.removeprefix(b"\n")

@@ -73,7 +73,7 @@ class _Writer:
 
     def __call__(self, output: CompletionOutput) -> dict[str, Any]:
         parser, reason = self._parser, output.finish_reason
-        parts = parser.fused_epilogue(output.text, reason)
+        parts = parser.feed(output.text, reason)
         message: dict[str, Any] = {} if self._streams else {"role": "assistant"}
         if parts.content:
             message["content"] = parts.content

@@ -320,7 +320,7 @@ def test_events_survive_any_cuts(end):
         for second in range(first, len(stream)):
             parser = EventParser()
             reads = [stream[a:b] for a, b in pairwise([0, first, second, None]) if a != b]
-            assert [e for read in reads for e in parser.fused_epilogue(read)] == [
+            assert [e for read in reads for e in parser.feed(read)] == [
                 b"a",
                 b"b\n \xc3\x85",
             ]

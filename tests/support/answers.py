@@ -14,7 +14,7 @@ def parse(pieces, tool_format, thinking="may begin", finish_reason="stop"):
     parser = AnswerParser(AnswerFormat(THINK, thinking, use, style))
     reasoning, content, calls = "", "", {}
     for count, piece in enumerate(pieces, 1):
-        parts = parser.fused_epilogue(piece, finish_reason if count == len(pieces) else None)
+        parts = parser.feed(piece, finish_reason if count == len(pieces) else None)
         reasoning, content = reasoning + parts.reasoning, content + parts.content
         for index, call in parts.calls.items():
             assert ("id" in call) == (index not in calls)

@@ -78,7 +78,7 @@ class AnswerReader:
         if (key := (request_id, output.index)) not in self._open:
             self._open[key] = AnswerParser(plan.format), []
         parser, calls = self._open.pop(key) if output.finish_reason else self._open[key]
-        parts = parser.fused_epilogue(output.text, output.finish_reason)
+        parts = parser.feed(output.text, output.finish_reason)
         for index, piece in parts.calls.items():
             if index == len(calls):
                 calls.append(piece)

@@ -47,7 +47,7 @@ class AnswerParser:
         self._text, self._parts = Scanner(), Parts()
         self._reading = self._answer(answer)
 
-    def fused_epilogue(self, text: str, finish_reason: FinishReason | None) -> Parts:
+    def feed(self, text: str, finish_reason: FinishReason | None) -> Parts:
         """Returns what `text` adds to each part."""
         self._text.text += text
         self._text.is_complete = finish_reason is not None

@@ -97,7 +97,7 @@ def test_reasoning_that_was_cut_off_makes_no_call():
 def test_nothing_is_held_back_without_need():
     use, style = ToolUse([], ()), TOOL_FORMATS["hermes"]
     parser = AnswerParser(AnswerFormat(THINK, "may begin", use, style))
-    assert parser.fused_epilogue("<think>a b", None).reasoning == "a b"
-    assert parser.fused_epilogue("</think>c < d <to", None).content == "c < d"
-    parts = parser.fused_epilogue('ol_call>{"name": "f", "arguments": {"a": "b', None)
+    assert parser.feed("<think>a b", None).reasoning == "a b"
+    assert parser.feed("</think>c < d <to", None).content == "c < d"
+    parts = parser.feed('ol_call>{"name": "f", "arguments": {"a": "b', None)
     assert parts.calls[0]["function"] == {"name": "f", "arguments": '{"a": "b'}
