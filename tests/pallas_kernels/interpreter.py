@@ -7,6 +7,8 @@ The interpreter is chosen when Triton is imported, so this is a program of its o
 import ctypes
 import os
 import sys
+from dataclasses import replace
+from functools import cache
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -14,7 +16,7 @@ import jax
 import jax_triton
 import numpy as np
 import triton.language as tl
-from triton.runtime.interpreter import TensorHandle
+from triton.runtime import interpreter
 
 from pallas_kernels import launch
 from pallas_kernels.target import Target
@@ -26,9 +28,20 @@ from tests.pallas_kernels.topk_topp_cases import THRESHOLD_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
 
+def skip_needless_work():
+    """Turns off two things that take most of the interpreter's time and change no result."""
+    # It computes an overflow check for each integer operation, but asserts it only when debugging.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    # It patches all of `triton.language` anew for each call within a kernel. Here it is patched
+    # once for each function, and left so.
+    patch, no_changes = cache(interpreter._patch_lang), interpreter._LangPatchScope()
+    interpreter._patch_lang = lambda function: patch(function) and no_changes
+
+
 def pointer(array):
     kind = tl.pointer_type(getattr(tl, array.dtype.name))
-    return tl.tensor(TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
+    return tl.tensor(interpreter.TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 
 def interpreted_call(*arguments, kernel, out_type, grid, **options):
@@ -55,6 +68,7 @@ def interpreted_call(*arguments, kernel, out_type, grid, **options):
 
 
 if __name__ == "__main__":
+    skip_needless_work()
     jax_triton.triton_call = interpreted_call
     launch._through_xla = launch._through_jax_triton
     if sys.argv[1] == "attention":
