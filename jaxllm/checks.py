@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxllm.errors import RequestError
+
 
 class _ShortRepr(reprlib.Repr):
     """Shows the start of a value, with little work however large the value is."""
@@ -30,8 +32,10 @@ class Checks:
     prefix: str = ""
 
     def refuse(self, name: str, wanted: str, value: object) -> NoReturn:
-        shown = _ShortRepr(maxlevel=3).repr(value)
-        raise self.error(f"{self.prefix}{name} must be {wanted}, not {shown:.300}")
+        problem = f"must be {wanted}, not {_ShortRepr(maxlevel=3).repr(value):.300}"
+        if issubclass(self.error, RequestError):
+            raise self.error.about(name, problem, self.prefix) from None
+        raise self.error(f"{self.prefix}{name} {problem}") from None
 
     def integer(self, name: str, value: Any, low: int, high: int | None = None) -> int:
         if not _is_within(value, Integral, low, high):

@@ -1,28 +1,59 @@
 """The exceptions that users see."""
 
+import re
+from collections.abc import Mapping
+from typing import Self
+
 CLOSED = "the engine is closed"
 
 
 class RequestError(ValueError):
-    """A prompt or sampling setting is invalid. Nothing has run, and the engine is unharmed."""
+    """A prompt or sampling setting is invalid. Nothing has run, and the engine is unharmed.
+
+    `field` is the name of the setting or argument at fault, or `None` if there is none.
+    """
+
+    field: str | None = None
+    _parts: tuple[str, str, str]  # the arguments of `about`, if there is a `field`
+
+    @classmethod
+    def about(cls, path: str, problem: str, prefix: str = "") -> Self:
+        """Builds an error for `path`: a field's name, a place in it such as `stop[3]`, or several
+        names, of which the first becomes `field`."""
+        error = cls(f"{prefix}{path} {problem}")
+        error.field = re.split(r"[.\[:, ]", path, maxsplit=1)[0] or None
+        error._parts = path, problem, prefix
+        return error
+
+    def located(self, place: str) -> Self:
+        """Returns this error with `place`, such as `prompts[2]`, before its message."""
+        if self.field is None:
+            return type(self)(f"{place}: {self}")
+        path, problem, prefix = self._parts
+        return self.about(path, problem, f"{place}: {prefix}")
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """Returns this error with its field spelled as `names` says."""
+        if self.field is None or self.field not in names:
+            return self
+        path, problem, prefix = self._parts
+        return self.about(names[self.field] + path.removeprefix(self.field), problem, prefix)
 
 
 class PromptTooLongError(RequestError):
     """The prompt leaves no room for output. Clients trim their history when they see this."""
 
     @classmethod
-    def of(cls, name: str, length: int | None, limit: int) -> "PromptTooLongError":
+    def of(cls, path: str, length: int | None, limit: int) -> Self:
         """`length` is `None` if counting stopped early."""
-        cause = f"{name} has {length or f'over {limit}'} tokens, which leaves no room for output"
-        return cls.because(cause, limit)
+        problem = f"has {length or f'over {limit}'} tokens, which leaves no room for output"
+        return cls.because(path, problem, limit)
 
     @classmethod
-    def because(cls, cause: str, limit: int) -> "PromptTooLongError":
+    def because(cls, path: str, problem: str, limit: int) -> Self:
         """Adds OpenAI's words, for which LiteLLM and LangChain search the message."""
-        return cls(
-            f"{cause}. This model's maximum context length is {limit} tokens "
-            f"(max_model_len={limit})"
-        )
+        words = f"This model's maximum context length is {limit} tokens (max_model_len={limit})"
+        return cls.about(path, f"{problem}. {words}")
 
 
 class ConfigError(ValueError):

@@ -119,20 +119,20 @@ class SamplingParams:
         for name, value in _plain_values(self).items():
             object.__setattr__(self, name, value)
         if "" in (self.stop or ()):
-            raise RequestError("stop must not hold an empty string")
+            raise RequestError.about("stop", "must not hold an empty string")
         sizes = (len(stop) for stop in self.stop or () if not isinstance(stop, str))
         if max([len(self.stop or ()), *sizes]) > MAX_STOPS:
-            raise RequestError(
-                f"stop may have {MAX_STOPS} entries, each of {MAX_STOPS} ids at most"
+            raise RequestError.about(
+                "stop", f"may have {MAX_STOPS} entries, each of {MAX_STOPS} ids at most"
             )
         if stop_strings(self) and not self.detokenize:
-            raise RequestError("stop is matched in the text, so it needs detokenize=True")
+            raise RequestError.about("stop", "is matched in the text, so it needs detokenize=True")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             _check.refuse("min_tokens", f"at most max_tokens={self.max_tokens}", self.min_tokens)
         if 1 < self.beam_width < self.n:
             _check.refuse("n", f"at most beam_width={self.beam_width}", self.n)
         if len(given := [name for name in GRAMMAR_FIELDS if getattr(self, name) is not None]) > 1:
-            raise RequestError(f"{' and '.join(given)} exclude each other")
+            raise RequestError.about(" and ".join(given), "exclude each other")
 
 
 def is_greedy(params: SamplingParams) -> bool:
@@ -218,7 +218,7 @@ def _schema_text(schema: Any) -> str:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         text = json.dumps(parsed, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"json_schema is not JSON: {error}") from error
+        raise RequestError.about("json_schema", f"is not JSON: {error}") from error
     if not isinstance(parsed, dict | bool):
         _check.refuse("json_schema", "a JSON object", schema)
     return text

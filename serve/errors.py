@@ -1,7 +1,6 @@
-"""What a client is told when its request is not served. Each protocol gives it its own shape."""
+"""The error of a request that is not served. Each protocol formats it in its own way."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -9,25 +8,20 @@ from jaxllm.errors import PromptTooLongError, RequestError
 from serve.limits import MAX_MESSAGE_LENGTH
 
 _log = logging.getLogger("jaxllm.serve")
-# A refusal begins with the field that it is about.
-_FIELD = re.compile(r"^((?:prompts\[\d+\]: |a key of |each entry of )*)(?!the |its )(\w+)")
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, code: str | None = None, field: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status  # as in HTTP
         self.message = message[:MAX_MESSAGE_LENGTH]
-        self.code = code
-
-    @property
-    def field(self) -> str | None:
-        match = _FIELD.match(self.message) if self.status == 400 else None
-        return match[2] if match else None
+        self.code, self.field = code, field
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Call this where a request ends in an error."""
+    """Converts the exception that ended a request, and logs it if it is the server's fault."""
     if not isinstance(error, ApiError | RequestError):
         _log.error("A request has met a fault in the server", exc_info=error)
         return ApiError(500, f"the server has a fault ({type(error).__name__}); see its log")
@@ -38,17 +32,13 @@ def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-    return ApiError(400, str(error), code)
+    return ApiError(400, str(error), code, error.field)
 
 
 @contextmanager
 def renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """Puts the client's name for a refused field in the place of the engine's."""
-
-    def rename(match: re.Match[str]) -> str:
-        return match[1] + names.get(match[2], match[2])
-
+    """Spells the field of a `RequestError` as the client does. `names` maps ours to theirs."""
     try:
         yield
     except RequestError as error:
-        raise type(error)(_FIELD.sub(rename, str(error))) from None
+        raise error.renamed(names) from None

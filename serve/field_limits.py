@@ -98,19 +98,19 @@ class FieldLimits:
             if not lists and not objects:
                 return values
             level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, objects))]
-        raise RequestError(f"{name:.100} is nested deeper than {limits.TOO_DEEP}")
+        raise RequestError.about(name[:100], f"is nested deeper than {limits.TOO_DEEP}")
 
     def check_count(self, name: str, count: int, rows: int = 1) -> None:
         """Checks the length of a list, or the size of a tensor that is not decoded yet."""
         limit = self.stated.get(name, Limit())
         if count > (most := min(limit.entries * rows, limit.values)):
-            raise RequestError(f"{name:.100} has {count} entries, and the limit is {most}")
+            raise RequestError.about(name[:100], f"has {count} entries, and the limit is {most}")
 
     def _refuse(self, name: str, most: int, unit: str) -> NoReturn:
-        message = f"{name:.100} has more than the limit of {most} {unit}"
+        problem = f"has more than the limit of {most} {unit}"
         if self.stated.get(name, Limit()).is_prompt and most == self._text:
-            raise PromptTooLongError.because(message, self._context)
-        raise RequestError(message)
+            raise PromptTooLongError.because(name, problem, self._context)
+        raise RequestError.about(name[:100], problem)
 
 
 def _of_type(kind: type, values: list[Any]) -> list[Any]:

@@ -48,13 +48,13 @@ _check = Checks(RequestError)
 
 def check_count(name: str, values: Sized, most: int, unit: str = "entries") -> None:
     if len(values) > most:
-        raise RequestError(f"{name} has {len(values)} {unit}, and the limit is {most}")
+        raise RequestError.about(name, f"has {len(values)} {unit}, and the limit is {most}")
 
 
 def check_prompt_tokens(name: str, count: int, context: int) -> None:
     """Takes the tokens of a request's prompts so far."""
     if count > (most := max(MAX_PROMPT_TOKENS, context)):
-        raise RequestError(f"{name} has more than the limit of {most} tokens in all prompts")
+        raise RequestError.about(name, f"has more than the limit of {most} tokens in all prompts")
 
 
 def check_params(params: SamplingParams) -> None:
@@ -76,7 +76,7 @@ def table_bytes(prompts: list[dict[str, Any]], vocab_size: int, hidden_size: int
     with_table = (each for each in prompts if each.get("prompt_table") is not None)
     rows = sum(i >= vocab_size for each in with_table for i in each["prompt_token_ids"])
     if rows > (most := MAX_TABLE_BYTES // (4 * hidden_size)):
-        raise RequestError(f"prompt_table is named by {rows} ids, and the limit is {most}")
+        raise RequestError.about("prompt_table", f"is named by {rows} ids, and the limit is {most}")
     return rows * 4 * hidden_size
 
 
@@ -97,9 +97,9 @@ def bytes_to_hold(
         if params.logprobs is not None:  # the KV pool bounds how many of these arise at a time
             slowly += generated * (params.logprobs + 1) * _LOGPROB_BYTES
     if soon + slowly > MAX_ANSWER_BYTES:
-        raise RequestError(
-            "logprobs, return_context_logits and return_generation_logits could take "
-            f"{(soon + slowly) / 2**30:.1f} GiB, and the limit is {MAX_ANSWER_BYTES / 2**30:.0f}; "
-            "ask for fewer tokens or outputs"
+        raise RequestError.about(
+            "logprobs, return_context_logits and return_generation_logits",
+            f"could take {(soon + slowly) / 2**30:.1f} GiB, and the limit is "
+            f"{MAX_ANSWER_BYTES / 2**30:.0f}; ask for fewer tokens or outputs",
         )
     return tokens + soon

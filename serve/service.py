@@ -54,7 +54,7 @@ class Service:
 
     def tokenizer(self, field: str) -> Tokenizer:
         if self.model.tokenizer is None:
-            raise RequestError(f"{field} needs a tokenizer, and this model has none")
+            raise RequestError.about(field, "needs a tokenizer, and this model has none")
         return self.model.tokenizer
 
     def encode(
@@ -64,7 +64,7 @@ class Service:
         tokenizer, context = self.tokenizer(field), self.model.max_model_len
         if tokenizer.is_surely_longer(text, most or context):
             if most:
-                raise RequestError(f"{field} has more than the limit of {most} tokens")
+                raise RequestError.about(field, f"has more than the limit of {most} tokens")
             raise PromptTooLongError.of(field, None, context)
         ids = tokenizer.encode(text, add_special_tokens)
         if most:
@@ -130,9 +130,13 @@ class Service:
             limits.check_params(each)
         count = sum(map(num_outputs, params))
         if count > (most := min(self._capacity, limits.MAX_OUTPUTS)):
-            raise RequestError(f"n for all prompts makes {count} outputs; the limit is {most}")
+            raise RequestError.about(
+                "n", f"for all prompts makes {count} outputs; the limit is {most}"
+            )
         if sum(num_outputs(p) * len(p.logit_bias or ()) for p in params) > limits.MAX_BIASES:
-            raise RequestError(f"logit_bias may have {limits.MAX_BIASES} entries for all outputs")
+            raise RequestError.about(
+                "logit_bias", f"may have {limits.MAX_BIASES} entries for all outputs"
+            )
         sizes = list(zip(map(self._most_tokens, prompts), params, strict=True))
         row_bytes = logit_bytes * self.model.vocab_size
         num_bytes = limits.bytes_to_hold(sizes, self.model.max_model_len, row_bytes)

@@ -51,7 +51,7 @@ def naming(where: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(f"{where}: {error}") from None
+        raise error.located(where) from None
 
 
 def fold(name: str) -> str:

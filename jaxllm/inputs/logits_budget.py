@@ -30,9 +30,10 @@ def check_logits_fit(requests: list[Request], vocab_size: int) -> None:
         if params.return_generation_logits and params.max_tokens:
             rows += num_outputs(params) * request.max_tokens
     if (needed := rows * vocab_size * 4) and needed > (memory := host_memory_bytes()) // 2:
-        raise RequestError(
-            f"{_FIELDS} would take {needed / 2**30:.1f} GiB, over half of the host's "
-            f"{memory / 2**30:.1f} GiB; {_ADVICE}"
+        raise RequestError.about(
+            _FIELDS,
+            f"would take {needed / 2**30:.1f} GiB, over half of the host's "
+            f"{memory / 2**30:.1f} GiB; {_ADVICE}",
         )
 
 

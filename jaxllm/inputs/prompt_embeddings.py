@@ -44,7 +44,9 @@ class RowCutter:
             digests, is_finite = jax.device_get((digests, is_finite))
             if not is_finite.all():
                 row = rows[start + is_finite.argmin()]
-                raise RequestError(f"{name}: row {row} is not finite as {self._dtype.name}")
+                raise RequestError.about(
+                    f"{name}:", f"row {row} is not finite as {self._dtype.name}"
+                )
             blocks.append(RowBlock(positions[start : start + BLOCK_ROWS], block, digests))
         return blocks
 

@@ -47,7 +47,7 @@ class PromptReader:
         if not isinstance(given, Mapping):
             given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
         for key in given:
-            _check.choice("a prompt's key", key, _KEYS)
+            _check.choice("prompt: each key", key, _KEYS)
         text, salt = _optional_text(given, "prompt"), _optional_text(given, "cache_salt")
         vocab, table = self.spec.config.vocab_size, self._table(given.get("prompt_table"))
         ids = self._token_ids(text, given.get("prompt_token_ids"))
@@ -66,7 +66,7 @@ class PromptReader:
         images = [] if given.get("images") is None else given["images"]
         has_images = not isinstance(images, list | tuple) or bool(images)
         if has_images and self.images is None:
-            raise RequestError("images: this model reads only text")
+            raise RequestError.about("images:", "this model reads only text")
         if self.images and (has_images or self.images.token_id in ids):
             room = self.spec.limits.max_model_len - 1 - lead
             ids, rows = self.images.expand(ids, images, room, lead, salt)
@@ -91,8 +91,8 @@ class PromptReader:
     def _token_ids(self, text: str | None, given: object) -> list[Any]:
         if given is None and text is not None:
             if self.tokenizer is None:
-                raise RequestError(
-                    "prompt is text, but this model has no tokenizer: give token ids"
+                raise RequestError.about(
+                    "prompt", "is text, but this model has no tokenizer: give token ids"
                 )
             if self.tokenizer.is_surely_longer(text, limit := self.spec.limits.max_model_len):
                 raise PromptTooLongError.of("prompt", None, limit)
@@ -101,7 +101,7 @@ class PromptReader:
         if not isinstance(given, list):
             _check.refuse("prompt", "a string, a list of token ids or a dict with either", given)
         if not given:
-            raise RequestError("prompt is empty: it needs at least one token")
+            raise RequestError.about("prompt", "is empty: it needs at least one token")
         return given
 
     def _check_length(self, length: int) -> None:
@@ -112,33 +112,42 @@ class PromptReader:
         if table is None:
             return None
         if isinstance(table, jax.core.Tracer):
-            raise RequestError("prompt_table is being traced; call the engine outside jit")
+            raise RequestError.about("prompt_table", "is being traced; call the engine outside jit")
         if isinstance(table, jax.Array):
             if table.is_deleted():
-                raise RequestError("prompt_table is deleted")
+                raise RequestError.about("prompt_table", "is deleted")
             if not table.is_fully_addressable:
                 if not table.is_fully_replicated:
-                    raise RequestError("prompt_table lies partly in another process; replicate it")
+                    raise RequestError.about(
+                        "prompt_table", "lies partly in another process; replicate it"
+                    )
                 table = table.addressable_data(0)
         else:
             try:
                 table = np.asarray(table)
             except (TypeError, ValueError, RuntimeError) as error:
-                raise RequestError(f"prompt_table is not an array: {error!s:.200}") from error
+                raise RequestError.about(
+                    "prompt_table", f"is not an array: {error!s:.200}"
+                ) from error
         hidden = self.spec.config.hidden_size
         if table.ndim != 2 or table.shape[1] != hidden:
-            raise RequestError(
-                f"prompt_table must have the shape (rows, {hidden}), this model's hidden size, "
-                f"not {table.shape}"
+            raise RequestError.about(
+                "prompt_table",
+                f"must have the shape (rows, {hidden}), this model's hidden size, "
+                f"not {table.shape}",
             )
         if not jnp.issubdtype(table.dtype, jnp.floating):
-            raise RequestError(f"prompt_table must hold floating-point numbers, not {table.dtype}")
+            raise RequestError.about(
+                "prompt_table", f"must hold floating-point numbers, not {table.dtype}"
+            )
         return table
 
 
 def _pack(spec: StepSpec, lora: Lora) -> PackedLora:
     if not spec.limits.max_loras:
-        raise RequestError("adapter is a LoRA, but this engine was started with max_loras=0")
+        raise RequestError.about(
+            "adapter", "is a LoRA, but this engine was started with max_loras=0"
+        )
     return pack(lora, spec.bank_shapes(1))
 
 

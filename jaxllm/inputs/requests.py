@@ -109,7 +109,9 @@ class RequestBuilder:
 
     def _chat_template(self, source: object) -> ChatTemplate:
         if self.tokenizer is None:
-            raise RequestError("messages: this model has no tokenizer, and so no chat template")
+            raise RequestError.about(
+                "messages:", "this model has no tokenizer, and so no chat template"
+            )
         if source is not None:
             source = _check.text("chat_template_kwargs.chat_template", source)
         if (template := self._last_template) is None or template.source != source:
@@ -145,13 +147,13 @@ class RequestBuilder:
         has_text_words = any(isinstance(word, str) for word in params.bad_words or ())
         if self.tokenizer is None and (stop_strings(params) or has_text_words):
             name = "bad_words as text" if has_text_words else "stop"
-            raise RequestError(f"{name} needs a tokenizer, and this model has none")
+            raise RequestError.about(name, "needs a tokenizer, and this model has none")
         for name in TOKEN_ID_FIELDS:
             _check.token_ids(name, getattr(params, name), size)
         for name in "stop", "bad_words":
             for at, phrase in enumerate(getattr(params, name)):
                 _check.token_ids(f"{name}[{at}]", () if isinstance(phrase, str) else phrase, size)
-        _check.integer("a key of logit_bias", max(params.logit_bias or [0]), 0, size - 1)
+        _check.integer("logit_bias: each key", max(params.logit_bias or [0]), 0, size - 1)
         _check.integer("top_p_reset_id", params.top_p_reset_id or 0, 0, size - 1)
         if params.beam_width > most_beams:
             _check.refuse("beam_width", f"at most max_num_seqs={most_beams}", params.beam_width)
@@ -188,7 +190,9 @@ class RequestBuilder:
         padding = range(self.tokenizer.num_ids if self.tokenizer else size, 32 * len(bits))
         banned = [*request.banned_ids, *(i for i in bias if bias[i] == -math.inf), *padding]
         if not without(bits, banned).any():
-            raise RequestError("bad_words, logit_bias and the grammar leave no token to start with")
+            raise RequestError.about(
+                "bad_words, logit_bias and the grammar", "leave no token to start with"
+            )
 
     def _bans(self, params: SamplingParams) -> _Bans:
         """Text is banned as it is spelled at the start of a line, and after a space."""
@@ -223,7 +227,7 @@ def _naming(index: int, count: int) -> Iterator[None]:
     except RequestError as error:
         if count == 1:
             raise
-        raise type(error)(f"prompts[{index}]: {error}") from None
+        raise error.located(f"prompts[{index}]") from None
 
 
 def _for_each(name: str, value: object, count: int) -> Sequence[object]:
@@ -231,5 +235,5 @@ def _for_each(name: str, value: object, count: int) -> Sequence[object]:
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:
-        raise RequestError(f"{name} has {len(value)} entries for {count} prompts")
+        raise RequestError.about(name, f"has {len(value)} entries for {count} prompts")
     return value

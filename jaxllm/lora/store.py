@@ -58,7 +58,7 @@ class AdapterStore[Packed: (Lora, PackedLora)]:
             with self._reading_lock:
                 return self._cached(folder) or self._read(folder)
         except (CheckpointError, OSError) as error:
-            raise RequestError(f"adapter {text!r:.300}: {error!s:.2000}") from error
+            raise RequestError.about("adapter", f"{text!r:.300}: {error!s:.2000}") from error
 
     def _find(self, name: str, *, may_be_id: bool) -> Path:
         # A hub id keeps its first commit, so that it means one thing for the engine's whole life.

@@ -162,8 +162,8 @@ class EngineProcess:
                             self._end(call)
             case wire.Accepted(call) if call in self._calls:
                 self._calls[call].accept()
-            case wire.Failed(call, reason, refusal) if call in self._calls:
-                self._end(call).fail(refusal(reason) if refusal else ApiError(500, reason))
+            case wire.Failed(call, error) if call in self._calls:
+                self._end(call).fail(ApiError(500, error) if isinstance(error, str) else error)
             case wire.Status():
                 self.status = message
                 self._advanced_at = time.monotonic() - message.busy_seconds

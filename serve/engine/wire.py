@@ -51,8 +51,7 @@ class Failed(NamedTuple):
     """Ends a call, accepted or not."""
 
     call: int
-    reason: str
-    refusal: type[RequestError] | None  # `None` if the fault is the server's
+    error: RequestError | str  # a message alone if the fault is the server's
 
 
 class Step(NamedTuple):

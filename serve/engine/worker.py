@@ -148,11 +148,12 @@ class _Worker:
                 raise RequestError("the client has gone")
             self._enter(call, self._engine.requests.from_prompts(message.prompts, message.params))
         except BaseException as error:  # a panic in a Rust library is no `Exception`
-            refusal = type(error) if isinstance(error, RequestError) else None
-            if not refusal:
+            if not isinstance(error, RequestError):
                 _log.exception("A request could not be started")
             self._calls.pop(call, None)
-            self._outbox.put(wire.Failed(call, str(error), refusal))
+            self._outbox.put(
+                wire.Failed(call, error if isinstance(error, RequestError) else str(error))
+            )
 
     def _enter(self, call: int, requests: list[Request]) -> None:
         with self._lock:
@@ -177,8 +178,8 @@ class _Worker:
             origin = self._origins[update.request_id]
             if isinstance(update, Failure):
                 self._abort(origin.call)
-                refusal = RequestError if update.is_requests_fault else None
-                failures += [self._status(), wire.Failed(origin.call, update.reason, refusal)]
+                error = RequestError(update.reason) if update.is_requests_fault else update.reason
+                failures += [self._status(), wire.Failed(origin.call, error)]
             else:
                 head = replace(update, outputs=[]) if origin.is_new else None
                 outputs, origin.is_new = list(map(wire.flat, update.outputs)), False

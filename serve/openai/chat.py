@@ -29,7 +29,7 @@ def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> 
         num_top = _read_logprobs(body)
         common, use = Common(body, service), read_tools(body)
         if use and not can_read_calls(template, use):
-            raise RequestError(UNKNOWN_CALLS)
+            raise RequestError.about("tools:", UNKNOWN_CALLS)
         if (most := body.take("max_completion_tokens")) is not None:
             common.given["max_tokens"], common.names["max_tokens"] = most, "max_completion_tokens"
         body.drop_if("modalities", ["text"])
@@ -43,7 +43,9 @@ def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> 
     with renamed(names):
         asked = common.params()
         if use and not asked.detokenize:
-            raise RequestError("detokenize must be true with tools: calls are read from the text")
+            raise RequestError.about(
+                "detokenize", "must be true with tools: calls are read from the text"
+            )
         params, answer, _ = plan_answer(template, thinking, use, asked)
     if params.grammar != asked.grammar:
         formats = [name for name in GRAMMAR_FIELDS if getattr(asked, name) is not None]
@@ -59,7 +61,7 @@ def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> 
 def _read_logprobs(body: Fields) -> int | None:
     num_top = _check.integer("top_logprobs", body.take("top_logprobs", 0), 0, MAX_LOGPROBS)
     if not (is_wanted := body.flag("logprobs")) and num_top:
-        raise RequestError("top_logprobs needs logprobs to be true")
+        raise RequestError.about("top_logprobs", "needs logprobs to be true")
     return num_top if is_wanted else None
 
 

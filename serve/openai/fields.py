@@ -23,7 +23,7 @@ class Fields:
     def __exit__(self, error_type: object, *_: object) -> None:
         if self._left and not error_type:
             names = ", ".join(f"{self._prefix}{key:.100}" for key in list(self._left)[:5])
-            raise RequestError(f"{names}: not supported")
+            raise RequestError.about(f"{names}:", "not supported")
 
     def take(self, key: str, default: Any = None) -> Any:
         return self._left.pop(key, default)

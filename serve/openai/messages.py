@@ -20,9 +20,11 @@ _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
 
 def required_template(template: ChatTemplate | None) -> ChatTemplate:
     if template is None:
-        raise RequestError("messages needs a tokenizer, and this model has none")
+        raise RequestError.about("messages", "needs a tokenizer, and this model has none")
     if not template.format.source:
-        raise RequestError("messages: this model has no chat template; use /v1/completions")
+        raise RequestError.about(
+            "messages:", "this model has no chat template; use /v1/completions"
+        )
     return template
 
 
@@ -38,9 +40,10 @@ def read_prompt(
         _check.refuse("messages", "a list of at least one message", messages)
     variables = _template_variables(body, template.format, template.tokenizer.pretrained)
     if len(messages) * len(dumps([use and use.shown, variables])) > MAX_TEMPLATE_WORK:
-        raise RequestError(
-            "messages times the bytes of tools and chat_template_kwargs are more than the limit "
-            f"of {MAX_TEMPLATE_WORK}"
+        raise RequestError.about(
+            "messages",
+            "times the bytes of tools and chat_template_kwargs are more than the limit "
+            f"of {MAX_TEMPLATE_WORK}",
         )
     for at, message in enumerate(messages):
         _check_message(f"messages[{at}]", message)
@@ -66,7 +69,7 @@ def _template_variables(body: Fields, model: ChatFormat, pretrained: Any) -> dic
     # The others are not for the template. One of them would run a client's own.
     reserved = inspect.signature(pretrained.apply_chat_template).parameters.keys()
     if refused := (variables.keys() & {*reserved, "messages"}) - {*_SWITCHES, "documents"}:
-        raise RequestError(f"chat_template_kwargs.{refused.pop()}: not supported")
+        raise RequestError.about(f"chat_template_kwargs.{refused.pop()}:", "not supported")
     for name in _SWITCHES:
         if (value := body.take(name, variables.get(name))) is not None:
             variables[name] = _check.flag(name, value)
@@ -77,5 +80,7 @@ def _template_variables(body: Fields, model: ChatFormat, pretrained: Any) -> dic
         elif effort == "none" and (model.reads("enable_thinking") or not model.reasoning):
             variables["enable_thinking"] = False
         else:
-            raise RequestError(f"reasoning_effort: this model's chat template has no {effort!r}")
+            raise RequestError.about(
+                "reasoning_effort:", f"this model's chat template has no {effort!r}"
+            )
     return variables

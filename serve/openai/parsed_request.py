@@ -107,7 +107,7 @@ class Common:
                     if not named.flag("strict") and isinstance(schema, dict):
                         schema = lenient(schema)
         if clashing := self.given.keys() & GRAMMAR_FIELDS:
-            raise RequestError(f"response_format and {clashing.pop()} exclude each other")
+            raise RequestError.about("response_format", f"and {clashing.pop()} exclude each other")
         self.given["json_schema"], self.names["json_schema"] = schema, "response_format"
 
 

@@ -27,9 +27,13 @@ def tokenize(service: Service, template: ChatTemplate | None, data: bytes) -> di
             try:
                 _, ids, images, _ = read_prompt(body, template, use, most)
             except PromptTooLongError:  # this route's limit is not the context
-                raise RequestError(f"messages has more than the limit of {most} tokens") from None
+                raise RequestError.about(
+                    "messages", f"has more than the limit of {most} tokens"
+                ) from None
             if images:
-                raise RequestError("messages: the tokens of an image are counted only in usage")
+                raise RequestError.about(
+                    "messages:", "the tokens of an image are counted only in usage"
+                )
     return {"tokens": ids, "count": len(ids), "max_model_len": context}
 
 

@@ -1,4 +1,5 @@
 import json
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -78,8 +79,19 @@ def chat(builder, messages, tools=None, **template_kwargs):
 )
 def test_bad_settings_are_named(name, values):
     for value in values:
-        with pytest.raises(RequestError, match=name):
+        with pytest.raises(RequestError, match=name) as refusal:
             SamplingParams(**{name: value})
+        assert refusal.value.field == name
+
+
+def test_an_error_keeps_its_field_when_it_is_pickled_and_renamed(builder):
+    with pytest.raises(RequestError) as refusal:
+        builder.from_prompts([[1], [1] * 200], None)
+    error = pickle.loads(pickle.dumps(refusal.value))
+    assert (error.field, str(error)) == ("prompt", str(refusal.value))
+    renamed = error.renamed({"prompt": "input_ids"})
+    assert (type(renamed), renamed.field) == (type(refusal.value), "input_ids")
+    assert str(renamed).startswith("prompts[1]: input_ids has 200 tokens")
 
 
 @pytest.mark.parametrize(

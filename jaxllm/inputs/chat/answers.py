@@ -14,7 +14,7 @@ from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
 from jaxllm.scheduler.request import Request
 
 UNKNOWN_CALLS = (
-    f"tools: this model's chat template asks for calls in none of {', '.join(TOOL_FORMATS)}; "
+    f"this model's chat template asks for calls in none of {', '.join(TOOL_FORMATS)}; "
     'tool_choice "required" or a named tool still works'
 )
 
@@ -39,7 +39,7 @@ def plan_answer(
 ) -> AnswerPlan:
     if use and not can_read_calls(template, use):
         if use.is_enforced:
-            raise RequestError(UNKNOWN_CALLS)
+            raise RequestError.about("tools:", UNKNOWN_CALLS)
         use = None
     tokenizer, style = template.tokenizer, template.format.tools or PLAIN_JSON
     answer = AnswerFormat(template.format.reasoning, thinking, use, style, has_grammar(params))

@@ -88,7 +88,7 @@ def _message(name: str, given: object, images: list[object] | None) -> Message:
         message["role"] = "tool" if usual in _TOOL_ROLES else usual
     for key in "audio", "function_call":
         if key in message:
-            raise RequestError(f"{name}.{key}: not supported")
+            raise RequestError.about(f"{name}.{key}:", "not supported")
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
 
@@ -126,13 +126,16 @@ def _part(name: str, part: object, images: list[object] | None) -> Part:
 def _image(name: str, part: Mapping[str, object]) -> object:
     given = [part[key] for key in _IMAGE_KEYS if part.get(key) is not None]
     if len(given) != 1:
-        raise RequestError(f"{name} must have its image under just one of {', '.join(_IMAGE_KEYS)}")
+        raise RequestError.about(
+            name, f"must have its image under just one of {', '.join(_IMAGE_KEYS)}"
+        )
     image = _located(given[0])
     # Messages may come from a server's clients, who must not read its files. JSON has no Path.
     if isinstance(image, str) and not _is_data_url(image):
-        raise RequestError(
-            f"{name}: in a message, an image that is a string must be a data: URL. Web addresses "
-            "are never fetched, and a file must be given as a pathlib.Path"
+        raise RequestError.about(
+            f"{name}:",
+            "in a message, an image that is a string must be a data: URL. Web addresses "
+            "are never fetched, and a file must be given as a pathlib.Path",
         )
     return image
 

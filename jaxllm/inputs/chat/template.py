@@ -74,9 +74,10 @@ class ChatTemplate:
     ) -> ChatPrompt:
         """A conversation that is far beyond `max_tokens` is refused before it is encoded."""
         if not self.format.source:
-            raise RequestError(
-                "messages: this model has no chat template; give it a plain prompt or, in Python, "
-                "a chat_template in chat_template_kwargs"
+            raise RequestError.about(
+                "messages:",
+                "this model has no chat template; give it a plain prompt or, in Python, "
+                "a chat_template in chat_template_kwargs",
             )
         variables = dict(variables or {})
         continues = variables.get("continue_final_message")
@@ -89,7 +90,7 @@ class ChatTemplate:
         try:
             chat = self._escaper.escape(chat, max_tokens)
         except RecursionError:
-            raise RequestError("messages or tools are nested too deeply") from None
+            raise RequestError.about("messages or tools", "are nested too deeply") from None
         text = _check.text("messages", self._apply(self._fitted(chat, variables), variables))
         if max_tokens and self.tokenizer.is_surely_longer(text, max_tokens):
             raise PromptTooLongError.of("messages", None, max_tokens)
@@ -139,8 +140,8 @@ class ChatTemplate:
                     if (rest := tracer.missing_from(self._apply(tried, variables))) < missing:
                         chat, tagged, missing = rewrite(chat), tried, rest
         if missing:
-            raise RequestError(
-                f"{tracer.name(min(missing))} would be left out by this model's chat template"
+            raise RequestError.about(
+                tracer.name(min(missing)), "would be left out by this model's chat template"
             )
         return chat
 
@@ -191,7 +192,9 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and can fail in any way
             reason = untagged(str(error)[:500]).replace(self.tokenizer.mark, "")
-            raise RequestError(f"messages: the chat template refused them: {reason}") from error
+            raise RequestError.about(
+                "messages:", f"the chat template refused them: {reason}"
+            ) from error
 
 
 def _joined(parts: list[Part]) -> str:

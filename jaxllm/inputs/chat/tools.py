@@ -44,7 +44,7 @@ def read_tool_use(tools: object, choice: object = None, parallel: object = None)
     shown = [_definition(f"tools[{at}]", tool) for at, tool in enumerate(tools or ())]
     by_name = {tool.name: tool for tool in map(_tool, range(len(shown)), shown)}
     if len(by_name) < len(shown):
-        raise RequestError("tools: two of them have the same name")
+        raise RequestError.about("tools:", "two of them have the same name")
     names = list(by_name)
     match choice:
         case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(listed)}}:
@@ -58,7 +58,7 @@ def read_tool_use(tools: object, choice: object = None, parallel: object = None)
             choice = "auto"
     is_required = _check.choice("tool_choice", choice, ("auto", "none", "required")) == "required"
     if is_required and not names:
-        raise RequestError("tool_choice is required, but there are no tools")
+        raise RequestError.about("tool_choice", "is required, but there are no tools")
     if choice == "none" or not names:
         return None
     return ToolUse(
@@ -77,7 +77,7 @@ def _definition(path: str, given: object) -> dict[str, Any]:
         try:
             given = describe(given)
         except Exception as error:  # its errors have no common base
-            raise RequestError(f"{path} cannot be described: {error}") from error
+            raise RequestError.about(path, f"cannot be described: {error}") from error
     if not isinstance(given, Mapping):
         _check.refuse(path, "a dict with a type and a function", given)
     _check.choice(f"{path}.type", given.get("type", "function"), ("function",))
@@ -100,7 +100,7 @@ def _tool(index: int, given: Mapping[str, Any]) -> Tool:
     try:
         return Tool(name, json.dumps(schema if is_strict else lenient(schema)), is_strict)
     except (TypeError, ValueError, RecursionError) as error:
-        raise RequestError(f"{path}.parameters is not JSON: {error}") from error
+        raise RequestError.about(f"{path}.parameters", f"is not JSON: {error}") from error
 
 
 def _chosen_name(choice: object, known: Mapping[str, Tool]) -> str:
@@ -108,6 +108,8 @@ def _chosen_name(choice: object, known: Mapping[str, Tool]) -> str:
         case {"type": "function", "function": {"name": str(name)}} if name in known:
             return name
         case {"type": "function", "function": {"name": str(name)}}:
-            raise RequestError(f"tool_choice names {name[:200]!r}, which is not among the tools")
+            raise RequestError.about(
+                "tool_choice", f"names {name[:200]!r}, which is not among the tools"
+            )
     wanted = 'a tool as {"type": "function", "function": {"name": ...}}'
     return _check.refuse("tool_choice", wanted, choice)

@@ -44,9 +44,9 @@ def read_image(name: str, value: object) -> Image.Image:
     except RequestError:
         raise
     except UnidentifiedImageError:
-        raise RequestError(f"{name} is not an image in any of {', '.join(_FORMATS)}") from None
+        raise RequestError.about(name, f"is not an image in any of {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise errors of many kinds
-        raise RequestError(f"{name} cannot be read: {error!s:.200}") from error
+        raise RequestError.about(name, f"cannot be read: {error!s:.200}") from error
 
 
 def _from_array(name: str, array: np.ndarray) -> Image.Image:
@@ -68,19 +68,20 @@ def _locate(name: str, value: object) -> Path | io.BytesIO:
         data = unquote_to_bytes(payload)
         return io.BytesIO(base64.b64decode(data) if header.lower().endswith(";base64") else data)
     if isinstance(value, str) and value[:8].lower().startswith(("http://", "https://")):
-        raise RequestError(
-            f"{name} is a web address, and jaxllm fetches nothing: give the bytes or a data: URL"
+        raise RequestError.about(
+            name, "is a web address, and jaxllm fetches nothing: give the bytes or a data: URL"
         )
     if not (path := Path(value).expanduser()).is_file():  # reading a pipe might never end
-        raise RequestError(f"{name}: there is no file {path!s:.200}")
+        raise RequestError.about(f"{name}:", f"there is no file {path!s:.200}")
     return path
 
 
 def _check_size(name: str, width: int, height: int) -> None:
     if not 0 < width * height <= _MAX_PIXELS or max(width, height) > _MAX_SIDE:
-        raise RequestError(
-            f"{name} is {width} by {height} pixels, but must have from 1 to {_MAX_SIDE:,} a side "
-            f"and at most {_MAX_PIXELS:,} in all"
+        raise RequestError.about(
+            name,
+            f"is {width} by {height} pixels, but must have from 1 to {_MAX_SIDE:,} a side "
+            f"and at most {_MAX_PIXELS:,} in all",
         )
 
 
@@ -97,7 +98,9 @@ def _upright(image: Image.Image) -> Image.Image:
 def _to_rgb(name: str, image: Image.Image) -> Image.Image:
     _check_size(name, *image.size)  # known from the header, before anything is decompressed
     if image.mode == "F":
-        raise RequestError(f"{name} has floating-point pixels, whose range is unknown: use 8 bits")
+        raise RequestError.about(
+            name, "has floating-point pixels, whose range is unknown: use 8 bits"
+        )
     image = _upright(image)
     if image.mode.startswith("I"):
         # Pillow would clip 16 bits, which leaves white. Its plain mode I may hold 8 bits or 16.

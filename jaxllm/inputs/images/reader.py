@@ -58,9 +58,10 @@ class ImageReader:
             try:
                 at = token_ids.index(self.token_id, done)
             except ValueError:
-                raise RequestError(
-                    f"{name} has no place: the prompt needs one <image> for each of its "
-                    f"{len(listed)} image(s), and has {index}"
+                raise RequestError.about(
+                    name,
+                    f"has no place: the prompt needs one <image> for each of its "
+                    f"{len(listed)} image(s), and has {index}",
                 ) from None
             keys.append(self._open(name, value, salt, pictures))
             ids = pictures[keys[-1]].ids
@@ -71,14 +72,16 @@ class ImageReader:
             # Image by image, so that the context bounds the tiles that are held.
             if (length := len(expanded) + len(token_ids) - done) > max_tokens:
                 raise PromptTooLongError.because(
-                    f"{name} takes {len(ids)} tokens and brings the prompt to {length}, but "
+                    name,
+                    f"takes {len(ids)} tokens and brings the prompt to {length}, but "
                     f"max_model_len has room for {max_tokens}",
                     num_soft_tokens + max_tokens + 1,
                 )
         if spare := token_ids[done:].count(self.token_id):
-            raise RequestError(
-                f"images[{len(listed)}] is missing: {spare} <image> of the prompt are left over. "
-                "It needs one for each image, or just the ids that the model's processor gives"
+            raise RequestError.about(
+                f"images[{len(listed)}]",
+                f"is missing: {spare} <image> of the prompt are left over. "
+                "It needs one for each image, or just the ids that the model's processor gives",
             )
         rows = {key: self._rows(key, picture) for key, picture in pictures.items()}
         none = np.empty((0, self._row_size), np.float32)

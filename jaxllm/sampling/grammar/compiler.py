@@ -55,7 +55,7 @@ def json_expression(name: str, schema_text: str) -> str:
     try:
         return f"%json {json.dumps(_prepared_schema(schema_text), allow_nan=False)}"
     except (ValueError, RecursionError) as error:
-        raise RequestError(f"{name} cannot be used: {error!s:.500}") from error
+        raise RequestError.about(name, f"cannot be used: {error!s:.500}") from error
 
 
 type _Key = tuple[str, Any]  # a grammar field's name and value
@@ -95,7 +95,7 @@ class GrammarCompiler:
         if (compiled := self._cached(key, params)) is None:
             rules = f"start: {expression(params)}" if params.grammar is None else params.grammar
             if rules.lstrip().startswith("{"):
-                raise RequestError(f"{name} must be Lark text, not JSON")
+                raise RequestError.about(name, "must be Lark text, not JSON")
             source = f"{rules}\n{_OPTIONS}"  # last, so that an error's line number is the user's
             compiled = self._compile(name, source, num_outputs(params))
         self._remember(key, compiled)
@@ -133,7 +133,7 @@ class GrammarCompiler:
 
         relax(source, compiles)
         if best is None:
-            raise RequestError(f"{name} cannot be used: {reason:.500}")
+            raise RequestError.about(name, f"cannot be used: {reason:.500}")
         return best
 
     def _try(
@@ -173,7 +173,7 @@ class GrammarCompiler:
         from llguidance import LLTokenizer
 
         if self._tokenizer is None or not self._end_ids:
-            raise RequestError(f"{name} needs a model with a tokenizer and an end token")
+            raise RequestError.about(name, "needs a model with a tokenizer and an end token")
         with self._lock:
             if self._pool is None and not self._is_closed:
                 size = max(self._vocab_size, self._tokenizer.num_ids)
@@ -181,7 +181,7 @@ class GrammarCompiler:
                 try:
                     self._vocabulary = LLTokenizer(*arguments)
                 except ValueError as error:
-                    raise RequestError(f"{name} cannot use this tokenizer: {error}") from error
+                    raise RequestError.about(name, f"cannot use this tokenizer: {error}") from error
                 self._pool = MatcherPool(arguments)
                 weakref.finalize(self, self._pool.close).atexit = False
         if self._is_closed:
