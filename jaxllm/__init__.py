@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
 from jaxllm.outputs import ChatOutput, CompletionOutput, EngineStats, Logprob, RequestOutput
-from jaxllm.sampling_params import SamplingParams
-from jaxllm.speculative.config import Medusa, NGram
 
 if TYPE_CHECKING:
     from jaxllm.async_llm import AsyncLLM
     from jaxllm.engine.loader import load_model
     from jaxllm.llm import LLM
+    from jaxllm.sampling_params import SamplingParams
+    from jaxllm.speculative.config import Medusa, NGram
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,8 +32,15 @@ __all__ = [
     "load_model",
 ]
 
-# These need JAX, which takes a second to import.
-_LAZY = {"LLM": "llm", "AsyncLLM": "async_llm", "load_model": "engine.loader"}
+# These need JAX, which takes a second to import, or pydantic, which takes a tenth of that.
+_LAZY = {
+    "LLM": "llm",
+    "AsyncLLM": "async_llm",
+    "load_model": "engine.loader",
+    "SamplingParams": "sampling_params",
+    "Medusa": "speculative.config",
+    "NGram": "speculative.config",
+}
 
 
 def __getattr__(name: str) -> Any:

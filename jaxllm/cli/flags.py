@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import typer
 
@@ -28,7 +28,7 @@ _GROUPS: dict[str, Any] = {"sampling": SamplingParams, "engine": EngineOptions}
 
 
 def with_settings(command: Command) -> Command:
-    """Replace the command's parameters `sampling` and `engine` with one flag for each field."""
+    """Replaces the command's parameters `sampling` and `engine` with one flag for each field."""
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
@@ -45,9 +45,7 @@ def with_settings(command: Command) -> Command:
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name not in _GROUPS]
     flags = [
-        _flag(field, group)
-        for group, settings in _GROUPS.items()
-        for field in _with_flags(settings)
+        flag for group, settings in _GROUPS.items() for flag in _flags(settings, group)
     ] + _MEDUSA_FLAGS
     wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
@@ -58,15 +56,17 @@ def _with_flags(settings: Any) -> list[dataclasses.Field[Any]]:
     return [field for field in dataclasses.fields(settings) if field.metadata]
 
 
-def _flag(field: dataclasses.Field[Any], group: str) -> inspect.Parameter:
-    kind = field.metadata["flag_type"] or (get_args(field.type) or (field.type,))[0]
-    return _parameter(
-        field.name,
-        kind,
-        help=field.metadata["help"] + (" May be repeated." if get_origin(kind) is list else ""),
-        rich_help_panel=group.capitalize(),
-        show_default=group == "engine" and field.default is not None and str(field.default),
-    )
+def _flags(settings: Any, group: str) -> list[inspect.Parameter]:
+    flags, types = [], get_type_hints(settings)  # without pydantic's annotations
+    for field in _with_flags(settings):
+        kind = field.metadata["flag_type"] or (*get_args(types[field.name]), types[field.name])[0]
+        text = field.metadata["help"] + (" May be repeated." if get_origin(kind) is list else "")
+        default = group == "engine" and field.default is not None and str(field.default)
+        panel = group.capitalize()
+        flags.append(
+            _parameter(field.name, kind, help=text, rich_help_panel=panel, show_default=default)
+        )
+    return flags
 
 
 def _parameter(name: str, kind: Any, **option: Any) -> inspect.Parameter:

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, SkipValidation
 
 from jaxllm.checks import Checks
 from jaxllm.errors import ConfigError
+from jaxllm.fields import AS_PATH, validate_fields
 from jaxllm.speculative.tree import MAX_NODES, TreePath
-
-_check = Checks(ConfigError)
 
 
 @dataclass(frozen=True)
@@ -21,16 +22,15 @@ class Medusa:
     `num_heads` uses only the first heads.
     """
 
-    path: str | os.PathLike[str]
-    choices: Sequence[Sequence[int]] | None = None
-    num_heads: int | None = None
+    path: Annotated[str | os.PathLike[str], AS_PATH]
+    choices: SkipValidation[Sequence[Sequence[int]] | None] = None  # see `checked_paths`
+    num_heads: Annotated[int, Field(ge=1)] | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "path", _check.path("Medusa's path", self.path))
+        validate_fields(Medusa, self, Checks(ConfigError, "Medusa's "))
         if self.choices is not None:
-            object.__setattr__(self, "choices", checked_paths("choices", self.choices, _check))
-        if self.num_heads is not None:
-            object.__setattr__(self, "num_heads", _check.integer("num_heads", self.num_heads, 1))
+            paths = checked_paths("choices", self.choices, Checks(ConfigError))
+            object.__setattr__(self, "choices", paths)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class NGram:
 
 
 def checked_paths(name: str, value: object, check: Checks) -> tuple[TreePath, ...]:
+    """Checks a tree's paths. It counts nodes as it goes, so a huge tree is never copied."""
+
     def items(name: str, value: Any, wanted: str) -> enumerate[object]:
         value = value.tolist() if hasattr(value, "tolist") else value
         if not isinstance(value, list | tuple) or not value:

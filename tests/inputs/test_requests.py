@@ -1,5 +1,6 @@
 import json
 import pickle
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from jaxllm.scheduler.plan import Limits
 from jaxllm.speculative.tree import Tree
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from pallas_kernels.target import Target
+from tests.support.limits import at_most
 from tests.support.tiny_models import write_config
 from tests.support.tokenizers import byte_level, sentencepiece_like, write_tokenizer
 
@@ -82,6 +84,43 @@ def test_bad_settings_are_named(name, values):
         with pytest.raises(RequestError, match=name) as refusal:
             SamplingParams(**{name: value})
         assert refusal.value.field == name
+
+
+def test_settings_are_stored_as_plain_copies():
+    given = {"top_k": np.int64(2), "top_p": np.float32(0.5), "ignore_eos": np.True_}
+    given |= {"stop_token_ids": range(2), "stop": ["a", np.arange(2), [np.int8(3)]]}
+    given |= {"logit_bias": {"1": 2, np.int32(3): np.float32("-inf")}, "bad_words": None}
+    plain = {"top_k": 2, "top_p": 0.5, "ignore_eos": True, "stop_token_ids": (0, 1)}
+    plain |= {"stop": ("a", (0, 1), (3,)), "logit_bias": {1: 2.0, 3: -np.inf}, "bad_words": ()}
+    params = pickle.loads(pickle.dumps(replace(SamplingParams(**given), n=2)))
+    assert repr({name: getattr(params, name) for name in given}) == repr(plain)
+    with pytest.raises(TypeError, match="top_q"):
+        SamplingParams(top_q=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"n": 0}, "n must be at least 1, not 0"),
+        ({"top_k": np.True_}, "top_k must be an integer, not True"),
+        ({"stop": ["a", [1, -2]]}, "stop[1][1] must be at least 0, not -2"),
+        ({"logit_bias": {"x": 1}}, "logit_bias: each key must be an integer, not 'x'"),
+        ({"penalty_rule": "x"}, "penalty_rule must be one of openai or tensorrt_llm, not 'x'"),
+        ({"seed": [0] * 10**6}, "seed must be an integer, not [0, 0, 0, 0, 0, 0, ...]"),
+    ],
+)
+def test_a_refusal_says_what_is_allowed_and_what_was_given(settings, message):
+    with pytest.raises(RequestError) as refusal:
+        SamplingParams(**settings)
+    assert str(refusal.value) == message
+
+
+@pytest.mark.parametrize("name", ["stop_token_ids", "bad_words", "choice", "logit_bias"])
+def test_validation_ends_at_the_first_bad_entry(name):
+    value = dict.fromkeys(range(1000)) if name == "logit_bias" else [None] * 100_000
+    SamplingParams()  # builds the validator
+    with at_most(lines=12_000, megabytes=2), pytest.raises(RequestError, match=rf"{name}\[0\]"):
+        SamplingParams(**{name: value})
 
 
 def test_an_error_keeps_its_field_when_it_is_pickled_and_renamed(builder):
