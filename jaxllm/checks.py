@@ -1,5 +1,5 @@
-"""Checks of single values. Each returns the value in its plain form, or raises an error that
-names the field."""
+"""Checks single values, such as those of checkpoints and messages. Each check returns the value as
+a plain Python type, or raises an error that names the field. Settings classes use `fields`."""
 
 import os
 import reprlib

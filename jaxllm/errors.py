@@ -1,7 +1,8 @@
 """The exceptions that users see."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Self
 
 CLOSED = "the engine is closed"
@@ -32,12 +33,18 @@ class RequestError(ValueError):
         path, problem, prefix = self._parts
         return self.about(path, problem, f"{place}: {prefix}")
 
-    def renamed(self, names: Mapping[str, str]) -> Self:
-        """Returns this error with its field spelled as `names` says."""
-        if self.field is None or self.field not in names:
-            return self
-        path, problem, prefix = self._parts
-        return self.about(names[self.field] + path.removeprefix(self.field), problem, prefix)
+
+@contextmanager
+def renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Gives the field of a `RequestError` the name that a protocol has for it in `names`."""
+    try:
+        yield
+    except RequestError as error:
+        if error.field is None or error.field not in names:
+            raise
+        path, problem, prefix = error._parts
+        path = names[error.field] + path.removeprefix(error.field)
+        raise error.about(path, problem, prefix) from None
 
 
 class PromptTooLongError(RequestError):

@@ -1,8 +1,6 @@
 """The error of a request that is not served. Each protocol formats it in its own way."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 
 from jaxllm.errors import PromptTooLongError, RequestError
 from serve.limits import MAX_MESSAGE_LENGTH
@@ -33,12 +31,3 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
     return ApiError(400, str(error), code, error.field)
-
-
-@contextmanager
-def renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """Spells the field of a `RequestError` as the client does. `names` maps ours to theirs."""
-    try:
-        yield
-    except RequestError as error:
-        raise error.renamed(names) from None

@@ -37,7 +37,7 @@ MAX_TABLE_BYTES = 2**30
 MAX_ANSWER_BYTES = 2**30
 MAX_HELD_BYTES = 2**32  # of all open requests
 
-# Roughly what each takes in memory on its way through the server.
+# Roughly the server's memory for one request, token, log-probability and logit.
 REQUEST_BYTES = 2**16
 _TOKEN_BYTES = 2**7
 _LOGPROB_BYTES = 2**8
@@ -52,7 +52,7 @@ def check_count(name: str, values: Sized, most: int, unit: str = "entries") -> N
 
 
 def check_prompt_tokens(name: str, count: int, context: int) -> None:
-    """Takes the tokens of a request's prompts so far."""
+    """`count` is the number of tokens in the request's prompts so far."""
     if count > (most := max(MAX_PROMPT_TOKENS, context)):
         raise RequestError.about(name, f"has more than the limit of {most} tokens in all prompts")
 
@@ -72,7 +72,7 @@ def check_phrases(name: str, phrases: Sequence[Sized], most: int = MAX_PHRASES) 
 
 
 def table_bytes(prompts: list[dict[str, Any]], vocab_size: int, hidden_size: int) -> int:
-    """A row is copied for each id that names it."""
+    """Returns the memory that prompt tables take, with a copy of a row for each id of it."""
     with_table = (each for each in prompts if each.get("prompt_table") is not None)
     rows = sum(i >= vocab_size for each in with_table for i in each["prompt_token_ids"])
     if rows > (most := MAX_TABLE_BYTES // (4 * hidden_size)):
@@ -83,23 +83,26 @@ def table_bytes(prompts: list[dict[str, Any]], vocab_size: int, hidden_size: int
 def bytes_to_hold(
     prompts: list[tuple[int, SamplingParams]], context: int, logits_row_bytes: int
 ) -> int:
-    """Each prompt is its length and its settings. Refuses an answer that could be too large."""
-    tokens = soon = slowly = 0
+    """Estimates a request's memory in the server, from each prompt's length and settings.
+
+    It refuses a request whose response could be too large.
+    """
+    tokens = held = gradual = 0
     for length, params in prompts:
         most = context if params.max_tokens is None else params.max_tokens
         generated = num_outputs(params) * max(0, min(most, context - length))
         rows = params.return_context_logits * length + params.return_generation_logits * generated
         tokens += length * _TOKEN_BYTES
-        soon += rows * logits_row_bytes
+        held += rows * logits_row_bytes
         if params.prompt_logprobs is not None:
             copies = num_outputs(params)  # each may echo them
-            soon += copies * length * (params.prompt_logprobs + 1) * _LOGPROB_BYTES
+            held += copies * length * (params.prompt_logprobs + 1) * _LOGPROB_BYTES
         if params.logprobs is not None:  # the KV pool bounds how many of these arise at a time
-            slowly += generated * (params.logprobs + 1) * _LOGPROB_BYTES
-    if soon + slowly > MAX_ANSWER_BYTES:
+            gradual += generated * (params.logprobs + 1) * _LOGPROB_BYTES
+    if held + gradual > MAX_ANSWER_BYTES:
         raise RequestError.about(
             "logprobs, return_context_logits and return_generation_logits",
-            f"could take {(soon + slowly) / 2**30:.1f} GiB, and the limit is "
+            f"could take {(held + gradual) / 2**30:.1f} GiB, and the limit is "
             f"{MAX_ANSWER_BYTES / 2**30:.0f}; ask for fewer tokens or outputs",
         )
-    return tokens + soon
+    return tokens + held

@@ -1,4 +1,4 @@
-"""Makes a flag of each field of `EngineOptions` and `SamplingParams`."""
+"""Makes a command-line flag of each field of `EngineOptions` and `SamplingParams`."""
 
 import dataclasses
 import functools

@@ -84,7 +84,7 @@ class PromptReader:
             blocks += shared[key][1]
             for position in positions.tolist():
                 token_ids[position] = vocab
-        if salt is not None:  # the engine's thread reads it again for each output
+        if salt is not None:  # a digest is short, and the engine's thread reads it for each output
             salt = hashlib.sha256(salt.encode()).hexdigest()
         return Prompt(text, ids, token_ids, tuple(blocks), lora, salt)
 
@@ -156,7 +156,7 @@ def _optional_text(given: Mapping[str, object], key: str) -> str | None:
 
 
 def as_list(value: object) -> object:
-    """Tuples, ranges and NumPy or JAX arrays become lists."""
+    """Converts a tuple, a range or an array to a list, and leaves anything else as it is."""
     if hasattr(value, "tolist"):
         return value.tolist()
     return list(value) if isinstance(value, tuple | range) else value

@@ -38,7 +38,7 @@ type OnePrompt = str | Sequence[int] | Mapping[str, Any]
 type Prompts = OnePrompt | Sequence[OnePrompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type Adapter = str | os.PathLike[str] | None
-# The tokens that are always banned, and those that are after certain others.
+# The token ids that are always banned, and those that are banned after a given prefix.
 type _Bans = tuple[frozenset[int], dict[tuple[int, ...], list[int]]]
 
 _NO_IDS = frozenset[int]()
@@ -92,7 +92,7 @@ class RequestBuilder:
                 )
                 if (key := (id(given), thinking)) not in plans:
                     settings = self._checked(self.defaults if given is None else given)
-                    if has_grammar(settings) and not use:  # it is for the whole of `text`
+                    if has_grammar(settings) and not use:  # the grammar binds the whole output
                         thinking = "is over"
                     plans[key] = plan_answer(template, thinking, use, settings)
             answers.append(plans[key])
@@ -140,7 +140,7 @@ class RequestBuilder:
         return requests
 
     def _checked(self, params: object) -> SamplingParams:
-        """Against this model and engine."""
+        """Checks the settings whose limits depend on this model and engine."""
         if not isinstance(params, SamplingParams):
             _check.refuse("sampling_params", "a SamplingParams", params)
         size, most_beams = self._vocab_size, self._limits.max_num_seqs
@@ -195,7 +195,7 @@ class RequestBuilder:
             )
 
     def _bans(self, params: SamplingParams) -> _Bans:
-        """Text is banned as it is spelled at the start of a line, and after a space."""
+        """Tokenizes the bad words. A text is banned both alone and after a space."""
         banned = defaultdict[tuple[int, ...], list[int]](list)
         banned[()] += [i for i in params.suppress_tokens or () if i < self._vocab_size]
         for word in params.bad_words or ():
@@ -221,7 +221,7 @@ def _penalty_rule(params: SamplingParams) -> PenaltyRule:
 
 @contextmanager
 def _naming(index: int, count: int) -> Iterator[None]:
-    """Says which prompt was refused, if there are several."""
+    """Adds the prompt's index to a `RequestError`, if there are several prompts."""
     try:
         yield
     except RequestError as error:
@@ -231,7 +231,7 @@ def _naming(index: int, count: int) -> Iterator[None]:
 
 
 def _for_each(name: str, value: object, count: int) -> Sequence[object]:
-    """One value for all prompts, or a list with one for each."""
+    """Returns a value for each prompt. `value` is one for all, or a list with one for each."""
     if not isinstance(value, list | tuple):
         return [value] * count
     if len(value) != count:

@@ -1,71 +1,60 @@
-"""`/v1/chat/completions`."""
+"""Parses requests to `/v1/chat/completions`, and writes the choices of their responses."""
 
 from typing import Any
 
-from jaxllm.checks import Checks
-from jaxllm.errors import RequestError
+from jaxllm.errors import RequestError, renamed
 from jaxllm.inputs.chat.answers import UNKNOWN_CALLS, can_read_calls, plan_answer
 from jaxllm.inputs.chat.parser import AnswerParser
 from jaxllm.inputs.chat.template import ChatTemplate
+from jaxllm.inputs.openai_request import Fields
 from jaxllm.outputs import CompletionOutput, RequestOutput
-from jaxllm.sampling_params import GRAMMAR_FIELDS, MAX_LOGPROBS
+from jaxllm.sampling_params import GRAMMAR_FIELDS
 from jaxllm.tokenizer.tokenizer import Tokenizer
-from serve.errors import renamed
 from serve.http.bodies import parse_object
 from serve.openai import logprobs
-from serve.openai.fields import Fields
 from serve.openai.messages import read_prompt, read_tools, required_template
-from serve.openai.parsed_request import Common, Kind, ParsedRequest
+from serve.openai.parsed_request import ParsedRequest, ResponseKind, SharedFields
 from serve.service import Service
 
-_OPENING = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
-_KIND = Kind("chatcmpl", "chat.completion", "chat.completion.chunk", _OPENING)
-_check = Checks(RequestError)
+_FIRST_CHUNK = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+_KIND = ResponseKind("chatcmpl", "chat.completion", "chat.completion.chunk", _FIRST_CHUNK)
 
 
-def read_order(service: Service, template: ChatTemplate | None, data: bytes) -> ParsedRequest:
+def parse_request(service: Service, template: ChatTemplate | None, data: bytes) -> ParsedRequest:
     template = required_template(template)
     with Fields("", parse_object(data, service.field_limits)) as body:
-        num_top = _read_logprobs(body)
-        common, use = Common(body, service), read_tools(body)
+        shared, use = SharedFields(body, service, is_chat=True), read_tools(body)
+        shared.sampling.take_max_completion_tokens(body)
         if use and not can_read_calls(template, use):
             raise RequestError.about("tools:", UNKNOWN_CALLS)
-        if (most := body.take("max_completion_tokens")) is not None:
-            common.given["max_tokens"], common.names["max_tokens"] = most, "max_completion_tokens"
         body.drop_if("modalities", ["text"])
         body.drop_if("echo", False)
         body.drop_if("add_special_tokens", False)
         body.drop_if("verbosity", "medium")
         _, ids, images, thinking = read_prompt(body, template, use, service.model.max_model_len)
 
-    common.given["logprobs"] = num_top
-    names = common.names | {"prompt": "messages: the prompt"}
+    num_top = shared.sampling.values.setdefault("logprobs", None)  # --logprobs does not apply
+    names = shared.sampling.names | {"prompt": "messages: the prompt"}
+    asked = shared.sampling.apply_to(service.model.defaults)
     with renamed(names):
-        asked = common.params()
         if use and not asked.detokenize:
             raise RequestError.about(
                 "detokenize", "must be true with tools: calls are read from the text"
             )
         params, answer, _ = plan_answer(template, thinking, use, asked)
-    if params.grammar != asked.grammar:
+    if params.grammar != asked.grammar:  # an error in it must name the fields that it came from
         formats = [name for name in GRAMMAR_FIELDS if getattr(asked, name) is not None]
         names["grammar"] = " or ".join(["tools"] * bool(use) + [names.get(n, n) for n in formats])
+    stream = shared.options.stream
 
-    def make_writer(prompt: int, head: RequestOutput) -> _Writer:
-        return _Writer(AnswerParser(answer), template.tokenizer, num_top, common.delivery.streams)
+    def make_writer(prompt: int, head: RequestOutput) -> _ChoiceWriter:
+        return _ChoiceWriter(AnswerParser(answer), template.tokenizer, num_top, stream)
 
-    prompt = common.prompt_extras | {"prompt_token_ids": ids, "images": images or None}
-    return ParsedRequest(_KIND, common.delivery, [prompt], params, names, make_writer)
-
-
-def _read_logprobs(body: Fields) -> int | None:
-    num_top = _check.integer("top_logprobs", body.take("top_logprobs", 0), 0, MAX_LOGPROBS)
-    if not (is_wanted := body.flag("logprobs")) and num_top:
-        raise RequestError.about("top_logprobs", "needs logprobs to be true")
-    return num_top if is_wanted else None
+    prompt = shared.prompt_extras | {"prompt_token_ids": ids, "images": images or None}
+    return ParsedRequest(_KIND, shared.options, [prompt], params, names, make_writer)
 
 
-class _Writer:
+class _ChoiceWriter:
     def __init__(
         self, parser: AnswerParser, tokenizer: Tokenizer, num_top: int | None, streams: bool
     ) -> None:
@@ -79,7 +68,7 @@ class _Writer:
         message: dict[str, Any] = {} if self._streams else {"role": "assistant"}
         if parts.content:
             message["content"] = parts.content
-        elif reason and not self._has_content:  # so that joined chunks have the same
+        elif reason and not self._has_content:  # so joined chunks equal the unstreamed answer
             message["content"] = None if parser.num_calls else ""
         self._has_content |= bool(parts.content)
         if parts.reasoning:
@@ -89,11 +78,11 @@ class _Writer:
                 {"index": at} | call if self._streams else call for at, call in parts.calls.items()
             ]
         has_called = reason == "stop" and parser.num_calls and not parser.is_in_call
-        scores = None
+        logprobs_field = None
         if self._num_top is not None:
-            scores = logprobs.for_chat(output, self._num_top, self._tokenizer)
+            logprobs_field = logprobs.for_chat(output, self._num_top, self._tokenizer)
         return {
             "delta" if self._streams else "message": message,
-            "logprobs": scores,
+            "logprobs": logprobs_field,
             "finish_reason": "tool_calls" if has_called else reason,
         }

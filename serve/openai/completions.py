@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""Parses requests to `/v1/completions`, and writes the choices of their responses."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -6,32 +6,33 @@ from typing import Any
 
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
+from jaxllm.inputs.openai_request import Fields
 from jaxllm.outputs import CompletionOutput, RequestOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.tokenizer.detokenizer import Detokenizer
 from jaxllm.tokenizer.tokenizer import Tokenizer
-from serve.errors import renamed
 from serve.http.bodies import parse_object
 from serve.limits import MAX_OUTPUTS, check_count, check_prompt_tokens
 from serve.openai import logprobs
-from serve.openai.fields import Fields
-from serve.openai.parsed_request import Common, Kind, ParsedRequest
+from serve.openai.parsed_request import ParsedRequest, ResponseKind, SharedFields
 from serve.service import Service
 
-_KIND = Kind("cmpl", "text_completion", "text_completion")
+_KIND = ResponseKind("cmpl", "text_completion", "text_completion")
 _DEFAULT_MAX_TOKENS = 16
 _check = Checks(RequestError)
 
 type _Echo = tuple[str, list[int]]  # a prompt's text, and where each token begins in it
 
 
-def read_order(service: Service, data: bytes) -> ParsedRequest:
+def parse_request(service: Service, data: bytes) -> ParsedRequest:
     with Fields("", parse_object(data, service.field_limits)) as body:
-        common, given = Common(body, service), _listed(body.take("prompt"))
+        shared, given = (
+            SharedFields(body, service, is_chat=False),
+            _prompt_list(body.take("prompt")),
+        )
         echoes, adds_special = body.flag("echo"), body.flag("add_special_tokens", True)
         body.drop_if("suffix", "")
-    with renamed(common.names):
-        params = common.params(_DEFAULT_MAX_TOKENS)
+    params = shared.sampling.apply_to(service.model.defaults, _DEFAULT_MAX_TOKENS)
     if echoes and params.logprobs is not None:
         params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
     tokenizer = service.tokenizer("echo") if echoes else service.model.tokenizer
@@ -41,19 +42,19 @@ def read_order(service: Service, data: bytes) -> ParsedRequest:
         service.check_fits("prompt", len(ids))
         num_tokens += len(ids)
         check_prompt_tokens("prompt", num_tokens, service.model.max_model_len)
-        prompts.append(common.prompt_extras | {"prompt_token_ids": ids})
+        prompts.append(shared.prompt_extras | {"prompt_token_ids": ids})
 
-    def make_writer(prompt: int, head: RequestOutput) -> _Writer:
+    def make_writer(prompt: int, head: RequestOutput) -> _ChoiceWriter:
         echo = (
             _echo(given[prompt], adds_special, tokenizer, params) if echoes and tokenizer else None
         )
-        return _Writer(tokenizer, params, head, echo)
+        return _ChoiceWriter(tokenizer, params, head, echo)
 
-    names = common.names | {"prompt_token_ids": "prompt"}
-    return ParsedRequest(_KIND, common.delivery, prompts, params, names, make_writer, echoes)
+    names = shared.sampling.names | {"prompt_token_ids": "prompt"}
+    return ParsedRequest(_KIND, shared.options, prompts, params, names, make_writer, echoes)
 
 
-def _listed(prompt: object) -> list[Any]:
+def _prompt_list(prompt: object) -> list[Any]:
     if isinstance(prompt, list) and prompt and all(isinstance(p, str | list) for p in prompt):
         check_count("prompt", prompt, MAX_OUTPUTS)
         return prompt
@@ -73,7 +74,7 @@ def _echo(
     return "".join(pieces), [0, *accumulate(map(len, pieces[:-1]))]
 
 
-class _Writer:
+class _ChoiceWriter:
     def __init__(
         self,
         tokenizer: Tokenizer | None,
@@ -88,12 +89,14 @@ class _Writer:
 
     def __call__(self, output: CompletionOutput) -> dict[str, Any]:
         echo, self._echo = self._echo, None
-        text, scores = (echo[0] if echo else "") + output.text, None
+        text, logprobs_field = (echo[0] if echo else "") + output.text, None
         if self._num_top is not None:
             ids, offsets = output.token_ids, self._offsets.of(output.token_ids)
             entries: list[logprobs.Entry | None] = [*(output.logprobs or ())]
             if echo and self._head.prompt_logprobs:
                 ids, offsets = self._head.prompt_token_ids + ids, echo[1] + offsets
                 entries = self._head.prompt_logprobs + entries
-            scores = logprobs.for_completion(ids, entries, offsets, self._num_top, self._tokenizer)
-        return {"text": text, "logprobs": scores, "finish_reason": output.finish_reason}
+            logprobs_field = logprobs.for_completion(
+                ids, entries, offsets, self._num_top, self._tokenizer
+            )
+        return {"text": text, "logprobs": logprobs_field, "finish_reason": output.finish_reason}

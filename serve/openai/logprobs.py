@@ -1,4 +1,4 @@
-"""Log-probabilities in the shapes of the two routes."""
+"""Formats log-probabilities for completion and chat responses."""
 
 import codecs
 from collections.abc import Iterable
@@ -16,13 +16,13 @@ _LOWEST = -9999.0  # what OpenAI writes for minus infinity
 def for_chat(output: CompletionOutput, num_top: int, tokenizer: Tokenizer | None) -> dict[str, Any]:
     def item(token_id: int, entry: Entry) -> dict[str, Any]:
         return {
-            "token": _name(token_id, tokenizer),
+            "token": _spelling(token_id, tokenizer),
             "logprob": _finite(entry[token_id]),
             "bytes": list(tokenizer.token_bytes(token_id)) if tokenizer else None,
         }
 
     content = [
-        item(token_id, entry) | {"top_logprobs": [item(i, entry) for i in _best(entry, num_top)]}
+        item(token_id, entry) | {"top_logprobs": [item(i, entry) for i in _top_ids(entry, num_top)]}
         for token_id, entry in zip(output.token_ids, output.logprobs or (), strict=True)
     ]
     return {"content": content}
@@ -37,13 +37,13 @@ def for_completion(
 ) -> dict[str, list[Any]]:
     def top(token_id: int, entry: Entry) -> dict[str, float]:
         found: dict[str, float] = {}
-        for i in *_best(entry, num_top), token_id:  # of two that read alike, the likelier stays
-            found.setdefault(_name(i, tokenizer), _finite(entry[i]))
+        for i in *_top_ids(entry, num_top), token_id:  # of two with one spelling, the likelier wins
+            found.setdefault(_spelling(i, tokenizer), _finite(entry[i]))
         return found
 
     pairs = list(zip(token_ids, entries, strict=True))
     return {
-        "tokens": [_name(token_id, tokenizer) for token_id in token_ids],
+        "tokens": [_spelling(token_id, tokenizer) for token_id in token_ids],
         "token_logprobs": [entry and _finite(entry[token_id]) for token_id, entry in pairs],
         "top_logprobs": [entry and top(token_id, entry) for token_id, entry in pairs],
         "text_offset": offsets,
@@ -58,7 +58,7 @@ def by_token_id(entries: Iterable[Entry | None]) -> list[dict[int, Any] | None]:
 
 
 class Offsets:
-    """Counts the characters of a text whose tokens arrive in pieces."""
+    """Computes `text_offset`, the character at which each token begins, as tokens arrive."""
 
     def __init__(self, tokenizer: Tokenizer | None, params: SamplingParams, start: int = 0) -> None:
         self._tokenizer = tokenizer if params.detokenize else None
@@ -80,7 +80,7 @@ def hidden_tokens(tokenizer: Tokenizer | None, params: SamplingParams) -> set[in
     return set(special).difference(params.keep_special_tokens or ())
 
 
-def _best(entry: Entry, count: int) -> list[int]:
+def _top_ids(entry: Entry, count: int) -> list[int]:
     return sorted(entry, key=lambda token_id: entry[token_id].rank)[:count]
 
 
@@ -88,7 +88,7 @@ def _finite(value: Logprob) -> float:
     return max(value.logprob, _LOWEST)
 
 
-def _name(token_id: int, tokenizer: Tokenizer | None) -> str:
+def _spelling(token_id: int, tokenizer: Tokenizer | None) -> str:
     if tokenizer is None or token_id >= tokenizer.num_ids:
         return f"token_id:{token_id}"
     data = tokenizer.token_bytes(token_id)

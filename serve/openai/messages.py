@@ -1,4 +1,4 @@
-"""From a request's messages to a prompt."""
+"""Renders a request's messages, tools and template variables into a prompt."""
 
 import inspect
 from typing import Any
@@ -9,9 +9,9 @@ from jaxllm.inputs.chat.formats import ChatFormat
 from jaxllm.inputs.chat.messages import ROLES
 from jaxllm.inputs.chat.template import ChatPrompt, ChatTemplate
 from jaxllm.inputs.chat.tools import ToolUse, read_tool_use
+from jaxllm.inputs.openai_request import Fields
 from serve.http.bodies import dumps
 from serve.limits import MAX_TEMPLATE_WORK
-from serve.openai.fields import Fields
 
 _check = Checks(RequestError)
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
@@ -51,7 +51,7 @@ def read_prompt(
 
 
 def _check_message(path: str, message: object) -> None:
-    """Checks what only this protocol has, or allows less of than Python does."""
+    """Applies the checks in which this protocol is stricter than `LLM.chat`."""
     if not isinstance(message, dict):
         _check.refuse(path, "an object with a role and content", message)
     role = message.get("role")
@@ -66,7 +66,7 @@ def _template_variables(body: Fields, model: ChatFormat, pretrained: Any) -> dic
     variables = body.take("chat_template_kwargs", {})
     if not isinstance(variables, dict):
         _check.refuse("chat_template_kwargs", "an object", variables)
-    # The others are not for the template. One of them would run a client's own.
+    # These keys would be taken as arguments, and `chat_template` would run a client's template.
     reserved = inspect.signature(pretrained.apply_chat_template).parameters.keys()
     if refused := (variables.keys() & {*reserved, "messages"}) - {*_SWITCHES, "documents"}:
         raise RequestError.about(f"chat_template_kwargs.{refused.pop()}:", "not supported")

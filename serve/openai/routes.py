@@ -1,4 +1,4 @@
-"""The routes under `/v1`, and the two for tokens."""
+"""The routes under `/v1`, with `/tokenize` and `/detokenize`."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,12 +7,13 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
+from jaxllm.errors import renamed
 from jaxllm.inputs.chat.template import ChatTemplate
-from serve.errors import ApiError, renamed
+from serve.errors import ApiError
 from serve.http.bodies import EventStream, json_response
 from serve.openai import chat, completions, tokenizing
-from serve.openai.answer import Answer
 from serve.openai.parsed_request import ParsedRequest, find_adapter
+from serve.openai.response import ResponseBuilder
 from serve.service import Service
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -41,26 +42,27 @@ def add_routes(app: FastAPI, service: Service) -> None:
             reasoning=settings.reasoning,
         )
 
-    async def answer(request: Request, read_order: Callable[[bytes], ParsedRequest]) -> Response:
+    async def generate(
+        request: Request, parse_request: Callable[[bytes], ParsedRequest]
+    ) -> Response:
         service.check_room()
-        parsed, request_context = (
-            await asyncio.to_thread(read_order, request.state.body),
-            request.state.request_context,
-        )
+        request_context = request.state.request_context
+        parsed = await asyncio.to_thread(parse_request, request.state.body)
         with renamed(parsed.names):
             params = [parsed.params] * len(parsed.prompts)
-            reply = Answer(parsed, await service.generate(request_context, parsed.prompts, params))
-        if parsed.delivery.streams:
-            return EventStream(reply.events(), request_context, error_body)
-        return Response(await reply.whole(), media_type="application/json")
+            generation = await service.generate(request_context, parsed.prompts, params)
+        builder = ResponseBuilder(parsed, generation)
+        if parsed.options.stream:
+            return EventStream(builder.events(), request_context, error_body)
+        return Response(await builder.body(), media_type="application/json")
 
     @app.post("/v1/completions")
     async def completion(request: Request) -> Response:
-        return await answer(request, partial(completions.read_order, service))
+        return await generate(request, partial(completions.parse_request, service))
 
     @app.post("/v1/chat/completions")
     async def chat_completion(request: Request) -> Response:
-        return await answer(request, partial(chat.read_order, service, template))
+        return await generate(request, partial(chat.parse_request, service, template))
 
     @app.post("/tokenize")
     def tokenize(request: Request) -> Response:
@@ -72,15 +74,15 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models")
     async def models() -> Response:
-        cards = [_card(service, name) for name in (*settings.names, *settings.adapters)]
+        cards = [_model_card(service, name) for name in (*settings.names, *settings.adapters)]
         return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        return json_response(_card(service, name))
+        return json_response(_model_card(service, name))
 
 
-def _card(service: Service, name: str) -> dict[str, Any]:
+def _model_card(service: Service, name: str) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",

@@ -1,13 +1,13 @@
-"""`/tokenize` and `/detokenize`."""
+"""Serves `/tokenize` and `/detokenize`."""
 
 from typing import Any
 
 from jaxllm.checks import Checks
 from jaxllm.errors import PromptTooLongError, RequestError
 from jaxllm.inputs.chat.template import ChatTemplate
+from jaxllm.inputs.openai_request import Fields
 from serve.http.bodies import parse_object
 from serve.limits import MAX_TOKENIZED
-from serve.openai.fields import Fields
 from serve.openai.messages import read_prompt, read_tools, required_template
 from serve.openai.parsed_request import find_adapter
 from serve.service import Service

@@ -15,11 +15,10 @@ from serve.errors import ApiError, as_api_error
 from serve.limits import MIN_READ_RATE, REQUEST_BYTES
 from serve.service import RequestContext, Service
 from serve.settings import Settings
-from serve.triton.exchange import Exchange, Peers
-from serve.triton.grpc_messages import check_sizes, read_request, write_response
-from serve.triton.grpc_parsing import parse_message
-from serve.triton.inference import WANTS_EMPTY_FINAL
+from serve.triton.grpc_messages import check_sizes, parse_message, read_request, write_response
+from serve.triton.handler import ActiveRequests, RequestHandler
 from serve.triton.models import MODELS, REPOSITORY, SERVER_METADATA, VERSION, find_model
+from serve.triton.request import WANTS_EMPTY_FINAL
 
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
@@ -119,21 +118,21 @@ class _Call:
             request_context.status = 200
 
     async def start(
-        self, request_context: RequestContext, peers: Peers, request: Any, can_stream: bool
-    ) -> Exchange:
+        self, context: RequestContext, active: ActiveRequests, request: Any, can_stream: bool
+    ) -> RequestHandler:
         service = self.service
-        service.hold(request_context, REQUEST_BYTES + request.ByteSize())
-        # This is made at once, for a `stop` that follows on the same connection.
-        exchange = Exchange(service, request_context, peers, self.context.peer(), request.id)
+        service.hold(context, REQUEST_BYTES + request.ByteSize())
+        # This is registered before any `await`, so a `stop` that follows at once finds it.
+        handler = RequestHandler(service, context, active, self.context.peer(), request.id)
         inference = await asyncio.to_thread(read_request, request, service.field_limits)
-        await exchange.start(inference, can_stream)
-        return exchange
+        await handler.start(inference, can_stream)
+        return handler
 
 
 class _Servicer:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._peers: Peers = {}  # a stream has its own
+        self._active: ActiveRequests = {}  # a stream has its own
 
     async def serve(self, method: Any, _: object, context: Any) -> None:
         try:
@@ -172,19 +171,19 @@ class _Servicer:
     async def ModelInfer(self, call: _Call) -> None:
         async with call.request_context("grpc_infer") as request_context:
             request = await call.read_one()
-            exchange = await call.start(request_context, self._peers, request, can_stream=False)
-            await call.write(await exchange.whole(partial(write_response, request)))
+            handler = await call.start(request_context, self._active, request, can_stream=False)
+            await call.write(await handler.response(partial(write_response, request)))
 
     async def ModelStreamInfer(self, call: _Call) -> None:
         await _Stream(call).serve()
 
 
 class _Stream:
-    """Its requests run side by side. An error ends only the request that it belongs to."""
+    """Serves one `ModelStreamInfer` call. Its requests run concurrently, and fail one by one."""
 
     def __init__(self, call: _Call) -> None:
         self._call = call
-        self._peers: Peers = {}
+        self._active: ActiveRequests = {}
         self._parsing, self._writing = asyncio.Lock(), asyncio.Lock()
         self._ends_on_error = call.header("triton_grpc_error") == "true"
 
@@ -214,10 +213,10 @@ class _Stream:
             await self._write(write_response(request, {}, is_final=True), error.message)
 
     async def _respond(self, request: Any, request_context: RequestContext) -> None:
-        exchange = await self._call.start(request_context, self._peers, request, can_stream=True)
+        handler = await self._call.start(request_context, self._active, request, can_stream=True)
         asked = request.parameters
         ends_empty = WANTS_EMPTY_FINAL in asked and asked[WANTS_EMPTY_FINAL].bool_param
-        async with aclosing(exchange.responses()) as responses:
+        async with aclosing(handler.responses()) as responses:
             async for results, is_last in responses:
                 results += [{}] if is_last and ends_empty and results != [{}] else []
                 for count, result in enumerate(results, 1):

@@ -1,4 +1,4 @@
-"""The bodies of `infer` and `generate`."""
+"""Parses and writes the HTTP bodies of `infer` and `generate`."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from serve.field_limits import FieldLimits
 from serve.http.bodies import dumps, parse_unchecked
 from serve.limits import MAX_FIELDS, check_count
 from serve.triton import tensors
-from serve.triton.inference import Inference, Tensors, check_parameters, check_tensor_parameters
 from serve.triton.models import VERSION, Model
+from serve.triton.request import InferRequest, Tensors, check_parameters, check_tensor_parameters
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _SEQUENCE = {"sequence_id": 0, "sequence_start": False, "sequence_end": False}
@@ -18,14 +18,14 @@ _check = Checks(RequestError)
 
 def read_infer(
     model: Model, body: bytes, json_length: str | None, limits: FieldLimits
-) -> tuple[Inference, set[str]]:
-    """Also returns the outputs that are wanted in binary."""
+) -> tuple[InferRequest, set[str]]:
+    """Returns the request, and the names of the outputs that it wants in binary."""
     length = len(body) if json_length is None else _json_length(json_length, len(body))
     request, binary = parse_unchecked(body[:length]), memoryview(body)[length:]
     _check_infer_sizes(request, limits)
     if unknown := request.keys() - {"id", "parameters", "inputs", "outputs"}:
         raise RequestError(f"{unknown.pop():.200}: not supported")
-    inference = Inference(model, _check.text("id", request.get("id") or ""), limits)
+    inference = InferRequest(model, _check.text("id", request.get("id") or ""), limits)
     check_parameters(parameters := _parameters(request))
     for given in _objects(request, "inputs"):
         name, own = given.get("name"), _parameters(given)
@@ -43,17 +43,17 @@ def read_infer(
     if binary:
         raise RequestError(f"the body has {len(binary)} bytes that belong to no input")
 
-    is_usual = _check.flag("binary_data_output", parameters.get("binary_data_output", False))
-    is_binary = dict.fromkeys(model.outputs, is_usual)
+    default = _check.flag("binary_data_output", parameters.get("binary_data_output", False))
+    is_binary = dict.fromkeys(model.outputs, default)
     for given in _objects(request, "outputs"):
         inference.add_output(name := given.get("name"), own := _parameters(given))
-        is_binary[name] = _check.flag(f"{name}: binary_data", own.get("binary_data", is_usual))
+        is_binary[name] = _check.flag(f"{name}: binary_data", own.get("binary_data", default))
     inference.has_json_outputs = not all(map(is_binary.get, inference.outputs or model.outputs))
     return inference, {name for name in is_binary if is_binary[name]}
 
 
 def _check_infer_sizes(request: dict[str, Any], limits: FieldLimits) -> None:
-    """A tensor's data has the limit of the input that it names. All else has the default."""
+    """Holds each tensor's data to its input's limit, and all else to the default limit."""
     check_count("the request", request, MAX_FIELDS, "fields")
     limits.check_all([(key, value) for key, value in request.items() if key != "inputs"])
     if isinstance(request.get("inputs"), list):
@@ -66,9 +66,9 @@ def _check_infer_sizes(request: dict[str, Any], limits: FieldLimits) -> None:
 
 
 def write_infer(
-    inference: Inference, binary: set[str], result: Tensors
+    inference: InferRequest, binary: set[str], result: Tensors
 ) -> tuple[bytes, int | None]:
-    """Also returns the length of the JSON, if bytes follow it."""
+    """Returns the body, and the length of its JSON if binary tensors follow that."""
     outputs, tails = [], []
     for name, tensor in result.items():
         datatype = inference.model.outputs[name].datatype
@@ -83,13 +83,13 @@ def write_infer(
     return b"".join([text, *tails]), len(text) if tails else None
 
 
-def read_generate(model: Model, body: bytes, hidden_size: int, limits: FieldLimits) -> Inference:
+def read_generate(model: Model, body: bytes, hidden_size: int, limits: FieldLimits) -> InferRequest:
     request = parse_unchecked(body)
     nested = _parameters(request)
     request.pop("parameters", None)
     limits.check_all(request.items())
     limits.check_all(nested.items())
-    inference = Inference(model, _check.text("id", request.pop("id", None) or ""), limits, True)
+    inference = InferRequest(model, _check.text("id", request.pop("id", None) or ""), limits, True)
     for name, value in *request.items(), *nested.items():
         if value is None:
             continue
@@ -106,12 +106,12 @@ def read_generate(model: Model, body: bytes, hidden_size: int, limits: FieldLimi
     return inference
 
 
-def write_generate(inference: Inference, result: Tensors) -> dict[str, Any]:
+def write_generate(inference: InferRequest, result: Tensors) -> dict[str, Any]:
     flat = {name: t.item() if t.size == 1 else t.ravel().tolist() for name, t in result.items()}
     return _head(inference) | (_SEQUENCE if inference.model.name == "ensemble" else {}) | flat
 
 
-def _head(inference: Inference) -> dict[str, Any]:
+def _head(inference: InferRequest) -> dict[str, Any]:
     head = {"model_name": inference.model.name, "model_version": VERSION}
     return head | ({"id": inference.id} if inference.id else {})
 

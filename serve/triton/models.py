@@ -15,12 +15,12 @@ SERVER_METADATA = {
 }
 
 
-class Spec(NamedTuple):
+class TensorSpec(NamedTuple):
     datatype: str
     dims: tuple[int, ...] = (1,)  # without the batch axis; -1 is any size
 
 
-_BOOL, _INT, _FLOAT, _UINT = map(Spec, ("BOOL", "INT32", "FP32", "UINT64"))
+_BOOL, _INT, _FLOAT, _UINT = map(TensorSpec, ("BOOL", "INT32", "FP32", "UINT64"))
 # These inputs ask for outputs that this server does not have, so they may only be false.
 UNSUPPORTED_REPORTS = (
     *("return_perf_metrics", "return_kv_cache_reuse_stats"),
@@ -35,15 +35,17 @@ _SHARED_INPUTS = {
     **dict.fromkeys(("return_log_probs", "exclude_input_in_output"), _BOOL),
     **dict.fromkeys(("return_context_logits", "return_generation_logits"), _BOOL),
     **dict.fromkeys(UNSUPPORTED_REPORTS, _BOOL),
-    **dict.fromkeys(("guided_decoding_guide_type", "guided_decoding_guide"), Spec("BYTES")),
-    "cache_salt": Spec("BYTES"),
-    "prompt_embedding_table": Spec("FP16", (-1, -1)),
+    **dict.fromkeys(("guided_decoding_guide_type", "guided_decoding_guide"), TensorSpec("BYTES")),
+    "cache_salt": TensorSpec("BYTES"),
+    "prompt_embedding_table": TensorSpec("FP16", (-1, -1)),
 }
 _TEXT_INPUTS = {
-    "text_input": Spec("BYTES"),
+    "text_input": TensorSpec("BYTES"),
     "max_tokens": _INT,
-    **dict.fromkeys(("stop_words", "bad_words", "embedding_bias_words"), Spec("BYTES", (-1,))),
-    "embedding_bias_weights": Spec("FP32", (-1,)),
+    **dict.fromkeys(
+        ("stop_words", "bad_words", "embedding_bias_words"), TensorSpec("BYTES", (-1,))
+    ),
+    "embedding_bias_weights": TensorSpec("FP32", (-1,)),
     "stream": _BOOL,
     "top_k": _INT,
     **dict.fromkeys(("top_p", "length_penalty"), _FLOAT),
@@ -51,28 +53,28 @@ _TEXT_INPUTS = {
     **_SHARED_INPUTS,
 }
 _ID_INPUTS = {
-    "input_ids": Spec("INT32", (-1,)),
+    "input_ids": TensorSpec("INT32", (-1,)),
     **dict.fromkeys(("input_lengths", "request_output_len"), _INT),
-    **dict.fromkeys(("stop_words_list", "bad_words_list"), Spec("INT32", (2, -1))),
-    "embedding_bias": Spec("FP32", (-1,)),
+    **dict.fromkeys(("stop_words_list", "bad_words_list"), TensorSpec("INT32", (2, -1))),
+    "embedding_bias": TensorSpec("FP32", (-1,)),
     **dict.fromkeys(("streaming", "stop", "early_stopping"), _BOOL),
     **dict.fromkeys(("runtime_top_k", "runtime_top_p_reset_ids"), _INT),
     **dict.fromkeys(("runtime_top_p", "runtime_top_p_decay", "runtime_top_p_min"), _FLOAT),
     **dict.fromkeys(("len_penalty", "beam_search_diversity_rate"), _FLOAT),
-    "prompt_table_extra_ids": Spec("UINT64", (-1,)),
+    "prompt_table_extra_ids": TensorSpec("UINT64", (-1,)),
     **_SHARED_INPUTS,
 }
 _SHARED_OUTPUTS = {
-    "cum_log_probs": Spec("FP32", (-1,)),
-    "output_log_probs": Spec("FP32", (-1, -1)),
-    "context_logits": Spec("FP32", (-1, -1)),
-    "generation_logits": Spec("FP32", (-1, -1, -1)),
+    "cum_log_probs": TensorSpec("FP32", (-1,)),
+    "output_log_probs": TensorSpec("FP32", (-1, -1)),
+    "context_logits": TensorSpec("FP32", (-1, -1)),
+    "generation_logits": TensorSpec("FP32", (-1, -1, -1)),
     **dict.fromkeys(("batch_index", "sequence_index"), _INT),
 }
-_TEXT_OUTPUTS = {"text_output": Spec("BYTES", (-1,)), **_SHARED_OUTPUTS}
+_TEXT_OUTPUTS = {"text_output": TensorSpec("BYTES", (-1,)), **_SHARED_OUTPUTS}
 _ID_OUTPUTS = {
-    "output_ids": Spec("INT32", (-1, -1)),
-    "sequence_length": Spec("INT32", (-1,)),
+    "output_ids": TensorSpec("INT32", (-1, -1)),
+    "sequence_length": TensorSpec("INT32", (-1,)),
     **_SHARED_OUTPUTS,
 }
 
@@ -80,9 +82,9 @@ _ID_OUTPUTS = {
 class Model(NamedTuple):
     name: str
     platform: str
-    inputs: Mapping[str, Spec]
+    inputs: Mapping[str, TensorSpec]
     required: tuple[str, ...]  # the prompt comes first
-    outputs: Mapping[str, Spec]
+    outputs: Mapping[str, TensorSpec]
 
     @property
     def takes_text(self) -> bool:
@@ -97,7 +99,7 @@ class Model(NamedTuple):
         return head | {"inputs": inputs, "outputs": outputs}
 
     def config(self) -> dict[str, Any]:
-        def tensor(name: str, spec: Spec) -> dict[str, Any]:
+        def tensor(name: str, spec: TensorSpec) -> dict[str, Any]:
             kind = "STRING" if spec.datatype == "BYTES" else spec.datatype
             return {"name": name, "data_type": f"TYPE_{kind}", "dims": list(spec.dims)}
 

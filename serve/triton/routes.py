@@ -11,9 +11,9 @@ from serve.errors import ApiError
 from serve.http.bodies import EventStream, event, json_response
 from serve.service import Service
 from serve.triton import http_bodies as bodies
-from serve.triton.exchange import Exchange, Peers
-from serve.triton.inference import Inference, Tensors
+from serve.triton.handler import ActiveRequests, RequestHandler
 from serve.triton.models import REPOSITORY, SERVER_METADATA, Model, find_model
+from serve.triton.request import InferRequest, Tensors
 
 
 def error_body(error: ApiError) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def error_body(error: ApiError) -> dict[str, Any]:
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
-    peers: Peers = {}
+    active: ActiveRequests = {}
 
     def model_route(method: str, tail: str) -> Callable[[Callable[..., Any]], None]:
         def add(endpoint: Callable[..., Any]) -> None:
@@ -30,15 +30,17 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
         return add
 
-    async def start(request: Request, inference: Inference, can_stream: bool) -> Exchange:
+    async def start(request: Request, inference: InferRequest, can_stream: bool) -> RequestHandler:
         # A `stop` comes on another connection than its request, so the address has to do.
         address = request.client and request.client.host
         sender = address, request.headers.get("x-forwarded-for")
-        exchange = Exchange(service, request.state.request_context, peers, sender, inference.id)
-        await exchange.start(inference, can_stream)
-        return exchange
+        handler = RequestHandler(
+            service, request.state.request_context, active, sender, inference.id
+        )
+        await handler.start(inference, can_stream)
+        return handler
 
-    async def read_generate(request: Request) -> Inference:
+    async def read_generate(request: Request) -> InferRequest:
         arguments = _model(request), request.state.body, service.model.hidden_size
         return await asyncio.to_thread(bodies.read_generate, *arguments, service.field_limits)
 
@@ -77,8 +79,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
         inference, binary = await asyncio.to_thread(
             bodies.read_infer, *arguments, service.field_limits
         )
-        exchange = await start(request, inference, can_stream=False)
-        body, json_length = await exchange.whole(partial(bodies.write_infer, inference, binary))
+        handler = await start(request, inference, can_stream=False)
+        body, json_length = await handler.response(partial(bodies.write_infer, inference, binary))
         if json_length is None:
             return Response(body, media_type="application/json")
         headers = {bodies.JSON_LENGTH: str(json_length)}
@@ -87,14 +89,14 @@ def add_routes(app: FastAPI, service: Service) -> None:
     @model_route("POST", "/generate")
     async def generate(request: Request) -> Response:
         inference = await read_generate(request)
-        exchange = await start(request, inference, can_stream=False)
-        return await exchange.whole(lambda t: json_response(bodies.write_generate(inference, t)))
+        handler = await start(request, inference, can_stream=False)
+        return await handler.response(lambda t: json_response(bodies.write_generate(inference, t)))
 
     @model_route("POST", "/generate_stream")
     async def generate_stream(request: Request) -> Response:
         inference = await read_generate(request)
-        exchange = await start(request, inference, can_stream=True)
-        return EventStream(_events(inference, exchange), request.state.request_context, error_body)
+        handler = await start(request, inference, can_stream=True)
+        return EventStream(_events(inference, handler), request.state.request_context, error_body)
 
 
 def _model(request: Request) -> Model:
@@ -105,10 +107,10 @@ def _answer(is_so: bool) -> Response:
     return Response(status_code=200 if is_so else 400)
 
 
-async def _events(inference: Inference, exchange: Exchange) -> AsyncGenerator[bytes]:
+async def _events(inference: InferRequest, handler: RequestHandler) -> AsyncGenerator[bytes]:
     def write(results: list[Tensors]) -> bytes:
         return b"".join(event(bodies.write_generate(inference, result)) for result in results)
 
-    async for results, _ in exchange.responses():
+    async for results, _ in handler.responses():
         has_logits = any(name.endswith("logits") for result in results for name in result)
         yield await asyncio.to_thread(write, results) if has_logits else write(results)

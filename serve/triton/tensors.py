@@ -1,4 +1,4 @@
-"""Tensors to and from the wire. One of BYTES is an array of `str` objects."""
+"""Decodes and encodes tensors. A BYTES tensor is an array of `str` objects."""
 
 import math
 import struct
@@ -25,7 +25,7 @@ _check = Checks(RequestError)
 
 
 def check_datatype(name: str, given: object, declared: str) -> str:
-    """Releases of the back end differ in the width and sign of their inputs, so any will do."""
+    """Accepts any width and sign of the declared type, since the back end's releases differ."""
     datatype = _check.choice(f"{name}: datatype", given, _DTYPES)
     if _element_types(datatype) != _element_types(declared):
         _check.refuse(f"{name}: datatype", declared, given)
@@ -33,7 +33,7 @@ def check_datatype(name: str, given: object, declared: str) -> str:
 
 
 def from_values(name: str, datatype: str, values: Any) -> np.ndarray:
-    """Flat, from a list that may be nested."""
+    """Returns a flat array from a JSON list, which may be nested."""
     if not isinstance(values, list):
         _check.refuse(f"{name}: data", "a list", values)
     while values and all(type(value) is list for value in values):
@@ -65,7 +65,7 @@ def from_strings(name: str, strings: list[bytes]) -> np.ndarray:
 
 
 def num_rows(shape: object) -> int:
-    """The size of the batch that a shape claims, before the shape has been checked."""
+    """Returns the batch size of a shape that has not been checked yet."""
     claimed = shape[0] if isinstance(shape, list) and shape else 1
     return min(max(claimed, 1), MAX_OUTPUTS) if isinstance(claimed, int) else 1
 

@@ -272,7 +272,10 @@ def test_openai_batch_lines_have_their_own_settings(job, llm):
     [
         ({"messages": [user("A")], "audio": {}}, "audio: not supported"),
         ({"messages": [user("A")], "temperature": -1}, "temperature must be"),
-        ({"messages": [user("A")], "response_format": {"type": "xml"}}, "response_format must be"),
+        (
+            {"messages": [user("A")], "response_format": {"type": "xml"}},
+            "response_format.type must",
+        ),
         ({"prompt": "A", "tools": TOOLS}, "tools: not supported"),
         ({"prompt": "A", "echo": True}, "echo: not supported"),
     ],

@@ -10,6 +10,7 @@ import pytest
 from tokenizers.pre_tokenizers import Metaspace
 
 from jaxllm import CheckpointError, RequestError, SamplingParams
+from jaxllm.errors import PromptTooLongError, renamed
 from jaxllm.inputs.prompts import PromptReader
 from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.layers.sharding import make_mesh
@@ -128,9 +129,10 @@ def test_an_error_keeps_its_field_when_it_is_pickled_and_renamed(builder):
         builder.from_prompts([[1], [1] * 200], None)
     error = pickle.loads(pickle.dumps(refusal.value))
     assert (error.field, str(error)) == ("prompt", str(refusal.value))
-    renamed = error.renamed({"prompt": "input_ids"})
-    assert (type(renamed), renamed.field) == (type(refusal.value), "input_ids")
-    assert str(renamed).startswith("prompts[1]: input_ids has 200 tokens")
+    with pytest.raises(PromptTooLongError) as refusal, renamed({"prompt": "input_ids"}):
+        raise error
+    assert refusal.value.field == "input_ids"
+    assert str(refusal.value).startswith("prompts[1]: input_ids has 200 tokens")
 
 
 @pytest.mark.parametrize(

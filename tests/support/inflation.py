@@ -14,11 +14,11 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 
 from jaxllm import RequestError, SamplingParams
+from jaxllm.inputs.openai_request import Fields
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.engine.wire import ModelInfo
 from serve.http.app import make_app
 from serve.limits import MAX_JSON_VALUES
-from serve.openai.fields import Fields
 from serve.service import Service
 from serve.settings import Settings
 from serve.triton.models import MODELS

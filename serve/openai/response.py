@@ -1,4 +1,4 @@
-"""Wraps a generation's outputs into one answer, or into chunks."""
+"""Builds an OpenAI response from a generation's outputs: one body, or a stream of chunks."""
 
 import asyncio
 import time
@@ -9,79 +9,80 @@ from typing import Any
 from serve.engine.generation import Generation, Piece
 from serve.http.bodies import dumps, event
 from serve.openai import logprobs
-from serve.openai.parsed_request import ParsedRequest, Writer
+from serve.openai.parsed_request import ChoiceWriter, ParsedRequest
 
-_MANY_TOKENS = 256  # from here on, the work is kept off the event loop
+_MANY_TOKENS = 256  # more than these are serialised off the event loop
 
 
-class Answer:
+class ResponseBuilder:
     def __init__(self, parsed: ParsedRequest, generation: Generation) -> None:
-        self._order, self._delivery, self._generation = parsed, parsed.delivery, generation
-        self._writers: dict[int, Writer] = {}
+        self._request, self._options, self._generation = parsed, parsed.options, generation
+        self._writers: dict[int, ChoiceWriter] = {}
         self._num_tokens = 0
-        self._head = {
+        self._envelope = {
             "id": f"{parsed.kind.id_prefix}-{uuid.uuid4().hex}",
-            "object": parsed.kind.chunk if parsed.delivery.streams else parsed.kind.whole,
+            "object": parsed.kind.chunk_object if parsed.options.stream else parsed.kind.object,
             "created": int(time.time()),
-            "model": parsed.delivery.model,
+            "model": parsed.options.model,
         }
 
-    async def whole(self) -> bytes:
+    async def body(self) -> bytes:
         def write(pieces: list[Piece]) -> bytes:
-            choices = [self._choice(piece) for piece in self._wanted(pieces)]
-            return dumps(self._head | {"choices": choices, "usage": self._usage()})
+            choices = [self._choice(piece) for piece in self._best_n(pieces)]
+            return dumps(self._envelope | {"choices": choices, "usage": self._usage()})
 
         return await asyncio.to_thread(write, await self._generation.result())
 
     async def events(self) -> AsyncGenerator[bytes]:
-        generation, params = self._generation, self._order.params
+        generation, params = self._generation, self._request.params
         has_logits = params.return_context_logits or params.return_generation_logits
         async for pieces, is_last in generation.news():
             # Any output's first chunk may have to carry its whole prompt.
-            has_prompt = len(self._writers) < generation.num_outputs and self._order.shows_prompt
+            has_prompt = len(self._writers) < generation.num_outputs and self._request.shows_prompt
             if has_logits or has_prompt or generation.num_tokens - self._num_tokens > _MANY_TOKENS:
                 yield await asyncio.to_thread(self._chunks, pieces, is_last)
             else:
                 yield self._chunks(pieces, is_last)
 
     def _chunks(self, pieces: list[Piece], is_last: bool) -> bytes:
-        delivery, events = self._delivery, []
-        for piece in self._wanted(pieces):
-            if (opening := self._order.kind.opening) and self._index(piece) not in self._writers:
-                events.append(self._chunk({"index": self._index(piece), **opening}))
+        options, events = self._options, []
+        for piece in self._best_n(pieces):
+            index = self._index(piece)
+            if (first := self._request.kind.first_chunk) and index not in self._writers:
+                events.append(self._chunk({"index": index, **first}))
             events.append(self._chunk(self._choice(piece)))
-        if is_last and delivery.ends_with_usage:
-            events.append(event(self._head | {"choices": [], "usage": self._usage()}))
+        if is_last and options.include_usage:
+            events.append(event(self._envelope | {"choices": [], "usage": self._usage()}))
         return b"".join([*events, b"data: [DONE]\n\n" if is_last else b""])
 
     def _chunk(self, choice: dict[str, Any]) -> bytes:
-        chunk, delivery = self._head | {"choices": [choice]}, self._delivery
-        if delivery.always_has_usage or delivery.ends_with_usage:
-            chunk["usage"] = self._usage() if delivery.always_has_usage else None
+        chunk, options = self._envelope | {"choices": [choice]}, self._options
+        if options.continuous_usage_stats or options.include_usage:
+            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return event(chunk)
 
     def _index(self, piece: Piece) -> int:
-        return piece.prompt * self._order.params.n + piece.output.index
+        return piece.prompt * self._request.params.n + piece.output.index
 
-    def _wanted(self, pieces: list[Piece]) -> list[Piece]:
-        """A search gives all its beams."""
-        return [piece for piece in pieces if piece.output.index < self._order.params.n]
+    def _best_n(self, pieces: list[Piece]) -> list[Piece]:
+        """Keeps the `n` best outputs, since a beam search returns all its beams."""
+        return [piece for piece in pieces if piece.output.index < self._request.params.n]
 
     def _choice(self, piece: Piece) -> dict[str, Any]:
         (prompt, output), index = piece, self._index(piece)
         choice: dict[str, Any] = {"index": index}
         if index not in self._writers:
             head = self._generation.heads[prompt]
-            self._writers[index] = self._order.make_writer(prompt, head)
-            if self._delivery.has_token_ids:
+            self._writers[index] = self._request.make_writer(prompt, head)
+            if self._options.return_token_ids:
                 choice["prompt_token_ids"] = head.prompt_token_ids
-            if output.index == 0 and self._delivery.has_prompt_logprobs:
+            if output.index == 0 and self._options.return_prompt_logprobs:
                 choice["prompt_logprobs"] = logprobs.by_token_id(head.prompt_logprobs or ())
             if output.index == 0 and head.context_logits is not None:
                 choice["context_logits"] = head.context_logits.tolist()
         choice |= self._writers[index](output)
         self._num_tokens += len(output.token_ids)
-        if self._delivery.has_token_ids:
+        if self._options.return_token_ids:
             choice["token_ids"] = output.token_ids
         if output.stop_reason is not None:
             choice["stop_reason"] = output.stop_reason

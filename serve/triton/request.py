@@ -1,4 +1,4 @@
-"""A request and a response, whichever way they travel."""
+"""An inference request with its tensors decoded, whether it came by HTTP or by gRPC."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 from jaxllm.errors import RequestError
 from serve.field_limits import FieldLimits
 from serve.limits import BINARY_LOGIT_BYTES, JSON_LOGIT_BYTES, MAX_OUTPUTS
-from serve.triton.models import Model, Spec
+from serve.triton.models import Model, TensorSpec
 from serve.triton.tensors import num_rows
 
 type Tensors = dict[str, np.ndarray]
@@ -21,7 +21,7 @@ _ONLY_WHEN_OFF = ("timeout", "sequence_id", "sequence_start", "sequence_end")
 
 
 @dataclass
-class Inference:
+class InferRequest:
     model: Model
     id: str
     limits: FieldLimits
@@ -29,7 +29,7 @@ class Inference:
     inputs: Tensors = field(default_factory=dict)  # each with its batch axis
     outputs: list[str] = field(default_factory=list)  # none: all
 
-    def spec(self, name: object) -> Spec:
+    def spec(self, name: object) -> TensorSpec:
         if not isinstance(name, str) or name not in self.model.inputs:
             raise RequestError(f"{name!s:.200}: {self.model.name} has no such input")
         return self.model.inputs[name]
@@ -59,7 +59,7 @@ class Inference:
 
     @property
     def value_bytes(self) -> int:
-        """What a number in the response takes on its way out."""
+        """The memory that one number of the response takes while it is serialised."""
         return JSON_LOGIT_BYTES if self.has_json_outputs else BINARY_LOGIT_BYTES
 
     @property

@@ -1,4 +1,4 @@
-"""From a request's tensors to prompts and sampling settings, with this protocol's defaults."""
+"""Converts a request's input tensors to prompts and `SamplingParams`, with Triton's defaults."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -7,19 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxllm.checks import Checks
-from jaxllm.errors import RequestError
+from jaxllm.errors import RequestError, renamed
 from jaxllm.sampling_params import GRAMMAR_FIELDS, MAX_BIAS, SamplingParams
 from serve import limits
-from serve.errors import renamed
 from serve.service import Service
 from serve.triton.guided_decoding import GUIDE, TYPE, GuidedDecoding, read_guides
-from serve.triton.inference import Inference, Tensors
 from serve.triton.models import UNSUPPORTED_REPORTS
+from serve.triton.request import InferRequest, Tensors
 
 _check = Checks(RequestError)
 _MAX_TOP_K = 1024
-_UNCOUNTED = ("text_input", "prompt_embedding_table")
-# The inputs that may give each of our settings.
+_UNCOUNTED = ("text_input", "prompt_embedding_table")  # these have limits of their own
+# For each field of `SamplingParams` that is copied from a scalar input, the names of that input.
 _INPUTS = {
     "max_tokens": ("max_tokens", "request_output_len"),
     "min_tokens": ("min_length", "min_tokens"),
@@ -35,6 +34,7 @@ _INPUTS = {
     **{f"{kind}_penalty": (f"{kind}_penalty",) for kind in ("repetition", "presence", "frequency")},
     **{f"return_{kind}_logits": (f"return_{kind}_logits",) for kind in ("context", "generation")},
 }
+# The inputs that other fields are computed from. This table only names them in errors.
 _OTHER_INPUTS = {
     "prompt": ("text_input", "input_ids"),
     "prompt_token_ids": ("text_input", "input_ids"),
@@ -47,7 +47,9 @@ _OTHER_INPUTS = {
 }
 
 
-class Row(NamedTuple):
+class BatchItem(NamedTuple):
+    """One request of a batch: a row of each input tensor."""
+
     prompt: dict[str, Any]
     params: SamplingParams
     num_sequences: int  # that the client wants
@@ -55,13 +57,13 @@ class Row(NamedTuple):
     shows_prompt: bool
 
 
-def input_names(inference: Inference) -> dict[str, str]:
-    """What this request calls each of our settings."""
+def input_names(inference: InferRequest) -> dict[str, str]:
+    """Maps our name of each field to the input that gives it in this request."""
     pairs = (_INPUTS | _OTHER_INPUTS).items()
     return {ours: name for ours, names in pairs for name in names if name in inference.inputs}
 
 
-def read_rows(service: Service, inference: Inference) -> list[Row]:
+def read_batch(service: Service, inference: InferRequest) -> list[BatchItem]:
     model, inputs = inference.model, inference.inputs
     if missing := [name for name in model.required if name not in inputs]:
         raise RequestError(f"{', '.join(missing)}: {model.name} requires this input")
@@ -70,24 +72,24 @@ def read_rows(service: Service, inference: Inference) -> list[Row]:
         if len(tensor) not in (1, size):
             raise RequestError(f"{name} has a batch of {len(tensor)}, but the prompts are {size}")
     _check_batch_size(inputs, size)
-    # A tensor that all rows share stays one object, so that it is sent to the engine once.
+    # A tensor that all items share stays one object, so that it is sent to the engine once.
     split = {name: list(t) if len(t) == size else [t[0]] * size for name, t in inputs.items()}
     with renamed(input_names(inference)):
         each = (dict(zip(split, row, strict=True)) for row in zip(*split.values(), strict=True))
-        readers = [_RowReader(service, tensors, model.takes_text) for tensors in each]
+        readers = [_BatchItemReader(service, tensors, model.takes_text) for tensors in each]
         grammars = read_guides({reader.guide for reader in readers})
-        rows, num_tokens = [], 0
+        items, num_tokens = [], 0
         for reader in readers:
-            rows.append(reader.read(grammars[reader.guide]))
-            num_tokens += len(rows[-1].prompt["prompt_token_ids"])
+            items.append(reader.read(grammars[reader.guide]))
+            num_tokens += len(items[-1].prompt["prompt_token_ids"])
             limits.check_prompt_tokens("prompt", num_tokens, service.model.max_model_len)
-    if len({row.streams for row in rows}) > 1:
+    if len({item.streams for item in items}) > 1:
         raise RequestError("stream and streaming must be the same for all rows of a batch")
-    return rows
+    return items
 
 
 def _check_batch_size(inputs: Tensors, size: int) -> None:
-    """What all rows share is still worked through for each of them."""
+    """Bounds each input over the whole batch. A broadcast one counts once for each item."""
     for name, tensor in inputs.items():
         is_words = "_words" in name
         count = sum(map(len, tensor.flat)) + tensor.size if tensor.dtype == object else tensor.size
@@ -96,21 +98,23 @@ def _check_batch_size(inputs: Tensors, size: int) -> None:
             raise RequestError(f"{name} may have {most} characters or values in all rows together")
 
 
-class _RowReader:
+class _BatchItemReader:
     def __init__(self, service: Service, tensors: Tensors, takes_text: bool) -> None:
         self._service, self._tensors, self._takes_text = service, tensors, takes_text
         self._vocab_size = service.model.vocab_size
-        self.guide: GuidedDecoding = self._one(TYPE) or "", self._one(GUIDE) or ""
+        self.guide: GuidedDecoding = self._scalar(TYPE) or "", self._scalar(GUIDE) or ""
 
-    def read(self, grammar: dict[str, Any]) -> Row:
+    def read(self, grammar: dict[str, Any]) -> BatchItem:
         settings = self._service.settings
-        if self._one("beam_search_diversity_rate"):
+        if self._scalar("beam_search_diversity_rate"):
             raise RequestError("beam_search_diversity_rate other than 0 is not supported")
-        for name in filter(self._one, UNSUPPORTED_REPORTS):
+        for name in filter(self._scalar, UNSUPPORTED_REPORTS):
             raise RequestError(f"{name} other than false is not supported")
-        given = {ours: v for ours, names in _INPUTS.items() if (v := self._one(*names)) is not None}
+        given = {
+            ours: v for ours, names in _INPUTS.items() if (v := self._scalar(*names)) is not None
+        }
         top_k = _check.integer("top_k", given.get("top_k", 0), 0)
-        top_p = _check.number("top_p", given.get("top_p", 0), 0, 1)
+        top_p = given.get("top_p", 0)
         reset_id = given.get("top_p_reset_id", -1)
         given |= {
             "seed": given.get("seed", 0),
@@ -121,25 +125,27 @@ class _RowReader:
             "min_tokens": min(given.get("min_tokens", 1), max(0, given["max_tokens"])),
         }
         params = SamplingParams(
-            **given | self._ending() | grammar,
-            stop=self._words("stop_words") or self._sequences("stop_words_list"),
+            **given | self._end_settings() | grammar,
+            stop=self._words("stop_words") or self._words_list("stop_words_list"),
             bad_words=self._bad_words(),
             logit_bias=self._bias(),
             penalty_rule="tensorrt_llm",
-            logprobs=0 if self._one("return_log_probs") else None,
+            logprobs=0 if self._scalar("return_log_probs") else None,
             logprobs_mode="top_k" if settings.normalize_log_probs else "processed",
             detokenize=self._takes_text,
         )
         if params.beam_width > 1 and params.temperature not in (0, 1):
             raise RequestError("temperature does not apply to beams here, so it must be 1 or 0")
-        streams = bool(self._one("stream", "streaming"))
-        excludes = self._one("exclude_input_in_output")
+        streams = bool(self._scalar("stream", "streaming"))
+        excludes = self._scalar("exclude_input_in_output")
         shows_prompt = not (settings.exclude_input_in_output if excludes is None else excludes)
         num_sequences = given.get("n", params.beam_width)
-        return Row(self._prompt(), params, num_sequences, streams, shows_prompt and not streams)
+        return BatchItem(
+            self._prompt(), params, num_sequences, streams, shows_prompt and not streams
+        )
 
-    def _one(self, *names: str) -> Any:
-        """The scalar under any of these names."""
+    def _scalar(self, *names: str) -> Any:
+        """Returns the scalar input that has any of these names, or `None`."""
         values = {self._tensors[name].tolist()[0] for name in names if name in self._tensors}
         if len(values) > 1:
             raise RequestError(f"{' and '.join(names)} are one setting, and must not differ")
@@ -149,35 +155,35 @@ class _RowReader:
         table = self._tensors.get("prompt_embedding_table")
         table = table if table is not None and table.size else None
         if self._takes_text:
-            # A text cannot name a table's rows, so they come first.
+            # A text has no ids for the table's rows, so they go before it.
             num_rows = 0 if table is None else len(table)
-            count = self._one("prompt_vocab_size") if num_rows else None
+            count = self._scalar("prompt_vocab_size") if num_rows else None
             count = _check.integer("prompt_vocab_size", count or num_rows, 0, num_rows)
-            ids = self._service.encode("text_input", self._one("text_input"))
+            ids = self._service.encode("text_input", self._scalar("text_input"))
             self._service.check_fits("text_input", count + len(ids))
             ids = [*range(self._vocab_size, self._vocab_size + count), *ids]
         else:
             padded = self._tensors["input_ids"]
-            length = _check.integer("input_lengths", self._one("input_lengths"), 1, len(padded))
+            length = _check.integer("input_lengths", self._scalar("input_lengths"), 1, len(padded))
             self._service.check_fits("input_ids", length)
             ids = padded[:length].tolist()
         return {
             "prompt_token_ids": ids,
             "prompt_table": table,
             "adapter": self._adapter(),
-            "cache_salt": self._one("cache_salt") or None,
+            "cache_salt": self._scalar("cache_salt") or None,
         }
 
     def _adapter(self) -> str | None:
         adapters = self._service.settings.adapters
-        if (task := self._one("lora_task_id")) is not None and str(task) not in adapters:
+        if (task := self._scalar("lora_task_id")) is not None and str(task) not in adapters:
             raise RequestError(
                 f"lora_task_id {task} is unknown: start with --adapter {task}=FOLDER"
             )
         return None if task is None else adapters[str(task)]
 
-    def _ending(self) -> dict[str, Any]:
-        if (end_id := self._one("end_id")) is None and self._takes_text:
+    def _end_settings(self) -> dict[str, Any]:
+        if (end_id := self._scalar("end_id")) is None and self._takes_text:
             end_id = self._service.tokenizer("text_input").pretrained.eos_token_id
             if end_id is None:
                 return {}  # the model's own end tokens
@@ -196,10 +202,10 @@ class _RowReader:
 
     def _bad_words(self) -> list[list[int]]:
         encoded = (self._encoded("bad_words", word) for word in self._words("bad_words"))
-        return [ids for ids in encoded if ids] or self._sequences("bad_words_list")
+        return [ids for ids in encoded if ids] or self._words_list("bad_words_list")
 
-    def _sequences(self, name: str) -> list[list[int]]:
-        """Row 0 has all their tokens, and row 1 where each ends."""
+    def _words_list(self, name: str) -> list[list[int]]:
+        """Reads a `*_words_list` tensor: row 0 has all words' tokens, and row 1 their ends."""
         tokens, offsets = self._tensors[name].tolist() if name in self._tensors else ([], [])
         ends = [0, *(end for end in offsets if end != -1)]
         if ends != sorted(ends) or ends[-1] > len(tokens):
