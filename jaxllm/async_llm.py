@@ -1,16 +1,15 @@
 """The asyncio interface."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from jaxllm.engine.client import Client, progress_bar
+from jaxllm.engine.client import Call, Client, progress_bar
 from jaxllm.engine.output.request_state import EngineOutput, unwrap
-from jaxllm.inputs.chat.answers import AnswerReader
+from jaxllm.engine.thread import TaggedOutput
 from jaxllm.inputs.chat.messages import Conversation
 from jaxllm.inputs.requests import Adapter, Params, Prompts
 from jaxllm.outputs import RequestOutput
@@ -22,10 +21,6 @@ type _Build = Callable[[], list[Request]]
 
 class AsyncLLM(Client):
     """`LLM` for asyncio. Cancelling a call aborts its requests."""
-
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        super().__init__(model, **options)
-        self._inboxes = _Inboxes()
 
     async def __aenter__(self) -> Self:
         return self
@@ -64,9 +59,7 @@ class AsyncLLM(Client):
         self, prompts: Prompts, sampling_params: Params = None
     ) -> AsyncGenerator[RequestOutput]:
         """Results that hold only what is new. Closing the iterator aborts what is unfinished."""
-        return self._run(
-            partial(self._engine.requests.from_prompts, prompts, sampling_params), True
-        )
+        return self._stream(partial(self._engine.requests.from_prompts, prompts, sampling_params))
 
     def stream_chat(
         self,
@@ -84,7 +77,7 @@ class AsyncLLM(Client):
         build = partial(
             self._engine.requests.from_chats, *arguments, tool_choice, parallel_tool_calls
         )
-        return self._run(build, True)
+        return self._stream(build)
 
     async def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
@@ -107,57 +100,47 @@ class AsyncLLM(Client):
         await asyncio.to_thread(self._engine.control.wake_up)
 
     async def _collect(self, build: _Build, use_tqdm: bool) -> list[RequestOutput]:
-        requests = await asyncio.to_thread(build)
-        by_id = {}
-        with progress_bar(len(requests), use_tqdm) as bar:
-            async for result in self._run(requests, streaming=False):
-                by_id[result.request_id] = result
+        requests = await asyncio.to_thread(build)  # tokenizing would hold up the event loop
+        by_index = {}
+        with _AsyncCall(self, False) as call, progress_bar(len(requests), use_tqdm) as bar:
+            call.submit(enumerate(requests))
+            while call.num_unfinished:
+                index, result = await call.receive()
+                by_index[index] = result
                 bar.update()
-        return [by_id[request.request_id] for request in requests]
+        return [by_index[index] for index in range(len(requests))]
 
-    async def _run(
-        self, work: _Build | list[Request], streaming: bool
-    ) -> AsyncGenerator[RequestOutput]:
-        # Tokenizing a long prompt would hold up the event loop.
-        requests = await asyncio.to_thread(work) if callable(work) else work
-        inbox: asyncio.Queue[EngineOutput] = asyncio.Queue()
-        answers = AnswerReader(requests)
-        unfinished = {request.request_id for request in requests}
-        self._inboxes.queues.update(dict.fromkeys(unfinished, inbox))
-        try:
-            sink = _LoopSink(asyncio.get_running_loop(), self._inboxes)
-            self._engine.replicas.submit(requests, sink, streaming)
-            while unfinished:
-                update = await inbox.get()
-                if update.finished:
-                    unfinished.remove(update.request_id)
-                yield answers.read(unwrap(update))
-        finally:
-            for request in requests:
-                del self._inboxes.queues[request.request_id]
-            if unfinished:
-                self._engine.replicas.abort(unfinished)
+    async def _stream(self, build: _Build) -> AsyncGenerator[RequestOutput]:
+        with _AsyncCall(self, streaming=True) as call:
+            call.submit(enumerate(await asyncio.to_thread(build)))
+            while call.num_unfinished:
+                _, result = await call.receive()
+                yield result
 
 
-class _Inboxes:
-    """Each open request's queue."""
+class _AsyncCall(Call):
+    """A call whose outputs a task awaits."""
 
-    def __init__(self) -> None:
-        self.queues: dict[str, asyncio.Queue[EngineOutput]] = {}
+    def __init__(self, client: Client, streaming: bool) -> None:
+        super().__init__(client, _LoopSink(asyncio.get_running_loop()), streaming)
+        self.inbox: asyncio.Queue[EngineOutput] = asyncio.Queue()
 
-    def route(self, updates: list[EngineOutput]) -> None:
-        for update in updates:
-            if queue := self.queues.get(update.request_id):
-                queue.put_nowait(update)
+    async def receive(self) -> tuple[int, RequestOutput]:
+        index, output = self.read(await self.inbox.get())
+        return index, unwrap(output)
 
 
 @dataclass(frozen=True)
 class _LoopSink:
-    """Equal for all calls on one event loop, so a step wakes the loop once, not once a request."""
+    """Moves outputs into their calls' inboxes. All sinks of one event loop are equal, so a step
+    wakes the loop once, not once a call."""
 
     loop: asyncio.AbstractEventLoop
-    inboxes: _Inboxes
 
-    def __call__(self, updates: list[EngineOutput]) -> None:
+    def __call__(self, outputs: list[TaggedOutput]) -> None:
+        def distribute() -> None:
+            for call, output in outputs:
+                call.inbox.put_nowait(output)
+
         with suppress(RuntimeError):  # the loop is closed, so nobody is listening
-            self.loop.call_soon_threadsafe(self.inboxes.route, updates)
+            self.loop.call_soon_threadsafe(distribute)

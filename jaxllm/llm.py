@@ -1,13 +1,11 @@
 """The blocking interface."""
 
 from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing, suppress
-from queue import Empty, SimpleQueue
+from contextlib import closing
 from typing import Any
 
-from jaxllm.engine.client import Client, progress_bar
-from jaxllm.engine.output.request_state import EngineOutput, unwrap
-from jaxllm.inputs.chat.answers import AnswerReader
+from jaxllm.engine.client import BlockingCall, Client, progress_bar
+from jaxllm.engine.output.request_state import unwrap
 from jaxllm.inputs.chat.messages import Conversation
 from jaxllm.inputs.requests import Adapter, Params, Prompts
 from jaxllm.outputs import RequestOutput
@@ -43,7 +41,7 @@ class LLM(Client):
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> Generator[RequestOutput]:
         """Results that hold only what is new. Closing the iterator aborts what is unfinished."""
-        return self._run(self._engine.requests.from_prompts(prompts, sampling_params), True)
+        return self._stream(self._engine.requests.from_prompts(prompts, sampling_params))
 
     def stream_chat(
         self,
@@ -59,7 +57,7 @@ class LLM(Client):
         """`stream` for conversations."""
         arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
         requests = self._engine.requests.from_chats(*arguments, tool_choice, parallel_tool_calls)
-        return self._run(requests, True)
+        return self._stream(requests)
 
     def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
@@ -80,33 +78,31 @@ class LLM(Client):
     def wake_up(self) -> None:
         self._engine.control.wake_up()
 
+    def _indexed_results(
+        self, prompts: Prompts, sampling_params: Params, streaming: bool = False
+    ) -> Generator[tuple[int, RequestOutput]]:
+        """Yields each result as soon as it arrives, after the index of its prompt."""
+        return self._run(self._engine.requests.from_prompts(prompts, sampling_params), streaming)
+
     def _collect(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
-        by_id = {}
+        by_index = {}
         results = self._run(requests, streaming=False)
         with closing(results), progress_bar(len(requests), use_tqdm) as bar:
-            for result in results:
-                by_id[result.request_id] = result
+            for index, result in results:
+                by_index[index] = result
                 bar.update()
-        return [by_id[request.request_id] for request in requests]
+        return [by_index[index] for index in range(len(requests))]
 
-    def _run(self, requests: list[Request], streaming: bool) -> Generator[RequestOutput]:
-        inbox: SimpleQueue[list[EngineOutput]] = SimpleQueue()
-        answers = AnswerReader(requests)
-        unfinished = {request.request_id for request in requests}
-        try:
-            self._engine.replicas.submit(requests, inbox.put, streaming)
-            while unfinished:
-                for update in _next_in(inbox):
-                    if update.finished:
-                        unfinished.remove(update.request_id)
-                    yield answers.read(unwrap(update))
-        finally:
-            if unfinished:
-                self._engine.replicas.abort(unfinished)
+    def _stream(self, requests: list[Request]) -> Generator[RequestOutput]:
+        with closing(self._run(requests, streaming=True)) as results:
+            for _, result in results:
+                yield result
 
-
-def _next_in(inbox: SimpleQueue[list[EngineOutput]]) -> list[EngineOutput]:
-    """A Ctrl-C that comes just before a wait, or reaches another thread, does not end the wait."""
-    while True:
-        with suppress(Empty):
-            return inbox.get(timeout=0.5)
+    def _run(
+        self, requests: list[Request], streaming: bool
+    ) -> Generator[tuple[int, RequestOutput]]:
+        with BlockingCall(self, streaming) as call:
+            call.submit(enumerate(requests))
+            while call.num_unfinished:
+                for index, output in call.receive():
+                    yield index, unwrap(output)

@@ -36,7 +36,7 @@ class Example(NamedTuple):
 
     @property
     def num_targets(self) -> int:
-        """Positions at which the first head has something to guess."""
+        """Positions at which the first head has something to predict."""
         return len(self.token_ids) - self.start - 1
 
     @property
@@ -171,8 +171,7 @@ def _generate(
     if len(prompts) > llm._engine.spec.limits.max_num_seqs * _BATCHES_TO_WARM_UP:
         llm.warmup()
     seeded = [replace(own, seed=((own.seed or 0) * 2**32 + i) % 2**64) for i, own in params.items()]
-    requests = llm._engine.requests.from_prompts(list(prompts.values()), seeded)
-    indices = {request.request_id: i for request, i in zip(requests, prompts, strict=True)}
-    with closing(llm._run(requests, streaming=False)) as results:
-        for result in tqdm(results, title, len(prompts), unit="prompt", **pace()):
-            yield indices[result.request_id], result.outputs
+    indices = list(prompts)
+    with closing(llm._indexed_results(list(prompts.values()), seeded)) as results:
+        for at, result in tqdm(results, title, len(prompts), unit="prompt", **pace()):
+            yield indices[at], result.outputs

@@ -1,18 +1,16 @@
 """Runs records through the engine, a window of them at a time."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 from tqdm import tqdm
 
 from jaxllm.cli.log import pace
 from jaxllm.cli.records import Record, naming
 from jaxllm.cli.request_body import sampling_params
-from jaxllm.engine.output.request_state import EngineOutput, Failure
+from jaxllm.engine.client import BlockingCall
+from jaxllm.engine.output.request_state import Failure
 from jaxllm.errors import EngineError, RequestError
-from jaxllm.inputs.chat.answers import AnswerReader
 from jaxllm.llm import LLM
 from jaxllm.outputs import RequestOutput
 from jaxllm.sampling_params import SamplingParams
@@ -52,45 +50,38 @@ class Batch:
 
     def stream(self) -> Generator[RequestOutput]:
         """Streams the only record's result."""
-        return self._llm._run([self._request(self._records[0], self._params)], True)
+        return self._llm._stream([self._request(self._records[0], self._params)])
 
     def run(self) -> Generator[tuple[int, Outcome]]:
         """Yields each record's index and outcome as it ends. A failure costs no other its result.
 
         Only a few batches of requests exist at a time, however many records there are.
         """
-        engine = self._llm._engine
-        replicas, inbox = engine.replicas, SimpleQueue[list[EngineOutput]]()
-        window = _OPEN_PER_SLOT * engine.spec.limits.max_num_seqs * len(replicas.threads)
-        waiting, running = enumerate(self._records), dict[str, tuple[int, AnswerReader]]()
-        try:
+        replicas, limits = self._llm._engine.replicas, self._llm._engine.spec.limits
+        window = _OPEN_PER_SLOT * limits.max_num_seqs * len(replicas.threads)
+        waiting = enumerate(self._records)
+        with BlockingCall(self._llm, streaming=False) as call:
             while True:
-                requests, has_room = [], len(running) < window and not replicas.end_reason
-                for index, record in waiting if has_room else ():
+                requests, room = [], window - call.num_unfinished
+                for index, record in waiting if room and not replicas.end_reason else ():
                     try:
-                        requests.append(request := self._request(record, self._params))
+                        requests.append((index, self._request(record, self._params)))
                     except (RequestError, EngineError) as error:
                         yield index, str(error)
-                        continue
-                    running[request.request_id] = index, AnswerReader([request])
-                    if len(running) == window:
+                    if len(requests) == room:
                         break
                 if requests:
-                    replicas.submit(requests, inbox.put, False)
-                if not running:
+                    call.submit(requests)
+                if not call.num_unfinished:
                     break
-                for update in _arrived(inbox):
-                    index, reader = running.pop(update.request_id)
-                    if not isinstance(update, Failure):
-                        is_whole = all(output.finish_reason != "abort" for output in update.outputs)
-                        yield index, reader.read(update) if is_whole else "it was aborted"
+                for index, result in call.receive():
+                    if not isinstance(result, Failure):
+                        is_whole = all(output.finish_reason != "abort" for output in result.outputs)
+                        yield index, result if is_whole else "it was aborted"
                     elif not replicas.end_reason:
-                        yield index, update.reason
-            if replicas.end_reason:
-                raise EngineError(replicas.end_reason)
-        finally:
-            if running:
-                replicas.abort(running)
+                        yield index, result.reason
+        if replicas.end_reason:
+            raise EngineError(replicas.end_reason)
 
     def _request(self, record: Record, defaults: SamplingParams) -> Request:
         builder, content, body = self._llm._engine.requests, record.content, record.body
@@ -108,16 +99,6 @@ class Batch:
         tools, variables = body.get("tools"), body.get("chat_template_kwargs")
         use = {key: body[key] for key in ("tool_choice", "parallel_tool_calls") if key in body}
         return builder.from_chats([content], params, tools, variables, self._adapter, **use)[0]
-
-
-def _arrived(inbox: SimpleQueue[list[EngineOutput]]) -> list[EngineOutput]:
-    """Returns all updates that have come. It waits only briefly, so that Ctrl-C is seen."""
-    updates: list[EngineOutput] = []
-    with suppress(Empty):
-        updates += inbox.get(timeout=0.5)
-        while True:
-            updates += inbox.get_nowait()
-    return updates
 
 
 def in_order[T](items: Iterable[tuple[int, T]]) -> Iterator[T]:

@@ -1,23 +1,34 @@
-"""What `LLM` and `AsyncLLM` share."""
+"""The engine's one client, which `LLM`, `AsyncLLM`, the commands and the server all go through."""
 
 import atexit
 import os
 import sys
 import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import fields
+from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 from tqdm import tqdm
 
 from jaxllm.checks import Checks
 from jaxllm.config import EngineOptions
+from jaxllm.engine.output.request_state import EngineOutput, Failure
 from jaxllm.engine.startup import start_engine
+from jaxllm.engine.thread import Sink, TaggedOutput
 from jaxllm.errors import ConfigError
+from jaxllm.inputs.chat.answers import AnswerReader
 from jaxllm.outputs import EngineStats
 from jaxllm.sampling_params import SamplingParams
+from jaxllm.scheduler.request import Request
+
+_POLL_SECONDS = 0.5
 
 
 class Client:
+    """Owns an engine, and has the methods that are the same with and without asyncio."""
+
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """`model` is a hub id or a folder. docs/python.md lists the `options`, such as `dtype`,
         `quantization`, `drafter`, `tensor_parallel_size` and `max_model_len`."""
@@ -58,6 +69,72 @@ class Client:
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request without `sampling_params` gets: the checkpoint's generation config."""
         return self._engine.requests.defaults
+
+
+class Call:
+    """Submits one caller's requests, tracks them until they finish, and aborts them.
+
+    The engine's thread gives `sink` each output together with its call. Calls whose sinks are equal
+    get a step's outputs in one list, so a step wakes their reader once. `submit`, `read` and
+    `abort` may each run on a different thread. Leaving a `with` block aborts.
+    """
+
+    def __init__(self, client: Client, sink: Sink, streaming: bool) -> None:
+        self.is_aborted = False
+        self._replicas, self._sink, self._streaming = client._engine.replicas, sink, streaming
+        self._unfinished: dict[str, tuple[int, AnswerReader]] = {}  # by request id
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    @property
+    def num_unfinished(self) -> int:
+        return len(self._unfinished)
+
+    def submit(self, indexed_requests: Iterable[tuple[int, Request]]) -> None:
+        """Adds requests to the engine, each with the index that `read` reports for it."""
+        requests = []
+        for index, request in indexed_requests:
+            self._unfinished[request.request_id] = index, AnswerReader([request])
+            requests.append(request)
+        self._replicas.submit(requests, self._sink, self, self._streaming)
+        if self.is_aborted:  # the abort may have reached the engine before the requests
+            self.abort()
+
+    def read(self, output: EngineOutput) -> tuple[int, EngineOutput]:
+        """Returns the index of the output's request, and the output with a chat's answer parsed."""
+        index, answers = self._unfinished[output.request_id]
+        if output.finished:
+            del self._unfinished[output.request_id]
+        return index, output if isinstance(output, Failure) else answers.read(output)
+
+    def abort(self) -> None:
+        """Ends the unfinished requests. Each still gets its final output."""
+        self.is_aborted = True
+        if request_ids := list(self._unfinished):
+            self._replicas.abort(request_ids)
+
+
+class BlockingCall(Call):
+    """A call whose outputs a thread waits for."""
+
+    def __init__(self, client: Client, streaming: bool) -> None:
+        self._inbox: SimpleQueue[list[TaggedOutput]] = SimpleQueue()
+        super().__init__(client, self._inbox.put, streaming)
+
+    def receive(self) -> Iterator[tuple[int, EngineOutput]]:
+        """Waits for an output, and then reads all that have arrived."""
+        arrived: list[TaggedOutput] = []
+        # A Ctrl-C that comes just before a wait, or reaches another thread, does not end the wait.
+        while not arrived:
+            with suppress(Empty):
+                arrived += self._inbox.get(timeout=_POLL_SECONDS)
+        for _ in range(self._inbox.qsize()):
+            arrived += self._inbox.get()
+        return (self.read(output) for _, output in arrived)
 
 
 def progress_bar(num_requests: int, enabled: bool) -> "tqdm[Any]":

@@ -1,15 +1,14 @@
-"""The engine's threads, one for each copy of the model, behind one front."""
+"""Data parallelism: an engine thread for each replica of the model, behind one interface."""
 
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.engine.loop import EngineLoop
-from jaxllm.engine.output.request_state import EngineOutput
 from jaxllm.engine.router import Router
 from jaxllm.engine.thread import EngineThread, Sink
 from jaxllm.errors import EngineError
@@ -20,31 +19,30 @@ ASLEEP = "the engine is asleep; call wake_up() first"
 
 
 class Replicas:
-    """If one stops, all do."""
+    """Routes requests to the replicas' threads. If one replica stops, all do."""
 
     def __init__(
         self, loops: list[EngineLoop], router: Router, process_group: ProcessGroup
     ) -> None:
-        self.threads = [EngineThread(loop, process_group.fail) for loop in loops]
+        self.threads = [EngineThread(loop, router.finish, process_group.fail) for loop in loops]
         self.is_asleep = False
         self._router, self._process_group = router, process_group
         self._lock = threading.Lock()  # a call's requests all come before a pause, or all after
         process_group.on_failure = self._fail
 
-    def submit(self, requests: list[Request], sink: Sink, streaming: bool) -> None:
+    def submit(self, requests: list[Request], sink: Sink, tag: object, streaming: bool) -> None:
         if self._process_group.rank:
             raise EngineError(
                 f"only process 0 takes requests, and this is {self._process_group.rank}"
             )
         with self._lock:
-            if len(self.threads) == 1:
-                self.threads[0].submit(requests, sink, streaming)
-                return
+            if reason := self.end_reason:
+                raise EngineError(reason)
             shares: defaultdict[int, list[Request]] = defaultdict(list)
             for request in requests:
                 shares[self._router.choose(request)].append(request)
             for index, share in shares.items():
-                self.threads[index].submit(share, _RoutedSink(sink, self._router), streaming)
+                self.threads[index].submit(share, sink, tag, streaming)
 
     def abort(self, request_ids: Iterable[str]) -> None:
         listed = list(request_ids)
@@ -57,7 +55,7 @@ class Replicas:
 
     @contextmanager
     def paused(self) -> Iterator[list[EngineLoop]]:
-        """Lends the loops out, once their open requests have finished. Later ones wait."""
+        """Yields the loops once their open requests have finished. New requests wait meanwhile."""
         try:
             with self._lock:
                 idle = [thread.pause() for thread in self.threads]
@@ -87,7 +85,7 @@ class Replicas:
     def close(self) -> None:
         for thread in self.threads:
             thread.close()
-        # The garbage collector may call this on one of them, which may hold what another needs.
+        # The garbage collector may call this on an engine thread, which must not join the others.
         if not any(thread.is_current for thread in self.threads):
             for thread in self.threads:
                 thread.join()
@@ -96,20 +94,6 @@ class Replicas:
     def _fail(self, reason: str) -> None:
         for thread in self.threads:
             thread.fail(reason)
-
-
-@dataclass(frozen=True)
-class _RoutedSink:
-    """Equal where the sinks are, so that a step still calls each once."""
-
-    sink: Sink
-    router: Router
-
-    def __call__(self, updates: list[EngineOutput]) -> None:
-        for update in updates:
-            if update.finished:
-                self.router.finish(update.request_id)
-        self.sink(updates)
 
 
 def _total(values: list[Any]) -> Any:

@@ -1,7 +1,9 @@
 """Chooses a replica for each request, by load and by shared prefix. Both are counted in tokens."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from itertools import takewhile
+
+from cachetools import LRUCache
 
 from jaxllm.scheduler.plan import Limits
 from jaxllm.scheduler.request import Request
@@ -13,7 +15,7 @@ _WEIGHT_OF_PROMPT = 4
 
 
 class Router:
-    """It asks no replica, but remembers as many of the pages that it sent each as a pool holds.
+    """Estimates each replica's prefix cache from the hashes of the pages that were routed to it.
 
     Only `finish` may be called from another thread.
     """
@@ -21,12 +23,14 @@ class Router:
     def __init__(self, count: int, limits: Limits, prefix_caching: bool) -> None:
         self._limits, self._prefix_caching = limits, prefix_caching
         self._loads = [0] * count
-        self._pages = [OrderedDict[bytes, None]() for _ in range(count)]  # oldest first
+        self._pages = [LRUCache[bytes, None](limits.num_pages) for _ in range(count)]
         self._open: dict[str, tuple[int, int]] = {}  # each request's replica and load
         self._finished: deque[str] = deque()
         self._turns = list(range(count))  # among equals, the one that has waited longest is first
 
     def choose(self, request: Request) -> int:
+        if len(self._loads) == 1:
+            return 0
         while self._finished:
             replica, load = self._open.pop(self._finished.popleft())
             self._loads[replica] -= load
@@ -46,19 +50,14 @@ class Router:
         self._open[request.request_id] = replica, load
         self._turns.remove(replica)
         self._turns.append(replica)
-        self._remember(self._pages[replica], hashes)
+        # As in the pool, a prompt's last page is evicted first.
+        self._pages[replica].update(dict.fromkeys(reversed(hashes)))
         return replica
 
     def finish(self, request_id: str) -> None:
-        self._finished.append(request_id)
+        if request_id in self._open:
+            self._finished.append(request_id)
 
     def reset_prefix_cache(self) -> None:
         for pages in self._pages:
             pages.clear()
-
-    def _remember(self, pages: OrderedDict[bytes, None], hashes: list[bytes]) -> None:
-        for page_hash in reversed(hashes):  # as in the pool, a prompt's last page goes first
-            pages[page_hash] = None
-            pages.move_to_end(page_hash)
-        while len(pages) > self._limits.num_pages:
-            pages.popitem(last=False)

@@ -20,8 +20,10 @@ from jaxllm.scheduler.request import Request
 _log = logging.getLogger(__name__)
 _JOIN_SECONDS = 1
 
-# Called at most once a step. It must neither block nor raise.
-type Sink = Callable[[list[EngineOutput]], None]
+# An output, after the tag that its request was submitted with.
+type TaggedOutput = tuple[Any, EngineOutput]
+# Takes outputs on the engine's thread, at most once a step. It must neither block nor raise.
+type Sink = Callable[[list[TaggedOutput]], None]
 
 
 class _Submit(NamedTuple):
@@ -54,41 +56,45 @@ type _Message = _Submit | _Abort | _WarmUp | _Pause | _Resume | _Close
 
 
 class EngineThread:
-    """Every submitted request gets exactly one final update, even if the loop dies or hangs."""
+    """Runs one replica's loop. Every submitted request gets exactly one final output, even if the
+    loop dies or hangs."""
 
-    def __init__(self, loop: EngineLoop, on_crash: Callable[[str], None]) -> None:
+    def __init__(
+        self, loop: EngineLoop, on_finish: Callable[[str], None], on_crash: Callable[[str], None]
+    ) -> None:
+        """`on_finish` gets the id of each finished request, and `on_crash` why the loop died."""
         self.loop: EngineLoop | None = loop  # dropped at the end, which frees the devices' memory
         self.end_reason: str | None = None
-        self._on_crash = on_crash
+        self._on_finish, self._on_crash = on_finish, on_crash
         self._last_stats = loop.stats()
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
-        self._lock = threading.Lock()  # for `end_reason`, and those who wait for an answer:
-        self._sinks: dict[str, Sink] = {}
-        self._promises: set[Future[Any]] = set()
+        self._lock = threading.Lock()  # guards `end_reason`, `_sinks` and `_futures`
+        self._sinks: dict[str, tuple[Sink, Any]] = {}  # with the tag, by request id
+        self._futures: set[Future[Any]] = set()
         self._pause: _Pause | None = None
-        self._held: dict[str, tuple[Request, bool]] = {}  # they came during the pause
+        self._held: dict[str, tuple[Request, bool]] = {}  # submitted during the pause
         self._refusal: str | None = None
         self._busy_since: float | None = None  # the start of this step or message
         self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: list[Request], sink: Sink, streaming: bool) -> None:
+    def submit(self, requests: list[Request], sink: Sink, tag: object, streaming: bool) -> None:
         with self._lock:
             self._send(_Submit(requests, streaming))
-            self._sinks |= {request.request_id: sink for request in requests}
+            self._sinks |= {request.request_id: (sink, tag) for request in requests}
 
     def abort(self, request_ids: Iterable[str]) -> None:
         self._inbox.put(_Abort(list(request_ids)))
 
     def warm_up(self, with_adapters: bool) -> Future[None]:
-        return self._ask(_WarmUp(Future(), with_adapters))
+        return self._send_with_future(_WarmUp(Future(), with_adapters))
 
     def pause(self) -> Future[EngineLoop]:
-        """Gives the loop once its requests have finished. It is the caller's until `resume`."""
-        return self._ask(_Pause(Future()))
+        """The future gives the loop once it has drained. The caller owns it until `resume`."""
+        return self._send_with_future(_Pause(Future()))
 
     def resume(self, refusal: str | None) -> None:
-        """With a `refusal`, requests fail with it until the next pause."""
+        """Ends the pause. With a `refusal`, requests fail with that message until the next one."""
         self._inbox.put(_Resume(refusal))
 
     def stats(self) -> EngineStats:
@@ -103,11 +109,11 @@ class EngineThread:
         return 0.0 if since is None else time.monotonic() - since
 
     def fail(self, reason: str, cause: BaseException | None = None) -> None:
-        """Answers all who wait, from any thread, since the engine's own may be stuck."""
+        """Fails all open requests and futures. Any thread may call it, as the engine's may hang."""
         with self._lock:
             self.end_reason = reason = self.end_reason or reason
-            while self._promises:
-                self._promises.pop().set_exception(EngineError(reason))
+            while self._futures:
+                self._futures.pop().set_exception(EngineError(reason))
             failures = [Failure(request_id, reason, cause) for request_id in self._sinks]
         self._deliver(failures)
         self._inbox.put(_Close())
@@ -131,17 +137,17 @@ class EngineThread:
             raise EngineError(self.end_reason)
         self._inbox.put(message)
 
-    def _ask(self, message: _WarmUp | _Pause) -> Future[Any]:
+    def _send_with_future(self, message: _WarmUp | _Pause) -> Future[Any]:
         with self._lock:
             self._send(message)
-            self._promises.add(message[0])
+            self._futures.add(message[0])
         return message[0]
 
-    def _answer[T](self, promise: Future[T], value: T) -> None:
+    def _resolve[T](self, future: Future[T], value: T) -> None:
         with self._lock:
-            if promise in self._promises:
-                self._promises.remove(promise)
-                promise.set_result(value)
+            if future in self._futures:
+                self._futures.remove(future)
+                future.set_result(value)
 
     @own_settings()
     def _run(self) -> None:
@@ -163,20 +169,20 @@ class EngineThread:
             self._on_crash(reason)
 
     def _read_inbox(self, loop: EngineLoop) -> bool:
-        """Waits while there is nothing to run. Returns False when it is time to close."""
+        """Handles messages until there is a step to run. Returns False when it is time to close."""
         while not (loop.has_work and self._inbox.empty()):
             if self._pause and not loop.has_work:
-                self._answer(self._pause.idle, loop)
+                self._resolve(self._pause.idle, loop)
             self._busy_since = None
             message = self._inbox.get()
             self._busy_since = time.monotonic()
-            self._take(message, loop)
+            self._handle(message, loop)
             self._deliver(loop.take_updates())
             if isinstance(message, _Close):
                 return False
         return True
 
-    def _take(self, message: _Message, loop: EngineLoop) -> None:
+    def _handle(self, message: _Message, loop: EngineLoop) -> None:
         match message:
             case _Submit(requests, streaming):
                 self._held |= {request.request_id: (request, streaming) for request in requests}
@@ -187,7 +193,7 @@ class EngineThread:
                     loop.abort(request_id)
             case _WarmUp(done, with_adapters):
                 loop.runner.warm_up(with_adapters)
-                self._answer(done, None)
+                self._resolve(done, None)
             case _Pause():
                 self._pause = message
             case _Resume(refusal):
@@ -195,7 +201,7 @@ class EngineThread:
             case _Close():
                 with self._lock:
                     request_ids = list(self._sinks)
-                self._take(_Abort(request_ids), loop)
+                self._handle(_Abort(request_ids), loop)
         if self._held and not self._pause:
             held, self._held = self._held, {}
             if self._refusal:
@@ -204,13 +210,15 @@ class EngineThread:
                 for request, streaming in held.values():
                     loop.add(request, streaming)
 
-    def _deliver(self, updates: Iterable[EngineOutput]) -> None:
-        batches: defaultdict[Sink, list[EngineOutput]] = defaultdict(list)
+    def _deliver(self, outputs: Iterable[EngineOutput]) -> None:
+        batches: defaultdict[Sink, list[TaggedOutput]] = defaultdict(list)
         with self._lock:
-            for update in updates:
-                if sink := self._sinks.get(update.request_id):  # unless it has been failed
-                    batches[sink].append(update)
-                    if update.finished:
-                        del self._sinks[update.request_id]
+            for output in outputs:
+                if output.request_id in self._sinks:  # unless `fail` has answered it
+                    sink, tag = self._sinks[output.request_id]
+                    batches[sink].append((tag, output))
+                    if output.finished:
+                        del self._sinks[output.request_id]
+                        self._on_finish(output.request_id)
             for sink, batch in batches.items():
                 sink(batch)

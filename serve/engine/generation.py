@@ -17,7 +17,7 @@ class Piece(NamedTuple):
 
 
 class Generation:
-    """What a reader has not taken yet is joined, so a slow one gets fewer and longer pieces."""
+    """Buffers a call's outputs. Unread ones are joined, so a slow reader gets longer pieces."""
 
     def __init__(self, call: int, num_prompts: int, num_outputs: int) -> None:
         self.call = call
@@ -63,7 +63,7 @@ class Generation:
             await self._change()
 
     async def news(self) -> AsyncIterator[tuple[list[Piece], bool]]:
-        """What is new, and whether it is the last."""
+        """Yields the pieces that are new, and whether they are the last."""
         self._wants_news, is_last = True, False
         while not is_last:
             while not self._unread and not self.is_finished:
@@ -72,7 +72,7 @@ class Generation:
             yield self._take(), is_last
 
     async def result(self) -> list[Piece]:
-        """Every output whole, in order."""
+        """Waits for the end, and returns every output whole, in order."""
         while not self.is_finished:
             await self._change()
         return self._take()

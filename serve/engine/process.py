@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+import multiprocessing
 import pickle
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,9 @@ from serve.errors import ApiError
 from serve.settings import Settings
 
 _PROBE_SECONDS = 0.25
-# It takes this process's path, with our root first until a user's own `serve.py` cannot interfere.
+_MESSAGES_A_READ = 64
+# The engine's process gets this one's `sys.path`. Our root comes first while `serve` is imported,
+# since a user's own `serve.py` could hide it.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; import serve; del sys.path[0]; "
     "from serve.engine.worker import main; main(int(sys.argv[1]))"
@@ -31,13 +35,19 @@ _BOOT = (
 
 
 class EngineProcess:
+    """The server's handle on the engine's process.
+
+    A `Connection` blocks, and a frozen engine must not freeze the event loop. So one thread reads
+    it and another writes it.
+    """
+
     info: wire.ModelInfo
     status: wire.Status
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._is_in_cluster = Cluster.of(EngineOptions(**settings.engine)) is not None
-        self._socket, theirs = socket.socketpair()
+        self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             path = [str(Path(__file__).parents[2]), *sys.path]
             self._process = subprocess.Popen(
@@ -46,7 +56,7 @@ class EngineProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the server, which drains
             )
-        self._writer: asyncio.StreamWriter | None = None
+        self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._calls: dict[int, Generation] = {}
         self._call_ids = itertools.count()
         self._has_status = asyncio.Event()
@@ -56,14 +66,14 @@ class EngineProcess:
 
     async def start(self) -> None:
         """Returns when the model is ready, or raises what the engine refused to start with."""
-        self._reader, self._writer = await asyncio.open_connection(sock=self._socket, limit=2**22)
         self._send(self._settings)
         import_from_transformers("PreTrainedTokenizerFast")  # for `info`, while the engine loads
-        if not isinstance(message := await self._receive(), wire.ModelInfo):
+        [message] = await self._receive()
+        if not isinstance(message, wire.ModelInfo):
             raise message
         self.info = message
         self._send(wire.Probe())
-        self._take(await self._receive())
+        self._handle(*await self._receive())
 
     async def watch(self) -> None:
         """Carries results to their calls. If the engine stops, they fail, and this raises why."""
@@ -96,7 +106,7 @@ class EngineProcess:
         return generation
 
     def abort(self, generation: Generation) -> None:
-        """Its outputs still end, with the reason "abort", and keep their places until then."""
+        """Aborts a call. Its outputs count as open until the engine has ended them."""
         if generation.call in self._calls:
             self._send(wire.Abort(generation.call))
 
@@ -106,13 +116,13 @@ class EngineProcess:
             self._end(call).fail(ApiError(error.status, error.message))
 
     async def close(self) -> None:
-        with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        # Unlike closing the connection, this also releases the threads that are blocked on it.
+        ours = socket.fromfd(self._connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+        with ours, suppress(OSError):
+            ours.shutdown(socket.SHUT_RDWR)
         if self._is_in_cluster:
             await self._exit_status()  # it dismisses the other processes
         self._process.kill()  # it has nothing to save, and may be stuck
-        if self._writer:
-            self._writer.transport.abort()
         await self._exit_status()
 
     @property
@@ -120,14 +130,22 @@ class EngineProcess:
         return time.monotonic() - self._advanced_at
 
     def _send(self, message: wire.ToEngine) -> None:
-        if self._writer and not self._writer.is_closing():
-            self._writer.write(wire.frame(message))
+        """Pickles here, so that the caller sees any error. `_receive` reports a lost engine."""
+        self._writer.submit(self._connection.send_bytes, pickle.dumps(message))
 
-    async def _receive(self) -> Any:
+    def _read_available(self) -> list[Any]:
+        """Waits for a message, and reads on while more are there. A server that has fallen behind
+        thus gets several steps at once, and sends their tokens in one chunk."""
+        messages = [self._connection.recv()]
+        with suppress(EOFError, OSError):  # the next read raises it again
+            while len(messages) < _MESSAGES_A_READ and self._connection.poll():
+                messages.append(self._connection.recv())
+        return messages
+
+    async def _receive(self) -> list[Any]:
         try:
-            header = await self._reader.readexactly(wire.LENGTH.size)
-            return pickle.loads(await self._reader.readexactly(*wire.LENGTH.unpack(header)))
-        except (asyncio.IncompleteReadError, ConnectionError):
+            return await asyncio.wrap_future(self._reader.submit(self._read_available))
+        except (EOFError, OSError):
             status = await self._exit_status()
             how = f"signal {-status}" if status and status < 0 else f"exit status {status}"
             raise EngineError(f"the engine's process has ended with {how}") from None
@@ -139,10 +157,12 @@ class EngineProcess:
 
     async def _listen(self) -> None:
         while True:
-            self._take(await self._receive())
+            for message in await self._receive():
+                self._handle(message)
 
     async def _probe(self) -> None:
-        """Only rounds in a row count: this process may itself have been held up."""
+        """Raises once the engine has stalled for three probes in a row. After a single one, this
+        process may itself have been held up."""
         limit, late_rounds = self._settings.stall_timeout, 0
         while late_rounds < 3:
             self._send(wire.Probe())
@@ -150,7 +170,7 @@ class EngineProcess:
             late_rounds = late_rounds + 1 if self._stalled_seconds > limit else 0
         raise EngineError(f"the engine has not advanced for {limit:g} s (--stall-timeout)")
 
-    def _take(self, message: wire.FromEngine) -> None:
+    def _handle(self, message: wire.FromEngine) -> None:
         match message:
             case wire.Step(rows):
                 for call, prompt, is_last, outputs, head in rows:

@@ -1,7 +1,5 @@
-"""The messages between the server and the engine's process. Only those two hold the socket."""
+"""The messages between the server and the engine's process. Only those two hold the connection."""
 
-import pickle
-import struct
 from dataclasses import fields
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -13,7 +11,6 @@ from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.settings import Settings
 
 EXIT_SECONDS = 10  # the longest that the engine's process takes to end
-LENGTH = struct.Struct("<Q")
 
 
 class Submit(NamedTuple):
@@ -31,7 +28,7 @@ class Probe:
 
 
 class ModelInfo(NamedTuple):
-    """Says that the engine is ready."""
+    """Describes the model. The engine sends it once it is ready."""
 
     vocab_size: int
     hidden_size: int
@@ -55,8 +52,11 @@ class Failed(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A row is: call, prompt, whether that prompt is finished, its outputs as `flat` gives them,
-    and with its first news the rest of its result. Plain tuples pickle many times as fast."""
+    """Carries one step's outputs for all calls, as plain tuples, which pickle many times as fast.
+
+    A row holds the call, the prompt's index, whether that prompt is finished, its outputs as `flat`
+    gives them, and in the prompt's first row the rest of its result.
+    """
 
     rows: list[tuple[int, int, bool, list[tuple[Any, ...]], RequestOutput | None]]
 
@@ -72,8 +72,3 @@ type ToEngine = Settings | Submit | Abort | Probe
 type FromEngine = ModelInfo | Exception | Accepted | Failed | Step | Status
 
 flat = attrgetter(*(field.name for field in fields(CompletionOutput)))
-
-
-def frame(message: ToEngine | FromEngine) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(data)) + data

@@ -1,27 +1,26 @@
-"""Runs in the engine's process, until the server closes its socket."""
+"""The engine's process: serves an `LLM` until the server closes its connection."""
 
 import logging
 import os
-import pickle
 import signal
-import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 import jax
 
 from jaxllm.cli.log import log_to_stderr
-from jaxllm.config import EngineOptions
-from jaxllm.engine.output.request_state import EngineOutput, Failure
-from jaxllm.engine.startup import Engine, start_engine
+from jaxllm.engine.client import Call
+from jaxllm.engine.output.request_state import Failure
+from jaxllm.engine.thread import Sink, TaggedOutput
 from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
+from jaxllm.llm import LLM
 from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
-from jaxllm.scheduler.request import Request
 from serve import collector
 from serve.engine import wire
 from serve.settings import Settings
@@ -37,7 +36,7 @@ _SLOW_FIELDS = (
 def main(descriptor: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a supervisor sends it to both processes
     log_to_stderr()
-    connection = socket.socket(fileno=descriptor)
+    connection = Connection(descriptor)
     inbox: SimpleQueue[Any] = SimpleQueue()
     lifetime = _Lifetime()
     lifetime.run(_receive, connection, inbox)
@@ -45,25 +44,25 @@ def main(descriptor: int) -> None:
     try:
         worker = _Worker(settings, lifetime.ending)
     except (RequestError, ConfigError, CheckpointError, EngineError) as error:
-        connection.sendall(wire.frame(error))
+        connection.send(error)
         lifetime.end()
-    connection.sendall(wire.frame(worker.info))
+    connection.send(worker.info)
     collector.settle()
     lifetime.run(worker.read, inbox)
     lifetime.run(worker.write, connection).join()
 
 
 class _Lifetime:
-    """The process ends with any of these threads, even while the engine's is stuck."""
+    """Runs threads, and ends the process when any of them ends, even if the engine's hangs."""
 
     def __init__(self) -> None:
-        self.ending = ExitStack()  # run only where other processes expect a farewell
+        self.ending = ExitStack()  # is run only in a cluster, whose workers must be dismissed
         self._is_ending = threading.Lock()
 
     def run(self, work: Callable[..., None], *arguments: Any) -> threading.Thread:
         def run() -> NoReturn:
             try:
-                with suppress(ConnectionError):
+                with suppress(EOFError, OSError):
                     work(*arguments)
             except BaseException:
                 _log.exception("The engine's process has a fault")
@@ -84,139 +83,116 @@ class _Lifetime:
         os._exit(0)
 
 
-def _receive(connection: socket.socket, inbox: SimpleQueue[Any]) -> None:
-    stream = connection.makefile("rb")
-    while header := stream.read(wire.LENGTH.size):
-        inbox.put(pickle.loads(stream.read(*wire.LENGTH.unpack(header))))
+def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
+    """Has a thread of its own, so that the server's end is noticed while the model loads."""
+    while True:
+        inbox.put(connection.recv())
 
 
-@dataclass
-class _Call:
-    is_aborted: bool = False
-    unfinished: set[str] = field(default_factory=set)
+class _ServerCall(Call):
+    """A call that the server knows by `id`."""
 
-
-@dataclass(slots=True)
-class _Origin:
-    call: int
-    prompt: int
-    is_new: bool = True
+    def __init__(self, call_id: int, llm: LLM, sink: Sink) -> None:
+        super().__init__(llm, sink, streaming=True)
+        self.id = call_id
+        self.started: set[int] = set()  # the prompts whose first row has been sent
 
 
 class _Worker:
+    """Turns the server's messages into calls on the `LLM`, and their outputs into messages."""
+
     def __init__(self, settings: Settings, ending: ExitStack) -> None:
         self._num_compilations = 0
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
-        self._engine, self.info = _start(settings, ending)
-        self._outbox: SimpleQueue[list[EngineOutput] | wire.FromEngine] = SimpleQueue()
-        self._lock = threading.Lock()
-        self._calls: dict[int, _Call] = {}
-        self._origins: dict[str, _Origin] = {}  # by request id
+        self._llm, self.info = _start(settings, ending)
+        self._builder = self._llm._engine.requests
+        self._outbox: SimpleQueue[list[TaggedOutput] | wire.FromEngine] = SimpleQueue()
+        self._calls: dict[int, _ServerCall] = {}
         # A request does not wait behind those that take far longer to build.
         self._plain, self._rich, self._guided = map(ThreadPoolExecutor, (1, 4, 4))
 
     def read(self, inbox: SimpleQueue[wire.ToEngine]) -> None:
         while True:
             match message := inbox.get():
-                case wire.Submit(call):
-                    self._calls[call] = _Call()
-                    self._lane(message).submit(self._submit, message)
-                case wire.Abort(call):
-                    self._abort(call)
+                case wire.Submit(call_id):
+                    call = self._calls[call_id] = _ServerCall(call_id, self._llm, self._outbox.put)
+                    self._executor_for(message).submit(self._submit, call, message)
+                case wire.Abort(call_id):
+                    if open_call := self._calls.get(call_id):
+                        open_call.abort()
                 case wire.Probe():
                     self._outbox.put(self._status())
 
-    def write(self, connection: socket.socket) -> None:
+    def write(self, connection: Connection) -> None:
         while True:
             item = self._outbox.get()
-            for message in self._translate(item) if isinstance(item, list) else [item]:
-                connection.sendall(wire.frame(message))
+            for message in self._to_messages(item) if isinstance(item, list) else [item]:
+                connection.send(message)
 
-    def _lane(self, message: wire.Submit) -> ThreadPoolExecutor:
+    def _executor_for(self, message: wire.Submit) -> ThreadPoolExecutor:
         _, prompts, params = message
         distinct = {id(each): each for each in params}.values()
-        if any(map(self._engine.requests.grammars.must_compile, distinct)):
+        if any(map(self._builder.grammars.must_compile, distinct)):
             return self._guided
         has_rows = any(prompt.get(key) is not None for prompt in prompts for key in _SLOW_KEYS)
         has_rules = any(getattr(each, name) for each in distinct for name in _SLOW_FIELDS)
         return self._rich if has_rows or has_rules else self._plain
 
-    def _submit(self, message: wire.Submit) -> None:
-        call = message.call
+    def _submit(self, call: _ServerCall, message: wire.Submit) -> None:
         try:
-            if self._calls[call].is_aborted:
+            if call.is_aborted:
                 raise RequestError("the client has gone")
-            self._enter(call, self._engine.requests.from_prompts(message.prompts, message.params))
+            requests = self._builder.from_prompts(message.prompts, message.params)
+            self._outbox.put(wire.Accepted(call.id))
+            call.submit(enumerate(requests))
         except BaseException as error:  # a panic in a Rust library is no `Exception`
             if not isinstance(error, RequestError):
                 _log.exception("A request could not be started")
-            self._calls.pop(call, None)
-            self._outbox.put(
-                wire.Failed(call, error if isinstance(error, RequestError) else str(error))
-            )
+            self._calls.pop(call.id, None)
+            reason = error if isinstance(error, RequestError) else str(error)
+            self._outbox.put(wire.Failed(call.id, reason))
 
-    def _enter(self, call: int, requests: list[Request]) -> None:
-        with self._lock:
-            entry = self._calls[call]
-            for prompt, request in enumerate(requests):
-                self._origins[request.request_id] = _Origin(call, prompt)
-                entry.unfinished.add(request.request_id)
-            self._outbox.put(wire.Accepted(call))
-            self._engine.replicas.submit(requests, self._outbox.put, streaming=True)
-            if entry.is_aborted:
-                self._engine.replicas.abort(entry.unfinished)
-
-    def _abort(self, call: int) -> None:
-        with self._lock:
-            if entry := self._calls.get(call):
-                entry.is_aborted = True
-                self._engine.replicas.abort(entry.unfinished)
-
-    def _translate(self, updates: list[EngineOutput]) -> list[wire.FromEngine]:
+    def _to_messages(self, outputs: list[TaggedOutput]) -> list[wire.FromEngine]:
+        """Returns one message for the whole step, followed by any failures."""
         step, failures = wire.Step([]), list[wire.FromEngine]()
-        for update in updates:
-            origin = self._origins[update.request_id]
-            if isinstance(update, Failure):
-                self._abort(origin.call)
-                error = RequestError(update.reason) if update.is_requests_fault else update.reason
-                failures += [self._status(), wire.Failed(origin.call, error)]
+        for call, output in outputs:
+            prompt, result = call.read(output)
+            if isinstance(result, Failure):
+                call.abort()
+                error = RequestError(result.reason) if result.is_requests_fault else result.reason
+                failures += [self._status(), wire.Failed(call.id, error)]
             else:
-                head = replace(update, outputs=[]) if origin.is_new else None
-                outputs, origin.is_new = list(map(wire.flat, update.outputs)), False
-                step.rows.append((origin.call, origin.prompt, update.finished, outputs, head))
-            if update.finished:
-                self._forget(update.request_id)
+                head = None if prompt in call.started else replace(result, outputs=[])
+                call.started.add(prompt)
+                completions = list(map(wire.flat, result.outputs))
+                step.rows.append((call.id, prompt, result.finished, completions, head))
+            if result.finished and not call.num_unfinished:
+                self._calls.pop(call.id, None)
         return [step, *failures]
 
-    def _forget(self, request_id: str) -> None:
-        with self._lock:
-            call = self._origins.pop(request_id).call
-            self._calls[call].unfinished.remove(request_id)
-            if not self._calls[call].unfinished:
-                del self._calls[call]
-
     def _status(self) -> wire.Status:
-        replicas = self._engine.replicas
+        replicas = self._llm._engine.replicas
         busy = replicas.busy_seconds()
-        return wire.Status(replicas.stats(), self._num_compilations, busy, replicas.end_reason)
+        return wire.Status(self._llm.stats(), self._num_compilations, busy, replicas.end_reason)
 
     def _count_compilation(self, event: str, duration_secs: float, **_: object) -> None:
         self._num_compilations += event == "/jax/core/compile/backend_compile_duration"
 
 
-def _start(settings: Settings, ending: ExitStack) -> tuple[Engine, wire.ModelInfo]:
-    engine = start_engine(settings.model, EngineOptions(**settings.engine))
-    ending.callback(engine.close)
+def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:
+    llm = LLM(settings.model, **settings.engine)
+    ending.callback(llm.close)
+    engine = llm._engine
     requests, config, limits = engine.requests, engine.spec.config, engine.spec.limits
-    defaults = replace(requests.defaults, **settings.sampling)
+    defaults = replace(llm.get_default_sampling_params(), **settings.sampling)
     for adapter in None, *settings.adapters.values():  # refused now, and not in every request
         requests.from_prompts({"prompt_token_ids": [0], "adapter": adapter}, defaults)
     if engine.spec.on_gpu if settings.warmup is None else settings.warmup:
-        engine.warm_up()
+        llm.warmup()
         with suppress(RequestError):  # the first grammar would have to index the vocabulary
             requests.from_prompts([0], SamplingParams(regex="."))
     num_slots = limits.max_num_seqs * len(engine.replicas.threads)
     sizes = config.vocab_size, config.hidden_size, limits.max_model_len, num_slots
     reads_images = requests.prompts.images is not None
     end_ids = requests.from_prompts([0], SamplingParams())[0].end_token_ids
-    return engine, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer, end_ids)
+    return llm, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer, end_ids)

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from jaxllm import AsyncLLM, RequestError, SamplingParams
+from jaxllm.async_llm import _LoopSink
 from tests.support.engines import (
     SMALL,
     alone,
@@ -11,6 +12,7 @@ from tests.support.engines import (
     random_requests,
     wait_until_idle,
 )
+from tests.support.waiting import eventually
 
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -63,4 +65,23 @@ def test_cancelling_aborts(streaming, async_llm):
     asyncio.run(main())
     wait_until_idle(async_llm)
     assert async_llm.stats().num_generated_tokens - before < 64 * 200
-    assert not async_llm._inboxes.queues
+    eventually(lambda: not async_llm._engine.replicas.threads[0]._sinks, "the call to be dropped")
+
+
+def test_a_step_wakes_the_event_loop_once_for_all_calls(async_llm, monkeypatch):
+    sizes, deliver = [], _LoopSink.__call__
+
+    def counting(sink, outputs):
+        sizes.append(len(outputs))
+        deliver(sink, outputs)
+
+    async def main():
+        with async_llm._engine.replicas.paused():  # so that all start in one step
+            calls = asyncio.gather(*(async_llm.generate([i], greedy(3)) for i in range(3)))
+            while async_llm.stats().num_waiting < 3:
+                await asyncio.sleep(0.001)
+        await calls
+
+    monkeypatch.setattr(_LoopSink, "__call__", counting)
+    asyncio.run(main())
+    assert sizes == [3]

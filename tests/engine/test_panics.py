@@ -5,6 +5,7 @@ import pkgutil
 import pytest
 
 from jaxllm import EngineError
+from jaxllm.engine.client import Call
 from tests.support.engines import greedy, wait_until_idle
 from tests.support.waiting import eventually
 
@@ -75,8 +76,8 @@ def test_in_a_requests_report(name, max_tokens, llm, monkeypatch):
 def test_in_a_requests_abort(llm, monkeypatch):
     panic_for_logprobs(monkeypatch, "finish")
     with llm._engine.replicas.paused():  # so the request cannot end before its abort
-        requests, updates = llm._engine.requests.from_prompts("Hi", greedy(9, logprobs=0)), []
-        llm._engine.replicas.submit(requests, updates.extend, streaming=True)
-        llm.abort(requests[0].request_id)
+        [request], updates = llm._engine.requests.from_prompts("Hi", greedy(9, logprobs=0)), []
+        Call(llm, updates.extend, streaming=True).submit([(0, request)])
+        llm.abort(request.request_id)
         eventually(lambda: updates, "the request's end")
-    assert [update.reason for update in updates] == ["Panic()"]
+    assert [update.reason for _, update in updates] == ["Panic()"]

@@ -11,14 +11,14 @@ from serve.engine import wire, worker
 def test_a_cached_grammar_does_not_wait_for_those_that_compile(llm, monkeypatch):
     known, may_end = SamplingParams(regex="known+"), threading.Event()
     llm._engine.requests.from_prompts([1], known)
-    monkeypatch.setattr(worker, "_start", lambda *_: (llm._engine, None))
+    monkeypatch.setattr(worker, "_start", lambda *_: (llm, None))
     monkeypatch.setattr("jax.monitoring.register_event_duration_secs_listener", lambda _: None)
     monkeypatch.setattr(GrammarCompiler, "_compile", lambda *_: may_end.wait())
     own = worker._Worker(None, ExitStack())
 
     def build(params):
         message = wire.Submit(0, [{"prompt_token_ids": [1]}], [params])
-        return own._lane(message).submit(llm._engine.requests.from_prompts, *message[1:])
+        return own._executor_for(message).submit(llm._engine.requests.from_prompts, *message[1:])
 
     try:
         slow = [build(SamplingParams(regex=f"slow{i}")) for i in range(8)]

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -75,10 +75,11 @@ def run(
             show(results)
         else:
             results = []
-            for result in _generate(llm, prompts, params):
-                if prints:
-                    show([result], len(results))
-                results.append(result)
+            with closing(llm._indexed_results(prompts, params)) as completed:
+                for result in in_order(completed):
+                    if prints:
+                        show([result], len(results))
+                    results.append(result)
         outputs.write_files(script, results, common, end_id)
         stats = llm.stats()
         if "run_profiling" in script:
@@ -119,16 +120,6 @@ def _note_needless(script: Script, sampling: Given, params: SamplingParams, prin
         _log.warning("--streaming_interval is not needed without --streaming")
 
 
-def _generate(
-    llm: LLM, prompts: list[dict[str, Any]], params: list[SamplingParams]
-) -> Iterator[RequestOutput]:
-    """Yields each result as soon as its order allows."""
-    requests = llm._engine.requests.from_prompts(prompts, params)
-    indices = {request.request_id: index for index, request in enumerate(requests)}
-    with closing(llm._run(requests, streaming=False)) as results:
-        yield from in_order((indices[result.request_id], result) for result in results)
-
-
 def _stream(
     llm: LLM,
     prompts: list[dict[str, Any]],
@@ -137,11 +128,11 @@ def _stream(
     show: Callable[[list[RequestOutput]], None],
 ) -> list[RequestOutput]:
     """Shows all that there is so far whenever the longest output has grown by `interval` tokens."""
-    so_far: dict[int, RequestOutput] = {}  # requests are numbered in order
+    so_far: dict[int, RequestOutput] = {}  # by the prompt's index
     longest = shown = 0
-    with closing(llm.stream(prompts, params)) as stream:
-        for delta in stream:
-            result = so_far.setdefault(int(delta.request_id), replace(delta, outputs=[]))
+    with closing(llm._indexed_results(prompts, params, streaming=True)) as stream:
+        for index, delta in stream:
+            result = so_far.setdefault(index, replace(delta, outputs=[]))
             for output in delta.outputs:
                 longest = max(longest, len(_extend(result, output).token_ids))
             if len(so_far) == len(prompts) and longest >= shown + interval and not delta.finished:

@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 
 from jaxllm import SamplingParams
+from jaxllm.engine.client import Call
 from jaxllm.errors import CLOSED
 from jaxllm.sampling.grammar import matcher_pool
 from jaxllm.sampling.grammar.state import GrammarState
@@ -132,7 +133,8 @@ def start_slowly(llm, params):
     [request] = llm._engine.requests.from_prompts("Hi", params)
     GrammarState(request, VOCAB).push(allowed(GrammarState(request, VOCAB))[0])
     updates = []
-    return request, updates, lambda: llm._engine.replicas.submit([request], updates.extend, False)
+    call = Call(llm, lambda tagged: updates.extend(update for _, update in tagged), False)
+    return request, updates, lambda: call.submit([(0, request)])
 
 
 @pytest.mark.parametrize("settings", [{"n": 2}, {"beam_width": 2}], ids=str)
