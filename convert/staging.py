@@ -4,13 +4,14 @@ The work is done in a hidden folder beside it, under a lock that dies with its p
 that gets the lock may clear away whatever it finds there.
 """
 
-import fcntl
 import os
 import shutil
 import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import filelock
 
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.weights.formats.converted import MANIFEST, WEIGHTS
@@ -85,10 +86,10 @@ def staged(output: Path, force: bool) -> Iterator[Path]:
 
 @contextmanager
 def _readers_waited_for(output: Path) -> Iterator[None]:
-    """An engine locks the manifest while it copies a folder's weights over its own."""
+    """Waits for engines that have locked the manifest to copy the folder's weights."""
     with ExitStack() as stack:
         with suppress(OSError):  # the folder is empty, or its file system has no locks
-            fcntl.flock(stack.enter_context((output / MANIFEST).open("rb")), fcntl.LOCK_EX)
+            filelock.lock_descriptor(stack.enter_context((output / MANIFEST).open("rb")).fileno())
         yield
 
 
@@ -109,14 +110,12 @@ def _tidy(work: Path, output: Path) -> None:
 @contextmanager
 def _locked(work: Path, output: Path) -> Iterator[None]:
     work.mkdir(parents=True, exist_ok=True)
-    with (path := work / "lock").open("a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = os.path.samestat(os.fstat(lock.fileno()), path.stat())
-        except (BlockingIOError, FileNotFoundError):
-            is_ours = False
-        if not is_ours:
-            raise ConfigError(f"another conversion is writing {output}")
+    lock = filelock.FileLock(path := work / "lock", fallback_to_soft=False)
+    try:
+        held = lock.acquire(blocking=False)
+    except (filelock.Timeout, FileNotFoundError):
+        raise ConfigError(f"another conversion is writing {output}") from None
+    with held:
         try:
             yield
         finally:

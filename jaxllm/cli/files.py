@@ -1,15 +1,16 @@
 """Reads and writes the user's files, with errors that name the file and the cause."""
 
 import codecs
-import fcntl
 import json
 import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from jaxllm.errors import ConfigError, RequestError
 
@@ -90,12 +91,9 @@ def locked(path: Path, flags: int) -> Iterator[int]:
     with writing(path):
         descriptor = os.open(path, flags, 0o666)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ConfigError(f"another run is writing {path}") from None
-        except OSError:
-            pass  # some network file systems have no locks
+        with suppress(OSError):  # some network file systems have no locks
+            if not filelock.lock_descriptor(descriptor, blocking=False):
+                raise ConfigError(f"another run is writing {path}")
         yield descriptor
     finally:
         os.close(descriptor)

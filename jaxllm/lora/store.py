@@ -1,12 +1,12 @@
 """Finds the adapters that requests name, and keeps those last used in the host's memory."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import DTypeLike
 
 from jaxllm.checks import Checks
@@ -23,11 +23,10 @@ from jaxllm.weights.source import Source
 class _Entry[Packed](NamedTuple):
     stamps: dict[Path, Stamp]
     adapter: Packed | SoftPrompt
-    num_bytes: int
 
 
 class AdapterStore[Packed: (Lora, PackedLora)]:
-    """Any thread may call `get`. Neither a download nor a read delays an adapter that is cached.
+    """Caches adapters for any thread. Neither a download nor a read delays one that is cached.
 
     A LoRA is kept, and counted against `max_bytes`, only in the form that `pack` gives it.
     """
@@ -41,10 +40,13 @@ class AdapterStore[Packed: (Lora, PackedLora)]:
         max_bytes: int = 4 * 2**30,
     ) -> None:
         self._config, self._dtype = config, np.dtype(dtype)
-        self._max_rank, self._max_bytes = max_rank, max_bytes
+        self._max_rank = max_rank
         self._pack: Callable[[Lora], Packed] = pack
         self._snapshots: dict[str, Path] = {}  # by hub id
-        self._entries: OrderedDict[Path, _Entry[Packed]] = OrderedDict()  # in the order of use
+        # The newest stays whatever its size: the request that named it holds it anyway.
+        self._entries = LRUCache[Path, _Entry[Packed]](
+            max_bytes, lambda entry: min(_num_bytes(entry.adapter), max_bytes)
+        )
         self._entries_lock = threading.Lock()
         self._reading_lock = threading.Lock()
 
@@ -84,10 +86,7 @@ class AdapterStore[Packed: (Lora, PackedLora)]:
         stamps = {path: each for path in _files(folder) if (each := stamp(path))}
         with self._entries_lock:
             entry = self._entries.get(folder)
-            if entry is None or entry.stamps != stamps:
-                return None
-            self._entries.move_to_end(folder)
-            return entry.adapter
+        return entry.adapter if entry and entry.stamps == stamps else None
 
     def _read(self, folder: Path) -> Packed | SoftPrompt:
         version = Version(_files(folder))
@@ -95,12 +94,7 @@ class AdapterStore[Packed: (Lora, PackedLora)]:
             stored = read_adapter(folder, self._config, self._dtype, self._max_rank)
         adapter = self._pack(stored) if isinstance(stored, Lora) else stored
         with self._entries_lock:
-            self._entries[folder] = _Entry(version.stamps, adapter, _num_bytes(adapter))
-            self._entries.move_to_end(folder)
-            excess = sum(entry.num_bytes for entry in self._entries.values()) - self._max_bytes
-            # The newest stays whatever its size: the request that named it holds it anyway.
-            while excess > 0 and len(self._entries) > 1:
-                excess -= self._entries.popitem(last=False)[1].num_bytes
+            self._entries[folder] = _Entry(version.stamps, adapter)
         return adapter
 
 

@@ -1,4 +1,7 @@
-"""The limits on a connection that uvicorn lacks."""
+"""Adds the limits on a connection for which uvicorn has no setting.
+
+This relies on the internals of uvicorn's protocol, so pyproject.toml allows one minor version.
+"""
 
 import asyncio
 from typing import Any
@@ -17,11 +20,11 @@ class Connection(HttpToolsProtocol):
     its answer. Uvicorn would queue them without end, and no longer notice a hang-up.
     """
 
-    def __init__(self, patience: float, **arguments: Any) -> None:
+    def __init__(self, timeout: float, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._patience = patience  # seconds
+        self._timeout = timeout  # seconds
         self._framing_bytes = 0  # in a row, with no body among them
-        self._is_deaf = False
+        self._ignores_input = False
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -34,11 +37,11 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        if self._is_deaf:
+        if self._ignores_input:
             return
         self._framing_bytes += len(data)
         super().data_received(data)
-        if self._is_deaf or self.transport.is_closing():
+        if self._ignores_input or self.transport.is_closing():
             return
         if self._framing_bytes > MAX_HEAD_BYTES:
             self.send_400_response(_LONG_HEAD)
@@ -47,11 +50,11 @@ class Connection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         if self._is_answering:
-            self._is_deaf, self.cycle.keep_alive = True, False
+            self._ignores_input, self.cycle.keep_alive = True, False
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
-        if self._is_deaf:
+        if self._ignores_input:
             return
         if len(self.url) + sum(len(b"".join(header)) for header in self.headers) > MAX_HEAD_BYTES:
             raise ValueError(_LONG_HEAD)  # which uvicorn answers with a 400
@@ -61,7 +64,7 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._framing_bytes = 0
-        if not self._is_deaf:
+        if not self._ignores_input:
             super().on_body(body)
 
     def pause_writing(self) -> None:
@@ -78,15 +81,15 @@ class Connection(HttpToolsProtocol):
 
     def _expect_head(self) -> None:
         if "head" not in self._timers:
-            self._timers["head"] = self.loop.call_later(self._patience, self.transport.abort)
+            self._timers["head"] = self.loop.call_later(self._timeout, self.transport.abort)
 
     def _expect_reading(self, unsent_before: int | None) -> None:
         unsent = self.transport.get_write_buffer_size()
-        if unsent_before is not None and unsent_before - unsent < MIN_READ_RATE * self._patience:
+        if unsent_before is not None and unsent_before - unsent < MIN_READ_RATE * self._timeout:
             self.transport.abort()
         else:
             self._timers["reading"] = self.loop.call_later(
-                self._patience, self._expect_reading, unsent
+                self._timeout, self._expect_reading, unsent
             )
 
     def _cancel(self, name: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from cachetools import LRUCache
 from PIL import Image, ImageOps
 
 from jaxllm import RequestError
@@ -219,9 +220,8 @@ def test_equal_pixels_run_the_tower_once(reader, tiles_read):
 
 
 def test_the_cache_drops_the_least_recently_used(reader, tiles_read, monkeypatch):
-    monkeypatch.setattr(
-        "jaxllm.inputs.images.reader._CACHE_BYTES", 100 * 64 * 4
-    )  # room for two of these
+    room_for_two = LRUCache(100 * 64 * 4, reader._cache.getsizeof)
+    monkeypatch.setattr(reader, "_cache", room_for_two)
     runs = []
     for seed in 0, 1, 0, 2, 0, 1:
         tiles_read.clear()

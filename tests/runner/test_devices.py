@@ -36,6 +36,13 @@ def test_another_makers_gpu_is_refused():
         cuda_driver.card_memory(gpu("gfx942", "rocm 70000"))
 
 
+def test_a_gpu_without_the_cuda_extra_is_refused(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    assert not cuda_driver.has_memory_pools()
+    with pytest.raises(ConfigError, match=r"cuda-bindings.*cuda12 or cuda13 extra"):
+        cuda_driver.card_memory(gpu("9.0"))
+
+
 COMPILING = """
 import sys, tests.conftest
 from pallas_kernels.target import Target

@@ -2,11 +2,12 @@
 
 import hashlib
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
+from cachetools import LRUCache
 
 from jaxllm.errors import CLOSED, EngineError, PromptTooLongError, RequestError
 from jaxllm.inputs.images.files import read_image
@@ -32,7 +33,8 @@ class ImageReader:
     ) -> None:
         self.token_id = tiler.config.token_id
         self._tiler, self._run_tower, self._row_size = tiler, run_tower, row_size
-        self._cache: OrderedDict[bytes, _Picture] = OrderedDict()  # the least recently used first
+        # A picture has more ids than float32 rows.
+        self._cache = LRUCache[bytes, _Picture](_CACHE_BYTES, lambda p: 4 * row_size * len(p.ids))
         self._cache_lock, self._tower_lock = threading.Lock(), threading.Lock()
 
     def expand(
@@ -120,16 +122,11 @@ class ImageReader:
 
     def _recall(self, key: bytes) -> _Picture | None:
         with self._cache_lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
             return self._cache.get(key)
 
     def _remember(self, key: bytes, picture: _Picture) -> None:
-        with self._cache_lock:
+        with self._cache_lock, suppress(ValueError):  # it is larger than the whole cache
             self._cache[key] = picture
-            capacity = _CACHE_BYTES // (4 * self._row_size)  # in rows; a picture has more ids
-            while sum(len(held.ids) for held in self._cache.values()) > capacity:
-                self._cache.popitem(last=False)
 
 
 def _refuse(tile: np.ndarray) -> np.ndarray:
