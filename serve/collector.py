@@ -1,4 +1,4 @@
-"""Python's garbage collector, in the two processes that the server has to itself."""
+"""Tunes Python's garbage collector in the server's process and in the engine's."""
 
 import asyncio
 import gc
@@ -8,14 +8,15 @@ _GARBAGE_BYTES = 2**27
 
 
 def settle() -> None:
-    """Call when all is loaded. A full collection would otherwise walk JAX, and stall a step."""
+    """Freezes all loaded objects. A full collection would otherwise walk JAX, and stall a step."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(max(_YOUNG_OBJECTS, gc.get_threshold()[0]))
 
 
 class Sweeper:
-    """An exception ties its request into a cycle. Python counts those, but not their size."""
+    """Collects garbage once failed requests hold much memory. An exception ties its request into
+    a reference cycle, and Python counts those, but not their size."""
 
     def __init__(self) -> None:
         self._num_bytes = 0

@@ -9,7 +9,7 @@ import typer
 
 from jaxllm.checks import Checks
 from jaxllm.cli.flags import Given, Model, with_settings
-from jaxllm.cli.worker import follow_unless_first
+from jaxllm.cli.running import run_worker_unless_first
 from jaxllm.errors import ConfigError
 from jaxllm.inputs.chat.formats import TOOL_FORMATS
 from serve.settings import Settings
@@ -103,7 +103,7 @@ def serve(
         exclude_input_in_output=exclude_input_in_output,
         normalize_log_probs=normalize_log_probs,
     )
-    follow_unless_first(model, engine, int(min(drain_timeout, 2**30)) + _CLOSING_SECONDS)
+    run_worker_unless_first(model, engine, int(min(drain_timeout, 2**30)) + _CLOSING_SECONDS)
     import uvloop
 
     from serve.lifecycle import run

@@ -24,7 +24,7 @@ from serve.settings import Settings
 _log = logging.getLogger("jaxllm.serve")
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
-_LAST_WORDS_SECONDS = 1  # for errors to reach their clients, and health checks to see the end
+_LINGER_SECONDS = 1  # for errors to reach their clients, and health checks to see the end
 _FLUSH_SECONDS = 5
 
 
@@ -66,7 +66,7 @@ async def run(settings: Settings) -> None:
         server = _http_server(service)
         serving = asyncio.create_task(server.serve([listener]))
         collector.settle()
-        _log.info("Defaults of the OpenAI routes: %s", _not_neutral(service.model.defaults))
+        _log.info("Defaults of the OpenAI routes: %s", _describe_defaults(service.model.defaults))
         _log.info("Serving %s on http://%s:%d", settings.names[0], host, port)
 
         await asyncio.wait([told_to_stop, watching, serving], return_when=asyncio.FIRST_COMPLETED)
@@ -87,18 +87,20 @@ async def _ends_before(work: asyncio.Task[None], other: asyncio.Task[None]) -> b
 async def _drain(service: Service, signals: asyncio.Queue[None]) -> None:
     """Open requests may finish, until the time is up or there is a second signal."""
     service.is_draining, engine = True, service.engine
-    if service.num_visits and not engine.failure:
-        _log.info("Waiting for %d open requests; a second signal ends them", service.num_visits)
+    if service.num_open_requests and not engine.failure:
+        _log.info(
+            "Waiting for %d open requests; a second signal ends them", service.num_open_requests
+        )
     with suppress(TimeoutError):
         async with asyncio.timeout(service.settings.drain_timeout):
-            while service.num_visits and signals.empty() and not engine.failure:
+            while service.num_open_requests and signals.empty() and not engine.failure:
                 await asyncio.sleep(0.05)
-    if service.num_visits or engine.failure:
+    if service.num_open_requests or engine.failure:
         engine.fail(ApiError(503, "the server is shutting down"))
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_LINGER_SECONDS)
 
 
-def _not_neutral(params: SamplingParams) -> str:
+def _describe_defaults(params: SamplingParams) -> str:
     neutral = vars(SamplingParams())
     set_apart = (
         f"{name}={value!r}" for name, value in vars(params).items() if value != neutral[name]
@@ -124,7 +126,7 @@ def _http_server(service: Service) -> uvicorn.Server:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is refused at once."""
+    """Opens the port before the model loads, so that one in use is refused at once."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=_BACKLOG)

@@ -26,7 +26,7 @@ _check = Checks(RequestError)
 
 @dataclass
 class RequestContext:
-    """A request, from its first byte to the last of its answer."""
+    """Holds a request's state, from its first byte to the last of its answer."""
 
     route: str = "other"
     status: int = HUNG_UP  # until it is answered
@@ -43,7 +43,7 @@ class Service:
         self.field_limits = FieldLimits(self.model.max_model_len, self.model.vocab_size)
         self.started_at = int(time.time())
         self.is_draining = False
-        self.num_visits = 0
+        self.num_open_requests = 0
         self._held_bytes = 0
         self._sweeper = Sweeper()
         self._capacity = self.model.num_slots + settings.max_queue
@@ -91,14 +91,14 @@ class Service:
 
     @contextmanager
     def request_context(self) -> Iterator[RequestContext]:
-        """However the block ends, the generation is aborted and its memory counts as free."""
+        """Spans a request. At any exit, its generation is aborted and its memory counts as free."""
         request_context = RequestContext()
-        self.num_visits += 1
+        self.num_open_requests += 1
         try:
             with request_context.cleanup:
                 yield request_context
         finally:
-            self.num_visits -= 1
+            self.num_open_requests -= 1
             self._held_bytes -= request_context.held_bytes
             if request_context.status != 200:
                 self._sweeper.note(request_context.held_bytes)

@@ -1,11 +1,16 @@
-"""Runs records through the engine, a window of them at a time."""
+"""Runs a batch job's records through the engine, and stores and prints the results."""
 
+import logging
+import sys
 from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
 
 from tqdm import tqdm
 
 from jaxllm.cli.log import pace
+from jaxllm.cli.output_file import OutputFile, as_json_line
 from jaxllm.cli.records import Record, naming
 from jaxllm.cli.request_body import sampling_params
 from jaxllm.engine.client import BlockingCall
@@ -18,6 +23,7 @@ from jaxllm.scheduler.request import Request
 
 type Outcome = RequestOutput | str  # a result, or why there is none
 
+_log = logging.getLogger(__name__)
 _OPEN_PER_SLOT = 2  # enough that a free slot always finds a request waiting
 
 
@@ -99,6 +105,43 @@ class Batch:
         tools, variables = body.get("tools"), body.get("chat_template_kwargs")
         use = {key: body[key] for key in ("tool_choice", "parallel_tool_calls") if key in body}
         return builder.from_chats([content], params, tools, variables, self._adapter, **use)[0]
+
+
+def deliver(batch: Batch, records: list[Record], file: OutputFile | None, as_json: bool) -> None:
+    """Appends each result to the file as it ends, and prints them in the records' order.
+
+    A failed record stays out of the file, so that the next run tries it again.
+    """
+    failures: list[str] = []
+
+    def texts() -> Generator[tuple[int, str]]:
+        with closing(batch.run()) as outcomes:
+            ended = tqdm(outcomes, total=len(records), unit="record", **pace(stays=False))
+            for index, outcome in ended:
+                record = records[index]
+                if isinstance(outcome, str):
+                    failures.append(record.where)
+                    _log.error("%s failed: %s", record.where, outcome)
+                    line, text = as_json_line({"id": record.id, "error": outcome}), ""
+                else:
+                    text = "\n\n".join(output.text for output in outcome.outputs)
+                    if file:
+                        line = file.append(record, asdict(outcome))
+                    elif as_json:
+                        line = as_json_line({"id": record.id, **asdict(outcome)})
+                yield index, line if as_json else "\n" * bool(index) + text
+
+    with closing(texts()) as unordered:
+        for text in in_order(unordered):
+            if sys.stdout.isatty():
+                tqdm.write(text)  # above the progress bar
+            else:
+                print(text, flush=True)
+    if failures:
+        retry = "; the same command tries those again" if file else ""
+        raise EngineError(
+            f"{len(failures)} of {len(records)} records failed, first {failures[0]}{retry}"
+        )
 
 
 def in_order[T](items: Iterable[tuple[int, T]]) -> Iterator[T]:

@@ -11,8 +11,7 @@ import typer
 
 from jaxllm.cli.files import check_writable
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
-from jaxllm.cli.running import running
-from jaxllm.cli.worker import follow_unless_first
+from jaxllm.cli.running import run_worker_unless_first, running
 from jaxllm.errors import ConfigError, RequestError
 from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
 
@@ -94,7 +93,7 @@ def _run(
             "--data-parallel-size: latency is that of one replica; see bench throughput"
         )
     params = replace(SamplingParams(temperature=0), **sampling)
-    follow_unless_first(model, engine)
+    run_worker_unless_first(model, engine)
     if trace:
         try:
             check_writable(trace / "plugins" / "profile" / "run")  # where the profiler writes

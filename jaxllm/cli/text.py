@@ -13,8 +13,7 @@ import typer
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 from jaxllm.cli.input_file import read_records
 from jaxllm.cli.records import Record
-from jaxllm.cli.running import running
-from jaxllm.cli.worker import follow_unless_first
+from jaxllm.cli.running import run_worker_unless_first, running
 from jaxllm.config import EngineOptions
 from jaxllm.distributed.cluster import Cluster
 from jaxllm.errors import RequestError
@@ -56,7 +55,7 @@ def generate(
     """Answer prompts, through the model's chat template if it has one."""
     if not (as_json or output_file):
         _refuse_scores(sampling, "needs --json or --output-file")
-    follow_unless_first(model, engine)
+    run_worker_unless_first(model, engine)
     if (script := context.obj) is not None:
         if as_json or image or output_file:
             raise RequestError(
@@ -82,8 +81,7 @@ def generate(
             records = file.remaining
         if not records and not Cluster.of(EngineOptions(**engine)):  # whose others await the engine
             return
-        from jaxllm.cli.batch import Batch
-        from jaxllm.cli.results import deliver
+        from jaxllm.cli.batch import Batch, deliver
 
         llm = stack.enter_context(running(model, engine))
         params = replace(llm.get_default_sampling_params(), **sampling)
@@ -126,7 +124,7 @@ def chat(
     if sampling.get("n", 1) != 1:
         raise RequestError("--n does not apply to chat; use generate")
     _refuse_scores(sampling, "does not apply to chat; use generate")
-    follow_unless_first(model, engine)
+    run_worker_unless_first(model, engine)
     from jaxllm.cli.batch import check_flags
 
     with running(model, engine) as llm:

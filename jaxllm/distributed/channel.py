@@ -1,13 +1,20 @@
-"""TCP connections between process 0 and each of the others. They carry pickles, so a peer must
-know a secret that only XLA's collectives have carried."""
+"""TCP connections between process 0 and each of the others.
 
-import hmac
+They carry pickles, so both ends prove that they know a key that was shared through XLA's
+collectives. `multiprocessing`'s `Listener` and `Client` have neither time-outs nor IPv6, so the
+sockets are opened here.
+"""
+
+import os
 import pickle
 import secrets
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Any
 
 import jax
@@ -19,36 +26,37 @@ from jaxllm.errors import EngineError
 
 SILENCE_SECONDS = 30  # after which a peer counts as lost
 _HEARTBEAT_SECONDS = 1
-_HELLO_SECONDS = 2
-_SECRET_BYTES, _CARD_BYTES = 32, 1024
+_HANDSHAKE_SECONDS = 2
+_GATHERED_BYTES = 1024  # the size to which `_all_gather` pads a pickle
 
 
 class Channel:
-    """Its methods raise `OSError` or `EOFError` once the peer is gone or silent."""
+    """A connection with heartbeats. Its methods raise `BlockingIOError` once the peer has been
+    silent for too long, and another `OSError` or `EOFError` once it is gone."""
 
-    def __init__(self, connection: socket.socket, peer: int) -> None:
-        connection.settimeout(SILENCE_SECONDS)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    def __init__(self, tcp: socket.socket, peer: int) -> None:
         self.peer = peer
-        self._socket, self._stream = connection, connection.makefile("rb")
+        self._socket, self._connection = tcp, _as_connection(tcp, SILENCE_SECONDS)
         self._sending = threading.Lock()
-        threading.Thread(target=self._beat, name="jaxllm-heartbeat", daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, name="jaxllm-heartbeat", daemon=True).start()
 
     def send(self, pickled: bytes) -> None:
         with self._sending:
-            self._socket.sendall(pickled)
+            self._connection.send_bytes(pickled)
 
     def receive(self) -> Any:
-        while (message := pickle.load(self._stream)) is None:
+        while (message := self._connection.recv()) is None:
             pass
         return message
 
     def close(self) -> None:
-        """For the thread that receives."""
-        with self._stream, self._socket, suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        """Only the thread that receives may call this."""
+        with self._socket, suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # releases a sender that is blocked
+        with self._sending:
+            self._connection.close()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         with suppress(OSError):
             while True:
                 self.send(pickle.dumps(None))
@@ -56,41 +64,59 @@ class Channel:
 
 
 def connect(coordinator_address: str | None) -> list[Channel]:
-    """Every process calls this together. Process 0 gets a link to each other one, in order."""
-    names = _from_each(socket.gethostname())
+    """Collective. Process 0 gets a channel to each other process, by rank, and they one to it."""
+    names = _all_gather(socket.gethostname())
     host = host_of(coordinator_address) if coordinator_address else names[0]
     if not coordinator_address and len(set(names)) == 1:
         host = "127.0.0.1"
     try:
         if rank := jax.process_index():
-            port, secret = _from_each(None)[0]
-            connection = socket.create_connection((host, port), SILENCE_SECONDS)
-            connection.sendall(secret + rank.to_bytes(4))
-            return [Channel(connection, 0)]
+            port, authkey = _all_gather(None)[0]
+            return [_join((host, port), authkey, rank)]
         family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
         with socket.create_server((host if is_loopback(host) else "", 0), family=family) as server:
-            secret = secrets.token_bytes(_SECRET_BYTES)
-            _from_each((server.getsockname()[1], secret))
-            return _accept(server, secret, len(names) - 1)
-    except OSError as error:
+            authkey = secrets.token_bytes()
+            _all_gather((server.getsockname()[1], authkey))
+            return _accept(server, authkey, len(names) - 1)
+    except (OSError, EOFError, AuthenticationError) as error:
         raise EngineError(f"the processes cannot reach process 0 at {host}: {error}") from error
 
 
-def _accept(server: socket.socket, secret: bytes, count: int) -> list[Channel]:
+def _join(address: tuple[str, int], authkey: bytes, rank: int) -> Channel:
+    tcp = socket.create_connection(address, SILENCE_SECONDS)
+    with _as_connection(tcp, SILENCE_SECONDS) as connection:
+        answer_challenge(connection, authkey)
+        deliver_challenge(connection, authkey)
+        connection.send(rank)
+    return Channel(tcp, 0)
+
+
+def _accept(server: socket.socket, authkey: bytes, count: int) -> list[Channel]:
+    """Waits for `count` peers, and drops any connection that fails the handshake."""
     channels, deadline = list[Channel](), time.monotonic() + SILENCE_SECONDS
     while len(channels) < count:
         server.settimeout(max(0.001, deadline - time.monotonic()))
-        connection, hello = server.accept()[0], b""
-        connection.settimeout(_HELLO_SECONDS)
-        with suppress(OSError):
-            hello = connection.recv(_SECRET_BYTES + 4, socket.MSG_WAITALL)
-        if hmac.compare_digest(hello[:-4], secret):
-            channels.append(Channel(connection, int.from_bytes(hello[-4:])))
-        else:
-            connection.close()
+        tcp, _ = server.accept()
+        try:
+            with _as_connection(tcp, _HANDSHAKE_SECONDS) as connection:
+                deliver_challenge(connection, authkey)
+                answer_challenge(connection, authkey)
+                rank = connection.recv()
+            channels.append(Channel(tcp, rank))
+        except (OSError, EOFError, AuthenticationError):
+            tcp.close()
     return sorted(channels, key=lambda channel: channel.peer)
 
 
-def _from_each(value: object) -> list[Any]:
-    card = np.frombuffer(pickle.dumps(value).ljust(_CARD_BYTES, b"\0"), np.uint8)
-    return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(card)]
+def _as_connection(tcp: socket.socket, timeout_seconds: int) -> Connection:
+    """A `Connection` needs a blocking socket, so the kernel keeps the time-out."""
+    tcp.setblocking(True)
+    tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+        tcp.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_seconds, 0))
+    return Connection(os.dup(tcp.fileno()))
+
+
+def _all_gather(value: object) -> list[Any]:
+    padded = np.frombuffer(pickle.dumps(value).ljust(_GATHERED_BYTES, b"\0"), np.uint8)
+    return [pickle.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]

@@ -1,4 +1,8 @@
-"""This process's place among those that share a model, from the options or Slurm's variables."""
+"""Finds this process's rank and the world size, from the options or Slurm's variables.
+
+JAX tells them only once the processes have joined. We need them before that, to decide whether
+to join at all, and in the server's process, which never starts JAX.
+"""
 
 import ipaddress
 import os
@@ -19,7 +23,8 @@ class Cluster:
 
     @classmethod
     def of(cls, options: EngineOptions) -> "Cluster | None":
-        """Slurm's tasks share a model unasked only if its shards can be dealt out among them."""
+        """Returns `None` for a process that runs alone. Without cluster options, Slurm's tasks
+        share a model only if their number divides `tensor_parallel_size`."""
         size, rank, address = options.num_processes, options.process_id, options.coordinator_address
         is_asked = any(getattr(options, name) is not None for name in CLUSTER_FIELDS)
         shards, rank_on_node = options.tensor_parallel_size, None

@@ -21,8 +21,8 @@ def tensor_parallel_size(options: EngineOptions) -> int:
 
 
 def choose_meshes(options: EngineOptions) -> list[Mesh]:
-    """One for each replica."""
-    rows = _free_rows(options) if options.mesh is None else _rows_of_mesh(options)
+    """Returns a tensor-parallel mesh for each replica."""
+    rows = _default_rows(options) if options.mesh is None else _rows_of_mesh(options)
     processes = {device.process_index for row in rows for device in row}
     if len(processes) > 1 and len(rows) > 1:
         raise ConfigError(
@@ -66,12 +66,10 @@ def join_processes(cluster: Cluster, options: EngineOptions) -> None:
         jax.config.update("jax_enable_preemption_service", keeps_sigterm)
 
 
-def _free_rows(options: EngineOptions) -> list[list[jax.Device]]:
-    size, count, devices = (
-        options.tensor_parallel_size,
-        options.data_parallel_size,
-        jax.local_devices(),
-    )
+def _default_rows(options: EngineOptions) -> list[list[jax.Device]]:
+    """Returns each replica's devices, for a caller that gave no mesh."""
+    size, count = options.tensor_parallel_size, options.data_parallel_size
+    devices = jax.local_devices()
     processes, cluster = jax.process_count(), Cluster.of(options)
     if options.num_processes not in (None, 1, processes):
         raise ConfigError(f"num_processes={options.num_processes}, but JAX has {processes}")

@@ -1,8 +1,8 @@
-"""The processes that share a model. Process 0 schedules, and the others replay its launches.
+"""The processes that share a model. Process 0 schedules, and the workers replay its launches.
 
 A lost process leaves the rest inside collectives that never end. So the first to notice tells the
 others, and in each of them the engine's calls raise. Whether a process then exits is up to its
-program. A process on its own is the team with no links.
+program. A single process is a group with no channels.
 """
 
 import logging
@@ -19,20 +19,24 @@ from jaxllm.errors import CheckpointError, ConfigError, EngineError
 from jaxllm.jax_settings import own_settings
 
 _log = logging.getLogger(__name__)
-_GRACE_SECONDS = 5  # for process 0 to close too, when a later one closes with an error
+_GRACE_SECONDS = 5  # for process 0 to close too, when a worker closes with an error
 
 
 class _Call(NamedTuple):
+    """Tells the workers to call a method of their runner."""
+
     method: str
     arguments: tuple[Any, ...]
 
 
-class _Vote(NamedTuple):
+class _Gathered(NamedTuple):
+    """A process's part in `all_gather`."""
+
     value: Any  # from process 0, the list of everyone's
 
 
 class _Fault(NamedTuple):
-    """Stands for the vote of a process that cannot go on."""
+    """Takes the place of the gathered value of a process that has raised."""
 
     kind: type[Exception]
     message: str
@@ -43,14 +47,16 @@ class _End(NamedTuple):
 
 
 class ProcessGroup:
+    """Broadcasts launches, gathers host values and spreads failures, all over TCP."""
+
     def __init__(self, rank: int = 0, channels: Sequence[Channel] = ()) -> None:
         self.rank = rank
-        self.replayer: object = None  # whose methods process 0 calls
+        self.runner: object = None  # a worker's, on which it replays the calls of process 0
         self.on_failure: Callable[[str], None] = lambda reason: None
         self._own_error: BaseException | None = None
         self._channels = channels
-        self._votes = {channel: SimpleQueue[_Vote | _End]() for channel in channels}
-        self._calls: SimpleQueue[_Call | _Vote | _End] = SimpleQueue()
+        self._gathered = {channel: SimpleQueue[_Gathered | _End]() for channel in channels}
+        self._calls: SimpleQueue[_Call | _Gathered | _End] = SimpleQueue()
         self._failure: str | None = None
         self._has_failed, self._has_ended = threading.Lock(), threading.Event()
         self._shared_error: Exception | None = None  # which every process is raising
@@ -64,12 +70,12 @@ class ProcessGroup:
         return not self._channels
 
     def broadcast(self, method: str, *arguments: Any) -> None:
-        """From process 0, have the others call this on their `replayer`."""
+        """In process 0, makes every worker call this method of its `runner`."""
         if self._channels and not self.rank:
             self._send(_Call(method, arguments))
 
-    def gather[T](self, value: T) -> list[T]:
-        """Every process's value, once all that was relayed before has been replayed."""
+    def all_gather[T](self, value: T) -> list[T]:
+        """Collective. Returns each process's value, once all earlier broadcasts have run."""
         values = self._exchange(value)
         for fault in values:
             if isinstance(fault, _Fault):
@@ -77,13 +83,14 @@ class ProcessGroup:
                 raise self._shared_error
         return values
 
-    def agree(self, value: object, otherwise: Exception) -> None:
-        if any(other != value for other in self.gather(value)):
+    def check_equal(self, value: object, otherwise: Exception) -> None:
+        """Collective. Raises `otherwise` in every process unless all give the same value."""
+        if any(other != value for other in self.all_gather(value)):
             raise otherwise
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """If this block raises in any process, it does in all."""
+    def sharing_errors(self) -> Iterator[None]:
+        """Collective. If the block raises in any process, it raises in all."""
         try:
             yield
         except Exception as error:
@@ -92,10 +99,10 @@ class ProcessGroup:
                 kind = type(error) if is_ours else EngineError
                 self._exchange(_Fault(kind, f"process {self.rank}: {error}"))
             raise
-        self.gather(None)
+        self.all_gather(None)
 
     def fail(self, reason: str) -> None:
-        """Stop the engine in every process."""
+        """Stops the engine in every process."""
         if not self._has_failed.acquire(blocking=False):
             return
         self._failure = reason
@@ -106,12 +113,12 @@ class ProcessGroup:
             self._send(_End(reason))
 
     def note_error(self, error: BaseException | None) -> None:
-        """What this process's program is raising as it closes the engine."""
+        """Records the exception that a worker's program is raising as it closes the engine."""
         if self.rank and (error.code if isinstance(error, SystemExit) else error):
             self._own_error = error
 
     def close(self) -> None:
-        """Process 0 dismisses the others. They wait here for that, and replay meanwhile."""
+        """In process 0, dismisses the workers. They wait here for that, and replay meanwhile."""
         if not self.rank:
             self._end()
         if not self._failure:
@@ -125,34 +132,34 @@ class ProcessGroup:
         except BaseException:
             self.fail(f"process {self.rank} was interrupted")
             raise
-        self.replayer = None
+        self.runner = None
         if self.rank and self._failure and not error:
             raise EngineError(self._failure)
 
     def _exchange(self, value: object) -> list[Any]:
         if self.rank:
-            self._send(_Vote(value))
-            return self._vote_of(self._channels[0])
-        values = [value, *map(self._vote_of, self._channels)]
-        self._send(_Vote(values))
+            self._send(_Gathered(value))
+            return self._value_from(self._channels[0])
+        values = [value, *map(self._value_from, self._channels)]
+        self._send(_Gathered(values))
         return values
 
-    def _vote_of(self, channel: Channel) -> Any:
-        if isinstance(vote := self._votes[channel].get(), _Vote):
-            return vote.value
-        self._votes[channel].put(vote)  # it answers every later vote too
+    def _value_from(self, channel: Channel) -> Any:
+        if isinstance(message := self._gathered[channel].get(), _Gathered):
+            return message.value
+        self._gathered[channel].put(message)  # it has ended, so every later gather gets this too
         if self._has_ended.is_set():
             raise EngineError(self._failure or "the engine is closed")
         return _Fault(EngineError, f"process {channel.peer} has closed its engine")
 
-    def _send(self, message: _Call | _Vote | _End) -> None:
+    def _send(self, message: _Call | _Gathered | _End) -> None:
         pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         for channel in self._channels:
             try:
                 channel.send(pickled)
             except OSError as error:
                 if not self._has_ended.is_set() and not self.rank:
-                    self._lose(channel, error)
+                    self._fail_for_peer(channel, error)
 
     def _listen(self, channel: Channel) -> None:
         try:
@@ -160,17 +167,17 @@ class ProcessGroup:
                 message = channel.receive()
                 if isinstance(message, _End) and message.failure:
                     return self.fail(message.failure)
-                (self._calls if self.rank else self._votes[channel]).put(message)
+                (self._calls if self.rank else self._gathered[channel]).put(message)
                 if self.rank and isinstance(message, _End):
                     return None
         except Exception as error:
             if not self._has_ended.is_set():
-                self._lose(channel, error)
+                self._fail_for_peer(channel, error)
         finally:
             channel.close()
 
-    def _lose(self, channel: Channel, error: Exception) -> None:
-        is_silent = isinstance(error, TimeoutError)
+    def _fail_for_peer(self, channel: Channel, error: Exception) -> None:
+        is_silent = isinstance(error, BlockingIOError | TimeoutError)
         how = f"has been silent for {SILENCE_SECONDS} s" if is_silent else "is lost"
         self.fail(f"process {channel.peer} {how}")
 
@@ -179,14 +186,14 @@ class ProcessGroup:
         try:
             while not isinstance(message := self._calls.get(), _End):
                 if isinstance(message, _Call):
-                    getattr(self.replayer, message.method)(*message.arguments)
+                    getattr(self.runner, message.method)(*message.arguments)
                 else:
-                    self._votes[self._channels[0]].put(message)
+                    self._gathered[self._channels[0]].put(message)
             self._end()
         except BaseException as error:
             self.fail(f"process {self.rank} has failed: {error!r}")
 
     def _end(self) -> None:
         self._has_ended.set()
-        for votes in self._votes.values():
-            votes.put(_End(None))
+        for queue in self._gathered.values():
+            queue.put(_End(None))

@@ -1,4 +1,4 @@
-"""What is done to an engine between requests: warming up, new weights, sleeping and waking."""
+"""Controls an engine between requests: warm-up, weight updates, sleep and wake-up."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ _POLL_SECONDS = 1
 
 
 class EngineControl:
-    """One task at a time. But for `warm_up`, every process of a team calls each."""
+    """Runs one task at a time. All tasks except `warm_up` are collective."""
 
     def __init__(
         self,
@@ -26,12 +26,8 @@ class EngineControl:
         tower: VisionTower | None,
         options: EngineOptions,
     ) -> None:
-        self._replicas, self._process_group, self._tower, self._options = (
-            replicas,
-            process_group,
-            tower,
-            options,
-        )
+        self._replicas, self._process_group = replicas, process_group
+        self._tower, self._options = tower, options
         self._lock = threading.Lock()
 
     def warm_up(self) -> None:
@@ -39,7 +35,7 @@ class EngineControl:
         with self._lock:
             if self._replicas.is_asleep:
                 raise EngineError(ASLEEP)
-            if not self._process_group.rank:  # the others replay it
+            if not self._process_group.rank:  # the workers replay it
                 self._replicas.warm_up(with_adapters=self._options.max_loras != 0)
 
     def update_weights(self, weights: NewWeights) -> None:
@@ -59,7 +55,7 @@ class EngineControl:
             raise EngineError(reason)
 
     def _run(self, name: str, task: Callable[[], None]) -> None:
-        """Off the main thread, where Ctrl-C cannot leave it half done."""
+        """Runs a collective task on another thread, where Ctrl-C cannot leave it half done."""
         errors: list[BaseException] = []
 
         @own_settings()
@@ -67,7 +63,7 @@ class EngineControl:
             try:
                 with self._lock:
                     self._check_running()
-                    self._process_group.agree(
+                    self._process_group.check_equal(
                         name, EngineError(f"only some processes called {name}()")
                     )
                     task()
@@ -93,12 +89,14 @@ class EngineControl:
 
     @contextmanager
     def _drained(self) -> Iterator[list[EngineLoop]]:
+        """Yields the loops once their requests have finished, and the workers have caught up."""
         with self._replicas.paused() as loops:
-            self._process_group.gather(None)
+            self._process_group.all_gather(None)
             yield loops
 
     @contextmanager
-    def _or_stop(self, what: str, harmless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+    def _fatal(self, what: str, harmless: type[Exception] | tuple[()] = ()) -> Iterator[None]:
+        """Stops the engine if the block raises anything but a `harmless` error."""
         try:
             yield
         except harmless:
@@ -109,26 +107,26 @@ class EngineControl:
 
     def _update_weights(self, weights: NewWeights) -> None:
         process_group, window = self._process_group, self._options.max_attention_window
-        with process_group.together():
+        with process_group.sharing_errors():
             if not (loop := self._replicas.threads[0].loop):
                 raise EngineError(CLOSED)
             update = WeightUpdate(weights, loop.runner.programs.weights.model, self._tower, window)
-        process_group.agree(
+        process_group.check_equal(
             update.names, CheckpointError("the processes' updates name different tensors")
         )
         with self._drained() as loops:
             all_programs = [loop.runner.programs for loop in loops]
             # After any other error, the other processes may be waiting in a collective.
             harmless = Exception if process_group.is_alone else CheckpointError
-            with process_group.together(), self._or_stop("reading new weights", harmless):
+            with process_group.sharing_errors(), self._fatal("reading new weights", harmless):
                 for programs in all_programs:
                     update.dry_run(programs.weights.model)
-            with self._or_stop("copying new weights"):
+            with self._fatal("copying new weights"):
                 for programs in all_programs:
                     update.apply(programs.weights.model)
                     programs.refresh_leaves()
                 self._replicas.reset_prefix_cache(loops)
-            process_group.gather(None)
+            process_group.all_gather(None)
 
     def _sleep(self) -> None:
         if not self._replicas.is_asleep:
@@ -142,7 +140,7 @@ class EngineControl:
         if self._replicas.is_asleep:
             with self._drained() as loops:
                 try:
-                    with self._process_group.together():
+                    with self._process_group.sharing_errors():
                         for loop in loops:
                             loop.runner.restore_pool()
                 except Exception:

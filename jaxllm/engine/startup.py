@@ -74,7 +74,7 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
             jax.process_index(), channel.connect(options.coordinator_address)
         )
     try:
-        with process_group.together():
+        with process_group.sharing_errors():
             requests, loops, tower, load_seconds = _load(
                 name, source, config, placements, options, process_group
             )
@@ -102,7 +102,7 @@ def _load(
     memory.note_jax_limit(device, options)
     whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
     spare_bytes = min(
-        process_group.gather(memory.bytes_beside(Decoder(config, first), device, options))
+        process_group.all_gather(memory.bytes_beside(Decoder(config, first), device, options))
     )
     limits = memory.requested_limits(options, config, device, whole_trees, spare_bytes)
     generation = read_generation_config(source.folder)
@@ -131,7 +131,7 @@ def _load(
         Weights(*own, make_constants(s, num_ids)) for own, s in zip(loaded, specs, strict=True)
     ]
     arrays = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(weights)]
-    process_group.agree(
+    process_group.check_equal(
         (code_digest(), replace(specs[0], mesh=cast(Any, None)), num_ids, arrays),
         ConfigError("the processes differ in their model, options, GPUs or packages"),
     )
@@ -141,7 +141,7 @@ def _load(
     pools = memory.make_pools(specs, weight_bytes, step_bytes, options, process_group)
     for own, (spec, state) in zip(weights, pools, strict=True):
         runner = Runner(spec, own, state, step_bytes, process_group)
-        process_group.replayer = runner if process_group.rank else None
+        process_group.runner = runner if process_group.rank else None
         costs = None if whole_trees else estimate_costs(spec, own, runner.programs.token_buckets)
         sizer = TreeSizer(tree, spec.limits, costs)
         scheduler = Scheduler(spec.limits, sizer, options.enable_prefix_caching)

@@ -97,11 +97,11 @@ def make_pools(
     def allocate_all(limits: Limits) -> list[tuple[StepSpec, State]]:
         sized = [replace(spec, limits=limits) for spec in specs]
         made = [(spec, state) for spec in sized if (state := empty_state(spec, step_bytes))]
-        return made if all(process_group.gather(len(made) == len(specs))) else []
+        return made if all(process_group.all_gather(len(made) == len(specs))) else []
 
     limits, kept_share = specs[0].limits, 7 / 8
     counts = (_count_pages(spec, weight_bytes, step_bytes, options) for spec in specs)
-    num_pages = min(process_group.gather(min(counts)))
+    num_pages = min(process_group.all_gather(min(counts)))
     while True:
         num_tokens = num_pages * limits.page_size
         context = _longest_context(specs[0], num_tokens)

@@ -48,7 +48,7 @@ def test_generate_under_slurm(llm, tiny_folder):
     ):
         assert [process.wait(PATIENCE) for process in (first, second)] == [0, 0]
         [line] = (line for line in first.output().splitlines() if line.startswith("{"))
-        assert "Following process 0" in second.output() and "{" not in second.output()
+        assert "Running as a worker of process 0" in second.output() and "{" not in second.output()
     expected = llm.generate("Hi", greedy(12))[0].outputs[0].token_ids
     assert json.loads(line)["outputs"][0]["token_ids"] == expected
 

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, EngineError, RequestError, SamplingParams
-from jaxllm.sampling.grammar.matcher_pool import Launcher
+from jaxllm.sampling.grammar.matcher_pool import ForkServer
 from tests.support.engines import (
     SMALL,
     alone,
@@ -229,11 +229,11 @@ def test_close_while_the_grammars_process_starts(tiny_folder, monkeypatch):
 
     def start(arguments):
         llm.close()
-        launcher = Launcher(arguments)
-        started.append(launcher.process)
-        return launcher
+        fork_server = ForkServer(arguments)
+        started.append(fork_server.process)
+        return fork_server
 
-    monkeypatch.setattr("jaxllm.sampling.grammar.matcher_pool.Launcher", start)
+    monkeypatch.setattr("jaxllm.sampling.grammar.matcher_pool.ForkServer", start)
     with pytest.raises(EngineError, match="closed"):
         llm.generate("Hi", greedy(1, regex="a"))
     assert started[0].poll() is not None

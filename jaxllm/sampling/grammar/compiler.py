@@ -4,13 +4,14 @@ import json
 import threading
 import time
 import weakref
-from collections import OrderedDict
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 
 from jaxllm.errors import CLOSED, EngineError, RequestError
-from jaxllm.sampling.grammar.matcher import COMPILE_SECONDS, Family, Matcher
+from jaxllm.sampling.grammar.matcher import COMPILE_SECONDS, GrammarJob, Matcher
 from jaxllm.sampling.grammar.matcher_pool import NO_PROCESS, MatcherPool
 from jaxllm.sampling.grammar.schema import rewrite
 from jaxllm.sampling.grammar.schema_relaxation import relax
@@ -73,7 +74,7 @@ class _Compiled(NamedTuple):
 
 
 class GrammarCompiler:
-    """Any thread may call it, and waits there for a grammar that is not cached."""
+    """Compiles and caches grammars. Any thread may call it, and waits for one that is new."""
 
     def __init__(
         self, tokenizer: Tokenizer | None, vocab_size: int, end_token_ids: frozenset[int]
@@ -81,9 +82,10 @@ class GrammarCompiler:
         self._tokenizer, self._vocab_size, self._end_ids = tokenizer, vocab_size, end_token_ids
         self._vocabulary: Any = None  # takes about a second to build, so not before it is needed
         self._pool: MatcherPool | None = None
-        self._cache: OrderedDict[_Key, _Compiled] = OrderedDict()  # least recently used first
+        # Each grammar, with the number of characters that it counts as.
+        self._cache = LRUCache[_Key, tuple[_Compiled, int]](_CACHED_CHARACTERS, lambda e: e[1])
         self._is_closed = False
-        self._lock = threading.Lock()
+        self._cache_lock, self._pool_lock = threading.Lock(), threading.Lock()
         num_ids = min(vocab_size, tokenizer.num_ids) if tokenizer else 0
         is_drawable = np.arange(-(-vocab_size // 32) * 32) < num_ids
         self._drawable = np.packbits(is_drawable, bitorder="little").view(np.int32)
@@ -99,7 +101,7 @@ class GrammarCompiler:
             source = f"{rules}\n{_OPTIONS}"  # last, so that an error's line number is the user's
             compiled = self._compile(name, source, num_outputs(params))
         self._remember(key, compiled)
-        first = Matcher(Family(compiled.source, self._submit))
+        first = Matcher(GrammarJob(compiled.source, self._submit))
         first.masks, first.is_ready = {0: compiled.first_mask}, True
         return Grammar(first, self._vocabulary, self._drawable)
 
@@ -114,7 +116,8 @@ class GrammarCompiler:
             self._pool.close()
 
     def _cached(self, key: _Key, params: SamplingParams) -> _Compiled | None:
-        compiled = self._cache.get(key)
+        with self._cache_lock:
+            compiled, _ = self._cache.get(key, (None, 0))
         return compiled if compiled and compiled.num_copies >= num_outputs(params) else None
 
     def _compile(self, name: str, source: str, num_copies: int) -> _Compiled:
@@ -139,8 +142,8 @@ class GrammarCompiler:
     def _try(
         self, name: str, source: str, num_copies: int, seconds: float
     ) -> tuple[_Compiled | None, str]:
-        """The compiled grammar, or why it cannot be used."""
-        matcher = Matcher(Family(source, self._submit, seconds))
+        """Returns the compiled grammar, or why it cannot be used."""
+        matcher = Matcher(GrammarJob(source, self._submit, seconds))
         matcher.num_copies = num_copies
         self._submit(matcher)
         matcher.wait()
@@ -160,21 +163,16 @@ class GrammarCompiler:
         self._pool.submit(matcher)
 
     def _remember(self, key: _Key, compiled: _Compiled) -> None:
-        with self._lock:
-            cache = self._cache
-            cache[key] = compiled
-            cache.move_to_end(key)
-            sizes = [max(len(value), len(each.source)) for (_, value), each in cache.items()]
-            while len(sizes) > _CACHED_GRAMMARS or sum(sizes) > _CACHED_CHARACTERS:
-                del sizes[0]
-                cache.popitem(last=False)
+        size = max(len(key[1]), len(compiled.source), _CACHED_CHARACTERS // _CACHED_GRAMMARS)
+        with self._cache_lock, suppress(ValueError):  # it is larger than the whole cache
+            self._cache[key] = compiled, size
 
     def _start_pool(self, name: str) -> None:
         from llguidance import LLTokenizer
 
         if self._tokenizer is None or not self._end_ids:
             raise RequestError.about(name, "needs a model with a tokenizer and an end token")
-        with self._lock:
+        with self._pool_lock:
             if self._pool is None and not self._is_closed:
                 size = max(self._vocab_size, self._tokenizer.num_ids)
                 arguments = self._tokenizer.to_json(), size, sorted(self._end_ids)

@@ -19,7 +19,7 @@ _QUICK_SECONDS = 0.001  # a grammar whose masks take longer on average counts as
 _NUM_LANES, _OUTPUTS_A_TURN = 4, 16
 
 
-class Family:
+class GrammarJob:
     """The outputs of one call that have the same grammar. They share limits and fail together."""
 
     def __init__(
@@ -39,11 +39,12 @@ class Family:
         self.workers: dict[int, Any] = {}  # by lane; the pool fills it in
 
     def next_lane(self) -> int:
-        """The outputs of a lane share a process. A large call gets several, but never the whole
-        pool, which leaves processes for other calls if its grammar is slow."""
+        """Assigns a new output to a lane, whose outputs share a process. A large call gets
+        several, but never the whole pool, so other calls can run if its grammar is slow."""
         return next(self._num_outputs) // _OUTPUTS_A_TURN % _NUM_LANES
 
     def charge(self, seconds: float, num_masks: int, num_tokens: int) -> None:
+        """Counts CPU time against the reserve, and fails the job once that is used up."""
         self.mask_seconds += (seconds / num_masks - self.mask_seconds) / 4
         allowance = FREE_SECONDS * (num_masks + num_tokens)
         self._reserve = min(self._reserve + allowance - seconds, RESERVE_SECONDS)
@@ -52,27 +53,27 @@ class Family:
 
 
 @dataclass(slots=True)
-class Residence:
-    """Says which process holds a state, and under what number."""
+class RemoteHandle:
+    """Says which process holds a matcher's state, and under what number."""
 
     unused: list[int]  # the process's list of numbers to drop, which also identifies it
     number: int
 
 
 class Matcher:
-    """A new one is a question to the pool. Its results can be read once it `is_ready`."""
+    """A future for a grammar's state and masks. Its results can be read once it `is_ready`."""
 
     def __init__(
         self,
-        family: Family,
+        job: GrammarJob,
         lane: int = 0,
         origin: "Matcher | None" = None,
         token_ids: Sequence[int] = (),
         draft_tokens: Sequence[int] = (0,),
         parent: Sequence[int] = (),
     ) -> None:
-        self.residence: Residence | None = None
-        self.family, self.lane = family, lane
+        self.handle: RemoteHandle | None = None
+        self.job, self.lane = job, lane
         self.origin, self.token_ids = origin, token_ids
         self.draft_tokens, self.parent = draft_tokens, parent  # the tree whose masks are wanted
         self.history: array[int] = array("i")  # all tokens that it has taken
@@ -86,16 +87,16 @@ class Matcher:
         self.error = ""
 
     def __del__(self) -> None:
-        if self.residence:
-            self.residence.unused.append(self.residence.number)
+        if self.handle:
+            self.handle.unused.append(self.handle.number)
 
     @property
     def is_slow(self) -> bool:
-        return self.family.mask_seconds > _QUICK_SECONDS
+        return self.job.mask_seconds > _QUICK_SECONDS
 
     def for_new_output(self) -> "Matcher":
-        """A copy of the grammar's first state, which needs no process."""
-        other = Matcher(self.family, self.family.next_lane())
+        """Returns a copy of the grammar's first state, which needs no process."""
+        other = Matcher(self.job, self.job.next_lane())
         other.masks, other.is_ready = self.masks, True
         return other
 
@@ -106,27 +107,27 @@ class Matcher:
         parent: Sequence[int] = (),
     ) -> "Matcher":
         """Asks for the state after more tokens, and for a tree's masks there. It does not wait."""
-        later = Matcher(self.family, self.lane, self, token_ids, draft_tokens, parent)
-        self.family.submit(later)
+        later = Matcher(self.job, self.lane, self, token_ids, draft_tokens, parent)
+        self.job.submit(later)
         return later
 
     def wait(self, seconds: float | None = None) -> bool:
         """Returns whether it is ready."""
         if not self.is_ready:
-            with self.family.answered:
-                self.family.answered.wait_for(lambda: self.is_ready, seconds)
+            with self.job.answered:
+                self.job.answered.wait_for(lambda: self.is_ready, seconds)
         return self.is_ready
 
     def resolve(self, answer: Answer | None) -> None:
-        """The pool calls this, with no answer if the family has failed."""
+        """Stores the pool's answer, which is `None` if the job has failed."""
         if answer:
             masks, self.num_taken, is_complete, error, seconds = answer
-            self.family.charge(seconds, len(masks), self.num_taken)
-            if not self.family.failure:
+            self.job.charge(seconds, len(masks), self.num_taken)
+            if not self.job.failure:
                 self.masks, self.is_complete = masks, is_complete
                 error = error.partition("<backtrace>")[0].removesuffix("<non-verbose/>")
                 self.error = " ".join(error.split())
         if origin := self.origin:
             self.history = origin.history + array("i", self.token_ids[: self.num_taken])
-        self.error = self.family.failure or self.error
+        self.error = self.job.failure or self.error
         self.origin, self.is_ready = None, True

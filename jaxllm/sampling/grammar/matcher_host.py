@@ -1,19 +1,21 @@
 """The program of a grammar process, which runs llguidance's matchers and may die of it.
 
 llguidance can overflow its stack, take gigabytes or run for minutes, and nothing interrupts it. So
-this program builds the vocabulary once, and forks a child with limits for each place in the pool.
-It imports nothing of jaxllm, whose NumPy would bring threads.
+this program is a fork server: it builds the vocabulary once, and forks a child with limits for each
+worker of the pool. `multiprocessing`'s own would import the user's `__main__` script again.
+It imports nothing of jaxllm, whose NumPy would start threads.
 """
 
+import multiprocessing
 import os
 import resource
 import signal
-import socket
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +35,7 @@ type Answer = tuple[dict[int, bytes], int, bool, str, float]
 
 
 def _allow(seconds: float) -> None:
-    """The process is killed after this much more CPU time."""
+    """Lets the process use this much more CPU time before it is killed."""
     signal.setitimer(signal.ITIMER_PROF, seconds)
 
 
@@ -101,17 +103,17 @@ def _mask(matcher: Any) -> bytes:
 def _tree_masks(
     matcher: Any, draft_tokens: Sequence[int], parent: Sequence[int]
 ) -> dict[int, bytes]:
-    """The mask of each node that the grammar can reach. A negative guess is never reached.
+    """Returns the mask of each node that the grammar can reach. A negative token is unreachable.
 
     One copy of the matcher walks the tree, depth first. A copy costs more the longer the output
-    is, and an error, which a guess must not cause in the original, lasts.
+    is, and an error, which a draft token must not cause in the original, lasts.
     """
     masks = {0: _mask(matcher)}
     children = defaultdict(list)
     for node in range(1, len(draft_tokens)):
         children[parent[node]].append(node)
     todo: list[tuple[int, tuple[int, ...]]] = [(node, ()) for node in children[0]]
-    scout, depth = None, 0
+    walker, depth = None, 0
     while todo:
         node, path = todo.pop()
         token, above = draft_tokens[node], masks[parent[node]]
@@ -119,17 +121,19 @@ def _tree_masks(
             continue
         # Rolling back fails in a grammar whose rules have `stop` or `max_tokens`.
         back = depth - len(path)
-        if scout is None or scout.is_error() or (back and not scout.rollback(back)):
-            scout = matcher.deep_copy()
-            _consume(scout, path)
-        _consume(scout, [token])
-        masks[node], depth = _mask(scout), len(path) + 1
+        if walker is None or walker.is_error() or (back and not walker.rollback(back)):
+            walker = matcher.deep_copy()
+            _consume(walker, path)
+        _consume(walker, [token])
+        masks[node], depth = _mask(walker), len(path) + 1
         todo += [(child, (*path, token)) for child in children[node]]
     return masks
 
 
-def _serve(connection: Connection, vocabulary: Any) -> None:
-    os.close(2)  # Rust's last words are not for the engine's log
+def _serve(connection: Connection, control: Connection, vocabulary: Any) -> None:
+    """Answers queries in a child, until the engine's process closes the connection."""
+    control.close()
+    os.close(2)  # Rust's panic messages are not for the engine's log
     limits = {"CORE": 0, "STACK": STACK_BYTES}
     with suppress(OSError):  # only Linux has this, and only there would the limit hold
         pages = int(Path("/proc/self/statm").read_text().split()[0])
@@ -141,10 +145,10 @@ def _serve(connection: Connection, vocabulary: Any) -> None:
     host = _Host(vocabulary)
     while True:
         _allow(0)  # no limit
-        unused, groups = connection.recv()
+        unused, batches = connection.recv()
         for number in unused:
             del host.matchers[number]
-        for compilation, queries in groups:
+        for compilation, queries in batches:
             if compilation:
                 host.compile(*compilation)
             _allow(RESERVE_SECONDS)
@@ -152,21 +156,18 @@ def _serve(connection: Connection, vocabulary: Any) -> None:
 
 
 def _main() -> None:
-    """Standard input is a socket. It brings the vocabulary, then a socket for each child."""
+    """Standard input is a connection. It brings the vocabulary, then a connection a child."""
     from llguidance import LLTokenizer
 
-    vocabulary = LLTokenizer(*Connection(os.dup(0)).recv())
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
+    control = Connection(0)
+    vocabulary = LLTokenizer(*control.recv())
+    signal.signal(signal.SIGCHLD, lambda *_: multiprocessing.active_children())  # reaps zombies
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # kills, even in native code
-    control = socket.socket(fileno=0)
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with Connection(descriptors[0]) as connection:
-            if not os.fork():
-                try:
-                    control.close()
-                    _serve(connection, vocabulary)
-                finally:
-                    os._exit(0)
+    forking = multiprocessing.get_context("fork")
+    with suppress(EOFError):
+        while True:
+            with Connection(recv_handle(control)) as connection:
+                forking.Process(target=_serve, args=(connection, control, vocabulary)).start()
 
 
 if __name__ == "__main__":

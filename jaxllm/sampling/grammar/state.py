@@ -77,7 +77,7 @@ class GrammarState:
     def masks(self, draft_tokens: Sequence[int], parent: Sequence[int]) -> list[tuple[int, Any]]:
         """Each node of a tree that needs a mask, and its bits. Node 0 is the newest token.
 
-        A guess that is ruled out is never reached, and neither is anything after an end token.
+        A draft token that is ruled out is never reached, nor is anything after an end token.
         """
         draft_tokens, parent = self._tree(draft_tokens, parent)
         matcher = self._matcher
@@ -103,12 +103,11 @@ class GrammarState:
     def _tree(
         self, draft_tokens: Sequence[int], parent: Sequence[int]
     ) -> tuple[Sequence[int], Sequence[int]]:
-        """The tree with -1 for each guess that no output can go on from."""
+        """The tree with -1 for each draft token that no output can go on from."""
         if len(draft_tokens) == 1:
             return (0,), ()
-        return [0, *(g if self._goes_on(g) else -1 for g in draft_tokens[1:])], parent[
-            : len(draft_tokens)
-        ]
+        drafts = (token if self._goes_on(token) else -1 for token in draft_tokens[1:])
+        return [0, *drafts], parent[: len(draft_tokens)]
 
     def _mask(self, node: int, recent: tuple[int, ...]) -> np.ndarray | None:
         starts = (recent[-length:] for length in self._lengths)

@@ -119,14 +119,17 @@ def test_the_search_for_cycles_gives_up(monkeypatch):
     assert schema_cycles.has_finite_value({"$ref": "#"})
 
 
-def test_the_launcher_is_replaced_if_it_dies_and_ends_with_its_compiler(tiny_folder):
+def test_the_fork_server_is_replaced_if_it_dies_and_ends_with_its_compiler(tiny_folder):
     compiler = new_compiler(tiny_folder)
     first = compiler.compile(SamplingParams(grammar='start: "a"')).matcher
-    compiler._pool._launcher.process.kill()
-    compiler._pool._launcher.process.wait()
+    compiler._pool._fork_server.process.kill()
+    compiler._pool._fork_server.process.wait()
     os.kill(compiler._pool.workers[0].process.pid, signal.SIGKILL)
     assert answered(first.after([A])).is_complete
-    process, threads = compiler._pool._launcher.process, [w.thread for w in compiler._pool.workers]
+    process, threads = (
+        compiler._pool._fork_server.process,
+        [w.thread for w in compiler._pool.workers],
+    )
     del compiler, first
-    eventually(lambda: (gc.collect(), process.returncode is not None)[1], "the launcher's end")
+    eventually(lambda: (gc.collect(), process.returncode is not None)[1], "the fork_server's end")
     eventually(lambda: not any(thread.is_alive() for thread in threads), "the threads' end")

@@ -27,7 +27,7 @@ def compiler(tiny_folder):
 
 
 def pid_of(request):
-    return request.grammar.matcher.family.workers[0].process.pid
+    return request.grammar.matcher.job.workers[0].process.pid
 
 
 @contextmanager
@@ -43,8 +43,8 @@ def frozen(pid):
 def test_many_requests_share_a_few_processes(compiler):
     requests = [guided_request(compiler, grammar=f'start: "x{i % 2 * i}"') for i in range(40)]
     assert all(accepts(request, f"x{i % 2 * i}") for i, request in enumerate(requests))
-    launcher = compiler._pool._launcher.process.pid
-    children = Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split()
+    fork_server = compiler._pool._fork_server.process.pid
+    children = Path(f"/proc/{fork_server}/task/{fork_server}/children").read_text().split()
     assert 1 < len(children) <= 8
 
 
@@ -54,8 +54,8 @@ def test_a_grammar_is_compiled_once_and_the_caches_are_bounded(tiny_folder, monk
     monkeypatch.setattr(matcher_pool, "MAX_PROCESSES", 1)
     compiler, compiled, encode = new_compiler(tiny_folder), [], matcher_pool._Process._encode
 
-    def watched(self, group):
-        compilation, queries = encode(self, group)
+    def watched(self, batch):
+        compilation, queries = encode(self, batch)
         compiled.extend([compilation[1][8]] if compilation else [])
         return compilation, queries
 
@@ -68,10 +68,10 @@ def test_a_grammar_is_compiled_once_and_the_caches_are_bounded(tiny_folder, monk
 
 def two_guides_in_one_process(compiler):
     requests = [guided_request(compiler, regex=regex) for regex in ("x+", "xxy")]
-    families = [request.grammar.matcher.family for request in requests]
+    jobs = [request.grammar.matcher.job for request in requests]
     guides = [GrammarState(request, VOCAB) for request in requests]
     guides[0].push(X)
-    families[1].workers[0] = families[0].workers[0]
+    jobs[1].workers[0] = jobs[0].workers[0]
     guides[1].push(X)
     return pid_of(requests[0]), *guides
 

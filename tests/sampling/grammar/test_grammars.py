@@ -184,10 +184,10 @@ def test_impossible_grammars_are_refused(settings, llm):
 def test_a_grammar_whose_process_dies_fails_that_request_alone(beam_width, llm, monkeypatch):
     send = _Process.send
 
-    def dying(self, groups):
-        if any('"xyz"' in group.family.source and group.matchers[0].token_ids for group in groups):
+    def dying(self, batches):
+        if any('"xyz"' in batch.job.source and batch.matchers[0].token_ids for batch in batches):
             self.kill()
-        send(self, groups)
+        send(self, batches)
 
     monkeypatch.setattr(_Process, "send", dying)
     with pytest.raises(EngineError, match="its grammar cannot go on: it takes too much"):
