@@ -19,15 +19,26 @@ QUICK_COMPILER = {
 }
 
 
-def chosen_kind(config):
-    return next((k for k in ("gpu", "slow") if config.getoption("markexpr").startswith(k)), None)
+# A test's set is the first of these that it is marked with. Unmarked tests are the quick set.
+SETS = ("gpu", "real_compiler", "slow")
+# These run first, so that no worker starts a long file when the others have nearly finished.
+LONGEST_FIRST = ("serve", "distributed", "speculative", "engine", "docs", "updates", "quantization")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests with the quick ones")
+
+
+def chosen_set(config):
+    return next((name for name in SETS if config.getoption("markexpr").startswith(name)), None)
 
 
 def pytest_configure(config):
-    if chosen_kind(config) != "gpu":
+    if chosen_set(config) != "gpu":
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ["JAX_NUM_CPU_DEVICES"] = "4"
-    if not chosen_kind(config) and "XLA_FLAGS" not in os.environ:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin
+    if chosen_set(config) in (None, "slow") and "XLA_FLAGS" not in os.environ:
         os.environ |= QUICK_COMPILER
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and child processes inherit it
         cache = tempfile.TemporaryDirectory(prefix="jaxllm-tests-")
@@ -44,10 +55,42 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
+    running = {chosen_set(config), "slow"} if config.getoption("slow") else {chosen_set(config)}
     for item in items:
-        kind = next(filter(item.get_closest_marker, ("gpu", "slow")), None)
-        if kind and kind != chosen_kind(config):
-            item.add_marker(pytest.mark.skip(reason=f"run with `-m {kind}`"))
+        own = next(filter(item.get_closest_marker, SETS), None)
+        if own and own not in running:
+            item.add_marker(pytest.mark.skip(reason=f"run with `-m {own}`"))
+    ranks = {folder: rank for rank, folder in enumerate(LONGEST_FIRST)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def few_buckets(pytestconfig):
+    """Makes engines in this process pad their steps to fewer sizes, and so compile less."""
+    from tests.support.buckets import FEW_BUCKETS, USUAL_BUCKETS, using
+
+    with using(USUAL_BUCKETS if chosen_set(pytestconfig) == "gpu" else FEW_BUCKETS):
+        yield
+
+
+@pytest.fixture
+def usual_buckets():
+    """Gives the engines that a test starts the buckets that users get, one token's among them."""
+    from tests.support.buckets import USUAL_BUCKETS, using
+
+    with using(USUAL_BUCKETS):
+        yield
+
+
+@pytest.fixture(scope="module")
+def optimizer():
+    """Turns LLVM's optimiser on, for a module that spends longer running steps than compiling."""
+    import jax
+
+    before = jax.config.values[name := "jax_disable_most_optimizations"]
+    jax.config.update(name, False)
+    yield
+    jax.config.update(name, before)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -76,10 +119,7 @@ def adapters(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(tiny_folder):
-    """The plain engine: prompts run whole, nothing is cached, and none is ever preempted.
-
-    Its pool is no larger, since under the quick compiler a step of one token rewrites all of it.
-    """
+    """The plain engine: prompts run whole, nothing is cached, and none is ever preempted."""
     from jaxllm import LLM
 
     options = {"max_num_seqs": 16, "enable_prefix_caching": False, "kv_cache_tokens": 16 * 256}

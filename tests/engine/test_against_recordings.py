@@ -93,7 +93,7 @@ def test_in_one_batch(engine, tmp_path):
             raise
 
 
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_beams_of_smollm2(tmp_path):
     prompts, params = zip(*(request_of(SMOL, n, tmp_path) for n in RECORDED[SMOL]), strict=True)
     with LLM(SMOL, dtype="float32", **SMALL | {"max_num_seqs": 8}) as llm:

@@ -35,7 +35,7 @@ def check_recordings(llm):
     assert_equals_recording(results, [recorded(name) for name in (*SIZES, "two images")])
 
 
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_smolvlm_as_the_first_request():
     record = recorded(SMOLVLM)
     with LLM(SMOLVLM, max_num_seqs=1, max_num_batched_tokens=128, max_model_len=512) as llm:

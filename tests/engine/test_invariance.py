@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxllm import LLM, SamplingParams
+from tests.support.buckets import USUAL_BUCKETS, using
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
     SMALL,
@@ -26,7 +27,9 @@ ROOMY_STEPS = {"max_num_batched_tokens": 64, "dtype": "float32"}  # room for tre
 
 @pytest.fixture(scope="module")
 def small(tiny_folder):
-    with LLM(tiny_folder, **SMALL) as llm:
+    with using(USUAL_BUCKETS):
+        llm = LLM(tiny_folder, **SMALL)
+    with llm:
         yield llm
 
 

@@ -282,7 +282,7 @@ def check_overflow_fails_only_its_own_request(llm, folder):
         wait_until_idle(broken)
 
 
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_overflow_fails_only_its_own_request(llm, folder):
     check_overflow_fails_only_its_own_request(llm, folder)
 

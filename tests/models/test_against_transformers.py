@@ -44,7 +44,7 @@ def test_tiny_model_without_cache(name, tmp_path):
     assert error_without_cache(model, recorded(name)[1]) < 1e-3
 
 
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_smollm2():
     records = recorded(SMOL)
     chats = [[{"role": "user", "content": record["question"]}] for record in records]
@@ -56,7 +56,7 @@ def test_smollm2():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.2), ("float16", 0.03)])
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_16_bit_types(dtype, tolerance, tmp_path):
     record = recorded("llama")[1]
     model = load_model(write_model(tmp_path), dtype=dtype)

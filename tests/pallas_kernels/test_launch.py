@@ -12,7 +12,7 @@ from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.target import Target
 
 
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_xla_compiles_every_kernel_that_hopper_hands_it(triton, request):
     command = [sys.executable, "-m", "tests.pallas_kernels.hopper_compiler"]
     found = json.loads(subprocess.check_output(command, cwd=request.config.rootpath))

@@ -164,7 +164,7 @@ def test_the_sharded_step_lowers_for_cuda(kind, capability, tmp_path, monkeypatc
     assert "dot_general" not in text and len(re.findall("custom_call @.*triton", text)) > 4
 
 
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_what_cannot_be_quantised_is_refused(tmp_path, monkeypatch):
     folder = write_model(tmp_path)
     with pytest.raises(ConfigError, match="quantization must be one of fp8, int8, int4"):

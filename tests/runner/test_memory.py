@@ -211,7 +211,7 @@ def test_the_gap_has_its_size_among_holes():
     assert abs(after - before) == 2 * GAP_BYTES
 
 
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_a_full_drafted_batch_runs_beside_a_scored_prompt_with_a_large_vocabulary(tmp_path):
     write_config(tmp_path, vocab_size=151936, hidden_size=16)
     heads = Medusa(write_heads(tmp_path / "heads", {}, medusa_num_heads=2), [[0, 0]])

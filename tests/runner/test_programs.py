@@ -55,7 +55,7 @@ def check_nothing_compiles_after_warmup(folder, adapter, **options):
 
 
 @pytest.mark.parametrize("size", [1, 2, pytest.param(1, id="GPU", marks=pytest.mark.gpu)])
-def test_nothing_compiles_after_warmup(size, tiny_folder, adapters):
+def test_nothing_compiles_after_warmup(size, tiny_folder, adapters, usual_buckets):
     check_nothing_compiles_after_warmup(tiny_folder, adapters[0], tensor_parallel_size=size)
 
 
@@ -139,7 +139,7 @@ def check_no_program_copies_the_pool(folder, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.slow
+@pytest.mark.real_compiler
 def test_no_program_copies_the_pool(dtype, tiny_folder):
     check_no_program_copies_the_pool(tiny_folder, dtype)
 

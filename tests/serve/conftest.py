@@ -40,8 +40,9 @@ def medusa_server(tiny_folder, served_adapters, medusa_flags):
         assert "Traceback" not in server.log
 
 
-@pytest.fixture(params=["plain", "medusa"])
+@pytest.fixture
 def server(request):
-    server = request.getfixturevalue(f"{request.param}_server")
+    """The plain server, and for a test marked `with_drafts_too` then the one with Medusa."""
+    server = request.getfixturevalue(f"{getattr(request, 'param', 'plain')}_server")
     yield server
     server.wait_until_idle()

@@ -8,11 +8,13 @@ from contextlib import closing
 from jaxllm import SamplingParams
 from tests.serve.test_operations import LONG, with_faults
 from tests.serve.test_tools import BOTH, FAMILIES, ask, calls
+from tests.support.marks import with_drafts_too
 from tests.support.scripted_model import write_scripted_model
 from tests.support.servers import COMPLETIONS, GENERATE, SMALL_FLAGS, serving
 from tests.support.waiting import eventually
 
 
+@with_drafts_too
 def test_generate_stream_never_splits_a_character(server, llm):
     """The model draws at random from the hedgehog's three tokens, and at times spells it."""
     hedgehog = llm.get_tokenizer().encode("🦔", add_special_tokens=False)

@@ -11,6 +11,7 @@ import pytest
 
 from jaxllm import SamplingParams
 from tests.support.engines import greedy
+from tests.support.marks import with_drafts_too
 from tests.support.servers import CHAT, COMPLETIONS, both_ways
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -90,6 +91,7 @@ def test_the_settings_below_cover_every_field():
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=lambda settings: next(iter(settings)))
+@with_drafts_too
 def test_every_setting_is_honoured_streamed_or_not(server, llm, settings):
     settings = settings | {"seed": 11, "max_tokens": 24}
     params = SamplingParams(**settings, logprobs=1)
@@ -177,6 +179,7 @@ def test_echo_has_finite_scores_and_offsets_into_the_text(server, llm, as_ids):
         assert token.startswith("bytes:") or choice["text"].startswith(token, offset)
 
 
+@with_drafts_too
 def test_characters_are_never_split(server):
     for max_tokens in range(1, 12):
         request = {"prompt": "Repeat:", "regex": "鼹鼠 🦔", "max_tokens": max_tokens, "seed": 0}
@@ -274,6 +277,7 @@ def test_tokenize_and_detokenize(plain_server, llm):
     )
 
 
+@with_drafts_too
 def test_chat_runs_to_the_end_of_the_context(server):
     answer = server.post(CHAT, messages=HI, ignore_eos=True)
     assert (answer["usage"]["total_tokens"], answer["choices"][0]["finish_reason"]) == (
@@ -302,6 +306,7 @@ def test_what_cannot_change_the_answer_is_accepted(plain_server):
         assert plain_server.post(path, **request, **extras, **GREEDY)["choices"] == expected
 
 
+@with_drafts_too
 def test_metrics_follow_the_work(server):
     names = "generated_tokens_total", "prompt_tokens_total", "time_to_first_token_seconds_count"
     names += "time_per_output_token_seconds_count", "request_duration_seconds_count"

@@ -14,6 +14,7 @@ from tritonclient.utils import InferenceServerException
 from jaxllm import SamplingParams
 from tests.support.engines import greedy
 from tests.support.features import table
+from tests.support.marks import with_drafts_too
 from tests.support.servers import GENERATE
 from tests.support.triton import inputs, streaming, tensors
 from tests.support.waiting import eventually
@@ -113,6 +114,7 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize(("given", "ours"), SETTINGS, ids=lambda settings: "+".join(settings))
+@with_drafts_too
 def test_each_setting_is_honoured_streamed_or_not(server, llm, plain, given, ours):
     expected = [output.token_ids for output in llm.generate(PROMPT, like_trt(**ours))[0].outputs]
     assert new_ids(server, **given) == expected != [plain]
@@ -126,6 +128,7 @@ def test_each_setting_is_honoured_streamed_or_not(server, llm, plain, given, our
     assert found == dict(enumerate(expected))
 
 
+@with_drafts_too
 def test_endings(server, plain):
     assert len(set(plain[:6])) == 6
     assert new_ids(server, end_id=plain[4]) == [plain[:4]]
@@ -144,6 +147,7 @@ def test_endings(server, plain):
     assert new_ids(server, embedding_bias=lowest)[0][0] != plain[0]
 
 
+@with_drafts_too
 def test_log_probs_are_renormalised_over_the_top_k(server, llm):
     asked = {"return_log_probs": True, "return_context_logits": True}
     asked |= {"return_generation_logits": True, "exclude_input_in_output": True}
@@ -232,6 +236,7 @@ def test_text_models(server, llm, model):
     assert "".join(piece.decode() for piece in pieces) == text
 
 
+@with_drafts_too
 def test_words_of_text_models(server):
     def text(**more):
         request = {"text_input": "cat", "max_tokens": 4, "exclude_input_in_output": True} | more

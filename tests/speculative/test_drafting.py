@@ -23,6 +23,8 @@ from tests.support.engines import (
 from tests.support.tiny_models import write_model
 from tests.support.tokenizers import write_tokenizer
 
+pytestmark = pytest.mark.usefixtures("optimizer")
+
 CONTEXT = 1088
 OPTIONS = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 128, "block_size": 16}
 OPTIONS |= {"kv_cache_tokens": CONTEXT}

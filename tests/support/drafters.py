@@ -28,7 +28,8 @@ class Oracle:
     @classmethod
     def knowing(cls, results, tree=SMALL_TREE, error_rate=0.1):
         texts = [r.prompt_token_ids + output.token_ids for r in results for output in r.outputs]
-        length, rng = max(map(len, texts), default=1), np.random.default_rng(0)
+        # Oracles whose tables have one shape share their engines' compiled programs.
+        length, rng = max([256, *map(len, texts)]), np.random.default_rng(0)
         table = np.zeros((length, 320, tree.max_depth, tree.num_ranks), np.int16)
         inner = {path[:-1] for path in tree.paths}
         paths = [path for path in tree.paths if path not in inner and len(path) >= 3]
