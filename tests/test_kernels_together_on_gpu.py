@@ -9,7 +9,7 @@ import pytest
 from jaxllm import LLM
 from pallas_kernels.target import Target
 from tests.support.engines import distance, greedy
-from tests.support.quantized_models import ROUNDS_ACTIVATIONS, write_quantized_model
+from tests.support.quantized_models import write_quantized_model
 from tests.support.tiny_models import VARIANTS, write_model
 
 pytestmark = pytest.mark.gpu
@@ -60,8 +60,7 @@ def test_a_family_in_float16(name, tmp_path, monkeypatch):
     assert largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16") <= 0.02
 
 
-@pytest.mark.parametrize("family", ["modelopt", "gptq-desc-act", "compressed-mixed"])
+@pytest.mark.parametrize("family", ["gptq-desc-act", "compressed-mixed"])
 def test_a_published_format_in_float16(family, tmp_path, monkeypatch):
     folder, _ = write_quantized_model(tmp_path / "model", family, attention_bias=True)
-    found = largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16")
-    assert found <= (0.3 if family in ROUNDS_ACTIVATIONS else 0.02)  # as against a plain twin
+    assert largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16") <= 0.02

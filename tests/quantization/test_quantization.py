@@ -34,6 +34,7 @@ from tests.support.engines import (
     runner_of,
     weights_of,
 )
+from tests.support.fp8_twin import PROMPTS, Twin, assert_equals_twin, with_rounded_weights
 from tests.support.tiny_models import write_config, write_model
 
 PROMPT = list(range(40, 80))
@@ -81,17 +82,20 @@ def test_weight_only_equals_its_widened_twin_with_drafts_and_adapters(
         assert llm.stats().num_accepted_tokens > 10
 
 
-@pytest.mark.parametrize(
-    "options", [{"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}], ids=["weights", "KV"]
-)
-def test_fp8_is_close_and_no_request_depends_on_another(options, llm, tiny_folder):
-    expected = llm.generate(PROMPT, SCORED)[0].context_logits
+@pytest.mark.parametrize("option", ["quantization", "kv_cache_dtype"])
+def test_fp8_equals_its_twin_and_no_request_depends_on_another(option, llm, tiny_folder):
+    tensors = load_file(tiny_folder / "model.safetensors")
+    twin = {
+        "quantization": Twin(with_rounded_weights(tensors), rounds_activations=True),
+        "kv_cache_dtype": Twin(tensors, kv_scales={"k": 1, "v": 1}),
+    }[option]
     huge = {"prompt_token_ids": [320] * 5, "prompt_table": np.full((1, 64), 1e4, np.float32)}
-    with LLM(tiny_folder, **SMALL | options | {"max_num_batched_tokens": 64}) as rounded:
-        logits = rounded.generate(PROMPT, SCORED)[0].context_logits
-        beside = rounded.generate([huge, PROMPT], SCORED)[1].context_logits
-    assert 0.005 < distance(logits, expected) < 0.3
-    assert distance(beside, logits) < 1e-5
+    with LLM(tiny_folder, **SMALL | {option: "fp8", "max_num_batched_tokens": 64}) as rounded:
+        logits = [rounded.generate(prompt, SCORED)[0].context_logits for prompt in PROMPTS]
+        beside = rounded.generate([huge, PROMPTS[0]], SCORED)[1].context_logits
+    assert_equals_twin(logits, twin)
+    assert distance(logits[0], llm.generate(PROMPTS[0], SCORED)[0].context_logits) > 0.005
+    assert distance(beside, logits[0]) < 1e-5
 
 
 def test_trees_walk_by_their_own_logits_where_fp8_rounding_flips_tokens(tiny_folder):

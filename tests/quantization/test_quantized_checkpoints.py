@@ -1,6 +1,7 @@
 """Published formats through the loader, against twins that hold the same weights widened."""
 
 import json
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,11 +11,14 @@ from safetensors.numpy import load_file, save_file
 from jaxllm import LLM, CheckpointError, ConfigError, Medusa, load_model
 from jaxllm.quantization.linear import QuantizedLinear
 from jaxllm.speculative.medusa.heads import QuantizedHeads
+from pallas_kernels.target import Target
 from tests.support.commands import run
 from tests.support.engines import SMALL, assert_same, distance, greedy, runner_of, weights_of
-from tests.support.heads import make_heads, write_heads
+from tests.support.fp8_twin import PROMPTS, Twin, assert_equals_twin, rounded
+from tests.support.heads import head_logits, make_heads, write_heads
 from tests.support.quantized_models import (
     FAMILIES,
+    INPUT_SCALE,
     KV_SCALES,
     ROUNDS_ACTIVATIONS,
     write_quantized_model,
@@ -27,19 +31,25 @@ SCORED = greedy(0, return_context_logits=True)
 
 @jax.jit
 def logits(model):
-    return model(np.array(PROMPT))
+    return model(np.array(PROMPTS))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_stays_quantised_and_equals_its_twin(family, tmp_path):
     folder, twin = write_quantized_model(tmp_path / "model", family, attention_bias=True)
-    expected = logits(load_model(twin))
+    tensors = load_file(twin / "model.safetensors")
+    scale = INPUT_SCALE if family == "modelopt" else None
     for size in (1,) if family == "gptq-desc-act" else (1, 4):
         model = load_model(folder, tensor_parallel_size=size)
         assert isinstance(model.layers[1].down, QuantizedLinear)
         assert model.layers[1].qkv.weight.dtype.itemsize == 1
-        found = distance(logits(model), expected)
-        assert 0.005 < found < 0.3 if family in ROUNDS_ACTIVATIONS else found < 1e-5
+        found = np.asarray(logits(model))
+        error = distance(found, [Twin(tensors).logits(ids) for ids in PROMPTS])
+        if family in ROUNDS_ACTIVATIONS:
+            assert error > 0.005
+            assert_equals_twin(found, Twin(tensors, True, scale, num_devices=size))
+        else:
+            assert error < 1e-5
 
 
 def test_layers_may_differ_within_one_engine(tmp_path):
@@ -59,16 +69,53 @@ def test_modelopt_brings_its_kv_scales_and_its_heads(size, tmp_path):
         model, drafter, _ = weights_of(llm)
         assert runner_of(llm).state.pool.dtype.itemsize == 1
         assert model.layers[1].kv_scale[...].tolist() == pytest.approx([*KV_SCALES.values()])
-        [result] = llm.generate(PROMPT, greedy(8, return_context_logits=True))
+        results = llm.generate(PROMPTS, greedy(8, return_context_logits=True))
         assert llm.stats().num_drafted_tokens > 0
-    with LLM(twin, **options) as plain:
-        wide_model, wide_drafter, _ = weights_of(plain)
-        expected = plain.generate(PROMPT, SCORED)[0].context_logits
-    assert distance(result.context_logits, expected) < 0.3
+    tensors = load_file(twin / "model.safetensors")
+    found = [result.context_logits for result in results]
+    assert_equals_twin(found, Twin(tensors, True, INPUT_SCALE, KV_SCALES, size))
     assert isinstance(drafter.heads, QuantizedHeads)
     hidden = np.random.default_rng(0).standard_normal((5, 64), np.float32)
-    heads = jax.jit(lambda heads, model: heads(hidden, model))
-    assert distance(heads(drafter.heads, model), heads(wide_drafter.heads, wide_model)) < 0.1
+    heads = {name.removeprefix("medusa_heads."): tensor for name, tensor in tensors.items()}
+    rounding = partial(rounded, scale=INPUT_SCALE)
+    expected = [head_logits(heads, hidden, head, rounding=rounding) for head in range(3)]
+    found = jax.jit(lambda heads, model: heads(hidden, model))(drafter.heads, model)
+    assert distance(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "where",
+    [pytest.param("CPU", marks=pytest.mark.slow), pytest.param("GPU", marks=pytest.mark.gpu)],
+)
+def test_modelopt_in_float16_is_as_exact_as_its_twin(where, tmp_path, usual_buckets):
+    """In float16 many values round apart from the twin's, so no logits are equal. But both must be
+    equally far from a model that rounds nothing, and nearer to each other."""
+    changes = {"attention_bias": True, "num_hidden_layers": 1}
+    folder, twin = write_quantized_model(tmp_path / "model", "modelopt", **changes)
+    tensors = load_file(twin / "model.safetensors")
+    twin = Twin(tensors, True, INPUT_SCALE, KV_SCALES)
+    params = greedy(8, return_context_logits=True, return_generation_logits=True)
+    rng, found, rounding, exact = np.random.default_rng(0), [], [], []
+    options = {"kv_cache_tokens": 1024, "max_num_batched_tokens": 512, "max_num_seqs": 4}
+    with LLM(folder, dtype="float16", **options) as llm:
+        for lengths in [40], [200, 90, 1]:
+            prompts = [rng.integers(300, size=length).tolist() for length in lengths]
+            # On Hopper, a step of a single token runs weight-only.
+            is_alone = len(prompts) == 1 and Target.of(jax.devices()[0]).is_hopper
+            for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
+                [output] = result.outputs
+                ids = prompt + output.token_ids[:-1]
+                found += [*result.context_logits, *output.generation_logits[1:]]
+                rounding += [*twin.logits(ids, len(prompt) if is_alone else None)]
+                exact += [*Twin(tensors).logits(ids)]
+    ours, twins, apart = (
+        np.array([*map(distance, *pair)])
+        for pair in [(found, exact), (rounding, exact), (found, rounding)]
+    )
+    print([f"mean {each.mean():.4f}, max {each.max():.4f}" for each in (ours, twins, apart)])
+    assert ours.mean() == pytest.approx(twins.mean(), rel=0.1)
+    assert ours.max() < 1.5 * twins.max()
+    assert apart.mean() < ours.mean()
 
 
 def test_kv_scales_bring_values_into_range(tmp_path):
@@ -82,10 +129,11 @@ def test_kv_scales_bring_values_into_range(tmp_path):
         tensors[f"{prefix}.k_scale"] = np.array(0.25, np.float32)
     save_file(tensors, folder / "model.safetensors")
     found = {}
-    for kind in "model", "fp8":
+    for kind, scales in ("model", None), ("fp8", {"k": 0.25, "v": 2**-16}):
         with LLM(folder, **SMALL, kv_cache_dtype=kind) as llm:
-            found[kind] = llm.generate(PROMPT, SCORED)[0].context_logits
-    assert 0.005 < distance(found["fp8"], found["model"]) < 0.3
+            found[kind] = [result.context_logits for result in llm.generate(PROMPTS, SCORED)]
+        assert_equals_twin(found[kind], Twin(tensors, kv_scales=scales))
+    assert distance(found["fp8"], found["model"]) > 0.005
 
 
 def test_what_does_not_go_together_is_refused(tmp_path):

@@ -30,14 +30,15 @@ def in_vllm_layout(tensors):
     return {rename(*name.split(".")): tensor for name, tensor in tensors.items()}
 
 
-def head_logits(tensors, hidden, head, projection=None):
-    """What the format says that a head computes."""
+def head_logits(tensors, hidden, head, projection=None, rounding=np.asarray):
+    """What the format says that a head computes, with `rounding` of each matmul's input."""
     x, block = hidden.astype(np.float64), 0
     while f"{head}.{block}.linear.weight" in tensors:
-        y = x @ tensors[f"{head}.{block}.linear.weight"].T
+        y = rounding(x) @ tensors[f"{head}.{block}.linear.weight"].T
         y = y + tensors.get(f"{head}.{block}.linear.bias", 0)
         x, block = x + y / (1 + np.exp(-y)), block + 1
-    return x @ (tensors[f"{head}.{block}.weight"] if projection is None else projection).T
+    projection = tensors[f"{head}.{block}.weight"] if projection is None else projection
+    return rounding(x) @ projection.T
 
 
 def write_heads(folder, tensors, file="medusa_lm_head.safetensors", **config):

@@ -177,7 +177,7 @@ _FAMILIES = {
     "gptq-int8": _gptq_family(bits=8),
 }
 FAMILIES = list(_FAMILIES)
-ROUNDS_ACTIVATIONS = ["compressed-fp8-dynamic", "modelopt", "fp8-tensor"]  # the twin does not
+ROUNDS_ACTIVATIONS = ["compressed-fp8-dynamic", "modelopt", "fp8-tensor"]
 
 
 def write_quantized_model(folder, family, **changes):
