@@ -283,7 +283,7 @@ def check_overflow_fails_only_its_own_request(llm, folder):
 
 
 @pytest.mark.real_compiler
-def test_overflow_fails_only_its_own_request(llm, folder):
+def test_overflow_fails_only_its_own_request(llm, folder, usual_buckets):
     check_overflow_fails_only_its_own_request(llm, folder)
 
 

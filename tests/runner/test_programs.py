@@ -140,7 +140,7 @@ def check_no_program_copies_the_pool(folder, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.real_compiler
-def test_no_program_copies_the_pool(dtype, tiny_folder):
+def test_no_program_copies_the_pool(dtype, tiny_folder, usual_buckets):
     check_no_program_copies_the_pool(tiny_folder, dtype)
 
 

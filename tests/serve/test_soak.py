@@ -12,7 +12,7 @@ from tests.support.features import CONTROLS, GRAMMARS, table
 from tests.support.servers import CHAT, COMPLETIONS, GENERATE, comparable, joined, serving
 from tests.support.triton import streaming, tensors
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.real_compiler  # most of its time goes to running steps
 
 NUM_REQUESTS, NUM_CLIENTS, NUM_DISTINCT = 2000, 64, 400
 GRPC = "gRPC"
