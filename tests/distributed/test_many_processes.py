@@ -57,42 +57,42 @@ def test_generate_under_slurm(llm, tiny_folder):
 def two_servers(folder, env=None):
     port, flags = free_port(), (*FLAGS, f"--drain-timeout={PATIENCE}")
     with (
-        running(*JAXLLM, "serve", folder, *flags, *cluster_flags(1, port), env=env) as follower,
+        running(*JAXLLM, "serve", folder, *flags, *cluster_flags(1, port), env=env) as worker,
         serving(folder, *flags, *cluster_flags(0, port), env=env) as server,
     ):
-        yield server, follower
+        yield server, worker
 
 
 def test_they_serve_and_stop_together(llm, tiny_folder):
-    with two_servers(tiny_folder) as (server, follower):
+    with two_servers(tiny_folder) as (server, worker):
         answer = server.post(
             COMPLETIONS, prompt="Hi", max_tokens=12, temperature=0, ignore_eos=True
         )
         assert answer["choices"][0]["text"] == llm.generate("Hi", greedy(12))[0].outputs[0].text
         stream = server.open(COMPLETIONS, LONG | {"n": 2, "stream": True}).getresponse()
-        follower.terminate()
+        worker.terminate()
         server.process.terminate()
         *_, last, done = read(stream).body
         assert (last["choices"][0]["finish_reason"], done) == ("length", "[DONE]")
-        assert [process.wait(PATIENCE) for process in (server.process, follower)] == [0, 0]
+        assert [process.wait(PATIENCE) for process in (server.process, worker)] == [0, 0]
 
 
 @pytest.mark.parametrize(
     ("victim", "number"),
-    [("follower", signal.SIGKILL), ("engine", signal.SIGKILL), ("follower", signal.SIGSTOP)],
-    ids=["follower killed", "first killed", "follower silent"],
+    [("worker", signal.SIGKILL), ("engine", signal.SIGKILL), ("worker", signal.SIGSTOP)],
+    ids=["worker killed", "first killed", "worker silent"],
 )
 def test_a_lost_process_ends_the_other_and_hangs_no_client(victim, number, tiny_folder):
-    with two_servers(tiny_folder) as (server, follower):
+    with two_servers(tiny_folder) as (server, worker):
         whole = server.open(COMPLETIONS, LONG)
         stream = server.open(COMPLETIONS, LONG | {"stream": True}).getresponse()
         eventually(lambda: server.metric("generated_tokens_total"), "the first tokens")
-        (follower if victim == "follower" else server.engine_process).send_signal(number)
+        (worker if victim == "worker" else server.engine_process).send_signal(number)
         assert any("error" in event for event in read(stream).body)
         assert read(whole.getresponse()).status == 500
         assert server.process.wait(PATIENCE) == 1
         if victim == "engine":
-            assert follower.wait(PATIENCE) != 0
+            assert worker.wait(PATIENCE) != 0
         else:
             assert "process 1 " in server.log
 
@@ -122,24 +122,24 @@ def test_slurms_tasks_share_only_a_model_that_is_sharded(monkeypatch, tiny_folde
     assert "one process" in refusal.err
 
 
-def test_a_commands_follower_exits_when_the_engine_fails(tiny_folder):
-    """Process 0 lives on here, so only the follower itself can end its process."""
+def test_a_commands_worker_exits_when_the_engine_fails(tiny_folder):
+    """Process 0 lives on here, so only the worker itself can end its process."""
     port = free_port()
     program = f"""
 import threading, jaxllm
 cluster = dict(coordinator_address="127.0.0.1:{port}", num_processes=2, process_id=0)
 sizes = dict(tensor_parallel_size=2, kv_cache_tokens=256)
 llm = jaxllm.LLM({str(tiny_folder)!r}, **sizes, **cluster)
-llm._engine.team.fail("a test has stopped it")
+llm._engine.process_group.fail("a test has stopped it")
 threading.Event().wait()
 """
     flags = "--tensor-parallel-size=2", "--kv-cache-tokens=256", *cluster_flags(1, port)
     with (
         running(sys.executable, "-c", program),
-        running(*JAXLLM, "generate", tiny_folder, "Hi", *flags) as follower,
+        running(*JAXLLM, "generate", tiny_folder, "Hi", *flags) as worker,
     ):
-        assert follower.wait(PATIENCE) == 1
-        assert "error: " in follower.output() and "a test has stopped it" in follower.output()
+        assert worker.wait(PATIENCE) == 1
+        assert "error: " in worker.output() and "a test has stopped it" in worker.output()
 
 
 FAILING = """
