@@ -8,6 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
+import filelock
 import jax
 import numpy as np
 import psutil
@@ -118,16 +119,16 @@ def test_the_copy_reads_the_version_that_was_checked(change, folder, model):
 
 
 def is_waiting_for(path):
-    """Whether someone waits for a lock or a lease on this file, which only Linux tells."""
+    """Whether someone waits for a lease on this file, which only Linux tells."""
     lines = Path("/proc/locks").read_text().splitlines()
     own = [line for line in lines if f":{path.stat().st_ino} " in line]
     return any("->" in line or "BREAKING" in line for line in own)
 
 
-def apply_beside(write, path, update, model):
+def apply_beside(write, is_waiting, update, model):
     update.dry_run(model)
     (writer := threading.Thread(target=write)).start()
-    eventually(lambda: not writer.is_alive() or is_waiting_for(path), "the writer")
+    eventually(lambda: not writer.is_alive() or is_waiting(), "the writer")
     update.apply(model)
     writer.join()
 
@@ -137,13 +138,13 @@ def apply_beside(write, path, update, model):
 def test_a_writer_waits_for_the_copy(change, folder, model):
     path, expected = folder / FILE, values(load_model(folder))
     before = path.read_bytes()
-    apply_beside(lambda: change(path), path, WeightUpdate(folder, model, None, None), model)
+    update = WeightUpdate(folder, model, None, None)
+    apply_beside(lambda: change(path), lambda: is_waiting_for(path), update, model)
     assert values(model) == expected
     assert path.read_bytes() != before
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/locks")
-def test_a_converted_folder_that_is_converted_again(folder, model, tmp_path):
+def test_a_converted_folder_that_is_converted_again(folder, model, tmp_path, monkeypatch):
     commands.run("convert", folder, converted := tmp_path / "converted")
 
     def convert(source):
@@ -154,9 +155,17 @@ def test_a_converted_folder_that_is_converted_again(folder, model, tmp_path):
     with pytest.raises(CheckpointError, match="changed while it was read"):
         update.dry_run(model)
 
+    def watched(descriptor, lock=filelock.lock_descriptor):
+        if not lock(descriptor, blocking=False):
+            waiting.set()
+            lock(descriptor)
+
     convert(folder)
+    waiting = threading.Event()
+    monkeypatch.setattr(filelock, "lock_descriptor", watched)
     update = WeightUpdate(converted, model, None, None)
-    apply_beside(lambda: convert(tmp_path / "old"), converted / "jaxllm.json", update, model)
+    apply_beside(lambda: convert(tmp_path / "old"), waiting.is_set, update, model)
+    assert waiting.is_set()
     assert values(model) == values(load_model(folder))
 
 

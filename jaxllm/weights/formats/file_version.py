@@ -82,7 +82,7 @@ class Version:
                 with suppress(OSError):
                     file = stack.enter_context(path.open("rb"))
                     if path.name == MANIFEST:
-                        fcntl.flock(file, fcntl.LOCK_SH)
+                        fcntl.flock(file, fcntl.LOCK_SH)  # `filelock` has no shared form
                     if sys.platform == "linux":
                         # A writer's arrival is signalled, by default with SIGIO, which would end
                         # this process. SIGURG is ignored.
