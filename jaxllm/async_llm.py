@@ -32,7 +32,7 @@ class AsyncLLM(Client):
     async def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """One result for each prompt, in order."""
+        """Return one result for each prompt, in order."""
         build = partial(self._engine.requests.from_prompts, prompts, sampling_params)
         return await self._collect(build, use_tqdm)
 
@@ -48,7 +48,7 @@ class AsyncLLM(Client):
         adapter: Adapter | Sequence[Adapter] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """One result for each conversation, in order."""
+        """Return one result for each conversation, in order."""
         arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
         build = partial(
             self._engine.requests.from_chats, *arguments, tool_choice, parallel_tool_calls
@@ -58,7 +58,7 @@ class AsyncLLM(Client):
     def stream(
         self, prompts: Prompts, sampling_params: Params = None
     ) -> AsyncGenerator[RequestOutput]:
-        """Results that hold only what is new. Closing the iterator aborts what is unfinished."""
+        """Yield results that hold only what is new. Closing the iterator aborts the rest."""
         return self._stream(partial(self._engine.requests.from_prompts, prompts, sampling_params))
 
     def stream_chat(

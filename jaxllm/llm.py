@@ -19,7 +19,7 @@ class LLM(Client):
     def generate(
         self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
-        """One result for each prompt, in order."""
+        """Return one result for each prompt, in order."""
         return self._collect(self._engine.requests.from_prompts(prompts, sampling_params), use_tqdm)
 
     def chat(
@@ -34,13 +34,13 @@ class LLM(Client):
         adapter: Adapter | Sequence[Adapter] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """One result for each conversation, in order."""
+        """Return one result for each conversation, in order."""
         arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
         requests = self._engine.requests.from_chats(*arguments, tool_choice, parallel_tool_calls)
         return self._collect(requests, use_tqdm)
 
     def stream(self, prompts: Prompts, sampling_params: Params = None) -> Generator[RequestOutput]:
-        """Results that hold only what is new. Closing the iterator aborts what is unfinished."""
+        """Yield results that hold only what is new. Closing the iterator aborts the rest."""
         return self._stream(self._engine.requests.from_prompts(prompts, sampling_params))
 
     def stream_chat(

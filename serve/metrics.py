@@ -37,13 +37,13 @@ class Metrics(Collector):
     def observe(self, generation: Generation, arrived_at: float, now: float) -> None:
         if generation.shows_cache_hits:  # anybody can read the counter
             self._cached_tokens.inc(generation.num_cached_tokens)
-        if generation.first_news_at is None or not generation.num_tokens:
+        if generation.first_output_at is None or not generation.num_tokens:
             return
-        self._first_token.observe(generation.first_news_at - arrived_at)
+        self._first_token.observe(generation.first_output_at - arrived_at)
         if generation.is_finished:
             self._whole.observe(now - arrived_at)
             if (later_tokens := generation.num_tokens / generation.num_outputs - 1) > 0:
-                self._per_token.observe((now - generation.first_news_at) / later_tokens)
+                self._per_token.observe((now - generation.first_output_at) / later_tokens)
 
     def collect(self) -> Iterator[Metric]:
         engine, status, stats = self._engine, self._engine.status, self._engine.status.stats

@@ -95,7 +95,7 @@ def generate(
 
 
 def _records(prompts: list[str], input_file: Path | None, shows_scores: bool) -> list[Record]:
-    """Beside a file, arguments get ids of another kind, so the file's positions stay its own."""
+    """Reads all prompts. Beside a file, arguments get ids that cannot clash with its positions."""
     records = [
         Record(f"prompt {at + 1}", text, f"argument {at}" if input_file else at)
         for at, text in enumerate(prompts)
@@ -167,7 +167,7 @@ def _report_drafts(stats: EngineStats) -> None:
 
 
 def _read_turn() -> str | None:
-    """The next line that is not blank."""
+    """Returns the next line that is not blank, or `None` at the end of the input."""
     with suppress(EOFError):
         while True:
             if sys.stdin.isatty():

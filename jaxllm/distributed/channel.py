@@ -50,7 +50,7 @@ class Channel:
         return message
 
     def close(self) -> None:
-        """Only the thread that receives may call this."""
+        """Closes the connection. Only the thread that receives may call this."""
         with self._socket, suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # releases a sender that is blocked
         with self._sending:
@@ -109,7 +109,7 @@ def _accept(server: socket.socket, authkey: bytes, count: int) -> list[Channel]:
 
 
 def _as_connection(tcp: socket.socket, timeout_seconds: int) -> Connection:
-    """A `Connection` needs a blocking socket, so the kernel keeps the time-out."""
+    """Wraps a copy of the socket. A `Connection` must block, so the kernel keeps the time-out."""
     tcp.setblocking(True)
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:

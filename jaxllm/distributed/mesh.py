@@ -96,7 +96,7 @@ def _default_rows(options: EngineOptions) -> list[list[jax.Device]]:
 
 
 def _rows_of_mesh(options: EngineOptions) -> list[list[jax.Device]]:
-    """The model is sharded along one axis of the caller's mesh, and repeated along the others."""
+    """Splits the caller's mesh into replicas: one axis is tensor parallel, the others data."""
     names, devices = options.mesh.axis_names, options.mesh.devices
     axis = next((names.index(name) for name in _TENSOR_AXES if name in names), -1)
     rows = np.moveaxis(devices, axis, -1).reshape(-1, devices.shape[axis])

@@ -104,7 +104,7 @@ class EngineThread:
         return replace(stats, num_waiting=stats.num_waiting + len(self._held))
 
     def busy_seconds(self) -> float:
-        """How long the current step has taken so far. 0 while there is nothing to do."""
+        """Returns how long the current step has taken so far, or 0 if the loop is idle."""
         since = self._busy_since
         return 0.0 if since is None else time.monotonic() - since
 

@@ -44,14 +44,14 @@ class AdapterStore[Packed: (Lora, PackedLora)]:
         self._pack: Callable[[Lora], Packed] = pack
         self._snapshots: dict[str, Path] = {}  # by hub id
         # The newest stays whatever its size: the request that named it holds it anyway.
-        self._entries = LRUCache[Path, _Entry[Packed]](
+        self._entries: LRUCache[Path, _Entry[Packed]] = LRUCache(
             max_bytes, lambda entry: min(_num_bytes(entry.adapter), max_bytes)
         )
         self._entries_lock = threading.Lock()
         self._reading_lock = threading.Lock()
 
     def get(self, name: object) -> Packed | SoftPrompt:
-        """`name` is a PEFT folder or a hub id. The object is the same while its files are."""
+        """Returns the adapter of a PEFT folder or hub id: the same object while its files are."""
         text = Checks(RequestError).path("adapter", name)
         try:
             folder = self._find(text, may_be_id=isinstance(name, str))

@@ -37,7 +37,7 @@ def requested_limits(
     whole_trees: bool,
     spare_bytes: int,
 ) -> Limits:
-    """The limits before the pool is sized: it has one page. The weights leave `spare_bytes`."""
+    """Returns the limits, with a pool of one page for now. The weights leave `spare_bytes`."""
     max_model_len = options.max_model_len or config.max_positions
     if max_model_len > config.max_positions:
         raise ConfigError(
@@ -72,7 +72,7 @@ def bytes_beside(weights: Any, device: jax.Device, options: EngineOptions) -> in
 
 
 def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) -> None:
-    """`weights` may be abstract, so this can refuse before anything is read."""
+    """Refuses weights that do not fit. They may be abstract, so that nothing need be read."""
     needed, available = bytes_per_device(weights), _available_bytes(device, options, 0)
     if needed > available:
         raise ConfigError(
@@ -193,7 +193,7 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
 
 
 def _available_bytes(device: jax.Device, options: EngineOptions, held_bytes: int) -> int:
-    """What the engine may allocate beside the `held_bytes` that it has.
+    """Returns what the engine may allocate beside the `held_bytes` that it has.
 
     Its share of a GPU counts only its own arrays, and not those of a trainer or another engine.
     """

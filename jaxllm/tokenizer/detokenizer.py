@@ -22,7 +22,7 @@ class Detokenizer:
         self._given = self._prompt_tail.rstrip(_UNFINISHED)
 
     def push(self, token_id: int) -> str:
-        """The text that this token completes."""
+        """Returns the text that this token completes."""
         if not self._pending and (fixed := self._fixed_texts[token_id]) is not None:
             return fixed
         self._pending = [*self._pending, token_id]  # a copy of this object may hold the old list
@@ -38,7 +38,7 @@ class Detokenizer:
         return new
 
     def flush(self) -> str:
-        """The rest, in which an unfinished character becomes U+FFFD."""
+        """Returns the rest, in which an unfinished character becomes U+FFFD."""
         return self._settle(self._pending_text()) if self._pending else ""
 
     def _pending_text(self) -> str:
@@ -62,7 +62,7 @@ class Detokenizer:
         return new
 
     def _split_prompt(self, ids: list[int]) -> tuple[list[int], list[int]]:
-        """The shortest tail that is whole characters, and any tokens after it that are not."""
+        """Finds the shortest tail of whole characters, and any incomplete tokens after it."""
         for end in range(len(ids), max(0, len(ids) - _MAX_CHARACTER_TOKENS), -1):
             for start in range(end - 1, max(-1, end - 2 * _MAX_CHARACTER_TOKENS), -1):
                 if _UNFINISHED not in self._decode(ids[start:end]):

@@ -30,7 +30,7 @@ _USUAL_CLASSES |= {"gpt2": "GPT2Tokenizer", "qwen2": "Qwen2Tokenizer", "qwen3": 
 
 
 def load_pretrained(folder: Path) -> Any:
-    """A `transformers` tokenizer, or `None` if the folder has no vocabulary."""
+    """Loads a `transformers` tokenizer, or returns `None` if the folder has no vocabulary."""
     file = next((name for name in VOCABULARY_FILES if (folder / name).is_file()), None)
     if file is None:
         return None
@@ -57,8 +57,8 @@ def load_pretrained(folder: Path) -> Any:
 
 
 def _from_pretrained(folder: Path, file: str, settings: dict[str, Any]) -> Any:
-    """The vocabulary's own file says how text is split. The classes that `AutoTokenizer` would
-    choose put rules of their own in its place, which are wrong for many checkpoints."""
+    """Loads the tokenizer as its vocabulary file defines it. The classes that `AutoTokenizer`
+    would choose split text by rules of their own, which are wrong for many checkpoints."""
     if file == "vocab.json":  # this format holds no such rules
         auto = import_from_transformers("AutoTokenizer")
         return auto.from_pretrained(folder, trust_remote_code=False)
@@ -76,8 +76,8 @@ def _from_pretrained(folder: Path, file: str, settings: dict[str, Any]) -> Any:
 
 
 def _match_added_tokens_as_written(backend: Any) -> None:
-    """Old Llama configs have them normalised. Since the normaliser adds a leading space, `</s>`
-    would then be plain text wherever it follows a word."""
+    """Turns off the normalising of added tokens that old Llama configs ask for. That adds a
+    leading space, so `</s>` would be plain text wherever it follows a word."""
     added = backend.get_added_tokens_decoder().values()
     backend.add_tokens([AddedToken(**t.__getstate__() | {"normalized": False}) for t in added])
     backend.normalizer = backend.normalizer  # or they would still be decoded with that space
@@ -117,7 +117,7 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 
 def _refuse_unreadable_files(folder: Path) -> None:
-    """`transformers` reads only plain UTF-8, and its errors do not say which file was not."""
+    """Names the file that `transformers` could not read, which its own errors do not."""
     for path in (path for pattern in SMALL_FILES for path in folder.glob(pattern)):
         refuse_pointer(path)
         with suppress(OSError), path.open("rb") as file:
@@ -129,22 +129,22 @@ def _refuse_unreadable_files(folder: Path) -> None:
 
 
 def _without_mark(template: Any) -> Any:
-    """An editor's byte-order mark would begin every prompt."""
+    """Strips an editor's byte-order mark, which would begin every prompt."""
     if isinstance(template, dict):
         return {name: _without_mark(each) for name, each in template.items()}
     return template.removeprefix("\ufeff") if isinstance(template, str) else template
 
 
 def _processor_template(folder: Path) -> Any:
-    """Before `chat_template.jinja`, models that read images kept theirs in a file that only a
-    processor reads. The one in their `tokenizer_config.json` may know nothing of images."""
+    """Reads `chat_template.json`, where older vision models keep their template. The one in
+    their `tokenizer_config.json` may know nothing of images."""
     path = folder / "chat_template.json"
     is_newest = path.is_file() and not path.with_suffix(".jinja").is_file()
     return read_json(path).get("chat_template") if is_newest else None
 
 
 def import_from_transformers(name: str, module: str = "transformers") -> Any:
-    """Without the library's warning that PyTorch is missing."""
+    """Imports a name without the library's warning that PyTorch is missing."""
 
     def is_relevant(record: logging.LogRecord) -> bool:
         return "PyTorch" not in record.getMessage()

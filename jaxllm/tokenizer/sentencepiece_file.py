@@ -38,7 +38,7 @@ class _Model(NamedTuple):
 
 
 def read_sentencepiece(path: Path, settings: dict[str, Any]) -> Tokenizer:
-    """`settings` are those of `tokenizer_config.json`."""
+    """Builds the tokenizer for a model file. `settings` are those of `tokenizer_config.json`."""
     model = _parse(path)
     if model.algorithm not in (_UNIGRAM, _BPE) or model.has_suffix_spaces:
         raise CheckpointError(
@@ -112,7 +112,7 @@ def _vocabulary(model: _Model) -> models.Model:
 
 
 def _parse(path: Path) -> _Model:
-    """The numbers and defaults of the fields are those of `sentencepiece_model.proto`."""
+    """Parses the file by the field numbers and defaults of `sentencepiece_model.proto`."""
     try:
         message = _fields(path.read_bytes())
         pieces = []

@@ -23,7 +23,7 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class _FixedTexts(dict[int, str | None]):
-    """A token's text, if it is the same after any whole character. Filled in as it is read."""
+    """Caches each token's text if it is the same after any whole character, or else `None`."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend if isinstance(backend.decoder, decoders.ByteLevel) else None
@@ -51,25 +51,25 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer | None":
-        """`None` if the folder has no tokenizer; prompts must then be token ids."""
+        """Returns `None` if the folder has no tokenizer; prompts must then be token ids."""
         pretrained = load_pretrained(folder)
         return None if pretrained is None else cls(pretrained)
 
     @cached_property
     def public_copy(self) -> Any:
-        """For users: calling a `transformers` tokenizer can change its padding and truncation."""
+        """A copy for users, since calling a tokenizer can change its padding and truncation."""
         return copy.deepcopy(self.pretrained)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._encoding(text, add_special_tokens).ids
 
     def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """The character at which each token of `encode` begins."""
+        """Returns the character at which each token of `encode` begins."""
         starts = (start for start, _ in self._encoding(text, add_special_tokens).offsets)
         return list(accumulate(starts, max))  # an added end token has none
 
     def is_surely_longer(self, text: str, max_tokens: int) -> bool:
-        """Tells that of a huge text without encoding all of it, which would take gigabytes."""
+        """Finds that a huge text exceeds `max_tokens` without encoding all of it."""
         count, text = 0, text.replace(self.mark, "")
         for start in range(0, len(text) - _STRETCH, _STRETCH):
             count += len(self.encode(text[start : start + _STRETCH])) - _TOKENS_A_CUT
@@ -78,7 +78,7 @@ class Tokenizer:
         return False
 
     def encodings(self, text: str) -> list[list[int]]:
-        """Alone and after a line break. They differ where SentencePiece adds a leading space."""
+        """Encodes a text alone and after a line break, where SentencePiece adds no space."""
         alone, start, later = (
             self._backend.encode(each, add_special_tokens=False).ids
             for each in (text, "\n", f"\n{text}")
@@ -92,14 +92,14 @@ class Tokenizer:
         return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def spell(self, token_id: int) -> str:
-        """One token as it reads within a text. Alone, SentencePiece would drop its space."""
+        """Decodes a token as it reads within a text. Alone, SentencePiece would drop its space."""
         if token_id not in self._spellings:
             text = self.decode([*self._letter, token_id])
             self._spellings[token_id] = text.removeprefix(self._letter_text)
         return self._spellings[token_id]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """`spell`, but exact for a token that holds part of a character."""
+        """Returns a token's bytes, which may be only part of a character."""
         text = self.spell(token_id)
         if "\ufffd" in text:
             piece = self._backend.id_to_token(token_id)

@@ -25,13 +25,13 @@ class Generation:
         self.heads: dict[int, RequestOutput] = {}  # each prompt's result, but for its outputs
         self.shows_cache_hits = False
         self.is_accepted = False
-        self.first_news_at: float | None = None
+        self.first_output_at: float | None = None
         self.num_tokens = 0
         self._num_unfinished = num_prompts
         self._error: Exception | None = None
         self._unread: dict[tuple[int, int], list[CompletionOutput]] = {}
         self._changed = asyncio.Event()
-        self._wants_news = False
+        self._is_streamed = False
 
     @property
     def is_finished(self) -> bool:
@@ -46,12 +46,12 @@ class Generation:
         self._changed.set()
 
     def add(self, prompt: int, outputs: list[CompletionOutput], is_last: bool) -> None:
-        self.first_news_at = self.first_news_at or time.monotonic()
+        self.first_output_at = self.first_output_at or time.monotonic()
         for output in outputs:
             self.num_tokens += len(output.token_ids)
             self._unread.setdefault((prompt, output.index), []).append(output)
         self._num_unfinished -= is_last
-        if self._wants_news or self.is_finished:
+        if self._is_streamed or self.is_finished:
             self._changed.set()
 
     def fail(self, error: Exception) -> None:
@@ -62,9 +62,9 @@ class Generation:
         while not self.is_accepted:
             await self._change()
 
-    async def news(self) -> AsyncIterator[tuple[list[Piece], bool]]:
+    async def stream(self) -> AsyncIterator[tuple[list[Piece], bool]]:
         """Yields the pieces that are new, and whether they are the last."""
-        self._wants_news, is_last = True, False
+        self._is_streamed, is_last = True, False
         while not is_last:
             while not self._unread and not self.is_finished:
                 await self._change()

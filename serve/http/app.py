@@ -19,7 +19,7 @@ def make_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_middleware(RequestMiddleware, service=service, error_body=_error_body)
     if origins := service.settings.allowed_origins:
-        # This goes around the gate: a preflight has no key, and a page must be able to read errors.
+        # This wraps our middleware: a preflight has no key, and a page must be able to read errors.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,

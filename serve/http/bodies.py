@@ -24,7 +24,7 @@ def parse_object(body: bytes, limits: FieldLimits) -> dict[str, Any]:
 
 
 def parse_unchecked(body: bytes) -> dict[str, Any]:
-    """For a body whose fields are not at the top level. The caller must check their sizes."""
+    """Parses a body whose fields are not at the top level. The caller must check their sizes."""
     # The parser holds the interpreter lock, so its work is bounded beforehand.
     if len(body) - len(body.translate(None, b",:[{")) > MAX_JSON_VALUES:
         message = f"the body has more than {MAX_JSON_VALUES} colons, commas and brackets"
@@ -53,7 +53,7 @@ def event(value: object) -> bytes:
 
 
 class EventStream(Response):
-    """An error in mid-stream becomes the last event."""
+    """Sends server-sent events. An error in mid-stream becomes the last event."""
 
     def __init__(
         self,

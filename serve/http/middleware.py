@@ -36,7 +36,7 @@ class RequestMiddleware:
             status = message.get("status", status)
             is_last = "body" in message and not message.get("more_body")
             if is_last and len(message["body"]) > _BUFFER_BYTES:
-                # A further send waits until this is read, and so the visit lasts as long.
+                # A further send waits until this is read, and so the request stays open.
                 await send({**message, "more_body": True})
                 message = {**message, "body": b""}
             if is_last and request_context.status == HUNG_UP:
@@ -79,7 +79,7 @@ class RequestMiddleware:
     async def _read(
         self, headers: Headers, receive: Receive, request_context: RequestContext
     ) -> bytes | None:
-        """`None` if the client has hung up."""
+        """Returns the body, or `None` if the client has hung up."""
         settings, body, has_more = self._service.settings, bytearray(), True
         self._check_size(int(headers.get("content-length", 0)))
         self._service.hold(request_context, REQUEST_BYTES)

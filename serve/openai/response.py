@@ -36,7 +36,7 @@ class ResponseBuilder:
     async def events(self) -> AsyncGenerator[bytes]:
         generation, params = self._generation, self._request.params
         has_logits = params.return_context_logits or params.return_generation_logits
-        async for pieces, is_last in generation.news():
+        async for pieces, is_last in generation.stream():
             # Any output's first chunk may have to carry its whole prompt.
             has_prompt = len(self._writers) < generation.num_outputs and self._request.shows_prompt
             if has_logits or has_prompt or generation.num_tokens - self._num_tokens > _MANY_TOKENS:

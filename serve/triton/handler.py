@@ -72,7 +72,7 @@ class RequestHandler:
         if self._generation is None:
             yield [{}], True
         elif self._items[0].streams:
-            async for pieces, is_last in self._generation.news():
+            async for pieces, is_last in self._generation.stream():
                 yield self._separate_responses(pieces), is_last
         else:
             pieces = await self._generation.result()

@@ -88,7 +88,7 @@ def run(
 
 
 def _params(script: Script, sampling: Given) -> SamplingParams:
-    """The checkpoint's generation config has no say."""
+    """Builds the sampling parameters as run.py does, ignoring the generation config."""
     given: Given = _DEFAULTS | {"early_stopping": bool(script.get("early_stopping", 1))} | sampling
     # A top-p of 0 is off, unless top-k is off too: that is greedy, as our top-p of 0 is.
     given["top_p"] = given.get("top_p") or float(given["top_k"] != 0)
@@ -154,7 +154,7 @@ def _extend(result: RequestOutput, new: CompletionOutput) -> CompletionOutput:
 
 
 def _profile(llm: LLM, prompts: list[dict[str, Any]], params: list[SamplingParams]) -> None:
-    """As many runs warm up as are timed. Each has its own salt, so that its prompts really run."""
+    """Prints the mean latency after a warm-up. Each run has its own salt, so prefill is timed."""
     seconds = []
     for index in range(2 * _PROFILED_RUNS):
         salted = [prompt | {"cache_salt": str(index)} for prompt in prompts]

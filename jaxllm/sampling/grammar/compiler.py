@@ -30,7 +30,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 def expression(params: SamplingParams) -> str | None:
-    """The right-hand side of a Lark rule for `json_schema`, `regex` or `choice`, if one is set."""
+    """Returns the Lark expression for `json_schema`, `regex` or `choice`, if one is set."""
     if params.regex is not None:
         from llguidance import regex_to_lark
 
@@ -52,7 +52,7 @@ def lenient(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def json_expression(name: str, schema_text: str) -> str:
-    """The same for any schema. An error calls it `name`."""
+    """Returns the Lark expression for a schema. An error calls the schema `name`."""
     try:
         return f"%json {json.dumps(_prepared_schema(schema_text), allow_nan=False)}"
     except (ValueError, RecursionError) as error:

@@ -94,7 +94,7 @@ def _consume(matcher: Any, token_ids: Sequence[int]) -> int:
 
 
 def _mask(matcher: Any) -> bytes:
-    """The mask is empty after an error."""
+    """Returns the bit mask of the allowed tokens, which is empty after an error."""
     _allow_one_call()
     bits: bytes = matcher.compute_bitmask()
     return b"" if matcher.is_error() else bits

@@ -12,7 +12,7 @@ from jaxllm.scheduler.request import Request
 
 
 class GrammarState:
-    """Follows one output.
+    """Tracks the allowed tokens of one output.
 
     Its grammar runs in another process. `push` and `masks` wait for that process, unless
     `look_ahead` has asked for the same tokens and tree, and the answer is ready.
@@ -75,7 +75,7 @@ class GrammarState:
         return copy.copy(self)
 
     def masks(self, draft_tokens: Sequence[int], parent: Sequence[int]) -> list[tuple[int, Any]]:
-        """Each node of a tree that needs a mask, and its bits. Node 0 is the newest token.
+        """Returns each node of a tree that needs a mask, with its bits. Node 0 is the newest token.
 
         A draft token that is ruled out is never reached, nor is anything after an end token.
         """
@@ -103,7 +103,7 @@ class GrammarState:
     def _tree(
         self, draft_tokens: Sequence[int], parent: Sequence[int]
     ) -> tuple[Sequence[int], Sequence[int]]:
-        """The tree with -1 for each draft token that no output can go on from."""
+        """Returns the tree with -1 for each draft token that no output can go on from."""
         if len(draft_tokens) == 1:
             return (0,), ()
         drafts = (token if self._goes_on(token) else -1 for token in draft_tokens[1:])
