@@ -13,36 +13,27 @@ import time
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from jaxllm import load_model
-from jaxllm.layers.linear import Placement
-from jaxllm.layers.sharding import make_mesh
-from jaxllm.models.llama import Decoder
+from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.models.registry import read_config
-from jaxllm.weights.load import parameters
 from jaxllm.weights.source import Source
-from jaxllm.weights.weight_map import parts_of
 
 SHARD_BYTES = 5 * 10**9
 
 
 def write_checkpoint(folder: Path) -> None:
-    shape = Source.find("llama-3.1-8b", dummy=True).folder
-    shutil.copy(shape / "config.json", folder)
-    config = read_config(shape)
-    model = Decoder(config, Placement("bfloat16", make_mesh(jax.devices()[:1])))
+    source = Source.find("llama-3.1-8b", dummy=True)
+    shutil.copy(source.folder / "config.json", folder)
     headers: list[dict[str, Any]] = [{}]
     ends = [0]
-    for path, param in parameters(model):
-        for part in parts_of(path, param.shape, config):
-            size = 2 * math.prod(part.shape)
-            if ends[-1] + size > SHARD_BYTES:
-                headers.append({})
-                ends.append(0)
-            offsets = ends[-1], ends[-1] + size
-            headers[-1][part.name] = {"dtype": "BF16", "shape": part.shape, "data_offsets": offsets}
-            ends[-1] += size
+    for name, shape in read_config(source).build(SHAPES_ONLY).weight_map().shapes.items():
+        size = 2 * math.prod(shape)
+        if ends[-1] + size > SHARD_BYTES:
+            headers.append({})
+            ends.append(0)
+        offsets = ends[-1], ends[-1] + size
+        headers[-1][name] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
+        ends[-1] += size
     weight_map: dict[str, str] = {}
     for index, (header, end) in enumerate(zip(headers, ends, strict=True)):
         name, text = f"{index}.safetensors", json.dumps(header).encode()

@@ -29,7 +29,9 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     model = load_model(args.model, load_format="dummy")
-    arrays = jax.block_until_ready({name: tensor.map() for name, tensor in of_model(model).items()})
+    arrays = jax.block_until_ready(
+        {name: tensor.read() for name, tensor in of_model(model).items()}
+    )
     print(jax.devices()[0].device_kind)
     with LLM(args.model, load_format="dummy", quantization=args.quantization) as llm:
         params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)

@@ -17,24 +17,18 @@ from jaxllm.config import EngineOptions
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.inputs.generation_config import read_generation_config
 from jaxllm.inputs.images.preprocessing import read_preprocessing
-from jaxllm.layers.linear import Placement
-from jaxllm.layers.sharding import make_mesh
-from jaxllm.models.config import ModelConfig
-from jaxllm.models.idefics3 import VisionTower, read_vision_config
-from jaxllm.models.registry import read_config
+from jaxllm.layers.sharding import Placement, make_mesh
+from jaxllm.models.idefics3 import VisionTower
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.formats.compressed_tensors import quantization_config
 from jaxllm.quantization.formats.config import read_quantization
-from jaxllm.quantization.load import apply_options
-from jaxllm.quantization.quantize import own_scheme
 from jaxllm.speculative.config import Medusa
 from jaxllm.speculative.medusa.load import has_heads
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.formats.converted import WEIGHTS, write_manifest
-from jaxllm.weights.formats.json_file import read_json
-from jaxllm.weights.load import plan_decoder
+from jaxllm.weights.load import Checkpoint
 from jaxllm.weights.source import SMALL_FILES, Source
-from jaxllm.weights.vision import plan_tower
+from jaxllm.weights.weight_map import WeightMap
 
 _DTYPE_KEYS = {"dtype", "torch_dtype"}
 
@@ -45,9 +39,12 @@ def convert_model(name: str, output: Path, options: EngineOptions, force: bool =
     try:
         staging.check_output(target, force)  # before any download
         source = Source.find(Checks(ConfigError).path("model", name), options.revision)
-        contents, scheme = _contents(name, source, options)
+        if options.quantization and read_quantization(source):
+            raise ConfigError(f"{name} is quantised already; convert it without --quantization")
+        checkpoint = Checkpoint.open(source, options.quantization, options.kv_cache_dtype)
+        contents, schemes = _contents(name, checkpoint, options)
         staging.check_output(target, force, contents.sources)
-        pending = tensors.plan(contents.tensors, options.dtype, scheme)
+        pending = tensors.plan(contents.tensors, options.dtype, schemes)
         with staging.staged(target, force) as folder, source.version.unchanged():
             return _write(folder, contents, pending)
     except (CheckpointError, ConfigError):
@@ -57,17 +54,24 @@ def convert_model(name: str, output: Path, options: EngineOptions, force: bool =
         raise ConfigError(f"{output} cannot be written: {reason}") from error
 
 
-def _contents(name: str, source: Source, options: EngineOptions) -> tuple[Contents, Scheme | None]:
-    config, settings = read_config(source.folder), read_json(source.folder / "config.json")
-    if options.quantization and read_quantization(source.folder):
-        raise ConfigError(f"{name} is quantised already; convert it without --quantization")
-    _check_model(source, apply_options(config, source.folder, options))
+def _contents(
+    name: str, checkpoint: Checkpoint, options: EngineOptions
+) -> tuple[Contents, dict[str, Scheme]]:
+    """Returns what to write, and the scheme of each tensor that is to be quantised."""
+    source, config, settings = (
+        checkpoint.source,
+        checkpoint.config,
+        dict(checkpoint.source.config.raw),
+    )
+    weight_map = _check_model(checkpoint)
     small = [path for pattern in SMALL_FILES for path in source.folder.glob(pattern)]
     files = {str(path.relative_to(source.folder)): _read(path) for path in small}
     stored = dict(source.tensors)
     sources = [source.folder, *small, *(tensor.path for tensor in stored.values())]
 
-    if scheme := own_scheme(options.quantization, config) if options.quantization else None:
+    schemes = {}
+    if options.quantization and (scheme := checkpoint.scheme):
+        schemes = {part.name: scheme for _, parts in weight_map.linears.values() for part in parts}
         settings["quantization_config"] = quantization_config(scheme)
     if options.dtype != "auto":
         settings |= dict.fromkeys(sorted({"dtype", *settings} & _DTYPE_KEYS), options.dtype)
@@ -79,18 +83,20 @@ def _contents(name: str, source: Source, options: EngineOptions) -> tuple[Conten
         choice = Medusa(name)
     if isinstance(choice, Medusa):
         contents = with_heads(contents, name, source, config, choice)
-    return contents, scheme
+    return contents, schemes
 
 
-def _check_model(source: Source, config: ModelConfig) -> None:
-    """As loading would, but no weight is kept."""
-    read_generation_config(source.folder)
-    Tokenizer.load(source.folder)
+def _check_model(checkpoint: Checkpoint) -> WeightMap:
+    """Checks all that loading would, but keeps no weight."""
+    folder, config = checkpoint.source.folder, checkpoint.config
+    read_generation_config(folder)
+    Tokenizer.load(folder)
     placement = Placement(np.float32, make_mesh(jax.local_devices()[:1]))
-    plan_decoder(source, config, placement)
-    if vision := read_vision_config(source.folder):
-        read_preprocessing(source.folder, vision)
-        plan_tower(source, VisionTower(vision, config.hidden_size, placement))
+    model = checkpoint.plan(placement).model
+    if config.vision:
+        read_preprocessing(folder, config.vision)
+        checkpoint.tower_tensors(VisionTower(config.vision, config.hidden_size, placement))
+    return model.weight_map(config.weight_prefix)
 
 
 def _read(path: Path) -> bytes:

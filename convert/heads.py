@@ -4,13 +4,13 @@ import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from convert.tensors import InMemory
 from jaxllm.models.config import ModelConfig
 from jaxllm.speculative.config import Medusa
-from jaxllm.speculative.medusa.layout import VLLM, StoredHeads, is_head_of_model
+from jaxllm.speculative.medusa.layout import VLLM, StoredHeads
 from jaxllm.speculative.medusa.load import find_heads, locate_heads
 from jaxllm.speculative.medusa.tree_file import read_tree, tree_as_json
 from jaxllm.weights.source import HEADS_FILES, TREE_FILE, Source
+from jaxllm.weights.tensors import ArrayTensor, is_medusa_head
 
 _log = logging.getLogger("jaxllm.convert")
 _PREFIX = "medusa_heads."
@@ -41,7 +41,7 @@ def with_heads(
         tensors = {
             name: tensor
             for name, tensor in contents.tensors.items()
-            if not is_head_of_model(name) or _module(name.partition(".")[2]) not in dropped
+            if not is_medusa_head(name) or _module(name.partition(".")[2]) not in dropped
         }
         return contents._replace(tensors=tensors, files=files)
 
@@ -49,10 +49,10 @@ def with_heads(
         n: t for n, t in (kept.tensors or {}).items() if _module(n) in _modules(kept)
     }
     if any(hasattr(tensor, "scheme") for tensor in moved.values()):
-        _log.warning("The heads of %s are quantised; they are stored widened", choice.path)
-    if kept.token_map is not None:
-        moved["token_map"] = InMemory(kept.token_map)
-    tensors = {n: t for n, t in contents.tensors.items() if not is_head_of_model(n)}
+        _log.warning("The heads of %s are quantised; they are stored dequantised", choice.path)
+    if (ids := kept.token_map) is not None:
+        moved["token_map"] = ArrayTensor(ids.shape, ids.dtype, ids.copy)
+    tensors = {n: t for n, t in contents.tensors.items() if not is_medusa_head(n)}
     tensors |= {_PREFIX + name: tensor for name, tensor in moved.items()}
     settings = {key: value for key, value in contents.settings.items() if key not in _SETTINGS}
     if kept.naming == VLLM and 0 < kept.shape.num_projections < kept.shape.num_heads:

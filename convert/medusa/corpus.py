@@ -50,7 +50,8 @@ def collect(
 ) -> list[Example]:
     """`run` keeps the answers as they come, and holds those of an interrupted run."""
     options = EngineOptions(**engine)
-    source, config, _ = open_model(name, options)
+    checkpoint, _ = open_model(name, options)
+    source, config = checkpoint.source, checkpoint.config
     tokenizer = load_tokenizer(source, options)
     if tokenizer is None:
         raise ConfigError(f"{name} has no tokenizer; --tokenizer names one")

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxllm.models.llama import Decoder
+from jaxllm.models.model import Model
 from jaxllm.speculative.medusa.heads import Heads
 from jaxllm.speculative.medusa.layout import MEDUSA, VLLM, StoredHeads
 from jaxllm.weights.source import HEADS_FILES, WEIGHT_FILES
 
 
 def in_known_layout(
-    heads: Heads, model: Decoder
+    heads: Heads, model: Model
 ) -> tuple[str, dict[str, np.ndarray], dict[str, Any]]:
     """The file's name, its tensors and its config.
 

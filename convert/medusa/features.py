@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from convert.medusa.corpus import Example
 from jaxllm.jax_settings import FOR_STEPS
-from jaxllm.layers.context import CausalAttention
-from jaxllm.layers.linear import Placement
-from jaxllm.layers.sharding import paced
-from jaxllm.models.llama import Decoder
+from jaxllm.layers.context import TrainingContext
+from jaxllm.layers.sharding import Placement, paced
+from jaxllm.models.model import Model
 
 NO_LABEL = -1
 _GROUP_TOKENS = 2**17
@@ -37,7 +37,7 @@ class Batch(NamedTuple):
 
 
 class Features:
-    def __init__(self, model: Decoder, examples: list[Example], num_heads: int) -> None:
+    def __init__(self, model: Model, examples: list[Example], num_heads: int) -> None:
         self.model = model
         self._num_heads = num_heads
         self._on_gpu = next(iter(model.projection.devices())).platform == "gpu"
@@ -98,7 +98,7 @@ def in_groups(examples: list[Example]) -> list[list[Example]]:
 
 
 def _hidden_states(
-    model: Decoder, token_ids: jax.Array, positions: jax.Array, segment: jax.Array
+    model: Model, token_ids: jax.Array, positions: jax.Array, segment: jax.Array
 ) -> jax.Array:
-    x, _ = model.run_layers(model.embed(token_ids), positions, CausalAttention(segment))
-    return model.norm(x)
+    ctx = TrainingContext(positions, segment)
+    return jnp.asarray(model.norm(model.forward(model.embed(token_ids, ctx), ctx)))

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from convert.medusa.corpus import Example
 from convert.medusa.features import NO_LABEL, Features, in_groups
 from jaxllm.cli.log import pace
+from jaxllm.layers.context import TrainingContext
 from jaxllm.speculative.medusa.drafter import MedusaDrafter
 from jaxllm.speculative.tree import MAX_NODES, Tree, TreePath
 
@@ -25,7 +26,7 @@ def measure(drafter: MedusaDrafter, features: Features, examples: list[Example])
     )
     draft_token = features.jit(
         lambda model, drafter, hidden: drafter.draft_tokens(
-            model, jnp.asarray(hidden), vocab_size, count
+            model, TrainingContext(), jnp.asarray(hidden), vocab_size, count
         )
     )
     found = []

@@ -19,7 +19,7 @@ from convert.medusa.export import in_known_layout
 from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.cli.files import check_writable, locked, replacing, writing
 from jaxllm.errors import CheckpointError, ConfigError
-from jaxllm.models.llama import Decoder
+from jaxllm.models.model import Model
 from jaxllm.speculative.medusa.heads import Heads
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.source import HEADS_FILES, TREE_FILE, UNFINISHED, WEIGHT_FILES
@@ -107,7 +107,7 @@ class Run:
     def drop_state(self) -> None:
         self._state.unlink(missing_ok=True)
 
-    def finish(self, heads: Heads, model: Decoder) -> Path:
+    def finish(self, heads: Heads, model: Model) -> Path:
         """Writes the heads, and then drops what was kept for resuming.
 
         The files enter the output folder only once both are whole, and their names are noted first,

@@ -19,11 +19,10 @@ from convert.medusa.settings import TrainingSettings
 from convert.medusa.storage import Run
 from jaxllm.cli.log import pace
 from jaxllm.errors import ConfigError
-from jaxllm.layers.linear import Placement
-from jaxllm.layers.sharding import sharding
-from jaxllm.models.config import HeadsShape
-from jaxllm.models.llama import Decoder
-from jaxllm.speculative.medusa.heads import Heads
+from jaxllm.layers.context import TrainingContext
+from jaxllm.layers.sharding import Placement, sharding
+from jaxllm.models.model import Model
+from jaxllm.speculative.medusa.heads import Heads, HeadsShape
 
 _log = logging.getLogger("jaxllm.medusa")
 _SAVE_SECONDS = 30.0
@@ -50,7 +49,7 @@ def train(
     state = jax.tree.map(lambda x: x if x.ndim else jax.device_put(x, whole), state)
     num_done, state = run.load_state(state)
 
-    def update(model: Decoder, state: Any, batch: Batch) -> tuple[Any, jax.Array]:
+    def update(model: Model, state: Any, batch: Batch) -> tuple[Any, jax.Array]:
         heads, moments = state
         loss, gradient = jax.value_and_grad(_loss)(heads, model, batch)
         changes, moments = optimizer.update(gradient, moments, heads)
@@ -83,7 +82,7 @@ def train(
     return jax.tree.map(lambda x: x.astype(placement.dtype), state[0])
 
 
-def _fresh_heads(model: Decoder, settings: TrainingSettings, placement: Placement) -> Heads:
+def _fresh_heads(model: Model, settings: TrainingSettings, placement: Placement) -> Heads:
     """With blocks of zeros and the model's projection, each head starts as the model's own."""
     count, config = settings.num_heads, model.config
     shape = HeadsShape(
@@ -104,8 +103,8 @@ def _optimizer(settings: TrainingSettings, hidden_size: int, num_steps: int) -> 
     return optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.99))
 
 
-def _loss(heads: Heads, model: Decoder, batch: Batch) -> jax.Array:
-    logits, labels = heads(jnp.asarray(batch.hidden), model), batch.labels.T
+def _loss(heads: Heads, model: Model, batch: Batch) -> jax.Array:
+    logits, labels = heads(jnp.asarray(batch.hidden), model, TrainingContext()), batch.labels.T
     # A mask rather than a gather, whose gradient would be a scatter into all the logits.
     is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
     losses = jax.nn.logsumexp(logits, -1) - jnp.where(is_label, logits, 0).sum(-1)

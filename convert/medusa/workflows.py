@@ -18,10 +18,10 @@ from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.cli.files import check_writable, replacing
 from jaxllm.cli.running import leaving_when_interrupted
 from jaxllm.config import EngineOptions
-from jaxllm.engine.loader import load_model, open_model
+from jaxllm.engine.loader import load_without_engine, open_model
 from jaxllm.errors import ConfigError, RequestError
-from jaxllm.layers.linear import Placement
-from jaxllm.models.llama import Decoder
+from jaxllm.layers.sharding import Placement
+from jaxllm.models.model import Model
 from jaxllm.speculative.config import Medusa
 from jaxllm.speculative.load import load_medusa
 from jaxllm.speculative.medusa.drafter import MedusaDrafter
@@ -49,7 +49,7 @@ def _explaining_lack_of_memory(flags: str) -> Iterator[None]:
 def train_heads(
     name: str, output: Path, engine: dict[str, Any], data: DataSettings, settings: TrainingSettings
 ) -> dict[str, Any]:
-    _, _, placement = open_model(name, EngineOptions(**engine))
+    _, [placement, *_] = open_model(name, EngineOptions(**engine))
     with storage.reserved(output):
         run = storage.Run(output, name, engine, data, settings)
         examples = corpus.collect(name, engine, data, run)
@@ -63,7 +63,7 @@ def train_heads(
         heads = training.train(features, kept, settings, placement, run)
 
         tree = usual_tree().cut(settings.num_heads)
-        found = ranks.measure(MedusaDrafter(heads, None, tree, placement.mesh), features, held_out)
+        found = ranks.measure(MedusaDrafter(heads, None, tree), features, held_out)
         file = run.finish(heads, model)
     return _report(found, tree, [len(tree)], "held-out", file) | {
         "num_trained_tokens": sum(example.num_targets for example in kept)
@@ -75,7 +75,8 @@ def train_heads(
 def measure_tree(
     name: str, medusa: Medusa, engine: dict[str, Any], data: DataSettings
 ) -> dict[str, Any]:
-    _, config, placement = open_model(name, EngineOptions(**engine))
+    checkpoint, [placement, *_] = open_model(name, EngineOptions(**engine))
+    config = checkpoint.config
     source, file = locate_heads(str(medusa.path))
     if source.repo_id:
         raise ConfigError(
@@ -113,13 +114,11 @@ def _split(examples: list[Example], seed: int) -> tuple[list[Example], list[Exam
     return kept, [example for example in examples if example.prompt in held]
 
 
-def _load_frozen(name: str, engine: dict[str, Any], placement: Placement) -> Decoder:
+def _load_frozen(name: str, engine: dict[str, Any], placement: Placement) -> Model:
     gc.collect()  # the engine that wrote the answers must have given its pool back
     names = "quantization", "tensor_parallel_size", "revision", "load_format"
-    shared = {key: engine[key] for key in names if key in engine}
-    model = load_model(name, dtype=str(placement.dtype), **shared)
-    model.config = model.config.within_window(engine.get("max_attention_window"))
-    return model
+    shared = {key: engine[key] for key in (*names, "max_attention_window") if key in engine}
+    return load_without_engine(name, EngineOptions(dtype=str(placement.dtype), **shared))
 
 
 def _report(

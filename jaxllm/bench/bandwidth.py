@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.cache.paged import pool_shape
-from jaxllm.layers.linear import Placement
 from jaxllm.llm import LLM
-from jaxllm.models.llama import Decoder
 from jaxllm.runner.memory import bytes_per_device
 
 
@@ -25,12 +22,8 @@ class Traffic:
     @classmethod
     def of(cls, llm: LLM) -> "Traffic":
         spec = llm._engine.spec
-        config = spec.config
-        model = Decoder(config, Placement(spec.dtype, spec.mesh))
-        only_indexed = None if config.tied_embeddings else model.embedding
-        token_bytes = bytes_per_device(pool_shape(config, 1, spec.dtype, spec.mesh))
-        weight_bytes = bytes_per_device(model) - bytes_per_device(only_indexed)
-        return cls(weight_bytes, token_bytes // config.num_layers, config.windows)
+        entry_bytes = bytes_per_device(spec.pool_shape(1)) // spec.config.num_layers
+        return cls(llm._engine.weight_bytes, entry_bytes, spec.config.windows)
 
     def kv_bytes(self, contexts: np.ndarray) -> np.ndarray:
         """For one token at each of these context lengths."""

@@ -110,7 +110,13 @@ class EngineControl:
         with process_group.sharing_errors():
             if not (loop := self._replicas.threads[0].loop):
                 raise EngineError(CLOSED)
-            update = WeightUpdate(weights, loop.runner.programs.weights.model, self._tower, window)
+            update = WeightUpdate(
+                weights,
+                loop.runner.programs.weights.model,
+                self._tower,
+                window,
+                loop.runner.spec.has_fp8_kv,
+            )
         process_group.check_equal(
             update.names, CheckpointError("the processes' updates name different tensors")
         )

@@ -13,7 +13,7 @@ from jaxllm.config import EngineOptions
 from jaxllm.distributed import channel
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.engine.control import EngineControl
-from jaxllm.engine.loader import check_weights_fit, load_tokenizer, load_weights, open_replicas
+from jaxllm.engine.loader import check_weights_fit, load_tokenizer, open_model
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.router import Router
@@ -23,13 +23,11 @@ from jaxllm.inputs.images.encoder import open_images, tower_working_bytes
 from jaxllm.inputs.prompts import PromptReader
 from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.jax_settings import own_settings
-from jaxllm.layers.linear import Placement
-from jaxllm.models.config import ModelConfig
+from jaxllm.layers.sharding import Placement
 from jaxllm.models.idefics3 import VisionTower
-from jaxllm.models.llama import Decoder
 from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
-from jaxllm.runner.costs import estimate_costs
+from jaxllm.runner.costs import estimate_costs, weight_bytes_per_step
 from jaxllm.runner.program_cache import code_digest
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.state import StepSpec, Weights, make_constants
@@ -38,7 +36,7 @@ from jaxllm.speculative.config import Medusa
 from jaxllm.speculative.load import open_drafter
 from jaxllm.speculative.tree import Tree
 from jaxllm.speculative.tree_size import TreeSizer
-from jaxllm.weights.source import Source
+from jaxllm.weights.load import Checkpoint
 
 _log = logging.getLogger(__name__)
 _OBJECTS_A_SEQUENCE = 16  # about twice what two steps in flight hold
@@ -52,6 +50,7 @@ class Engine:
     control: EngineControl
     spec: StepSpec  # the first replica's
     load_seconds: float  # spent on the weights
+    weight_bytes: int  # that a step reads on each device
 
     def warm_up(self) -> None:
         self.control.warm_up()
@@ -67,7 +66,7 @@ class Engine:
 @own_settings()
 def start_engine(model: object, options: EngineOptions) -> Engine:
     name = Checks(ConfigError).path("model", model)
-    source, config, placements = open_replicas(name, options)
+    checkpoint, placements = open_model(name, options)
     process_group = ProcessGroup()
     if placements[0].mesh.is_multi_process:
         process_group = ProcessGroup(
@@ -76,7 +75,7 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
     try:
         with process_group.sharing_errors():
             requests, loops, tower, load_seconds = _load(
-                name, source, config, placements, options, process_group
+                name, checkpoint, placements, options, process_group
             )
     except BaseException:
         process_group.close()
@@ -86,50 +85,48 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
     router = Router(len(loops), spec.limits, options.enable_prefix_caching)
     replicas = Replicas(loops, router, process_group)
     control = EngineControl(replicas, process_group, tower, options)
-    return Engine(requests, replicas, process_group, control, spec, load_seconds)
+    weight_bytes = weight_bytes_per_step(loops[0].runner.programs.weights.model)
+    return Engine(requests, replicas, process_group, control, spec, load_seconds, weight_bytes)
 
 
 def _load(
     name: str,
-    source: Source,
-    config: ModelConfig,
+    checkpoint: Checkpoint,
     placements: list[Placement],
     options: EngineOptions,
     process_group: ProcessGroup,
 ) -> tuple[RequestBuilder, list[EngineLoop], VisionTower | None, float]:
     first, device = placements[0], placements[0].mesh.local_devices[0]
-    target = devices.choose_target(device)
+    source, config, dummy = checkpoint.source, checkpoint.config, options.load_format == "dummy"
+    abstract, target = checkpoint.abstract_model(first), devices.choose_target(device)
     memory.note_jax_limit(device, options)
     whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
-    spare_bytes = min(
-        process_group.all_gather(memory.bytes_beside(Decoder(config, first), device, options))
-    )
+    spare_bytes = min(process_group.all_gather(memory.bytes_beside(abstract, device, options)))
     limits = memory.requested_limits(options, config, device, whole_trees, spare_bytes)
     generation = read_generation_config(source.folder)
     tokenizer = load_tokenizer(source, options)
     enable_compile_cache()
 
     started = time.perf_counter()
-    check_weights_fit(Decoder(config, first), placements, options)  # before any download
-    drafting = open_drafter(options.drafter, name, source, config, options.load_format == "dummy")
+    check_weights_fit(abstract, placements, options)  # before any download
+    drafting = open_drafter(options.drafter, name, source, config, dummy)
     if (heads := drafting.abstract_weights(config, first)) is not None:
-        check_weights_fit((Decoder(config, first), heads), placements, options)
-    loaded = [
-        (load_weights(source, config, p, options), drafting.load(config, p)) for p in placements
-    ]
-    images, tower = open_images(source, config, first, tokenizer, options.load_format == "dummy")
+        check_weights_fit((abstract, heads), placements, options)
+    models, fp8_kv = zip(*(checkpoint.load(p, dummy) for p in placements), strict=True)
+    drafters = [drafting.load(config, placement) for placement in placements]
+    images, tower = open_images(checkpoint, first, tokenizer, dummy)
     load_seconds = time.perf_counter() - started
     _log.info("Loaded %s as %s in %.1f s", name, first.dtype, load_seconds)
 
-    config, drafter = loaded[0][0].config, loaded[0][1]
+    config, drafter = models[0].config, drafters[0]
     tree, keeps_history = (drafter.tree, drafter.reads_history) if drafter else (Tree(), False)
     specs = [
-        StepSpec(config, p.dtype, p.mesh, target, limits, tree, keeps_history) for p in placements
+        StepSpec(config, p.dtype, p.mesh, target, limits, tree, keeps_history, fp8_kv[0])
+        for p in placements
     ]
     num_ids = tokenizer.num_ids if tokenizer else config.vocab_size
-    weights = [
-        Weights(*own, make_constants(s, num_ids)) for own, s in zip(loaded, specs, strict=True)
-    ]
+    constants = [make_constants(spec, num_ids) for spec in specs]
+    weights = [Weights(*own) for own in zip(models, drafters, constants, strict=True)]
     arrays = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(weights)]
     process_group.check_equal(
         (code_digest(), replace(specs[0], mesh=cast(Any, None)), num_ids, arrays),

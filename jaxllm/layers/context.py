@@ -1,48 +1,116 @@
-"""Attention is an argument of the decoder. This is its interface, and the kind with no cache."""
+"""The `Context` is all that a model's layers may ask of whoever runs them.
+
+The engine's is `StepContext` (`jaxllm/runner/context.py`). `TrainingContext` serves all else.
+"""
 
 import math
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
-from jaxllm.layers.linear import einsum
-from pallas_kernels.matmul import SplitKOutput
-from pallas_kernels.rope_and_cache import Rotation
+from jaxllm.layers.lazy import Activation, LazyArray
+from pallas_kernels.matmul.reference import einsum
+from pallas_kernels.rope_and_cache import QKNorm, Rotation
+from pallas_kernels.rope_and_cache.reference import split_and_rotate
+from pallas_kernels.target import Target
+
+if TYPE_CHECKING:
+    from jaxllm.layers.linear import Linear
 
 
-class Attention(Protocol):
-    """A pytree, which is passed from layer to layer and may carry a cache."""
+class Context(Protocol):
+    """A model passes this to its layers. Between its calls, any `jax.numpy` code works."""
 
-    def __call__(
-        self, qkv: SplitKOutput, rotation: Rotation, layer: jax.Array, window: int | None
-    ) -> tuple[jax.Array, Self]:
-        """Returns `[..., tokens, kv_heads, group, head_dim]`, and the next layer's attention.
+    @property
+    def positions(self) -> jax.Array | None:
+        """`[..., tokens]`. There are none where only logits or drafts are computed."""
 
-        `qkv` is `[..., tokens, kv_heads, group + 2, head_dim]`: queries, key and value.
+    @property
+    def target(self) -> Target:
+        """The device whose kernels may be used."""
+
+    def embed(self, table: jax.Array, token_ids: jax.Array) -> jax.Array:
+        """Looks ids up in a table that is sharded by vocabulary."""
+
+    def run_layer(self, index: int, layer: nnx.Module, x: Activation, *shared: Any) -> Activation:
+        """Calls `layer(x, *shared, ctx)`, with a context for that layer's cache and adapters.
+
+        Layers of one shape are traced only once.
         """
-        ...
+
+    def linear(self, layer: "Linear", x: Activation) -> Activation:
+        """Applies a linear layer, with its quantisation, any LoRA, and its all-reduce."""
+
+    def attention(
+        self,
+        qkv: Activation,
+        rotation: Rotation,
+        *,
+        window: int | None = None,
+        qk_norm: QKNorm | None = None,
+    ) -> jax.Array:
+        """Applies RoPE and causal attention to the output of a `QKVParallelLinear`.
+
+        Returns `[..., tokens, heads * head_dim]`. A query sees the keys less than `window`
+        positions behind it.
+        """
+
+    def all_gather(self, x: jax.Array) -> jax.Array:
+        """Makes whole an array whose last axis is sharded."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class CausalAttention:
-    """Each token sees itself and those before it. Differentiable. Pad on the right."""
+class TrainingContext:
+    """Runs a model in `jax.numpy`, with no KV cache and with derivatives. Pad on the right.
 
-    segment: jax.Array | None = None  # [..., tokens]: numbers the texts that share a row
+    Arrays are whole here. XLA shards the work by the parameters' layout, and adds the collectives.
+    """
 
-    def __call__(
-        self, qkv: SplitKOutput, rotation: Rotation, layer: jax.Array, window: int | None
-    ) -> tuple[jax.Array, Self]:
-        q, k, v = jnp.split(qkv.total(), [-2, -1], axis=-2)
-        q, k, v = rotation.apply(q), rotation.apply(k)[..., 0, :], v[..., 0, :]
+    positions: jax.Array | None = None
+    segment: jax.Array | None = None  # [..., tokens] numbers the texts that share a row
+
+    target = Target()
+
+    def embed(self, table: jax.Array, token_ids: jax.Array) -> jax.Array:
+        return table[token_ids]
+
+    def run_layer(self, index: int, layer: nnx.Module, x: Activation, *shared: Any) -> Activation:
+        return _call(layer, x, *shared, self)
+
+    def linear(self, layer: "Linear", x: Activation) -> jax.Array:
+        rows = LazyArray.of(x.reshape(-1, x.shape[-1]))
+        inputs = rows.evaluate(self.target, layer.input_quant(len(rows), self.target))
+        y = layer.matmul(inputs, x.dtype, self.target).total()
+        return y.reshape(*x.shape[:-1], *y.shape[1:])
+
+    def attention(
+        self,
+        qkv: Activation,
+        rotation: Rotation,
+        *,
+        window: int | None = None,
+        qk_norm: QKNorm | None = None,
+    ) -> jax.Array:
+        q, k, v = split_and_rotate(jnp.asarray(qkv), rotation, qk_norm)
         index = jnp.arange(q.shape[-4])
         distance = index[:, None] - index
         visible = (distance >= 0) & (distance < (window or len(index)))
         if self.segment is not None:
             is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
             visible = (visible & is_same_text)[..., None, None, :, :]
-        scores = einsum("...qhgd,...khd->...hgqk", q, k, jnp.float32)
+        scores = einsum("...qhgd,...khd->...hgqk", q, k[..., 0, :], jnp.float32)
         weights = jax.nn.softmax(scores / math.sqrt(q.shape[-1]), where=visible)
-        return einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v), self
+        attended = einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v[..., 0, :])
+        return attended.reshape(*attended.shape[:-3], -1)
+
+    def all_gather(self, x: jax.Array) -> jax.Array:
+        return x
+
+
+@jax.jit
+def _call(layer: Any, *arguments: Any) -> jax.Array:
+    return layer(*arguments)

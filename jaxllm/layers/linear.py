@@ -1,125 +1,118 @@
-"""The decoder's building blocks.
+"""Linear layers, and how each kind is sharded under tensor parallelism.
 
-They are built abstract: each parameter is a shape, a type and a sharding until a checkpoint
-fills it.
+A transformer layer needs only two all-reduces, one after each `RowParallelLinear`. The others
+shard their outputs, and fuse their parts so that splitting them never crosses devices.
 """
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.layers.sharding import sharding, spec
-from pallas_kernels.epilogue import Fp8Quant, Norm
-from pallas_kernels.epilogue.reference import normed
+from jaxllm.layers.context import Context
+from jaxllm.layers.lazy import Activation
+from jaxllm.layers.sharding import Placement, stored_kv_heads, tensor_parallel_size
+from pallas_kernels.epilogue import Fp8Quant
+from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import MatmulInput, MatmulWeight, SplitKOutput, matmul
 from pallas_kernels.target import Target
 
 
-@dataclass(frozen=True)
-class Placement:
-    """The type of a model's parameters, and the devices that hold them."""
+class Projection(NamedTuple):
+    """Says where the outputs of one of a checkpoint's projections lie in a linear layer's."""
 
-    dtype: DTypeLike
-    mesh: Mesh
-    # With fewer KV heads than devices, the engine gives each device a copy of the head it needs.
-    # A model that is trained holds each head once, since an optimiser would count every copy.
-    repeats_kv_heads: bool = True
-
-    @classmethod
-    def of(cls, param: nnx.Param[Any]) -> "Placement":
-        return cls(param.dtype, param.get_value().sharding.mesh)
-
-    @property
-    def target(self) -> Target:
-        return Target.of(self.mesh.local_devices[0])
-
-    def param(self, **axes: int) -> nnx.Param[Any]:
-        """A parameter with these logical axes and sizes."""
-        shape, layout = tuple(axes.values()), sharding(self.mesh, *axes)
-        return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype, sharding=layout))
-
-
-def einsum(subscripts: str, a: jax.Array, b: jax.Array, out: DTypeLike | None = None) -> jax.Array:
-    """`einsum` in which float32 means float32: by default a GPU would round it to TF32."""
-    precision = jax.lax.Precision.HIGHEST if b.dtype == jnp.float32 else jax.lax.Precision.DEFAULT
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=out)
-
-
-def project(rows: jax.Array, table: jax.Array) -> jax.Array:
-    """`[..., rows, hidden]` and `[..., vocab, hidden]` to float32 logits `[..., rows, vocab]`."""
-    count = rows.shape[-2]
-    if count == 1 and rows.dtype != jnp.float32:
-        # For a single row with a float32 result, XLA would convert the whole table.
-        rows = jax.lax.optimization_barrier(jnp.repeat(rows, 8, axis=-2))
-    return einsum("...th,...vh->...tv", rows, table, jnp.float32)[..., :count, :]
-
-
-def dense_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`[..., input]` and `[*outputs, input]` to `[..., *outputs]`."""
-    tokens, outputs = x.reshape(-1, x.shape[-1]), "abc"[: weight.ndim - 1]
-    # Given the weight second, XLA's CPU back end transposes all of it on every call.
-    return jax.lax.platform_dependent(
-        cpu=lambda: jnp.moveaxis(einsum(f"{outputs}i,ti->{outputs}t", weight, tokens), -1, 0),
-        default=lambda: einsum(f"ti,{outputs}i->t{outputs}", tokens, weight),
-    ).reshape(*x.shape[:-1], *weight.shape[:-1])
+    shape: tuple[int, ...]  # of its outputs. Each entry of the first axis may be repeated to fit
+    place: tuple[slice | int, ...]
 
 
 class Linear(nnx.Module):
-    """The weight is `[*outputs, input]`, as in Hugging Face checkpoints."""
+    """Computes `x @ weight.T + bias`, with a weight of `[*outputs, inputs]`.
+
+    `outputs` and `inputs` give each axis's logical name, which decides its sharding, and its size.
+    """
 
     def __init__(
-        self, outputs: dict[str, int], inputs: dict[str, int], bias: bool, placement: Placement
+        self,
+        outputs: dict[str, int],
+        inputs: dict[str, int],
+        bias: bool,
+        placement: Placement,
+        projections: tuple[Projection, ...] = (),
     ) -> None:
-        self.output_axes, [self.input_axis] = tuple(outputs), inputs
+        self.output_axes, self.output_shape = tuple(outputs), tuple(outputs.values())
+        [(self.input_axis, self.num_inputs)] = inputs.items()
+        self.projections = projections or (Projection(self.output_shape, (slice(None),)),)
         self.weight = placement.param(**outputs, **inputs)
         self.bias = placement.param(**outputs) if bias else nnx.data(None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.add_bias(dense_matmul(x, self.weight[...]))
-
-    def operands(self) -> tuple[Any, Any]:
-        """What `local_product` takes, and its specs for `shard_map`."""
-        return self.weight[...], spec(*self.output_axes, self.input_axis)
-
-    def local_product(self, x: jax.Array, operands: Any) -> jax.Array:
-        """One device's share, with no bias. `x` is `[tokens, input]`."""
-        return dense_matmul(x, operands)
-
-    def quant(self, num_tokens: int) -> Fp8Quant | None:
-        """Of the rows that the product takes."""
-        return None
-
-    def sums(self, rows: MatmulInput, dtype: DTypeLike, target: Target) -> SplitKOutput:
-        """The whole product on one GPU, unfinished."""
-        outputs, sums = self.weight.shape[:-1], self.flat_sums(rows, dtype, target)
-        return replace(
-            sums,
-            parts=sums.parts.reshape(*sums.parts.shape[:2], *outputs),
-            output_scale=None if sums.output_scale is None else sums.output_scale.reshape(outputs),
-            bias=None if self.bias is None else self.bias[...],
-        )
-
-    def flat_sums(self, rows: MatmulInput, dtype: DTypeLike, target: Target) -> SplitKOutput:
-        weight = self.weight[...]
-        return matmul(rows, MatmulWeight(weight.reshape(-1, weight.shape[-1])), dtype, target)
-
-    def add_bias(self, y: jax.Array) -> jax.Array:
-        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape)
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, size: int, eps: float, placement: Placement) -> None:
-        self.weight = placement.param(features=size)
-        self.eps = eps
+    def __call__(self, x: Activation, ctx: Context) -> Activation:
+        """Maps `[..., inputs]` to `[..., *outputs]`."""
+        return ctx.linear(self, x)
 
     @property
-    def step(self) -> Norm:
-        return Norm(self.weight[...], self.eps)
+    def is_row_parallel(self) -> bool:
+        return self.input_axis == "sharded_inputs"
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return normed(x, self.step)
+    def input_quant(self, num_tokens: int, target: Target) -> Fp8Quant | None:
+        """Returns how the input of `matmul` must be quantised, if at all."""
+        return None
+
+    def matmul(
+        self, x: MatmulInput, dtype: DTypeLike, target: Target, lora: Lora | None = None
+    ) -> SplitKOutput:
+        output = matmul(*self.operands(x), dtype, target, lora)
+        return replace(output, bias=None if self.bias is None else self.bias[...])
+
+    def operands(self, x: MatmulInput) -> tuple[MatmulInput, MatmulWeight]:
+        return x, MatmulWeight(self.weight[...])
+
+
+class QKVParallelLinear(Linear):
+    """Fuses Q, K and V by KV head. Its outputs are `[kv_heads, group + 2, head_dim]`: each KV
+    head's query heads, then its key, then its value."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        bias: bool,
+        placement: Placement,
+    ) -> None:
+        heads, head_axis, input_axis = (
+            stored_kv_heads(num_kv_heads, placement.mesh),
+            "heads",
+            "hidden",
+        )
+        if heads > num_kv_heads and not placement.repeats_kv_heads:
+            # The heads are too few to shard, so the weight is sharded by its inputs if they divide.
+            heads, head_axis = num_kv_heads, "unsharded_heads"
+            if hidden_size % tensor_parallel_size(placement.mesh) == 0:
+                input_axis = "sharded_inputs"
+        # Each copy of a repeated KV head serves its own share of the query heads.
+        group, every = num_heads // heads, slice(None)
+        projections = (
+            Projection((heads, group, head_dim), (every, slice(0, group))),
+            Projection((num_kv_heads, 1, head_dim), (every, slice(group, group + 1))),
+            Projection((num_kv_heads, 1, head_dim), (every, slice(group + 1, group + 2))),
+        )
+        outputs = {head_axis: heads, "queries_key_value": group + 2, "head_dim": head_dim}
+        super().__init__(outputs, {input_axis: hidden_size}, bias, placement, projections)
+
+
+class GateUpParallelLinear(Linear):
+    """Fuses an MLP's gate and up projections. Its outputs are `[2, ffn_size]`."""
+
+    def __init__(self, hidden_size: int, ffn_size: int, bias: bool, placement: Placement) -> None:
+        halves = Projection((ffn_size,), (0,)), Projection((ffn_size,), (1,))
+        outputs = {"gate_up": 2, "ffn": ffn_size}
+        super().__init__(outputs, {"hidden": hidden_size}, bias, placement, halves)
+
+
+class RowParallelLinear(Linear):
+    """Takes the sharded outputs of the layer before it, and ends in an all-reduce."""
+
+    def __init__(self, num_inputs: int, hidden_size: int, bias: bool, placement: Placement) -> None:
+        super().__init__({"hidden": hidden_size}, {"sharded_inputs": num_inputs}, bias, placement)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""RoPE: its rotations, and its settings in each of the spellings of `config.json`."""
 
 import math
 from dataclasses import dataclass
@@ -28,7 +28,8 @@ class Rope:
     amplitude: float = 1.0  # yarn: scales queries and keys
 
 
-def rotation_at(positions: jax.Array, rope: Rope, head_dim: int) -> Rotation:
+def rotation_at(positions: jax.Array | None, rope: Rope, head_dim: int) -> Rotation:
+    assert positions is not None
     angles = positions[..., None].astype(jnp.float32) * _frequencies(rope, head_dim)
     rotation = Rotation(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
     # Without the barrier, XLA computes the sines again inside every layer.

@@ -1,17 +1,43 @@
-"""How the model's logical axes map to the device mesh. One device is the mesh of size one."""
+"""Tensor parallelism: how logical axes map to the mesh. One device is the mesh of size one."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from jaxllm.models.config import ModelConfig
+from pallas_kernels.target import Target
 
 _TENSOR = "tensor"
-# An axis that is not listed is replicated.
-_MESH_AXES = {"heads": _TENSOR, "ffn": _TENSOR, "vocab": _TENSOR, "sharded_hidden": _TENSOR}
+_SHARDED_AXES = ("heads", "ffn", "vocab", "sharded_inputs")  # all others are replicated
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The type of a model's parameters, and the devices that hold them."""
+
+    dtype: DTypeLike
+    mesh: Mesh
+    # With fewer KV heads than devices, the engine gives each device a copy of the head it needs.
+    # A model that is trained holds each head once, since an optimiser would count every copy.
+    repeats_kv_heads: bool = True
+
+    @classmethod
+    def of(cls, param: nnx.Param[Any]) -> "Placement":
+        return cls(param.dtype, param.get_value().sharding.mesh)
+
+    @property
+    def target(self) -> Target:
+        return Target.of(self.mesh.local_devices[0])
+
+    def param(self, **axes: int) -> nnx.Param[Any]:
+        """Returns an abstract parameter with these logical axes and sizes."""
+        shape, layout = tuple(axes.values()), sharding(self.mesh, *axes)
+        return nnx.Param(jax.ShapeDtypeStruct(shape, self.dtype, sharding=layout))
 
 
 def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
@@ -23,12 +49,27 @@ def abstract_mesh(size: int) -> Any:
     return AbstractMesh((size,), (_TENSOR,))
 
 
-def spec(*axes: str | None) -> PartitionSpec:
-    return PartitionSpec(*(_MESH_AXES.get(axis or "") for axis in axes))
+SHAPES_ONLY = Placement(np.float32, abstract_mesh(1))
+
+
+def tensor_parallel_size(mesh: Mesh) -> int:
+    return mesh.shape[_TENSOR]
+
+
+def stored_kv_heads(num_kv_heads: int, mesh: Mesh) -> int:
+    """KV heads are repeated when there are fewer of them than devices."""
+    return max(num_kv_heads, tensor_parallel_size(mesh))
+
+
+def padded_vocab_size(size: int, mesh: Mesh) -> int:
+    """Pads so that each device has an equal number of rows, which tensor cores can take."""
+    return size + -size % (8 * tensor_parallel_size(mesh))
 
 
 def sharding(mesh: Mesh, *axes: str | None) -> NamedSharding:
-    return NamedSharding(mesh, spec(*axes))
+    """Returns the sharding of an array with these logical axes. With none, it is replicated."""
+    spec = PartitionSpec(*(_TENSOR if axis in _SHARDED_AXES else None for axis in axes))
+    return NamedSharding(mesh, spec)
 
 
 def replicated(array: np.ndarray, mesh: Mesh) -> jax.Array:
@@ -37,7 +78,7 @@ def replicated(array: np.ndarray, mesh: Mesh) -> jax.Array:
 
 
 def paced[T](result: T, mesh: Mesh) -> T:
-    """For launches that can come in any number. Waits for one, on several CPU devices only.
+    """Waits for a launch, on several CPU devices only. Use it where launches can pile up.
 
     Past 32 queued launches, XLA's CPU client blocks the threads that a queued collective needs.
     """
@@ -45,25 +86,14 @@ def paced[T](result: T, mesh: Mesh) -> T:
     return jax.block_until_ready(result) if is_simulated else result
 
 
-def num_shards(axis: str, mesh: Mesh) -> int:
-    return mesh.shape[_MESH_AXES[axis]] if axis in _MESH_AXES else 1
-
-
-def sum_over_devices(x: jax.Array) -> jax.Array:
-    """Within `shard_map`."""
-    return jax.lax.psum(x, _TENSOR)
-
-
-def on_each_device[F: Callable[..., jax.Array]](function: F, mesh: Mesh) -> F:
-    """For a kernel whose arguments are whole on every device."""
-    return jax.shard_map(function, mesh=mesh, in_specs=spec(), out_specs=spec(), check_vma=False)
-
-
 def by_compiler[M](
     function: Callable[[M, jax.Array], jax.Array], model: M, x: jax.Array
 ) -> jax.Array:
-    """A trainer's mesh may have explicit axes, on which every gather and product would have to
-    name its result's sharding. XLA chooses those, and the result's batch is sharded like `x`'s."""
+    """Calls `function(model, x)`, and leaves the sharding of all that it computes to XLA.
+
+    A trainer's mesh may have explicit axes, on which every gather and matmul would otherwise have
+    to name its result's sharding. The result's batch is sharded like that of `x`.
+    """
     layouts = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves((x, model)))
     mesh = next((layout.mesh for layout in layouts if layout.mesh.explicit_axes), None)
     if mesh is None:
@@ -72,11 +102,21 @@ def by_compiler[M](
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(model, x)
 
 
-def stored_kv_heads(config: ModelConfig, mesh: Mesh) -> int:
-    """KV heads are repeated when there are fewer of them than devices."""
-    return max(config.num_kv_heads, mesh.shape[_TENSOR])
+# The rest is for use within a step's `shard_map`.
 
 
-def padded_vocab_size(size: int, mesh: Mesh) -> int:
-    """Padded so that each device has an equal number of rows, which matrix units can take."""
-    return size + -size % (8 * mesh.shape[_TENSOR])
+def shard_count() -> int:
+    return jax.lax.axis_size(_TENSOR)
+
+
+def shard_index() -> jax.Array:
+    return jax.lax.axis_index(_TENSOR)
+
+
+def all_reduce(x: jax.Array) -> jax.Array:
+    return jax.lax.psum(x, _TENSOR)
+
+
+def all_gather(x: jax.Array) -> jax.Array:
+    """Joins the devices' shards along the last axis."""
+    return jax.lax.all_gather(x, _TENSOR, axis=x.ndim - 1, tiled=True) if shard_count() > 1 else x

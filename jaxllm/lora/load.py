@@ -1,8 +1,8 @@
-"""Reads a PEFT folder into arrays on the host."""
+"""Reads a PEFT folder into arrays on the host, and matches them with the model's projections."""
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -10,9 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxllm.errors import CheckpointError
+from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.lora.adapter import Lora, SoftPrompt
+from jaxllm.lora.bank import projection_name
 from jaxllm.lora.config import LoraSettings, read_kind, read_lora_settings, read_soft_prompt_shape
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.model import PREFIX
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.tensors import check_complete, list_tensors, some
@@ -59,7 +62,7 @@ def _read(
     tensors: Mapping[str, StoredTensor], name: str, dtype: np.dtype, scale: float = 1.0
 ) -> np.ndarray:
     """A read-only copy, since all requests with the adapter share it."""
-    stored = tensors[name].map()
+    stored = tensors[name].read()
     with np.errstate(all="ignore"):
         if not np.isfinite(stored).all():
             raise CheckpointError(f"{name} has values that are not finite")
@@ -81,12 +84,9 @@ def _digest(factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]) ->
 
 
 _PREFIX = "base_model.model."
-# Idefics3 and SmolVLM keep their decoder under `text_model`.
-_FACTOR = re.compile(
-    r"base_model\.model\.(?P<module>(?P<decoder>model(\.text_model)?)\.layers\."
-    r"(?P<layer>0|[1-9][0-9]{0,8})\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj)"
-    r"\.lora_[AB]\.weight"
-)
+_FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight", re.DOTALL)
+_DECODER = re.compile(r"base_model\.model\.(?P<prefix>model(\.\w+)?)\.layers\.")
+_LAYER_NUMBER = re.compile(r"(?<=\.layers\.)(0|[1-9][0-9]{0,8})(?=\.)")
 # What a tensor is for, by a part of its name.
 _FOREIGN = {
     "vision_": "a vision tower",
@@ -108,27 +108,34 @@ class Pair(NamedTuple):
 def pair_factors(
     tensors: Mapping[str, StoredTensor], settings: LoraSettings, config: ModelConfig
 ) -> dict[tuple[int, str], Pair]:
-    """By layer and projection, in a fixed order. No weight is read."""
-    decoder, stored = _stored_modules(tensors, config)
-    for module in f"{decoder}.embed_tokens", "lm_head":
+    """Names each A and B, by layer and projection, in a fixed order. No weight is read."""
+    # An adapter for a vision model's decoder may have been trained with the tower, or without it.
+    prefixes = (match["prefix"] for name in tensors if (match := _DECODER.match(name)))
+    weight_map = config.build(SHAPES_ONLY).weight_map(min(prefixes, default=PREFIX))
+    projections = {
+        part.name.removesuffix(".weight"): (int(path[1]), part)
+        for path, (_, parts) in weight_map.linears.items()
+        for part in parts
+    }
+    stored = _stored_modules(tensors, projections.keys(), config.num_layers)
+    for module in weight_map.embedding_name.removesuffix(".weight"), "lm_head":
         if settings.targets.selects(module, None):
             raise CheckpointError(f"target_modules selects {module}, which is not supported")
 
     shapes: dict[str, tuple[int, ...]] = {}
     pairs, missing = {}, set()
-    for layer in range(config.num_layers):
-        for name, (outputs, inputs) in _projections(config).items():
-            module = f"{decoder}.layers.{layer}.{name}"
-            if not settings.targets.selects(module, layer):
-                continue
-            if module not in stored:
-                missing.add(module)
-                continue
-            a, b = (f"{_PREFIX}{module}.lora_{factor}.weight" for factor in "AB")
-            pair = Pair(a, b, *settings.rank_and_scale(module))
-            _check_pair(module, pair, tensors, outputs, inputs)
-            pairs[layer, name.partition(".")[2]] = pair
-            shapes |= {a: (pair.rank, inputs), b: (outputs, pair.rank)}
+    for module, (layer, part) in projections.items():
+        if not settings.targets.selects(module, layer):
+            continue
+        if module not in stored:
+            missing.add(module)
+            continue
+        a, b = (f"{_PREFIX}{module}.lora_{factor}.weight" for factor in "AB")
+        pair = Pair(a, b, *settings.rank_and_scale(module))
+        outputs, inputs = part.shape
+        _check_pair(module, pair, tensors, outputs, inputs)
+        pairs[layer, projection_name(part)] = pair
+        shapes |= {a: (pair.rank, inputs), b: (outputs, pair.rank)}
     if missing:
         raise CheckpointError(
             "it is incomplete or for another model: it has no tensors for modules that its config "
@@ -139,10 +146,11 @@ def pair_factors(
 
 
 def _stored_modules(
-    tensors: Mapping[str, StoredTensor], config: ModelConfig
-) -> tuple[str, set[str]]:
-    """The name of the decoder, and of each projection that has a factor."""
-    found = {name: match for name in tensors if (match := _FACTOR.fullmatch(name))}
+    tensors: Mapping[str, StoredTensor], known: Set[str], num_layers: int
+) -> set[str]:
+    """Returns the name of each projection that has a factor."""
+    modules = {name: match["module"] for name in tensors if (match := _FACTOR.fullmatch(name))}
+    found = {n: module for n, module in modules.items() if _LAYER_NUMBER.sub("0", module) in known}
     if unknown := tensors.keys() - found.keys():
         for part, purpose in _FOREIGN.items():
             if names := [name for name in unknown if part in name]:
@@ -150,14 +158,13 @@ def _stored_modules(
         raise CheckpointError(f"it has unknown tensors: {some(unknown)}")
     if not found:
         raise CheckpointError("it has no tensors")
-    last = max(int(match["layer"]) for match in found.values())
-    if last >= config.num_layers:
+    last = max(int(number) for module in found.values() for number in _LAYER_NUMBER.findall(module))
+    if last >= num_layers:
         raise CheckpointError(
             f"it is for another model: it has tensors for layer {last}, but this model's layers "
-            f"are 0 to {config.num_layers - 1}"
+            f"are 0 to {num_layers - 1}"
         )
-    decoder = min(match["decoder"] for match in found.values())
-    return decoder, {match["module"] for match in found.values()}
+    return set(found.values())
 
 
 def _check_pair(
@@ -179,18 +186,3 @@ def _check_pair(
             f"the factors of {module} have ranks {a[0]} and {b[1]}, but r and rank_pattern call "
             f"for {pair.rank}"
         )
-
-
-def _projections(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    """The outputs and inputs of each."""
-    hidden, ffn = config.hidden_size, config.ffn_size
-    q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    return {
-        "self_attn.q_proj": (q, hidden),
-        "self_attn.k_proj": (kv, hidden),
-        "self_attn.v_proj": (kv, hidden),
-        "self_attn.o_proj": (hidden, q),
-        "mlp.gate_proj": (ffn, hidden),
-        "mlp.up_proj": (ffn, hidden),
-        "mlp.down_proj": (hidden, ffn),
-    }

@@ -1,25 +1,28 @@
-"""How many devices a model can be sharded over."""
+"""Checks how many devices a model can be sharded over."""
 
 from jaxllm.errors import ConfigError
-from jaxllm.models.config import LINEARS, ModelConfig
+from jaxllm.layers.sharding import SHAPES_ONLY
+from jaxllm.models.config import ModelConfig
+from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.linear import obstacle
 from pallas_kernels.target import Target
 
 
-def check_tensor_parallel_size(config: ModelConfig, size: int, target: Target) -> None:
-    if problem := _problem(config, size, target):
-        valid = [str(n) for n in range(1, config.num_heads + 1) if not _problem(config, n, target)]
+def check_tensor_parallel_size(
+    config: ModelConfig, scheme: Scheme | None, size: int, target: Target
+) -> None:
+    heads, kv_heads, ffn = config.num_heads, config.num_kv_heads, config.ffn_size
+    linears = config.first_layer(SHAPES_ONLY).weight_map().linears.values()
+
+    def problem_at(n: int) -> str | None:
+        if heads % n or ffn % n or (kv_heads % n and n % kv_heads):
+            return (
+                f"it does not divide {heads} query heads, {kv_heads} KV heads and an MLP of {ffn}"
+            )
+        shards = ((linear.num_inputs, n if linear.is_row_parallel else 1) for linear, _ in linears)
+        return next(filter(None, (obstacle(scheme, *s, target) for s in shards if scheme)), None)
+
+    if problem := problem_at(size):
+        valid = [str(n) for n in range(1, heads + 1) if not problem_at(n)]
         advice = f"the sizes that work are {', '.join(valid)}" if valid else "no size works"
         raise ConfigError(f"tensor_parallel_size={size}: {problem}; {advice}")
-
-
-def _problem(config: ModelConfig, size: int, target: Target) -> str | None:
-    heads, kv_heads, ffn = config.num_heads, config.num_kv_heads, config.ffn_size
-    if heads % size or ffn % size or (kv_heads % size and size % kv_heads):
-        return f"it does not divide {heads} query heads, {kv_heads} KV heads and an MLP of {ffn}"
-    sharded_inputs = {"out": heads * config.head_dim, "down": ffn}
-    for name in LINEARS:
-        inputs = (sharded_inputs[name], size) if name in sharded_inputs else (config.hidden_size, 1)
-        if (scheme := config.scheme(0, name)) and (problem := obstacle(scheme, *inputs, target)):
-            return problem
-    return None

@@ -10,7 +10,7 @@ KINDS = ("fp8", "int8", "int4")
 class Scheme:
     kind: str  # one of `KINDS`
     group_size: int = 0  # consecutive inputs that share a scale; 0: all of them
-    # Whether FP8 rounds its inputs too, by a scale for each token or by one that is stored.
+    # Whether FP8 quantises its inputs too, by a scale for each token or by one that is stored.
     activations: Literal["dynamic", "static"] | None = None
     is_reordered: bool = False  # its groups are consecutive only after sorting the inputs
 

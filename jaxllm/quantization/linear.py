@@ -1,110 +1,83 @@
-"""A `Linear` whose weight stays quantised."""
+"""A linear layer whose weight stays quantised, and how it replaces a model's plain ones."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
 from jaxllm.errors import ConfigError
-from jaxllm.layers.linear import Linear, Placement
-from jaxllm.layers.sharding import num_shards, spec, sum_over_devices
+from jaxllm.layers.linear import Linear
+from jaxllm.layers.sharding import Placement, tensor_parallel_size
 from jaxllm.quantization.config import Scheme
-from pallas_kernels.epilogue import Epilogue, Fp8Quant, fused_epilogue
+from jaxllm.weights.weight_map import ModulePath
+from pallas_kernels.epilogue import Fp8Quant
 from pallas_kernels.float8 import FP8
-from pallas_kernels.matmul import RUN, MatmulInput, MatmulWeight, SplitKOutput, matmul
+from pallas_kernels.matmul import RUN, MatmulInput, MatmulWeight
 from pallas_kernels.target import Target
 
 
 class QuantizedLinear(Linear):
-    def __init__(
-        self,
-        outputs: dict[str, int],
-        inputs: dict[str, int],
-        bias: bool,
-        placement: Placement,
-        scheme: Scheme,
-    ) -> None:
-        super().__init__(outputs, inputs, bias, placement)
-        self.mesh, self.target = placement.mesh, placement.target
-        size, self.shards = inputs[self.input_axis], num_shards(self.input_axis, self.mesh)
-        # A group that would straddle two devices is cut into smaller ones of the same scale.
-        self.group_size = math.gcd(scheme.group_size, size // self.shards)
-        is_old_gpu = self.target.compute_capability and not self.target.has_fp8
-        self.scheme = replace(scheme, activations=None) if is_old_gpu else scheme
-        if problem := obstacle(scheme, size, self.shards, self.target):
+    """Computes what `plain` does, with the same sharding. Both are abstract."""
+
+    def __init__(self, plain: Linear, scheme: Scheme, placement: Placement) -> None:
+        outputs = dict(zip(plain.output_axes, plain.output_shape, strict=True))
+        axis, size, target = plain.input_axis, plain.num_inputs, placement.target
+        super().__init__(
+            outputs, {axis: size}, plain.bias is not None, placement, plain.projections
+        )
+        shards = tensor_parallel_size(placement.mesh) if plain.is_row_parallel else 1
+        if problem := obstacle(scheme, size, shards, target):
             raise ConfigError(problem)
+        # A group that would straddle two devices is cut into smaller ones of the same scale.
+        self.group_size = math.gcd(scheme.group_size, size // shards)
+        is_old_gpu = target.compute_capability and not target.has_fp8
+        self.scheme = replace(scheme, activations=None) if is_old_gpu else scheme
 
         def param(dtype: Any, is_present: object, **axes: int) -> nnx.Param[Any] | None:
             return replace(placement, dtype=dtype).param(**axes) if is_present else nnx.data(None)
 
         is_int4, activations = scheme.kind == "int4", self.scheme.activations
         dtype = jnp.int8 if scheme.kind == "int8" else FP8 if activations else jnp.uint8
-        stored = {self.input_axis: size // 2 if is_int4 else size}
-        groups = {self.input_axis: size // self.group_size}
+        stored, groups = {axis: size // 2 if is_int4 else size}, {axis: size // self.group_size}
         self.weight = replace(placement, dtype=dtype).param(**outputs, **stored)
         self.scale = replace(placement, dtype=jnp.float32).param(**outputs, **groups)
         self.zero = param(jnp.uint8, is_int4, **outputs, **groups)
         self.input_scale = param(jnp.float32, activations == "static", one=1)
         self.order = param(jnp.int32, scheme.is_reordered, inputs=size)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        def on_each_device(x: jax.Array, operands: Any) -> jax.Array:
-            y = self.local_product(x, operands)
-            return sum_over_devices(y) if self.shards > 1 else y
-
-        operands, specs = self.operands()
-        y = jax.shard_map(
-            on_each_device,
-            mesh=self.mesh,
-            in_specs=(spec(None, self.input_axis), specs),
-            out_specs=spec(None, *self.output_axes),
-            check_vma=False,
-        )(x.reshape(-1, x.shape[-1]), operands)
-        return self.add_bias(y.reshape(*x.shape[:-1], *y.shape[1:]))
-
-    def operands(self) -> tuple[Any, Any]:
-        zero, *rest = (
-            p if p is None else p[...] for p in (self.zero, self.input_scale, self.order)
-        )
-        packed = MatmulWeight(self.weight[...], self.scale[...], zero)
-        return (packed, rest), (spec(*self.output_axes, self.input_axis), spec())
-
-    def local_product(self, x: jax.Array, operands: Any) -> jax.Array:
-        packed, (input_scale, order) = operands
-        quant = self.quant(len(x)) and Fp8Quant(input_scale)
-        rows, _ = fused_epilogue(SplitKOutput.of(x), Epilogue(quant=quant), self.target)
-        y = _matmul(rows, packed, order, x.dtype, self.target).total()
-        return y.reshape(len(x), *packed.values.shape[:-1])
-
-    def quant(self, num_tokens: int) -> Fp8Quant | None:
-        """Hopper multiplies a lone token without the FP8 units, so rounding would only cost."""
-        if not self.scheme.activations or (num_tokens == 1 and self.target.is_hopper):
+    def input_quant(self, num_tokens: int, target: Target) -> Fp8Quant | None:
+        """Hopper's GEMV uses no FP8 tensor cores, so a single token stays as it is."""
+        if not self.scheme.activations or (num_tokens == 1 and target.is_hopper):
             return None
         return Fp8Quant(None if self.input_scale is None else self.input_scale[...])
 
-    def flat_sums(self, rows: MatmulInput, dtype: DTypeLike, target: Target) -> SplitKOutput:
-        (packed, (_, order)), _ = self.operands()
-        return _matmul(rows, packed, order, dtype, target)
+    def operands(self, x: MatmulInput) -> tuple[MatmulInput, MatmulWeight]:
+        if self.order is not None:
+            x = x._replace(values=x.values[:, self.order[...]])
+        zero = None if self.zero is None else self.zero[...]
+        return x, MatmulWeight(self.weight[...], self.scale[...], zero)
 
 
-def _matmul(
-    rows: MatmulInput,
-    packed: MatmulWeight,
-    order: jax.Array | None,
-    dtype: DTypeLike,
-    target: Target,
-) -> SplitKOutput:
-    rows = rows if order is None else rows._replace(values=rows.values[:, order])
-    flat = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), packed)
-    return matmul(rows, flat, dtype, target)
+def quantize_linears(
+    model: nnx.Module, schemes: Mapping[ModulePath, Scheme | None], placement: Placement
+) -> None:
+    """Replaces each of an abstract model's linear layers that has a scheme."""
+    nodes = dict(nnx.iter_graph(model))
+    for path, scheme in schemes.items():
+        if scheme:
+            quantized = QuantizedLinear(nodes[path], scheme, placement)
+            setattr(nodes[path[:-1]], str(path[-1]), quantized)
+
+
+def quantized_linears(model: nnx.Module) -> list[QuantizedLinear]:
+    return [node for _, node in nnx.iter_graph(model) if isinstance(node, QuantizedLinear)]
 
 
 def obstacle(scheme: Scheme, num_inputs: int, shards: int, target: Target) -> str | None:
-    """Why a weight whose inputs are spread over this many devices cannot run."""
+    """Says why a weight whose inputs are sharded over this many devices cannot run, if so."""
     if scheme.is_reordered and shards > 1:
         return "groups that are out of order (desc_act) need tensor_parallel_size=1"
     local = num_inputs // shards
@@ -117,14 +90,3 @@ def obstacle(scheme: Scheme, num_inputs: int, shards: int, target: Target) -> st
             f"leave {group_size}"
         )
     return None
-
-
-def make_linear(
-    outputs: dict[str, int],
-    inputs: dict[str, int],
-    bias: bool,
-    placement: Placement,
-    scheme: Scheme | None,
-) -> Linear:
-    arguments = outputs, inputs, bias, placement
-    return Linear(*arguments) if scheme is None else QuantizedLinear(*arguments, scheme)

@@ -1,70 +1,48 @@
-"""Decides how each of a model's linear layers is quantised, before any weight is read."""
+"""Finds how each linear layer is quantised, and loads its weight into a `QuantizedLinear`."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Container, Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxllm.config import EngineOptions
-from jaxllm.errors import CheckpointError, ConfigError
-from jaxllm.models.config import ModelConfig
+from jaxllm.errors import CheckpointError
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.formats.config import read_quantization
 from jaxllm.quantization.formats.fold import fold
 from jaxllm.quantization.linear import QuantizedLinear
-from jaxllm.quantization.quantize import own_scheme, quantize
+from jaxllm.quantization.quantize import quantize
 from jaxllm.quantization.weight import QuantizedWeight, StoredQuantized
-from jaxllm.weights.assembly import Writer, load, put
-from jaxllm.weights.formats.json_file import read_json
-from jaxllm.weights.tensors import FLOATS, some
-from jaxllm.weights.weight_map import Part
+from jaxllm.weights.assembly import Part, Writer, load, put
+from jaxllm.weights.source import Source
+from jaxllm.weights.tensors import FLOATS, Tensor, some
 from pallas_kernels.matmul import pack_nibbles
 
 
-def apply_options(config: ModelConfig, folder: Path, options: EngineOptions) -> ModelConfig:
-    """All layers get one scheme here. The tensors have the last word, in `plan_decoder`."""
-    stored = read_quantization(folder)
-    if stored and options.quantization not in (None, stored.scheme.kind):
-        raise ConfigError(
-            f"quantization={options.quantization}, but this checkpoint is {stored.scheme.kind} "
-            "already; leave it out, or start from the unquantised model"
-        )
-    if stored or options.quantization:
-        scheme = stored.scheme if stored else own_scheme(str(options.quantization), config)
-        config = config.quantized(scheme)
-    converted = read_json(folder / "config.json").get("kv_cache_dtype")
-    published = "fp8" if stored and stored.has_fp8_kv else "model"
-    has_fp8_kv = (options.kv_cache_dtype or converted or published) == "fp8"
-    is_optional = has_fp8_kv and not options.kv_cache_dtype
-    return replace(config, has_fp8_kv=has_fp8_kv, is_fp8_kv_optional=is_optional)
-
-
-def with_quantized(where: object, folder: Path, tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Each quantised weight's tensors become one."""
+def with_quantized(
+    where: object, source: Source, tensors: Mapping[str, Tensor], expected: Container[str] = ()
+) -> dict[str, Tensor]:
+    """Replaces the tensors of each quantised weight by one `StoredQuantized`."""
     # Heads need no config, and theirs may only repeat how their base was quantised.
     is_plain = all(t.dtype.name in FLOATS or name == "token_map" for name, t in tensors.items())
-    stored = (
-        None if is_plain or not (folder / "config.json").is_file() else read_quantization(folder)
-    )
-    return fold(where, tensors, stored) if stored else dict(tensors)
+    has_config = (source.folder / "config.json").is_file()
+    stored = read_quantization(source) if has_config and not is_plain else None
+    return fold(where, tensors, stored, expected) if stored else dict(tensors)
 
 
-def common_scheme(tensors: Iterable[Any]) -> Scheme | None:
-    """`None` unless all are quantised, and alike."""
-    schemes = {getattr(tensor, "scheme", None) for tensor in tensors}
+def common_scheme(tensors: Iterable[Tensor]) -> Scheme | None:
+    """Returns `None` unless all are quantised, and alike."""
+    schemes = {t.scheme if isinstance(t, StoredQuantized) else None for t in tensors}
     return schemes.pop() if len(schemes) == 1 else None
 
 
-def to_be_quantized(name: str, tensor: Any, scheme: Scheme) -> StoredQuantized:
-    return StoredQuantized(scheme, tensor.shape, partial(_rounded, name, tensor, scheme))
+def to_be_quantized(name: str, tensor: Tensor, scheme: Scheme) -> StoredQuantized:
+    return StoredQuantized(scheme, tensor.shape, partial(_quantized, name, tensor, scheme))
 
 
-def _rounded(name: str, tensor: Any, scheme: Scheme) -> QuantizedWeight:
-    if not np.isfinite((weight := quantize(tensor.map(), scheme)).scale).all():
+def _quantized(name: str, tensor: Tensor, scheme: Scheme) -> QuantizedWeight:
+    if not np.isfinite((weight := quantize(tensor.read(), scheme)).scale).all():
         raise CheckpointError(f"{name} cannot be quantised: some of its values are not finite")
     return weight
 
@@ -73,7 +51,9 @@ def fill_quantized(
     linear: QuantizedLinear, parts: list[Part], tensors: Mapping[str, Any], write: Writer = load
 ) -> None:
     """`parts` are those of the weight as it would be unquantised."""
-    weights: dict[str, QuantizedWeight] = {part.name: tensors[part.name].read() for part in parts}
+    weights: dict[str, QuantizedWeight] = {
+        part.name: tensors[part.name].read_quantized() for part in parts
+    }
     num_inputs, group_size = parts[0].shape[-1], linear.group_size
     stored_group = np.arange(0, num_inputs, group_size) // (linear.scheme.group_size or num_inputs)
 

@@ -1,7 +1,6 @@
 """Our own quantiser. It needs no data: each weight goes to the nearest value of its scheme."""
 
 import math
-import re
 from functools import partial
 from typing import Any
 
@@ -10,29 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.jax_settings import UNTUNED
-from jaxllm.models.config import ModelConfig
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.weight import QuantizedWeight
 from jaxllm.weights.transfer import take
+from jaxllm.weights.weight_map import WeightMap
 from pallas_kernels import float8
 
-_LAYER_WEIGHT = re.compile(r"model\.(text_model\.)?layers\.\d+\.\w+\.\w+_proj\.weight")
 _INT4_GROUP = 64
 _ROWS = 1024  # at a time, so that all of a model's weights share a few small programs
 # Shares of a group's range to try: clipping an outlier can cost less than coarser steps.
 _RANGES = np.linspace(1, 0.7, 7, dtype=np.float32)
 
 
-def own_scheme(kind: str, config: ModelConfig) -> Scheme:
+def own_scheme(kind: str, weight_map: WeightMap) -> Scheme:
     if kind != "int4":
         return Scheme(kind, activations="dynamic" if kind == "fp8" else None)
-    inputs = config.hidden_size, config.ffn_size, config.num_heads * config.head_dim
+    inputs = (linear.num_inputs for linear, _ in weight_map.linears.values())
     return Scheme(kind, math.gcd(_INT4_GROUP, *inputs))
-
-
-def is_layer_weight(name: str) -> bool:
-    """Embeddings, the vocabulary's projection, Medusa heads and a vision tower stay as they are."""
-    return bool(_LAYER_WEIGHT.fullmatch(name))
 
 
 def can_quantize(scheme: Scheme, num_inputs: int) -> bool:
@@ -48,19 +41,19 @@ def quantize(weight: Any, scheme: Scheme) -> QuantizedWeight:
     """A row's result depends on no other row. A JAX array's stays on one of its devices."""
     if isinstance(weight, jax.Array):
         whole = take(weight, (), weight.addressable_shards[0].device)
-        return QuantizedWeight(*_round(whole, scheme))
+        return QuantizedWeight(*_quantize(whole, scheme))
     starts = range(0, len(weight), _ROWS)
-    blocks = jax.device_get([_round(weight[start : start + _ROWS], scheme) for start in starts])
+    blocks = jax.device_get([_quantize(weight[start : start + _ROWS], scheme) for start in starts])
     values, scale, *zero = map(np.concatenate, zip(*blocks, strict=True))
     return QuantizedWeight(values, scale, zero[0] if zero else None)
 
 
 @partial(jax.jit, static_argnames="scheme", compiler_options=UNTUNED)
-def _round(weight: jax.Array, scheme: Scheme) -> tuple[jax.Array, ...]:
+def _quantize(weight: jax.Array, scheme: Scheme) -> tuple[jax.Array, ...]:
     weight = weight.astype(jnp.float32)
     weight = jnp.where(jnp.isnan(weight), jnp.inf, weight)  # a CPU's `max` may skip NaN
     if scheme.kind == "int4":
-        return _round_groups(weight.reshape(len(weight), -1, scheme.group_size))
+        return _quantize_groups(weight.reshape(len(weight), -1, scheme.group_size))
     largest = float8.LARGEST if scheme.kind == "fp8" else 127
     scale = _nonzero(jnp.abs(weight).max(1, keepdims=True) / largest)
     scaled = weight / scale
@@ -68,7 +61,7 @@ def _round(weight: jax.Array, scheme: Scheme) -> tuple[jax.Array, ...]:
     return values, scale
 
 
-def _round_groups(groups: jax.Array) -> tuple[jax.Array, ...]:
+def _quantize_groups(groups: jax.Array) -> tuple[jax.Array, ...]:
     low, high = (end(groups, -1, keepdims=True, initial=0) for end in (jnp.min, jnp.max))
 
     def rounded(share: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -19,16 +19,16 @@ class QuantizedWeight(NamedTuple):
 
 
 class StoredQuantized(NamedTuple):
-    """Stands where a `StoredTensor` would. Nothing is read until it is asked for."""
+    """A quantised `Tensor`. Nothing is read until it is asked for."""
 
     scheme: Scheme
-    shape: tuple[int, int]
-    read: Callable[[], QuantizedWeight]
-    dtype: np.dtype = np.dtype(np.float32)  # of `map`
+    shape: tuple[int, ...]
+    read_quantized: Callable[[], QuantizedWeight]
+    dtype: np.dtype = np.dtype(np.float32)  # of `read`
 
-    def map(self) -> np.ndarray:
-        """The weight that it stands for."""
-        values, scale, zero, _, order = self.read()
+    def read(self) -> np.ndarray:
+        """Returns the dequantised weight."""
+        values, scale, zero, _, order = self.read_quantized()
         group = np.arange(self.shape[1]) // (self.scheme.group_size or self.shape[1])
         weight = values.astype(np.float32) - (0 if zero is None else zero[:, group])
         weight *= scale[:, group]

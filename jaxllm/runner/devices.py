@@ -62,17 +62,13 @@ def _allocator_variables(share: float) -> dict[str, str]:
     return {_FRACTION_VARIABLES[0]: str(min(share, _MAX_FRACTION))}
 
 
-def check_kernels_are_installed(device: jax.Device) -> None:
-    if Target.of(device).uses_triton and not importlib.util.find_spec("jax_triton"):
+def choose_target(device: jax.Device) -> Target:
+    target = Target.of(device)
+    if target.uses_triton and not importlib.util.find_spec("jax_triton"):
         raise ConfigError(
             f"{device.device_kind} needs the package jax-triton: "
             "install jaxllm with its cuda12 or cuda13 extra"
         )
-
-
-def choose_target(device: jax.Device) -> Target:
-    check_kernels_are_installed(device)
-    target = Target.of(device)
     if target.compute_capability and not target.uses_triton:
         _log.warning(
             "Running on %s with the slow jax.numpy reference, since there are no kernels for sm_%d",

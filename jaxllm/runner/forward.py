@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.cache import paged
+from jaxllm.cache.paged import PagedKVCache, slot_mapping
 from jaxllm.layers.sharding import stored_kv_heads
-from jaxllm.lora.bank import Adapters
+from jaxllm.lora.bank import ActiveLoras
+from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import locate
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
@@ -61,35 +62,33 @@ def forward(
         ancestors=constants.ancestors if has_trees else constants.ancestors[:1, :1],
         depth=constants.depth if has_trees else constants.depth[:1],
     )
-    group = spec.config.num_heads // stored_kv_heads(spec.config, spec.mesh)
-    attention = paged.PagedAttention(
-        state.pool,
-        paged.slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size),
-        plan_attention(
-            ragged,
-            num_tokens=num_tokens,
-            group=group,
-            page_size=page_size,
-            target=spec.target,
-            is_fp8=spec.config.has_fp8_kv,
-        ),
-        spec.mesh,
+    plan = plan_attention(
+        ragged,
+        num_tokens=num_tokens,
+        group=spec.config.num_heads // stored_kv_heads(spec.config.num_kv_heads, spec.mesh),
+        page_size=page_size,
+        target=spec.target,
+        is_fp8=spec.has_fp8_kv,
     )
+    entries = slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size)
+    cache = PagedKVCache(state.pool, entries, plan, spec.config.rope.amplitude)
     if state.entry_tokens is not None:
-        entry_tokens = state.entry_tokens.at[attention.slot_mapping].set(token_ids)
-        state = state._replace(entry_tokens=entry_tokens)
-    is_table_row = (token_ids >= spec.config.vocab_size) & ~is_node
-    x = jnp.where(is_table_row[:, None], state.hidden[:num_tokens], model.embed(token_ids))
-    place = None
+        state = state._replace(entry_tokens=state.entry_tokens.at[entries].set(token_ids))
+
+    x = model.embed(token_ids, StepContext(spec.target))
+    is_prompt_embedding = (token_ids >= spec.config.vocab_size) & ~is_node
+    x = jnp.where(is_prompt_embedding[:, None], state.hidden[:num_tokens], x)
+    lora_slot = None
     if has_adapters:
-        place = jnp.where(is_real, read_records(batch.settings).adapter[row], NO_ADAPTER)
+        lora_slot = jnp.where(is_real, read_records(batch.settings).adapter[row], NO_ADAPTER)
     if spec.target.compute_capability:
         positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
     # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
-    x, attention, place, positions = lax.optimization_barrier((x, attention, place, positions))
-    adapters = None
-    if place is not None and state.adapters is not None:
-        adapters = Adapters(state.adapters, place, spec.mesh, spec.target)
-    target = spec.target if spec.mesh.size == 1 else None
-    x, attention = model.run_layers(x, positions[:num_tokens], attention, adapters, target)
-    return state._replace(pool=attention.pool, hidden=state.hidden.at[:num_tokens].set(x))
+    x, cache, lora_slot, positions = lax.optimization_barrier((x, cache, lora_slot, positions))
+
+    ctx = StepContext(spec.target, positions[:num_tokens], cache)
+    if lora_slot is not None and state.adapters is not None:
+        ctx.loras = ActiveLoras(state.adapters, lora_slot)
+    hidden = state.hidden.at[:num_tokens].set(jnp.asarray(model.forward(x, ctx)))
+    assert ctx.cache is not None
+    return state._replace(pool=ctx.cache.pool, hidden=hidden)

@@ -4,23 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.layers.sharding import sharding
-from jaxllm.models.llama import Decoder
-from jaxllm.runner.state import State, StepConstants, StepSpec
+from jaxllm.runner.state import State, StepConstants
 from jaxllm.sampling.penalties import Drafted, Penalties, apply_penalties, count
 from jaxllm.scheduler.plan import BAD_LOGITS, NO_CHOICE
-from pallas_kernels.matmul import matmul_to_float32
-
-_KERNEL_ROWS = 16  # the most at which the kernel is known to beat cuBLAS
-
-
-def raw_logits(spec: StepSpec, model: Decoder, normed: jax.Array) -> jax.Array:
-    """Whole on every device."""
-    has_kernel = spec.target.is_hopper and spec.mesh.size == 1 and normed.itemsize == 2
-    if has_kernel and len(normed) <= _KERNEL_ROWS:
-        logits = matmul_to_float32(normed, model.projection, spec.target)
-        return logits[:, : spec.config.vocab_size]
-    return lax.with_sharding_constraint(model.logits(normed), sharding(spec.mesh))
 
 
 def without_padding(logits: jax.Array, constants: StepConstants) -> jax.Array:

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import PackedStep
-from jaxllm.runner.logits import apply_logits_processors, checked, raw_logits, without_padding
+from jaxllm.runner.logits import apply_logits_processors, checked, without_padding
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
 from jaxllm.sampling.logprobs import score, top_k
@@ -40,7 +41,7 @@ def compute_logits(
     model, _, constants = weights
     batch, (row, offset, target, wanted) = spec.layout.view(state.packed), block.T
     hidden = state.hidden[(batch.token_end - batch.num_tokens)[row] + offset]
-    raw = raw_logits(spec, model, model.norm(hidden))
+    raw = model.logits(jnp.asarray(model.norm(hidden)), StepContext(spec.target))
     if not is_beam:
         return LogitsResult(score(raw, target, wanted), raw)
 

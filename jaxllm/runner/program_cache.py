@@ -109,10 +109,10 @@ def open_program_cache(devices: list[jax.Device], description: object) -> Progra
 
 @cache
 def code_digest() -> str:
-    """Our source, and the versions of the packages that turn it into programs."""
+    """Hashes our source and tuning tables, and the versions of the packages that compile them."""
     digest, root = hashlib.sha256(), Path(__file__).parents[2]
     for package in "jaxllm", "pallas_kernels":
-        for file in sorted((root / package).rglob("*.py")):
+        for file in sorted([*(root / package).rglob("*.py"), *(root / package).rglob("*.toml")]):
             digest.update(file.read_bytes())
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

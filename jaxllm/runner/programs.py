@@ -13,8 +13,8 @@ from itertools import product
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
-from jax.tree_util import keystr
 
 from jaxllm.jax_settings import FOR_STEPS, own_settings
 from jaxllm.runner import logits_requests, uploads
@@ -76,8 +76,8 @@ class Programs:
         self.weights = weights
         # Flattening a Flax model takes milliseconds, so programs take its leaves.
         self.leaves, self._structure = jax.tree.flatten(weights)
-        paths = (keystr(path) for path, _ in jax.tree.leaves_with_path(weights))
-        self._outer = [i for i, path in enumerate(paths) if not path.startswith(".model.layers[")]
+        in_layers = set(map(id, jax.tree.leaves(weights.model.layers)))
+        self._outer = [i for i, leaf in enumerate(self.leaves) if id(leaf) not in in_layers]
         tokens = _GPU_TOKENS if spec.on_gpu else _CPU_TOKENS
         self.token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
@@ -157,6 +157,7 @@ class Programs:
         _log.debug("Compiled %s in %.1f s", missing, time.perf_counter() - started)
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
+        """Each program is one `shard_map`, in which all code sees a single device's shards."""
         spec, state = self._spec, state_shapes(self._spec)
         shardings = jax.tree.map(lambda shape: shape.sharding, state)
 
@@ -191,7 +192,15 @@ class Programs:
                 function = with_weights(logits_requests.compute_logits, is_beam=is_beam)
                 arguments += (logits_requests.blank_block(size),)
                 options = {"out_shardings": shardings.packed}
-        jitted = jax.jit(function, **options)
+        # The inner `jit` keeps constants out of the operands, where an empty one crashes XLA.
+        sharded = jax.shard_map(
+            jax.jit(function),
+            mesh=spec.mesh,
+            in_specs=jax.tree.map(_partition_spec, (state, *arguments)),
+            out_specs=jax.tree.map(lambda layout: layout.spec, options["out_shardings"]),
+            check_vma=False,  # JAX cannot see into the kernels
+        )
+        jitted = jax.jit(sharded, **options)
         platforms = (platform,) if platform else None
         return jitted.trace(state, *arguments).lower(lowering_platforms=platforms)
 
@@ -216,3 +225,8 @@ class Programs:
 
 def _up_to(sizes: Iterable[int], largest: int) -> list[int]:
     return [*(size for size in sizes if size < largest), largest]
+
+
+def _partition_spec(array: Any) -> PartitionSpec:
+    layout = getattr(array, "sharding", None)
+    return layout.spec if isinstance(layout, NamedSharding) else PartitionSpec()

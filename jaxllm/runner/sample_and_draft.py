@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.cache import paged
-from jaxllm.layers.sharding import on_each_device
+from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import locate
-from jaxllm.runner.logits import apply_logits_processors, checked, raw_logits, without_padding
+from jaxllm.runner.logits import apply_logits_processors, checked, without_padding
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
 from jaxllm.sampling.logprobs import processed, score
@@ -20,6 +20,7 @@ from jaxllm.sampling.top_p_decay import TopPDecay, decayed_top_p, latest_decay_s
 from jaxllm.sampling.verify_tree import AcceptedPath, verify_tree
 from jaxllm.scheduler.plan import Logprobs
 from jaxllm.speculative.drafter import DraftInputs
+from pallas_kernels.kv_compaction import compact_kv
 from pallas_kernels.topk_topp import topk_topp_threshold
 from pallas_kernels.tree_mask import sees
 from pallas_kernels.tree_path import choose_child
@@ -53,16 +54,13 @@ def sample_and_draft(
     if drafts:
         row, offset, _ = locate(num_nodes, batch.node_end[:num_rows], spec.max_logits(num_rows))
         tokens = first_token[row] + offset
-    hidden = model.norm(state.hidden[tokens])
-    raw = raw_logits(spec, model, hidden)
+    ctx, hidden = StepContext(spec.target), jnp.asarray(model.norm(state.hidden[tokens]))
+    raw = model.logits(hidden, ctx)
     # An arg-max is quickest over all nodes at once. Filters cost more, and run only on the walk.
     real = without_padding(raw, constants)
     best = checked(lax.argmax(real, 1, jnp.int32), real)
     node_tokens = state.candidates[slot[:, None], constants.depth[None], constants.rank[None]]
-    threshold, child = (
-        on_each_device(partial(kernel, target=spec.target), spec.mesh)
-        for kernel in (topk_topp_threshold, choose_child)
-    )
+    threshold = partial(topk_topp_threshold, target=spec.target)
 
     def sample_at(
         node: jax.Array, level: jax.Array
@@ -94,7 +92,7 @@ def sample_and_draft(
         )
         return checked(token, logits, allowed), scores
 
-    descend = partial(child, constants.parent, node_tokens, num_nodes)
+    descend = partial(choose_child, constants.parent, node_tokens, num_nodes, target=spec.target)
     path = verify_tree(sample_at, descend, num_rows, spec.tree.max_depth if drafts else 0, is_plain)
 
     last = jnp.arange(num_rows), path.num_tokens - 1
@@ -106,7 +104,7 @@ def sample_and_draft(
         history = _history(spec, state, slot, newest, length)
         source = hidden[first_node + path.nodes[last]]
         draft_tokens = drafter(
-            DraftInputs(model, source, newest, length, history, constants.num_token_ids)
+            DraftInputs(model, ctx, source, newest, length, history, constants.num_token_ids)
         )
         candidates = candidates.at[owner, 1:].set(draft_tokens, mode="drop")
     state = state._replace(
@@ -163,7 +161,7 @@ def _compact[T](
     )
     tokens, sampled = state.entry_tokens, jnp.maximum(path.tokens[:, :-1], 0)
     return state._replace(
-        pool=paged.compact(state.pool, source, destination, spec.mesh, spec.target),
+        pool=compact_kv(state.pool, source, destination, spec.target),
         entry_tokens=None if tokens is None else tokens.at[destination].set(sampled),
     )
 

@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.cache.paged import pool_shape
-from jaxllm.layers.sharding import replicated, sharding
+from jaxllm.layers.sharding import Placement, replicated, sharding
 from jaxllm.lora.bank import Bank, bank_shapes
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.llama import Decoder
+from jaxllm.models.model import Model
 from jaxllm.runner.input_batch import Layout
 from jaxllm.sampling.penalties import PenaltyTables
 from jaxllm.scheduler.plan import Limits
@@ -34,6 +34,11 @@ class StepSpec:
     limits: Limits
     tree: Tree
     keeps_history: bool
+    has_fp8_kv: bool = False
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.dtype, self.mesh)
 
     @property
     def on_gpu(self) -> bool:
@@ -44,7 +49,11 @@ class StepSpec:
         return Layout.of(self.limits)
 
     def bank_shapes(self, count: int) -> Bank[jax.ShapeDtypeStruct]:
-        return bank_shapes(self.config, count, self.limits.lora_rank, self.dtype, self.mesh)
+        return bank_shapes(self.config, count, self.limits.lora_rank, self.placement)
+
+    def pool_shape(self, num_entries: int) -> jax.ShapeDtypeStruct:
+        dtype = jnp.uint8 if self.has_fp8_kv else self.dtype  # Triton has no FP8 type before Ada
+        return pool_shape(self.config, num_entries, dtype, self.mesh)
 
     def max_logits(self, num_rows: int) -> int:
         """Tokens that can need logits in a step with this many results."""
@@ -87,7 +96,7 @@ class StepConstants(NamedTuple):
 
 
 class Weights(NamedTuple):
-    model: Decoder
+    model: Model
     drafter: Drafter | None
     constants: StepConstants
 
@@ -109,7 +118,7 @@ def state_shapes(spec: StepSpec) -> State:
     bank = spec.bank_shapes(limits.max_loras) if limits.max_loras else None
     return State._make(
         [
-            pool_shape(spec.config, num_entries, spec.dtype, spec.mesh),
+            spec.pool_shape(num_entries),
             whole(spec.layout.size),
             # A sequence that ends with the context may have one more step in flight, which
             # writes at index `max_model_len`. No page is put there, so it gets the null page.

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxllm.cache import paged
 from jaxllm.layers.sharding import sharding
 from jaxllm.runner.input_batch import PackedStep
 from jaxllm.runner.slot_settings import make_tables, needs_tables
 from jaxllm.runner.state import Masks, State, StepSpec, state_shapes
 from jaxllm.scheduler.plan import NULL_PAGE, Mask, StepPlan
 from jaxllm.scheduler.request import BLOCK_ROWS
+from pallas_kernels.kv_compaction import compact_kv
 
 # The fields of `State` that can be written. "pool" gets no new values: its pages are copied.
 ROWS = {"penalties": 1, "masks": 16, "hidden": BLOCK_ROWS, "adapters": 1, "pool": 8}
@@ -104,6 +104,6 @@ def _copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: ja
     )
     tokens = state.entry_tokens
     return state._replace(
-        pool=paged.compact(state.pool, source, destination, spec.mesh, spec.target),
+        pool=compact_kv(state.pool, source, destination, spec.target),
         entry_tokens=None if tokens is None else tokens.at[destination].set(tokens[source]),
     )

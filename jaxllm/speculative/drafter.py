@@ -4,14 +4,16 @@ from typing import NamedTuple, Protocol
 
 import jax
 
-from jaxllm.models.llama import Decoder
+from jaxllm.layers.context import Context
+from jaxllm.models.model import Model
 from jaxllm.speculative.tree import Tree
 
 
 class DraftInputs(NamedTuple):
     """Each row's sequence as a step leaves it."""
 
-    model: Decoder
+    model: Model
+    ctx: Context
     hidden: jax.Array  # [rows, hidden] the normed state that `token` was drawn from
     token: jax.Array  # [rows] the newest one
     position: jax.Array  # [rows] where it stands
@@ -28,7 +30,7 @@ class Drafter(Protocol):
     @property
     def reads_history(self) -> bool: ...
 
-    def weights(self, model: Decoder) -> object:
+    def weights(self, model: Model) -> object:
         """The arrays that a call reads whole, from which its cost is estimated."""
         ...
 

@@ -4,8 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from jaxllm.errors import ConfigError
-from jaxllm.layers.linear import Placement
-from jaxllm.layers.sharding import replicated
+from jaxllm.layers.sharding import Placement, replicated
 from jaxllm.models.config import ModelConfig
 from jaxllm.speculative.config import Medusa, NGram
 from jaxllm.speculative.drafter import Drafter
@@ -67,7 +66,7 @@ def load_medusa(
 ) -> MedusaDrafter:
     token_map = None if stored.token_map is None else replicated(stored.token_map, placement.mesh)
     heads = load_heads(stored, config, placement)
-    return MedusaDrafter(heads, token_map, tree, placement.mesh)
+    return MedusaDrafter(heads, token_map, tree)
 
 
 def _choose_tree(choice: Medusa, heads: StoredHeads, source: Source) -> tuple[Tree, str]:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxllm.models.llama import Decoder
+from jaxllm.models.model import Model
 from jaxllm.speculative.drafter import DraftInputs
 from jaxllm.speculative.tree import Tree
 
@@ -30,7 +30,7 @@ class NGramDrafter:
         }
     )
 
-    def weights(self, model: Decoder) -> object:
+    def weights(self, model: Model) -> object:
         return ()
 
     def __call__(self, inputs: DraftInputs) -> jax.Array:

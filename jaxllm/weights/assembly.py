@@ -7,7 +7,16 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxllm.weights.weight_map import Part
+
+class Part(NamedTuple):
+    """A stored tensor, and where it goes: `parameter[place] = tensor.reshape(view)`, with each
+    entry of the first axis repeated if the parameter's is longer."""
+
+    name: str
+    shape: tuple[int, ...]
+    view: tuple[int, ...]
+    place: tuple[slice | int, ...]
+
 
 type Index = tuple[slice, ...]
 # Gives a parameter the values of these parts, which the last argument reads by name.

@@ -12,7 +12,7 @@ from jax.scipy.special import ndtri
 
 from jaxllm.jax_settings import UNTUNED
 from jaxllm.quantization.linear import QuantizedLinear
-from jaxllm.weights.load import parameters
+from jaxllm.weights.weight_map import parameters
 from pallas_kernels import float8
 
 _STEPS = 3  # of a quantised value, in one standard deviation

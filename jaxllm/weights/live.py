@@ -1,8 +1,8 @@
 """Presents a running program's arrays as a checkpoint's tensors. Nothing is read until asked."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,63 +12,50 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError
 from jaxllm.jax_settings import UNTUNED
-from jaxllm.layers.linear import Placement
-from jaxllm.layers.sharding import abstract_mesh, paced
+from jaxllm.layers.sharding import Placement, abstract_mesh, paced
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.llama import Decoder
-from jaxllm.weights.load import parameters
-from jaxllm.weights.tensors import check_complete
+from jaxllm.models.model import Model
+from jaxllm.quantization.linear import quantized_linears
+from jaxllm.weights.assembly import Part
+from jaxllm.weights.tensors import ArrayTensor, check_complete
 from jaxllm.weights.transfer import is_all_on, take
-from jaxllm.weights.weight_map import Part, parts_of
+from jaxllm.weights.weight_map import WeightMap, dotted, parameters
 
 _check = Checks(CheckpointError, "the update: ")
 
 
-class LiveTensor(NamedTuple):
-    """Stands where a `StoredTensor` would."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    map: Callable[[], Any]  # a NumPy or a JAX array, which may have more rows
-
-
-def of_mapping(arrays: Mapping[Any, Any]) -> dict[str, LiveTensor]:
+def of_mapping(arrays: Mapping[Any, Any]) -> dict[str, ArrayTensor]:
     if isinstance(arrays, nnx.State):
         raise CheckpointError("the update is a Flax state; give nnx.merge(graphdef, state)")
     tensors = {}
     for name, given in arrays.items():
         array = _checked(_check.text("a tensor's name", name), given)
-        tensors[name] = LiveTensor(array.shape, array.dtype, partial(_in_this_process, array))
+        tensors[name] = ArrayTensor(array.shape, array.dtype, partial(_in_this_process, array))
     return tensors
 
 
-def of_model(model: Decoder) -> dict[str, LiveTensor]:
-    if model.config.schemes:
+def of_model(model: Model) -> dict[str, ArrayTensor]:
+    if quantized_linears(model):
         raise CheckpointError(
             "the update is a quantised model; give it unquantised, or as a folder"
         )
-    given = {path: _checked(_dotted(path), p.get_value()) for path, p in parameters(model)}
-    by_name = {_dotted(path): array for path, array in given.items()}
-    check_complete("the update", by_name, _as_loaded(model.config, model.num_shards), "its config")
+    given = {dotted(path): _checked(dotted(path), p.get_value()) for path, p in parameters(model)}
+    as_loaded = _weight_map_as_loaded(model.config, model.num_shards)
+    shapes = {dotted(mapped.path): mapped.param.shape for mapped in as_loaded}
+    check_complete("the update", given, shapes, "its config")
     tensors = {}
-    for path, array in given.items():
-        parts = parts_of(path, array.shape, model.config)
+    for path, _, parts, _ in as_loaded:
+        array = given[dotted(path)]
         for part in parts:
             read = partial(_unfused, part) if len(parts) > 1 else _in_this_process
-            tensors[part.name] = LiveTensor(part.shape, array.dtype, partial(read, array))
+            tensors[part.name] = ArrayTensor(part.shape, array.dtype, partial(read, array))
     return tensors
 
 
-@lru_cache
-def _as_loaded(config: ModelConfig, num_shards: int) -> dict[str, tuple[int, ...]]:
-    model = Decoder(
-        config, Placement(np.float32, abstract_mesh(num_shards), repeats_kv_heads=False)
-    )
-    return {_dotted(path): param.shape for path, param in parameters(model)}
-
-
-def _dotted(path: tuple[str | int, ...]) -> str:
-    return ".".join(map(str, path))
+@lru_cache  # building a model, even an abstract one, would be most of a weight update
+def _weight_map_as_loaded(config: ModelConfig, num_shards: int) -> WeightMap:
+    placement = Placement(np.float32, abstract_mesh(num_shards), repeats_kv_heads=False)
+    return config.build(placement).weight_map()
 
 
 def _checked(name: str, array: Any) -> Any:

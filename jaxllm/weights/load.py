@@ -1,169 +1,179 @@
-"""Fills an abstract decoder, one parameter at a time, so the host never holds more than that."""
+"""Loads a checkpoint into an abstract model, a parameter at a time, so the host holds no more."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from flax import nnx
 
 from jaxllm.errors import CheckpointError, ConfigError
-from jaxllm.layers.linear import Placement
-from jaxllm.models.config import LINEARS, ModelConfig
-from jaxllm.models.idefics3 import read_vision_config
-from jaxllm.models.llama import Decoder
+from jaxllm.layers.sharding import SHAPES_ONLY, Placement
+from jaxllm.models.config import ModelConfig
+from jaxllm.models.idefics3 import VisionTower
+from jaxllm.models.model import LM_HEAD, Model
+from jaxllm.models.registry import read_config
+from jaxllm.quantization import kv_cache
 from jaxllm.quantization.config import Scheme
-from jaxllm.quantization.formats.config import read_quantization
-from jaxllm.quantization.kv_cache import fp8_kv_obstacle
-from jaxllm.quantization.linear import QuantizedLinear
+from jaxllm.quantization.formats.config import Quantization, read_quantization
+from jaxllm.quantization.linear import QuantizedLinear, quantize_linears
 from jaxllm.quantization.load import common_scheme, fill_quantized, to_be_quantized, with_quantized
-from jaxllm.quantization.quantize import is_layer_weight
-from jaxllm.speculative.medusa.layout import is_head_of_model
-from jaxllm.weights.assembly import Writer, load, local_rows, put
+from jaxllm.quantization.quantize import own_scheme
+from jaxllm.weights.assembly import Part, Writer, load, local_rows
+from jaxllm.weights.dummy import randomize
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.source import Source
-from jaxllm.weights.tensors import check_complete
-from jaxllm.weights.weight_map import (
-    LM_HEAD,
-    NESTED_ROOT,
-    ROOT,
-    Part,
-    embedding_name,
-    is_of_vision,
-    parts_of,
-)
+from jaxllm.weights.tensors import Tensor, check_complete, is_medusa_head
+from jaxllm.weights.weight_map import WeightMap
 
 _log = logging.getLogger(__name__)
 
-type Recipes = list[tuple[nnx.Param[Any] | QuantizedLinear, list[Part]]]
 
-
-class Plan(NamedTuple):
-    model: Decoder  # abstract
-    tensors: dict[str, Any]
-    recipes: Recipes
+class LoadPlan(NamedTuple):
+    model: Model  # abstract
+    tensors: dict[str, Tensor]  # exactly those of its weight map
     kv_scales: np.ndarray  # [layers, 2]
+    has_fp8_kv: bool
 
 
-def load_decoder(source: Source, config: ModelConfig, placement: Placement) -> Decoder:
-    with source.version.unchanged():
-        model, tensors, recipes, kv_scales = plan_decoder(source, config, placement)
-        fill(recipes, tensors)
-    fill_kv_scales(model, kv_scales)
-    return model
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's files with their settings read, and how the model is to be quantised."""
 
+    source: Source
+    config: ModelConfig
+    stored: Quantization | None  # how its files are quantised
+    scheme: Scheme | None  # of most linear layers once loaded. The tensors have the last word
+    # "if_possible": only the checkpoint asks for an FP8 KV cache, so its weights may rule it out.
+    fp8_kv: Literal["no", "yes", "if_possible"]
 
-def plan_decoder(source: Source, config: ModelConfig, placement: Placement) -> Plan:
-    """Accounts for every tensor, and reads none of the weights that it needs.
+    @classmethod
+    def open(
+        cls,
+        source: Source,
+        quantization: str | None = None,
+        kv_cache_dtype: str | None = None,
+        max_attention_window: int | None = None,
+    ) -> "Checkpoint":
+        """The last three are `LLM`'s arguments. No weight is read or downloaded."""
+        config = read_config(source).within_window(max_attention_window)
+        stored, scheme = read_quantization(source), None
+        if stored and quantization not in (None, stored.scheme.kind):
+            raise ConfigError(
+                f"quantization={quantization}, but this checkpoint is {stored.scheme.kind} "
+                "already; leave it out, or start from the unquantised model"
+            )
+        if stored:
+            scheme = stored.scheme
+        elif quantization:
+            scheme = own_scheme(quantization, config.first_layer(SHAPES_ONLY).weight_map())
+        published = "fp8" if stored and stored.has_fp8_kv else "model"
+        if (kv_cache_dtype or source.config.get("kv_cache_dtype") or published) != "fp8":
+            return cls(source, config, stored, scheme, "no")
+        return cls(source, config, stored, scheme, "yes" if kv_cache_dtype else "if_possible")
 
-    A vision tower's are left to `load_tower`, if the config has one.
-    """
-    where, root = source.repo_id or source.folder, ROOT
-    stored = with_quantized(where, source.folder, source.tensors)
-    tensors = {name: tensor for name, tensor in stored.items() if not is_head_of_model(name)}
-    if read_vision_config(source.folder):
-        root = NESTED_ROOT
-        tensors = {name: tensor for name, tensor in tensors.items() if not is_of_vision(name)}
-    if config.tied_embeddings and LM_HEAD in tensors:
-        embedding = embedding_name(root)
-        if embedding in tensors and not _are_equal(tensors[embedding], tensors[LM_HEAD]):
-            _log.warning("tie_word_embeddings is set, but %s differs; using it", LM_HEAD)
-            config = replace(config, tied_embeddings=False)
-        else:
-            tensors[embedding] = tensors.pop(LM_HEAD)
-    kv_scales = _take_kv_scales(where, tensors, root, config.num_layers)
+    def abstract_model(self, placement: Placement) -> Model:
+        """Returns the model as the settings alone describe it."""
+        model = self.config.build(placement)
+        if self.scheme:
+            schemes = dict.fromkeys(model.weight_map().linears, self.scheme)
+            quantize_linears(model, schemes, placement)
+        return model
 
-    parts = _parts_by_path(config, placement, root)
-    check_parts(parts.values(), tensors, source)
-    if (asked := config.scheme(0, "qkv")) and not read_quantization(source.folder):
-        tensors |= {
-            n: to_be_quantized(n, t, asked) for n, t in tensors.items() if is_layer_weight(n)
+    def load(self, placement: Placement, dummy: bool = False) -> tuple[Model, bool]:
+        """Returns the model, and whether its KV cache is FP8. `dummy` makes random weights."""
+        if dummy:
+            return randomize(self.abstract_model(placement)), self.fp8_kv != "no"
+        with self.source.version.unchanged():
+            model, tensors, kv_scales, has_fp8_kv = self.plan(placement)
+            fill(model.weight_map(self.config.weight_prefix), tensors)
+        kv_cache.fill_kv_scales(model.layers, kv_scales)
+        return model, has_fp8_kv
+
+    def plan(self, placement: Placement) -> LoadPlan:
+        """Accounts for all of the decoder's tensors, and reads none of its large ones."""
+        source, prefix, where = self.source, self.config.weight_prefix, self.source.where
+        model = self.config.build(placement)
+        weight_map = model.weight_map(prefix)
+        stored = with_quantized(where, source, source.tensors, weight_map.shapes)
+        tensors = {
+            name: tensor
+            for name, tensor in stored.items()
+            if not is_medusa_head(name) and not self.is_of_tower(name)
         }
+        if self.config.tied_embeddings and not _fold_lm_head(tensors, weight_map.embedding_name):
+            _log.warning("tie_word_embeddings is set, but %s differs; using it", LM_HEAD)
+            model = replace(self.config, tied_embeddings=False).build(placement)
+            weight_map = model.weight_map(prefix)
+        kv_scales = kv_cache.take_kv_scales(where, tensors, prefix, self.config.num_layers)
+        check_complete(where, tensors, weight_map.shapes, "config.json")
 
-    def scheme(layer: int, linear: str) -> Scheme | None:
-        """Fused parts that are not quantised alike are widened."""
-        return common_scheme(tensors[p.name] for p in parts["layers", layer, linear, "weight"])
+        names = {path: [p.name for p in parts] for path, (_, parts) in weight_map.linears.items()}
+        if self.scheme and not self.stored:
+            for own in names.values():
+                tensors |= {name: to_be_quantized(name, tensors[name], self.scheme) for name in own}
+        # Fused projections that are not quantised alike get no scheme, and are dequantised.
+        schemes = {
+            path: common_scheme(tensors[name] for name in own) for path, own in names.items()
+        }
+        if self.scheme and not any(schemes.values()):
+            raise CheckpointError(
+                f"{where}: its config says {self.scheme.kind}, but no layer is quantised"
+            )
+        quantize_linears(model, schemes, placement)
 
-    schemes = tuple(tuple(scheme(i, name) for name in LINEARS) for i in range(config.num_layers))
-    if asked and not any(map(any, schemes)):
-        raise CheckpointError(f"{where}: its config says {asked.kind}, but no layer is quantised")
-    if config.has_fp8_kv and (obstacle := fp8_kv_obstacle(tensors)):
-        if not config.is_fp8_kv_optional:
-            raise ConfigError(f'{where}: {obstacle}; use kv_cache_dtype="model"')
-        _log.info("The KV cache gets the model's own type, since %s", obstacle)
-        config = replace(config, has_fp8_kv=False)
-    config = replace(
-        config,
-        schemes=schemes if any(map(any, schemes)) else (),
-        is_fp8_kv_optional=False,
-        has_kv_scales=config.has_fp8_kv and bool((kv_scales != 1).any()),
-    )
-    model = Decoder(config, placement)
-    return Plan(model, tensors, _recipes(model, parts), kv_scales)
+        has_fp8_kv = self._allows_fp8_kv(tensors)
+        if has_fp8_kv and (kv_scales != 1).any():
+            kv_cache.add_kv_scales(model.layers, placement)
+        return LoadPlan(model, tensors, kv_scales, has_fp8_kv)
+
+    def is_of_tower(self, name: str) -> bool:
+        return self.config.vision is not None and self.config.vision.owns(name)
+
+    def tower_tensors(self, tower: VisionTower) -> dict[str, Tensor]:
+        """Accounts for all of the vision tower's tensors, and reads none."""
+        tensors = {name: t for name, t in self.source.tensors.items() if self.is_of_tower(name)}
+        check_complete(self.source.where, tensors, tower.weight_map().shapes, "config.json")
+        return tensors
+
+    def _allows_fp8_kv(self, tensors: Mapping[str, Tensor]) -> bool:
+        if self.fp8_kv == "no":
+            return False
+        if obstacle := kv_cache.fp8_kv_obstacle(tensors):
+            if self.fp8_kv == "yes":
+                raise ConfigError(f'{self.source.where}: {obstacle}; use kv_cache_dtype="model"')
+            _log.info("The KV cache gets the model's own type, since %s", obstacle)
+        return not obstacle
 
 
-def recipes_of(model: Decoder) -> Recipes:
-    return _recipes(model, _parts_by_path(model.config, Placement.of(model.embedding), ROOT))
-
-
-@lru_cache  # building a model, even an abstract one, would be most of a weight update
-def _parts_by_path(config: ModelConfig, placement: Placement, root: str) -> dict[Any, list[Part]]:
-    plain = parameters(Decoder(replace(config, schemes=(), has_kv_scales=False), placement))
-    return {path: parts_of(path, param.shape, config, root) for path, param in plain}
-
-
-def _recipes(model: Decoder, parts: dict[Any, list[Part]]) -> Recipes:
-    nodes = dict(nnx.iter_graph(model))
-    targets = {path: nodes[path] for path in parts}
-    targets |= {(*p, "weight"): n for p, n in nodes.items() if isinstance(n, QuantizedLinear)}
-    return [(targets[path], parts[path]) for path in parts]
-
-
-def fill(recipes: Recipes, tensors: Mapping[str, Any], write: Writer = load) -> None:
-    for target, parts in recipes:
-        if isinstance(target, QuantizedLinear):
-            fill_quantized(target, parts, tensors, write)
+def fill(weight_map: WeightMap, tensors: Mapping[str, Tensor], write: Writer = load) -> None:
+    for _, param, parts, linear in weight_map:
+        if isinstance(linear, QuantizedLinear):
+            fill_quantized(linear, parts, tensors, write)
         else:
-            write(target, parts, partial(_read, target, parts, tensors))
+            write(param, parts, partial(_read, param, parts, tensors))
 
 
-def _read(param: nnx.Param[Any], parts: list[Part], tensors: Mapping[str, Any], name: str) -> Any:
+def _read(
+    param: nnx.Param[Any], parts: list[Part], tensors: Mapping[str, Tensor], name: str
+) -> Any:
     """From a file, a process reads only the rows that its own devices hold."""
     if not isinstance(tensor := tensors[name], StoredTensor):
-        return tensor.map()
+        return tensor.read()
     part = next(part for part in parts if part.name == name)
-    return tensor.map(local_rows(part, param.get_value()))
+    return tensor.read(local_rows(part, param.get_value()))
 
 
-def fill_kv_scales(model: Decoder, kv_scales: np.ndarray, write: Writer = load) -> None:
-    for layer, scales in zip(model.layers, kv_scales, strict=True):
-        if layer.kv_scale is not None:
-            put(layer.kv_scale, "k_scale or v_scale", scales, write)
-
-
-def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:
-    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
-
-
-def check_parts(
-    all_parts: Iterable[list[Part]], tensors: Mapping[str, Any], source: Source
-) -> None:
-    shapes = {part.name: part.shape for parts in all_parts for part in parts}
-    check_complete(source.repo_id or source.folder, tensors, shapes, "config.json")
-
-
-def _take_kv_scales(where: object, tensors: dict[str, Any], root: str, count: int) -> np.ndarray:
-    scales = np.ones((count, 2), np.float32)
-    for layer, half in np.ndindex(scales.shape):
-        if (name := f"{root}.layers.{layer}.self_attn.{'kv'[half]}_scale") in tensors:
-            values = tensors.pop(name).map()
-            scales[layer, half] = values.item() if values.size == 1 else 0
-            if not 0 < scales[layer, half] < np.inf:
-                raise CheckpointError(f"{where}: {name} is not one positive number")
-    return scales
-
-
-def _are_equal(a: StoredTensor, b: StoredTensor) -> bool:
-    return a == b or (a.shape == b.shape and np.array_equal(a.map(), b.map()))
+def _fold_lm_head(tensors: dict[str, Tensor], embedding: str) -> bool:
+    """Lets a stored `lm_head` stand for the tied embedding. Returns False if the two differ."""
+    if LM_HEAD not in tensors:
+        return True
+    head, table = tensors[LM_HEAD], tensors.get(embedding, tensors[LM_HEAD])
+    if head != table and (
+        head.shape != table.shape or not np.array_equal(head.read(), table.read())
+    ):
+        return False
+    tensors[embedding] = tensors.pop(LM_HEAD)
+    return True

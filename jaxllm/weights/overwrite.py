@@ -12,9 +12,8 @@ import numpy as np
 from flax import nnx
 
 from jaxllm.jax_settings import UNTUNED
-from jaxllm.weights.assembly import Index, share_of
+from jaxllm.weights.assembly import Index, Part, share_of
 from jaxllm.weights.transfer import paste, take
-from jaxllm.weights.weight_map import Part
 
 _BLOCK_SIZE = 2**26  # elements
 _MOST_BYTES_AHEAD = 2**28

@@ -18,7 +18,7 @@ from jaxllm.weights.formats.converted import (
     refuse_damaged,
 )
 from jaxllm.weights.formats.file_version import Version
-from jaxllm.weights.formats.json_file import read_json
+from jaxllm.weights.formats.json_file import ConfigSection, read_json
 from jaxllm.weights.tensors import list_tensors, some
 
 _log = logging.getLogger(__name__)
@@ -73,6 +73,17 @@ class Source:
             raise CheckpointError(f"the folder {name} does not exist")
         return cls(_fetch_small_files(name, revision), name)._checked()
 
+    @property
+    def where(self) -> object:
+        """Names the model in messages."""
+        return self.repo_id or self.folder
+
+    @cached_property
+    def config(self) -> ConfigSection:
+        """`config.json`, which is parsed once."""
+        path = self.folder / "config.json"
+        return ConfigSection(read_json(path), f"{path}: ")
+
     @cached_property
     def tensors(self) -> Mapping[str, Any]:
         """The model's tensors. They are listed once, so that all readers get the same version."""
@@ -84,7 +95,7 @@ class Source:
         """The files to read, each with the tensors that an index promises in it."""
         if files := self.find_files(names):
             return files
-        where = self.repo_id or self.folder
+        where = self.where
         for layout in self._layouts(names):
             if any(layout.values()):
                 missing = sorted(file for file in layout if not self._is_here(file))

@@ -1,8 +1,11 @@
 """Lists the tensors of a checkpoint's files, and checks them against what is needed."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from jaxllm.errors import CheckpointError
 from jaxllm.weights.formats import converted, git_lfs, safetensors_file, torch_file
@@ -11,6 +14,33 @@ from jaxllm.weights.formats.file_version import Version
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from the config
+MEDUSA_PREFIX = re.compile(r"medusa_heads?\.")  # of heads that lie among a model's tensors
+
+
+class Tensor(Protocol):
+    """A tensor in any file format or in memory. Its values are not read until they are needed."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def read(self) -> Callable[[], Any]:
+        """Returns a NumPy or a JAX array, which may have rows of padding."""
+
+
+class ArrayTensor(NamedTuple):
+    """A `Tensor` whose values are in this program's memory."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[], Any]
+
+
+def is_medusa_head(name: str) -> bool:
+    return bool(MEDUSA_PREFIX.match(name))
 
 
 def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, Any]:
@@ -35,7 +65,7 @@ def _list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, Any]:
 
 def check_complete(
     where: object,
-    tensors: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
     shapes: Mapping[str, tuple[int, ...]],
     authority: str,
 ) -> None:

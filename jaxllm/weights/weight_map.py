@@ -1,72 +1,96 @@
-"""Which Hugging Face tensors make up each of the decoder's parameters."""
+"""The weight map says which of a checkpoint's tensors make up each of a model's parameters.
 
-from typing import NamedTuple
+Loading, converting, quantising, LoRA and weight updates all read it.
+"""
 
-from jaxllm.models.config import ModelConfig
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-LM_HEAD = "lm_head.weight"
-# What the decoder's other names begin with: alone, and beside a vision tower.
-ROOT, NESTED_ROOT = "model", "model.text_model"
+from flax import nnx
 
+from jaxllm.layers.linear import Linear
+from jaxllm.weights.assembly import Part
 
-class Part(NamedTuple):
-    """A stored tensor, and where it goes: `parameter[place] = tensor.reshape(view)`, with each
-    entry of the first axis repeated if the parameter's is longer."""
-
-    name: str
-    shape: tuple[int, ...]
-    view: tuple[int, ...]
-    place: tuple[slice | int, ...]
-
-
-def is_of_vision(name: str) -> bool:
-    return name.startswith(("model.vision_model.", "model.connector."))
+type ModulePath = tuple[str | int, ...]
+# From a module's path, with `{}` for a layer's number, to its name in Hugging Face checkpoints.
+# A fused linear layer has a name for each projection. A bare parameter is stored as a `weight`.
+type WeightNames = Mapping[str, str | tuple[str, ...]]
 
 
-def embedding_name(root: str) -> str:
-    return f"{root}.embed_tokens.weight"
+class MappedParam(NamedTuple):
+    path: ModulePath
+    param: nnx.Param[Any]
+    parts: list[Part]  # as they are stored unquantised
+    linear: Linear | None  # whose weight it is
 
 
-def parts_of(
-    path: tuple[str | int, ...], shape: tuple[int, ...], config: ModelConfig, root: str = ROOT
-) -> list[Part]:
-    """`path` is a parameter's, such as `("layers", 3, "qkv", "weight")`."""
-    if path[0] != "layers":
-        stored = shape if path[0] == "norm" else (config.vocab_size, *shape[1:])
-        names = {
-            "embedding": embedding_name(root),
-            "lm_head": LM_HEAD,
-            "norm": f"{root}.norm.weight",
-        }
-        return [Part(names[str(path[0])], stored, stored, (slice(stored[0]),))]
+@dataclass(frozen=True)
+class WeightMap:
+    params: list[MappedParam]
 
-    _, index, module, kind = path
+    @classmethod
+    def of(
+        cls, model: nnx.Module, names: WeightNames, stored_shapes: Mapping[str, tuple[int, ...]]
+    ) -> "WeightMap":
+        """`stored_shapes` has, by dotted path, those that differ from their parameter's."""
+        nodes, params = dict(nnx.iter_graph(model)), []
+        for path, param in parameters(model):
+            owner, kind = nodes[path[:-1]], path[-1]
+            if kind == "kv_scale" or (isinstance(owner, Linear) and kind not in ("weight", "bias")):
+                continue  # quantisation has added it, and fills it too
+            module, kind = (path[:-1], kind) if kind in ("weight", "bias") else (path, "weight")
+            stored = [f"{name}.{kind}" for name in _names_of(module, names)]
+            if shape := stored_shapes.get(dotted(path)):
+                view = shape[0], *param.shape[1:]
+                parts = [Part(stored[0], shape, view, (slice(shape[0]),))]
+            elif isinstance(owner, Linear):
+                inputs = (owner.num_inputs,) if kind == "weight" else ()
+                parts = [
+                    Part(name, (math.prod(outputs), *inputs), (*outputs, *inputs), place)
+                    for name, (outputs, place) in zip(stored, owner.projections, strict=True)
+                ]
+            else:
+                parts = [Part(stored[0], param.shape, param.shape, (slice(None),))]
+            linear = owner if isinstance(owner, Linear) and kind == "weight" else None
+            params.append(MappedParam(path, param, parts, linear))
+        return cls(params)
 
-    def name(module: str) -> str:
-        return f"{root}.layers.{index}.{module}.{kind}"
+    def __iter__(self) -> Iterator[MappedParam]:
+        return iter(self.params)
 
-    if module == "qkv":
-        # With KV heads repeated, each copy serves its own share of the query heads.
-        heads, group, kv_heads = shape[0], shape[1] - 2, config.num_kv_heads
-        pieces = (("q", heads, 0, group), ("k", kv_heads, group, 1), ("v", kv_heads, group + 1, 1))
-        return [
-            Part(
-                name(f"self_attn.{letter}_proj"),
-                (count * width * config.head_dim, *shape[3:]),
-                (count, width, *shape[2:]),
-                (slice(None), slice(start, start + width)),
-            )
-            for letter, count, start, width in pieces
-        ]
-    if module == "gate_up":
-        halves = enumerate(("mlp.gate_proj", "mlp.up_proj"))
-        return [Part(name(half), shape[1:], shape[1:], (i,)) for i, half in halves]
-    plain = {
-        "attention_norm": "input_layernorm",
-        "q_norm": "self_attn.q_norm",
-        "k_norm": "self_attn.k_norm",
-        "out": "self_attn.o_proj",
-        "mlp_norm": "post_attention_layernorm",
-        "down": "mlp.down_proj",
-    }
-    return [Part(name(plain[str(module)]), shape, shape, (slice(None),))]
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all the tensors that a checkpoint must have."""
+        return {part.name: part.shape for mapped in self for part in mapped.parts}
+
+    @property
+    def embedding_name(self) -> str:
+        return next(mapped.parts[0].name for mapped in self if mapped.path == ("embedding",))
+
+    @property
+    def linears(self) -> dict[ModulePath, tuple[Linear, list[Part]]]:
+        """The linear layers and their weights' parts. These are what is quantised and adapted."""
+        return {m.path[:-1]: (m.linear, m.parts) for m in self if m.linear is not None}
+
+    def only(self, names: Mapping[str, object]) -> "WeightMap":
+        """Returns the map of just these tensors."""
+        kept = (m._replace(parts=[part for part in m.parts if part.name in names]) for m in self)
+        return WeightMap([mapped for mapped in kept if mapped.parts])
+
+
+def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:
+    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+
+
+def dotted(path: ModulePath) -> str:
+    return ".".join(map(str, path))
+
+
+def _names_of(module: ModulePath, names: WeightNames) -> list[str]:
+    pattern = ".".join("{}" if isinstance(key, int) else key for key in module)
+    if pattern not in names:
+        raise KeyError(f"the model's weight_names has no entry for {pattern}")
+    numbers, found = [key for key in module if isinstance(key, int)], names[pattern]
+    return [name.format(*numbers) for name in ([found] if isinstance(found, str) else found)]

@@ -1,4 +1,4 @@
-"""All that lies between two products of a layer, in one pass over the first one's sums."""
+"""The fused epilogue: all that lies between two matmuls of a layer, in one kernel."""
 
 import jax
 
@@ -13,11 +13,11 @@ __all__ = ["Epilogue", "Fp8Quant", "Norm", "fused_epilogue"]
 def fused_epilogue(
     sums: SplitKOutput, epilogue: Epilogue, target: Target
 ) -> tuple[MatmulInput, jax.Array | None]:
-    """The next product's rows, and the new residual stream if `epilogue` has the old one.
+    """Returns the next matmul's input, and the new residual stream if `epilogue` has the old one.
 
     No token's result depends on another's.
     """
-    if not target.is_hopper or epilogue.are_none:
+    if not target.is_hopper or (epilogue.is_empty and sums.is_finished):
         return reference.fused_epilogue(sums, epilogue)
     from pallas_kernels.epilogue import triton_kernel
 

@@ -1,4 +1,4 @@
-"""The steps between two products in `jax.numpy`. Without rounding they are differentiable."""
+"""The epilogue in `jax.numpy`. Unless it quantises, it is differentiable."""
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,24 @@ from pallas_kernels.matmul import MatmulInput, SplitKOutput
 def fused_epilogue(sums: SplitKOutput, epilogue: Epilogue) -> tuple[MatmulInput, jax.Array | None]:
     x, stream = sums.total(), None
     if epilogue.is_gated:
-        gate, up = jnp.unstack(x, axis=-2)
-        x = jax.nn.silu(gate) * up
+        x = silu_and_mul(x)
     if epilogue.residual is not None:
         x = stream = epilogue.residual + x
     if epilogue.norm is not None:
-        x = normed(x, epilogue.norm)
+        x = rms_norm(x, epilogue.norm)
     return MatmulInput(x) if epilogue.quant is None else _quantized(x, epilogue.quant), stream
 
 
-def normed(x: jax.Array, norm: Norm) -> jax.Array:
+def silu_and_mul(x: jax.Array) -> jax.Array:
+    gate, up = jnp.unstack(x, axis=-2)
+    return jax.nn.silu(gate) * up
+
+
+def rms_norm(x: jax.Array, norm: Norm) -> jax.Array:
     if x.shape[:-1] == (1,):
         # On a GPU, XLA norms two rows in one kernel but a single row in two.
         with_spare_row = x * (1 - jnp.arange(2)).astype(x.dtype)[:, None]
-        return lax.optimization_barrier(normed(with_spare_row, norm))[:1]
+        return lax.optimization_barrier(rms_norm(with_spare_row, norm))[:1]
     wide = x.astype(jnp.float32)
     unit = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
     return unit.astype(x.dtype) * jnp.broadcast_to(norm.gain, x.shape)

@@ -1,4 +1,4 @@
-"""The steps between two products in Triton. A program holds a token's row, or a piece of it."""
+"""The fused epilogue in Triton. A program holds a token's row, or a piece of it."""
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,8 @@ def fused_epilogue(
     sums: SplitKOutput, epilogue: Epilogue, target: Target
 ) -> tuple[MatmulInput, jax.Array | None]:
     num_splits, num_tokens, *_, width = sums.parts.shape
-    is_gated, residual, norm, quant = epilogue
+    is_gated, residual = epilogue.is_gated, epilogue.residual
+    norm, quant = epilogue.norm, epilogue.quant
     is_whole = norm is not None or (quant is not None and quant.scale is None)
     are_few = num_tokens <= target.num_multiprocessors
     has_many_scales = is_gated and is_whole and not are_few and sums.output_scale is not None
@@ -33,7 +34,13 @@ def fused_epilogue(
     num_pieces, shape = triton.cdiv(width, warps * per_warp), (num_tokens, width)
     rows, scale, stream = launch(
         epilogue_kernel,
-        *(*sums.arrays, num_tokens, residual, *(norm or (None, 0.0)), quant and quant.scale),
+        *(
+            *sums.arrays,
+            num_tokens,
+            residual,
+            *((norm.gain, norm.eps) if norm else (None, 0.0)),
+            quant and quant.scale,
+        ),
         target=target,
         name="fused_epilogue",
         out_type=(
@@ -57,6 +64,7 @@ def epilogue_kernel(
     parts_ptr: tl.tensor,
     token_scale_ptr: tl.tensor | None,
     output_scale_ptr: tl.tensor | None,
+    lora_ptr: tl.tensor | None,
     bias_ptr: tl.tensor | None,
     num_tokens: tl.tensor,
     residual_ptr: tl.tensor | None,
@@ -74,7 +82,7 @@ def epilogue_kernel(
 ) -> None:
     PROGRAMS: tl.constexpr = (WIDTH + PIECES * BLOCK - 1) // (PIECES * BLOCK)  # for a row
     OUTPUTS: tl.constexpr = 2 * WIDTH if IS_GATED else WIDTH
-    sums = parts_ptr, token_scale_ptr, output_scale_ptr, bias_ptr, num_tokens
+    sums = parts_ptr, token_scale_ptr, output_scale_ptr, lora_ptr, bias_ptr, num_tokens
     token = (tl.program_id(0) // PROGRAMS).to(tl.int64)
     first = tl.program_id(0) % PROGRAMS * BLOCK + tl.arange(0, BLOCK)
     row = token * WIDTH + first

@@ -64,7 +64,6 @@ def shrink_kernel(
 
 @triton.jit
 def expand_kernel(
-    y_ptr: tl.tensor,
     low_ptr: tl.tensor,
     b_ptr: tl.tensor,
     layer_ptr: tl.tensor,
@@ -75,6 +74,7 @@ def expand_kernel(
     low_columns: tl.tensor,  # parts * rank
     outer_stride: tl.tensor,  # pieces * width
     width: tl.tensor,
+    out_ptr: tl.tensor,
     ALIGNMENT: tl.constexpr,  # divides `width`
     RANK: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
@@ -85,22 +85,17 @@ def expand_kernel(
 ) -> None:
     """One program: a block of tokens, and some columns of one piece.
 
-    One product serves `BLOCK_S` neighbouring slots: their Bs are stacked, and a token's `low` is
+    One matmul serves `BLOCK_S` neighbouring slots: their Bs are stacked, and a token's `low` is
     placed opposite its own, among zeros.
     """
     token = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)
     slot = tl.load(slot_ptr + token, token < num_tokens, -1)
     layer = tl.load(layer_ptr).to(tl.int64)
 
-    width, outer_stride = _multiple(width, ALIGNMENT), _multiple(outer_stride, ALIGNMENT)
     low_columns = _multiple(low_columns, RANK)
-    num_outputs, width_blocks = tl.num_programs(2) * outer_stride, tl.cdiv(width, BLOCK_W)
-    piece = tl.program_id(0) // width_blocks
-    part = tl.maximum(piece - outer_stride // width + low_columns // RANK, 0)
-    in_piece = tl.program_id(0) % width_blocks * BLOCK_W + tl.arange(0, BLOCK_W)
-    output = (tl.program_id(2) * outer_stride + piece * width + in_piece)[None, :]
-    is_output = (in_piece < width)[None, :]
-    y_at = y_ptr + token.to(tl.int64)[:, None] * num_outputs + output
+    output, is_output, num_outputs, part = _outputs(
+        outer_stride, width, low_columns // RANK, ALIGNMENT, BLOCK_W
+    )
 
     # Tokens and ranks share an axis here, so that one thread gets all the splits of a sum.
     flat = tl.arange(0, BLOCK_T * BLOCK_R)[None, :]
@@ -112,12 +107,10 @@ def expand_kernel(
     stacked = tl.arange(0, BLOCK_S * BLOCK_R)
     own = tl.where(slot >= 0, slot, _NO_SLOT)
     first, last = tl.min(own, 0), tl.max(slot, 0)
+    update = tl.zeros([BLOCK_T, BLOCK_W], tl.float32)
     while first < num_slots:
-        is_changed = ((slot >= first) & (slot < first + BLOCK_S))[:, None] & is_output
-        y = tl.load(y_at, is_changed, 0.0)
         b_slot = first + stacked // BLOCK_R
         is_b = (b_slot <= last)[:, None] & is_output
-        update = tl.zeros([BLOCK_T, BLOCK_W], tl.float32)
         for start in range(0, RANK, BLOCK_R):
             splits = tl.load(low_at + start, is_low, 0.0)
             rows_ptr = b_ptr + ((layer * num_slots + first) * RANK + start) * num_outputs
@@ -127,8 +120,84 @@ def expand_kernel(
             low = tl.reshape(low, [BLOCK_T, BLOCK_S * BLOCK_R])
             low = tl.where(slot[:, None] == b_slot[None, :], low, 0)
             update = tl.dot(low, b, update, input_precision="ieee")
-        tl.store(y_at, y + update, is_changed)
         first = tl.min(tl.where(own >= first + BLOCK_S, own, _NO_SLOT), 0)
+    out_at = out_ptr + token.to(tl.int64)[:, None] * num_outputs + output
+    tl.store(out_at, update, (token < num_tokens)[:, None] & is_output)
+
+
+@triton.jit
+def expand_gemv_kernel(
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    layer_ptr: tl.tensor,
+    slot_ptr: tl.tensor,
+    num_tokens: tl.tensor,  # 1
+    num_slots: tl.tensor,
+    num_splits: tl.tensor,
+    low_columns: tl.tensor,
+    outer_stride: tl.tensor,
+    width: tl.tensor,
+    out_ptr: tl.tensor,
+    ALIGNMENT: tl.constexpr,
+    RANK: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+) -> None:
+    """`expand_kernel` for one token, with no tensor cores and no search for slots."""
+    slot = tl.maximum(tl.load(slot_ptr), 0)  # with no adapter, `low` is zero
+    layer = tl.load(layer_ptr).to(tl.int64)
+    output, is_output, num_outputs, part = _outputs(
+        outer_stride, width, low_columns // RANK, ALIGNMENT, BLOCK_W
+    )
+    rank, split = tl.arange(0, 16)[:, None], tl.arange(0, MAX_SPLITS)[None, :]
+    low_at = low_ptr + split * low_columns + part * RANK + rank
+    b_at = b_ptr + ((layer * num_slots + slot) * RANK + rank) * num_outputs + output
+    update = tl.zeros([16, BLOCK_W], tl.float32)
+    for start in range(0, RANK, 16):
+        splits = tl.load(low_at + start, split < num_splits, 0.0)
+        b = tl.load(b_at + start * num_outputs, is_output, 0.0)
+        low = tl.sum(splits, 1, keep_dims=True).to(b.dtype)
+        update += low.to(tl.float32) * b.to(tl.float32)
+    tl.store(out_ptr + output, tl.sum(update, 0, keep_dims=True), is_output)
+
+
+@triton.jit
+def shrink_one_token(
+    x_ptr: tl.tensor,
+    a_ptr: tl.tensor,
+    layer_ptr: tl.tensor,
+    slot_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    INPUTS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> None:
+    """One program of the GEMV kernel: a share of the inputs, times one row of the token's A."""
+    slot, layer = tl.load(slot_ptr), tl.load(layer_ptr).to(tl.int64)
+    row, at = tl.program_id(0) % ROWS, tl.program_id(0) // ROWS * SHARE + tl.arange(0, SHARE)
+    row_ptr = a_ptr + ((layer * SLOTS + tl.maximum(slot, 0)) * ROWS + row) * INPUTS
+    a, x = tl.load(row_ptr + at, at < INPUTS, 0.0), tl.load(x_ptr + at, at < INPUTS, 0.0)
+    low = tl.sum(a.to(tl.float32) * x.to(tl.float32), 0)
+    tl.store(low_ptr + tl.program_id(0), tl.where(slot >= 0, low, 0.0))
+
+
+@triton.jit
+def _outputs(
+    outer_stride: tl.tensor,
+    width: tl.tensor,
+    num_parts: tl.tensor,
+    ALIGNMENT: tl.constexpr,
+    BLOCK_W: tl.constexpr,
+) -> tl.tuple:
+    """Returns a program's outputs `[1, BLOCK_W]`, their mask, the layer's count, and their part."""
+    width, outer_stride = _multiple(width, ALIGNMENT), _multiple(outer_stride, ALIGNMENT)
+    width_blocks = tl.cdiv(width, BLOCK_W)
+    piece = tl.program_id(0) // width_blocks
+    part = tl.maximum(piece - outer_stride // width + num_parts, 0)
+    in_piece = (tl.program_id(0) % width_blocks * BLOCK_W + tl.arange(0, BLOCK_W))[None, :]
+    output = tl.program_id(2) * outer_stride + piece * width + in_piece
+    return output, in_piece < width, tl.num_programs(2) * outer_stride, part
 
 
 @triton.jit

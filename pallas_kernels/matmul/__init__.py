@@ -1,9 +1,16 @@
-"""Products with a model's weights. FP8, INT8 and INT4 ones stay packed in the device's memory."""
+"""Matmuls with a model's weights. FP8, INT8 and INT4 weights stay packed in the device's memory.
+
+`choose_kernel` decides which kernel a matmul takes.
+"""
+
+from dataclasses import replace
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_kernels.lora import Lora, expand, shrink
 from pallas_kernels.matmul import reference
 from pallas_kernels.matmul.operands import (
     RUN,
@@ -19,50 +26,89 @@ __all__ = [
     "MatmulInput",
     "MatmulWeight",
     "SplitKOutput",
+    "choose_kernel",
     "matmul",
     "matmul_to_float32",
     "pack_nibbles",
 ]
 
-_FP8_ROWS = 16  # with fewer, XLA may widen the weight rather than call cuBLAS
-# For more tokens cuBLAS is faster, even if the weight has to be widened in memory first.
-_MAX_TOKENS, _MAX_DEQUANTIZING_TOKENS = 64, 128
+# For more tokens cuBLAS is faster, even if the weight must first be dequantised in memory.
+_MAX_TOKENS, _MAX_DEQUANTIZING_TOKENS, _MAX_LOGITS_TOKENS = 64, 128, 16
+_MIN_FP8_TOKENS = 16  # with fewer, XLA may dequantise the weight rather than call cuBLAS
+_LOAD_BITS = 128  # what a thread of the GEMV kernel loads at once
+
+
+def choose_kernel(
+    x: jax.Array, weight: MatmulWeight, dtype: DTypeLike, target: Target
+) -> Literal["gemv", "split_k", "cublas_fp8", "xla"]:
+    """Returns the kernel for `x`, `[tokens, inputs]`, in a model of this type.
+
+    "gemv": one token on Hopper, with no tensor cores (`gemv_kernel.py`).
+    "split_k": a few tokens; it dequantises in registers (`triton_kernel.py`).
+    "cublas_fp8": FP8 inputs and weights, on the FP8 tensor cores.
+    "xla": all else (`reference.py`). XLA dequantises the weight, and on a GPU calls cuBLAS.
+    """
+    num_tokens, num_inputs = x.shape
+    if target.is_hopper and (num_tokens, x.itemsize) == (1, 2):
+        group = weight.group_size(num_inputs)
+        # INT8 is too slow to convert to float32, and only INT4 can have several scales in a row.
+        suits = weight.bits == 4 or (group == num_inputs and weight.values.dtype != jnp.int8)
+        if suits and group * weight.bits % _LOAD_BITS == 0:
+            return "gemv"
+    if x.dtype != weight.values.dtype:
+        if target.uses_triton and num_tokens <= _MAX_DEQUANTIZING_TOKENS:
+            return "split_k"
+    elif target.is_hopper and num_tokens <= _MAX_TOKENS and jnp.dtype(dtype) != jnp.float32:
+        return "split_k"
+    return "cublas_fp8" if x.itemsize == 1 and target.has_fp8 else "xla"
 
 
 def matmul(
-    rows: MatmulInput, weight: MatmulWeight, dtype: DTypeLike, target: Target
+    x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike, target: Target, lora: Lora | None = None
 ) -> SplitKOutput:
-    """`[tokens, inputs]` to `[tokens, outputs]`, in a model of this type.
+    """Multiplies `[tokens, inputs]` by `[*outputs, inputs]`, in a model of this type.
 
-    FP8 rows need a weight that is FP8 itself, with one scale a row. On a GPU, a group is a
+    FP8 inputs need a weight that is FP8 itself, with one scale a row. On a GPU, a group is a
     multiple of `RUN`, or else a whole row of 8-bit values.
     """
-    (x, scale), dtype = rows, jnp.dtype(dtype)
-    is_dequantized, is_float32 = x.dtype != weight.values.dtype, dtype == jnp.float32
-    if is_dequantized:
-        suits_kernel = target.uses_triton and len(x) <= _MAX_DEQUANTIZING_TOKENS
+    dtype, outputs, low = jnp.dtype(dtype), weight.values.shape[:-1], None
+    kernel = choose_kernel(x.values, weight, dtype, target)
+    if target.compute_capability:  # the trainer's weights keep their axes, which XLA shards by
+        weight = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), weight)
+    if kernel == "xla":
+        output = reference.matmul(x, weight, dtype)
+    elif kernel == "cublas_fp8":
+        output = _cublas_fp8(x, weight, dtype)
     else:
-        suits_kernel = target.is_hopper and len(x) <= _MAX_TOKENS and not is_float32
-    if suits_kernel:
         from pallas_kernels.matmul import triton_launch
 
-        sums = jnp.bfloat16 if x.itemsize == 1 else x.dtype  # FP8's still lack a scale
-        return SplitKOutput(dtype, triton_launch.matmul(x, weight, sums, target), scale)
-    if scale is not None and weight.scale is not None and target.has_fp8:
-        padded = jnp.pad(x, ((0, max(0, _FP8_ROWS - len(x))), (0, 0)))
-        sums = jnp.float32 if is_float32 else jnp.bfloat16  # float16 would overflow
-        y = jnp.einsum("ti,oi->to", padded, weight.values, preferred_element_type=sums)
-        return SplitKOutput(dtype, y[None, : len(x)], scale, weight.scale[:, 0])
-    if scale is None and target.uses_triton and not is_float32:
-        return SplitKOutput.of(jnp.einsum("ti,oi->to", *reference.dequantize_for(x, weight, dtype)))
-    return SplitKOutput(dtype, reference.matmul(x, weight)[None], scale)
+        if kernel == "gemv":
+            parts, low = triton_launch.gemv(x.values, weight, dtype, target, lora)
+        else:  # FP8's sums still lack a scale, and could overflow in float16
+            sums = dtype if x.scale is None else jnp.bfloat16
+            parts = triton_launch.split_k(x.values, weight, sums, target)
+        output = SplitKOutput(dtype, parts, x.scale)
+    output = output.with_outputs(outputs)
+    if lora is None:
+        return output
+    return replace(output, lora=expand(shrink(lora, target) if low is None else low, lora, target))
 
 
 def matmul_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> jax.Array:
-    """16-bit `[tokens, inputs]` and `[outputs, inputs]` to `[tokens, outputs]`.
-
-    For a few tokens on Hopper.
-    """
+    """Computes float32 logits `[tokens, vocab]` from `[tokens, hidden]` and `[vocab, hidden]`."""
+    if not (target.is_hopper and x.itemsize == 2 and len(x) <= _MAX_LOGITS_TOKENS):
+        return reference.matmul_to_float32(x, weight)
     from pallas_kernels.matmul import triton_launch
 
-    return triton_launch.matmul(x, MatmulWeight(weight), jnp.float32, target).sum(0)
+    if choose_kernel(x, plain := MatmulWeight(weight), x.dtype, target) == "gemv":
+        return triton_launch.gemv(x, plain, jnp.float32, target)[0].sum(0)
+    return triton_launch.split_k(x, plain, jnp.float32, target).sum(0)
+
+
+def _cublas_fp8(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:
+    assert weight.scale is not None
+    num_tokens = len(x.values)
+    padded = jnp.pad(x.values, ((0, max(0, _MIN_FP8_TOKENS - num_tokens)), (0, 0)))
+    sums = jnp.float32 if dtype == jnp.float32 else jnp.bfloat16  # float16 would overflow
+    y = jnp.einsum("ti,oi->to", padded, weight.values, preferred_element_type=sums)
+    return SplitKOutput(dtype, y[None, :num_tokens], x.scale, weight.scale[:, 0])

@@ -1,4 +1,4 @@
-"""The Triton kernel of a product with one token, which needs no matrix unit.
+"""The GEMV kernel: a matmul with one token, which needs no tensor cores.
 
 A program takes a share of a few rows, and each thread reads runs of 16 bytes of them straight into
 registers. Every tensor has one element a thread. Rows and inputs are held in tuples: given an axis
@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.float8.triton_kernel import dequantize_word
+from pallas_kernels.lora.triton_kernel import shrink_one_token
 
 
 @triton.jit
@@ -17,7 +18,12 @@ def gemv_kernel(
     values_ptr: tl.tensor,
     scale_ptr: tl.tensor | None,
     zero_ptr: tl.tensor | None,
+    lora_x_ptr: tl.tensor | None,
+    lora_a_ptr: tl.tensor | None,
+    layer_ptr: tl.tensor | None,
+    slot_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
+    low_ptr: tl.tensor,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,  # inputs in 16 bytes of a row; divides a group
@@ -25,9 +31,42 @@ def gemv_kernel(
     PIECES: tl.constexpr,  # runs of each row for one thread
     BLOCK_O: tl.constexpr,  # divides the outputs
     USE_PTX: tl.constexpr,
+    LORA_SLOTS: tl.constexpr,
+    LORA_ROWS: tl.constexpr,  # of an adapter's A; 0 without LoRA
+    LORA_SHARE: tl.constexpr,  # inputs of such a row for one program
+) -> None:
+    """With LoRA, the first programs apply A beside the others, which saves a launch."""
+    LORA_PROGRAMS: tl.constexpr = LORA_ROWS * ((INPUTS + LORA_SHARE - 1) // LORA_SHARE)
+    block, split = tl.program_id(0) - LORA_PROGRAMS, tl.program_id(1)
+    out_ptr += (split * (tl.num_programs(0) - LORA_PROGRAMS) + block) * BLOCK_O
+    operands = x_ptr, values_ptr, scale_ptr, zero_ptr, out_ptr, block * BLOCK_O, split
+    if LORA_ROWS == 0:  # noqa: SIM114  (this test is made when the kernel is compiled)
+        _multiply_rows(*operands, INPUTS, GROUP, RUN, THREADS, PIECES, BLOCK_O, USE_PTX)
+    elif block >= 0:
+        _multiply_rows(*operands, INPUTS, GROUP, RUN, THREADS, PIECES, BLOCK_O, USE_PTX)
+    elif split == 0:
+        lora = lora_x_ptr, lora_a_ptr, layer_ptr, slot_ptr, low_ptr
+        shrink_one_token(*lora, INPUTS, LORA_SLOTS, LORA_ROWS, LORA_SHARE)
+
+
+@triton.jit
+def _multiply_rows(
+    x_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    scale_ptr: tl.tensor | None,
+    zero_ptr: tl.tensor | None,
+    out_ptr: tl.tensor,
+    first_output: tl.tensor,
+    split: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    THREADS: tl.constexpr,
+    PIECES: tl.constexpr,
+    BLOCK_O: tl.constexpr,
+    USE_PTX: tl.constexpr,
 ) -> None:
     RUNS: tl.constexpr = INPUTS // RUN
-    first_output, split = tl.program_id(0) * BLOCK_O, tl.program_id(1)
     pieces: tl.tuple = ()
     for piece in tl.static_range(PIECES):  # loads come first, though ptxas may move some later
         run = (split * PIECES + piece) * THREADS + tl.arange(0, THREADS)
@@ -60,8 +99,7 @@ def gemv_kernel(
             total = tl.fma(dot, rows[r][1], total)
         sums += (total,)
     y = tl.sum(tl.reshape(_stack(sums, 0, 1), THREADS, BLOCK_O), 0)
-    split_ptr = out_ptr + split * tl.num_programs(0) * BLOCK_O
-    tl.store(split_ptr + first_output + tl.arange(0, BLOCK_O), y)
+    tl.store(out_ptr + tl.arange(0, BLOCK_O), y)
 
 
 @triton.jit

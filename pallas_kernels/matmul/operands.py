@@ -1,7 +1,7 @@
-"""What a product takes and gives, besides its weight."""
+"""What a matmul takes and returns."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -9,21 +9,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+RUN = 32  # INT4 weights are packed in runs of this many inputs
+
 
 class MatmulInput(NamedTuple):
-    values: jax.Array  # [..., inputs]
+    values: jax.Array  # [tokens, inputs]
     scale: jax.Array | None = None  # [tokens] float32, if the values are FP8
+
+
+class MatmulWeight(NamedTuple):
+    """A weight as the device holds it. If it is quantised, it stands for `(values - zero) * scale`,
+    with a scale for each group of consecutive inputs."""
+
+    # [*outputs, inputs] floats, int8, or FP8's bits as uint8. With `zero`, from `pack_nibbles`.
+    values: jax.Array
+    scale: jax.Array | None = None  # [*outputs, groups] float32
+    zero: jax.Array | None = None  # [*outputs, groups] uint8
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.zero is not None else 8 * self.values.itemsize
+
+    def group_size(self, num_inputs: int) -> int:
+        return num_inputs // (1 if self.scale is None else self.scale.shape[-1])
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SplitKOutput:
-    """A product whose last steps are left to the kernel that reads it next."""
+    """A matmul's result before its last steps, which the next kernel takes as it reads.
 
-    dtype: DTypeLike = field(metadata={"static": True})  # of the total
-    parts: jax.Array  # [splits, ..., *outputs], each from a share of the inputs
+    The result is `sum(parts) * token_scale * output_scale + lora + bias`.
+    """
+
+    dtype: DTypeLike = field(metadata={"static": True})  # of the result
+    parts: jax.Array  # [splits, tokens, *outputs], each from a share of the inputs
     token_scale: jax.Array | None = None  # [tokens] float32
     output_scale: jax.Array | None = None  # [*outputs] float32
+    lora: jax.Array | None = None  # [tokens, *outputs]
     bias: jax.Array | None = None  # [*outputs]
 
     @classmethod
@@ -32,8 +55,18 @@ class SplitKOutput:
 
     @property
     def arrays(self) -> tuple[jax.Array | None, ...]:
-        """For `triton_sums.load_total`."""
-        return self.parts, self.token_scale, self.output_scale, self.bias
+        """The arguments of `triton_split_k.load_total`."""
+        return self.parts, self.token_scale, self.output_scale, self.lora, self.bias
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.parts) == 1 and all(array is None for array in self.arrays[1:])
+
+    def with_outputs(self, shape: tuple[int, ...]) -> "SplitKOutput":
+        """Gives a flat matmul's outputs their axes back."""
+        scale = None if self.output_scale is None else self.output_scale.reshape(shape)
+        parts = self.parts.reshape(*self.parts.shape[:2], *shape)
+        return replace(self, parts=parts, output_scale=scale)
 
     def total(self) -> jax.Array:
         y = self.parts[0] if len(self.parts) == 1 else self.parts.sum(0)
@@ -42,19 +75,8 @@ class SplitKOutput:
         if self.output_scale is not None:
             y = y.astype(jnp.float32) * self.output_scale[None]
         y = y.astype(self.dtype)
+        y = y if self.lora is None else y + self.lora
         return y if self.bias is None else y + self.bias[None]
-
-
-RUN = 32  # inputs
-
-
-class MatmulWeight(NamedTuple):
-    """The weight is `(values - zero) * scale`, with equal groups of consecutive inputs."""
-
-    # [outputs, inputs] floats, int8, or FP8's bits as uint8. With `zero`, from `pack_nibbles`.
-    values: jax.Array
-    scale: jax.Array | None = None  # [outputs, groups] float32
-    zero: jax.Array | None = None  # [outputs, groups] uint8
 
 
 def run_length(group_size: int) -> int:
@@ -62,7 +84,8 @@ def run_length(group_size: int) -> int:
 
 
 def pack_nibbles(values: np.ndarray, group_size: int) -> np.ndarray:
-    """`[outputs, inputs]` to `[outputs, inputs / 2]`. The low nibbles hold the first half of a run,
-    and the high ones its second, so a byte has one scale and each half reads `x` in one piece."""
+    """Packs `[outputs, inputs]` into `[outputs, inputs / 2]`. The low nibbles hold the first half
+    of a run and the high ones its second, so a byte has one scale and each half reads `x` in one
+    piece."""
     runs = values.reshape(len(values), -1, 2, run_length(group_size) // 2)
     return (runs[:, :, 0] | runs[:, :, 1] << 4).reshape(len(values), -1)

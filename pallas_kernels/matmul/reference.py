@@ -1,4 +1,4 @@
-"""Products with quantised weights in `jax.numpy`. The widened weight lives for one product."""
+"""Matmuls in `jax.numpy`. A quantised weight is dequantised in memory, for one matmul at a time."""
 
 import jax
 import jax.numpy as jnp
@@ -6,30 +6,56 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import float8
-from pallas_kernels.matmul.operands import MatmulWeight, run_length
+from pallas_kernels.matmul.operands import MatmulInput, MatmulWeight, SplitKOutput, run_length
 
 
-def matmul(x: jax.Array, weight: MatmulWeight) -> jax.Array:
-    """The result is float32."""
-    x, wide = dequantize_for(x, weight, jnp.float32)
-    # Given the weight second, XLA's CPU back end would transpose all of it.
-    return jnp.einsum("oi,ti->ot", wide, x.astype(jnp.float32), precision=lax.Precision.HIGHEST).T
-
-
-def dequantize_for(
-    x: jax.Array, weight: MatmulWeight, dtype: DTypeLike
-) -> tuple[jax.Array, jax.Array]:
-    """`x` again, and the weight as `[outputs, inputs]`, which is not made before `x` is."""
+def matmul(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:
     if weight.scale is None:
-        return x, weight.values.astype(dtype)
-    # Or XLA could widen every layer's weight at the start of the step.
-    x, (values, scale, zero) = lax.optimization_barrier((x, weight))
-    (num_outputs, num_groups), num_inputs = scale.shape, x.shape[1]
+        return SplitKOutput.of(_dense(x.values, weight.values))
+    # Without the barrier, XLA could dequantise every layer's weight at the start of the step.
+    x, weight = lax.optimization_barrier((x, weight))
+    if x.scale is None:
+        return SplitKOutput.of(_dense(x.values, dequantize(weight, x.values.shape[1], dtype)))
+    y = _dense(x.values.astype(dtype), weight.values.astype(dtype), jnp.float32)
+    assert weight.scale is not None
+    return SplitKOutput(dtype, y[None], x.scale, weight.scale[..., 0])
+
+
+def matmul_to_float32(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Multiplies `[..., tokens, hidden]` by `[..., vocab, hidden]`, with equal leading axes."""
+    num_tokens = x.shape[-2]
+    if num_tokens == 1 and x.dtype != jnp.float32:
+        # For a single row with a float32 result, XLA would convert the whole weight.
+        x = lax.optimization_barrier(jnp.repeat(x, 8, axis=-2))
+    return einsum("...th,...vh->...tv", x, weight, jnp.float32)[..., :num_tokens, :]
+
+
+def dequantize(weight: MatmulWeight, num_inputs: int, dtype: DTypeLike) -> jax.Array:
+    """Returns the `[*outputs, inputs]` that a quantised weight stands for."""
+    values, scale, zero = weight
+    assert scale is not None
+    outputs = values.shape[:-1]
     if zero is not None:
-        runs = values.reshape(num_outputs, -1, 1, run_length(num_inputs // num_groups) // 2)
-        values = runs >> 4 * jnp.arange(2, dtype=jnp.uint8).reshape(1, 1, 2, 1) & 15
+        runs = values.reshape(*outputs, -1, 1, run_length(weight.group_size(num_inputs)) // 2)
+        shifts = 4 * lax.broadcasted_iota(jnp.uint8, (1,) * (runs.ndim - 2) + (2, 1), runs.ndim - 2)
+        values = runs >> shifts & 15
     elif values.dtype == jnp.uint8:
         values = float8.from_bits(values)
-    wide = values.reshape(num_outputs, num_groups, -1).astype(jnp.float32)
-    wide = (wide if zero is None else wide - zero[..., None].astype(jnp.float32)) * scale[..., None]
-    return x, wide.reshape(num_outputs, num_inputs).astype(dtype)
+    groups = values.reshape(*scale.shape, -1).astype(jnp.float32)
+    groups = groups if zero is None else groups - zero[..., None].astype(jnp.float32)
+    return (groups * scale[..., None]).reshape(*outputs, num_inputs).astype(dtype)
+
+
+def einsum(subscripts: str, a: jax.Array, b: jax.Array, out: DTypeLike | None = None) -> jax.Array:
+    """`jnp.einsum` in which float32 means float32. By default a GPU would round it to TF32."""
+    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=out)
+
+
+def _dense(x: jax.Array, weight: jax.Array, out: DTypeLike | None = None) -> jax.Array:
+    outputs = "abc"[: weight.ndim - 1]
+    # Given the weight second, XLA's CPU back end transposes all of it on every call.
+    return lax.platform_dependent(
+        cpu=lambda: jnp.moveaxis(einsum(f"{outputs}i,ti->{outputs}t", weight, x, out), -1, 0),
+        default=lambda: einsum(f"ti,{outputs}i->t{outputs}", x, weight, out),
+    )

@@ -1,4 +1,4 @@
-"""The Triton kernel of a product with few tokens. `triton_launch` chooses its shapes."""
+"""The split-K kernel: a matmul with few tokens, which dequantises its weight in registers."""
 
 import triton
 import triton.language as tl
@@ -27,7 +27,7 @@ def matmul_kernel(
 ) -> None:
     """One program: a block of tokens and of outputs, over one share of the inputs.
 
-    The weight is the product's left side, which a matrix unit can take straight from registers.
+    The weight is the left operand, which tensor cores can take straight from registers.
     """
     token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
     output = tl.program_id(1) * BLOCK_O + tl.arange(0, BLOCK_O)
@@ -73,7 +73,7 @@ def matmul_kernel(
                 elif weight.dtype == tl.float16 and dtype == tl.bfloat16:
                     weight = weight.to(tl.float32)  # see `launch.py`
             x = tl.load(token_ptr + at[:, None], is_token & in_row[:, None], 0.0)
-            if dtype == tl.float8e4nv:  # the matrix unit's own sums have too few digits
+            if dtype == tl.float8e4nv:  # the tensor cores' own sums have too few digits
                 total = tl.dot(weight, x, total, max_num_imprecise_acc=BLOCK_K)
             else:
                 total = tl.dot(weight.to(dtype), x, total, input_precision="ieee")

@@ -1,4 +1,4 @@
-"""Reads `SplitKOutput` within a Triton kernel."""
+"""Reads a `SplitKOutput` within a Triton kernel."""
 
 import triton
 import triton.language as tl
@@ -13,15 +13,17 @@ def load_total(
     SPLITS: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """Some outputs of one token, in float32."""
-    parts_at = sums[0] + token * OUTPUTS + output
-    y = tl.load(parts_at, mask, 0.0).to(tl.float32)
+    """Returns some of one token's finished outputs, in float32."""
+    at = token * OUTPUTS + output
+    y = tl.load(sums[0] + at, mask, 0.0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
-        y += tl.load(parts_at + split * sums[4] * OUTPUTS, mask, 0.0).to(tl.float32)
-    if sums[1] is not None:
+        y += tl.load(sums[0] + at + split * sums[5] * OUTPUTS, mask, 0.0).to(tl.float32)
+    if sums[1] is not None:  # the token's scale
         y *= tl.load(sums[1] + token)
-    if sums[2] is not None:
+    if sums[2] is not None:  # the outputs' scales
         y *= tl.load(sums[2] + output, mask, 0.0)
-    if sums[3] is not None:
-        y += tl.load(sums[3] + output, mask, 0.0).to(tl.float32)
+    if sums[3] is not None:  # LoRA
+        y += tl.load(sums[3] + at, mask, 0.0).to(tl.float32)
+    if sums[4] is not None:  # the bias
+        y += tl.load(sums[4] + output, mask, 0.0).to(tl.float32)
     return y

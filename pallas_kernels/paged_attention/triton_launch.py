@@ -1,4 +1,4 @@
-"""Block sizes and grids for the Triton kernels of paged attention."""
+"""Launches the Triton kernels of paged attention."""
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +8,10 @@ from pallas_kernels.launch import launch
 from pallas_kernels.paged_attention.tiles import SMALL_STEP, AttentionPlan
 from pallas_kernels.paged_attention.triton_kernel import attention_kernel, merge_kernel
 from pallas_kernels.target import Target
+from pallas_kernels.tuning import block_sizes
 
-_NARROW_ROWS = 16  # the fewest that a matrix unit takes: right for decoding
-_WIDE_ROWS = 64  # right for prompts and large trees
+_NARROW_ROWS = 16  # the fewest that tensor cores take: right for decoding
+_WIDE_ROWS = 64  # right for prefill and large trees
 _FEW_SPLITS, _MAX_SPLITS = 8, 32
 _MERGE_DIMS = {_FEW_SPLITS: 128, _MAX_SPLITS: 16}  # for one warp
 _TOKENS_OF_A_WIDE_ROW = 16
@@ -35,15 +36,19 @@ def attend(
     target = plan.target
     block_q = max(_NARROW_ROWS, next_power_of_2(plan.tokens_per_tile * group))
     block_d = max(16, next_power_of_2(head_dim))
-    most_keys, num_warps, deepest = 64, (4 if block_q * block_d <= 64 * 128 else 8), 3
-    is_narrow = block_q == _NARROW_ROWS
-    if is_narrow and (pool.itemsize, q.itemsize) == (1, 2):
-        # FP8's blocks are half the size, so more of them must be on their way. Where programs
-        # are plenty, a warp does best alone.
-        most_keys, num_warps, deepest = (32, 1, 6) if num_tokens > SMALL_STEP else (64, 2, 6)
-    elif is_narrow:
-        deepest = 4
-    block_k, num_stages = _key_pipeline(block_q, block_d * q.itemsize, most_keys, deepest, target)
+    blocks = block_sizes(
+        "attention",
+        target,
+        tokens=num_tokens,
+        queries=block_q,
+        query_values=block_q * block_d,
+        kv_bits=8 * pool.itemsize,
+        input_bits=8 * q.itemsize,
+    )
+    is_narrow, num_warps = block_q == _NARROW_ROWS, blocks["warps"]
+    block_k, num_stages = _key_pipeline(
+        block_q, block_d * q.itemsize, blocks["keys"], blocks["stages"], target
+    )
 
     num_programs, num_splits = len(plan.tiles) * kv_heads, 1
     if num_tokens <= SMALL_STEP:

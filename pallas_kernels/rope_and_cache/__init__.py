@@ -1,13 +1,13 @@
-"""From a layer's QKV product to its rotated queries, and its keys and values in the pool."""
+"""Finishes a layer's QKV matmul: norms and rotates queries and keys, and caches keys and values."""
 
 import jax
 
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.rope_and_cache import reference
-from pallas_kernels.rope_and_cache.reference import Rotation
+from pallas_kernels.rope_and_cache.reference import QKNorm, Rotation
 from pallas_kernels.target import Target
 
-__all__ = ["Rotation", "rope_and_cache"]
+__all__ = ["QKNorm", "Rotation", "rope_and_cache"]
 
 
 def rope_and_cache(
@@ -17,6 +17,8 @@ def rope_and_cache(
     layer: jax.Array,
     slot_mapping: jax.Array,
     target: Target,
+    qk_norm: QKNorm | None = None,
+    kv_scale: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the queries `[tokens, kv_heads, group, head_dim]` and the pool.
 
@@ -27,10 +29,12 @@ def rope_and_cache(
     Args:
         qkv: `[tokens, kv_heads, group + 2, head_dim]`: queries, key and value.
         pool: as `paged_attention` takes it.
-        entries: `[tokens]`. Where they repeat, either token may win.
+        slot_mapping: `[tokens]`, each one's entry in the pool. Where they repeat, either may win.
+        kv_scale: `[2]`. Keys and values are divided by these, and queries multiplied by the first.
     """
+    arguments = qkv, rotation, pool, layer, slot_mapping, qk_norm, kv_scale
     if not target.is_hopper:
-        return reference.rope_and_cache(qkv, rotation, pool, layer, slot_mapping)
+        return reference.rope_and_cache(*arguments)
     from pallas_kernels.rope_and_cache import triton_kernel
 
-    return triton_kernel.rope_and_cache(qkv, rotation, pool, layer, slot_mapping, target)
+    return triton_kernel.rope_and_cache(*arguments, target)

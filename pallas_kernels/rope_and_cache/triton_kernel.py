@@ -1,4 +1,4 @@
-"""Rotating and storing in Triton: one warp for each token and KV head."""
+"""QK norm, RoPE and the write to the KV cache in Triton: one warp for each token and KV head."""
 
 import jax
 import triton
@@ -7,7 +7,7 @@ import triton.language as tl
 from pallas_kernels.launch import launch
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.matmul.triton_split_k import load_total
-from pallas_kernels.rope_and_cache.reference import Rotation
+from pallas_kernels.rope_and_cache.reference import QKNorm, Rotation
 from pallas_kernels.target import Target
 
 
@@ -17,21 +17,17 @@ def rope_and_cache(
     pool: jax.Array,
     layer: jax.Array,
     slot_mapping: jax.Array,
+    qk_norm: QKNorm | None,
+    kv_scale: jax.Array | None,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     num_splits, num_tokens, kv_heads, num_pieces, head_dim = qkv.parts.shape
     pool_ref, group = jax.new_ref(pool), num_pieces - 2
     q = launch(
         rope_and_cache_kernel,
-        *(
-            *qkv.arrays,
-            num_tokens,
-            *rotation,
-            pool_ref,
-            layer.reshape(1),
-            slot_mapping,
-            pool.shape[1],
-        ),
+        *(*qkv.arrays, num_tokens, *rotation),
+        *((qk_norm.q.gain, qk_norm.k.gain, qk_norm.q.eps) if qk_norm else (None, None, 0.0)),
+        *(kv_scale, pool_ref, layer.reshape(1), slot_mapping, pool.shape[1]),
         target=target,
         name="rope_and_cache",
         out_type=jax.ShapeDtypeStruct((num_tokens, kv_heads, group, head_dim), qkv.dtype),
@@ -52,13 +48,18 @@ def rope_and_cache_kernel(
     parts_ptr: tl.tensor,
     token_scale_ptr: tl.tensor | None,
     output_scale_ptr: tl.tensor | None,
+    lora_ptr: tl.tensor | None,
     bias_ptr: tl.tensor | None,
     num_tokens: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
+    q_gain_ptr: tl.tensor | None,
+    k_gain_ptr: tl.tensor | None,
+    eps: tl.tensor,
+    kv_scale_ptr: tl.tensor | None,
     pool_ptr: tl.tensor,
     layer_ptr: tl.tensor,
-    entries_ptr: tl.tensor,
+    slot_mapping_ptr: tl.tensor,
     pool_tokens: tl.tensor,
     q_ptr: tl.tensor,
     SPLITS: tl.constexpr,
@@ -69,13 +70,13 @@ def rope_and_cache_kernel(
     BLOCK_D: tl.constexpr,
 ) -> None:
     OUTPUTS: tl.constexpr = KV_HEADS * (GROUP + 2) * 2 * HALF
-    sums = parts_ptr, token_scale_ptr, output_scale_ptr, bias_ptr, num_tokens
+    sums = parts_ptr, token_scale_ptr, output_scale_ptr, lora_ptr, bias_ptr, num_tokens
     dtype = q_ptr.dtype.element_ty
     token, head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     query, dim = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
     in_half = dim < HALF
     is_query = (query < GROUP) & in_half
-    entry = tl.load(layer_ptr).to(tl.int64) * pool_tokens + tl.load(entries_ptr + token)
+    entry = tl.load(layer_ptr).to(tl.int64) * pool_tokens + tl.load(slot_mapping_ptr + token)
     cos = tl.load(cos_ptr + token * HALF + dim, in_half, 0.0)
     sin = tl.load(sin_ptr + token * HALF + dim, in_half, 0.0)
 
@@ -89,6 +90,15 @@ def rope_and_cache_kernel(
         k += (load_total(sums, token, k_at, in_half, SPLITS, OUTPUTS),)
         v += (load_total(sums, token, k_at + 2 * HALF, in_half, SPLITS, OUTPUTS),)
 
+    if q_gain_ptr is not None:
+        q = _normed(q, q_gain_ptr + dim, in_half, eps, HALF)
+        k = _normed(k, k_gain_ptr + dim, in_half, eps, HALF)
+    if kv_scale_ptr is not None:
+        key_scale = tl.load(kv_scale_ptr).to(tl.float32)
+        value_scale = tl.load(kv_scale_ptr + 1).to(tl.float32)
+        q = q[0] * key_scale, q[1] * key_scale
+        k, v = (k[0] / key_scale, k[1] / key_scale), (v[0] / value_scale, v[1] / value_scale)
+
     for half in tl.static_range(2):
         turn = sin if half else -sin
         q_at = q_ptr + (((token * KV_HEADS + head) * GROUP + query) * 2 + half) * HALF + dim
@@ -98,6 +108,17 @@ def rope_and_cache_kernel(
         key_at = pool_ptr + ((entry * KV_HEADS + head) * 4 + half) * HALF + dim
         _put(key_at, tl.where(is_finite, key.to(tl.float32), float("nan")), in_half)
         _put(key_at + 2 * HALF, tl.where(is_finite, value.to(tl.float32), 0.0), in_half)
+
+
+@triton.jit
+def _normed(
+    halves: tl.tuple, gain_at: tl.tensor, mask: tl.tensor, eps: tl.tensor, HALF: tl.constexpr
+) -> tl.tuple:
+    """Applies an RMS norm to each head, given as its two halves."""
+    squares = tl.sum(halves[0] * halves[0] + halves[1] * halves[1], 1, keep_dims=True)
+    factor = tl.rsqrt(squares / (2 * HALF) + eps)
+    first, second = tl.load(gain_at, mask, 0.0), tl.load(gain_at + HALF, mask, 0.0)
+    return halves[0] * factor * first.to(tl.float32), halves[1] * factor * second.to(tl.float32)
 
 
 @triton.jit

@@ -7,13 +7,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, CheckpointError, load_model
-from jaxllm.models.registry import read_config
 from jaxllm.speculative.medusa.load import find_heads
 from jaxllm.speculative.medusa.tree_file import read_tree, tree_as_json
 from jaxllm.speculative.tree import Tree
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import list_tensors
+from tests.support.checkpoints import config_of
 from tests.support.commands import run
 from tests.support.engines import REFERENCES, SMALL, greedy, tokens
 from tests.support.heads import in_vllm_layout, make_heads, without_projections, write_heads
@@ -26,7 +26,7 @@ NORM = "weights/model.norm.weight"
 
 
 def arrays(folder):
-    return {n: t.map() for n, t in list_tensors(Source.find(str(folder)).weight_files()).items()}
+    return {n: t.read() for n, t in list_tensors(Source.find(str(folder)).weight_files()).items()}
 
 
 def assert_same_arrays(found, expected):
@@ -37,9 +37,9 @@ def assert_same_arrays(found, expected):
 
 
 def heads_of(folder, model):
-    heads = find_heads(Source.find(str(folder)), None, read_config(model))
+    heads = find_heads(Source.find(str(folder)), None, config_of(model))
     token_map = None if heads.token_map is None else heads.token_map.tolist()
-    return heads.shape, token_map, {name: t.map().tolist() for name, t in heads.tensors.items()}
+    return heads.shape, token_map, {name: t.read().tolist() for name, t in heads.tensors.items()}
 
 
 def change_tensors(folder, change):
@@ -121,7 +121,7 @@ def test_quantising_now_gives_what_quantising_at_load_does(kind, tmp_path):
         for name, array in arrays(out).items()
     }
     assert_same_arrays(arrays(tmp_path / "cast"), expected)
-    assert read_config(tmp_path / "cast").stored_dtype == "bfloat16"
+    assert config_of(tmp_path / "cast").stored_dtype == "bfloat16"
 
 
 def test_modelopts_scalars_heads_and_file_are_copied(tmp_path):

@@ -1,8 +1,5 @@
 """Tensor and data parallelism within one process, on simulated devices."""
 
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier, Event
 
@@ -184,18 +181,6 @@ def test_a_replica_that_dies_stops_the_others(tiny_folder):
             llm.generate([[1], [2]], greedy(200))
         healthy._thread.join()
         assert "ZeroDivisionError" in healthy.end_reason
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton runs on Linux only")
-@pytest.mark.slow
-def test_llama_70b_lowers_for_cuda_on_4_and_8_devices():
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": "8", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-m", "tests.support.lower_70b"]
-    lines = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
-    assert lines.splitlines() == [
-        f"{size} devices, {kind}: kernels in every program"
-        for size, kind in [(4, "bfloat16"), (8, "bfloat16"), (4, "int4"), (8, "fp8")]
-    ]
 
 
 @pytest.mark.slow

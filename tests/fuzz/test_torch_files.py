@@ -40,7 +40,7 @@ def assert_refused_or_readable(path):
             return
     for tensor in tensors.values():
         assert tensor.offset + tensor.span <= path.stat().st_size
-        assert tensor.map().shape == tensor.shape
+        assert tensor.read().shape == tensor.shape
 
 
 @pytest.mark.filterwarnings("ignore:invalid escape sequence")  # pickletools, of a damaged name

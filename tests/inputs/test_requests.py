@@ -14,21 +14,22 @@ from jaxllm.errors import PromptTooLongError, renamed
 from jaxllm.inputs.prompts import PromptReader
 from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.layers.sharding import make_mesh
-from jaxllm.models.config import ModelConfig
+from jaxllm.models.llama import Llama
 from jaxllm.runner.state import StepSpec
 from jaxllm.scheduler.plan import Limits
 from jaxllm.speculative.tree import Tree
 from jaxllm.tokenizer.tokenizer import Tokenizer
+from jaxllm.weights.formats.json_file import ConfigSection
 from pallas_kernels.target import Target
 from tests.support.limits import at_most
-from tests.support.tiny_models import write_config
+from tests.support.tiny_models import BASE, write_config
 from tests.support.tokenizers import byte_level, sentencepiece_like, write_tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 
 
 def builder_for(tokenizer):
-    config = ModelConfig(320, 64, 96, 8, 2, 8, (None,), 200)
+    config = Llama.read_config(ConfigSection(BASE | {"max_position_embeddings": 200}, ""))
     limits, mesh = Limits(200, 4, 16, 16, 4, 64), make_mesh(jax.devices()[:1])
     spec = StepSpec(config, "float32", mesh, Target(), limits, Tree(), False)
     prompts = PromptReader(spec, tokenizer, None, 16)

@@ -15,7 +15,6 @@ from jaxllm.inputs import prompts
 from jaxllm.layers.sharding import make_mesh
 from jaxllm.lora.load import read_adapter
 from jaxllm.lora.store import AdapterStore
-from jaxllm.models.registry import read_config
 from jaxllm.runner.state import StepSpec
 from jaxllm.scheduler.plan import Limits
 from jaxllm.speculative.tree import Tree
@@ -29,6 +28,7 @@ from tests.support.adapters import (
     write_lora,
     write_soft_prompt,
 )
+from tests.support.checkpoints import config_of
 from tests.support.engines import REFERENCES
 from tests.support.tiny_models import BASE, write_config
 
@@ -40,7 +40,7 @@ ODD_VALUES += [[], [[]], [None], [-1], {}, {"(": 1}, {"q_proj": None}, {"q_proj"
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
-    return read_config(write_config(tmp_path_factory.mktemp("model")))
+    return config_of(write_config(tmp_path_factory.mktemp("model")))
 
 
 def unpacked(lora):
@@ -195,7 +195,7 @@ def test_settings_that_are_refused(name, value, store, tmp_path):
         ({f"{Q}.lora_magnitude_vector": (64,)}, "use_dora"),
         ({f"{Q}.lora_B.bias": (64,)}, "lora_bias"),
         ({"extra": (1,)}, "unknown tensors: extra"),
-        ({A.replace("layers", "text_model.layers"): (4, 64)}, "no place for"),
+        ({A.replace("layers", "text_model.layers"): (4, 64)}, "unknown tensors"),
         ({B: None}, f"without {B}"),
         ({A: None}, f"without {A}"),
         ({A: (3, 64)}, "ranks 3 and 4, but r and rank_pattern call for 4"),
@@ -239,7 +239,7 @@ def test_a_rank_above_the_limit(store, tmp_path):
 @pytest.mark.parametrize(
     ("write", "changes", "cause"),
     [
-        (write_lora, {"hidden_size": 32}, "q_proj maps 32 values to 32"),
+        (write_lora, {"hidden_size": 32}, "down_proj maps 96 values to 32"),
         (write_lora, {"num_key_value_heads": 4}, "k_proj maps 64 values to 32"),
         (write_lora, {"num_hidden_layers": 3}, "layer 2"),
         (write_lora, {"num_hidden_layers": 1}, "model.layers.1.mlp.down_proj"),

@@ -4,12 +4,10 @@ import pytest
 
 from jaxllm import LLM, CheckpointError, ConfigError, SamplingParams
 from jaxllm.inputs.generation_config import read_generation_config
-from jaxllm.layers.linear import Placement
-from jaxllm.layers.sharding import make_mesh
-from jaxllm.models.llama import Decoder
-from jaxllm.models.registry import read_config
+from jaxllm.layers.sharding import Placement, make_mesh
 from jaxllm.runner.memory import bytes_per_device
 from jaxllm.weights.source import Source
+from tests.support.checkpoints import config_of
 from tests.support.tiny_models import LLAMA3, YARN, write_config
 
 
@@ -19,14 +17,14 @@ def test_rope_spellings_agree(tmp_path):
         {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 500000.0},
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
     ]
-    [rope] = {read_config(write_config(tmp_path, **spelling)).rope for spelling in spellings}
+    [rope] = {config_of(write_config(tmp_path, **spelling)).rope for spelling in spellings}
     assert (rope.kind, rope.theta, rope.factor) == ("llama3", 500000, 8)
 
 
 def test_attn_factor_multiplies_yarns_amplitude(tmp_path):
     """The first value is DeepSeek-R1-0528-Qwen3-8B's: 1 / (1 + 0.1 ln 4)."""
     for factor, amplitude in (0.8782488562869419, 1), (2, 2.2772589):
-        config = read_config(write_config(tmp_path, rope_scaling=YARN | {"attn_factor": factor}))
+        config = config_of(write_config(tmp_path, rope_scaling=YARN | {"attn_factor": factor}))
         assert config.rope.amplitude == pytest.approx(amplitude)
 
 
@@ -36,9 +34,9 @@ def test_attn_factor_multiplies_yarns_amplitude(tmp_path):
 )
 def test_ministral_is_mistral(architecture, kinds, windows, tmp_path):
     settings = {"sliding_window": 20, "layer_types": kinds}
-    mistral = read_config(write_config(tmp_path, model_type="mistral", **settings))
+    mistral = config_of(write_config(tmp_path, model_type="mistral", **settings))
     write_config(tmp_path, model_type="ministral", architectures=[architecture], **settings)
-    assert read_config(tmp_path) == mistral and mistral.windows == windows
+    assert config_of(tmp_path) == mistral and mistral.windows == windows
 
 
 @pytest.mark.parametrize(
@@ -46,7 +44,7 @@ def test_ministral_is_mistral(architecture, kinds, windows, tmp_path):
     [({"type": "linear", "factor": 4}, 1024), (YARN | {"factor": 8}, 512), (None, 256)],
 )
 def test_scaling_extends_the_context(scaling, positions, tmp_path):
-    assert read_config(write_config(tmp_path, rope_scaling=scaling)).max_positions == positions
+    assert config_of(write_config(tmp_path, rope_scaling=scaling)).max_positions == positions
 
 
 @pytest.mark.parametrize(
@@ -78,9 +76,9 @@ def test_unknown_settings_are_named(changes, named, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_saved_on_windows(encoding, tmp_path):
-    expected, path = read_config(write_config(tmp_path)), tmp_path / "config.json"
+    expected, path = config_of(write_config(tmp_path)), tmp_path / "config.json"
     path.write_bytes((path.read_text() + "\r\n").encode(encoding))
-    assert read_config(tmp_path) == expected
+    assert config_of(tmp_path) == expected
 
 
 @pytest.mark.parametrize("content", [None, "", "{", "[]"])
@@ -106,8 +104,8 @@ def test_wrong_paths(tmp_path):
 def test_shipped_shapes_have_the_published_sizes(name, parameters):
     import jax
 
-    config = read_config(Source.find(name, dummy=True).folder)
-    model = Decoder(config, Placement("bfloat16", make_mesh(jax.devices()[:1])))
+    config = config_of(Source.find(name, dummy=True).folder)
+    model = config.build(Placement("bfloat16", make_mesh(jax.devices()[:1])))
     assert bytes_per_device(model) == 2 * parameters
 
 

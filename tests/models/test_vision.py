@@ -8,9 +8,9 @@ from safetensors.numpy import save_file
 
 from jaxllm import CheckpointError
 from jaxllm.inputs.chat.template import ChatTemplate
-from jaxllm.layers.context import CausalAttention
-from jaxllm.models.registry import read_config
+from jaxllm.layers.context import TrainingContext
 from tests.support import vision
+from tests.support.checkpoints import config_of
 from tests.support.image_readers import open_decoder, open_reader
 from tests.support.tiny_models import BASE, make_tensors, write_model
 from tests.support.vision import CASES, PROMPT, TEXT, VISION, picture, recorded, write_vision_model
@@ -37,9 +37,10 @@ def test_a_chat_with_two_images_through_the_decoder(tmp_path):
 
     @jax.jit
     def logprobs(model, whole):
-        x = model.embed(whole).at[np.flatnonzero(np.equal(ids, reader.token_id))].set(rows)
-        x, _ = model.run_layers(x, jnp.arange(len(whole)), CausalAttention())
-        return jax.nn.log_softmax(model.logits(model.norm(x[len(ids) - 1 :])))
+        ctx = TrainingContext(jnp.arange(len(whole)))
+        x = model.embed(whole, ctx).at[np.flatnonzero(np.equal(ids, reader.token_id))].set(rows)
+        hidden = model.norm(model.forward(x, ctx)[len(ids) - 1 :])
+        return jax.nn.log_softmax(model.logits(hidden, ctx))
 
     found = np.asarray(logprobs(open_decoder(tmp_path), np.array(ids + record["tokens"][:-1])))
     assert found.argmax(axis=-1).tolist() == record["tokens"]
@@ -67,7 +68,7 @@ def test_dummy_weights_need_no_file(tmp_path):
 
 def test_the_text_config_follows_the_rules_of_transformers(tmp_path):
     text = {"tie_word_embeddings": True, "architectures": ["VLlama3ForCausalLM"]}
-    config = read_config(write_vision_model(tmp_path, text_config=text, torch_dtype="float16"))
+    config = config_of(write_vision_model(tmp_path, text_config=text, torch_dtype="float16"))
     assert (config.hidden_size, config.num_heads, config.num_layers) == (4096, 32, 32)
     assert (config.tied_embeddings, config.stored_dtype) == (False, "float16")
 

@@ -20,7 +20,7 @@ def interpreted(triton, request, tmp_path_factory):
     return dict(np.load(path))
 
 
-@pytest.fixture(params=[80, 89, 90])
+@pytest.fixture(params=[80, 89, 90, 100, 120])
 def compile_kernels(triton, request, monkeypatch):
     """Takes `function(target)` to PTX, checks that the GPU can load it, and names its kernels."""
     from jax_triton import triton_lib
@@ -39,7 +39,8 @@ def compile_kernels(triton, request, monkeypatch):
         function(target).trace(*arguments).lower(lowering_platforms=("cuda",))
         for kernel in compiled:
             assert f".target sm_{request.param}" in kernel.binary
-            assert ".version 8.4" in kernel.binary  # CUDA 12.4 can assemble it
+            # CUDA 12.4 can assemble the first, and 12.9 the second.
+            assert f".version {8.4 if request.param <= 90 else 8.8}" in kernel.binary
             assert kernel.shared_mem_bytes <= target.shared_memory_bytes
         return [kernel.name for kernel in compiled]
 

@@ -1,4 +1,4 @@
-"""Cases for the two operations that finish a product's sums, with oracles in float64."""
+"""Cases for the two operations that finish a matmul's output, with oracles in float64."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ import numpy as np
 from pallas_kernels.epilogue import Epilogue, Fp8Quant, Norm, fused_epilogue
 from pallas_kernels.float8 import FP8
 from pallas_kernels.matmul import SplitKOutput
-from pallas_kernels.rope_and_cache import Rotation, rope_and_cache
+from pallas_kernels.rope_and_cache import QKNorm, Rotation, rope_and_cache
 
 _TOLERANCES = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.5e-2}
 _FP8_STEP = 1 / 16  # the most that rounding changes a number by, unless it is tiny
@@ -26,8 +26,10 @@ def random_sums(rng, dtype, splits, tokens, outputs, extras):
     if "scales" in extras:
         total *= np.multiply.outer(*scales)
     total += bias.astype(float) * ("bias" in extras)
+    lora = rng.standard_normal(total.shape).astype(dtype) if "lora" in extras else None
+    total += 0 if lora is None else lora.astype(float)
     scales = scales if "scales" in extras else (None, None)
-    return SplitKOutput(dtype, parts, *scales, bias if "bias" in extras else None), total
+    return SplitKOutput(dtype, parts, *scales, lora, bias if "bias" in extras else None), total
 
 
 def assert_rows_close(found, expected, tolerance):
@@ -118,6 +120,16 @@ class RopeAndCacheCase:
         sums.parts[0, -1, 0, -1, 0] = np.inf
         angles = rng.uniform(0, 7, (self.tokens, self.head_dim // 2))
         rotation = Rotation(np.cos(angles).astype("f4"), np.sin(angles).astype("f4"))
+        gains = rng.uniform(0.5, 2, (2, self.head_dim)).astype(dtype)
+        qk_norm = QKNorm(*(Norm(gain, _EPS) for gain in gains)) if "norm" in self.extras else None
+        kv_scale = np.array([0.75, 3], dtype) if "kv_scale" in self.extras else None
+        q, k, v = total[:, :, :-2], total[:, :, -2:-1], total[:, :, -1:]  # views
+        for heads, gain in zip((q, k), gains, strict=True) if qk_norm else ():
+            heads *= gain.astype(float) / np.sqrt((heads**2).mean(-1, keepdims=True) + _EPS)
+        for heads, factor in (
+            ((q, 0.75), (k, 1 / 0.75), (v, 1 / 3)) if "kv_scale" in self.extras else ()
+        ):
+            heads *= factor
         pairs = np.split(total[:, :, :-1], 2, axis=-1)
         turned = (pairs[0] + 1j * pairs[1]) * np.exp(1j * angles)[:, None, None]
         total[:, :, :-1] = np.concatenate([turned.real, turned.imag], axis=-1)
@@ -125,13 +137,13 @@ class RopeAndCacheCase:
         pool = np.full((2, 2 * self.tokens + 3, self.kv_heads, 2, self.head_dim), 7, dtype)
         pool = pool.astype(FP8).view(np.uint8) if self.is_fp8 else pool
         entries = rng.permutation(pool.shape[1])[: self.tokens].astype(np.int32)
-        return (sums, rotation, pool, np.int32(1), entries), total
+        return (sums, rotation, pool, np.int32(1), entries, qk_norm, kv_scale), total
 
     def arguments(self):
         return self.inputs[0]
 
     def function(self, target):
-        return jax.jit(lambda *arguments: rope_and_cache(*arguments, target))
+        return jax.jit(lambda *arguments: rope_and_cache(*arguments[:5], target, *arguments[5:]))
 
     def run(self, target):
         q, pool = map(np.asarray, self.function(target)(*self.arguments()))
@@ -140,7 +152,7 @@ class RopeAndCacheCase:
         return np.concatenate([q.astype(float).ravel(), pool.astype(float).ravel()])
 
     def check(self, result):
-        (_, _, before, _, entries), total = self.inputs
+        (_, _, before, _, entries, *_), total = self.inputs
         q, pool = np.split(result, [-before.size])
         tolerance, pool = _TOLERANCES[self.dtype], pool.reshape(before.shape)
         assert_rows_close(q.reshape(self.tokens, -1), total[:, :, :-2], tolerance)
@@ -158,6 +170,10 @@ EPILOGUE_CASES = {
     "norm, many tokens": EpilogueCase("norm", 140, 2100),
     "gate": EpilogueCase("gate", 2, 1100, 3, "scales bias"),
     "gate, float16": EpilogueCase("gate", 1, 5, dtype="float16"),
+    "gate, LoRA": EpilogueCase("gate", 3, 1100, 2, "scales lora bias"),
+    "a rank's share before its all-reduce": EpilogueCase("plain", 5, 1100, 4, "lora"),
+    "store, QK norm and LoRA": RopeAndCacheCase(3, 2, 3, 80, 2, "norm lora bias"),
+    "store, QK norm and scales": RopeAndCacheCase(extras="norm kv_scale", dtype="float16"),
     "store": RopeAndCacheCase(),
     "store, one token": RopeAndCacheCase(1, 3, 4, 128, 4, "bias"),
     "store, head 80": RopeAndCacheCase(3, 1, 7, 80, 2, "scales bias", "float16"),
@@ -174,6 +190,7 @@ GPU_EPILOGUE_CASES = {
     "Llama, gate": EpilogueCase("gate", 300, 14336, 1, "", "bfloat16"),
     "Llama, norm, round": EpilogueCase("norm round", 300, 4096, 1, "scales", "bfloat16"),
     "Llama, gate, round": EpilogueCase("gate round", 300, 14336, 1, "scales", "bfloat16"),
+    "Qwen3, store": RopeAndCacheCase(1, 8, 4, 128, 1, "norm kv_scale lora", "bfloat16", True),
     "Llama, store": RopeAndCacheCase(8, 8, 4, 128, 2, "", "bfloat16"),
     "Llama, store, FP8": RopeAndCacheCase(300, 8, 4, 128, 1, "scales", "bfloat16", True),
 }

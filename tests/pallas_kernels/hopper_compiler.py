@@ -29,7 +29,8 @@ from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES, GPU_EPILOGUE_CAS
 from tests.pallas_kernels.lora_cases import Lora
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
-H100 = """
+H100 = Target(90, 132)
+_DESCRIPTION = """
 platform_name: "CUDA"
 gpu_device_info {
   cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
@@ -44,29 +45,33 @@ gpu_device_info {
 """
 
 
+def h100s(count):
+    """Devices that programs can be compiled for, but not run on."""
+    jax.devices()
+    layout = {"target_config": _DESCRIPTION, "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc("", "cuda", **layout).devices
+
+
 def cases():
     """Each has a name, a function of the target, and arguments."""
     for name, dtype in attention_cases.TO_COMPILE:
         inputs = attention_cases.Inputs(attention_cases.CASES[name], dtype)
         yield name, inputs.function, (inputs.q, inputs.pool, inputs.batch)
     for name, case in matmul_cases.LLAMA_MATMULS.items():
-        yield name, case.function, case.arguments[:2]
+        yield name, case.function, case.operands
     others = {"LoRA": Lora(8, 512, dtype="bfloat16"), "tree": next(iter(TREE_CASES.values()))}
     for name, case in (EPILOGUE_CASES | GPU_EPILOGUE_CASES | others).items():
         yield name, case.function, case.arguments()
 
 
 if __name__ == "__main__":
-    jax.devices()
-    [device] = topologies.get_topology_desc(
-        "", "cuda", target_config=H100, topology="1x1x1"
-    ).devices
+    [device] = h100s(1)
     on_it, found = jax.sharding.SingleDeviceSharding(device), {}
     for name, function, arguments in cases():
         print(name, file=sys.stderr)  # a compiler that crashes says little
         like = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_it), arguments
         )
-        text = function(Target(90, 132)).lower(*like).compile(FOR_STEPS).as_text()
+        text = function(H100).lower(*like).compile(FOR_STEPS).as_text()
         found[name] = re.findall(rf'{re.escape(XLA_CALL)}.*\bname = "(\w+)"', text)
     print(json.dumps(found))

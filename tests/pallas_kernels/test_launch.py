@@ -18,7 +18,7 @@ def test_xla_compiles_every_kernel_that_hopper_hands_it(triton, request):
     found = json.loads(subprocess.check_output(command, cwd=request.config.rootpath))
     assert {kernel for kernels in found.values() for kernel in kernels} == {
         *("fused_epilogue", "rope_and_cache", "paged_attention", "paged_attention_merge"),
-        *("matmul", "gemv", "lora_shrink", "lora_expand", "tree_path"),
+        *("split_k_matmul", "gemv", "lora_shrink", "lora_expand", "tree_path"),
     }
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.lora import expand, shrink
+from pallas_kernels import lora
 from pallas_kernels.target import Target
 from tests.pallas_kernels.lora_cases import LORA_CASES, Lora
 
@@ -27,17 +27,12 @@ def test_interpreted_kernels(name, interpreted):
     CASES[name].check(interpreted[name])
 
 
-def test_parts_out_of_order_are_refused():
-    case = Lora(piece_parts=(1, 0, 1))
-    with pytest.raises(ValueError, match="2 parts to 3 pieces"):
-        case.run(Target())
-
-
 @pytest.mark.parametrize("name", ["one token", "prompts, rank 256", "prompts, rank 256, float32"])
 @pytest.mark.slow
 def test_kernels_compile_within_shared_memory(name, compile_kernels):
     names = compile_kernels(CASES[name].function, CASES[name].arguments(), 132)
-    assert names == ["shrink_kernel", "expand_kernel"]
+    expand = "expand_gemv_kernel" if name == "one token" else "expand_kernel"
+    assert names == ["shrink_kernel", expand]
 
 
 @pytest.mark.slow
@@ -56,15 +51,15 @@ def test_kernels_on_gpu(name):
 
 
 @pytest.mark.gpu
-def test_offsets_past_32_bits_on_gpu():
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_offsets_past_32_bits_on_gpu(tokens):
     layers, size, target = 2**13 + 1, 4096, Target.of(jax.devices()[0])
 
     @jax.jit
     def apply(layer, slot):
         bank = jnp.zeros((layers, 4, 16, size), jnp.bfloat16).at[layer, 3].set(1)
-        low = shrink(jnp.ones((8, size), jnp.bfloat16), bank, layer, slot, target)
-        y, b = jnp.zeros((8, 1, 1, size), jnp.bfloat16), bank.reshape(layers, 4, 16, 1, 1, size)
-        return expand(y, low, b, layer, slot, (0,), target)
+        operands = lora.Lora(jnp.ones((len(slot), size), jnp.bfloat16), bank, bank, layer, slot)
+        return lora.expand(lora.shrink(operands, target), operands, target)
 
-    result = apply(np.int32(layers - 1), np.full(8, 3, np.int32))
+    result = apply(np.int32(layers - 1), np.full(tokens, 3, np.int32))
     np.testing.assert_array_equal(np.asarray(result, np.float32), 16 * size)

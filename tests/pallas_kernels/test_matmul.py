@@ -27,7 +27,7 @@ def test_interpreted_kernel(name, interpreted):
 @pytest.mark.slow
 def test_kernel_compiles_within_shared_memory(kind, compile_kernels):
     for case in (case for case in LLAMA_MATMULS.values() if case.kind == kind and case.tokens > 1):
-        names = compile_kernels(case.function, case.arguments[:2], 132)
+        names = compile_kernels(case.function, case.operands, 132)
     assert names == ["matmul_kernel"] * 4
 
 
@@ -38,7 +38,7 @@ def test_kernel_on_gpu(name):
     assert target.uses_triton
     case = CASES[name]
     case.check(case.run(target))
-    product, arguments = case.function(target), jax.device_put(case.arguments[:2])
+    product, arguments = case.function(target), jax.device_put(case.operands)
     assert len({np.asarray(product(*arguments)).tobytes() for _ in range(20)}) == 1  # no race
 
 

@@ -12,16 +12,16 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, CheckpointError, ConfigError, SamplingParams, load_model
-from jaxllm.layers.linear import Placement
-from jaxllm.models.registry import read_config
+from jaxllm.layers.sharding import SHAPES_ONLY, Placement
 from jaxllm.quantization.config import KINDS, Scheme
 from jaxllm.quantization.load import to_be_quantized
-from jaxllm.quantization.quantize import is_layer_weight, own_scheme, quantize
+from jaxllm.quantization.quantize import own_scheme, quantize
 from jaxllm.quantization.weight import StoredQuantized
 from jaxllm.runner.memory import bytes_per_device
 from jaxllm.runner.programs import Forward, Programs
 from jaxllm.weights.tensors import list_tensors
 from pallas_kernels.target import Target
+from tests.support.checkpoints import config_of
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
     COLLECTIVE,
@@ -43,9 +43,11 @@ SCORED = greedy(0, return_context_logits=True)
 
 def widened(folder, kind, twin):
     """A plain model with the weights that quantising `folder` gives."""
-    scheme = own_scheme(kind, read_config(folder))
+    scheme = own_scheme(kind, config_of(folder).build(SHAPES_ONLY).weight_map())
     tensors = {
-        name: np.array((to_be_quantized(name, t, scheme) if is_layer_weight(name) else t).map())
+        name: np.array(
+            (to_be_quantized(name, t, scheme) if name.endswith("_proj.weight") else t).read()
+        )
         for name, t in list_tensors({folder / "model.safetensors": None}).items()
     }
     for file in folder.iterdir():
@@ -61,7 +63,7 @@ def test_rounding_is_close_whatever_a_rows_size(scheme, most):
     weight = np.random.default_rng(0).standard_normal((1100, 64), np.float32)
     weight *= np.logspace(-8, 8, 1100, dtype=np.float32)[:, None]
     weight[0], weight[1] = 0, np.abs(weight[1])
-    found = StoredQuantized(scheme, weight.shape, lambda: quantize(weight, scheme)).map()
+    found = StoredQuantized(scheme, weight.shape, lambda: quantize(weight, scheme)).read()
     assert not found[0].any()
     errors = np.linalg.norm(found - weight, axis=1)[1:] / np.linalg.norm(weight, axis=1)[1:]
     assert errors.mean() < most and errors.max() < 2 * most
@@ -211,8 +213,9 @@ def test_a_long_prompt_widens_one_weight_at_a_time_on_gpu(kind, tmp_path):
         assert program.memory_analysis().temp_size_in_bytes < 1.5 * largest
 
 
-def test_load_model_names_the_package_that_its_kernels_need(tiny_folder, monkeypatch):
+def test_only_the_engine_needs_the_kernels_package(tiny_folder, monkeypatch):
     monkeypatch.setattr("jaxllm.runner.devices.Target.uses_triton", True)
     monkeypatch.setitem(sys.modules, "jax_triton", None)
     with pytest.raises(ConfigError, match="needs the package jax-triton"):
-        load_model(tiny_folder, quantization="int8")
+        LLM(tiny_folder, quantization="int8")
+    assert load_model(tiny_folder, quantization="int8").layers[0].qkv.weight.dtype == np.int8

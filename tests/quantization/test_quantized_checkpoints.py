@@ -9,8 +9,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, CheckpointError, ConfigError, Medusa, load_model
+from jaxllm.layers.context import TrainingContext
 from jaxllm.quantization.linear import QuantizedLinear
 from jaxllm.speculative.medusa.heads import QuantizedHeads
+from jaxllm.weights.load import Checkpoint
+from jaxllm.weights.source import Source
 from pallas_kernels.target import Target
 from tests.support.commands import run
 from tests.support.engines import SMALL, assert_same, distance, greedy, runner_of, weights_of
@@ -79,7 +82,9 @@ def test_modelopt_brings_its_kv_scales_and_its_heads(size, tmp_path):
     heads = {name.removeprefix("medusa_heads."): tensor for name, tensor in tensors.items()}
     rounding = partial(rounded, scale=INPUT_SCALE)
     expected = [head_logits(heads, hidden, head, rounding=rounding) for head in range(3)]
-    found = jax.jit(lambda heads, model: heads(hidden, model))(drafter.heads, model)
+    found = jax.jit(lambda heads, model: heads(hidden, model, TrainingContext()))(
+        drafter.heads, model
+    )
     assert distance(found, expected) < 1e-5
 
 
@@ -173,7 +178,7 @@ def test_plain_heads_ignore_how_their_base_was_quantised(tiny_folder, tmp_path):
 def test_converting_can_turn_a_checkpoints_fp8_kv_off(tmp_path):
     folder, _ = write_quantized_model(tmp_path / "model", "modelopt")
     run("convert", folder, tmp_path / "out", "--kv-cache-dtype=model")
-    assert load_model(folder).config.has_fp8_kv
-    assert not load_model(tmp_path / "out").config.has_fp8_kv
+    assert Checkpoint.open(Source(folder)).fp8_kv == "if_possible"
+    assert Checkpoint.open(Source(tmp_path / "out")).fp8_kv == "no"
     with LLM(folder, load_format="dummy", drafter=Medusa(folder), **SMALL) as llm:
         assert weights_of(llm).drafter.heads.shape.num_heads == 3

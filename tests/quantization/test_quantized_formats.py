@@ -9,10 +9,10 @@ from safetensors import safe_open
 from jaxllm.errors import CheckpointError
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.formats.compressed_tensors import quantization_config, unfold
-from jaxllm.quantization.formats.config import read_quantization
 from jaxllm.quantization.formats.fold import fold
 from jaxllm.quantization.weight import QuantizedWeight, StoredQuantized
 from jaxllm.weights.formats.safetensors_file import list_tensors
+from tests.support.checkpoints import quantization_of
 from tests.support.engines import REFERENCES
 from tests.support.quantized_models import FAMILIES, FP8, ROUNDS_ACTIVATIONS, write_quantized_model
 from tests.support.tiny_models import write_config
@@ -54,7 +54,7 @@ class Tensor:
     shape = property(lambda self: self._array.shape)
     dtype = property(lambda self: self._array.dtype)
 
-    def map(self):
+    def read(self):
         self.reads += 1
         view = self._array.view()
         view.flags.writeable = False
@@ -67,14 +67,14 @@ def recorded(case, folder):
     with safe_open(path, "numpy") as file:
         for name, content in json.loads(file.metadata()["about"])["files"].items():
             (folder / name).write_text(json.dumps(content))
-    arrays = {name: np.array(tensor.map()) for name, tensor in list_tensors(path).items()}
+    arrays = {name: np.array(tensor.read()) for name, tensor in list_tensors(path).items()}
     names = [name for name in arrays if name.startswith("expected.")]
     return arrays, {name.removeprefix("expected."): arrays.pop(name) for name in names}
 
 
-def folded(arrays, folder):
+def folded(arrays, folder, expected=()):
     tensors = {name: Tensor(array) for name, array in arrays.items() if array is not None}
-    return fold("here", tensors, read_quantization(folder))
+    return fold("here", tensors, quantization_of(folder), expected)
 
 
 def assert_same(a, b):
@@ -89,11 +89,11 @@ def test_weights_are_what_their_own_library_reads(case, tmp_path):
     tensors = folded(arrays, tmp_path)
     assert {name for name in tensors if not name.endswith("_scale")} == expected.keys()
     assert {tensors[name].scheme for name in expected} == RECORDED[case]
-    assert read_quantization(tmp_path).scheme.kind in {scheme.kind for scheme in RECORDED[case]}
+    assert quantization_of(tmp_path).scheme.kind in {scheme.kind for scheme in RECORDED[case]}
     for name, weight in expected.items():
         stored = tensors[name]
-        values, scale, zero, input_scale, _ = stored.read()
-        np.testing.assert_allclose(stored.map(), weight, rtol=1e-6, strict=True)
+        values, scale, zero, input_scale, _ = stored.read_quantized()
+        np.testing.assert_allclose(stored.read(), weight, rtol=1e-6, strict=True)
         assert values.dtype == {"fp8": FP8, "int8": np.int8, "int4": np.uint8}[stored.scheme.kind]
         assert (scale.dtype, len(scale), stored.shape) == (np.float32, len(weight), weight.shape)
         assert (zero is not None) == (stored.scheme.kind == "int4")
@@ -103,7 +103,7 @@ def test_weights_are_what_their_own_library_reads(case, tmp_path):
 @pytest.mark.parametrize("case", RECORDED)
 def test_no_weight_is_read_until_it_is_asked_for(case, tmp_path):
     tensors = {name: Tensor(array) for name, array in recorded(case, tmp_path)[0].items()}
-    fold("here", tensors, read_quantization(tmp_path))
+    fold("here", tensors, quantization_of(tmp_path))
     tiny = ("weight_shape", "g_idx", "bias", ".k_scale", ".v_scale")
     assert not [name for name, t in tensors.items() if t.reads and not name.endswith(tiny)]
 
@@ -112,14 +112,14 @@ def test_no_weight_is_read_until_it_is_asked_for(case, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_whole_model_equals_its_twin(family, model_type, tmp_path):
     folder, twin = write_quantized_model(tmp_path / "model", family, model_type=model_type)
-    quantization, expected = read_quantization(folder), list_tensors(twin / "model.safetensors")
+    quantization, expected = quantization_of(folder), list_tensors(twin / "model.safetensors")
     tensors = fold(folder, list_tensors(folder / "model.safetensors"), quantization)
-    assert read_quantization(twin) is None
+    assert quantization_of(twin) is None
     assert quantization.has_fp8_kv == (family == "modelopt")
     assert bool(quantization.scheme.activations) == (family in ROUNDS_ACTIVATIONS)
     assert len(tensors) == len(expected) + 4 * quantization.has_fp8_kv
     for name, tensor in expected.items():
-        np.testing.assert_array_equal(tensors[name].map(), tensor.map(), strict=True)
+        np.testing.assert_array_equal(tensors[name].read(), tensor.read(), strict=True)
     count = sum(isinstance(tensor, StoredQuantized) for tensor in tensors.values())
     assert count == {"modelopt": 20, "compressed-mixed": 13}.get(family, 14)
 
@@ -136,8 +136,8 @@ def test_round_trip(scheme, shape, tmp_path):
     write_config(tmp_path, quantization_config=quantization_config(scheme))
     [(name, stored)] = folded(unfold("lm_head.weight", scheme, weight), tmp_path).items()
     assert (name, stored.scheme, stored.shape) == ("lm_head.weight", scheme, shape)
-    assert read_quantization(tmp_path).scheme == scheme
-    assert_same(stored.read(), weight)
+    assert quantization_of(tmp_path).scheme == scheme
+    assert_same(stored.read_quantized(), weight)
 
 
 @pytest.mark.parametrize(
@@ -153,30 +153,30 @@ def test_round_trip(scheme, shape, tmp_path):
 def test_kv_scales(spellings, tmp_path):
     write_config(tmp_path, quantization_config={"quant_method": "fp8", "kv_cache_scheme": "static"})
     arrays = {f"{ATTENTION}.{name}": np.float32([i + 1]) for i, name in enumerate(spellings)}
-    scales = {name: t.map().item() for name, t in folded(arrays, tmp_path).items()}
+    scales = {name: t.read().item() for name, t in folded(arrays, tmp_path).items()}
     assert scales == {f"{ATTENTION}.k_scale": 1, f"{ATTENTION}.v_scale": len(spellings)}
-    assert read_quantization(tmp_path).has_fp8_kv
+    assert quantization_of(tmp_path).has_fp8_kv
 
 
 def test_modelopt_says_the_same_in_config_json(tmp_path):
     recorded("modelopt", tmp_path)
-    own = read_quantization(tmp_path)
+    own = quantization_of(tmp_path)
     (tmp_path / "hf_quant_config.json").unlink()
-    assert own.has_fp8_kv and read_quantization(tmp_path) == own
+    assert own.has_fp8_kv and quantization_of(tmp_path) == own
 
 
 def test_compression_config_with_sparse_weights_stored_densely(tmp_path):
     config = quantization_config(INT4) | {"sparsity_config": {"format": "dense"}}
     del config["quant_method"]
-    assert read_quantization(write_config(tmp_path, compression_config=config)).scheme == INT4
+    assert quantization_of(write_config(tmp_path, compression_config=config)).scheme == INT4
 
 
 def test_gptq_settings_for_some_layers(tmp_path):
     arrays, expected = recorded("gptq-int8", tmp_path)
     dynamic = {"-:down": {}, "+:up_.*": {"bits": 8, "group_size": 32}}
     write_config(tmp_path, quantization_config=GPTQ | {"group_size": 128, "dynamic": dynamic})
-    assert read_quantization(tmp_path).scheme == Scheme("int4", 128)
-    weight = folded(arrays, tmp_path)["up_proj.weight"].map()
+    assert quantization_of(tmp_path).scheme == Scheme("int4", 128)
+    weight = folded(arrays, tmp_path)["up_proj.weight"].read()
     np.testing.assert_allclose(weight, expected["up_proj.weight"], rtol=1e-6)
 
 
@@ -184,7 +184,7 @@ def test_gptq_settings_for_some_layers(tmp_path):
 def test_only_placeholder_biases_are_dropped(has_bias, value, tmp_path):
     arrays, _ = recorded("gptq-auto", tmp_path)
     arrays["up_proj.bias"] += value
-    tensors = folded(arrays, write_config(tmp_path, mlp_bias=has_bias))
+    tensors = folded(arrays, write_config(tmp_path), ["up_proj.bias"] * has_bias)
     assert ("up_proj.bias" in tensors) == bool(has_bias or value)
 
 
@@ -240,7 +240,7 @@ COMPRESSED, MODELOPT = with_weights(), {"quant_method": "modelopt", "quant_algo"
 )
 def test_settings_that_are_refused(config, reason, tmp_path):
     with pytest.raises(CheckpointError, match=f"config.json: .*{re.escape(reason)}"):
-        read_quantization(write_config(tmp_path, quantization_config=config))
+        quantization_of(write_config(tmp_path, quantization_config=config))
 
 
 @pytest.mark.parametrize(
@@ -288,14 +288,14 @@ def test_values_that_are_refused_when_read(case, name, value, reason, tmp_path):
     arrays[f"up_proj.{name}"].flat[0] = value
     stored = folded(arrays, tmp_path)["up_proj.weight"]
     with pytest.raises(CheckpointError, match=re.escape(f"here: up_proj.{name} {reason}")):
-        stored.read()
+        stored.read_quantized()
 
 
 def test_a_symmetric_weight_may_store_only_zero_points_of_0(tmp_path):
     arrays, _ = recorded("compressed-int8", tmp_path)
     zero = arrays["up_proj.weight_zero_point"] = np.zeros((12, 1), np.int8)
     stored = folded(arrays, tmp_path)["up_proj.weight"]
-    assert stored.read().zero is None
+    assert stored.read_quantized().zero is None
     zero[3] = 1
     with pytest.raises(CheckpointError, match="weight_zero_point is not 0"):
-        stored.read()
+        stored.read_quantized()

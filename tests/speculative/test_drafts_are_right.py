@@ -62,7 +62,7 @@ def test_ngram_reads_the_accepted_tokens(model):
     def guesses_after(ids):
         newest, position = np.array([[ids[-1]], [len(ids) - 1]])
         history = np.pad(ids, (0, 160 - len(ids)))[None]
-        return np.asarray(draft(DraftInputs(None, None, newest, position, history, VOCAB)))[0]
+        return np.asarray(draft(DraftInputs(None, None, None, newest, position, history, VOCAB)))[0]
 
     with llm_with_drafter(model, NGramDrafter(), **OPTIONS) as llm:
         check_steps(llm, NGramDrafter.tree, guesses_after)

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxllm import LLM, CheckpointError, ConfigError, Medusa, NGram
+from jaxllm.layers.context import TrainingContext
 from jaxllm.speculative.tree import usual_tree
 from tests.support.engines import REFERENCES, SMALL, weights_of
 from tests.support.heads import (
@@ -40,12 +41,14 @@ def check_guesses(weights, tensors, num_heads=3, projection=None, ids=None):
     hidden = np.random.RandomState(1).randn(5, config.hidden_size).astype(np.float32)
     logits = np.stack([head_logits(tensors, hidden, i, projection) for i in range(num_heads)])
     ids = np.arange(config.vocab_size) if ids is None else ids
-    np.testing.assert_allclose(drafter.heads(hidden, model), logits[..., ids], atol=1e-4)
+    np.testing.assert_allclose(
+        drafter.heads(hidden, model, TrainingContext()), logits[..., ids], atol=1e-4
+    )
 
     real = ids[ids < config.vocab_size - 9]  # the rest is padding
     best = real[np.argsort(-logits[..., real])[..., :10]].swapaxes(0, 1)
     np.testing.assert_array_equal(
-        drafter.draft_tokens(model, hidden, config.vocab_size - 9, 10), best
+        drafter.draft_tokens(model, TrainingContext(), hidden, config.vocab_size - 9, 10), best
     )
 
 

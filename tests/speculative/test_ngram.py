@@ -10,7 +10,9 @@ from jaxllm.speculative.ngram import NGramDrafter
 def chains(ids, stale=9):
     """`stale` stands for what the pages hold beyond the sequence."""
     history = jnp.array([ids + [stale] * (32 - len(ids))])
-    inputs = DraftInputs(None, None, jnp.array(ids[-1:]), jnp.array([len(ids) - 1]), history, 99)
+    inputs = DraftInputs(
+        None, None, None, jnp.array(ids[-1:]), jnp.array([len(ids) - 1]), history, 99
+    )
     return np.asarray(NGramDrafter()(inputs))[0].T.tolist()
 
 

@@ -57,7 +57,7 @@ with pytest.raises(ConfigError, match="replicas cannot span processes"):
 
 # A long queue of these gathers would hang XLA's CPU client, but only now and then.
 [large] = live.of_mapping({"w": on_all_processes(np.ones(2**22, np.float32), "model")}).values()
-assert all(large.map().is_ready() for _ in range(3))
+assert all(large.read().is_ready() for _ in range(3))
 
 own = LLM(old, **SMALL)  # on a device of this process alone
 llm = LLM(old, mesh=mesh, drafter=Medusa(heads, [[0], [1]]), **SMALL)

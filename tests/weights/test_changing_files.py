@@ -16,13 +16,13 @@ import pytest
 from safetensors.numpy import load_file, save, save_file
 
 from jaxllm import CheckpointError, load_model
-from jaxllm.models.registry import read_config
 from jaxllm.speculative.medusa.load import find_heads
 from jaxllm.weights import load
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import list_tensors
 from jaxllm.weights.update import WeightUpdate
 from tests.support import commands
+from tests.support.checkpoints import config_of
 from tests.support.engines import REFERENCES
 from tests.support.heads import make_heads, write_heads
 from tests.support.tiny_models import BASE, MICRO, changed, make_tensors, write_config, write_model
@@ -92,7 +92,7 @@ def test_shards_that_are_replaced_one_by_one(folder, model):
     for file in set(where.values()):
         save_file({name: STORED[name] for name in where if where[name] == file}, folder / file)
     (folder / f"{FILE}.index.json").write_text(json.dumps({"weight_map": where}))
-    update = WeightUpdate(folder, model, None, None)
+    update = WeightUpdate(folder, model, None, None, False)
     shard = folder / "part-1.safetensors"
     save_file(changed(load_file(shard)), folder / "new")
     (folder / "new").rename(shard)
@@ -102,7 +102,7 @@ def test_shards_that_are_replaced_one_by_one(folder, model):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_update_is_refused_until_the_copy_begins(change, folder, model):
-    before, update = values(model), WeightUpdate(folder, model, None, None)
+    before, update = values(model), WeightUpdate(folder, model, None, None, False)
     change(folder / FILE)
     with pytest.raises(CheckpointError, match=f"{FILE} changed while it was read"):
         update.dry_run(model)
@@ -111,7 +111,7 @@ def test_an_update_is_refused_until_the_copy_begins(change, folder, model):
 
 @pytest.mark.parametrize("change", [renamed, Path.unlink])
 def test_the_copy_reads_the_version_that_was_checked(change, folder, model):
-    expected, update = values(load_model(folder)), WeightUpdate(folder, model, None, None)
+    expected, update = values(load_model(folder)), WeightUpdate(folder, model, None, None, False)
     update.dry_run(model)
     change(folder / FILE)
     update.apply(model)
@@ -138,7 +138,7 @@ def apply_beside(write, is_waiting, update, model):
 def test_a_writer_waits_for_the_copy(change, folder, model):
     path, expected = folder / FILE, values(load_model(folder))
     before = path.read_bytes()
-    update = WeightUpdate(folder, model, None, None)
+    update = WeightUpdate(folder, model, None, None, False)
     apply_beside(lambda: change(path), lambda: is_waiting_for(path), update, model)
     assert values(model) == expected
     assert path.read_bytes() != before
@@ -150,7 +150,7 @@ def test_a_converted_folder_that_is_converted_again(folder, model, tmp_path, mon
     def convert(source):
         commands.run("convert", source, converted, "--force")
 
-    update = WeightUpdate(converted, model, None, None)
+    update = WeightUpdate(converted, model, None, None, False)
     convert(tmp_path / "old")
     with pytest.raises(CheckpointError, match="changed while it was read"):
         update.dry_run(model)
@@ -163,7 +163,7 @@ def test_a_converted_folder_that_is_converted_again(folder, model, tmp_path, mon
     convert(folder)
     waiting = threading.Event()
     monkeypatch.setattr(filelock, "lock_descriptor", watched)
-    update = WeightUpdate(converted, model, None, None)
+    update = WeightUpdate(converted, model, None, None, False)
     apply_beside(lambda: convert(tmp_path / "old"), waiting.is_set, update, model)
     assert waiting.is_set()
     assert values(model) == values(load_model(folder))
@@ -183,10 +183,10 @@ def test_a_conversion_whose_source_changes_leaves_nothing(folder, tmp_path, monk
 def test_heads_are_those_that_were_found(folder, tmp_path):
     tensors = make_heads(hidden=16, vocab=24)
     path = write_heads(tmp_path / "heads", tensors) / "medusa_lm_head.safetensors"
-    heads = find_heads(Source(path.parent), None, read_config(folder))
+    heads = find_heads(Source(path.parent), None, config_of(folder))
     renamed(path)
     for name, tensor in heads.tensors.items():
-        np.testing.assert_array_equal(tensor.map(), tensors[name])
+        np.testing.assert_array_equal(tensor.read(), tensors[name])
 
 
 @pytest.mark.parametrize("source", ["zip.bin", "legacy.bin"])
@@ -195,12 +195,12 @@ def test_a_torch_file_that_is_replaced_or_truncated(source, tmp_path):
     first = list_tensors({shutil.copy(REFERENCES / source, path): None})[name]
     path.unlink()
     path.write_bytes(bytes(100_000))
-    np.testing.assert_array_equal(first.map(), STORED[name])
+    np.testing.assert_array_equal(first.read(), STORED[name])
 
     second = list_tensors({shutil.copy(REFERENCES / source, path): None})[name]
     truncated(path)
     with pytest.raises(CheckpointError, match="changed while it was read"):
-        second.map()
+        second.read()
 
 
 def test_what_was_read_outlives_its_file(folder):
@@ -209,7 +209,7 @@ def test_what_was_read_outlives_its_file(folder):
 import os, pathlib
 from jaxllm.weights.tensors import list_tensors
 path = pathlib.Path({str(folder / FILE)!r})
-array = list_tensors({{path: None}})["model.norm.weight"].map()
+array = list_tensors({{path: None}})["model.norm.weight"].read()
 os.truncate(path, 0)
 print(array.tolist())"""
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
@@ -218,7 +218,7 @@ print(array.tolist())"""
 
 def test_no_file_stays_open(folder, model):
     load_model(folder)
-    update = WeightUpdate(folder, model, None, None)
+    update = WeightUpdate(folder, model, None, None, False)
     update.dry_run(model)
     update.apply(model)
     del update

@@ -12,11 +12,11 @@ from jaxllm.config import EngineOptions
 from jaxllm.engine.loader import load_tokenizer
 from jaxllm.inputs.generation_config import read_generation_config
 from jaxllm.lora.store import AdapterStore
-from jaxllm.models.registry import read_config
 from jaxllm.speculative.medusa.load import find_heads, has_heads, locate_heads
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import list_tensors
 from tests.support.adapters import write_lora
+from tests.support.checkpoints import config_of
 from tests.support.engines import REFERENCES
 from tests.support.heads import make_heads, write_heads
 from tests.support.hub import serving
@@ -69,7 +69,7 @@ def assert_whole(source):
 
 
 def values(source):
-    return {name: t.map().tobytes() for name, t in list_tensors(source.weight_files()).items()}
+    return {name: t.read().tobytes() for name, t in list_tensors(source.weight_files()).items()}
 
 
 def write_index(folder, name, *shards):
@@ -190,14 +190,14 @@ def test_heads_that_cannot_be_had_are_not_taken_for_absent(hub, remote):
 def test_a_repository_with_nothing_but_heads(hub, remote, tmp_path, cut_off):
     hub.publish("some/heads", write_heads(tmp_path / "heads", make_heads()))
     for _ in "online", "offline":
-        heads = find_heads(*locate_heads("some/heads"), read_config(remote))
+        heads = find_heads(*locate_heads("some/heads"), config_of(remote))
         assert heads.shape.num_heads == 3
         cut_off()
 
 
 @either_hub
 def test_an_adapter_keeps_its_first_commit(is_mirror, hub, remote, tmp_path):
-    store = AdapterStore(read_config(remote), np.float32, 16, pack=lambda lora: lora)
+    store = AdapterStore(config_of(remote), np.float32, 16, pack=lambda lora: lora)
     hub.publish("some/lora", first := write_lora(tmp_path / "first"))
     hub.is_mirror, hub.limited = is_mirror, "adapter_model"
     with pytest.raises(RequestError, match=r"lacks adapter_model\.safetensors"):

@@ -7,14 +7,14 @@ import pytest
 
 from jaxllm import CheckpointError, load_model
 from jaxllm.inputs.generation_config import read_generation_config
-from jaxllm.models.registry import read_config
 from jaxllm.speculative.medusa.tree_file import read_tree
 from jaxllm.tokenizer.tokenizer import Tokenizer
+from tests.support.checkpoints import config_of
 from tests.support.engines import REFERENCES
 from tests.support.tokenizers import TEMPLATE
 
 READERS = {
-    "config.json": read_config,
+    "config.json": config_of,
     "generation_config.json": read_generation_config,
     "medusa_tree.json": lambda folder: read_tree(folder, num_heads=4),
 }

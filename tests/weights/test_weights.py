@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from jaxllm import CheckpointError, load_model
-from jaxllm.models.registry import read_config
+from jaxllm.layers.sharding import Placement, abstract_mesh
 from jaxllm.weights.assembly import local_rows
 from jaxllm.weights.formats import torch_file
 from jaxllm.weights.tensors import list_tensors
-from jaxllm.weights.weight_map import parts_of
+from tests.support.checkpoints import config_of
 from tests.support.engines import REFERENCES
 from tests.support.tiny_models import BASE, MICRO, make_tensors, write_config, write_model
 
@@ -128,14 +128,14 @@ def test_a_safetensors_header_is_judged_as_its_library_judges_it(entry, tmp_path
         with pytest.raises(CheckpointError, match="truncated or damaged"):
             list_tensors({path: None})
     else:
-        np.testing.assert_array_equal(list_tensors({path: None})["b"].map(), load_file(path)["b"])
+        np.testing.assert_array_equal(list_tensors({path: None})["b"].read(), load_file(path)["b"])
 
 
 def test_a_large_tensor_is_read_in_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxllm.weights.formats.file_version._BLOCK_BYTES", 100)
     save_file(TENSORS, path := tmp_path / "model.safetensors")
     for name, tensor in list_tensors({path: None}).items():
-        np.testing.assert_array_equal(tensor.map(), TENSORS[name])
+        np.testing.assert_array_equal(tensor.read(), TENSORS[name])
 
 
 def test_a_process_reads_only_the_rows_of_its_own_devices(tmp_path):
@@ -144,9 +144,13 @@ def test_a_process_reads_only_the_rows_of_its_own_devices(tmp_path):
     shards = {device: (*index, *[slice(None)] * 3) for device, index in enumerate(indices)}
     sharding = SimpleNamespace(addressable_devices_indices_map=lambda shape: shards)
     like = SimpleNamespace(shape=(4, 4, 2, 16), sharding=sharding)
-    config = read_config(write_model(tmp_path, **MICRO))
-    [_, part, _] = parts_of(("layers", 0, "qkv", "weight"), like.shape, config)
-    read = list_tensors({tmp_path / "model.safetensors": None})[name].map(local_rows(part, like))
+    config = config_of(write_model(tmp_path, **MICRO))
+    _, [_, part, _] = (
+        config.build(Placement("float32", abstract_mesh(4)))
+        .weight_map()
+        .linears["layers", 0, "qkv"]
+    )
+    read = list_tensors({tmp_path / "model.safetensors": None})[name].read(local_rows(part, like))
     np.testing.assert_array_equal(read, TENSORS[name] * np.c_[[0, 0, 1, 1]])
 
 

@@ -10,28 +10,25 @@ from jaxllm.inputs.images.preprocessing import read_preprocessing
 from jaxllm.inputs.images.reader import ImageReader
 from jaxllm.inputs.images.tiles import Tiler
 from jaxllm.jax_settings import WITH_CUBLAS, own_settings
-from jaxllm.layers.linear import Placement
-from jaxllm.layers.sharding import make_mesh
-from jaxllm.models.config import ModelConfig
-from jaxllm.models.idefics3 import VisionTower, read_vision_config
+from jaxllm.layers.sharding import Placement, make_mesh
+from jaxllm.models.idefics3 import VisionTower
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.dummy import randomize
-from jaxllm.weights.source import Source
-from jaxllm.weights.vision import load_tower
+from jaxllm.weights.load import Checkpoint, fill
 
 _log = logging.getLogger(__name__)
 
 
 @own_settings()
 def open_images(
-    source: Source,
-    config: ModelConfig,
+    checkpoint: Checkpoint,
     placement: Placement,
     tokenizer: Tokenizer | None,
     dummy: bool,
 ) -> tuple[ImageReader, VisionTower] | tuple[None, None]:
     """`None` if the model reads only text. Nothing is compiled yet."""
-    if (vision := read_vision_config(source.folder)) is None:
+    source, config = checkpoint.source, checkpoint.config
+    if (vision := config.vision) is None:
         return None, None
     if tokenizer is None:
         _log.warning("Images will be refused: their layout needs a tokenizer, and there is none")
@@ -41,7 +38,10 @@ def open_images(
     # different orders, and wait for each other for ever.
     device = placement.mesh.local_devices[0]
     tower = VisionTower(vision, config.hidden_size, Placement(placement.dtype, make_mesh([device])))
-    tower = jax.block_until_ready(randomize(tower)) if dummy else load_tower(source, tower)
+    if dummy:
+        randomize(tower)
+    else:
+        fill(tower.weight_map(), checkpoint.tower_tensors(tower))
     return ImageReader(tiler, _TowerProgram(tower), config.hidden_size), tower
 
 

@@ -28,7 +28,7 @@ def fold_awq(layer: Layer, rule: Rule) -> StoredQuantized:
 
     def read() -> QuantizedWeight:
         scales = np.ascontiguousarray(scale.scales().T)
-        return QuantizedWeight(_unpack_awq(words.map()), scales, _unpack_awq(zero.map()))
+        return QuantizedWeight(_unpack_awq(words.read()), scales, _unpack_awq(zero.read()))
 
     return StoredQuantized(rule.scheme, (outputs, inputs), read)
 
@@ -45,8 +45,8 @@ def fold_gptq(layer: Layer, rule: Rule) -> StoredQuantized:
 
     def read() -> QuantizedWeight:
         scales = np.ascontiguousarray(scale.scales().T)
-        zeros = unpack(zero.map().view(np.uint32) + ones, bits, outputs).T.copy()
-        values = in_order(unpack(_transpose(words.map()), bits, inputs), order)
+        zeros = unpack(zero.read().view(np.uint32) + ones, bits, outputs).T.copy()
+        values = in_order(unpack(_transpose(words.read()), bits, inputs), order)
         if bits == 4:
             return QuantizedWeight(values, scales, zeros, order=order)
         if (zeros != 128).any():

@@ -22,13 +22,13 @@ from jaxllm.quantization.formats.layer import (
     unpack,
 )
 from jaxllm.quantization.weight import QuantizedWeight, StoredQuantized
-from jaxllm.weights.formats.json_file import Settings
+from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.tensors import FLOATS
 
 _FORMATS = ("float-quantized", "int-quantized", "pack-quantized", "naive-quantized")
 
 
-def read_rules(settings: Settings) -> list[Rule]:
+def read_rules(settings: ConfigSection) -> list[Rule]:
     """A layer's own name goes before a regular expression, and that before a class of layers."""
     settings.among("format", *_FORMATS, "mixed-precision")
     settings.section("sparsity_config").among("format", "dense", None)  # zeros stored as any value
@@ -55,7 +55,7 @@ def read_rules(settings: Settings) -> list[Rule]:
     return rules
 
 
-def has_fp8_kv(settings: Settings) -> bool:
+def has_fp8_kv(settings: ConfigSection) -> bool:
     if not (cache := settings.section("kv_cache_scheme")).raw:
         return False
     cache.among("type", "float")
@@ -65,7 +65,7 @@ def has_fp8_kv(settings: Settings) -> bool:
     return True
 
 
-def _read_group(group: Settings) -> Rule:
+def _read_group(group: ConfigSection) -> Rule:
     weights, inputs = group.section("weights"), group.section("input_activations")
     group.among("format", *_FORMATS, None)
     if weights.among("type", "int", "float", default="int") == "float":
@@ -130,20 +130,20 @@ def fold_layer(layer: Layer, rule: Rule) -> StoredQuantized:
 def _take_plain(layer: Layer, kind: str) -> tuple[tuple[int, ...], _Read]:
     weight = layer.take("weight", (ml_dtypes.float8_e4m3fn if kind == "fp8" else np.int8,))
     layer.drop("weight_shape")
-    return weight.shape, (lambda: _to_nibbles(weight)) if kind == "int4" else weight.map
+    return weight.shape, (lambda: _to_nibbles(weight)) if kind == "int4" else weight.read
 
 
 def _take_packed(layer: Layer, kind: str) -> tuple[tuple[int, ...], _Read]:
     if kind == "fp8" or layer.has("weight"):
         layer.refuse("weight_packed", "cannot hold FP8, or stand beside a weight")
     stated, bits = layer.take("weight_shape", INDICES, (2,)), 4 if kind == "int4" else 8
-    outputs, inputs = stated.map().tolist()
+    outputs, inputs = stated.read().tolist()
     if min(outputs, inputs) < 1:
         stated.refuse(f"must hold two sizes, not {outputs} and {inputs}")
     packed = layer.take("weight_packed", (np.int32,), (outputs, num_words(inputs, bits)))
 
     def read() -> np.ndarray:
-        values = unpack(packed.map(), bits, inputs)
+        values = unpack(packed.read(), bits, inputs)
         return values if bits == 4 else to_signed(values)
 
     return (outputs, inputs), read
@@ -157,11 +157,11 @@ def _take_zero(layer: Layer, rule: Rule, shape: tuple[int, ...]) -> _Read:
     is_packed = layer.has(name) and layer.tensors[f"{layer.name}.{name}"].dtype == np.int32
     if is_packed and rule.scheme.kind == "int4" and len(shape) == 2:
         packed = layer.take(name, (np.int32,), (num_words(shape[0], 4), shape[1]))
-        return lambda: unpack(packed.map().T, 4, shape[0]).T
+        return lambda: unpack(packed.read().T, 4, shape[0]).T
     zero = layer.take(name, (np.int8, ml_dtypes.float8_e4m3fn), shape)
 
     def read() -> np.ndarray:
-        if rule.is_symmetric and zero.map().astype(np.float32).any():
+        if rule.is_symmetric and zero.read().astype(np.float32).any():
             zero.refuse("is not 0, though the weight is said to be symmetric")
         return _to_nibbles(zero)
 
@@ -170,7 +170,7 @@ def _take_zero(layer: Layer, rule: Rule, shape: tuple[int, ...]) -> _Read:
 
 def _to_nibbles(part: Part) -> np.ndarray:
     """From -8 to 7, to 0 to 15."""
-    values = np.atleast_1d(part.map()).astype(np.int8).view(np.uint8)
+    values = np.atleast_1d(part.read()).astype(np.int8).view(np.uint8)
     values += 8
     if values.max() > 15:
         part.refuse("holds values that do not fit 4 bits")

@@ -3,12 +3,12 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.formats import compressed_tensors
 from jaxllm.quantization.formats.layer import Rule
-from jaxllm.weights.formats.json_file import Settings, read_json
+from jaxllm.weights.formats.json_file import ConfigSection, read_json
+from jaxllm.weights.source import Source
 
 MODELOPT_FILE, GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"
 
@@ -18,7 +18,6 @@ class Quantization:
     method: str
     rules: tuple[Rule, ...]  # the first that matches applies; the last is the most general
     has_fp8_kv: bool = False
-    biased: tuple[str, ...] = ()  # the projections that config.json gives a bias
 
     @property
     def scheme(self) -> Scheme:
@@ -29,9 +28,8 @@ class Quantization:
         return next((rule for rule in self.rules if re.match(rule.pattern, layer)), self.rules[-1])
 
 
-def read_quantization(folder: Path) -> Quantization | None:
-    model = Settings(read_json(folder / "config.json"), f"{folder / 'config.json'}: ")
-    if (settings := _find(folder, model)) is None:
+def read_quantization(source: Source) -> Quantization | None:
+    if (settings := _find(source.folder, source.config)) is None:
         return None
     method = settings.among("quant_method", "compressed-tensors", "modelopt", "fp8", "awq", "gptq")
     match method:
@@ -48,30 +46,30 @@ def read_quantization(folder: Path) -> Quantization | None:
         case "fp8":
             has_fp8_kv = bool(settings.among("kv_cache_scheme", "static", None))
             return Quantization(method, (_fp8_rule(settings),), has_fp8_kv)
-    return Quantization(method, _integer_rules(settings, method), biased=_biased(model.raw))
+    return Quantization(method, _integer_rules(settings, method))
 
 
-def _find(folder: Path, model: Settings) -> Settings | None:
+def _find(folder: Path, model: ConfigSection) -> ConfigSection | None:
     """The libraries that have a file of their own say more in it than in config.json."""
     holders = model, model.section("text_config")
     sections = (h.section(f"{n}_config") for h in holders for n in ("quantization", "compression"))
     settings = next((section for section in sections if section.raw), None)
     method = settings and settings.get("quant_method")
     if method in (None, "modelopt") and (path := folder / MODELOPT_FILE).is_file():
-        settings = Settings(read_json(path), f"{path}: ").section("quantization")
+        settings = ConfigSection(read_json(path), f"{path}: ").section("quantization")
         return replace(settings, raw=settings.raw | {"quant_method": "modelopt"})
     if method in (None, "gptq") and (path := folder / GPTQ_FILE).is_file():
         own = {"quant_method": "gptq"} | read_json(path)
         if settings is None:
-            return Settings(own, f"{path}: ")
-        return Settings(own | settings.raw, f"{folder}: config.json or {GPTQ_FILE}: ")
+            return ConfigSection(own, f"{path}: ")
+        return ConfigSection(own | settings.raw, f"{folder}: config.json or {GPTQ_FILE}: ")
     if settings and not method and settings.raw.keys() & {"quant_algo", "config_groups"}:
         method = "modelopt" if "quant_algo" in settings.raw else "compressed-tensors"
         return replace(settings, raw=settings.raw | {"quant_method": method})
     return settings
 
 
-def _fp8_rule(settings: Settings) -> Rule:
+def _fp8_rule(settings: ConfigSection) -> Rule:
     settings.among("fmt", "e4m3", None)
     settings.forbid("weight_scale_semantics")  # GPTQModel's, whose scales divide
     activations = settings.among("activation_scheme", "dynamic", "static", default="dynamic")
@@ -81,7 +79,7 @@ def _fp8_rule(settings: Settings) -> Rule:
     return Rule(Scheme("fp8", columns), block_rows=rows)
 
 
-def _integer_rules(settings: Settings, method: str) -> tuple[Rule, ...]:
+def _integer_rules(settings: ConfigSection, method: str) -> tuple[Rule, ...]:
     """`dynamic` changes settings for the layers that match a pattern. `-:` leaves them out."""
     read_rule = _awq_rule if method == "awq" else _gptq_rule
     general, dynamic, rules = read_rule(settings), settings.section("dynamic"), []
@@ -93,7 +91,7 @@ def _integer_rules(settings: Settings, method: str) -> tuple[Rule, ...]:
     return *rules, general
 
 
-def _awq_rule(settings: Settings) -> Rule:
+def _awq_rule(settings: ConfigSection) -> Rule:
     settings.among("bits", 4, default=4)
     for name in "version", "format", "checkpoint_format":
         settings.among(name, "gemm", None)
@@ -102,7 +100,7 @@ def _awq_rule(settings: Settings) -> Rule:
     return Rule(Scheme("int4", settings.group_size(128)), is_symmetric=False)
 
 
-def _gptq_rule(settings: Settings) -> Rule:
+def _gptq_rule(settings: ConfigSection) -> Rule:
     kind = "int4" if settings.among("bits", 4, 8) == 4 else "int8"
     symmetries = (True, False) if kind == "int4" else (True,)
     is_symmetric = settings.among("sym", *symmetries, default=True)
@@ -111,10 +109,3 @@ def _gptq_rule(settings: Settings) -> Rule:
     versions = [settings.among(n, "gptq", "gptq_v2", None) for n in ("checkpoint_format", "format")]
     scheme = Scheme(kind, settings.group_size(-1))
     return Rule(scheme, is_symmetric=is_symmetric, lowers_zeros="gptq_v2" not in versions)
-
-
-def _biased(model: dict[str, Any]) -> tuple[str, ...]:
-    names = ["q", "k", "v"] if model.get("model_type") == "qwen2" else []
-    names += ["q", "k", "v", "o"] if model.get("attention_bias") else []
-    names += ["gate", "up", "down"] if model.get("mlp_bias") else []
-    return tuple(f"{name}_proj" for name in names)

@@ -1,7 +1,7 @@
 """Replaces the tensors of each quantised linear layer by one `StoredQuantized`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -10,7 +10,7 @@ import numpy as np
 from jaxllm.quantization.formats import awq_gptq, compressed_tensors
 from jaxllm.quantization.formats.config import Quantization
 from jaxllm.quantization.formats.layer import Layer, Part
-from jaxllm.weights.tensors import FLOATS
+from jaxllm.weights.tensors import FLOATS, Tensor
 
 _BY_INPUTS = {"awq": awq_gptq.fold_awq, "gptq": awq_gptq.fold_gptq}
 _KV_SCALE = re.compile(
@@ -21,8 +21,13 @@ _KV_SCALE = re.compile(
 _UNUSED = re.compile(r".*\.self_attn\.((attn\.|q_proj\.)?(q|prob)_scale|[qkv]_zero_point)")
 
 
-def fold(where: object, tensors: Mapping[str, Any], quantization: Quantization) -> dict[str, Any]:
-    """Tensors have `shape`, `dtype` and `map()`. No weight is read, and others pass through."""
+def fold(
+    where: object,
+    tensors: Mapping[str, Tensor],
+    quantization: Quantization,
+    expected: Container[str] = (),
+) -> dict[str, Tensor]:
+    """No weight is read, and other tensors pass through. `expected` names those of the model."""
     rest = {name: tensor for name, tensor in tensors.items() if not _UNUSED.fullmatch(name)}
     folded = _take_kv_scales(where, rest)
     fold_layer = _BY_INPUTS.get(quantization.method, compressed_tensors.fold_layer)
@@ -32,7 +37,7 @@ def fold(where: object, tensors: Mapping[str, Any], quantization: Quantization) 
         if layer.has("weight"):
             layer.refuse("weight", "stands beside a packed weight")
         if quantization.method == "gptq":
-            _drop_placeholder_bias(layer, stored.shape[0], quantization.biased)
+            _drop_placeholder_bias(layer, stored.shape[0], expected)
     return rest | folded
 
 
@@ -62,10 +67,10 @@ def _take_kv_scales(where: object, tensors: dict[str, Any]) -> dict[str, Any]:
     return {name: part.tensor for name, part in scales.items()}
 
 
-def _drop_placeholder_bias(layer: Layer, outputs: int, biased: tuple[str, ...]) -> None:
+def _drop_placeholder_bias(layer: Layer, outputs: int, expected: Container[str]) -> None:
     """AutoGPTQ stores zeros for each layer that has no bias."""
-    has_none = layer.name.endswith(("_proj", "lm_head")) and not layer.name.endswith(biased)
+    has_none = layer.name.endswith(("_proj", "lm_head")) and f"{layer.name}.bias" not in expected
     if has_none and layer.has("bias"):
         bias = layer.take("bias", FLOATS, (outputs,))
-        if bias.map().any():
+        if bias.read().any():
             layer.tensors[f"{layer.name}.bias"] = bias.tensor

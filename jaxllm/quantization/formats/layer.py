@@ -59,7 +59,7 @@ class Layer:
         """The order that makes groups consecutive, given each input's group; None if they are."""
         if not self.has(part):
             return None
-        groups = self.take(part, INDICES, (inputs,)).map()
+        groups = self.take(part, INDICES, (inputs,)).read()
         consecutive = np.arange(inputs) // (group_size or inputs)
         if np.array_equal(groups, consecutive) or (groups == -1).all():  # -1: never filled in
             return None
@@ -79,12 +79,12 @@ class Part:
     def refuse(self, fault: str) -> NoReturn:
         self.layer.refuse(self.name, fault)
 
-    def map(self) -> np.ndarray:
-        return np.asarray(self.tensor.map())
+    def read(self) -> np.ndarray:
+        return np.asarray(self.tensor.read())
 
     def scales(self) -> np.ndarray:
         with np.errstate(over="ignore"):
-            scales = self.map().astype(np.float32)
+            scales = self.read().astype(np.float32)
         if not np.isfinite(scales).all():
             self.refuse("holds a scale that is not finite")
         return scales

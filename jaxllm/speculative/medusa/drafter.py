@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
 
-from jaxllm.layers.sharding import sharding
-from jaxllm.models.llama import Decoder
+from jaxllm.layers.context import Context
+from jaxllm.models.model import Model
 from jaxllm.sampling.logprobs import top_k
 from jaxllm.speculative.drafter import DraftInputs
 from jaxllm.speculative.medusa.heads import Heads, QuantizedHeads
@@ -20,23 +19,26 @@ class MedusaDrafter:
     heads: Heads | QuantizedHeads  # as many as the tree is deep
     token_map: jax.Array | None  # if the heads draft only some tokens, the id of each
     tree: Tree = field(metadata={"static": True})
-    mesh: Mesh = field(metadata={"static": True})
 
     reads_history = False
 
-    def weights(self, model: Decoder) -> object:
+    def weights(self, model: Model) -> object:
         return self.heads, model.projection if self.heads.projection is None else None
 
     def __call__(self, inputs: DraftInputs) -> jax.Array:
-        return self.draft_tokens(
-            inputs.model, inputs.hidden, inputs.num_token_ids, self.tree.num_ranks
-        )
+        model, ctx, num_ranks = inputs.model, inputs.ctx, self.tree.num_ranks
+        return self.draft_tokens(model, ctx, inputs.hidden, inputs.num_token_ids, num_ranks)
 
     def draft_tokens(
-        self, model: Decoder, hidden: jax.Array, num_token_ids: jax.Array | int, num_ranks: int
+        self,
+        model: Model,
+        ctx: Context,
+        hidden: jax.Array,
+        num_token_ids: jax.Array | int,
+        num_ranks: int,
     ) -> jax.Array:
-        """`[rows, heads, ranks]`."""
-        logits = jax.lax.with_sharding_constraint(self.heads(hidden, model), sharding(self.mesh))
+        """Returns each head's best tokens, `[rows, heads, ranks]`."""
+        logits = self.heads(hidden, model, ctx)
         num_heads, num_rows, size = logits.shape
         ids = jnp.arange(size) if self.token_map is None else self.token_map
         logits = jnp.where(ids < num_token_ids, logits, -jnp.inf)

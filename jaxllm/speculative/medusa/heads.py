@@ -1,15 +1,27 @@
 """Medusa heads. Where the model predicts the next token, head i predicts i + 1 places further."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxllm.layers.linear import Placement, einsum, project
-from jaxllm.layers.sharding import padded_vocab_size
-from jaxllm.models.config import HeadsShape
-from jaxllm.models.llama import Decoder
+from jaxllm.layers.context import Context
+from jaxllm.layers.linear import Linear
+from jaxllm.layers.sharding import Placement, padded_vocab_size
+from jaxllm.models.model import Model
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.linear import QuantizedLinear
+from pallas_kernels.matmul.reference import einsum, matmul_to_float32
+
+
+@dataclass(frozen=True)
+class HeadsShape:
+    num_heads: int
+    num_blocks: int  # in each head
+    num_projections: int  # 0: they use the model's; 1: they share one; otherwise one for each
+    vocab_size: int  # less than the model's if they draft only some tokens
+    scheme: Scheme | None = None  # of all their weights
 
 
 class Block(nnx.Module):
@@ -38,15 +50,15 @@ class Heads(nnx.Module):
             else nnx.data(None)
         )
 
-    def __call__(self, hidden: jax.Array, model: Decoder) -> jax.Array:
-        """`[rows, hidden]`, after the final norm, to float32 logits `[heads, rows, vocab]`."""
+    def __call__(self, hidden: jax.Array, model: Model, ctx: Context) -> jax.Array:
+        """Maps normed `[rows, hidden]` to float32 logits `[heads, rows, vocab]`."""
         x = jnp.broadcast_to(hidden, (self.shape.num_heads, *hidden.shape))
         for block in self.blocks:
             x = block(x)
         if self.projection is None:
-            return model.logits(x)
+            return model.logits(x, ctx)
         tables = self.projection[...].astype(x.dtype)
-        logits = project(x.reshape(len(tables), -1, x.shape[-1]), tables)
+        logits = ctx.all_gather(matmul_to_float32(x.reshape(len(tables), -1, x.shape[-1]), tables))
         return logits.reshape(*x.shape[:-1], -1)[..., : self.shape.vocab_size]
 
 
@@ -57,8 +69,10 @@ class QuantizedHeads(nnx.Module):
         self, shape: HeadsShape, hidden_size: int, placement: Placement, scheme: Scheme
     ) -> None:
         def for_each_head(bias: bool, **outputs: int) -> nnx.List[QuantizedLinear]:
-            arguments = outputs, {"hidden": hidden_size}, bias, placement, scheme
-            return nnx.List([QuantizedLinear(*arguments) for _ in range(shape.num_heads)])
+            plain = Linear(outputs, {"hidden": hidden_size}, bias, placement)
+            return nnx.List(
+                [QuantizedLinear(plain, scheme, placement) for _ in range(shape.num_heads)]
+            )
 
         self.shape = shape
         blocks = [for_each_head(True, output=hidden_size) for _ in range(shape.num_blocks)]
@@ -66,13 +80,15 @@ class QuantizedHeads(nnx.Module):
         vocab = padded_vocab_size(shape.vocab_size, placement.mesh)
         self.projection = for_each_head(False, vocab=vocab)
 
-    def __call__(self, hidden: jax.Array, model: Decoder) -> jax.Array:
+    def __call__(self, hidden: jax.Array, model: Model, ctx: Context) -> jax.Array:
         logits = []
         for *blocks, projection in zip(*self.blocks, self.projection, strict=True):
             x = hidden
             for block in blocks:
-                x = x + jax.nn.silu(block(x))
-            logits.append(projection(x)[:, : self.shape.vocab_size])
+                x = x + jax.nn.silu(jnp.asarray(block(x, ctx)))
+            logits.append(
+                ctx.all_gather(jnp.asarray(projection(x, ctx)))[:, : self.shape.vocab_size]
+            )
         return jnp.stack(logits).astype(jnp.float32)
 
 

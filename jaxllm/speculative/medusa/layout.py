@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jaxllm.errors import CheckpointError, ConfigError
-from jaxllm.models.config import HeadsShape, ModelConfig
-from jaxllm.weights.formats.stored_tensor import StoredTensor
-from jaxllm.weights.tensors import check_complete, some
+from jaxllm.models.config import ModelConfig
+from jaxllm.speculative.medusa.heads import HeadsShape
+from jaxllm.weights.tensors import MEDUSA_PREFIX, Tensor, check_complete, is_medusa_head, some
 
-_PREFIX = re.compile(r"medusa_heads?\.")  # of heads that lie among a model's tensors
 _NUMBER = r"(0|[1-9]\d?)"
 
 
@@ -31,7 +30,7 @@ VLLM = Naming("blocks.{i}.layers.{j}", "lm_heads.{i}.weight")
 class StoredHeads:
     shape: HeadsShape
     naming: Naming
-    tensors: Mapping[str, StoredTensor] | None  # without their prefix; None for random heads
+    tensors: Mapping[str, Tensor] | None  # without their prefix; None for random heads
     token_map: np.ndarray | None = None
 
     def first(self, count: int | None) -> "StoredHeads":
@@ -53,15 +52,11 @@ class StoredHeads:
         return [self.naming.projection.format(i=i, j=self.shape.num_blocks) for i in heads]
 
 
-def is_head_of_model(name: str) -> bool:
-    return bool(_PREFIX.match(name))
-
-
 def recognise(
-    where: object, stored: Mapping[str, StoredTensor], shares_first: bool, config: ModelConfig
+    where: object, stored: Mapping[str, Tensor], shares_first: bool, config: ModelConfig
 ) -> StoredHeads:
     """`shares_first` is vLLM's `original_lm_head`: every head uses the first projection."""
-    tensors = {_PREFIX.sub("", n, count=1): t for n, t in stored.items() if is_head_of_model(n)}
+    tensors = {MEDUSA_PREFIX.sub("", n, count=1): t for n, t in stored.items() if is_medusa_head(n)}
     tensors = tensors or dict(stored)
     stored_map = tensors.pop("token_map", stored.get("token_map"))
     token_map = _read_token_map(where, stored_map, config.vocab_size)
@@ -92,7 +87,7 @@ def recognise(
 
 
 def _shapes(
-    heads: StoredHeads, tensors: Mapping[str, StoredTensor], config: ModelConfig
+    heads: StoredHeads, tensors: Mapping[str, Tensor], config: ModelConfig
 ) -> dict[str, tuple[int, ...]]:
     hidden, shapes = config.hidden_size, dict[str, tuple[int, ...]]()
     has_bias = heads.naming == MEDUSA or any(name.endswith(".bias") for name in tensors)
@@ -112,13 +107,11 @@ def _numbers(template: str, names: Mapping[str, object]) -> list[tuple[int, ...]
     return [tuple(map(int, match.groups())) for match in matches if match]
 
 
-def _read_token_map(
-    where: object, tensor: StoredTensor | None, vocab_size: int
-) -> np.ndarray | None:
+def _read_token_map(where: object, tensor: Tensor | None, vocab_size: int) -> np.ndarray | None:
     if tensor is None or tensor.shape == (vocab_size,):  # vLLM ignores one that cuts nothing
         return None
     if tensor.dtype.kind == "i" and len(tensor.shape) == 1 and 0 < tensor.shape[0] < vocab_size:
-        ids = np.array(tensor.map())
+        ids = np.array(tensor.read())
         if ids.min() >= 0 and ids.max() < vocab_size:
             return ids.astype(np.int32)
     raise CheckpointError(f"{where}: token_map must be a list of this model's {vocab_size} ids")

@@ -8,19 +8,16 @@ from typing import Any
 import numpy as np
 from flax import nnx
 
-from jaxllm.checks import Checks
-from jaxllm.errors import CheckpointError
-from jaxllm.layers.linear import Placement
-from jaxllm.models.config import HeadsShape, ModelConfig
+from jaxllm.layers.sharding import Placement
+from jaxllm.models.config import ModelConfig
 from jaxllm.quantization.load import common_scheme, fill_quantized, with_quantized
-from jaxllm.speculative.medusa.heads import Heads, QuantizedHeads, make_heads
-from jaxllm.speculative.medusa.layout import MEDUSA, StoredHeads, is_head_of_model, recognise
-from jaxllm.weights.assembly import load, put
+from jaxllm.speculative.medusa.heads import Heads, HeadsShape, QuantizedHeads, make_heads
+from jaxllm.speculative.medusa.layout import MEDUSA, StoredHeads, recognise
+from jaxllm.weights.assembly import Part, load, put
 from jaxllm.weights.dummy import randomize
-from jaxllm.weights.formats.json_file import read_json
+from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.source import HEADS_FILES, WEIGHT_FILES, Source
-from jaxllm.weights.tensors import list_tensors
-from jaxllm.weights.weight_map import Part
+from jaxllm.weights.tensors import is_medusa_head, list_tensors
 
 
 def locate_heads(name: str) -> tuple[Source, Path | None]:
@@ -37,25 +34,25 @@ def find_heads(
     source: Source, file: Path | None, config: ModelConfig, *, dummy: bool = False
 ) -> StoredHeads:
     """No weight is read yet. `dummy` takes only a shape, from `config.json`."""
-    path = source.folder / "config.json"
     if dummy:
-        return StoredHeads(_declared_shape(path, config), MEDUSA, None)
+        return StoredHeads(_declared_shape(source.config, config), MEDUSA, None)
     files = {file: None} if file else source.find_files(HEADS_FILES)
     if not files:  # they must be among a model's tensors
         source.weight_files((*HEADS_FILES, *WEIGHT_FILES))  # or this refuses, naming both kinds
-    shares_first = path.is_file() and read_json(path).get("original_lm_head") is True
-    where = file or source.repo_id or source.folder
-    tensors = with_quantized(where, source.folder, list_tensors(files) if files else source.tensors)
+    has_config = (source.folder / "config.json").is_file()
+    shares_first = has_config and source.config.get("original_lm_head") is True
+    where = file or source.where
+    tensors = with_quantized(where, source, list_tensors(files) if files else source.tensors)
     return _kept_quantized(recognise(where, tensors, shares_first, config))
 
 
 def has_heads(model: Source) -> bool:
     """Whether heads are stored with a model, beside its tensors or among them."""
     # Ask the hub for a file only if the config speaks of heads.
-    is_declared = "medusa_num_heads" in read_json(model.folder / "config.json")
+    is_declared = "medusa_num_heads" in model.config.raw
     if (model if is_declared else Source(model.folder)).find_files(HEADS_FILES):
         return True
-    return any(map(is_head_of_model, model.tensors))
+    return any(map(is_medusa_head, model.tensors))
 
 
 def load_heads(
@@ -71,7 +68,7 @@ def load_heads(
 
     def fill(param: nnx.Param[Any], names: list[str], rows: np.ndarray | None = None) -> None:
         def read(name: str) -> np.ndarray:
-            values = tensors[name].map()
+            values = tensors[name].read()
             return values if rows is None or len(values) == len(rows) else values[rows]
 
         parts = []
@@ -91,7 +88,7 @@ def load_heads(
 
 
 def _kept_quantized(stored: StoredHeads) -> StoredHeads:
-    """Unless they share a projection, cut it, or differ in their schemes; then they are widened."""
+    """Heads stay quantised unless they share a projection, cut it, or differ in their schemes."""
     shape, tensors = stored.shape, stored.tensors or {}
     if shape.num_projections != shape.num_heads or stored.token_map is not None:
         return stored
@@ -111,12 +108,12 @@ def _fill_quantized_heads(
             fill_quantized(linear, [Part(name, shape, shape, (slice(shape[0]),))], tensors)
             if linear.bias is not None:
                 bias = tensors.get(name.removesuffix("weight") + "bias")
-                values = np.zeros(shape[0]) if bias is None else bias.map()
+                values = np.zeros(shape[0]) if bias is None else bias.read()
                 put(linear.bias, "bias", values)
 
 
-def _declared_shape(path: Path, config: ModelConfig) -> HeadsShape:
-    raw, check = read_json(path), Checks(CheckpointError, f"{path}: ")
+def _declared_shape(hf: ConfigSection, config: ModelConfig) -> HeadsShape:
+    raw, check = hf.raw, hf.check
     if raw.get("model_type") == "medusa":
         names, shared = (
             ("num_heads", "num_hidden_layers"),

@@ -53,14 +53,14 @@ _BLOCK_BYTES = 2**24  # part of the format: checksums depend on it
 
 
 class OrbaxTensor(NamedTuple):
-    """Stands where a `StoredTensor` would. Its checksum ties it to the manifest that was read."""
+    """A `Tensor` of a converted folder. Its checksum ties it to the manifest that was read."""
 
     path: Path  # a folder
     dtype: np.dtype
     shape: tuple[int, ...]
     checksum: int
 
-    def map(self) -> np.ndarray:
+    def read(self) -> np.ndarray:
         import tensorstore
 
         folder, name = self.path.parents[1], self.path.name

@@ -32,7 +32,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConfigSection:
+    """One object of a config file. Errors give a setting's whole path, and null means unset."""
+
     raw: dict[str, Any]
     prefix: str
 
@@ -43,10 +45,19 @@ class Settings:
     def get(self, name: str, default: Any = None) -> Any:
         return default if self.raw.get(name) is None else self.raw[name]
 
-    def section(self, name: str) -> "Settings":
+    def section(self, name: str) -> "ConfigSection":
         if not isinstance(raw := self.get(name, {}), dict):
             self.check.refuse(name, "an object", raw)
-        return Settings(raw, f"{self.prefix}{name}.")
+        return ConfigSection(raw, f"{self.prefix}{name}.")
+
+    def with_defaults(self, **defaults: Any) -> "ConfigSection":
+        return ConfigSection(defaults | self.raw, self.prefix)
+
+    def size(self, name: str, default: int | None = None) -> int:
+        return self.check.integer(name, self.get(name, default), 1)
+
+    def flag(self, name: str) -> bool:
+        return self.check.flag(name, self.get(name, False))
 
     def among(self, name: str, *choices: Any, default: Any = None) -> Any:
         value = self.get(name, default)

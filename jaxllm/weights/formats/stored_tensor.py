@@ -28,7 +28,7 @@ class StoredTensor(NamedTuple):
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         return (last + 1) * self.dtype.itemsize
 
-    def map(self, rows: range | None = None) -> np.ndarray:
+    def read(self, rows: range | None = None) -> np.ndarray:
         """Reads the tensor. Given `rows`, the others may be left as zeros, which take no memory."""
         data, start, stop = np.zeros(self.span, np.uint8), 0, self.span
         strides = self.strides and tuple(step * self.dtype.itemsize for step in self.strides)

@@ -1,0 +1,97 @@
+"""Lets a model's plain code, such as `linear(norm(x + y))`, run as one fused kernel and a matmul.
+
+In a step, a linear layer returns a `LazyArray`. Adding it to the residual stream, `RMSNorm` and
+`silu_and_mul` only record what is to be done. The next linear layer runs all of that in one fused
+epilogue. Any other use computes the value in `jax.numpy`, which is right but slower.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.epilogue import Epilogue, Fp8Quant, Norm, fused_epilogue
+from pallas_kernels.matmul import MatmulInput, SplitKOutput
+from pallas_kernels.target import Target
+
+type Activation = jax.Array | LazyArray
+
+
+def _on_value(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    return lambda *operands: function(
+        *(x.value if isinstance(x, LazyArray) else x for x in operands)
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(eq=False)
+class LazyArray:
+    """A matmul's output, and the epilogue that is still to be applied to it.
+
+    `jax.numpy` and `jax.nn` take it like an array. For `jax.lax`, pass `jnp.asarray(x)`.
+    """
+
+    output: SplitKOutput
+    epilogue: Epilogue = field(default_factory=Epilogue)
+    # If this is a norm of the residual stream, that stream. One kernel computes both.
+    stream: "LazyArray | None" = None
+
+    @classmethod
+    def of(cls, x: Activation) -> "LazyArray":
+        return x if isinstance(x, LazyArray) else cls(SplitKOutput.of(x))
+
+    def evaluate(self, target: Target, quant: Fp8Quant | None = None) -> MatmulInput:
+        """Runs the epilogue, and remembers its results so that nothing is computed twice."""
+        result, stream = fused_epilogue(self.output, replace(self.epilogue, quant=quant), target)
+        if self.stream is not None and stream is not None:
+            self.stream._remember(stream)
+        if quant is None:
+            self._remember(result.values)
+        return result
+
+    @property
+    def value(self) -> jax.Array:
+        return self.evaluate(Target()).values
+
+    def as_output(self) -> SplitKOutput:
+        """For a kernel that can finish a matmul, but runs no epilogue."""
+        return self.output if self.epilogue.is_empty else SplitKOutput.of(self.value)
+
+    def gated(self) -> "LazyArray":
+        return LazyArray(self.as_output(), Epilogue(is_gated=True))
+
+    def normed(self, norm: Norm) -> "LazyArray":
+        x = self if self.epilogue.norm is None else LazyArray.of(self.value)
+        return LazyArray(x.output, replace(x.epilogue, norm=norm), stream=x)
+
+    def __add__(self, other: Any) -> Activation:
+        if isinstance(other, LazyArray) and other.epilogue.is_empty:
+            residual, update = self.value, other.output
+            if (residual.shape, residual.dtype) == (update.parts.shape[1:], update.dtype):
+                return LazyArray(update, Epilogue(residual=residual))
+        return _on_value(operator.add)(self, other)
+
+    __radd__ = __add__
+    __mul__ = __rmul__ = _on_value(operator.mul)
+    __sub__, __rsub__ = _on_value(operator.sub), _on_value(lambda x, y: y - x)
+    __truediv__, __rtruediv__ = _on_value(operator.truediv), _on_value(lambda x, y: y / x)
+    __neg__, __pow__ = _on_value(operator.neg), _on_value(operator.pow)
+    __lt__, __gt__ = _on_value(operator.lt), _on_value(operator.gt)
+    __le__, __ge__ = _on_value(operator.le), _on_value(operator.ge)
+    __matmul__, __getitem__ = _on_value(operator.matmul), _on_value(operator.getitem)
+    __jax_array__ = _on_value(jnp.asarray)
+
+    def __len__(self) -> int:
+        return self.output.parts.shape[1]
+
+    def __getattr__(self, name: str) -> Any:
+        """An array's attributes, such as `reshape` and `astype`."""
+        if name.startswith("_") or not hasattr(jax.Array, name):
+            raise AttributeError(name)
+        return getattr(self.value, name)
+
+    def _remember(self, value: jax.Array) -> None:
+        self.output, self.epilogue, self.stream = SplitKOutput.of(value), Epilogue(), None

@@ -1,0 +1,102 @@
+"""`Model` is what the engine needs of a family. `llama.py` is the example to follow."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxllm.layers.context import Context, TrainingContext
+from jaxllm.layers.lazy import Activation
+from jaxllm.layers.norm import RMSNorm
+from jaxllm.layers.sharding import Placement, by_compiler, padded_vocab_size, tensor_parallel_size
+from jaxllm.weights.formats.json_file import ConfigSection
+from jaxllm.weights.weight_map import WeightMap, WeightNames
+from pallas_kernels.matmul import matmul_to_float32
+
+if TYPE_CHECKING:
+    from jaxllm.models.config import ModelConfig
+
+PREFIX = "model"  # of a decoder's tensors in a checkpoint of text alone
+LM_HEAD = "lm_head.weight"
+
+
+class Model(nnx.Module):
+    """A causal language model. It is built abstract: each parameter is a shape, a type and a
+    sharding until a checkpoint fills it.
+
+    Trainers save these parameters under their paths, so a released family's must not change.
+    """
+
+    # How `config.json` names the family. The first architecture is the usual one.
+    architectures: ClassVar[tuple[str, ...]]
+    model_types: ClassVar[tuple[str, ...]]
+    weight_names: ClassVar[WeightNames]
+
+    layers: nnx.List[Any]
+    norm: RMSNorm  # the final one. The engine applies it only to the rows that need logits
+
+    def __init__(self, config: "ModelConfig", placement: Placement) -> None:
+        self.config, self.num_shards = config, tensor_parallel_size(placement.mesh)
+        rows = padded_vocab_size(config.vocab_size, placement.mesh)
+        table = {"vocab": rows, "hidden": config.hidden_size}
+        self.embedding = placement.param(**table)
+        self.lm_head = nnx.data(None) if config.tied_embeddings else placement.param(**table)
+
+    @classmethod
+    def read_config(cls, hf: ConfigSection) -> "ModelConfig":
+        """Reads `config.json`. A setting that would change the output is honoured or refused."""
+        raise NotImplementedError
+
+    def embed(self, token_ids: jax.Array, ctx: Context) -> jax.Array:
+        return ctx.embed(self.embedding[...], token_ids)
+
+    def forward(self, x: Activation, ctx: Context) -> Activation:
+        """Runs the layers, and returns the residual stream before the final norm."""
+        raise NotImplementedError
+
+    def logits(self, hidden: jax.Array, ctx: Context) -> jax.Array:
+        """Maps normed `[..., hidden]` to float32 `[..., vocab]`. Nothing else computes logits."""
+        logits = matmul_to_float32(
+            hidden.reshape(-1, hidden.shape[-1]), self.projection, ctx.target
+        )
+        return ctx.all_gather(logits)[:, : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)
+
+    @property
+    def projection(self) -> jax.Array:
+        """The weight that gives the logits, `[padded vocab, hidden]`."""
+        return (self.embedding if self.lm_head is None else self.lm_head).get_value()
+
+    def weight_map(self, prefix: str = PREFIX) -> WeightMap:
+        """`prefix` replaces `model` in the names, for a decoder within a larger checkpoint."""
+        names = {
+            path: tuple(
+                prefix + name.removeprefix(PREFIX) if name.startswith(f"{PREFIX}.") else name
+                for name in ([stored] if isinstance(stored, str) else stored)
+            )
+            for path, stored in self.weight_names.items()
+        }
+        unpadded = self.config.vocab_size, self.config.hidden_size
+        return WeightMap.of(self, names, {"embedding": unpadded, "lm_head": unpadded})
+
+    def __call__(self, token_ids: jax.Array) -> jax.Array:
+        """Maps `[..., tokens]` to float32 logits `[..., tokens, vocab]`, with no KV cache."""
+        return by_compiler(_logits, self, jnp.asarray(token_ids))
+
+    def hidden_states(self, token_ids: jax.Array) -> jax.Array:
+        """Maps `[..., tokens]` to `[..., tokens, hidden]`, after the final norm.
+
+        An id outside the vocabulary gives NaN, since traced code cannot raise.
+        """
+        return by_compiler(_hidden_states, self, jnp.asarray(token_ids))
+
+
+def _logits(model: Model, token_ids: jax.Array) -> jax.Array:
+    return model.logits(_hidden_states(model, token_ids), TrainingContext())
+
+
+def _hidden_states(model: Model, token_ids: jax.Array) -> jax.Array:
+    ctx = TrainingContext(jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape))
+    is_valid = (token_ids >= 0) & (token_ids < model.config.vocab_size)
+    x = jnp.where(is_valid[..., None], model.embed(token_ids, ctx), jnp.nan)
+    return jnp.asarray(model.norm(model.forward(x, ctx)))

@@ -1,0 +1,90 @@
+"""The `Context` of a step. It runs the kernels, and adds the paged KV cache, LoRA and collectives.
+
+Every program of a step runs inside one `shard_map` (`programs.py`), so all arrays here are one
+device's shards. A single GPU runs the same code.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxllm.cache.paged import PagedKVCache
+from jaxllm.layers import sharding
+from jaxllm.layers.lazy import Activation, LazyArray
+from jaxllm.layers.linear import Linear
+from jaxllm.lora.bank import ActiveLoras
+from pallas_kernels.epilogue import Epilogue
+from pallas_kernels.matmul import SplitKOutput
+from pallas_kernels.rope_and_cache import QKNorm, Rotation
+from pallas_kernels.target import Target
+
+
+@jax.tree_util.register_dataclass
+@dataclass
+class StepContext:
+    """With only a target, it serves for logits and drafts."""
+
+    target: Target = field(metadata={"static": True})
+    positions: jax.Array | None = None
+    cache: PagedKVCache | None = None  # replaced whenever a layer has written to it
+    loras: ActiveLoras | None = None
+    # The layer that is running, and its number.
+    layer: Any = None
+    index: Any = None
+
+    def embed(self, table: jax.Array, token_ids: jax.Array) -> jax.Array:
+        if sharding.shard_count() == 1:
+            return table[token_ids]
+        rows = token_ids - sharding.shard_index() * len(table)
+        is_here = (rows >= 0) & (rows < len(table))
+        return sharding.all_reduce(jnp.where(is_here[:, None], table[rows], 0))
+
+    def run_layer(self, index: int, layer: nnx.Module, x: Activation, *shared: Any) -> Activation:
+        if not isinstance(x, LazyArray):  # in this form, the first layer is traced like the others
+            x = LazyArray(SplitKOutput.of(x), Epilogue(residual=jnp.zeros_like(x)))
+        assert self.cache is not None
+        x, pool = _run_layer(replace(self, layer=layer, index=np.int32(index)), x, *shared)
+        self.cache = replace(self.cache, pool=pool)
+        return x
+
+    def linear(self, layer: Linear, x: Activation) -> LazyArray:
+        x, lora = LazyArray.of(x), None
+        if self.loras is not None:  # an adapter takes the input before it is quantised
+            name: Any = next(path for path, node in nnx.iter_graph(self.layer) if node is layer)
+            lora = self.loras.operands(name, self.index, x.evaluate(self.target).values)
+        inputs = x.evaluate(self.target, layer.input_quant(len(x), self.target))
+        output = layer.matmul(inputs, x.output.dtype, self.target, lora)
+        if layer.is_row_parallel and sharding.shard_count() > 1:
+            share = LazyArray(replace(output, bias=None)).evaluate(self.target).values
+            output = replace(SplitKOutput.of(sharding.all_reduce(share)), bias=output.bias)
+        return LazyArray(output)
+
+    def attention(
+        self,
+        qkv: Activation,
+        rotation: Rotation,
+        *,
+        window: int | None = None,
+        qk_norm: QKNorm | None = None,
+    ) -> jax.Array:
+        assert self.cache is not None
+        kv_scale = self.layer.kv_scale[...] if hasattr(self.layer, "kv_scale") else None
+        attended, pool = self.cache.attend(
+            LazyArray.of(qkv).as_output(), rotation, self.index, window, qk_norm, kv_scale
+        )
+        self.cache = replace(self.cache, pool=pool)
+        return attended.reshape(len(attended), -1)
+
+    def all_gather(self, x: jax.Array) -> jax.Array:
+        return sharding.all_gather(x)
+
+
+@jax.jit
+def _run_layer(ctx: StepContext, x: Activation, *shared: Any) -> tuple[Activation, jax.Array]:
+    x = ctx.layer(x, *shared, ctx)
+    assert ctx.cache is not None
+    return x, ctx.cache.pool

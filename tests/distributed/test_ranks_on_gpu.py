@@ -1,0 +1,74 @@
+"""Tensor parallelism with the tuned kernels and real NCCL, in processes that share one GPU."""
+
+import pickle
+import sys
+from contextlib import ExitStack
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.target import Target
+from tests.support.adapters import write_lora
+from tests.support.cluster import free_port, running
+from tests.support.engines import distance, tokens
+from tests.support.heads import make_heads, write_heads
+from tests.support.rank_program import TOKEN, run
+from tests.support.tiny_models import write_model
+
+pytestmark = pytest.mark.gpu
+
+# NCCL refuses two ranks on one card, unless they seem to be on two hosts and talk through sockets.
+ON_ONE_CARD = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+}
+
+
+def heads_that_draft(token):
+    heads = make_heads()
+    for name, tensor in heads.items():
+        if name.endswith("bias"):
+            tensor[:] = 20
+        elif name.endswith("1.weight"):
+            tensor[token] = 1
+    return heads
+
+
+# Each rank scales its own share of a row to FP8, so those roundings differ from one GPU's.
+@pytest.mark.parametrize(("quantization", "tolerance"), [("auto", 0.02), ("fp8", 0.15)])
+@pytest.mark.parametrize("size", [2, 4])
+def test_ranks_equal_one_gpu(size, quantization, tolerance, tmp_path):
+    """A prompt table is the very first request, and LoRA comes in later calls."""
+    folder = write_model(tmp_path, attention_bias=True, mlp_bias=True, intermediate_size=96)
+    write_heads(folder / "heads", heads_that_draft(TOKEN))
+    write_lora(folder / "lora")
+    command = sys.executable, "-m", "tests.support.rank_program", folder, quantization
+    address = f"127.0.0.1:{free_port()}"
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                running(
+                    *command, address, size, rank, env=ON_ONE_CARD | {"NCCL_HOSTID": f"r{rank}"}
+                )
+            )
+            for rank in range(size)
+        ]
+        expected, expected_accepted, _ = run(folder, quantization)
+        assert [rank.wait(300) for rank in ranks] == [0] * size
+    results, accepted, kernels = pickle.loads((folder / "found.pickle").read_bytes())
+
+    assert tokens(results) == tokens(expected) and accepted == expected_accepted > 0
+    found, wanted = ([r.outputs[0].generation_logits for r in each] for each in (results, expected))
+    largest = max(map(distance, np.concatenate(found), np.concatenate(wanted)))
+    print(f"{size} ranks, {quantization}: logits differ by at most {largest:.4f}")
+    assert largest <= tolerance < distance(wanted[3], wanted[2]) / 2  # LoRA changes far more
+    if Target.of(jax.devices()[0]).is_hopper:
+        # The GEMV kernel leaves activations as they are, so a first token is exact in FP8 too.
+        assert max(distance(found[i][0], wanted[i][0]) for i in (4, 5)) <= 0.02
+        assert kernels[1, True] >= {"gemv", "lora_expand", "fused_epilogue", "rope_and_cache"}
+        assert kernels[16, True] >= {"split_k_matmul", "lora_shrink", "fused_epilogue"}

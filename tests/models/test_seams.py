@@ -1,0 +1,60 @@
+"""A new family needs only its own file, and may use plain `jax.numpy` anywhere in it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxllm import LLM, load_model
+from jaxllm.layers.norm import RMSNorm
+from jaxllm.models import registry
+from jaxllm.models.llama import Llama, LlamaLayer
+from tests.support.adapters import write_lora
+from tests.support.engines import SMALL, distance, greedy
+from tests.support.tiny_models import write_model
+
+PROMPT = list(range(40, 52))
+
+
+class OddLayer(LlamaLayer):
+    def __call__(self, x, rotation, ctx):
+        x = 0.5 * self.attention(self.attention_norm(x), rotation, ctx) + x
+        normed = self.mlp_norm(x + jnp.tanh(x))
+        gate_up = self.gate_up(normed, ctx)
+        activated = jax.nn.gelu(gate_up[..., 0, :]) * gate_up.astype(x.dtype)[..., 1, :]
+        update = self.down(activated, ctx)
+        return self.mlp_norm(update) + (x + update) - normed / 4
+
+
+class Odd(Llama):
+    architectures, model_types, layer_class = ("OddForCausalLM",), ("odd",), OddLayer
+
+    def logits(self, hidden, ctx):
+        return 3 * jnp.tanh(super().logits(hidden, ctx) / 3)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "FAMILIES", (*registry.FAMILIES, Odd))
+    return write_model(tmp_path / "model", model_type="odd", mlp_bias=True)
+
+
+def test_the_sharded_engine_equals_the_trainable_model(folder, tmp_path):
+    expected = jax.jit(lambda model: model(jnp.array(PROMPT)))(load_model(folder))
+    assert 2 < np.abs(expected).max() < 3
+    with_lora = {"prompt_token_ids": PROMPT, "adapter": write_lora(tmp_path / "lora")}
+    with LLM(folder, tensor_parallel_size=2, **SMALL) as llm:
+        params = greedy(0, return_context_logits=True)
+        plain, adapted = llm.generate([PROMPT, with_lora], params)
+    np.testing.assert_allclose(plain.context_logits, expected, atol=1e-4)
+    assert distance(adapted.context_logits, expected) > 0.05
+
+
+def test_a_parameter_that_the_weight_map_lacks_is_named(folder, monkeypatch):
+    def with_another_norm(layer, config, index, placement):
+        LlamaLayer.__init__(layer, config, index, placement)
+        layer.post_norm = RMSNorm(config.hidden_size, config.norm_eps, placement)
+
+    monkeypatch.setattr(OddLayer, "__init__", with_another_norm)
+    with pytest.raises(KeyError, match=r"no entry for layers\.\{\}\.post_norm"):
+        load_model(folder)

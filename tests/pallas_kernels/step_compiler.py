@@ -1,0 +1,90 @@
+"""Has XLA compile whole steps for H100s with no GPU, and prints the kernels of each as JSON.
+
+The models have real widths, but two layers and abstract weights.
+"""
+
+import json
+import re
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
+
+from tests.pallas_kernels.hopper_compiler import H100, h100s  # isort: skip  (it sets JAX up)
+
+import jax
+
+from jaxllm.config import EngineOptions
+from jaxllm.jax_settings import FOR_STEPS
+from jaxllm.layers.sharding import Placement, make_mesh, sharding
+from jaxllm.runner.memory import requested_limits
+from jaxllm.runner.programs import Programs
+from jaxllm.runner.state import StepSpec, Weights, make_constants
+from jaxllm.speculative.medusa.drafter import MedusaDrafter
+from jaxllm.speculative.medusa.heads import Heads, HeadsShape
+from jaxllm.speculative.tree import usual_tree
+from jaxllm.weights.load import Checkpoint
+from jaxllm.weights.source import Source
+from pallas_kernels.launch import XLA_CALL
+from pallas_kernels.target import Target
+
+_KERNEL = re.compile(
+    rf'{re.escape(XLA_CALL)}.*\bname = "(\w+)"|custom_call_target="(?:__)?(cublas|mosaic)'
+    r"| (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|fusion|copy)"
+    r"(?:-start)?\("
+)
+
+
+def programs_of(shape, size, quantization=None, **changes):
+    source = Source.find(shape, dummy=True)
+    source.config.raw.update(changes, num_hidden_layers=2)
+    checkpoint, options = Checkpoint.open(source, quantization), EngineOptions()
+    config, mesh, tree = checkpoint.config, make_mesh(h100s(size)), usual_tree()
+    placement = Placement("bfloat16", mesh)
+    limits = requested_limits(options, config, SimpleNamespace(platform="gpu"), False, 0)
+    spec = StepSpec(config, "bfloat16", mesh, H100, replace(limits, num_pages=4096), tree, False)
+    constants = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh)),
+        make_constants(replace(spec, mesh=make_mesh(jax.devices()[:1])), config.vocab_size),
+    )
+    heads = Heads(HeadsShape(4, 1, 0, config.vocab_size), config.hidden_size, placement)
+    model = checkpoint.abstract_model(placement)
+    return Programs(spec, Weights(model, MedusaDrafter(heads, None, tree), constants))
+
+
+def kernels_of(programs, key):
+    """In the order in which they are launched. XLA's own are all called "fusion"."""
+    text = programs.lower(key).compile(FOR_STEPS).as_text()
+    found = map(_KERNEL.search, text[text.index("\nENTRY ") :].splitlines())
+    return [match[match.lastindex] for match in found if match]
+
+
+def steps():
+    one, four = programs_of("llama-3.1-8b", 1), programs_of("llama-3.1-70b", 4)
+    for name, programs in ("1 GPU", one), ("4 GPUs", four):
+        yield f"{name}, 1 token", programs, programs.forward_for(1, 1)
+        yield f"{name}, sampling", programs, programs.sampler_for(1, drafts=False, is_plain=True)
+    yield "1 GPU, 1 token, LoRA", one, one.forward_for(1, 1, has_adapters=True)
+    yield "4 GPUs, drafting", four, four.sampler_for(1, drafts=True, is_plain=True)
+    yield "4 GPUs, prefill", four, four.forward_for(4096, 256)
+    qwen3 = {"model_type": "qwen3", "architectures": None}
+    fp8 = programs_of("llama-3.1-8b", 4, "fp8", **qwen3)
+    yield "4 GPUs, a tree, Qwen3, FP8, LoRA", fp8, fp8.forward_for(64, 1, has_adapters=True)
+
+
+def large_steps():
+    """These are only lowered, which is enough to show that their kernels take such shards."""
+    for size, quantization in (8, None), (4, "int4"), (8, "fp8"):
+        programs = programs_of("llama-3.1-70b", size, quantization)
+        yield programs.lower(programs.forward_for(64, 1, has_adapters=bool(quantization)))
+        yield programs.lower(programs.sampler_for(256, drafts=True, is_plain=False))
+
+
+if __name__ == "__main__":
+    with mock.patch.object(Target, "of", return_value=H100):
+        found = {}
+        for name, programs, key in steps():
+            print(name, file=sys.stderr)  # a compiler that crashes says little
+            found[name] = kernels_of(programs, key)
+        found["lowered"] = [XLA_CALL in lowered.as_text() for lowered in large_steps()]
+    print(json.dumps(found))

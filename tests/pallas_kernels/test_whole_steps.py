@@ -1,0 +1,70 @@
+"""Which kernels a step launches on Hopper. No feature may send a layer back to XLA's own."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+ATTENTION = ["rope_and_cache", "paged_attention", "paged_attention_merge"]
+EPILOGUE = "fused_epilogue"
+
+
+@pytest.fixture(scope="module")
+def kernels(triton, request):
+    command = [sys.executable, "-m", "tests.pallas_kernels.step_compiler"]
+    return json.loads(subprocess.check_output(command, cwd=request.config.rootpath))
+
+
+def layer(matmul, reduce=()):
+    attention = [EPILOGUE, *matmul, *ATTENTION, *matmul, *reduce]
+    return [*attention, EPILOGUE, *matmul, EPILOGUE, *matmul, *reduce]
+
+
+def in_layers(found):
+    """Leaves out XLA's kernels that prepare the batch and RoPE's angles, and store the result."""
+    start, first_attention = found.index(EPILOGUE), found.index(ATTENTION[0])
+    assert found[-1] == "fusion"
+    opening = [name for name in found[start:first_attention] if name != "fusion"]
+    return opening + found[first_attention:-1]
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [
+        ("1 GPU, 1 token", layer(["gemv"])),
+        ("1 GPU, 1 token, LoRA", layer(["gemv", "lora_expand"])),
+        ("4 GPUs, 1 token", layer(["gemv"], ["all-reduce"])),
+    ],
+)
+def test_a_decode_step_launches_just_these_kernels(step, expected, kernels):
+    assert in_layers(kernels[step]) == 2 * expected
+
+
+def test_features_together_stay_on_the_tuned_kernels(kernels):
+    found = in_layers(kernels["4 GPUs, a tree, Qwen3, FP8, LoRA"])
+    counts = {"split_k_matmul": 4, "lora_shrink": 4, "lora_expand": 4, "all-reduce": 2}
+    # One before each matmul for FP8, three more for LoRA's input, and one before each all-reduce.
+    counts |= dict.fromkeys(ATTENTION, 1) | {EPILOGUE: 9}
+    assert sorted(found) == sorted(name for name, n in counts.items() for _ in range(2 * n))
+
+
+def test_prefill_takes_cublas_and_the_mosaic_kernel(kernels):
+    found = kernels["4 GPUs, prefill"]
+    names = "cublas", "mosaic", "rope_and_cache", EPILOGUE, "all-reduce"
+    assert [found.count(name) for name in names] == [8, 2, 2, 6, 1 + 4]  # one is the embedding's
+
+
+def test_logits_and_drafts(kernels):
+    def ours(step):
+        return [name for name in kernels[step] if name not in ("fusion", "copy", "cublas")]
+
+    assert ours("1 GPU, sampling") == ["gemv"]
+    assert ours("4 GPUs, sampling") == ["gemv", "all-gather"]
+    assert set(ours("4 GPUs, drafting")) == {"all-gather", "tree_path", "split_k_matmul"}
+
+
+def test_llama_70b_lowers_on_4_and_8_gpus_and_quantised(kernels):
+    assert kernels["lowered"] == [True] * 6
