@@ -7,7 +7,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.servers import ROOT
+ROOT = Path(__file__).parents[2]
 
 
 def free_port():
