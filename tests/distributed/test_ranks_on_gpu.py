@@ -39,12 +39,16 @@ def heads_that_draft(token):
     return heads
 
 
-# Each rank scales its own share of a row to FP8, so those roundings differ from one GPU's.
-@pytest.mark.parametrize(("quantization", "tolerance"), [("auto", 0.02), ("fp8", 0.15)])
+def errors(results, expected):
+    found, wanted = ([r.outputs[0].generation_logits for r in each] for each in (results, expected))
+    return np.array([[*map(distance, *pair)] for pair in zip(found, wanted, strict=True)])
+
+
+@pytest.mark.parametrize("quantization", ["auto", "fp8"])
 @pytest.mark.parametrize("size", [2, 4])
-def test_ranks_equal_one_gpu(size, quantization, tolerance, tmp_path):
+def test_ranks_equal_one_gpu(size, quantization, tmp_path):
     """A prompt table is the very first request, and LoRA comes in later calls."""
-    folder = write_model(tmp_path, attention_bias=True, mlp_bias=True, intermediate_size=96)
+    folder = write_model(tmp_path, attention_bias=True, mlp_bias=True)
     write_heads(folder / "heads", heads_that_draft(TOKEN))
     write_lora(folder / "lora")
     command = sys.executable, "-m", "tests.support.rank_program", folder, quantization
@@ -59,16 +63,21 @@ def test_ranks_equal_one_gpu(size, quantization, tolerance, tmp_path):
             for rank in range(size)
         ]
         expected, expected_accepted, _ = run(folder, quantization)
+        exact = expected if quantization == "auto" else run(folder, "auto")[0]
         assert [rank.wait(300) for rank in ranks] == [0] * size
     results, accepted, kernels = pickle.loads((folder / "found.pickle").read_bytes())
 
     assert tokens(results) == tokens(expected) and accepted == expected_accepted > 0
-    found, wanted = ([r.outputs[0].generation_logits for r in each] for each in (results, expected))
-    largest = max(map(distance, np.concatenate(found), np.concatenate(wanted)))
-    print(f"{size} ranks, {quantization}: logits differ by at most {largest:.4f}")
-    assert largest <= tolerance < distance(wanted[3], wanted[2]) / 2  # LoRA changes far more
+    apart, ours, theirs = errors(results, expected), errors(results, exact), errors(expected, exact)
+    print(f"{size} ranks, {quantization}: logits differ by at most {apart.max():.4f}")
+    print(f"mean errors against float16: {ours.mean():.4f}, and on one GPU {theirs.mean():.4f}")
+    assert errors(exact[3:4], exact[2:3]).mean() > max(0.1, 2 * ours.mean())  # LoRA would show
+    if quantization == "auto":
+        assert apart.max() <= 0.01
+    else:  # each rank scales its own share of a row, so it rounds in another way, but as exactly
+        assert ours.mean() < 1.2 * theirs.mean() and ours.max() < 1.5 * theirs.max()
     if Target.of(jax.devices()[0]).is_hopper:
-        # The GEMV kernel leaves activations as they are, so a first token is exact in FP8 too.
-        assert max(distance(found[i][0], wanted[i][0]) for i in (4, 5)) <= 0.02
+        # The GEMV kernel leaves activations as they are, so a lone token is exact in FP8 too.
+        assert apart[4:, 0].max() <= 0.01
         assert kernels[1, True] >= {"gemv", "lora_expand", "fused_epilogue", "rope_and_cache"}
         assert kernels[16, True] >= {"split_k_matmul", "lora_shrink", "fused_epilogue"}
