@@ -21,8 +21,8 @@ QUICK_COMPILER = {
 
 # A test's set is the first of these that it is marked with. Unmarked tests are the quick set.
 SETS = ("gpu", "real_compiler", "slow")
-# These run first, so that no worker starts a long file when the others have nearly finished.
-LONGEST_FIRST = ("serve", "distributed", "speculative", "engine", "docs", "updates", "quantization")
+# These folders run first, so that no worker starts a long file when the others are nearly done.
+LONGEST_FIRST = ("serve", "pallas_kernels", "distributed", "speculative", "docs", "engine")
 
 
 def pytest_addoption(parser):

@@ -16,6 +16,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from tests.support.commands import run
+from tests.support.marks import with_drafts_too
 from tests.support.servers import (
     COMPLETIONS,
     GENERATE,
@@ -80,6 +81,7 @@ def test_hanging_up_in_the_queue_or_the_prompt(held, path, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@with_drafts_too
 def test_hanging_up_while_decoding(server, stream):
     before = server.metric("generated_tokens_total")
     with closing(server.open(COMPLETIONS, LONG | {"n": 128, "stream": stream})):

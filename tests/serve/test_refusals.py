@@ -10,6 +10,7 @@ import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
+from tests.support.marks import with_drafts_too
 from tests.support.servers import CHAT, COMPLETIONS, GENERATE, joined, read
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -243,6 +244,7 @@ def test_a_byte_order_mark_is_skipped(plain_server):
     assert plain_server.call("/tokenize", body).body["count"] == 3
 
 
+@with_drafts_too
 def test_rules_that_run_out_of_tokens_are_the_clients_error(server):
     request = {"prompt": "a", "regex": "xy", "bad_words": ["y"]}
     answer = server.call(COMPLETIONS, request)

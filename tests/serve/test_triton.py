@@ -308,6 +308,7 @@ def test_an_error_leaves_the_stream_open(server, plain):
 
 
 @pytest.mark.parametrize("waits", [False, True])
+@with_drafts_too
 def test_a_stop_input_ends_its_own_streams_request(server, waits):
     stop = {"input_ids": [0], "input_lengths": 0, "request_output_len": 0, "stop": True}
     before = server.metric("generated_tokens_total")
@@ -352,6 +353,7 @@ def test_batches_are_bounded_by_what_they_take_and_not_by_what_they_share(plain_
         infer(plain_server, **BASE | uneven | {"input_ids": ids}, return_generation_logits=True)
 
 
+@with_drafts_too
 def test_cancelling_the_call_frees_its_pages(server):
     before = server.metric("generated_tokens_total")
     with streaming(server) as stream:
