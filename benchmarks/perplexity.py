@@ -29,7 +29,7 @@ def reference_prose() -> str:
 
 
 def perplexity(llm: LLM, text: str, num_windows: int, length: int) -> float:
-    """Over windows that are spread evenly through the text."""
+    """Computes the perplexity over windows that are spread evenly through the text."""
     ids = llm.get_tokenizer().encode(text, add_special_tokens=False, verbose=False)
     stride = len(ids) // num_windows
     if stride < length:

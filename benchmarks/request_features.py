@@ -22,7 +22,7 @@ PENALIZED = replace(TOP_P, repetition_penalty=1.1, presence_penalty=0.5, frequen
 
 
 def write_adapter(folder: Path, config: ModelConfig, seed: int) -> str:
-    """On all seven linear modules of every layer."""
+    """Writes a random adapter for all seven linear modules of every layer."""
     hidden, ffn, rng = config.hidden_size, config.ffn_size, np.random.default_rng(seed)
     q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
     modules = {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}

@@ -47,10 +47,10 @@ def serving(model: str, engine: list[str]) -> Iterator[str]:
         else:
             sys.exit(f"the server ended with status {server.wait()} before it was ready")
         # The server would stall on a full pipe.
-        broadcast = threading.Thread(
+        log_reader = threading.Thread(
             target=sys.stderr.writelines, args=[server.stderr], daemon=True
         )
-        broadcast.start()
+        log_reader.start()
         yield ready[1]
     finally:
         server.terminate()
@@ -59,7 +59,7 @@ def serving(model: str, engine: list[str]) -> Iterator[str]:
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
-    broadcast.join(5)
+    log_reader.join(5)
     if server.returncode:
         sys.exit(f"the server ended with status {server.returncode}")
 

@@ -52,7 +52,7 @@ def trace(llm: LLM, workload: Workload, skipped: int, steps: int) -> list[Kernel
 
 
 def shares(kernels: Iterable[Kernel]) -> dict[str, float]:
-    """Of the time from the first kernel's start to the last one's end, largest first."""
+    """Returns each kernel's share of the time from first start to last end, largest first."""
     ordered = sorted(kernels, key=lambda kernel: kernel.end)
     times: dict[str, float] = defaultdict(float)
     now = min(kernel.start for kernel in ordered)

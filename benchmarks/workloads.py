@@ -30,7 +30,7 @@ class Engine:
     steps: tuple[tuple[int, int], ...] = ((1, 1024),)  # batch and mean context
     queues: tuple[Workload, ...] = ()
     shape: str = "llama-3.1-8b"
-    heads: dict[str, Any] | None = None  # the config of four random ones, which never guess right
+    heads: dict[str, Any] | None = None  # the config of four random ones, which never draft right
     is_whole_tree: bool = False
 
     def start(self, folder: Path) -> LLM:

@@ -34,7 +34,7 @@ _DTYPE_KEYS = {"dtype", "torch_dtype"}
 
 
 def convert_model(name: str, output: Path, options: EngineOptions, force: bool = False) -> int:
-    """Returns the size of the tensors that it wrote, in bytes."""
+    """Writes a converted folder, and returns the size of its tensors in bytes."""
     target = Path(os.path.realpath(os.path.expanduser(output)))  # noqa: PTH111  (never raises)
     try:
         staging.check_output(target, force)  # before any download
@@ -107,7 +107,7 @@ def _read(path: Path) -> bytes:
 
 
 def _write(folder: Path, contents: Contents, pending: dict[str, Pending]) -> int:
-    """The small files come after the weights, and the manifest last: nothing loads without it."""
+    """Writes the weights, the small files and last the manifest, without which nothing loads."""
     total = sum(tensor.source_bytes for tensor in pending.values())
     with tqdm(desc="Converting", total=total, unit="B", unit_scale=True, **pace()) as bar:
         entries = write_tensors(folder / WEIGHTS, pending, bar.update)

@@ -28,7 +28,7 @@ class Contents(NamedTuple):
 def with_heads(
     contents: Contents, name: str, model: Source, config: ModelConfig, choice: Medusa
 ) -> Contents:
-    """They take the place of any that the model has. `name` is the model as the user gave it."""
+    """Adds the chosen heads in place of any that the model has. `name` is the user's for it."""
     source, file = (model, None) if choice.path == name else locate_heads(str(choice.path))
     present = find_heads(source, file, config)
     kept = present.first(choice.num_heads)

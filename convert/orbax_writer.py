@@ -14,7 +14,7 @@ import orbax.checkpoint as ocp
 
 from jaxllm.weights.formats.converted import describe
 
-_CHUNK_BYTES = 2**24  # chunks are read and written side by side
+_CHUNK_BYTES = 2**24  # chunks are read and written in parallel
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Uncopied(np.ndarray):
 
 
 class _OneAtATime(ocp.type_handlers.NumpyHandler):
-    """What it writes, Orbax restores as ordinary NumPy arrays."""
+    """Makes and writes one array at a time. Orbax restores them as ordinary NumPy arrays."""
 
     def __init__(self, advance: Callable[[int], object], waiter: Executor) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class _OneAtATime(ocp.type_handlers.NumpyHandler):
 
 @contextmanager
 def _silence() -> Iterator[None]:
-    """Orbax warns of features that we leave off, and logs the errors that it also raises."""
+    """Silences Orbax, which warns of features that we leave off, and logs errors it also raises."""
     logger = logging.getLogger("absl")
     was_disabled, logger.disabled = logger.disabled, True
     try:

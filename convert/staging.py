@@ -22,7 +22,8 @@ _ORBAX_FILES = ("_METADATA", "_CHECKPOINT_METADATA", "commit_success.txt")
 
 
 def check_output(output: Path, force: bool, sources: Collection[Path] = ()) -> None:
-    """`output` has its links resolved. `sources` are the files and folders that will be read."""
+    """Refuses an output that must not be replaced. `output` has its links resolved, and `sources`
+    are the files and folders that will be read."""
     for folder in output, _work_folder(output):
         if any(source.resolve().is_relative_to(folder) for source in sources):
             raise ConfigError(f"{folder} holds the model that is being converted; give another")
@@ -48,7 +49,7 @@ def check_output(output: Path, force: bool, sources: Collection[Path] = ()) -> N
 
 
 def _written_by_us(output: Path) -> set[Path] | None:
-    """Its files, and its tensors' folders. `None` unless it is a converted model, whole or not."""
+    """Lists a converted model's files and tensor folders, whole or not. `None` if it is none."""
     with suppress(CheckpointError):
         match read_json(output / MANIFEST):
             case {"format_version": int(), "files": list(files), "tensors": dict(tensors)}:
@@ -94,7 +95,8 @@ def _readers_waited_for(output: Path) -> Iterator[None]:
 
 
 def _tidy(work: Path, output: Path) -> None:
-    """The old model goes back if no new one took its place. Under that name it is always whole."""
+    """Clears the work folder. The old model, which is always whole under that name, goes back if no
+    new one took its place."""
     shutil.rmtree(work / "trash", ignore_errors=True)
     if (old := work / "old").exists():
         with suppress(OSError):  # it stays if something else has taken the name

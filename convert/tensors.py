@@ -18,7 +18,7 @@ from jaxllm.weights.tensors import FLOATS, Tensor
 def plan(
     stored: Mapping[str, Tensor], dtype: str, schemes: Mapping[str, Scheme]
 ) -> dict[str, Pending]:
-    """`schemes` names the tensors to quantise. Nothing is read yet."""
+    """Plans the arrays to write, and reads none yet. `schemes` names the tensors to quantise."""
 
     @lru_cache(1)  # tensors are written in the order of their names, so a weight's are neighbours
     def quantized(name: str, scheme: Scheme) -> dict[str, np.ndarray]:

@@ -81,8 +81,8 @@ class EngineStats:
     num_generated_tokens: int
     num_preemptions: int
     num_compilations: int
-    num_drafted_tokens: int  # guesses that were verified
-    num_accepted_tokens: int  # guesses that saved a step
+    num_drafted_tokens: int  # draft tokens that were verified
+    num_accepted_tokens: int  # draft tokens that saved a step
     accepted_by_path: dict[tuple[int, ...], int]  # the same for each node of the tree
 
     @property
@@ -93,6 +93,6 @@ class EngineStats:
 
 
 def chosen_logprobs(output: CompletionOutput) -> list[float]:
-    """Of an output that has `logprobs`."""
+    """Returns the log-probability of each token of an output that has `logprobs`."""
     entries = zip(output.token_ids, output.logprobs or (), strict=True)
     return [entry[token_id].logprob for token_id, entry in entries]

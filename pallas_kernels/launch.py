@@ -5,7 +5,7 @@ node of the step's CUDA graph, which the GPU starts while the kernel before it s
 (dependent launch). Through jax-triton, which other GPUs use, it would be a graph of its own.
 
 XLA's copy of Triton is not the installed one. It reads no cache hints from Triton 3.9, and cannot
-convert between float16 and bfloat16 in one step. Nor does it fuse a product and a sum by itself,
+convert between float16 and bfloat16 in one step. Nor does it fuse a multiply and an add by itself,
 or take the quick `exp2` that flushes subnormal results.
 """
 
@@ -75,7 +75,7 @@ def _through_xla(
 
 
 class _Type(str):
-    """Of an argument that is no constant, as Triton spells it."""
+    """The type of an argument that is not a constant, as Triton spells it."""
 
 
 def _typed(value: Any) -> Any:
@@ -86,7 +86,7 @@ def _typed(value: Any) -> Any:
 
 @cache
 def _to_ir(kernel: Any, signature: tuple[Any, ...], num_refs: int, capability: int) -> str:
-    """XLA passes a `Ref` twice, the second time after the outputs."""
+    """Compiles a kernel to Triton IR. XLA passes a `Ref` twice, again after the outputs."""
     types = tuple(str(v) if isinstance(v, _Type) else "constexpr" for v in signature)
     source = ASTSource(
         _entry,

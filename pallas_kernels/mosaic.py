@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-# Layouts of shared memory. The matrix unit reads the second, which is copied in eights of rows.
+# Layouts of shared memory. Tensor cores read the second, which is copied eight rows at a time.
 SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
 TILED = (plgpu.TilingTransform((8, 64)), *SWIZZLED)  # type: ignore[abstract]
 

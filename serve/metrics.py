@@ -60,8 +60,8 @@ class Metrics(Collector):
             ("steps", stats.num_steps, "Steps of the engine."),
             ("prompt_tokens", stats.num_prompt_tokens, "Tokens in prompts."),
             ("generated_tokens", stats.num_generated_tokens, "Tokens in outputs."),
-            ("drafted_tokens", stats.num_drafted_tokens, "Guesses that were verified."),
-            ("accepted_tokens", stats.num_accepted_tokens, "Guesses that saved a step."),
+            ("drafted_tokens", stats.num_drafted_tokens, "Draft tokens that were verified."),
+            ("accepted_tokens", stats.num_accepted_tokens, "Draft tokens that saved a step."),
             ("preemptions", stats.num_preemptions, "Sequences that gave up their pages."),
             ("compilations", status.num_compilations, "Programs that JAX has compiled."),
         ]:

@@ -17,7 +17,7 @@ from jaxllm.errors import ConfigError
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.speculative.config import Medusa
 
-# Cool, so that the answers stay near the model's likeliest path. Small models often loop at it.
+# A low temperature keeps answers near the likeliest path, on which small models often loop.
 _ANSWERS = SamplingParams(temperature=0.3, max_tokens=256, seed=0)
 _INVENTED_TO_TRAIN, _INVENTED_TO_MEASURE = 16384, 1024
 

@@ -26,7 +26,7 @@ from jaxllm.sampling_params import SamplingParams
 _log = logging.getLogger("jaxllm.medusa")
 _check = Checks(RequestError)
 _INVENTING = SamplingParams(max_tokens=64, top_p=0.98)
-_BATCHES_TO_WARM_UP = 2  # so many meet most programs, which compile sooner side by side
+_BATCHES_TO_WARM_UP = 2  # this many batches use most programs, which compile faster in parallel
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
@@ -41,14 +41,14 @@ class Example(NamedTuple):
 
     @property
     def prompt(self) -> tuple[int, ...]:
-        """Equal for examples that must not lie on both sides of a split."""
+        """The key by which examples are split: equal ones are all trained on or all held out."""
         return tuple(self.token_ids[: self.start] if self.start > 1 else self.token_ids)
 
 
 def collect(
     name: str, engine: dict[str, Any], data: DataSettings, run: Run | None
 ) -> list[Example]:
-    """`run` keeps the answers as they come, and holds those of an interrupted run."""
+    """Builds the examples. `run` stores answers as they come, and has an interrupted run's."""
     options = EngineOptions(**engine)
     checkpoint, _ = open_model(name, options)
     source, config = checkpoint.source, checkpoint.config
@@ -129,7 +129,7 @@ def _own_params(record: Record, defaults: SamplingParams) -> SamplingParams:
 
 
 def _invent(llm: LLM, template: ChatTemplate, data: DataSettings) -> list[list[int]]:
-    """A chat model writes the user's turn if it is given only that turn's opening."""
+    """Generates prompts. A chat model writes the user's turn if given only that turn's opening."""
     if template.format.source:
         text = template.render([{"role": "user", "content": _MARK}]).text
         _, opening = template.tokenizer.encode_rendered(text.partition(_MARK)[0])
@@ -165,7 +165,7 @@ def _answer(
 def _generate(
     llm: LLM, prompts: dict[int, list[int]], params: dict[int, SamplingParams], title: str
 ) -> Iterator[tuple[int, list[Any]]]:
-    """Each prompt's outputs as soon as they end. Its seed depends on its index alone."""
+    """Yields each prompt's outputs as soon as they end. Its seed depends on its index alone."""
     if not prompts:
         return
     _log.info("%s: generating %d", title, len(prompts))

@@ -13,7 +13,7 @@ from jaxllm.weights.source import HEADS_FILES, WEIGHT_FILES
 def in_known_layout(
     heads: Heads, model: Model
 ) -> tuple[str, dict[str, np.ndarray], dict[str, Any]]:
-    """The file's name, its tensors and its config.
+    """Returns the heads' file name, tensors and config.
 
     TGI's layout shares the model's projection only for heads of one block. Deeper ones get vLLM's,
     which stores a copy of it.
@@ -28,8 +28,8 @@ def in_known_layout(
                 zip(names.block_names(index, kind), np.asarray(values[...]), strict=True)
             )
     if heads.projection is not None:
-        tables = np.asarray(heads.projection[...])[:, :vocab_size]
-        tensors.update(zip(names.projection_names(), tables, strict=True))
+        projections = np.asarray(heads.projection[...])[:, :vocab_size]
+        tensors.update(zip(names.projection_names(), projections, strict=True))
 
     config: dict[str, Any]
     if not is_vllm:

@@ -26,7 +26,7 @@ class Batch(NamedTuple):
     labels: np.ndarray  # [tokens, heads]; `NO_LABEL` past an example's end
 
     def pieces(self, size: int, order: np.ndarray | None = None) -> Iterator["Batch"]:
-        """All of one size, so that one program serves them. The last is padded with no labels."""
+        """Yields batches of one size, so one program serves them. The last is padded unlabelled."""
         order = np.arange(len(self.labels)) if order is None else order
         for at in range(0, len(order), size):
             index = order[at : at + size]
@@ -58,7 +58,8 @@ class Features:
         return lambda *arguments: paced(jitted(leaves, *arguments), mesh)
 
     def __call__(self, examples: list[Example]) -> Batch:
-        """The examples' targets, in order. Several examples share a row, so little is padding."""
+        """Returns the targets' hidden states and labels, in order. Examples are packed into rows,
+        so little is padding."""
         row_lengths: list[int] = []
         places = {}
         for index in sorted(range(len(examples)), key=lambda i: -len(examples[i].token_ids)):

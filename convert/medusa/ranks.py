@@ -1,4 +1,4 @@
-"""At which rank each head guesses the right token, and the tree that follows from that."""
+"""Measures at which rank each head drafts the right token, and derives the best tree."""
 
 from collections import Counter
 
@@ -19,21 +19,19 @@ _ROWS_PER_CALL = 512
 
 
 def measure(drafter: MedusaDrafter, features: Features, examples: list[Example]) -> np.ndarray:
-    """`[tokens, heads]`, in the examples' order: a rank, `MISSED` or `NO_LABEL`."""
+    """Returns `[tokens, heads]`, in the examples' order: a rank, `MISSED` or `NO_LABEL`."""
     count, vocab_size = (
         min(NUM_RANKS, drafter.heads.shape.vocab_size),
         features.model.config.vocab_size,
     )
-    draft_token = features.jit(
+    draft = features.jit(
         lambda model, drafter, hidden: drafter.draft_tokens(
             model, TrainingContext(), jnp.asarray(hidden), vocab_size, count
         )
     )
     found = []
     for batch in map(features, tqdm(in_groups(examples), "Measuring", unit="group", **pace())):
-        draft_tokens = [
-            draft_token(drafter, piece.hidden) for piece in batch.pieces(_ROWS_PER_CALL)
-        ]
+        draft_tokens = [draft(drafter, piece.hidden) for piece in batch.pieces(_ROWS_PER_CALL)]
         is_right = np.concatenate(draft_tokens)[: len(batch.labels)] == batch.labels[..., None]
         ranks = np.where(is_right.any(-1), is_right.argmax(-1), MISSED)
         found.append(np.where(batch.labels == NO_LABEL, NO_LABEL, ranks))
@@ -41,25 +39,26 @@ def measure(drafter: MedusaDrafter, features: Features, examples: list[Example])
 
 
 def accuracy(ranks: np.ndarray) -> list[list[float]]:
-    """`[heads][ranks]`: how often the guess of just that rank is right."""
+    """Returns `[heads][ranks]`: how often the draft token of exactly that rank is right."""
     heads = (head[head != NO_LABEL] for head in ranks.T)
     counts = (np.bincount(head, minlength=MISSED + 1) for head in heads)
     return [(count[:MISSED] / max(1, int(count.sum()))).tolist() for count in counts]
 
 
 def best_tree(ranks: np.ndarray) -> Tree:
-    """Its first n nodes are the best tree of n nodes.
+    """Returns a tree whose first n nodes are the best tree of n nodes.
 
-    A tree's worth is the sum of its nodes' chances, and no node is likelier than its parent, so
-    the likeliest paths are the best tree. Whole paths are counted, since heads tend to be right
-    together. Steps begin mostly after a miss, so the second count is of those positions alone.
+    A tree's worth is the sum of its nodes' acceptance probabilities, and no node is likelier than
+    its parent, so the likeliest paths are the best tree. Whole paths are counted, since heads tend
+    to be right together. Steps begin mostly after a miss, so the second count is of those positions
+    alone.
     """
     first = _likeliest(ranks)
     return _likeliest(ranks[step_starts(ranks, first, len(first))])
 
 
 def step_starts(ranks: np.ndarray, tree: Tree, size: int) -> list[int]:
-    """The positions at which steps would begin with the tree's first `size` nodes."""
+    """Returns the positions at which steps would begin with the tree's first `size` nodes."""
     paths, rows, starts, at = set(tree.paths[:size]), ranks.tolist(), [], 0
     while at < len(rows):
         starts.append(at)

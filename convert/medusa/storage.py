@@ -69,7 +69,7 @@ class Run:
             path.write_text(json.dumps({"prompts": prompts}))
 
     def load_answers(self) -> dict[int, list[list[int]]]:
-        """By the prompt's index. A line that an interruption tore is cut off."""
+        """Returns the stored answers by prompt index, and cuts off a half-written last line."""
         if not self._answers.is_file():
             return {}
         whole, newline, _ = self._answers.read_bytes().rpartition(b"\n")
@@ -85,7 +85,7 @@ class Run:
             file.write(json.dumps([index, answers]) + "\n")
 
     def load_state[T](self, fresh: T) -> tuple[int, T]:
-        """How many groups of examples are done, and the heads and optimizer after them."""
+        """Returns how many groups of examples are done, and the heads and optimizer after them."""
         if not self._state.is_file():
             return 0, fresh
         leaves, structure = jax.tree.flatten(fresh)
@@ -139,7 +139,7 @@ class Run:
             raise ConfigError(f"{self._output} holds {', '.join(present)}; move that to go on")
 
     def _check_and_record_settings(self) -> None:
-        """Only the settings behind work that is already stored have to stay the same."""
+        """Refuses to resume if a setting behind work that is already stored has changed."""
         path = self._work / "settings.json"
         now = json.loads(json.dumps(self._of_data | self._of_training))
         has_data = self._answers.is_file() or (self._work / "prompts.json").is_file()

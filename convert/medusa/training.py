@@ -35,7 +35,7 @@ def train(
     placement: Placement,
     run: Run,
 ) -> Heads:
-    """A resumed run takes the very steps of one that was never interrupted."""
+    """Trains the heads. A resumed run takes the same steps as one that was never interrupted."""
     rng, size = np.random.default_rng(settings.seed), settings.batch_size
     orders = (rng.permutation(len(examples)) for _ in range(settings.epochs))
     groups = [group for order in orders for group in in_groups([examples[i] for i in order])]
@@ -83,7 +83,7 @@ def train(
 
 
 def _fresh_heads(model: Model, settings: TrainingSettings, placement: Placement) -> Heads:
-    """With blocks of zeros and the model's projection, each head starts as the model's own."""
+    """Makes heads that start as the model's own: blocks of zeros, and the model's projection."""
     count, config = settings.num_heads, model.config
     shape = HeadsShape(
         count, settings.num_blocks, count * settings.own_projections, config.vocab_size

@@ -1,4 +1,4 @@
-"""The two commands from start to end. Whatever can be refused is, before the long work begins."""
+"""Runs the two commands from start to end. All checks come before the long work begins."""
 
 import gc
 import logging
@@ -100,7 +100,7 @@ def measure_tree(
 
 
 def _split(examples: list[Example], seed: int) -> tuple[list[Example], list[Example]]:
-    """By prompt, so that no answer to a held-out prompt is trained on."""
+    """Holds out examples by prompt, so that no answer to a held-out prompt is trained on."""
     prompts = sorted({example.prompt for example in examples})
     if len(prompts) < 2:
         raise RequestError(

@@ -13,7 +13,7 @@ from jaxllm.runner.memory import bytes_per_device
 
 @dataclass(frozen=True)
 class Traffic:
-    """Per device."""
+    """The bytes that each device reads in a step."""
 
     weight_bytes: int
     entry_bytes: int  # one token's KV in one layer
@@ -26,13 +26,13 @@ class Traffic:
         return cls(llm._engine.weight_bytes, entry_bytes, spec.config.windows)
 
     def kv_bytes(self, contexts: np.ndarray) -> np.ndarray:
-        """For one token at each of these context lengths."""
+        """Returns the KV bytes that one token reads at each of these context lengths."""
         entries = [np.minimum(contexts, window) if window else contexts for window in self.windows]
         return np.sum(entries, axis=0) * self.entry_bytes
 
 
 def peak_gigabytes_per_second(device: jax.Device) -> float:
-    """Measured on a product of a vector with a matrix far larger than any cache."""
+    """Measures the bandwidth of a GEMV with a matrix far larger than any cache."""
     rows = 2**17 if device.platform == "gpu" else 2**15
     with jax.default_device(device):
         matrix, vector = jnp.ones((rows, 4096), jnp.float32), jnp.ones(4096, jnp.float32)

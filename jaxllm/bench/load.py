@@ -31,8 +31,9 @@ def run(
     num_clients: int,
     arrivals: Sequence[float] | None,
 ) -> Run:
-    """A free client takes the next request. With `arrivals`, in seconds from the start, it sends
-    no sooner than that, and the latency counts from then even if no client was free."""
+    """Runs a load test, in which a free client takes the next request. With `arrivals`, in seconds
+    from the start, it sends no sooner than that, and the latency counts from then even if no client
+    was free."""
     with suppress(ValueError, OSError):  # each client holds a socket
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -47,7 +47,7 @@ class Template:
         return self.post("completions", {**fields, "prompt": prompt})
 
     def post(self, route: str, fields: Mapping[str, Any]) -> Post:
-        """A record's own `fields` replace the usual settings, but not what timing needs."""
+        """Builds a request. Its `fields` replace the usual settings, but not what timing needs."""
         body = {
             **({} if "max_completion_tokens" in fields else {"max_tokens": self.output_len}),
             "temperature": 0,
@@ -63,7 +63,7 @@ class Template:
 def random(
     template: Template, shape: tuple[int, int], vocab_size: int, rng: np.random.Generator
 ) -> tuple[list[Post], list[Post]]:
-    """A warm-up request, and `shape[0]` more with prompts of `shape[1]` ids or words."""
+    """Builds a warm-up request, and `shape[0]` more with prompts of `shape[1]` ids or words."""
     shape = shape[0] + 1, shape[1]
     if template.chat:
         posts = [template.ask(" ".join(row)) for row in rng.choice(_WORDS.split(), shape)]
@@ -76,7 +76,7 @@ def random(
 def given(
     template: Template, prompts: Sequence[Given], count: int
 ) -> tuple[list[Post], list[Post]]:
-    """A warm-up request for each route in use, and `count` that take the prompts in turn."""
+    """Builds a warm-up request for each route in use, and `count` that cycle through `prompts`."""
     posts = [template.ask(*prompt) for prompt in prompts[:count]]
     routes = {post.route for post in posts}
     text = "Warm up."  # one of the prompts would stay in the server's prefix cache

@@ -27,7 +27,7 @@ class Server:
 
 @dataclass(frozen=True)
 class Reply:
-    """Times are seconds from the request's start."""
+    """The timing of one reply, in seconds from the request's start."""
 
     chunk_times: Sequence[float]  # of the chunks that carry tokens; at least one
     end_time: float
@@ -36,7 +36,7 @@ class Reply:
 
 
 class RequestFailed(Exception):
-    """The message is the cause, by which failures are counted."""
+    """A request failed. Failures are counted by their message, which gives the cause."""
 
 
 def connect(server: Server) -> aiohttp.ClientSession:
@@ -50,7 +50,7 @@ def connect(server: Server) -> aiohttp.ClientSession:
 
 
 async def send(session: aiohttp.ClientSession, server: Server, post: Post, started: float) -> Reply:
-    """`started` is the `perf_counter` from which times count. Raises `RequestFailed`."""
+    """Times a request from the `perf_counter` value `started`, or raises `RequestFailed`."""
     url = f"{server.url}/{post.route}"
     try:
         async with (
@@ -108,12 +108,12 @@ async def _read(stream: aiohttp.StreamReader, started: float) -> Reply:
 
 
 def _is_only_role(delta: Any) -> bool:
-    """Servers send this before the first token exists."""
+    """Whether a delta has only a role. Servers send one before the first token exists."""
     return bool(delta and delta.get("role")) and sum(map(bool, delta.values())) == 1
 
 
 def _message(body: bytes) -> str:
-    """What an error says, in the shapes that OpenAI, vLLM and FastAPI give it."""
+    """Extracts an error's message from the shapes that OpenAI, vLLM and FastAPI give it."""
     value: Any = body.decode(errors="replace")
     with suppress(ValueError, RecursionError):
         value = json.loads(value)

@@ -10,7 +10,7 @@ class EventParser:
         self._after_cr = False
 
     def feed(self, read: bytes) -> list[bytes]:
-        """The data of the events that end in this read. Comments and other fields are dropped."""
+        """Returns the data of the events that end in this read. All else is dropped."""
         if self._after_cr:
             read = read.removeprefix(b"\n")
         self._after_cr = read.endswith(b"\r")

@@ -34,7 +34,7 @@ class Figures:
 
 
 def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
-    """Figures of the stretch in which every request is decoding, and none is in its prompt."""
+    """Measures the stretch in which every request is decoding, and none is in prefill."""
     preemptions = llm.stats().num_preemptions
     arrivals = _arrivals(llm, workload, params)
     # A step's tokens arrive together, and count if all of that step lies in the stretch.
@@ -62,7 +62,7 @@ def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
 
 
 def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
-    """Figures of the whole run, prompts and queueing included."""
+    """Measures the whole run, prefill and queueing included."""
     steps = llm.stats().num_steps
     arrivals = _arrivals(llm, workload, params)
     steps, seconds = llm.stats().num_steps - steps, float(arrivals.max())
@@ -82,12 +82,12 @@ def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
 
 
 def _tokens_per_step(gaps: np.ndarray) -> float:
-    """The tokens of one step arrive together."""
+    """Infers tokens a step from the gaps, since the tokens of one step arrive together."""
     return gaps.size / max(1, int(np.count_nonzero(gaps)))
 
 
 def _arrivals(llm: LLM, workload: Workload, params: SamplingParams) -> np.ndarray:
-    """`[requests, output_len]`: seconds from the call to each token."""
+    """Runs a workload. Returns `[requests, output_len]`: seconds from the call to each token."""
     spec = llm._engine.spec
     if workload.input_len + workload.output_len > spec.limits.max_model_len:
         raise ConfigError(

@@ -1,4 +1,5 @@
-"""Keeps each sequence's list of pages, and tells the device of the changes."""
+"""Allocates and frees each sequence's KV pages, looks up the prefix cache, and records the edits to
+the device's page table."""
 
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from jaxllm.scheduler.sequence import Sequence
 class Allocation(NamedTuple):
     """The pages that a sequence would start with."""
 
-    num_dropped: int  # before the window of its first token that runs
+    num_dropped: int  # pages before the sliding window of the first token that runs
     cached: list[int]
     num_new: int
 
@@ -29,9 +30,10 @@ class KVCacheManager:
         return -(-num_tokens // self._limits.page_size)
 
     def plan_allocation(self, sequence: Sequence, spare: int) -> Allocation | None:
-        """None unless `spare` pages stay free. With a window, it covers only the first chunk."""
+        """Plans a sequence's pages, or returns None if fewer than `spare` would stay free. With a
+        sliding window, it covers only the first prefill chunk."""
         limits = self._limits
-        num_dropped, cached = self._cached(sequence)
+        num_dropped, cached = self._find_cached_prefix(sequence)
         skipped, total = num_dropped + len(cached), self.pages_for(len(sequence.token_ids))
         if limits.window:
             chunk = self.pages_for(limits.max_num_batched_tokens)
@@ -69,18 +71,18 @@ class KVCacheManager:
         self.pool.release(sequence.pages[-1:])
         sequence.pages[-1] = own
 
-    def cut(self, sequence: Sequence, num_tokens: int) -> None:
-        """Give back the pages after those of the first tokens."""
+    def free(self, sequence: Sequence, num_tokens: int) -> None:
+        """Frees a sequence's KV pages, except those that hold its first `num_tokens` tokens."""
         keep = self.pages_for(num_tokens)
         self.pool.release(sequence.pages[max(keep, sequence.num_dropped_pages) :])
         del sequence.pages[keep:]
 
-    def drop_unseen(self, sequence: Sequence, position: int, plan: StepPlan) -> None:
-        """Give back the pages that no query at or after `position` reads."""
-        for index in range(sequence.num_dropped_pages, self._first_seen(position)):
+    def free_outside_window(self, sequence: Sequence, position: int, plan: StepPlan) -> None:
+        """Frees the pages that have left the sliding window of every query from `position` on."""
+        for index in range(sequence.num_dropped_pages, self._first_page_in_window(position)):
             self.pool.release([sequence.pages[index]])
             sequence.pages[index], sequence.num_dropped_pages = NULL_PAGE, index + 1
-            # Or an n-gram drafter would find the tokens of the page's next holder.
+            # Otherwise an n-gram drafter would find the tokens of the page's next owner.
             plan.page_edits.append((sequence.slot, index, NULL_PAGE))
 
     def cache_full_pages(self, sequence: Sequence, num_tokens: int) -> None:
@@ -90,17 +92,18 @@ class KVCacheManager:
             self.pool.cache_page(sequence.pages[index], sequence.page_hash(index, page_size))
             sequence.num_hashed_pages += 1
 
-    def _first_seen(self, position: int) -> int:
+    def _first_page_in_window(self, position: int) -> int:
         window = self._limits.window
         return max(0, position - window + 1) // self._limits.page_size if window else 0
 
-    def _cached(self, sequence: Sequence) -> tuple[int, list[int]]:
-        """The latest point to start from: how many pages it does not read, and those it does."""
+    def _find_cached_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """Finds the longest hit in the prefix cache. Returns the number of its pages that lie
+        before the sliding window, and the cached pages after those."""
         page_size = self._limits.page_size
         reusable = sequence.num_reusable_tokens // page_size if self._prefix_caching else 0
         end = reusable
         while end:
-            first = self._first_seen(end * page_size)
+            first = self._first_page_in_window(end * page_size)
             found = self.pool.find(sequence.page_hash(i, page_size) for i in range(first, end))
             if first == 0 or first + len(found) == end:
                 return first, found

@@ -7,8 +7,8 @@ from jaxllm.scheduler.plan import NULL_PAGE
 
 
 class PagePool:
-    """Counts each page's holders. A page with none is free, but if it was published it keeps its
-    contents and can be found again, until no blank page is left."""
+    """Counts the references to each page. A page with none is free. If it is in the prefix cache it
+    stays there, *idle*, until no blank page is left and it is evicted."""
 
     def __init__(self, num_pages: int) -> None:
         self._blank = list(range(NULL_PAGE + num_pages, NULL_PAGE, -1))
@@ -26,7 +26,7 @@ class PagePool:
         return len(self._ref_count)
 
     def allocate(self, count: int) -> list[int]:
-        """The caller has checked `num_free`."""
+        """Takes free pages, evicting idle ones if need be. The caller has checked `num_free`."""
         while len(self._blank) < count:
             page, _ = self._idle.popitem(last=False)
             del self._page_of[self._hash_of.pop(page)]
@@ -36,7 +36,7 @@ class PagePool:
         return pages
 
     def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The published pages for the longest run of `hashes` from the start."""
+        """Returns the cached pages for the longest run of `hashes` from the start."""
         pages = []
         for page_hash in hashes:
             if page_hash not in self._page_of:
@@ -48,7 +48,7 @@ class PagePool:
         return self._ref_count[page] > 1
 
     def count_idle(self, pages: list[int]) -> int:
-        """How many free pages sharing these would take."""
+        """Counts the free pages that sharing `pages` would take."""
         return sum(page in self._idle for page in pages)
 
     def share(self, pages: list[int]) -> None:
@@ -68,7 +68,7 @@ class PagePool:
                     self._blank.append(page)
 
     def reset_prefix_cache(self) -> None:
-        """No page is held, and none is to be found again."""
+        """Empties the prefix cache. No page may be in use."""
         self._blank += self._idle
         for table in self._idle, self._page_of, self._hash_of:
             table.clear()

@@ -148,8 +148,8 @@ def _find_header(path: Path, text: str, separators: str) -> tuple[str, _Row] | N
 
 
 def _may_be_header(rows: list[_Row], at: int) -> bool:
-    """A cell of data may read "text" too. So below the first row, a header must begin a table, and
-    what stands above it must look like a title."""
+    """Whether a row can be the header. A cell of data may read "text" too, so below the first row a
+    header must begin a table, and what stands above it must look like a title."""
     row = rows[at]
     if set(map(fold, row.cells)).isdisjoint(PROMPT_KEYS):
         return False
@@ -166,7 +166,7 @@ def _is_table(rows: list[_Row]) -> bool:
 
 
 def _single_column(path: Path, text: str, separators: str) -> Iterator[tuple[str, object]]:
-    """Without a header, only one column of sentences leaves no doubt about what the prompts are."""
+    """Reads a file with no header. Only a single column of sentences leaves no doubt there."""
     rows = []
     for separator in separators:
         with suppress(RequestError):

@@ -59,7 +59,7 @@ def _digest(value: object) -> str:
 
 
 def _folder_digest(name: str) -> str:
-    """A folder is known by its contents, so it may move. A hub id stands for itself."""
+    """Hashes a folder by its contents, so that it may move. A hub id stands for itself."""
     if not (folder := Path(name).expanduser()).is_dir():
         return name
     files = {file for pattern in _MODEL_FILES for file in folder.glob(pattern) if file.is_file()}
@@ -67,7 +67,7 @@ def _folder_digest(name: str) -> str:
 
 
 def _files_digest(files: Iterable[Path]) -> str:
-    """Reads a large file only at evenly spaced places, since training changes all of it."""
+    """Hashes files. A large one is only sampled evenly, since training changes all of it."""
     digest = hashlib.sha256()
     for path in files:
         try:

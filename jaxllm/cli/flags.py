@@ -89,7 +89,7 @@ _MEDUSA_FLAGS = [
 def _drafter(
     model: str, kind: str | None, path: str | None, choices: str | None, num_heads: int | None
 ) -> Given:
-    """Without --medusa, the other Medusa flags apply to the heads stored with the model."""
+    """Builds the drafter. Without --medusa, the Medusa flags apply to the model's own heads."""
     kinds = {"auto": "auto", "ngram": NGram(), "none": None}
     if kind is not None:
         Checks(ConfigError).choice("--drafter", kind, kinds)

@@ -129,7 +129,7 @@ def _is_list(value: object) -> bool:
 
 
 def _text_holds(left: dict[str, Any], part: object) -> bool:
-    """Many data sets have a `text` that is the other parts joined."""
+    """Whether `text` contains a part. In many data sets it is the other parts joined."""
     return isinstance(part, str) and isinstance(left.get("text"), str) and part in left["text"]
 
 
@@ -147,7 +147,7 @@ def _filled(left: dict[str, Any]) -> list[str]:
 
 
 def _parsed(key: str, value: Any) -> Any:
-    """Tables and some data sets hold a list or an object as JSON text."""
+    """Parses a list or an object that a table or data set holds as JSON text."""
     is_json = isinstance(value, str) and (
         value.lstrip()[:1] in ("[", "{") or value in ("true", "false")
     )
@@ -176,7 +176,7 @@ def _as_turns(role: str, value: object) -> list[Any]:
 
 
 def _history(value: object) -> list[Any]:
-    """Alpaca's history is a list of pairs of a prompt and its answer."""
+    """Turns Alpaca's history, a list of pairs of a prompt and its answer, into messages."""
     entries, messages = _parsed("history", value or []), list[Any]()
     for entry in entries if isinstance(entries, list) else [entries]:
         match entry:
@@ -228,7 +228,7 @@ def _chat_fields(left: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_unknown_answer(key: str, left: dict[str, Any]) -> None:
-    """Training on the prompt alone would be wrong if another key holds its answer."""
+    """Refuses a prompt with unknown keys: if one holds its answer, training would miss that."""
     if others := [name for name in _filled(left) if isinstance(left[name], str | list | dict)]:
         raise RequestError(
             f"{key} has no answer, unless it is in {' or '.join(others)}. Name the answer "

@@ -26,7 +26,7 @@ def load_model(
     revision: str | None = None,
     load_format: str = "auto",
 ) -> Model:
-    """The Flax model alone, with no engine. The arguments are those of `LLM`."""
+    """Loads the Flax model alone, with no engine. The arguments are those of `LLM`."""
     options = EngineOptions(
         dtype=dtype,
         quantization=quantization,

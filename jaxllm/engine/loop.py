@@ -21,7 +21,7 @@ _TICK_SECONDS = 0.001  # the same for slow ones
 
 
 class EngineLoop:
-    """Only `stats` may be called from another thread."""
+    """Schedules, runs and commits steps. Only `stats` may be called from another thread."""
 
     def __init__(self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer | None) -> None:
         self.runner = runner
@@ -36,7 +36,7 @@ class EngineLoop:
         return bool(self._outputs.req_states or self._in_flight)
 
     def step(self) -> None:
-        """Launch step N+1 around committing step N, so that the device never waits for the host."""
+        """Launches step N+1 around committing step N, so the device never waits for the host."""
         step = self._scheduler.schedule()
         first_half = self.runner.forward(step.plan) if step.plan.num_rows else None
         if self._in_flight:
@@ -122,7 +122,8 @@ class EngineLoop:
         return matcher.is_ready
 
     def _masks(self, step: Step) -> Iterator[Mask]:
-        """By now the host knows every token before the step's roots, and the guesses after them."""
+        """Yields the step's masks. By now the host knows every token up to each tree's root, and
+        the draft tokens after it."""
         logits_requests = zip(step.plan.logits_requests, step.logits_owners, strict=True)
         trees = [
             (scheduled.sequence, scheduled.num_nodes)

@@ -10,7 +10,7 @@ from jaxllm.scheduler.request import Request
 from jaxllm.scheduler.sequence import Sequence
 
 _LONGEST_EXPECTED_OUTPUT = 256  # most outputs end long before their `max_tokens`
-# Loads even out with later requests, while a prompt that runs twice is work lost for good.
+# Loads even out with later requests, while a prompt that is prefilled twice is work lost for good.
 _WEIGHT_OF_PROMPT = 4
 
 

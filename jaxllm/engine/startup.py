@@ -152,8 +152,8 @@ def _load(
 
 
 def _raise_gc_threshold(num_sequences: int) -> None:
-    """If the garbage collector ran many times within a step, it would take the step's objects
-    for old ones, and walk the whole heap every few steps."""
+    """Makes garbage collections rarer. If many ran within a step, they would promote the step's
+    objects to the oldest generation, and scan the whole heap every few steps."""
     young, *older = gc.get_threshold()
     if young:  # 0 has turned it off
         gc.set_threshold(max(young, _OBJECTS_A_SEQUENCE * num_sequences), *older)

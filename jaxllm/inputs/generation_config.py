@@ -28,7 +28,7 @@ _OUR_NAMES = {
     "begin_suppress_tokens": "begin_suppress_tokens",
     "stop_strings": "stop",
 }
-# Keys that cannot change which tokens are drawn. Those of beams count only with `num_beams`.
+# Keys that cannot change which tokens are sampled. Those of beams count only with `num_beams`.
 _HARMLESS = re.compile(
     r"_.*|.*_version|(bos|pad|decoder_start)_token_id|chat_format|trust_remote_code|output_.*"
     r"|return_dict_in_generate|.*cache.*|.*compile.*|low_memory|prefill_chunk_size"
@@ -50,7 +50,7 @@ class GenerationConfig:
 
 
 def read_generation_config(folder: Path) -> GenerationConfig:
-    """Without `generation_config.json`, the end tokens are those of `config.json`."""
+    """Reads `generation_config.json`. Without one, the end tokens are those of `config.json`."""
     path = folder / "generation_config.json"
     left = read_json(path) if path.is_file() else {}  # the keys that are not applied yet
     left = {name: value for name, value in left.items() if value is not None}

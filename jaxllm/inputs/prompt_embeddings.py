@@ -1,4 +1,4 @@
-"""Cuts the rows that a prompt takes from a table into blocks, and names each row by its contents.
+"""Cuts a prompt's embeddings into blocks, and hashes each row for the prefix cache.
 
 This runs on the caller's thread. A table on a device stays there: only the digests are read.
 """
@@ -19,7 +19,7 @@ from jaxllm.scheduler.request import BLOCK_ROWS, RowBlock
 from jaxllm.weights.transfer import take
 
 # A digest's word is a random linear form of the row's 16-bit halves. Two rows that differ agree in
-# it with a chance of at most 2**-17, whatever they are, since the coefficients are secret.
+# it with a probability of at most 2**-17, whatever they are, since the coefficients are secret.
 _DIGEST_WORDS = 8
 
 
@@ -32,7 +32,7 @@ class RowCutter:
 
     @own_settings()
     def cut(self, name: str, table: Any, rows: np.ndarray, positions: np.ndarray) -> list[RowBlock]:
-        """Row `rows[i]` of `table` stands at `positions[i]`. The blocks are copies."""
+        """Copies rows into blocks. Row `rows[i]` of `table` goes to `positions[i]`."""
         on_device = isinstance(table, jax.Array)
         table = take(table, (), self._device) if on_device and len(rows) else table
         starts, taken = range(0, len(rows), BLOCK_ROWS), []

@@ -60,7 +60,7 @@ class RequestBuilder:
         self._last_template: ChatTemplate | None = None
 
     def from_prompts(self, prompts: object, params: object) -> list[Request]:
-        """`prompts` is one prompt or a list of them."""
+        """Builds the requests for one prompt or a list of them."""
         prompts = as_list(prompts)
         is_many = isinstance(prompts, list) and not (prompts and isinstance(prompts[0], Number))
         listed = prompts if is_many and isinstance(prompts, list) else [prompts]
@@ -76,7 +76,7 @@ class RequestBuilder:
         tool_choice: object = None,
         parallel_tool_calls: object = None,
     ) -> list[Request]:
-        """`messages` is one conversation or a list of them."""
+        """Builds the requests for one conversation or a list of them."""
         conversations = split_conversations(messages)
         if not isinstance(template_kwargs, Mapping | None):
             _check.refuse("chat_template_kwargs", "a dict", template_kwargs)
@@ -134,8 +134,10 @@ class RequestBuilder:
                         grammars[key] = self.grammars.compile(settings)
                     if (words := (settings.bad_words, settings.suppress_tokens)) not in bans:
                         bans[words] = self._bans(settings)
-                    rules = grammars[key], bans[words]
-                requests.append(self._build(self.prompts.read(prompt, blocks), settings, *rules))
+                    constraints = grammars[key], bans[words]
+                requests.append(
+                    self._build(self.prompts.read(prompt, blocks), settings, *constraints)
+                )
         check_logits_fit(requests, self._vocab_size)
         return requests
 

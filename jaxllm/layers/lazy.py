@@ -57,7 +57,7 @@ class LazyArray:
         return self.evaluate(Target()).values
 
     def as_output(self) -> SplitKOutput:
-        """For a kernel that can finish a matmul, but runs no epilogue."""
+        """Returns this for a kernel that can finish a matmul, but runs no epilogue."""
         return self.output if self.epilogue.is_empty else SplitKOutput.of(self.value)
 
     def gated(self) -> "LazyArray":

@@ -18,6 +18,6 @@ class Lora:
 
 @dataclass(frozen=True, eq=False)
 class SoftPrompt:
-    """Goes before the whole prompt, and takes the first positions."""
+    """A prompt-tuning adapter: embeddings that take the positions before the whole prompt."""
 
     embeddings: np.ndarray  # [virtual tokens, hidden]

@@ -36,7 +36,7 @@ class ActiveLoras:
 
 
 def bank_rank(max_rank: int) -> int:
-    """Tensor cores take powers of two from 16 up."""
+    """Rounds a rank up to what tensor cores take: a power of two, from 16 up."""
     return max(16, 1 << (max_rank - 1).bit_length())
 
 

@@ -45,7 +45,8 @@ _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nor
 
 @dataclass(frozen=True)
 class Targets:
-    """A string is a pattern for a module's whole name, and a tuple lists the ends of names."""
+    """The modules that an adapter targets. A string is a pattern for a module's whole name, and a
+    tuple lists the ends of names."""
 
     included: str | tuple[str, ...]
     excluded: str | tuple[str, ...]
@@ -65,7 +66,7 @@ class Targets:
 
 @dataclass(frozen=True)
 class LoraSettings:
-    """A `module` is a projection's full name, such as `model.layers.0.mlp.up_proj`."""
+    """A LoRA's settings. A `module` is a full name, such as `model.layers.0.mlp.up_proj`."""
 
     targets: Targets
     rank: int
@@ -81,7 +82,7 @@ class LoraSettings:
 
 
 def read_kind(raw: dict[str, Any]) -> str:
-    """The `peft_type`, once it is clear that no field asks for more than the engine does."""
+    """Returns the `peft_type`, and refuses any field that asks for more than the engine does."""
     kind = _check.choice("peft_type", raw.get("peft_type"), _KNOWN)
     if raw.get("task_type") not in (None, "CAUSAL_LM"):
         _check.refuse("task_type", "CAUSAL_LM or null", raw["task_type"])
@@ -163,7 +164,7 @@ def read_targets(raw: dict[str, Any]) -> Targets:
 
 
 def by_pattern[T](field: str, values: Mapping[str, T], module: str, default: T) -> T:
-    """The value of the first pattern that matches all of the name, or all that follows a dot."""
+    """Returns the value of the first pattern that matches the whole name, or all after a dot."""
     for pattern, value in values.items():
         if _matches(field, pattern, module, before=r"(.*\.)?"):
             return value

@@ -28,7 +28,7 @@ _EMBEDDINGS = "prompt_embeddings"
 def read_adapter(
     folder: Path, config: ModelConfig, dtype: np.dtype, max_rank: int
 ) -> Lora | SoftPrompt:
-    """Every tensor is accounted for before the first is read."""
+    """Reads an adapter. Every tensor is accounted for before the first is read."""
     if not (folder / CONFIG_FILE).is_file():
         raise CheckpointError(f"it has no {CONFIG_FILE}")
     raw = read_json(folder / CONFIG_FILE)
@@ -61,7 +61,7 @@ def _list_tensors(folder: Path) -> dict[str, StoredTensor]:
 def _read(
     tensors: Mapping[str, StoredTensor], name: str, dtype: np.dtype, scale: float = 1.0
 ) -> np.ndarray:
-    """A read-only copy, since all requests with the adapter share it."""
+    """Reads a scaled copy of a tensor. It is read-only, as all the adapter's requests share it."""
     stored = tensors[name].read()
     with np.errstate(all="ignore"):
         if not np.isfinite(stored).all():

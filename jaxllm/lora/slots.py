@@ -1,4 +1,4 @@
-"""Which LoRA adapters are in the devices' bank."""
+"""Tracks which LoRA adapter is in each slot of the devices' bank."""
 
 from collections import Counter
 
@@ -7,7 +7,7 @@ from jaxllm.scheduler.request import PackedLora
 
 
 class LoraSlots:
-    """An adapter that no sequence holds stays until its place is needed."""
+    """Counts references to slots. An adapter with none stays loaded until its slot is needed."""
 
     def __init__(self, count: int) -> None:
         self._ref_count: Counter[int] = Counter()
@@ -24,20 +24,20 @@ class LoraSlots:
         if lora is None:
             return NO_ADAPTER
         if lora.digest not in self._digests:
-            place = next(iter(self._idle))
-            self._digests[place] = lora.digest
-            plan.adapter_loads.append((place, lora))
-        place = self._digests.index(lora.digest)
-        self.share(place)
-        return place
+            slot = next(iter(self._idle))
+            self._digests[slot] = lora.digest
+            plan.adapter_loads.append((slot, lora))
+        slot = self._digests.index(lora.digest)
+        self.share(slot)
+        return slot
 
-    def share(self, place: int) -> None:
-        if place != NO_ADAPTER:
-            self._ref_count[place] += 1
-            self._idle.pop(place, None)
+    def share(self, slot: int) -> None:
+        if slot != NO_ADAPTER:
+            self._ref_count[slot] += 1
+            self._idle.pop(slot, None)
 
-    def release(self, place: int) -> None:
-        if place != NO_ADAPTER:
-            self._ref_count[place] -= 1
-            if not self._ref_count[place]:
-                self._idle[place] = None
+    def release(self, slot: int) -> None:
+        if slot != NO_ADAPTER:
+            self._ref_count[slot] -= 1
+            if not self._ref_count[slot]:
+                self._idle[slot] = None

@@ -1,4 +1,4 @@
-"""What an FP8 KV cache needs of a model: biases that it can hold, and scales."""
+"""Checks that a model's biases suit an FP8 KV cache, and provides the cache's scales."""
 
 from collections.abc import Mapping
 from typing import Any

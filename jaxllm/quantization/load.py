@@ -32,7 +32,7 @@ def with_quantized(
 
 
 def common_scheme(tensors: Iterable[Tensor]) -> Scheme | None:
-    """Returns `None` unless all are quantised, and alike."""
+    """Returns the scheme that all the tensors are quantised with, or `None` if there is none."""
     schemes = {t.scheme if isinstance(t, StoredQuantized) else None for t in tensors}
     return schemes.pop() if len(schemes) == 1 else None
 
@@ -50,7 +50,7 @@ def _quantized(name: str, tensor: Tensor, scheme: Scheme) -> QuantizedWeight:
 def fill_quantized(
     linear: QuantizedLinear, parts: list[Part], tensors: Mapping[str, Any], write: Writer = load
 ) -> None:
-    """`parts` are those of the weight as it would be unquantised."""
+    """Loads a quantised weight. `parts` are those of the weight as it would be unquantised."""
     weights: dict[str, QuantizedWeight] = {
         part.name: tensors[part.name].read_quantized() for part in parts
     }
@@ -89,5 +89,5 @@ def fill_quantized(
 
 
 def _has_fp8_nan(values: np.ndarray) -> bool:
-    """The two NaNs are the largest unsigned and the largest signed byte, so no copy is needed."""
+    """Finds NaNs without a copy: they are the largest unsigned and the largest signed byte."""
     return bool(values.view(np.uint8).max() == 0xFF or values.view(np.int8).max() == 0x7F)

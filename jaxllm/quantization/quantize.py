@@ -1,4 +1,4 @@
-"""Our own quantiser. It needs no data: each weight goes to the nearest value of its scheme."""
+"""Round-to-nearest weight quantisation, which needs no calibration data."""
 
 import math
 from functools import partial
@@ -38,7 +38,7 @@ def can_quantize(scheme: Scheme, num_inputs: int) -> bool:
 
 
 def quantize(weight: Any, scheme: Scheme) -> QuantizedWeight:
-    """A row's result depends on no other row. A JAX array's stays on one of its devices."""
+    """Quantises each row on its own. A JAX array's result stays on one of its devices."""
     if isinstance(weight, jax.Array):
         whole = take(weight, (), weight.addressable_shards[0].device)
         return QuantizedWeight(*_quantize(whole, scheme))
@@ -64,17 +64,17 @@ def _quantize(weight: jax.Array, scheme: Scheme) -> tuple[jax.Array, ...]:
 def _quantize_groups(groups: jax.Array) -> tuple[jax.Array, ...]:
     low, high = (end(groups, -1, keepdims=True, initial=0) for end in (jnp.min, jnp.max))
 
-    def rounded(share: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def quantized(share: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         scale = _nonzero(share * (high - low) / 15)
         zero = jnp.clip(jnp.round(-share * low / scale), 0, 15)
         return jnp.clip(jnp.round(groups / scale) + zero, 0, 15), scale, zero
 
     def error(share: jax.Array) -> jax.Array:
-        values, scale, zero = rounded(share)
+        values, scale, zero = quantized(share)
         return (((values - zero) * scale - groups) ** 2).sum(-1, keepdims=True)
 
     shares = jnp.asarray(_RANGES)
-    values, scale, zero = rounded(shares[jax.lax.map(error, shares).argmin(0)])
+    values, scale, zero = quantized(shares[jax.lax.map(error, shares).argmin(0)])
     flat = values.reshape(len(values), -1)
     return flat.astype(jnp.uint8), scale[..., 0], zero[..., 0].astype(jnp.uint8)
 

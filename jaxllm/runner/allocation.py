@@ -22,7 +22,8 @@ def empty_state(spec: StepSpec, spare_bytes: int) -> State | None:
 
 
 def allocate(groups: list[Any], spare_bytes: int, mesh: Mesh) -> list[Any] | None:
-    """Zeros of these shapes, if an unbroken block of `spare_bytes` fits beside them.
+    """Allocates zeros of these shapes, or returns None unless a contiguous block of `spare_bytes`
+    fits beside them.
 
     When a program cannot allocate one of its results, XLA never frees the others. So each group
     has a program of its own, and a large array should be alone in its group.
@@ -50,7 +51,7 @@ def zeros(shapes: Any) -> Any:
 
 
 def leave_gap(device: jax.Device, free_bytes: int) -> tuple[jax.Array, jax.Array]:
-    """Leave a gap of just `GAP_BYTES` in a GPU's memory, and return the arrays at its two ends.
+    """Leaves a gap of just `GAP_BYTES` in a GPU's memory, and returns the arrays at its ends.
 
     XLA's allocator takes the smallest gap that fits, so plans and results come and go in this one.
     Otherwise they could lie just before `forward`'s working memory and shift it in every step,

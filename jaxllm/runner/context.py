@@ -26,7 +26,7 @@ from pallas_kernels.target import Target
 @jax.tree_util.register_dataclass
 @dataclass
 class StepContext:
-    """With only a target, it serves for logits and drafts."""
+    """Runs layers on one shard. For logits and drafts, only the target is needed."""
 
     target: Target = field(metadata={"static": True})
     positions: jax.Array | None = None

@@ -1,4 +1,4 @@
-"""A model of what a step costs, by which the scheduler sizes trees. Its unit is a byte read."""
+"""The cost model by which the scheduler sizes speculative trees. Its unit is a byte read."""
 
 from jaxllm.models.model import Model
 from jaxllm.quantization.linear import quantized_linears
@@ -10,7 +10,7 @@ from jaxllm.scheduler.plan import StepCosts
 _GPU_TOKENS_PER_READ, _CPU_TOKENS_PER_READ = 350, 8
 # What a GPU could read while it works through a layer's small kernels.
 _GPU_LAYER_BYTES = 100e6
-_DRAFTING_LAYERS = 4  # walking and drafting have about as many small kernels as these
+_DRAFTING_LAYERS = 4  # verifying and drafting have about as many small kernels as these
 
 
 def estimate_costs(spec: StepSpec, weights: Weights, token_buckets: list[int]) -> StepCosts:

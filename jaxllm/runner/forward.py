@@ -20,11 +20,11 @@ GAP_BYTES = 2**21
 
 
 def stage(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) -> State:
-    """Copy a plan to its fixed address, apply its page edits, and forget the last masks.
+    """Copies a plan to its fixed address, applies its page edits, and clears the last masks.
 
     XLA replays `forward` as a CUDA graph, and has to update the graph if an input moves.
     """
-    packed = packed[spec.layout.short.places] if is_short else packed
+    packed = packed[spec.layout.short.source_index] if is_short else packed
     slot, index, page = spec.layout.view(packed).page_edits
     page_table = state.page_table.at[slot, index].set(page, mode="drop")
     masks = state.masks._replace(is_set=jnp.zeros_like(state.masks.is_set))
@@ -41,7 +41,7 @@ def forward(
     has_adapters: bool,
     has_trees: bool,
 ) -> State:
-    """Run the layers, write KV in place, and keep every token's hidden row."""
+    """Runs the model on prefill and decode tokens, writes their KV, and keeps hidden states."""
     model, _, constants = weights
     batch, page_size = spec.layout.view(state.packed), spec.limits.page_size
     rows, past = slice(num_rows), batch.past(state.length)

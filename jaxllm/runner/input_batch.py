@@ -1,4 +1,4 @@
-"""A step's plan as one int32 array: written on the host, read on the device."""
+"""Packs a step's plan into one int32 array, which the host writes and the device reads."""
 
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -13,11 +13,11 @@ from jaxllm.scheduler.plan import NO_ADAPTER, Limits, StepPlan
 
 _EDITS_PER_BATCH = 1024
 _FROM_DEVICE = -1
-_SHORT = 72  # rows, tokens and edits in a short packet. The last of each is unused
+_SHORT = 72  # rows, tokens and edits in a short batch. The last of each is unused
 
 
 class ForwardBatch(NamedTuple):
-    """Views of the packed array. A row is a decode or a chunk; unused rows have no tokens."""
+    """Views of the packed array. A row is a decode or a prefill chunk; unused ones are empty."""
 
     slot: Any  # [rows]
     start: Any  # [rows] position of the first token, where the host knows it
@@ -34,12 +34,12 @@ class ForwardBatch(NamedTuple):
         return self.start == _FROM_DEVICE
 
     def past(self, slot_lengths: jax.Array) -> jax.Array:
-        """For each row, the tokens that had KV before this step."""
+        """Returns, for each row, how many tokens had KV before this step."""
         return jnp.where(self.is_decode, slot_lengths[self.slot], self.start)
 
 
 def locate(counts: jax.Array, ends: jax.Array, size: int) -> tuple[jax.Array, ...]:
-    """For `size` items laid out row after row: each one's row, its offset, and if it is real."""
+    """Maps `size` items, laid out row after row, to their row, offset and whether they are real."""
     index = jnp.arange(size, dtype=jnp.int32)
     is_real = index < ends[-1]
     row = jnp.where(is_real, (index[:, None] >= ends[None]).sum(1, dtype=jnp.int32), 0)
@@ -47,10 +47,10 @@ def locate(counts: jax.Array, ends: jax.Array, size: int) -> tuple[jax.Array, ..
 
 
 class Shortening(NamedTuple):
-    """The GPU stands still while a plan is copied, so a small one leaves out its repeats."""
+    """Compresses a small batch by leaving out repeated padding: the GPU idles during the copy."""
 
-    kept: np.ndarray  # the words of a whole packet that a short one has
-    places: np.ndarray  # for each word of a whole packet, its equal in a short one
+    kept: np.ndarray  # the words of a full batch that a short one has
+    source_index: np.ndarray  # for each word of a full batch, its index in a short one
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ class Layout:
         return Shortening(*np.unique(source, return_inverse=True))
 
 
-class PackedStep(NamedTuple):
-    arrays: list[np.ndarray]  # the plan is in the last; those before carry spare page edits
+class StepInputs(NamedTuple):
+    arrays: list[np.ndarray]  # the plan is in the last; those before carry overflowing page edits
     num_tokens: int
     num_results: int
     is_plain: bool  # every result is the arg-max of the raw logits, and no more
@@ -102,13 +102,13 @@ class PackedStep(NamedTuple):
     batch: ForwardBatch
 
     def row_of(self) -> dict[int, int]:
-        """By slot."""
+        """Maps each slot to its batch row."""
         used = np.count_nonzero(self.batch.num_tokens)
         return dict(zip(self.batch.slot[:used].tolist(), range(used), strict=True))
 
 
 class InputBuilder:
-    """Remembers each slot's sampling settings, so a step only has to gather them."""
+    """Packs plans. It remembers each slot's sampling settings, so a step only gathers them."""
 
     def __init__(self, layout: Layout, vocab_size: int) -> None:
         self._layout = layout
@@ -117,7 +117,7 @@ class InputBuilder:
         # NumPy copies plain words many times as fast as records.
         self._words = self._settings[:, None].view(np.int32)
 
-    def pack(self, plan: StepPlan) -> PackedStep:
+    def pack(self, plan: StepPlan) -> StepInputs:
         for setup in plan.setups:
             self._settings[setup.slot] = make_record(setup, self._vocab_size)
         edits = plan.page_edits
@@ -144,7 +144,7 @@ class InputBuilder:
         settings = batch.settings.view(RECORD)[:, 0]
         num_results = int(np.count_nonzero(batch.num_nodes))
         is_short = max(at, plan.num_rows, len(edits)) < _SHORT
-        return PackedStep(
+        return StepInputs(
             [arrays[0][self._layout.short.kept]] if is_short else arrays,
             num_tokens=int(batch.token_end[-1]),
             num_results=num_results,
@@ -156,7 +156,7 @@ class InputBuilder:
         )
 
     def with_edits(self, edits: list[tuple[int, int, int]]) -> np.ndarray:
-        """A whole packet with no rows."""
+        """Returns a full-size batch with these page edits and no rows."""
         # Always a fresh array: on a CPU the device may share it while the step runs.
         packed = np.zeros(self._layout.size, np.int32)
         view = self._layout.view(packed).page_edits

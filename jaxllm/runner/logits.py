@@ -1,4 +1,4 @@
-"""From hidden rows to the logits that a token is chosen by."""
+"""Masks, penalises and checks logits before a token is sampled from them."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ def apply_logits_processors(
     penalties: Penalties,
     drafted: Drafted | None = None,
 ) -> jax.Array:
-    """After each row's bias, penalties, bans and mask. Skipped if no row has any."""
+    """Applies each row's bias, penalties, bans and mask. Skipped if no row has any."""
     has_mask = state.masks.is_set[mask_index]
 
     def apply(logits: jax.Array) -> jax.Array:
@@ -40,7 +40,7 @@ def apply_logits_processors(
 
 
 def checked(token: jax.Array, logits: jax.Array, allowed: jax.Array | None = None) -> jax.Array:
-    """`token`, or why there is none. `allowed` is `logits` after the rules."""
+    """Returns `token`, or a fault's marker. `allowed` is `logits` after the logits processors."""
     if allowed is not None:
         token = jnp.where(allowed.max(-1) > -jnp.inf, token, NO_CHOICE)
     largest = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1)  # a CPU's `max` may skip NaN

@@ -1,4 +1,4 @@
-"""Answers a plan's readings from the hidden rows that a step leaves.
+"""Answers a plan's `LogitsRequest`s from the hidden states that a step leaves.
 
 They run in blocks of a fixed size, so a prompt of any length needs little device memory.
 """
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.runner.context import StepContext
-from jaxllm.runner.input_batch import PackedStep
+from jaxllm.runner.input_batch import StepInputs
 from jaxllm.runner.logits import apply_logits_processors, checked, without_padding
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
@@ -27,7 +27,7 @@ _MAX_PENDING_LOGITS = 2  # blocks of a step that may wait on the device
 
 
 class Item(NamedTuple):
-    """One token to read. A block is an int32 array with a row for each."""
+    """One token whose logits are needed. A block is an int32 array with a row for each."""
 
     row: int
     offset: int
@@ -45,7 +45,8 @@ def compute_logits(
     if not is_beam:
         return LogitsResult(score(raw, target, wanted), raw)
 
-    # As in `transformers`, a beam's rules apply to log-probabilities, and nothing is normalised.
+    # As in `transformers`, a beam's logits processors apply to log-probabilities, which are not
+    # normalised again.
     logprobs, slot = jax.nn.log_softmax(raw), batch.slot[row]
     real = without_padding(logprobs, constants)
     penalties = read_records(batch.settings[row]).penalties
@@ -59,7 +60,7 @@ def compute_logits(
 
 
 def most_bytes(spec: StepSpec) -> int:
-    """Of logits on a device: those of two steps, and of the block that is being computed."""
+    """Bounds the logits on a device: those of two steps, and of the block being computed."""
     return (2 * _MAX_PENDING_LOGITS + 1) * BLOCK_SIZES[-1] * spec.config.vocab_size * 4
 
 
@@ -68,12 +69,12 @@ def blank_block(size: int) -> np.ndarray:
 
 
 class PendingLogits:
-    """Launches the blocks, and later deals their rows out to the readings."""
+    """Launches the blocks, and later splits their rows among the `LogitsRequest`s."""
 
     def __init__(
         self,
         logits_requests: list[LogitsRequest],
-        packed: PackedStep,
+        inputs: StepInputs,
         launch: Callable[[np.ndarray, bool], LogitsResult[jax.Array]],
     ) -> None:
         self._requests = logits_requests
@@ -81,7 +82,7 @@ class PendingLogits:
             tuple[np.ndarray, LogitsResult[jax.Array] | LogitsResult[np.ndarray]]
         ] = []
         self._with_logits: list[int] = []  # blocks
-        row_of = packed.row_of() if logits_requests else {}
+        row_of = inputs.row_of() if logits_requests else {}
         for is_beam in False, True:
             items = [
                 (owner, Item(row_of[r.slot], at, target, -1 if r.logprobs is None else r.logprobs))

@@ -88,10 +88,10 @@ def make_pools(
     options: EngineOptions,
     process_group: ProcessGroup,
 ) -> list[tuple[StepSpec, State]]:
-    """Give each replica a pool of one size, and shorten the context if it would not fit in that.
+    """Gives each replica a KV pool of one size, and shortens the context if it would not fit.
 
-    Free memory can lie in pieces, which no statistic shows. So a pool is allocated together with
-    a step's working memory, and shrinks until both fit.
+    Free memory can be fragmented, which no statistic shows. So a pool is allocated together with a
+    step's working memory, and shrinks until both fit.
     """
 
     def allocate_all(limits: Limits) -> list[tuple[StepSpec, State]]:
@@ -172,7 +172,7 @@ def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: En
 
 
 def working_bytes(spec: StepSpec, weights: Weights) -> int:
-    """Working memory of the largest legal step, as the compiler reports it, and its results."""
+    """Returns the largest step's working memory, as the compiler reports it, plus its results."""
     if not spec.on_gpu:
         return 0
     programs, limits = Programs(spec, weights), spec.limits
@@ -186,7 +186,7 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
     programs.compile([*forwards, *others])
     reports: dict[Key, Any] = {key: programs[key].memory_analysis() for key in (*forwards, *others)}
     forward = max(reports.pop(key).temp_size_in_bytes for key in forwards)  # a step runs only one
-    # Uploads are too small to count, but for an adapter on its way into the bank.
+    # Uploads are too small to count, except for an adapter on its way into the LoRA bank.
     arriving = bytes_per_device(spec.bank_shapes(min(1, limits.max_loras)))
     extra = _RESULT_BYTES + arriving + logits_requests.most_bytes(spec)
     return extra + forward + sum(report.temp_size_in_bytes for report in reports.values())

@@ -1,4 +1,4 @@
-"""Keeps compiled programs, under a name that can be known without tracing them.
+"""Caches compiled programs under a key that can be computed without tracing them.
 
 JAX's own cache goes by the lowered program. Tracing, lowering and Triton would then run on every
 start, and they are most of a warm one.
@@ -46,7 +46,7 @@ class ProgramCache:
         )
 
     def name(self, key: object) -> str:
-        """Call this on the thread that would trace the program: JAX's settings are by thread."""
+        """Returns a cache key. Call it on the tracing thread, as JAX's settings are by thread."""
         text = repr((self._context, sorted(jax.config.values.items()), key))
         return hashlib.sha256(text.encode()).hexdigest()
 

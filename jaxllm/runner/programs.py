@@ -26,7 +26,7 @@ from pallas_kernels.paged_attention.tiles import SMALL_STEP
 
 _log = logging.getLogger(__name__)
 _CPU_TOKENS = (1, 4, 16, 32, 64, 128, *(256 << i for i in range(12)))
-# Up to 128 rows a GPU waits for the weights anyway. Past that, padding costs time.
+# Up to 128 tokens a GPU is bound by reading the weights. Past that, padding costs time.
 _GPU_TOKENS = (1, 8, 16, 32, 64, *(size << i for i in range(12) for size in (128, 192)))
 _ROWS = (1, 4, 16, *(64 << i for i in range(12)))
 # A few large trees need other attention tiles than many single tokens do, so on a GPU these token
@@ -107,11 +107,12 @@ class Programs:
         return self._compiled[key]
 
     def refresh_leaves(self) -> None:
-        """After parameters have been given new values."""
+        """Flattens the weights again, after parameters have been given new values."""
         self.leaves = jax.tree.leaves(self.weights)
 
     def leaves_for(self, key: Key) -> list[jax.Array]:
-        """Only `forward` gets the layers' weights, as even unused arguments slow a launch."""
+        """Returns a program's weights. Only `forward` gets the layers', since even unused arguments
+        slow a launch."""
         return self.leaves if isinstance(key, Forward) else [self.leaves[i] for i in self._outer]
 
     def forward_for(
@@ -146,7 +147,7 @@ class Programs:
         return [*dict.fromkeys(forwards), *samplers, *reads, *writes, Stage(False), Stage(True)]
 
     def compile(self, keys: Iterable[Key]) -> None:
-        """Lowering holds the interpreter lock and compiling does not, so the two overlap."""
+        """Compiles in threads. Lowering holds the GIL and compiling does not, so they overlap."""
         missing = [key for key in keys if key not in self._compiled]
         if missing:
             _log.info("Compiling or loading %d programs", len(missing))
@@ -157,7 +158,7 @@ class Programs:
         _log.debug("Compiled %s in %.1f s", missing, time.perf_counter() - started)
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
-        """Each program is one `shard_map`, in which all code sees a single device's shards."""
+        """Lowers a program as one `shard_map`, in which all code sees a single device's shards."""
         spec, state = self._spec, state_shapes(self._spec)
         shardings = jax.tree.map(lambda shape: shape.sharding, state)
 
@@ -205,7 +206,7 @@ class Programs:
         return jitted.trace(state, *arguments).lower(lowering_platforms=platforms)
 
     def _prepare(self, key: Key) -> Callable[[], Compiled]:
-        """Does the work that holds the interpreter lock, and returns the rest."""
+        """Does the work that holds the GIL, and returns a function that does the rest."""
         cache, options = self._cache, FOR_STEPS if self._spec.on_gpu else {}
         if cache is None:
             return partial(self.lower(key).compile, options)

@@ -13,7 +13,7 @@ from jaxllm.errors import EngineError
 from jaxllm.layers.sharding import paced, sharding
 from jaxllm.runner import uploads
 from jaxllm.runner.allocation import allocate, leave_gap
-from jaxllm.runner.input_batch import InputBuilder, PackedStep
+from jaxllm.runner.input_batch import InputBuilder, StepInputs
 from jaxllm.runner.logits_requests import PendingLogits, blank_block
 from jaxllm.runner.memory import bytes_per_device
 from jaxllm.runner.programs import (
@@ -34,7 +34,7 @@ class HalfStep(NamedTuple):
     """A step whose `forward` is launched."""
 
     plan: StepPlan
-    packed: PackedStep
+    inputs: StepInputs
 
 
 class PendingResult(NamedTuple):
@@ -53,7 +53,7 @@ class PendingResult(NamedTuple):
 
 
 class Runner:
-    """The other processes of a team only replay `launch` and `compile`."""
+    """Runs plans on the devices. A process group's workers only replay `launch` and `compile`."""
 
     def __init__(
         self,
@@ -71,27 +71,29 @@ class Runner:
         self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
 
     def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
-        packed = self._input_builder.pack(plan)
-        self._upload(uploads.before_forward(self.spec, plan, packed))
-        for array in packed.arrays:
-            self.launch(Stage(packed.is_short), array)
-        needs = packed.num_tokens, plan.num_rows, packed.has_adapters, plan.drafts
+        inputs = self._input_builder.pack(plan)
+        self._upload(uploads.before_forward(self.spec, plan, inputs))
+        for array in inputs.arrays:
+            self.launch(Stage(inputs.is_short), array)
+        needs = inputs.num_tokens, plan.num_rows, inputs.has_adapters, plan.drafts
         self.launch(bucket or self.programs.forward_for(*needs))
-        return HalfStep(plan, packed)
+        return HalfStep(plan, inputs)
 
     def sample_and_draft(
         self, half: HalfStep, masks: list[Mask], key: SampleAndDraft | None = None
     ) -> PendingResult:
-        plan, packed = half
+        plan, inputs = half
         if masks:
-            self._upload(uploads.before_sampling(self.spec, masks, packed))
-        key = key or self.programs.sampler_for(packed.num_results, plan.drafts, packed.is_plain)
+            self._upload(uploads.before_sampling(self.spec, masks, inputs))
+        key = key or self.programs.sampler_for(inputs.num_results, plan.drafts, inputs.is_plain)
         sampled = self.launch(key)
-        if not packed.has_logprobs:
+        if not inputs.has_logprobs:
             sampled = sampled._replace(scores=None)
         for array in jax.tree.leaves(sampled):
             array.copy_to_host_async()
-        return PendingResult(sampled, PendingLogits(plan.logits_requests, packed, self._read))
+        return PendingResult(
+            sampled, PendingLogits(plan.logits_requests, inputs, self._compute_logits)
+        )
 
     def launch(self, key: Key, *arguments: Any) -> Any:
         self._process_group.broadcast("launch", key, *arguments)
@@ -112,7 +114,7 @@ class Runner:
         self.programs.compile(keys)
 
     def warm_up(self, with_adapters: bool) -> None:
-        """Compile every program, and run each on nothing, which changes nothing."""
+        """Compiles every program, and runs each on an empty plan, which changes no state."""
         keys = self.programs.all_keys(with_adapters)
         self.compile(keys)
         for key in keys:
@@ -126,7 +128,7 @@ class Runner:
                 case Write(field):
                     self._upload([uploads.blank(self.spec, field)])
                 case ComputeLogits(size, is_beam):
-                    jax.block_until_ready(self._read(blank_block(size), is_beam))
+                    jax.block_until_ready(self._compute_logits(blank_block(size), is_beam))
         gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
 
     def free_pool(self) -> None:
@@ -146,7 +148,7 @@ class Runner:
 
     def _upload(self, each: Iterable[uploads.Upload]) -> None:
         for field, index, values in each:
-            if isinstance(values, jax.Array):  # rows of a table, on one device
+            if isinstance(values, jax.Array):  # prompt embeddings, on one device
                 whole = sharding(self.spec.mesh)
                 values = (
                     jax.device_put(values, whole)
@@ -155,5 +157,5 @@ class Runner:
                 )
             self.launch(Write(field), index, values)
 
-    def _read(self, block: np.ndarray, is_beam: bool) -> LogitsResult[jax.Array]:
+    def _compute_logits(self, block: np.ndarray, is_beam: bool) -> LogitsResult[jax.Array]:
         return self.launch(ComputeLogits(len(block), is_beam), block)

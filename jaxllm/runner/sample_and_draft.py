@@ -40,7 +40,7 @@ class Sampled(NamedTuple):
 def sample_and_draft(
     spec: StepSpec, weights: Weights, state: State, *, num_rows: int, drafts: bool, is_plain: bool
 ) -> tuple[State, Sampled]:
-    """Walk each row's tree, put the accepted KV in order, and leave the next tree in the slot."""
+    """Samples along each row's tree, compacts the accepted KV, and drafts the next tree."""
     model, drafter, constants = weights
     batch = spec.layout.view(state.packed)
     slot, num_nodes = batch.slot[:num_rows], batch.num_nodes[:num_rows]
@@ -48,7 +48,7 @@ def sample_and_draft(
         end[:num_rows] - num_nodes for end in (batch.node_end, batch.token_end)
     )
     root = (batch.past(state.length) + batch.num_tokens - batch.num_nodes)[:num_rows]
-    settings, penalties, scoring, decay, _ = read_records(batch.settings[:num_rows])
+    settings, penalties, logprob_settings, decay, _ = read_records(batch.settings[:num_rows])
 
     tokens = first_token
     if drafts:
@@ -56,7 +56,8 @@ def sample_and_draft(
         tokens = first_token[row] + offset
     ctx, hidden = StepContext(spec.target), jnp.asarray(model.norm(state.hidden[tokens]))
     raw = model.logits(hidden, ctx)
-    # An arg-max is quickest over all nodes at once. Filters cost more, and run only on the walk.
+    # An arg-max is quickest over all nodes at once. Filters cost more, so they run only on the
+    # accepted path.
     real = without_padding(raw, constants)
     best = checked(lax.argmax(real, 1, jnp.int32), real)
     node_tokens = state.candidates[slot[:, None], constants.depth[None], constants.rank[None]]
@@ -87,8 +88,8 @@ def sample_and_draft(
         scores = score(
             raw[rows],
             token,
-            scoring.logprobs,
-            lambda raw: processed(raw, allowed, token, scoring, threshold),
+            logprob_settings.logprobs,
+            lambda raw: processed(raw, allowed, token, logprob_settings, threshold),
         )
         return checked(token, logits, allowed), scores
 
@@ -140,7 +141,7 @@ def _with_tokens(
 def _with_paths_first[T](
     hidden: jax.Array, path: AcceptedPath[T], first_token: jax.Array, num_nodes: jax.Array
 ) -> jax.Array:
-    """Puts each accepted path's rows in order, where a reading of their logits finds them."""
+    """Moves each accepted path's hidden states to the start of its tree, for `compute_logits`."""
     level = jnp.arange(path.nodes.shape[1])[None]
     accepted = (level < path.num_tokens[:, None]) & (num_nodes[:, None] > 0)
     destination = jnp.where(accepted, first_token[:, None] + level, len(hidden))
@@ -150,7 +151,8 @@ def _with_paths_first[T](
 def _compact[T](
     spec: StepSpec, state: State, path: AcceptedPath[T], slot: jax.Array, root: jax.Array
 ) -> State:
-    """Node i wrote its KV at index root + i. The accepted node of depth d belongs at root + d."""
+    """Compacts the accepted KV. Node i wrote at index root + i, and the accepted node of depth d
+    belongs at root + d."""
     level = jnp.arange(1, path.nodes.shape[1])[None]
     accepted = level < path.num_tokens[:, None]
     source, destination = (

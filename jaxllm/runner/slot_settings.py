@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxllm.sampling.logprobs import Scoring
+from jaxllm.sampling.logprobs import LogprobSettings
 from jaxllm.sampling.penalties import IN_PROMPT, IS_END, ONCE, Penalties, PenaltyTables
 from jaxllm.sampling.sampler import Settings
 from jaxllm.sampling.top_p_decay import TopPDecay, decay_settings, initial_decay_start
@@ -45,7 +45,7 @@ NEUTRAL = np.array(tuple(_NEUTRAL_VALUES.values()), RECORD)
 class RowSettings(NamedTuple):
     sampling: Settings
     penalties: Penalties
-    scoring: Scoring
+    logprob_settings: LogprobSettings
     decay: TopPDecay
     adapter: jax.Array
 
@@ -61,7 +61,7 @@ def read_records(words: jax.Array) -> RowSettings:
     return RowSettings(
         sampling=Settings(*map(field, Settings._fields)),
         penalties=Penalties(*map(field, Penalties._fields)),
-        scoring=Scoring(*map(field, Scoring._fields)),
+        logprob_settings=LogprobSettings(*map(field, LogprobSettings._fields)),
         decay=TopPDecay(*map(field, TopPDecay._fields)),
         adapter=field("adapter"),
     )

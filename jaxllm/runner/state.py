@@ -56,20 +56,20 @@ class StepSpec:
         return pool_shape(self.config, num_entries, dtype, self.mesh)
 
     def max_logits(self, num_rows: int) -> int:
-        """Tokens that can need logits in a step with this many results."""
+        """Bounds the tokens that can need logits in a step with this many results."""
         in_trees = min(num_rows * len(self.tree), self.limits.max_num_nodes + num_rows - 1)
         return min(in_trees, self.limits.max_num_batched_tokens)
 
 
 class Masks[Array](NamedTuple):
-    """The current step's. Roots come first, by slot; then all nodes, by their row of logits."""
+    """The step's token masks. Roots come first, by slot; then all nodes, by their row of logits."""
 
     bits: Array  # [slots + logits, ceil(vocab / 32)]
     is_set: Array
 
 
 class State(NamedTuple):
-    """Donated to every program, so nothing is copied and no address changes."""
+    """The device arrays. They are donated to every program, so none is copied or moves."""
 
     pool: jax.Array
     packed: jax.Array  # the current step's plan
@@ -78,7 +78,7 @@ class State(NamedTuple):
     candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
     # [tokens, hidden] brings prompt embeddings to `forward`, and takes its output to sampling.
     hidden: jax.Array
-    # [entries] the token behind each entry of the pool, so that a cached page brings its tokens.
+    # [entries] the token behind each entry of the pool, so a prefix cache hit brings its tokens.
     entry_tokens: jax.Array | None
     penalties: PenaltyTables[jax.Array]
     masks: Masks[jax.Array]
@@ -92,7 +92,7 @@ class StepConstants(NamedTuple):
     depth: jax.Array
     rank: jax.Array
     ancestors: jax.Array
-    num_token_ids: jax.Array  # the rest of the vocabulary is padding, and is never drawn
+    num_token_ids: jax.Array  # the rest of the vocabulary is padding, and is never sampled
 
 
 class Weights(NamedTuple):

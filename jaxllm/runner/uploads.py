@@ -1,4 +1,4 @@
-"""What some requests need on the devices beside the plan. Steps without them launch nothing here.
+"""Uploads penalties, masks, embeddings and adapters, and copies pages, if a step needs any.
 
 An upload has a fixed number of rows, so one program takes all of its kind.
 """
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.layers.sharding import sharding
-from jaxllm.runner.input_batch import PackedStep
+from jaxllm.runner.input_batch import StepInputs
 from jaxllm.runner.slot_settings import make_tables, needs_tables
 from jaxllm.runner.state import Masks, State, StepSpec, state_shapes
 from jaxllm.scheduler.plan import NULL_PAGE, Mask, StepPlan
@@ -53,14 +53,14 @@ def argument_shapes(spec: StepSpec, field: str) -> tuple[jax.ShapeDtypeStruct, A
 
 
 def blank(spec: StepSpec, field: str) -> Upload:
-    """One that changes nothing."""
+    """Returns an upload that changes nothing."""
     values = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), argument_shapes(spec, field)[1])
     return Upload(field, _padded(field, []), values)
 
 
-def before_forward(spec: StepSpec, plan: StepPlan, packed: PackedStep) -> Iterator[Upload]:
-    for place, lora in plan.adapter_loads:
-        yield Upload("adapters", _padded("adapters", [place]), lora.factors)
+def before_forward(spec: StepSpec, plan: StepPlan, inputs: StepInputs) -> Iterator[Upload]:
+    for lora_slot, lora in plan.adapter_loads:
+        yield Upload("adapters", _padded("adapters", [lora_slot]), lora.factors)
     for setup in plan.setups:
         if needs_tables(setup.request):
             tables = make_tables(setup, spec.config.vocab_size)
@@ -69,10 +69,10 @@ def before_forward(spec: StepSpec, plan: StepPlan, packed: PackedStep) -> Iterat
         source, destination = (_padded("pool", pages) for pages in zip(*copies, strict=True))
         yield Upload("pool", destination, source)
     if chunks := [chunk for chunk in plan.chunks if chunk.blocks]:
-        row_of = packed.row_of()
+        row_of = inputs.row_of()
         for chunk in chunks:
             size = len(chunk.token_ids)
-            first_token = packed.batch.token_end[row_of[chunk.slot]] - size
+            first_token = inputs.batch.token_end[row_of[chunk.slot]] - size
             for positions, rows, _ in chunk.blocks:
                 if positions[-1] >= chunk.start and positions[0] < chunk.start + size:
                     at = positions - chunk.start
@@ -80,8 +80,8 @@ def before_forward(spec: StepSpec, plan: StepPlan, packed: PackedStep) -> Iterat
                     yield Upload("hidden", _padded("hidden", index), rows)
 
 
-def before_sampling(spec: StepSpec, masks: list[Mask], packed: PackedStep) -> Iterator[Upload]:
-    row_of, batch = packed.row_of(), packed.batch
+def before_sampling(spec: StepSpec, masks: list[Mask], inputs: StepInputs) -> Iterator[Upload]:
+    row_of, batch = inputs.row_of(), inputs.batch
     first_node = spec.limits.max_num_seqs + batch.node_end - batch.num_nodes
     for group in batched(masks, ROWS["masks"]):
         index = [first_node[row_of[slot]] + node if node else slot for slot, node, _ in group]
@@ -97,7 +97,7 @@ def _padded(field: str, index: Any) -> np.ndarray:
 
 
 def _copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: jax.Array) -> State:
-    """All sources are read before any destination is written, since one page can be both."""
+    """Copies KV pages. All are read before any is written, since a source can be a destination."""
     offset = jnp.arange(spec.limits.page_size, dtype=jnp.int32)[:, None]
     source, destination = (
         pages * spec.limits.page_size + offset for pages in (source, destination)

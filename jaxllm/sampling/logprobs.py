@@ -1,4 +1,4 @@
-"""Log-probabilities under the raw model, or after a request's rules, temperature and top-k."""
+"""Log-probabilities under the raw model, or after logits processors, temperature and top-k."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,12 +16,13 @@ _BLOCK = 128
 _MOST_ROWS, _MOST_COMPARISONS = 64, 2**26
 
 
-class Scoring(NamedTuple):
-    """One value for each row. The sampler's own will not do: a greedy row has none there."""
+class LogprobSettings(NamedTuple):
+    """How each batch row's log-probabilities are computed. The sampler's settings will not do: a
+    greedy row has none there."""
 
     logprobs: jax.Array  # the number of alternatives; -1: no scores at all
     score_temperature: jax.Array  # 0: the raw model's scores
-    score_top_k: jax.Array  # 0: all; 1: the drawn token alone, even if it has equals
+    score_top_k: jax.Array  # 0: all; 1: the sampled token alone, even in a tie
 
 
 def score(
@@ -30,7 +31,8 @@ def score(
     wanted: jax.Array,
     process: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Logprobs[jax.Array]:
-    """`wanted` is each row's number of alternatives, or -1 for no scores at all.
+    """Computes each token's log-probability and rank, and the top alternatives. `wanted` is each
+    row's number of alternatives, or -1 for no scores at all.
 
     What no row wants is not computed, and comes back as zeros.
     """
@@ -54,21 +56,21 @@ def processed(
     raw: jax.Array,
     allowed: jax.Array,
     token: jax.Array,
-    scoring: Scoring,
+    settings: LogprobSettings,
     topk_topp_threshold: FindThreshold,
 ) -> jax.Array:
-    """The logits that each row is scored by. `allowed` is `raw` after the rules."""
-    _, temperature, k = scoring
+    """Returns the logits that each row is scored by. `allowed` is `raw` after its processors."""
+    _, temperature, k = settings
     is_processed = temperature > 0
 
     def apply() -> jax.Array:
         one = jnp.ones_like(temperature)
         threshold = topk_topp_threshold(allowed, one, jnp.where(k > 1, k, 0), one)
-        is_drawn = jnp.arange(raw.shape[1])[None] == token[:, None]
-        is_kept = jnp.where(k[:, None] == 1, is_drawn, allowed >= threshold[:, None])
-        # From the drawn token, since a large bias over a small temperature would lose all digits.
-        drawn = jnp.take_along_axis(allowed, token[:, None], axis=-1, mode="clip")
-        scaled = (allowed - drawn) / jnp.where(is_processed, temperature, one)[:, None]
+        is_sampled = jnp.arange(raw.shape[1])[None] == token[:, None]
+        is_kept = jnp.where(k[:, None] == 1, is_sampled, allowed >= threshold[:, None])
+        # Relative to that token, or a large bias over a small temperature would lose all digits.
+        sampled = jnp.take_along_axis(allowed, token[:, None], axis=-1, mode="clip")
+        scaled = (allowed - sampled) / jnp.where(is_processed, temperature, one)[:, None]
         return jnp.where(is_processed[:, None], jnp.where(is_kept, scaled, -jnp.inf), raw)
 
     return lax.cond(is_processed.any(), apply, lambda: raw)
@@ -79,15 +81,16 @@ def top_k(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     rows, vocab = logits.shape
     padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
     blocks = padded.reshape(rows, -1, _BLOCK)
-    best = _places_of_best(blocks.max(-1), min(count, blocks.shape[1]))
+    best = _top_indices(blocks.max(-1), min(count, blocks.shape[1]))
     each = jnp.arange(rows)[:, None]
     finalists = blocks[each, best].reshape(rows, -1)
-    at = _places_of_best(finalists, count)
+    at = _top_indices(finalists, count)
     return finalists[each, at], best[each, at // _BLOCK] * _BLOCK + at % _BLOCK
 
 
-def _places_of_best(x: jax.Array, count: int) -> jax.Array:
-    """Best first. XLA's top-k leaves a GPU idle on a few rows, so comparing all pairs is faster."""
+def _top_indices(x: jax.Array, count: int) -> jax.Array:
+    """Returns the top indices, best first. XLA's top-k leaves a GPU idle on a few rows, so
+    comparing all pairs is faster there."""
 
     def by_sorting() -> jax.Array:
         return lax.top_k(x, count)[1]
@@ -98,10 +101,10 @@ def _places_of_best(x: jax.Array, count: int) -> jax.Array:
 
 
 def _by_counting(x: jax.Array, count: int) -> jax.Array:
-    """An entry's rank is the number that beat it. Of equal ones, the earlier wins."""
+    """Ranks each entry by counting those that beat it. In a tie, the earlier wins."""
     x = jnp.where(jnp.isnan(x), jnp.inf, x)
-    place, own, other = jnp.arange(x.shape[1]), x[:, :, None], x[:, None, :]
-    is_beaten = jnp.where((place[None] < place[:, None])[None], other >= own, other > own)
+    index, own, other = jnp.arange(x.shape[1]), x[:, :, None], x[:, None, :]
+    is_beaten = jnp.where((index[None] < index[:, None])[None], other >= own, other > own)
     rank = is_beaten.sum(-1, dtype=jnp.int32)
     is_it = rank[:, None, :] == jnp.arange(count)[None, :, None]
-    return jnp.where(is_it, place[None, None], 0).max(-1).astype(jnp.int32)
+    return jnp.where(is_it, index[None, None], 0).max(-1).astype(jnp.int32)

@@ -1,4 +1,4 @@
-"""Draws one token for each row of logits, with that row's own settings."""
+"""Samples one token for each row of logits, with that row's own settings."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +12,7 @@ type FindThreshold = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.
 
 
 class Settings(NamedTuple):
-    """One value for each row."""
+    """The sampling settings, one value for each batch row."""
 
     temperature: jax.Array  # 0: greedy
     top_k: jax.Array  # 0: all
@@ -24,10 +24,10 @@ class Settings(NamedTuple):
 def sample(
     logits: jax.Array, position: jax.Array, settings: Settings, topk_topp_threshold: FindThreshold
 ) -> jax.Array:
-    """`logits` is float32 `[rows, vocab]`; `position` is that of the token to draw.
+    """Samples by Gumbel-max from float32 `[rows, vocab]`. `position` is that of the new token.
 
-    The noise depends on the row's key and the position alone, never on the step or the batch. So
-    a request draws the same tokens in any company, and with or without drafts.
+    The noise depends on the row's key and the position alone, never on the step or the batch. So a
+    request samples the same tokens in any batch, and with or without speculative decoding.
     """
     is_random = settings.temperature > 0
     temperature = jnp.where(is_random, settings.temperature, 1.0)
@@ -47,7 +47,7 @@ def sample(
 def kept_tokens(
     logits: jax.Array, scaled: jax.Array, settings: Settings, topk_topp_threshold: FindThreshold
 ) -> jax.Array:
-    """The tokens that pass top-k, then top-p, then min-p. Equal logits pass or fail together.
+    """Marks the tokens that pass top-k, then top-p, then min-p. Ties pass or fail together.
 
     `scaled` is the logits less their maximum, over the temperature.
     """

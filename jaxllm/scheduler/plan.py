@@ -1,4 +1,4 @@
-"""What the scheduler asks of the devices in one step, and what they answer."""
+"""A step's plan, which the scheduler gives to the runner, and the result that comes back."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -10,7 +10,7 @@ from jaxllm.scheduler.request import PackedLora, Request, RowBlock
 NULL_PAGE = 0  # takes the writes of padding; no sequence owns it
 NO_TOKEN = -1  # in results, after the end of an accepted path
 BAD_LOGITS = -2  # in results, where the model's output was not finite
-NO_CHOICE = -3  # in results, where the request's rules allowed no token
+NO_CHOICE = -3  # in results, where the logits processors allowed no token
 NO_ADAPTER = -1
 
 
@@ -26,7 +26,7 @@ class Limits:
     num_pages: int  # without the null page
     window: int | None = None  # the widest layer's, if every layer has one
     max_loras: int = 0
-    lora_rank: int = 0  # of the bank; lower ones are padded
+    lora_rank: int = 0  # the LoRA bank's; adapters of lower rank are padded
 
 
 @dataclass(frozen=True)
@@ -39,28 +39,28 @@ class StepCosts:
 
 
 class SlotSetup(NamedTuple):
-    """A sequence moves into a slot."""
+    """Initialises a slot on the devices for the sequence that now occupies it."""
 
     slot: int
     request: Request
     token_ids: list[int]  # all so far
     noise_key: tuple[int, int]  # two unsigned 32-bit words
-    adapter: int  # its place in the bank
+    adapter: int  # its slot in the LoRA bank
 
 
 class Chunk(NamedTuple):
-    """Tokens that the host knows: part of a prompt or of a rebuilt sequence, or a beam's newest."""
+    """Tokens that the host knows: a prefill chunk, or a beam's or withdrawn row's newest token."""
 
     slot: int
     start: int
     token_ids: list[int]
-    samples: bool  # whether a token is drawn after it
-    blocks: tuple[RowBlock, ...] = ()  # its prompt's
+    samples: bool  # whether a token is sampled after it
+    blocks: tuple[RowBlock, ...] = ()  # the prompt's embeddings
 
 
 class LogitsRequest(NamedTuple):
-    """Asks for more from a row than a drawn token: scores of a prompt's tokens, the logits along
-    an accepted path, or a beam's best continuations."""
+    """Asks a batch row for more than a sampled token: a prompt's log-probabilities, the logits
+    along an accepted path, or a beam's best continuations."""
 
     kind: Literal["prompt", "path", "beam"]
     slot: int
@@ -71,7 +71,7 @@ class LogitsRequest(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """The tokens that may be drawn at one node of a slot's tree. Without one, all may."""
+    """The tokens that may be sampled at one node of a slot's tree. Without a mask, all may."""
 
     slot: int
     node: int
@@ -80,17 +80,17 @@ class Mask(NamedTuple):
 
 @dataclass
 class StepPlan:
-    """Results have one row for each decode, then one for each chunk that draws."""
+    """One step's work. Its result has a row for each decode, then for each chunk that samples."""
 
     setups: list[SlotSetup] = field(default_factory=list)
     page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index, page
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # source, destination
-    adapter_loads: list[tuple[int, PackedLora]] = field(default_factory=list)  # place in the bank
+    adapter_loads: list[tuple[int, PackedLora]] = field(default_factory=list)  # by LoRA slot
     # By slot, how many of the tree's first nodes run. Only the device knows their tokens.
     decodes: dict[int, int] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
     logits_requests: list[LogitsRequest] = field(default_factory=list)
-    drafts: bool = False  # whether trees are walked and drafted; if not, every decode is one node
+    drafts: bool = False  # whether the step is speculative; if not, every decode is one node
 
     @property
     def num_rows(self) -> int:
@@ -112,9 +112,7 @@ class Logprobs[Array](NamedTuple):
 class LogitsResult[Array](NamedTuple):
     """The answer to a `LogitsRequest`. The leading axis is that of its tokens."""
 
-    scores: Logprobs[
-        Array
-    ]  # of the target; a beam has each continuation's `logprob`, and no `rank`
+    scores: Logprobs[Array]  # the target's; a beam has each continuation's `logprob`, no `rank`
     logits: Array | None
     best_ids: Array | None = None  # a beam's continuations, best first
     best_gains: Array | None = None  # what each adds to the beam's score
@@ -123,6 +121,6 @@ class LogitsResult[Array](NamedTuple):
 class StepResult(NamedTuple):
     token_ids: list[list[int]]  # [rows][depth + 1]: each accepted path, then `NO_TOKEN`
     scores: Logprobs[np.ndarray] | None
-    nodes: list[list[int]] | None  # if trees were walked: where each token was drawn
+    nodes: list[list[int]] | None  # if trees were verified: the node where each token was sampled
     draft_tokens: np.ndarray | None  # [rows, nodes]: the next trees' tokens, if masks may need them
     logits_results: list[LogitsResult[np.ndarray]]

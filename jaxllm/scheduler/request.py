@@ -17,11 +17,11 @@ class RowBlock(NamedTuple):
 
     positions: np.ndarray  # rising; one for each row that is used
     rows: Any  # [BLOCK_ROWS, hidden], on the host or on one of the engine's devices
-    digests: np.ndarray  # [BLOCK_ROWS, words] name the rows' contents
+    digests: np.ndarray  # [BLOCK_ROWS, words] a hash of each row, for the prefix cache
 
 
 class PackedLora(NamedTuple):
-    """An adapter in the layout of the devices' bank."""
+    """A LoRA adapter in the layout of the devices' bank."""
 
     digest: bytes
     factors: Mapping[str, Any]
@@ -30,7 +30,7 @@ class PackedLora(NamedTuple):
 class Grammar(NamedTuple):
     matcher: Any  # the front end's `Matcher` at its start, which each output goes on from
     vocabulary: Any  # llguidance's
-    drawable: np.ndarray  # a mask of the ids that both the model and the tokenizer have
+    valid_ids: np.ndarray  # a mask of the ids that both the model and the tokenizer have
 
 
 class PenaltyRule(NamedTuple):
@@ -48,12 +48,12 @@ _OPENAI_RULE = PenaltyRule()
 class Prompt:
     text: str | None
     shown_ids: list[int]  # what the result reports
-    # What runs: any rows of a prompt-tuning adapter come first, and the id `vocab_size` stands
-    # wherever `blocks` has a row.
+    # The tokens that run. Any rows of a prompt-tuning adapter come first, and the id `vocab_size`
+    # stands wherever `blocks` has a row.
     token_ids: list[int]
     blocks: tuple[RowBlock, ...] = ()
     lora: PackedLora | None = None
-    cache_salt: str | None = None  # a digest of the user's
+    cache_salt: str | None = None  # a digest of the user's salt
 
     @property
     def first_shown(self) -> int:
@@ -87,7 +87,7 @@ class Request:
 
     @property
     def has_masks(self) -> bool:
-        """Whether the host must work out which tokens each step may draw."""
+        """Whether the host must compute a mask of allowed tokens for each step."""
         return bool(self.grammar or self.banned_after or self.params.begin_suppress_tokens)
 
     @property

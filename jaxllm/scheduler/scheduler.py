@@ -1,4 +1,4 @@
-"""Hands out each step's token budget: running sequences first, then prompt chunks.
+"""Continuous batching: spends each step's token budget on decodes, then on chunked prefill.
 
 A step is planned while the one before is still on the device. So the scheduler knows only an
 upper bound on a decoding sequence's length, and reserves pages for that.
@@ -17,7 +17,7 @@ from jaxllm.speculative.tree_size import TreeSizer
 
 @dataclass(slots=True)
 class ScheduledSequence:
-    """Says whose one row of a step's result is."""
+    """Maps a row of a step's result to its sequence."""
 
     sequence: Sequence
     admission: int
@@ -34,7 +34,7 @@ class ScheduledSequence:
 class Step(NamedTuple):
     plan: StepPlan
     scheduled_sequences: list[ScheduledSequence]
-    logits_owners: list[Sequence]  # for each of the plan's readings
+    logits_owners: list[Sequence]  # for each of the plan's `logits_requests`
     masked: list[ScheduledSequence]  # those whose rows need masks
 
 
@@ -48,7 +48,7 @@ class Scheduler:
         self._was_idle = False
 
     def schedule(self) -> Step:
-        """The plan must be run: pages that it fills are published already."""
+        """Plans the next step. It must run, since the pages it fills are in the prefix cache."""
         self.slots.begin_step()
         slots, tree_size = self.slots, self._choose_tree_size()
         step = Step(StepPlan(drafts=tree_size > 1), [], [], [])
@@ -64,24 +64,24 @@ class Scheduler:
                     self._plan_beam(sequence, step)
         for sequence in withdrawn:  # their rows come after those of the decodes
             if sequence.admission and not sequence.awaits_grammar:
-                self._plan_return(sequence, step)
+                self._plan_withdrawn(sequence, step)
 
         budget = self._limits.max_num_batched_tokens - len(step.plan.chunks)
         budget -= sum(step.plan.decodes.values())
-        if budget and (sequence_in_prompt := self._within_prompt()):
-            budget -= self._plan_prompt(sequence_in_prompt, budget, step)
+        if budget and (prefilling := self._sequence_in_prefill()):
+            budget -= self._plan_prefill(prefilling, budget, step)
         while budget and slots.waiting and slots.num_preemptions == preemptions_before:
-            if self._within_prompt() or not (next_up := next(slots.admissible(), None)):
+            if self._sequence_in_prefill() or not (next_up := next(slots.admissible(), None)):
                 break
             sequence, allocation = next_up
             slots.admit(sequence, allocation, step.plan)
             self._set_up(sequence, step.plan)
-            budget -= self._plan_prompt(sequence, budget, step)
+            budget -= self._plan_prefill(sequence, budget, step)
         self._unblock_beams(step.plan)
         return step
 
     def advance(self, scheduled: ScheduledSequence, token_ids: list[int]) -> None:
-        """Record the tokens that were committed from a ticket's row."""
+        """Appends the tokens committed from a row, and caches the pages that they fill."""
         sequence = scheduled.sequence
         sequence.max_tokens_in_flight -= scheduled.most_tokens
         if scheduled.num_nodes > 1:
@@ -92,7 +92,7 @@ class Scheduler:
             self._cache.cache_full_pages(sequence, with_kv)
 
     def withdraw(self, scheduled: ScheduledSequence) -> None:
-        """Drop a row that is running, since its masks are late. Its sequence keeps its pages.
+        """Discards a row in flight whose grammar masks are late. Its sequence keeps its pages.
 
         The row writes only beyond the KV of the tokens that came before it.
         """
@@ -105,19 +105,19 @@ class Scheduler:
             return 1
         running = self.slots.running
         if self.pool.num_free < len(running):
-            # Take back the pages of guesses. The step in flight may use them, but ends before any
-            # that reuses them starts.
+            # Free the pages reserved for draft tokens. The step in flight may use them, but ends
+            # before any step that reuses them starts.
             for sequence in running:
-                self._cache.cut(sequence, len(sequence.token_ids) + sequence.max_tokens_in_flight)
-        return self._sizer.choose(len(running), self._ready_prompt_tokens())
+                self._cache.free(sequence, len(sequence.token_ids) + sequence.max_tokens_in_flight)
+        return self._sizer.choose(len(running), self._ready_prefill_tokens())
 
-    def _within_prompt(self) -> Sequence | None:
-        youngest = next(reversed(self.slots.running), None)  # no other can be
+    def _sequence_in_prefill(self) -> Sequence | None:
+        youngest = next(reversed(self.slots.running), None)  # only the youngest can be
         return youngest if youngest and youngest.next_chunk_start is not None else None
 
-    def _ready_prompt_tokens(self) -> int:
-        """Roughly how many could run now. Counting ends at the token budget."""
-        begun = self._within_prompt()
+    def _ready_prefill_tokens(self) -> int:
+        """Estimates how many tokens could be prefilled now. Counting ends at the token budget."""
+        begun = self._sequence_in_prefill()
         count = len(begun.token_ids) - (begun.next_chunk_start or 0) if begun else 0
         for sequence, allocation in self.slots.admissible():
             if count >= self._limits.max_num_batched_tokens:
@@ -130,11 +130,11 @@ class Scheduler:
         if sequence.max_tokens_in_flight and length + 1 >= sequence.max_length:
             return  # the step in flight is sure to finish it
         if limits.window:
-            self._cache.drop_unseen(sequence, length - 1, step.plan)
+            self._cache.free_outside_window(sequence, length - 1, step.plan)
         latest_root = length - 1 + sequence.max_tokens_in_flight
         num_nodes = 1
         if tree_size > 1 and sequence.has_drafts:
-            # Guesses are no reason to preempt: they leave a free page for every other sequence.
+            # Draft tokens never preempt: they leave a free page for every other sequence.
             pages = len(sequence.pages) + max(0, self.pool.num_free - len(self.slots.running) + 1)
             end = min(limits.max_model_len, pages * limits.page_size)
             num_nodes = max(1, min(tree_size, end - latest_root))
@@ -144,16 +144,17 @@ class Scheduler:
             self._add_result_row(sequence, num_nodes, 0, step)
 
     def _grow(self, sequence: Sequence, end: int, step: Step) -> bool:
-        """False if the sequence was preempted instead."""
+        """Allocates pages for `end` tokens. Returns False if it preempted `sequence` instead."""
         missing = self._cache.pages_for(min(end, self._limits.max_model_len)) - len(sequence.pages)
         if missing > 0 and self._make_room(sequence, lambda: missing):
             self._cache.extend(sequence, missing, step.plan)
         return sequence.admission > 0
 
     def _plan_beam(self, beam: Sequence, step: Step) -> None:
-        """A beam is new in every step, so the host knows its token, and sends its whole table."""
+        """Plans a beam's newest token. A beam is a new sequence in every step, so the host knows
+        its token, and sends its whole page table."""
         cache, length = self._cache, len(beam.token_ids)
-        cache.drop_unseen(beam, length - 1, step.plan)
+        cache.free_outside_window(beam, length - 1, step.plan)
         missing = cache.pages_for(length) - len(beam.pages)
         if self._make_room(beam, lambda: missing + cache.must_copy(beam)):
             if cache.must_copy(beam):
@@ -163,19 +164,20 @@ class Scheduler:
                 cache.extend(beam, missing, step.plan)
             self._plan_chunk(beam, length - 1, length, step)
 
-    def _plan_return(self, sequence: Sequence, step: Step) -> None:
-        """The host sends the newest token and the settings again, in place of what the withdrawn
-        row left in the slot. That row had reserved the page for this token."""
+    def _plan_withdrawn(self, sequence: Sequence, step: Step) -> None:
+        """Resumes a withdrawn sequence: the host sends its newest token and settings again, in
+        place of what the withdrawn row left in the slot. That row reserved this token's page."""
         length, sequence.is_withdrawn = len(sequence.token_ids), False
-        self._cache.drop_unseen(sequence, length - 1, step.plan)
+        self._cache.free_outside_window(sequence, length - 1, step.plan)
         step.plan.setups.append(_slot_setup(sequence))
         self._plan_chunk(sequence, length - 1, length, step)
 
-    def _plan_prompt(self, sequence: Sequence, budget: int, step: Step) -> int:
-        """Returns the tokens it took. With a window, a prompt gets its pages chunk by chunk."""
+    def _plan_prefill(self, sequence: Sequence, budget: int, step: Step) -> int:
+        """Plans one prefill chunk, and returns its length. With a sliding window, a prompt gets its
+        pages chunk by chunk."""
         start = sequence.next_chunk_start or 0
         end = min(start + budget, len(sequence.token_ids))
-        self._cache.drop_unseen(sequence, start, step.plan)
+        self._cache.free_outside_window(sequence, start, step.plan)
         spare = self.pool.num_free - len(self.slots.running) + 1
         if (count := min(spare, self._cache.pages_for(end) - len(sequence.pages))) > 0:
             self._cache.extend(sequence, count, step.plan)
@@ -192,25 +194,26 @@ class Scheduler:
         sequence.next_chunk_start = None if is_last else end
         if scored := range(unscored.start, min(end, unscored.stop)):
             targets = [*ids[scored.start + 1 : scored.stop + 1], 0][: len(scored)]
-            _read("prompt", sequence, scored.start - start, targets, step)
+            _request_logits("prompt", sequence, scored.start - start, targets, step)
             sequence.unscored = unscored[len(scored) :]
         if samples:
             self._add_result_row(sequence, 1, end - start - 1, step)
         elif is_last:
-            _read("beam", sequence, end - start - 1, [0], step)
+            _request_logits("beam", sequence, end - start - 1, [0], step)
             sequence.is_parked = True
         # Each layer writes all new KV before any row reads, so other rows of this very step may
         # share these pages. That is how the `n` outputs of a request share their prompt.
         self._cache.cache_full_pages(sequence, end)
 
     def _make_room(self, sequence: Sequence, missing: Callable[[], int]) -> bool:
-        """Preempts the youngest until the pages are free. False if that was `sequence` itself."""
+        """Preempts the youngest sequences until enough pages are free. Returns False if that
+        preempted `sequence` itself."""
         while sequence.admission and self.pool.num_free < missing():
             self.slots.preempt(next(reversed(self.slots.running)))
         return sequence.admission > 0
 
     def _unblock_beams(self, plan: StepPlan) -> None:
-        """Parked beams may hold just what the rest of their search is waiting for."""
+        """Preempts a parked beam if it holds what the rest of its search is waiting for."""
         slots, first = self.slots, next(iter(self.slots.waiting), None)
         was_idle, self._was_idle = self._was_idle, plan.num_rows == 0
         is_stuck = was_idle and self._was_idle  # so nothing is in flight either
@@ -226,7 +229,7 @@ class Scheduler:
         plan.setups.append(_slot_setup(sequence))
 
     def _add_result_row(self, sequence: Sequence, num_nodes: int, root: int, step: Step) -> None:
-        """`root` is where the tree starts within the row."""
+        """Records a row that samples. `root` is where the tree starts within the row."""
         most_tokens = self._sizer.most_tokens[num_nodes]
         sequence.max_tokens_in_flight += most_tokens
         sequence.has_drafts = step.plan.drafts
@@ -236,7 +239,7 @@ class Scheduler:
         if sequence.has_masks:
             step.masked.append(step.scheduled_sequences[-1])
         if sequence.returns_logits:
-            _read("path", sequence, root, [0] * most_tokens, step)
+            _request_logits("path", sequence, root, [0] * most_tokens, step)
 
 
 def _slot_setup(sequence: Sequence) -> SlotSetup:
@@ -244,7 +247,7 @@ def _slot_setup(sequence: Sequence) -> SlotSetup:
     return SlotSetup(sequence.slot, *known)
 
 
-def _read(
+def _request_logits(
     kind: Literal["prompt", "path", "beam"],
     sequence: Sequence,
     offset: int,

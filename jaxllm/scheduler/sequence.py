@@ -9,7 +9,7 @@ from jaxllm.scheduler.request import Request
 
 
 class Sequence:
-    """Its tokens are all that it needs: pages and slot can be taken away and rebuilt."""
+    """Its tokens are its only lasting state: after preemption, its KV is recomputed from them."""
 
     def __init__(self, request: Request, index: int) -> None:
         prompt = request.prompt
@@ -21,7 +21,7 @@ class Sequence:
         self.arrival = 0  # orders the sequences that a scheduler was given
         self.num_cached_tokens: int | None = None  # at its first admission
         self.is_beam = request.beam_width > 1
-        # Copies, since each step asks and the request is rarely in the processor's cache.
+        # Copied from the request, which each step would otherwise miss in the CPU's cache.
         self.request_id, self.has_masks = request.request_id, request.has_masks
         self.returns_logits = request.params.return_generation_logits
         self.is_parked = False  # a beam that has run, and waits for the others of its search
@@ -32,30 +32,30 @@ class Sequence:
         self.unscored = range(prompt.first_shown, len(self.token_ids) if scored else 0)
         self._hashes: list[bytes] = []  # the chain's origin, then one for each page
 
-        # These describe its current stay in a slot.
-        self.admission = 0  # numbers the stay; 0 while it has no slot
+        # These describe its current admission to a slot.
+        self.admission = 0  # the admission's serial number; 0 while it has no slot
         self.slot = -1
         self.adapter = NO_ADAPTER
         self.pages: list[int] = []
-        self.num_dropped_pages = 0  # the first ones, which have left the window and are null
+        self.num_dropped_pages = 0  # the first ones, which left the sliding window and are null
         self.num_hashed_pages = 0
         self.next_chunk_start: int | None = 0  # None once it decodes
         self.max_tokens_in_flight = 0  # the most that uncommitted steps can add
-        self.has_drafts = False  # whether its last step leaves guesses on the device
+        self.has_drafts = False  # whether its last step leaves draft tokens on the device
         self.is_withdrawn = False  # a step ran without its masks, so the slot's state is wrong
 
     @property
     def is_fresh(self) -> bool:
-        """Whether it is still its prompt alone."""
+        """Whether it has no output token yet."""
         return len(self.token_ids) == self._prompt_length
 
     @property
     def num_reusable_tokens(self) -> int:
-        """Tokens whose logits are needed must run, whatever is cached."""
+        """The most tokens that the prefix cache may supply. Those that need logits must run."""
         return self.unscored[0] if self.unscored else len(self.token_ids) - 1
 
     def continued(self, token_id: int, index: int) -> "Sequence":
-        """A beam that has one more token, and no slot or pages yet."""
+        """Returns a child beam that has one more token, and no slot or pages yet."""
         child = copy.copy(self)
         child.token_ids, child._hashes = [*self.token_ids, token_id], list(self._hashes)
         child.index, child.is_parked, child.admission, child.pages = index, False, 0, []
@@ -63,8 +63,8 @@ class Sequence:
         return child
 
     def page_hash(self, index: int, page_size: int) -> bytes:
-        """Names a full page's KV. The chain covers all that shaped it: salt, adapter, and every
-        token or embedding so far."""
+        """Returns a full page's key in the prefix cache. The hash chain covers all that shaped its
+        KV: salt, adapter, and every token or embedding so far."""
         prompt = self.request.prompt
         if not self._hashes:
             origin = prompt.cache_salt, prompt.lora and prompt.lora.digest

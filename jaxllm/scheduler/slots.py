@@ -1,4 +1,4 @@
-"""Who has a slot and who waits: admission, preemption, and the forks of beams."""
+"""The waiting and running queues: admission to slots, preemption, and the forks of beams."""
 
 import itertools
 from collections import OrderedDict
@@ -18,9 +18,9 @@ _MOST_FORESEEN_TOKENS = 1024  # of a sequence's growth, since `max_tokens` is of
 
 
 class _Drain(NamedTuple):
-    """Makes room in the bank: an adapter takes no new requests, so that its place comes free."""
+    """Makes room in the LoRA bank: an adapter takes no new requests, so its slot comes free."""
 
-    waiter: int  # the arrival of the sequence that needs the place
+    waiter: int  # the arrival of the sequence that needs the LoRA slot
     last_to_pass: int  # the latest arrival that may still use the adapter
     digest: bytes | None
 
@@ -38,7 +38,7 @@ class SlotManager:
         self._admissions = itertools.count(1)
         self._num_arrivals = 0
         self._drain = _Drain(0, 0, None)
-        self._growth: int | None = None  # of all that run, in pages; counted once a step at most
+        self._growth: int | None = None  # pages that running sequences will add; cached for a step
 
     def add(self, sequence: Sequence) -> None:
         self._num_arrivals += 1
@@ -49,9 +49,9 @@ class SlotManager:
         self._growth = None
 
     def admissible(self) -> Iterator[tuple[Sequence, Allocation]]:
-        """In order, each waiting sequence that could start if it were the next one."""
+        """Yields, in order, each waiting sequence that could start if it were the next one."""
         slots = len(self._free_slots) - sum(self._promised_slots.values())
-        for sequence in self._in_turn() if slots > 0 else ():
+        for sequence in self._in_admission_order() if slots > 0 else ():
             slots -= sequence.request.beam_width if sequence.is_fresh else 1
             if slots < 0 or not (
                 allocation := self._cache.plan_allocation(sequence, self._spare(sequence))
@@ -61,7 +61,7 @@ class SlotManager:
 
     def admit(self, sequence: Sequence, allocation: Allocation, plan: StepPlan) -> None:
         del self.waiting[sequence]
-        self._seat(sequence, next(self._admissions))
+        self._assign_slot(sequence, next(self._admissions))
         sequence.adapter = self._adapters.take(sequence.request.prompt.lora, plan)
         sequence.next_chunk_start = allocation.num_skipped * self._limits.page_size
         sequence.max_tokens_in_flight, sequence.is_withdrawn = 0, False
@@ -74,15 +74,16 @@ class SlotManager:
         self._cache.start(sequence, allocation)
 
     def release(self, sequence: Sequence) -> None:
-        """Take back all that a sequence holds, however it ended.
+        """Frees a sequence's KV pages, slot and LoRA slot. Finishing, aborting, failing and
+        preemption all come through here.
 
-        A step in flight may still write to its pages. That harms nobody: the writes lie beyond
-        what is published, and the device runs that step before any that reuses the pages.
+        A step in flight may still write to its pages. That is harmless: the writes lie beyond what
+        the prefix cache holds, and the device runs that step before any that reuses the pages.
         """
         self.waiting.pop(sequence, None)
         if sequence.admission:
             del self.running[sequence]
-            self._cache.cut(sequence, 0)
+            self._cache.free(sequence, 0)
             self._adapters.release(sequence.adapter)
             self._free_slots.append(sequence.slot)
             self._promised_slots.pop(sequence, None)
@@ -91,13 +92,13 @@ class SlotManager:
     def preempt(self, sequence: Sequence) -> None:
         self.release(sequence)
         self.num_preemptions += 1
-        if not sequence.is_parked:  # whose work is done; its children will be rebuilt
+        if not sequence.is_parked:  # a parked beam's work is done; its children are recomputed
             self._wait_in_front(sequence)
 
     def fork(self, beams: list[Sequence], choices: list[tuple[int, int]]) -> list[Sequence]:
-        """Replace a search's beams with one for each (beam, token), which shares that one's pages.
+        """Replaces a search's beams with a child for each (beam, token), which shares its pages.
 
-        One that gets no slot, or whose parent was preempted, is rebuilt from its tokens.
+        A child that gets no slot, or whose parent was preempted, is recomputed from its tokens.
         """
         children = [beams[i].continued(token, index) for index, (i, token) in enumerate(choices)]
         room = len(self._free_slots) + sum(beam.admission > 0 for beam in beams)
@@ -111,14 +112,14 @@ class SlotManager:
             self.release(beam)
         for child in children:
             if child.admission:
-                self._seat(child, child.admission)
+                self._assign_slot(child, child.admission)
             else:
                 self._wait_in_front(child)
         self.running = dict.fromkeys(sorted(self.running, key=attrgetter("admission")))
         return children
 
     def _spare(self, newcomer: Sequence) -> int:
-        """The pages that must stay free, for the running sequences to grow into."""
+        """Counts the pages that must stay free, for the running sequences to grow into."""
         # A beam that waits holds up the rest of its search, which has pages already.
         if len(self.running) < _FULL_BATCH or (newcomer.is_beam and not newcomer.is_fresh):
             return len(self.running)
@@ -132,7 +133,7 @@ class SlotManager:
         width = sequence.request.beam_width if sequence.is_fresh else 1
         return width * (pages_for(min(sequence.max_length, length + most)) - pages_for(length))
 
-    def _seat(self, sequence: Sequence, admission: int) -> None:
+    def _assign_slot(self, sequence: Sequence, admission: int) -> None:
         self.running[sequence] = None
         sequence.admission, sequence.slot = admission, self._free_slots.pop()
 
@@ -140,9 +141,9 @@ class SlotManager:
         self.waiting[sequence] = None
         self.waiting.move_to_end(sequence, last=False)
 
-    def _in_turn(self) -> Iterator[Sequence]:
-        """First come, first served, but one that waits for its grammar or for its adapter's room
-        holds up nobody."""
+    def _in_admission_order(self) -> Iterator[Sequence]:
+        """Yields waiting sequences first come, first served. One that waits for its grammar or for
+        a LoRA slot does not block the others."""
         drain = None
         for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
             if sequence.awaits_grammar:

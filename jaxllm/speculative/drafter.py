@@ -1,4 +1,4 @@
-"""What a source of guesses must provide."""
+"""The interface of a drafter, which proposes the draft tokens of speculative decoding."""
 
 from typing import NamedTuple, Protocol
 
@@ -10,11 +10,11 @@ from jaxllm.speculative.tree import Tree
 
 
 class DraftInputs(NamedTuple):
-    """Each row's sequence as a step leaves it."""
+    """What a drafter knows of each batch row's sequence at the end of a step."""
 
     model: Model
     ctx: Context
-    hidden: jax.Array  # [rows, hidden] the normed state that `token` was drawn from
+    hidden: jax.Array  # [rows, hidden] the normed state that `token` was sampled from
     token: jax.Array  # [rows] the newest one
     position: jax.Array  # [rows] where it stands
     history: jax.Array | None  # [rows, positions] all tokens, then anything; if `reads_history`
@@ -22,7 +22,7 @@ class DraftInputs(NamedTuple):
 
 
 class Drafter(Protocol):
-    """A pytree, whose arrays are passed to the compiled step beside the model's."""
+    """Proposes draft tokens. It is a pytree, passed to the compiled step beside the model."""
 
     @property
     def tree(self) -> Tree: ...
@@ -31,10 +31,10 @@ class Drafter(Protocol):
     def reads_history(self) -> bool: ...
 
     def weights(self, model: Model) -> object:
-        """The arrays that a call reads whole, from which its cost is estimated."""
+        """Returns the arrays that a call reads whole, from which its cost is estimated."""
         ...
 
     def __call__(self, inputs: DraftInputs) -> jax.Array:
-        """Token ids `[rows, tree.max_depth, tree.num_ranks]`: entry `[d, r]` is the guess of rank r
-        for the token d + 1 places after the newest."""
+        """Returns token ids `[rows, tree.max_depth, tree.num_ranks]`. Entry `[d, r]` is the draft
+        token of rank r for the position d + 1 after the newest."""
         ...

@@ -1,4 +1,4 @@
-"""From the `drafter` argument to a drafter. What can be refused is, before any weight is read."""
+"""Builds a drafter from the `drafter` argument, which is checked before any weight is read."""
 
 import logging
 from dataclasses import dataclass, field
@@ -40,7 +40,7 @@ class Drafting:
 def open_drafter(
     choice: str | Medusa | NGram | None, name: str, model: Source, config: ModelConfig, dummy: bool
 ) -> Drafting:
-    """`name` is the model as the user gave it."""
+    """Finds and checks the chosen drafter. `name` is the model as the user gave it."""
     if choice == "auto" and not dummy and has_heads(model):
         choice = Medusa(name)
     if isinstance(choice, NGram):
@@ -70,7 +70,7 @@ def load_medusa(
 
 
 def _choose_tree(choice: Medusa, heads: StoredHeads, source: Source) -> tuple[Tree, str]:
-    """The tree, and where it comes from."""
+    """Returns the tree, and its origin for messages."""
     present, usable = heads.shape.num_heads, heads.first(choice.num_heads).shape.num_heads
     if choice.choices is not None:
         tree = Tree.from_paths(choice.choices)

@@ -1,4 +1,4 @@
-"""Drafts with no weights: finds the newest tokens earlier in the sequence, and copies on."""
+"""N-gram drafter (prompt lookup): finds the newest tokens earlier on, and copies what followed."""
 
 from dataclasses import dataclass
 
@@ -11,15 +11,16 @@ from jaxllm.speculative.drafter import DraftInputs
 from jaxllm.speculative.tree import Tree
 
 _LONGEST_MATCH = 4
-_CHAINS = ((8, 0.3), (4, 0.06), (3, 0.03))  # for each rank: its length, and its first chance
+# For each rank: its chain's length, and the acceptance probability of its first token.
+_CHAINS = ((8, 0.3), (4, 0.06), (3, 0.03))
 _CONTINUE_PROBABILITY = 0.65
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NGramDrafter:
-    """Each rank is one chain. Longer matches rank first, then later ones, and no two chains start
-    with the same token."""
+    """Drafts one chain for each rank. Longer matches rank first, then later ones, and no two chains
+    start with the same token."""
 
     reads_history = True
     tree = Tree.from_probabilities(

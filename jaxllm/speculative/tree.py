@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 MAX_NODES = 128  # with the root
 
-# The ranks of the guesses that lead from the root to a node: 0 is a drafter's best guess.
+# The ranks of the draft tokens that lead from the root to a node: 0 is a drafter's best.
 type TreePath = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Tree:
-    """Node 0 is the sequence's newest token, and every other node is a guess at what follows.
+    """Node 0 is the sequence's newest token, and every other node is a draft token.
 
     Likelier nodes come first, and so parents before children. The first n nodes are then the best
     tree of that size, which is how a step uses a smaller one. The default is the tree of one node,
@@ -20,17 +20,19 @@ class Tree:
     """
 
     paths: tuple[TreePath, ...] = ((),)
-    probability: tuple[float, ...] = (1.0,)  # that a walk reaches each node
+    probability: tuple[float, ...] = (1.0,)  # that each node is accepted
 
     @classmethod
     def from_probabilities(cls, probabilities: Mapping[TreePath, float]) -> "Tree":
-        """Every path's parent must be there, and be at least as likely. The root is added."""
+        """Sorts paths into a tree, and adds the root. Every path's parent must be there, and be at
+        least as likely."""
         paths = sorted(probabilities, key=lambda path: (-probabilities[path], len(path), path))
         return cls(((), *paths), (1.0, *(probabilities[path] for path in paths)))
 
     @classmethod
     def from_paths(cls, paths: Iterable[Iterable[int]]) -> "Tree":
-        """In any order; missing parents are added. The chances are those of typical heads."""
+        """Builds a tree from paths in any order, and adds missing parents. The acceptance
+        probabilities are those of typical heads."""
         nodes = {path[: i + 1] for path in map(tuple, paths) for i in range(len(path))}
         return cls.from_probabilities(
             {path: math.prod(0.45 / (rank + 1) ** 1.7 for rank in path) for path in nodes}

@@ -6,18 +6,18 @@ from jaxllm.scheduler.plan import Limits, StepCosts
 from jaxllm.speculative.tree import Tree
 
 _DECAY = 0.95  # of the record of acceptance, in each step that adds to it
-_TRUST = 8.0  # a fresh engine trusts the tree's chances as much as this many accepted drafts
+_TRUST = 8.0  # at first, the tree's probabilities weigh as much as this many accepted drafts
 _PROBE_PERIOD = 96
 _PROBE_STEPS = 3  # the first only drafts
-_PROBE_SKILL = 2.0  # a probe is sized for drafts that do this much better than the tree's chances
+_PROBE_SKILL = 2.0  # a probe is sized for drafts that beat the tree's probabilities by this factor
 
 
 class TreeSizer:
-    """Takes the size that promises most tokens for its cost. With no costs, the largest that fits.
+    """Picks the size that promises most tokens for its cost; with no costs, the largest to fit.
 
-    The tree's chances are scaled by how drafts have fared lately. Where that rules drafting out,
-    a few steps still try it now and then, since the requests may have changed. No clock is read,
-    so equal work gets equal steps.
+    The tree's acceptance probabilities are scaled by the recent acceptance rate. Where that rules
+    drafting out, a few steps still probe it now and then, since the requests may have changed. No
+    clock is read, so equal work gets equal steps.
     """
 
     def __init__(self, tree: Tree, limits: Limits, costs: StepCosts | None = None) -> None:
@@ -25,16 +25,13 @@ class TreeSizer:
         self.most_tokens = [0, *(depth + 1 for depth in accumulate(tree.depth, max))]  # by size
         self._limits = limits
         self._costs = costs
-        self._expected = [
-            0.0,
-            *accumulate(tree.probability[1:], initial=0.0),
-        ]  # drafts, by tree size
+        self._expected = [0.0, *accumulate(tree.probability[1:], initial=0.0)]  # drafts, by size
         self._accepted = self._promised = _TRUST
         self._has_news = False
         self._steps_ruled_out = 0
 
     def choose(self, num_sequences: int, prompt_tokens: int) -> int:
-        """Called once a step. Prompt tokens that could run keep up to half of the token budget."""
+        """Returns this step's tree size. A ready prefill keeps up to half of the token budget."""
         limits, rows = self._limits, max(1, num_sequences)
         tokens = limits.max_num_batched_tokens
         budget = min(limits.max_num_nodes, tokens - min(prompt_tokens, tokens // 2))
@@ -53,7 +50,7 @@ class TreeSizer:
         return self._best(self._costs, rows, largest, _PROBE_SKILL) if is_probe else 1
 
     def record(self, size: int, num_accepted: int) -> None:
-        """How one sequence fared with a tree of more than one node."""
+        """Records how many draft tokens one sequence accepted from a tree of `size` > 1 nodes."""
         self._accepted += num_accepted
         self._promised += self._expected[size]
         self._has_news = True

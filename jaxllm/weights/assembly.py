@@ -24,14 +24,14 @@ type Writer = Callable[[nnx.Param[Any], list[Part], Callable[[str], Any]], None]
 
 
 class Share(NamedTuple):
-    """What one shard takes of a part: `shard[target] = tensor.reshape(part.view)[source]`."""
+    """The slice of a part that one shard takes: `shard[target] = tensor.reshape(view)[source]`."""
 
     source: Index
     target: Index
 
 
 def share_of(part: Part, shape: tuple[int, ...], shard: Index) -> Share | None:
-    """`shard` indexes a parameter of this shape."""
+    """Intersects a part with a shard, which is an index into a parameter of this shape."""
     source, target = list[slice](), list[slice]()
     place = part.place + (slice(None),) * (len(shape) - len(part.place))
     for size, where, index in zip(shape, place, shard, strict=True):
@@ -50,7 +50,7 @@ def share_of(part: Part, shape: tuple[int, ...], shard: Index) -> Share | None:
 
 
 def local_rows(part: Part, like: Any) -> range:
-    """The stored rows that this process's shards of the parameter `like` need."""
+    """Returns the stored rows that this process's shards of the parameter `like` need."""
     indices = like.sharding.addressable_devices_indices_map(like.shape).values()
     shares = (share_of(part, like.shape, index) for index in indices)
     firsts, rows_each = [s.source[0] for s in shares if s], part.shape[0] // part.view[0]
@@ -62,7 +62,7 @@ def local_rows(part: Part, like: Any) -> range:
 
 
 def load(param: nnx.Param[Any], parts: list[Part], read: Callable[[str], np.ndarray]) -> None:
-    """The `Writer` of an abstract parameter. What no part covers is zero."""
+    """Builds an abstract parameter's shards from its parts. What no part covers is zero."""
     like, views = param.get_value(), [read(part.name).reshape(part.view) for part in parts]
 
     def shard(index: Any) -> np.ndarray:

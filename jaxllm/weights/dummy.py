@@ -19,7 +19,7 @@ _STEPS = 3  # of a quantised value, in one standard deviation
 
 
 def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
-    """Not zeros: a GPU draws less power on those, and runs faster than it would on a model."""
+    """Fills a model with random values. On zeros a GPU would draw less power, and run faster."""
 
     @cache
     def maker(like: jax.ShapeDtypeStruct, name: str) -> Callable[[np.uint32], jax.Array]:
@@ -42,7 +42,7 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
 
 
 def _noise(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Normal, from a hash of each index. JAX's generators would hold several float32 copies."""
+    """Hashes each index to a normal value. JAX's generators would hold several float32 copies."""
 
     def mixed(bits: jax.Array) -> jax.Array:
         for _ in range(2):

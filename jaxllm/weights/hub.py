@@ -137,7 +137,7 @@ def _cached_folder(repo_id: str, revision: str | None) -> Path | None:
 
 
 def _listing(repo_id: str, folder: Path) -> set[str] | None:
-    """All the files of the snapshot's commit, if the cache knows them."""
+    """Returns all the files of the snapshot's commit, if the cache knows them."""
     from huggingface_hub import errors, get_cached_repo_tree
 
     try:

@@ -74,7 +74,7 @@ def _checked(name: str, array: Any) -> Any:
 
 
 def _in_this_process(array: Any) -> Any:
-    """For an array that spans processes, all of them must call this together."""
+    """Gathers an array that spans processes. This is collective: all of them must call it."""
     if not isinstance(array, jax.Array) or array.is_fully_addressable:
         return array
     assert isinstance(array.sharding, NamedSharding)

@@ -45,7 +45,7 @@ class Checkpoint:
     source: Source
     config: ModelConfig
     stored: Quantization | None  # how its files are quantised
-    scheme: Scheme | None  # of most linear layers once loaded. The tensors have the last word
+    scheme: Scheme | None  # of most linear layers once loaded; their tensors may say otherwise
     # "if_possible": only the checkpoint asks for an FP8 KV cache, so its weights may rule it out.
     fp8_kv: Literal["no", "yes", "if_possible"]
 
@@ -57,7 +57,7 @@ class Checkpoint:
         kv_cache_dtype: str | None = None,
         max_attention_window: int | None = None,
     ) -> "Checkpoint":
-        """The last three are `LLM`'s arguments. No weight is read or downloaded."""
+        """Reads the settings, but no weight. The last three arguments are those of `LLM`."""
         config = read_config(source).within_window(max_attention_window)
         stored, scheme = read_quantization(source), None
         if stored and quantization not in (None, stored.scheme.kind):
@@ -159,7 +159,7 @@ def fill(weight_map: WeightMap, tensors: Mapping[str, Tensor], write: Writer = l
 def _read(
     param: nnx.Param[Any], parts: list[Part], tensors: Mapping[str, Tensor], name: str
 ) -> Any:
-    """From a file, a process reads only the rows that its own devices hold."""
+    """Reads a tensor. From a file, a process reads only the rows that its own devices hold."""
     if not isinstance(tensor := tensors[name], StoredTensor):
         return tensor.read()
     part = next(part for part in parts if part.name == name)

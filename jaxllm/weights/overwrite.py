@@ -1,5 +1,5 @@
-"""`Writer`s for parameters that are in use. They work in small blocks, since the pool has taken
-nearly all free memory."""
+"""`Writer`s for live weight updates. They work in small blocks, since the KV pool has taken nearly
+all free memory."""
 
 import math
 from collections import defaultdict
@@ -43,7 +43,7 @@ class _Pace:
 
 
 class Overwrite:
-    """In place, so that the parameter keeps its address and shares nothing with the source."""
+    """Writes in place, so a parameter keeps its address and shares nothing with the source."""
 
     def __init__(self) -> None:
         self._pace = _Pace()
@@ -81,7 +81,7 @@ class DryRun:
             counts.append((block.name, self._pace.queued(after, block)))
 
     def not_finite(self) -> set[str]:
-        """The tensors that were not. Waits for the devices."""
+        """Waits for the devices, and names the tensors that had values that are not finite."""
         names: set[str] = set()
         for counts in self._counts.values():
             if counts[-1][1]:
@@ -91,15 +91,15 @@ class DryRun:
 
 
 def are_equal(a: Any, b: Any, like: jax.Array) -> bool:
-    """Once both have the type of `like`, on one of whose devices they are compared."""
+    """Compares two arrays after casting to the type of `like`, on one of its devices."""
     device, step = like.addressable_shards[0].device, max(1, _BLOCK_SIZE * len(a) // a.size)
     rows = ([slice(start, start + step)] for start in range(0, len(a), step))
     return all(_are_equal(take(a, at, device), take(b, at, device), like.dtype) for at in rows)
 
 
 def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> Iterator[_Block]:
-    """Parameters are sharded on their view's first axis or their last, so a block is a range of
-    the tensor's rows and one of its columns."""
+    """Yields each part in blocks, on the devices that need them. Parameters are sharded on their
+    view's first axis or their last, so a block is a range of rows and one of columns."""
     for part in parts:
         tensor = read(part.name)
         rows_each = part.shape[0] // part.view[0]  # `tensor` may have rows of padding
@@ -119,13 +119,13 @@ def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> It
 
 @jax.jit(static_argnames="dtype", compiler_options=UNTUNED)
 def _count_not_finite(count: jax.Array, values: jax.Array, dtype: np.dtype) -> jax.Array:
-    return count + ~jnp.isfinite(_rounded(values, dtype)).all()
+    return count + ~jnp.isfinite(_cast(values, dtype)).all()
 
 
 @jax.jit(static_argnames="dtype", compiler_options=UNTUNED)
 def _are_equal(a: jax.Array, b: jax.Array, dtype: np.dtype) -> jax.Array:
-    return jnp.array_equal(_rounded(a, dtype), _rounded(b, dtype))
+    return jnp.array_equal(_cast(a, dtype), _cast(b, dtype))
 
 
-def _rounded(values: jax.Array, dtype: np.dtype) -> jax.Array:
+def _cast(values: jax.Array, dtype: np.dtype) -> jax.Array:
     return jax.lax.optimization_barrier(values.astype(dtype))  # or XLA may skip the rounding

@@ -48,7 +48,7 @@ class Source:
 
     folder: Path
     repo_id: str | None = None
-    # Of the config and the weights, which must belong together.
+    # Tracks the config and the weights, which must come from the same save.
     version: Version = field(default_factory=Version, compare=False, repr=False)
 
     @classmethod
@@ -92,7 +92,7 @@ class Source:
             return list_tensors(files)
 
     def weight_files(self, names: tuple[str, ...] = WEIGHT_FILES) -> dict[Path, set[str] | None]:
-        """The files to read, each with the tensors that an index promises in it."""
+        """Returns the files to read, each with the tensors that an index promises in it."""
         if files := self.find_files(names):
             return files
         where = self.where
@@ -131,7 +131,7 @@ class Source:
         return {}
 
     def _checked(self) -> "Source":
-        """Before its config is read, which in these formats may mean something else."""
+        """Refuses broken folders and foreign formats, before their config can be misread."""
         self.version.add(self.folder / file for file in ("config.json", *_INDEXES))
         paths = (self.folder / file for file in (*SMALL_FILES, *_INDEXES, *HEADS_FILES))
         if broken := [path.name for path in paths if path.is_symlink() and not path.exists()]:
@@ -146,7 +146,7 @@ class Source:
         return self
 
     def _layouts(self, names: tuple[str, ...]) -> Iterator[Mapping[str, set[str] | None]]:
-        """Each format's single file, then its shards. An index is read only when it is reached."""
+        """Yields each format's single file, then its shards. An index is read only if reached."""
         for name in names:
             yield {name: None}
             if self._is_here(index := f"{name}.index.json"):
@@ -156,7 +156,7 @@ class Source:
         return (self.folder / file).is_file()
 
     def _fetch_converted(self, repo_id: str) -> None:
-        """Goes by the manifest and each tensor's own description, so it needs no listing."""
+        """Downloads a converted folder by its manifest and metadata, so it needs no listing."""
         if not (self.folder / WEIGHTS).is_dir():
             _log.info(_DOWNLOADING, repo_id)
         arrays = [f"{WEIGHTS}/{name}" for name in read_manifest(self.folder)]

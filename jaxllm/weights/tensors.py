@@ -44,7 +44,7 @@ def is_medusa_head(name: str) -> bool:
 
 
 def list_tensors(files: Mapping[Path, set[str] | None]) -> dict[str, Any]:
-    """`files` is what `Source.weight_files` gives. The tensors keep their files open."""
+    """Lists the tensors in the result of `Source.weight_files`. They keep their files open."""
     with Version(files).unchanged():
         return _list_tensors(files)
 
@@ -69,7 +69,7 @@ def check_complete(
     shapes: Mapping[str, tuple[int, ...]],
     authority: str,
 ) -> None:
-    """The tensors must be floating-point, with just the names and shapes that `authority` gives."""
+    """Refuses tensors unless they are floats, with exactly the names and shapes in `shapes`."""
     faults = []
     if missing := shapes.keys() - tensors.keys():
         faults.append(f"lacks tensors that {authority} calls for: {some(missing)}")

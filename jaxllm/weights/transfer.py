@@ -17,7 +17,7 @@ from jaxllm.jax_settings import UNTUNED
 
 
 def take(array: Any, index: Sequence[slice], device: jax.Device) -> jax.Array:
-    """`array[index]` on `device`, which may share `array`'s buffer. Slices have no step."""
+    """Returns `array[index]` on `device`, perhaps in `array`'s buffer. Slices have no step."""
     if not isinstance(array, jax.Array):
         return jax.device_put(array[tuple(index)], device)
     wanted, nearest = _ranges(array.shape, index), dict[tuple[range, ...], jax.Array]()

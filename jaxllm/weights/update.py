@@ -36,8 +36,9 @@ _FREE_TO_DIFFER = ("family", "stored_dtype", "vision", "weight_prefix")
 
 
 class WeightUpdate:
-    """Making one checks names, shapes and types, and `dry_run` checks the values. Neither changes
-    a model. Call `dry_run` for every replica's model, and then `apply` for each."""
+    """A checked update of a model's weights. The constructor checks names, shapes and types, and
+    `dry_run` the values; neither changes a model. Call `dry_run` for every replica's model, and
+    then `apply` for each."""
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ class WeightMap:
     def of(
         cls, model: nnx.Module, names: WeightNames, stored_shapes: Mapping[str, tuple[int, ...]]
     ) -> "WeightMap":
-        """`stored_shapes` has, by dotted path, those that differ from their parameter's."""
+        """Maps a model. `stored_shapes` has, by dotted path, those unlike their parameter's."""
         nodes, params = dict(nnx.iter_graph(model)), []
         for path, param in parameters(model):
             owner, kind = nodes[path[:-1]], path[-1]
@@ -62,7 +62,7 @@ class WeightMap:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of all the tensors that a checkpoint must have."""
+        """The shape of every tensor that a checkpoint must have, by name."""
         return {part.name: part.shape for mapped in self for part in mapped.parts}
 
     @property

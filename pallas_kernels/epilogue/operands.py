@@ -26,7 +26,7 @@ class Fp8Quant(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Epilogue:
-    """The steps, in the order in which they are taken."""
+    """The steps of a fused epilogue, in the order in which they run."""
 
     # `[..., 2, width]` becomes SiLU of the first half times the second.
     is_gated: bool = field(default=False, metadata={"static": True})

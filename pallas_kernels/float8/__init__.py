@@ -9,7 +9,7 @@ LARGEST = 448.0
 
 
 def quantize(x: jax.Array) -> jax.Array:
-    """To FP8 itself. What is too large saturates, where a plain conversion would give NaN."""
+    """Converts to FP8. What is too large saturates, where a plain conversion would give NaN."""
     return jnp.clip(x, -LARGEST, LARGEST).astype(FP8)
 
 

@@ -1,4 +1,4 @@
-"""Reads FP8 within a Triton kernel."""
+"""Dequantises FP8 within a Triton kernel."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def dequantize(bits: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
-    """From uint8 to float16, exactly."""
+    """Converts FP8's bits from uint8 to float16, exactly."""
     if HAS_FP8:
         wide = bits.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:  # the same fields make a float16 that is 256 times too small, subnormals included
@@ -18,7 +18,7 @@ def dequantize(bits: tl.tensor, HAS_FP8: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def dequantize_word(word: tl.tensor, USE_PTX: tl.constexpr) -> tl.tuple:
-    """From uint32 to four float32. Triton would convert the bytes singly, and not in pairs."""
+    """Converts a uint32 to four float32, in pairs. Triton would convert the bytes singly."""
     if USE_PTX:
         convert: tl.constexpr = """{
             .reg .b16 a, b, c, d;

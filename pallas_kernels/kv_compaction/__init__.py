@@ -1,4 +1,4 @@
-"""KV compaction: moves the accepted nodes of each row's tree together, in every layer at once."""
+"""KV compaction: makes the KV of each row's accepted draft tokens contiguous, in all layers."""
 
 import jax
 

@@ -45,7 +45,7 @@ def compaction_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_W: tl.constexpr,
 ) -> None:
-    """One program: all of a row's moves, for some columns of one layer."""
+    """A program does all of one row's moves, for some columns of one layer."""
     move = tl.arange(0, BLOCK_M)
     at = tl.program_id(0) * MOVES + move
     source = tl.load(source_ptr + at, move < MOVES, 0).to(tl.int64)[:, None]

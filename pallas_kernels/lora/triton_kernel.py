@@ -26,12 +26,12 @@ def shrink_kernel(
     BLOCK_C: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One program: a block of tokens and columns, a share of the inputs, and a team of slots.
+    """Computes x·A for a block of tokens and columns, a split-K share, and a group of slots.
 
-    It takes in turn those of its team's slots that the tokens use, and writes only their rows.
+    It takes in turn those of its group's slots that the tokens use, and writes only their rows.
     """
     num_inputs, num_columns = _multiple(num_inputs, ALIGNMENT), _multiple(num_columns, 16)
-    split, team = tl.program_id(1), tl.program_id(2)
+    split, group = tl.program_id(1), tl.program_id(2)
     column_blocks = tl.cdiv(num_columns, BLOCK_C)
     token = tl.program_id(0) // column_blocks * BLOCK_T + tl.arange(0, BLOCK_T)
     column = tl.program_id(0) % column_blocks * BLOCK_C + tl.arange(0, BLOCK_C)
@@ -44,7 +44,7 @@ def shrink_kernel(
     x_at = x_ptr + token.to(tl.int64)[:, None] * num_inputs + step[None, :]
     low_at = low_ptr + (split * num_tokens + token)[:, None] * num_columns + column[None, :]
 
-    own = tl.where((slot >= 0) & (slot % tl.num_programs(2) == team), slot, _NO_SLOT)
+    own = tl.where((slot >= 0) & (slot % tl.num_programs(2) == group), slot, _NO_SLOT)
     current = tl.min(own, 0)
     while current < num_slots:
         uses_it = (slot == current)[:, None]
@@ -58,7 +58,7 @@ def shrink_kernel(
             low = tl.dot(x, tl.trans(a), low, input_precision="ieee")
         tl.store(low_at, low, uses_it & is_column[None, :])
         current = tl.min(tl.where(own > current, own, _NO_SLOT), 0)
-    if team == 0:
+    if group == 0:
         tl.store(low_at, 0.0, (slot < 0)[:, None] & is_column[None, :])
 
 
@@ -83,7 +83,7 @@ def expand_kernel(
     BLOCK_R: tl.constexpr,
     BLOCK_S: tl.constexpr,  # 1 unless `BLOCK_R` is the whole rank
 ) -> None:
-    """One program: a block of tokens, and some columns of one piece.
+    """Computes low·B. A program takes a block of tokens, and some columns of one piece.
 
     One matmul serves `BLOCK_S` neighbouring slots: their Bs are stacked, and a token's `low` is
     placed opposite its own, among zeros.
@@ -202,5 +202,5 @@ def _outputs(
 
 @triton.jit
 def _multiple(size: tl.tensor, FACTOR: tl.constexpr) -> tl.tensor:
-    """`size`, in a form that shows the compiler its factor, and so allows wide loads."""
+    """Returns `size` in a form that shows the compiler its factor, and so allows wide loads."""
     return size // FACTOR * FACTOR

@@ -17,7 +17,7 @@ from pallas_kernels.tuning import block_sizes
 
 _INPUTS_PER_SPLIT = 512  # at least
 _PROGRAMS_PER_MULTIPROCESSOR = 2
-_TEAMS = 4  # this many slots of a block of tokens shrink side by side
+_SLOT_GROUPS = 4  # this many slots of a block of tokens shrink side by side
 _STACKED_RANKS = 64  # in one matmul of `expand`
 
 
@@ -34,7 +34,7 @@ def shrink(lora: Lora, target: Target) -> jax.Array:
         target=target,
         name="lora_shrink",
         out_type=jax.ShapeDtypeStruct((num_splits, num_tokens, num_columns), jnp.float32),
-        grid=(num_programs, num_splits, min(_TEAMS, num_slots, num_tokens)),
+        grid=(num_programs, num_splits, min(_SLOT_GROUPS, num_slots, num_tokens)),
         num_warps=blocks["warps"],
         num_stages=blocks["stages"],
         ALIGNMENT=math.gcd(num_inputs, 8),

@@ -35,7 +35,8 @@ def gemv_kernel(
     LORA_ROWS: tl.constexpr,  # of an adapter's A; 0 without LoRA
     LORA_SHARE: tl.constexpr,  # inputs of such a row for one program
 ) -> None:
-    """With LoRA, the first programs apply A beside the others, which saves a launch."""
+    """Multiplies one token by the weight. With LoRA, the first programs apply A beside the others,
+    which saves a launch."""
     LORA_PROGRAMS: tl.constexpr = LORA_ROWS * ((INPUTS + LORA_SHARE - 1) // LORA_SHARE)
     block, split = tl.program_id(0) - LORA_PROGRAMS, tl.program_id(1)
     out_ptr += (split * (tl.num_programs(0) - LORA_PROGRAMS) + block) * BLOCK_O
@@ -112,9 +113,9 @@ def _dot(weights: tl.tuple, x: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _int4_dot(words: tl.tuple, zero: tl.tensor, x: tl.tuple) -> tl.tensor:
-    """No nibble is converted. Masked where it lies, it reads as a subnormal float32 that is 2**149
-    times too small. The input makes up for its place and for 2**80 of that, the sum for the rest.
-    """
+    """Dots INT4 weights with `x`, and converts no nibble. Masked where it lies, a nibble reads as a
+    subnormal float32 that is 2**149 times too small. The input makes up for its bit position and
+    for 2**80 of that, the sum for the rest."""
     x_sum = x[0]
     for i in tl.static_range(1, 32):
         x_sum += x[i]
@@ -128,7 +129,7 @@ def _int4_dot(words: tl.tuple, zero: tl.tensor, x: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _floats(words: tl.tuple, source_ptr: tl.tensor, USE_PTX: tl.constexpr) -> tl.tuple:
-    """The FP8 or 16-bit values in four words, as float32."""
+    """Converts the FP8 or 16-bit values in four words to float32."""
     dtype = source_ptr.dtype.element_ty
     values: tl.tuple = ()
     for i in tl.static_range(4):
@@ -143,7 +144,7 @@ def _floats(words: tl.tuple, source_ptr: tl.tensor, USE_PTX: tl.constexpr) -> tl
 
 @triton.jit
 def _load_words(at: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """The four 32-bit words at each address, or zeros."""
+    """Loads the four 32-bit words at each address, or zeros where masked."""
     at = tl.multiple_of(at.to(tl.pointer_type(tl.uint32)), 16)
     words = tl.load(at[:, None] + tl.arange(0, 4)[None, :], mask[:, None], 0)
     even, odd = tl.split(tl.reshape(words, at.shape[0], 2, 2))
@@ -154,7 +155,7 @@ def _load_words(at: tl.tensor, mask: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _stream_words(at: tl.tensor, mask: tl.tensor) -> tl.tuple:
-    """The same for words that are read once. Kept in L1, they would slow even the next kernels."""
+    """Loads words that are read once, past L1. Kept there, they would slow even later kernels."""
     load: tl.constexpr = """{
         .reg .pred wanted;
         setp.ne.u32 wanted, $5, 0;
@@ -168,7 +169,7 @@ def _stream_words(at: tl.tensor, mask: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _stack(items: tl.tuple, FIRST: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    """Every `STEP`th item, on new last axes of size two."""
+    """Stacks every `STEP`th item, on new last axes of size two."""
     if len(items) == STEP:
         stacked = items[FIRST]
     else:

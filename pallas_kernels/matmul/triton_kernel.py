@@ -25,7 +25,7 @@ def matmul_kernel(
     BLOCK_O: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """One program: a block of tokens and of outputs, over one share of the inputs.
+    """A program multiplies a block of tokens and of outputs, over one split of the inputs (K).
 
     The weight is the left operand, which tensor cores can take straight from registers.
     """
@@ -86,7 +86,7 @@ def matmul_kernel(
 
 @triton.jit
 def _below(index: tl.tensor, END: tl.constexpr, MAY_PASS: tl.constexpr) -> tl.tensor:
-    """Only where needed, since loads at clamped indices are not joined into wide ones."""
+    """Clamps an index only if needed, since loads at clamped indices are not vectorised."""
     if MAY_PASS:
         index = tl.minimum(index, END - 1)
     return index
@@ -96,7 +96,7 @@ def _below(index: tl.tensor, END: tl.constexpr, MAY_PASS: tl.constexpr) -> tl.te
 def _offset_nibbles(
     stored: tl.tensor, dtype: tl.constexpr, USE_PTX: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`_offset_float` of the low and the high nibbles. Triton would take them byte by byte."""
+    """Applies `_offset_float` to the low and the high nibbles. Triton would go byte by byte."""
     if USE_PTX:
         top = tl.full(stored.shape, 0x43 if dtype == tl.bfloat16 else 0x64, tl.uint8)
         low, high = tl.inline_asm_elementwise(
@@ -125,7 +125,7 @@ def _offset_nibbles(
 
 @triton.jit
 def _offset_float(small: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """An integer below 128 plus a constant, by setting bits: a conversion is far slower."""
+    """Converts an integer below 128, plus a constant, by setting bits. A cast is far slower."""
     if dtype == tl.float32:
         bits = small.to(tl.uint32) | 0x4B000000
     else:

@@ -26,7 +26,7 @@ _LORA_INPUTS_PER_THREAD = 16
 def gemv(
     x: jax.Array, weight: MatmulWeight, dtype: DTypeLike, target: Target, lora: Lora | None = None
 ) -> tuple[jax.Array, jax.Array]:
-    """With `lora`, the same launch also computes `lora.shrink`, which is the second result."""
+    """Launches the GEMV. With `lora`, the same launch computes `lora.shrink` as second result."""
     num_inputs, num_outputs, run = x.shape[1], len(weight.values), 128 // weight.bits
     blocks = block_sizes(
         "gemv", target, weight_bits=weight.bits, outputs=num_outputs, inputs=num_inputs

@@ -1,4 +1,4 @@
-"""Ragged, paged attention: prompt chunks, decoding and tree verification in one batch.
+"""Ragged, paged attention: prefill, decode and speculative tree verification in one batch.
 
 Call `plan_attention` once a step and `paged_attention` once a layer.
 """
@@ -20,7 +20,7 @@ from pallas_kernels.target import Target
 
 __all__ = ["AttentionPlan", "RaggedBatch", "paged_attention", "plan_attention"]
 
-# The Mosaic kernel reads no FP8. In a step of this size, it pays to widen its pages for it.
+# The Mosaic kernel reads no FP8. In a step of this size, it pays to dequantise its pages for it.
 _FEWEST_TOKENS_TO_COPY, _COPIED_KEYS_PER_TOKEN = 1536, 2
 
 
@@ -33,7 +33,7 @@ def plan_attention(
     target: Target,
     is_fp8: bool = False,
 ) -> AttentionPlan:
-    """Divide a batch padded to `num_tokens`, with `group` query heads for each KV head."""
+    """Tiles a batch that is padded to `num_tokens`, with `group` query heads for each KV head."""
     if target.uses_triton:
         from pallas_kernels.paged_attention import triton_launch
 
@@ -61,7 +61,7 @@ def plan_attention(
 def paged_attention(
     q: jax.Array, pool: jax.Array, layer: jax.Array, plan: AttentionPlan, window: int | None = None
 ) -> jax.Array:
-    """Attend to keys and values that are already in the pool, those of the new tokens included.
+    """Attends to keys and values that are already in the pool, the new tokens' included.
 
     Args:
         q: `[tokens, kv_heads, group, head_dim]`.

@@ -1,8 +1,8 @@
-"""Attention for the long chunks of prompts on Hopper, in Pallas Mosaic GPU.
+"""Flash attention for long prefill chunks on Hopper, in Pallas Mosaic GPU.
 
-A program stays on its multiprocessor and works through *items*: one query head of one tile. One
-warpgroup fetches pages with the copy engine. Two others take half of the tile's tokens each, and
-take turns at the matrix unit, so that one's softmax runs during the other's products.
+The kernel is persistent and warp-specialised. Each program works through *items*: one query head of
+one tile. A producer warpgroup fetches pages with TMA. Two consumers take half of the tile's tokens
+each, and take turns at the tensor cores, so one's softmax overlaps the other's matmuls.
 """
 
 import math
@@ -22,7 +22,7 @@ from pallas_kernels.paged_attention.tiles import LONG_TILE, AttentionPlan, LongT
 
 _ROWS = LONG_TILE // 2  # of one warpgroup
 _KEYS, _KEYS_PER_COPY = 128, 64
-_PIECE = 64  # of a head: 128 bytes, the most that can be swizzled
+_PIECE = 64  # columns of a head: 128 bytes, the most that can be swizzled
 _STAGES = 2
 _LOWEST = -1e30  # a finite starting maximum: with -inf, a fully masked block would give NaN
 
@@ -30,7 +30,7 @@ type _Softmax = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # weights, be
 
 
 class _Ring(NamedTuple):
-    """Buffers that the fetching warpgroup fills in turn, and the two others read."""
+    """A ring of shared-memory buffers that the producer fills, and the two consumers read."""
 
     buffers: Any
     is_full: Any
@@ -55,7 +55,7 @@ def suits(q: jax.Array, page_size: int) -> bool:
 def attend(
     q: jax.Array, pool: jax.Array, layer: jax.Array, plan: AttentionPlan, out: jax.Array
 ) -> jax.Array:
-    """`out` with the tokens of `plan.long_rows` filled in."""
+    """Returns `out` with the tokens of `plan.long_rows` filled in."""
     assert plan.long_rows is not None
     table = plan.page_table
     if (pages := plan.long_rows.copied_pages) is not None:
@@ -123,7 +123,7 @@ def attend(
 def _for_each_item(
     tiles: Any, num_tiles: jax.Array, num_heads: int, work: Callable[[_Item, jax.Array], None]
 ) -> None:
-    """Deals the items out back and forth, which evens the load since the longest come first.
+    """Deals the items to programs in snake order, which evens the load as the longest come first.
 
     `work` also gets the number of blocks that went through the rings before.
     """
@@ -203,14 +203,14 @@ def _compute(
     scale = math.log2(math.e) / math.sqrt(head_dim)  # the softmax is in base 2
     plgpu.barrier_wait(queries.is_full.at[0])
     q = [plgpu.load(queries.buffers.at[0, me, i], layout=layout) for i in range(len(pieces))]
-    plgpu.commit_smem()  # the copy engine may only write there after these reads
+    plgpu.commit_smem()  # TMA may only write there after these reads
     plgpu.barrier_arrive(queries.is_free.at[0])
 
     def start_scores(scores: Any, stage: jax.Array) -> None:
         for part, piece in zip(q, pieces, strict=True):
             plgpu.wgmma(scores, part, keys.buffers.at[stage, :, piece].transpose((1, 0)))
 
-    def soften(
+    def softmax_block(
         scores: jax.Array, best: jax.Array, step: Any, is_masked: bool
     ) -> tuple[jax.Array, jax.Array]:
         if is_masked:
@@ -232,11 +232,11 @@ def _compute(
         return result
 
     def advance(step: jax.Array, state: _Softmax, is_masked: bool) -> _Softmax:
-        """This block's scores, together with the values of the one before."""
+        """Runs this block's QK matmul together with the PV matmul of the block before."""
         weights, best, total, weighted = state
         stage, before = (lax.rem(num_done + step - lag, _STAGES) for lag in range(2))
 
-        def matmul(scores: Any, sums: Any) -> tuple[jax.Array, ...]:
+        def matmuls(scores: Any, sums: Any) -> tuple[jax.Array, ...]:
             sums[...] = weighted
             plgpu.barrier_wait(keys.is_full.at[stage])
             plgpu.barrier_wait(values.is_full.at[before])
@@ -246,9 +246,9 @@ def _compute(
             plgpu.barrier_arrive(turns.at[1 - me])
             result = plgpu.wgmma_accumulator_load(scores, wait_n=1)
             plgpu.barrier_arrive(keys.is_free.at[stage])
-            return *soften(result, best, step, is_masked), sums[...]
+            return *softmax_block(result, best, step, is_masked), sums[...]
 
-        new, new_best, weighted = pl.run_scoped(matmul, scores_type, sums_type)
+        new, new_best, weighted = pl.run_scoped(matmuls, scores_type, sums_type)
         plgpu.barrier_arrive(values.is_free.at[before])
         decay = jnp.exp2(best - new_best)
         total = total * decay + new.sum(axis=1)
@@ -256,7 +256,7 @@ def _compute(
 
     scores_type, sums_type = (plgpu.ACC((_ROWS, n), jnp.float32) for n in (_KEYS, head_dim))
     lowest = plgpu.layout_cast(jnp.full(_ROWS, _LOWEST, jnp.float32), layout.reduce(1))
-    weights, best = soften(pl.run_scoped(begin, scores_type), lowest, 0, True)
+    weights, best = softmax_block(pl.run_scoped(begin, scores_type), lowest, 0, True)
     zeros = plgpu.layout_cast(jnp.zeros((_ROWS, head_dim), jnp.float32), layout)
     state = weights.astype(dtype), best, weights.sum(axis=1), zeros
     num_masked = item.num_blocks - lax.div(item.tile.position, _KEYS)

@@ -1,4 +1,4 @@
-"""The description of a ragged batch, and its division into units of work."""
+"""Describes a ragged batch of prefill and decode rows, and cuts it into tiles of queries."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -43,7 +43,7 @@ class Tile(NamedTuple):
 
 
 class LongTile(NamedTuple):
-    """`LONG_TILE` consecutive tokens of a causal row. A row's last two tiles may overlap."""
+    """`LONG_TILE` consecutive tokens of a prefill row. A row's last two tiles may overlap."""
 
     slot: jax.Array
     first_token: jax.Array  # in the batch
@@ -51,13 +51,13 @@ class LongTile(NamedTuple):
 
 
 class LongRows(NamedTuple):
-    """Another division of the batch, for a kernel that takes only the long causal rows."""
+    """A second tiling of the batch, for the Mosaic kernel, which takes only long prefill rows."""
 
     tiles: jax.Array  # [tiles, fields of LongTile] int32, those with the most keys first
     num_tiles: jax.Array  # [1] that are in use
     other_tiles: jax.Array  # [tiles, fields of Tile] for the rest of `AttentionPlan.tiles`
     # If the kernel cannot read the pool, it reads a copy of these pages. A tile's `slot` then is
-    # the place of its row's first page in the copy.
+    # the index of its row's first page in the copy.
     copied_pages: jax.Array | None
 
 
@@ -70,7 +70,7 @@ class AttentionPlan:
     page_table: jax.Array
     ancestors: jax.Array
     depth: jax.Array
-    lone_tiles: jax.Array | None  # of the rows with one token, if `tiles` leaves those out
+    lone_tiles: jax.Array | None  # for one-token rows (decodes), if `tiles` leaves those out
     long_rows: LongRows | None
     tokens_per_tile: int = field(metadata={"static": True})
     page_size: int = field(metadata={"static": True})
@@ -80,7 +80,7 @@ class AttentionPlan:
 def cut_into_tiles(
     batch: RaggedBatch, num_tokens: int, tokens_per_tile: int, is_left_out: jax.Array | None = None
 ) -> jax.Array:
-    """Cover every token with a tile. The padding is one more row, which has no keys."""
+    """Covers every token with a tile. The padding is one more row, which has no keys."""
     num_rows = len(batch.slot)
     most_waste = (num_rows + 1) * (tokens_per_tile - 1)
     num_tiles = min(num_tokens, (num_tokens + most_waste) // tokens_per_tile)
@@ -104,14 +104,15 @@ def cut_into_tiles(
 
 
 def lone_tiles(batch: RaggedBatch, num_tokens: int) -> jax.Array:
-    """A tile for each row of one token. The spare ones may cover some padding."""
+    """Makes a tile for each row of one token. The spare tiles may cover some padding."""
     return cut_into_tiles(batch, num_tokens, 1, batch.num_tokens != 1)[: len(batch.slot)]
 
 
 def set_long_rows_apart(
     batch: RaggedBatch, num_tokens: int, tokens_per_tile: int, page_size: int, most_copies: int
 ) -> LongRows:
-    """With `most_copies`, only the rows whose pages fit in a copy of that many are long."""
+    """Tiles the long prefill rows apart from the others. With `most_copies`, a row counts as long
+    only if its pages fit in a copy of that many."""
     is_long = (batch.num_tokens >= LONG_TILE) & ~batch.is_tree.astype(bool)
     slot, copied_pages = batch.slot, None
     if most_copies:
@@ -142,7 +143,7 @@ def set_long_rows_apart(
 
 
 def _deal(counts: jax.Array, num_tiles: int, size: int) -> tuple[jax.Array, jax.Array]:
-    """Each tile's row, and its offset there. Spare tiles lie past the end of the last row."""
+    """Returns each tile's row and its offset there. Spare tiles lie past the last row's end."""
     tile_counts = -(-counts // size)
     tile_ends, index = jnp.cumsum(tile_counts), jnp.arange(num_tiles)
     row = jnp.minimum((index[:, None] >= tile_ends).sum(1), len(counts) - 1)

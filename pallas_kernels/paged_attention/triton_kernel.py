@@ -29,14 +29,14 @@ def attention_kernel(
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    SKIP_MASKS: tl.constexpr,  # give the blocks that every query sees whole a loop of their own
+    SKIP_MASKS: tl.constexpr,  # run the blocks that need no mask in a loop of their own
     READ_WHOLE: tl.constexpr,  # load blocks with no mask; each must lie within a page
     SPLIT: tl.constexpr,
     HAS_FP8: tl.constexpr,
     USE_PTX: tl.constexpr,
 ) -> None:
-    """One program: a KV head, one share of the keys, and a tile. Its rows are (token, query head)
-    pairs, so the head's KV is read once for all of them.
+    """Flash attention with split KV. A program takes a KV head, a split of the keys, and a tile.
+    Its rows are (token, query head) pairs, so the head's KV is read once for all of them.
 
     If the grid has no room for all tiles, it goes on to later ones until it meets an unused one.
     """
@@ -58,7 +58,7 @@ def attention_kernel(
         )
         q = tl.load(q_ptr + row[:, None] * HEAD_DIM + dim[None, :], live[:, None] & in_head, 0.0)
         IS_FP8: tl.constexpr = pool_ptr.dtype.element_ty == tl.uint8
-        if IS_FP8 and q.dtype == tl.bfloat16:  # FP8 widens to float16 in one step, but not to this
+        if IS_FP8 and q.dtype == tl.bfloat16:  # FP8 converts to float16 in one step, not to this
             q = q.to(tl.float32).to(tl.float16)  # see `launch.py`
         node = offset + lane // GROUP
         position = past + node
@@ -152,7 +152,7 @@ def attention_kernel(
                 weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
                 best = new_best
 
-        total = tl.maximum(total, 1e-30)  # no keys: padding, or an empty share
+        total = tl.maximum(total, 1e-30)  # no keys: padding, or an empty split
         if SPLIT:
             row = row * num_splits + split
             tl.store(lse_ptr + row, best + tl.log2(total), live)
@@ -162,7 +162,7 @@ def attention_kernel(
 
 @triton.jit
 def _exp2(x: tl.tensor, USE_PTX: tl.constexpr) -> tl.tensor:
-    """What Triton makes of `tl.exp2`. XLA adds three instructions, to keep subnormal results."""
+    """`exp2` as Triton compiles it. XLA would add three instructions, to keep subnormal results."""
     if USE_PTX:
         flushing: tl.constexpr = "ex2.approx.ftz.f32 $0, $1;"
         x = tl.inline_asm_elementwise(flushing, "=f,f", [x], tl.float32, is_pure=True, pack=1)
@@ -173,7 +173,7 @@ def _exp2(x: tl.tensor, USE_PTX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _load_tile(tiles_ptr: tl.tensor, index: tl.tensor, num_tiles: tl.tensor) -> tl.tuple:
-    """The seven fields of `tiles.Tile`."""
+    """Loads the seven fields of `tiles.Tile`."""
     tile: tl.tuple = ()
     for field in tl.static_range(7):
         value = tl.load(tiles_ptr + 7 * index + field, index < num_tiles, 0)
@@ -191,7 +191,7 @@ def merge_kernel(
     BLOCK_S: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One warp: join the shares of one (token, query head), weighted by their softmax mass.
+    """Merges the KV splits of one (token, query head) in one warp, weighted by softmax mass.
 
     It takes only some dimensions, so that no sum crosses warps.
     """

@@ -112,7 +112,7 @@ def attend(
 def _key_pipeline(
     block_q: int, head_bytes: int, most_keys: int, deepest: int, target: Target
 ) -> tuple[int, int]:
-    """Keys in a block and pipeline stages: the most that fit in shared memory."""
+    """Returns the most keys a block, and pipeline stages, that fit in shared memory."""
     block_k = max(16, min(most_keys, 16384 // head_bytes))
     for num_stages in range(deepest, 1, -1):
         needed = (block_q + 2 * block_k * num_stages) * head_bytes + 4 * block_q * block_k

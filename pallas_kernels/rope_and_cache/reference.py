@@ -18,7 +18,7 @@ class Rotation(NamedTuple):
     sin: jax.Array
 
     def apply(self, x: jax.Array) -> jax.Array:
-        """`x` is `[..., kv_heads, any, head_dim]`."""
+        """Rotates `x`, which is `[..., kv_heads, any, head_dim]`."""
         cos, sin = self.cos[..., None, None, :], self.sin[..., None, None, :]
         a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -1,4 +1,4 @@
-"""The cut-off of top-k and top-p, found by a search, which is far cheaper than a sort."""
+"""Finds the logit threshold of top-k and top-p by a search, which is far cheaper than a sort."""
 
 import jax
 
@@ -9,7 +9,7 @@ from pallas_kernels.topk_topp import reference
 def topk_topp_threshold(
     logits: jax.Array, temperature: jax.Array, top_k: jax.Array, top_p: jax.Array, target: Target
 ) -> jax.Array:
-    """For each row, the float32 such that `logits >= cutoff` are those that pass top-k, then top-p.
+    """Returns each row's float32 threshold: `logits >= threshold` pass top-k, then top-p.
 
     Equal logits pass or fail together, and the best always passes. Both zeros and the subnormals
     count as equal, so it does not matter whether the comparison flushes them. A row with neither

@@ -1,4 +1,4 @@
-"""The cut-off in `jax.numpy`: a search of its bits, from the highest down."""
+"""The top-k and top-p threshold in `jax.numpy`: a radix search, from the highest bits down."""
 
 from functools import partial
 
@@ -35,20 +35,20 @@ def topk_topp_threshold(
 
 
 def _key_of(x: jax.Array) -> jax.Array:
-    """float32 to uint32, keeping the order. The zeros and the subnormals share one key."""
+    """Maps float32 to uint32, keeping the order. The zeros and the subnormals share one key."""
     bits = lax.bitcast_convert_type(x, jnp.uint32)
     size = jnp.maximum(bits & ~_SIGN, _LARGEST_SUBNORMAL) - _LARGEST_SUBNORMAL
     return jnp.where(bits >= _SIGN, _SIGN - size, _SIGN + size)
 
 
 def _lowest_with(key: jax.Array) -> jax.Array:
-    """The lowest float32 that has this key."""
+    """Returns the lowest float32 that has this key."""
     bits = jnp.where(key > _SIGN, key - _SIGN, (_SIGN - key) | _SIGN) + _LARGEST_SUBNORMAL
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def _threshold_for_mass(keys: jax.Array, mass: jax.Array, wanted: jax.Array) -> jax.Array:
-    """For each row, the highest t such that the entries with `keys >= t` have the `wanted` mass.
+    """Finds each row's highest t such that the entries with `keys >= t` have the `wanted` mass.
 
     `keys` and `mass` are `[rows, entries]`. The best entry is always kept; where the whole row
     falls short, t is 0.

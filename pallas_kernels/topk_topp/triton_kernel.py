@@ -1,9 +1,9 @@
-"""The cut-off in Triton: one program for each row, which passes over the row as seldom as it can.
+"""The top-k and top-p threshold in Triton. A program takes a row, in as few passes as it can.
 
-A pass deals the row out to lanes, and each lane holds on to its four best. That is nearly always
-all of the best few hundred, so a small top-k or a peaked row is settled in registers. Otherwise
-further passes weigh the row against three pivots each, until few enough candidates are left to
-be held in the same way.
+A pass deals the row out to lanes, and each lane keeps its four best in registers. That is nearly
+always all of the best few hundred, so a small top-k or a peaked row needs no other pass. Otherwise
+further passes sum the *weight* (a count for top-k, probability for top-p) above three pivots each,
+until few enough candidates are left to keep in registers.
 
 Bounds are integer keys in the order of the floats, so that every step narrows them, NaN or not.
 """
@@ -50,7 +50,7 @@ def threshold_kernel(
     temperature_ptr: tl.tensor,
     top_k_ptr: tl.tensor,
     top_p_ptr: tl.tensor,
-    cutoff_ptr: tl.tensor,
+    threshold_ptr: tl.tensor,
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
     FEW: tl.constexpr,  # candidates that are worth trying to hold
@@ -76,7 +76,7 @@ def threshold_kernel(
                 total, _, _ = _weigh_row(row_ptr, least, least, least, best, scale, VOCAB, LANES)
             mass = top_p * total
             floor = _search(row_ptr, x0, x1, x2, x3, floor, mass, best, scale, VOCAB, LANES, FEW)
-    tl.store(cutoff_ptr + row, _lowest_with(floor))
+    tl.store(threshold_ptr + row, _lowest_with(floor))
 
 
 @triton.jit
@@ -94,7 +94,7 @@ def _search(
     LANES: tl.constexpr,
     FEW: tl.constexpr,
 ) -> tl.tensor:
-    """The highest key, from `low` to the best, such that the logits from it up weigh `wanted`."""
+    """Finds the highest key, from `low` to the best, from which the logits up weigh `wanted`."""
     low, high = _settle(x0, x1, x2, x3, low, _key_of(best), wanted, best, scale)
     # The answer is in [low, high]. These are the weights from `low` up, and above `high`.
     from_low, above = tl.full([], float("inf"), tl.float32), tl.full([], 0.0, tl.float32)
@@ -143,7 +143,7 @@ def _settle(
     best: tl.tensor,
     scale: tl.tensor | None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Close the bounds on the answer if the held logits decide it, or else leave them."""
+    """Bisects to the answer if the logits in registers decide it, or else keeps the bounds."""
     dropped = _key_of(tl.max(x3, 0))  # no lane has let go of anything higher
     start = tl.minimum(tl.maximum(dropped, low), high)
     is_enough = _weigh_held(x0, x1, x2, x3, _lowest_with(start), best, scale) >= wanted
@@ -160,7 +160,7 @@ def _settle(
 def _hold_best(
     row_ptr: tl.tensor, limit: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """One pass: each lane's four best logits below `limit`, in falling order."""
+    """Finds in one pass each lane's four best logits below `limit`, in falling order."""
     x0 = tl.full([LANES], float("-inf"), tl.float32)
     x1, x2, x3 = x0, x0, x0
     for start in range(0, VOCAB, 4 * LANES):
@@ -194,7 +194,7 @@ def _weigh_row(
     VOCAB: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One pass: the weight of the logits from each of three values up."""
+    """Sums in one pass the weight of the logits at or above each of three pivots."""
     w1 = tl.zeros([LANES], tl.float32)
     w2, w3 = w1, w1
     for start in range(0, VOCAB, 4 * LANES):
@@ -237,7 +237,7 @@ def _add_weights(
 
 @triton.jit
 def _weight(logit: tl.tensor, best: tl.tensor, scale: tl.tensor | None) -> tl.tensor:
-    """Its probability over that of the best. With no `scale` it is 1, so that weights count."""
+    """Returns a logit's probability over the best one's. With no `scale` it is 1, for counting."""
     return 1.0 if scale is None else tl.exp2((logit - best) * scale)
 
 
@@ -245,7 +245,7 @@ def _weight(logit: tl.tensor, best: tl.tensor, scale: tl.tensor | None) -> tl.te
 def _load_four(
     row_ptr: tl.tensor, start: tl.tensor, VOCAB: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Four at once, since a lone program needs many loads in flight to hide their latency."""
+    """Loads four blocks at once: a lone program needs many loads in flight to hide latency."""
     at = start + tl.arange(0, LANES)
     a = tl.load(row_ptr + at, at < VOCAB, float("-inf"))
     b = tl.load(row_ptr + at + LANES, at < VOCAB - LANES, float("-inf"))
@@ -256,7 +256,7 @@ def _load_four(
 
 @triton.jit
 def _key_of(x: tl.tensor) -> tl.tensor:
-    """float32 to int64, keeping the order. The zeros and the subnormals share the key 0."""
+    """Maps float32 to int64, keeping the order. The zeros and the subnormals share the key 0."""
     bits = x.to(tl.int32, bitcast=True)
     size = tl.maximum((bits & 0x7FFFFFFF) - 0x007FFFFF, 0)
     return tl.where(bits < 0, -size, size).to(tl.int64)
@@ -264,6 +264,6 @@ def _key_of(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _lowest_with(key: tl.tensor) -> tl.tensor:
-    """The lowest float32 that has this key."""
+    """Returns the lowest float32 that has this key."""
     bits = tl.where(key > 0, key, (1 << 31) - key) + 0x007FFFFF
     return bits.to(tl.int32).to(tl.float32, bitcast=True)

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def ancestor_bits(parent: Sequence[int]) -> np.ndarray:
-    """`[nodes, ceil(nodes / 32)]` int32. Node 0 is the root, and parents come before children."""
+    """Packs the mask as int32 `[nodes, ceil(nodes / 32)]`. The root is 0; parents come first."""
     sees = np.eye(len(parent), 32 * -(-len(parent) // 32), dtype=bool)
     for node in range(1, len(parent)):
         sees[node] |= sees[parent[node]]

@@ -1,4 +1,4 @@
-"""Path choice in a tree of guesses: one move down from each row's node."""
+"""Follows a tree of draft tokens one level down from each row's node."""
 
 import jax
 
@@ -14,7 +14,7 @@ def choose_child(
     token: jax.Array,
     target: Target,
 ) -> jax.Array:
-    """For each row, the first child of `node` that holds `token`, or 0 if none does.
+    """Returns, for each row, the first child of `node` that holds `token`, or 0 if none does.
 
     Args:
         parent: `[nodes]`; the root's is negative.

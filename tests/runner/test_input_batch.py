@@ -22,7 +22,7 @@ def test_a_short_packet_loses_nothing(layout):
         if decodes >= layout.max_rows or decodes + tokens > layout.max_tokens:
             continue
         step = packer.pack(plan)
-        sent = step.arrays[-1][layout.short.places] if step.is_short else step.arrays[-1]
+        sent = step.arrays[-1][layout.short.source_index] if step.is_short else step.arrays[-1]
         np.testing.assert_equal(layout.view(sent), step.batch)
         assert step.is_short == (max(decodes + tokens, edits) < input_batch._SHORT)
         kinds.add(step.is_short)

@@ -15,7 +15,7 @@ _TABLES = {"convert": CONVERT, "generate": GENERATE}
 
 
 def translate(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """The arguments, and the settings of Typer's context.
+    """Returns the translated arguments, and the settings of Typer's context.
 
     Its `obj` is a `Script` if the command is to behave as the script does. Aliases alone do not
     ask for that.
@@ -63,7 +63,7 @@ def _parse(table: dict[str, Flag], arguments: list[str]) -> tuple[Script, list[s
 def _sort(
     table: dict[str, Flag], given: Script
 ) -> tuple[list[tuple[str, str, Any]], Script, list[str]]:
-    """Into aliases as (their flag, ours, value), what is read by name, and notes."""
+    """Sorts flags into aliases as (their flag, ours, value), those read by name, and notes."""
     aliases, script, notes = [], {}, []
     for name, value in given.items():
         flag = table[name]
@@ -96,7 +96,7 @@ def _values(script: Script, *names: str) -> list[str]:
 
 
 def _spell(aliases: list[tuple[str, str, Any]], rest: list[str]) -> list[str]:
-    """Typer would let the last of two settings win."""
+    """Spells aliases as our flags, and refuses clashes, of which Typer would let the last win."""
     by_ours: dict[str, tuple[str, Any]] = {}
     for theirs, ours, value in aliases:
         if isinstance(value, list):

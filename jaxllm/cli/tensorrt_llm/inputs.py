@@ -21,7 +21,7 @@ _DEFAULT_TEXT = "Born in north-east France, Soyer trained as a"
 
 
 def read_inputs(script: Script, prompts: list[str], file: Path | None) -> list[Record]:
-    """Each is a text or token ids. `prompts` and `file` were given in our own way."""
+    """Reads the prompts, as texts or token ids. `prompts` and `file` come from our own flags."""
     texts = [given for given in (prompts, script.get("input_text")) if given]
     files = [Path(given) for given in (file, script.get("input_file")) if given is not None]
     if len(texts) + len(files) > 1:
@@ -47,7 +47,7 @@ def read_inputs(script: Script, prompts: list[str], file: Path | None) -> list[R
 
 
 def for_each(script: Script, name: str, count: int, default: Any) -> Sequence[Any]:
-    """A flag's values: one for each prompt, or one for all."""
+    """Returns a flag's value for each prompt. It may give one for each, or one for all."""
     values = script.get(name, [default])
     if len(values) not in (1, count):
         raise RequestError(f"--{name} has {len(values)} entries for {count} prompts")
@@ -55,7 +55,7 @@ def for_each(script: Script, name: str, count: int, default: Any) -> Sequence[An
 
 
 def read_extras(script: Script, count: int, adapter: str | None) -> list[dict[str, Any]]:
-    """Each prompt's table and adapter."""
+    """Returns each prompt's table and adapter."""
     tables, adapters = [None] * count, [adapter] * count
     if "prompt_table_path" in script:
         tables = _tables(script, count)
@@ -71,7 +71,7 @@ def read_extras(script: Script, count: int, adapter: str | None) -> list[dict[st
 def token_ids(
     script: Script, records: list[Record], tokenizer: Any, vocab_size: int
 ) -> list[list[int]]:
-    """The end of each input, after its virtual tokens."""
+    """Returns each input's virtual tokens, then its last `--max_input_length` tokens."""
     limit = _check.integer("--max_input_length", script.get("max_input_length", 923), 1)
     pad_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     is_padded = records[0].where.lower().endswith(".npy, row 0")

@@ -20,7 +20,7 @@ _CONTEXT, _GENERATION = "output_logits_npy (context)", "output_logits_npy (gener
 def print_lines(
     results: list[RequestOutput], first: int, params: SamplingParams, end_id: int, tokenizer: Any
 ) -> None:
-    """`first` is the number of the first result's prompt."""
+    """Prints results as run.py does. `first` is the number of the first result's prompt."""
     known = len(tokenizer)  # virtual tokens have no text
 
     def quoted(ids: list[int]) -> str:
@@ -51,7 +51,7 @@ def check_files(script: Script, input_file: Path | None) -> None:
 def write_files(
     script: Script, results: list[RequestOutput], params: SamplingParams, end_id: int
 ) -> None:
-    """Short rows of ids are filled with `end_id`, and those of scores with zeros."""
+    """Writes the output files. Short rows of ids are padded with `end_id`, and scores with 0."""
     outputs = [result.outputs for result in results]
     steps = params.max_tokens or max(len(o.token_ids) for row in outputs for o in row)
     width = max(len(result.prompt_token_ids) for result in results) + steps
@@ -113,7 +113,7 @@ def _is_stream(path: Path) -> bool:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
-    """An earlier file stays whole until the new one is."""
+    """Opens an output file. An earlier file stays whole until the new one is."""
     target = nullcontext(path) if _is_stream(path) else replacing(Path(os.path.realpath(path)))
     with writing(path), target as written, written.open("wb") as file:
         yield file

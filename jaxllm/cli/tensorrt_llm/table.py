@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 class Flag(NamedTuple):
-    """One with no `ours`, `note` or `instead` is read by name, in `arguments` or by `run`."""
+    """A flag with no `ours`, `note` or `instead` is read by name, in `arguments` or by `run`."""
 
     takes: dict[str, Any]  # as argparse has it
     ours: str | None = None  # it is an alias of this flag
@@ -29,7 +29,7 @@ def _means(value: object) -> dict[str, Any]:
 
 
 def paths(text: str) -> str:
-    """From Python's spelling to JSON. argparse names this function if that fails."""
+    """Converts a Python literal to JSON. argparse names this function if that fails."""
     if not text.lstrip().startswith(("[", "(")):
         return text  # a file's path
     try:

@@ -1,4 +1,4 @@
-"""Chooses which beams go on. Widths, endings and scores follow the rules of `transformers`."""
+"""Beam search: chooses which beams go on. Widths, endings and scores are as in `transformers`."""
 
 from collections.abc import Generator
 from dataclasses import replace
@@ -26,21 +26,19 @@ class BeamSearch:
         self.live = [Beam(start)]
         self.ended: list[Beam] = []  # best first
         self._request, self._params = request, request.params
-        self._readouts: dict[int, LogitsResult[np.ndarray]] = {}
+        self._logits_results: dict[int, LogitsResult[np.ndarray]] = {}
 
-    def report(self, index: int, logits_result: LogitsResult[np.ndarray]) -> bool:
-        """Take a live beam's continuations. Returns whether all beams' are in."""
-        self._readouts[index] = logits_result
-        return len(self._readouts) == len(self.live)
+    def report(self, index: int, result: LogitsResult[np.ndarray]) -> bool:
+        """Records a live beam's continuations. Returns whether every beam has reported."""
+        self._logits_results[index] = result
+        return len(self._logits_results) == len(self.live)
 
     def advance(self) -> Generator[Matcher, None, list[tuple[int, int]]]:
         """Returns a parent's index and a token for each beam that goes on. On the way, it yields
         each matcher that must be ready before it is resumed."""
         width = self._params.beam_width
-        logits_results = [self._readouts.pop(index) for index in range(len(self.live))]
-        gains = np.array(
-            [logits_result.best_gains for logits_result in logits_results], np.float64
-        )[:, 0]
+        results = [self._logits_results.pop(index) for index in range(len(self.live))]
+        gains = np.array([result.best_gains for result in results], np.float64)[:, 0]
         gains += [[beam.gain] for beam in self.live]
         is_last_token = self.live[0].completion.num_tokens + 1 == self._request.max_tokens
         order = np.argsort(-gains, axis=None, kind="stable")[: width if is_last_token else None]
@@ -50,14 +48,14 @@ class BeamSearch:
         ended, choices = [], []
         # Each round takes as many candidates as could all go on, so their grammars work at once.
         while candidates := [
-            (rank, index, at, *self._fork(index, logits_results[index], at))
+            (rank, index, at, *self._fork(index, results[index], at))
             for rank, (index, at) in islice(ranked, width - len(live))
         ]:
             for rank, index, at, completion, token, matcher in candidates:
                 if matcher:
                     yield matcher
                 parent = self.live[index]._replace(gain=float(gains[index, at]))
-                beam = self._extended(parent, completion, token, logits_results[index], at)
+                beam = self._extended(parent, completion, token, results[index], at)
                 if completion.finish_reason:
                     ended += [beam] if rank < width else []
                 elif not self._repeats(beam, live):
@@ -78,7 +76,7 @@ class BeamSearch:
         self.live, self.ended = [], self._best(self.ended + self.live)
 
     def outputs(self) -> list[CompletionOutput]:
-        """With `n` left at 1, all beams."""
+        """Returns the best `n` beams, or all of them if `n` is 1."""
         beams = self.ended[: self._params.n if self._params.n > 1 else None]
         return [
             replace(
@@ -100,15 +98,16 @@ class BeamSearch:
         return kept[: self._params.beam_width]
 
     def _repeats(self, beam: Beam, better: list[Beam]) -> bool:
-        """A narrow grammar would otherwise fill the beams with one text in different tokens."""
+        """Whether a better beam has the same text. A narrow grammar would otherwise fill the beams
+        with one text in different tokens."""
         return bool(self._request.grammar) and any(b.spelling == beam.spelling for b in better)
 
     def _fork(
-        self, index: int, logits_result: LogitsResult[np.ndarray], at: int
+        self, index: int, result: LogitsResult[np.ndarray], at: int
     ) -> tuple[Completion, int, Matcher | None]:
-        """A copy of a beam's completion, its next token, and its grammar's work on that token."""
-        assert logits_result.best_ids is not None
-        completion, token = self.live[index].completion.fork(), int(logits_result.best_ids[0, at])
+        """Returns a copy of a beam's completion, its next token, and the matcher checking it."""
+        assert result.best_ids is not None
+        completion, token = self.live[index].completion.fork(), int(result.best_ids[0, at])
         return (
             completion,
             token,
@@ -120,15 +119,11 @@ class BeamSearch:
         parent: Beam,
         completion: Completion,
         token: int,
-        logits_result: LogitsResult[np.ndarray],
+        result: LogitsResult[np.ndarray],
         at: int,
     ) -> Beam:
-        """`parent` has the new gain already, and `completion` is a fork of its own."""
-        scores, logits, spelling = (
-            self._scores(logits_result, at),
-            logits_result.logits,
-            parent.spelling,
-        )
+        """Appends a token to a beam. `parent` has the new gain, and `completion` is a new fork."""
+        scores, logits, spelling = self._scores(result, at), result.logits, parent.spelling
         completion.commit(
             [token], scores, 0, logits if self._params.return_generation_logits else None
         )
@@ -138,9 +133,9 @@ class BeamSearch:
             spelling += mark + vocabulary.decode_bytes([token])
         return Beam(completion, parent.gain, parent.logprob + scores.logprob.item(), spelling)
 
-    def _scores(self, logits_result: LogitsResult[np.ndarray], at: int) -> Logprobs[np.ndarray]:
-        """Of one continuation, as those of a step with one row and one token."""
-        (logprobs, _, top_ids, top), logits, ids, gains = logits_result
+    def _scores(self, result: LogitsResult[np.ndarray], at: int) -> Logprobs[np.ndarray]:
+        """Returns one continuation's log-probabilities, shaped as one row of one token."""
+        (logprobs, _, top_ids, top), logits, ids, gains = result
         assert ids is not None and gains is not None
         if self._params.logprobs_mode == "raw":
             rank = 0 if logits is None else 1 + (logits > logits[0, ids[0, at]]).sum()

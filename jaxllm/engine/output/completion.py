@@ -45,7 +45,7 @@ class Completion:
 
     @property
     def has_news(self) -> bool:
-        """Its end stays news, so the caller stops asking once it has taken that."""
+        """Whether `take` has something to return. It stays true once the output has ended."""
         return bool(self._token_ids or self.finish_reason)
 
     def commit(
@@ -55,7 +55,7 @@ class Completion:
         row: int,
         logits: np.ndarray | None = None,
     ) -> int:
-        """Take one step's tokens in order, until one ends the output or is a negative marker.
+        """Appends one step's tokens in order, until one ends the output or is a negative marker.
         Returns how many it took."""
         if not self._max_tokens:  # it ran only to have its prompt scored
             self.finish("length")
@@ -73,7 +73,7 @@ class Completion:
                 self._cumulative_logprob += entry[token_id].logprob
             count += 1
             self.num_tokens += 1
-            self._judge(token_id)
+            self._write_and_check_stop(token_id)
         if self._logits is not None and logits is not None:
             self._logits.append(logits[:count].copy())
         return count
@@ -87,7 +87,7 @@ class Completion:
             self.finish_reason, self._stop_reason = reason, stop_reason
 
     def take(self) -> CompletionOutput:
-        """What is new since the last call."""
+        """Returns what is new since the last call."""
         reason, token_ids, self._token_ids = self.finish_reason, self._token_ids, []
         text = self._writer.take(reason is not None) if self._writer else ""
         # This runs for every token, and keywords would take twice as long.
@@ -113,8 +113,8 @@ class Completion:
         other._logprobs, other._logits = copy.copy(self._logprobs), copy.copy(self._logits)
         return other
 
-    def _judge(self, token_id: int) -> None:
-        """Write the newest token, and end the output if that token ends it."""
+    def _write_and_check_stop(self, token_id: int) -> None:
+        """Detokenises the newest token, and ends the output if a stop condition holds."""
         is_end, writer = token_id in self._end_ids, self._writer
         is_stop_id = is_end and token_id in self._stop_ids
         is_shown = self._params.include_stop_str_in_output if is_stop_id else not is_end

@@ -1,4 +1,4 @@
-"""Log-probabilities and logits in the form that results have."""
+"""Converts the devices' log-probabilities and logits to the form that users get."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from jaxllm.tokenizer.tokenizer import Tokenizer
 def logprob_entry(
     token_id: int, scores: Logprobs[np.ndarray], num_top: int, tokenizer: Tokenizer | None
 ) -> dict[int, Logprob]:
-    """The chosen token first, then the likeliest ones in order. None has probability zero."""
+    """Lists the chosen token, then the likeliest in order, leaving out those of probability 0."""
     top = zip(
         scores.top_ids[:num_top].tolist(), scores.top_logprobs[:num_top].tolist(), strict=True
     )
@@ -26,7 +26,7 @@ def logprob_entry(
 
 
 class PromptScores:
-    """Collects a prompt's, chunk by chunk."""
+    """Collects a prompt's log-probabilities and logits, one prefill chunk at a time."""
 
     def __init__(self, request: Request, vocab_size: int, tokenizer: Tokenizer | None) -> None:
         self._ids = request.prompt.token_ids[request.prompt.first_shown :]
@@ -47,7 +47,7 @@ class PromptScores:
             return
         for row, token_id in enumerate(self._ids[start + 1 : self._count + 1]):
             scores = logits_result.scores.at(row)
-            is_token = token_id < self._vocab_size  # and not a row of a table
+            is_token = token_id < self._vocab_size  # and not a prompt embedding
             self._logprobs.append(
                 logprob_entry(token_id, scores, self._num_top, self._tokenizer)
                 if is_token
@@ -55,7 +55,7 @@ class PromptScores:
             )
 
     def result(self) -> tuple[list[dict[int, Logprob] | None] | None, np.ndarray | None]:
-        """Neither, if the request was aborted before its prompt had run."""
+        """Returns the log-probabilities and logits; neither, if aborted before prefill ended."""
         if self._count < len(self._ids):
             return None, None
         return None if self._num_top is None else self._logprobs, self._logits

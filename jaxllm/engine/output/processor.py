@@ -1,4 +1,4 @@
-"""The open requests. Each step's result is committed to them here, and becomes their updates."""
+"""Commits each step's result to the open requests, and turns it into their outputs."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -37,9 +37,9 @@ class _Task(NamedTuple):
 
 
 class OutputProcessor:
-    """Work for one request runs its tokenizer and stores its logits. Whatever goes wrong there
-    fails that request, and not the engine. That includes a panic in a Rust library, which is a
-    `BaseException` but no `Exception`."""
+    """Tracks the open requests. An error in one request's work, such as detokenising or storing
+    logits, fails that request and not the engine. That includes a panic in a Rust library, which is
+    a `BaseException` but no `Exception`."""
 
     def __init__(self, scheduler: Scheduler, spec: StepSpec) -> None:
         self.req_states: dict[str, RequestState] = {}
@@ -63,7 +63,7 @@ class OutputProcessor:
                 self._slots.add(sequence)
 
     def refuse(self, request_id: str, error: BaseException) -> None:
-        """For a request that is not open."""
+        """Reports the failure of a request that is not open."""
         _log.error("Request %s has failed", request_id, exc_info=error)
         self.updates.append(Failure(request_id, repr(error), error))
 
@@ -73,9 +73,9 @@ class OutputProcessor:
         self.report()
 
     def commit(self, step: Step, result: StepResult, following: Step) -> None:
-        """Commits a step's result, but for the rows and beams that must first ask their grammar.
+        """Commits a step's result, except for the rows and beams that must first ask their grammar.
         `resume` goes on with those, and `report` then makes the updates."""
-        # What was read of a prompt or a beam holds even if its sequence has been preempted since.
+        # A prompt's or a beam's logits are valid even if its sequence has been preempted since.
         path_logits = {}
         logits_requests = zip(
             step.plan.logits_requests, step.logits_owners, result.logits_results, strict=True
@@ -126,7 +126,7 @@ class OutputProcessor:
 
     @property
     def late_matcher(self) -> Matcher | None:
-        """The one that has been awaited longest."""
+        """The matcher that has been awaited longest."""
         return self._late_tasks[0].matcher if self._late_tasks else None
 
     def report(self) -> None:
@@ -181,8 +181,8 @@ class OutputProcessor:
         logits: np.ndarray | None,
         next_size: int,
     ) -> Iterator[Matcher]:
-        """Whether the tokens end the output is up to its grammar. So the grammar sees them first,
-        and works out the masks of the next step's tree in the same call."""
+        """Commits a row once its grammar has seen the tokens, since they may complete it. The same
+        call computes the masks of the next step's tree."""
         sequence, draft_tokens = scheduled.sequence, [0]
         if next_size > 1 and result.draft_tokens is not None:
             draft_tokens = result.draft_tokens[row][:next_size].tolist()

@@ -1,4 +1,4 @@
-"""A request while the engine works on it."""
+"""The state of an open request, and the outputs that the engine gives for it."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Failure:
     request_id: str
     reason: str
     cause: BaseException | None = None
-    is_requests_fault: bool = False  # its own rules or rows made it fail
+    is_requests_fault: bool = False  # its own logits processors or embeddings made it fail
     finished: bool = True
 
 
@@ -49,7 +49,7 @@ class RequestState:
         self._first, self._first_shown = self.sequences[0], request.prompt.first_shown
         self._completions = [Completion(request, i, vocab_size, tokenizer) for i in indices]
         self._num_open = len(indices)
-        self._untold = self._completions  # whose end `take` has not given out
+        self._unreported = self._completions  # whose end `take` has not given out
         self.search = BeamSearch(request, self._completions[0]) if request.beam_width > 1 else None
         self.prompt_scores = None
         if request.scores_prompt:
@@ -90,22 +90,22 @@ class RequestState:
         if self.search:
             self.search.finish(reason)
             return
-        for completion in self._untold:
+        for completion in self._unreported:
             completion.finish(reason)
         self._num_open = 0
 
     @property
     def has_news(self) -> bool:
-        return any(completion.has_news for completion in self._untold)
+        return any(completion.has_news for completion in self._unreported)
 
     def take(self) -> RequestOutput:
-        """What is new since the last call. Beams are news only when their search has ended."""
+        """Returns what is new since the last call. Beams appear only when their search ends."""
         if self.search:
             outputs = self.search.outputs()
         else:
-            outputs = [completion.take() for completion in self._untold if completion.has_news]
-            if len(self._untold) > self._num_open:
-                self._untold = [each for each in self._untold if not each.finish_reason]
+            outputs = [completion.take() for completion in self._unreported if completion.has_news]
+            if len(self._unreported) > self._num_open:
+                self._unreported = [each for each in self._unreported if not each.finish_reason]
         if self._prompt_token_ids is None:
             self._prompt_token_ids = list(self.request.prompt.shown_ids)
         news = RequestOutput(

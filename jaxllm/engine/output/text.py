@@ -17,7 +17,7 @@ _as_set = lru_cache(maxsize=1)(frozenset[int])  # for the `n` outputs of a reque
 
 
 class TextWriter:
-    """With no tokenizer it writes nothing, and still finds stop sequences."""
+    """Detokenises one output. With no tokenizer it writes nothing, but still finds token stops."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
         params = request.params
@@ -41,7 +41,7 @@ class TextWriter:
         self._num_taken = self._num_decoded = 0  # characters
 
     def write(self, token_id: int, may_stop: bool, is_shown: bool) -> str | list[int] | None:
-        """Returns the stop that this token completes. The text then ends there."""
+        """Appends a token's text. Returns the stop that it completes; the text then ends there."""
         match = self._token_stops and self._token_stops.push(token_id, self._num_decoded)
         is_hidden = token_id in self._skipped and token_id not in self._kept
         if is_shown and self._detokenizer and not is_hidden:
@@ -59,7 +59,7 @@ class TextWriter:
         return match[0]
 
     def close(self, may_stop: bool) -> str | None:
-        """Release what was held back. An unfinished character can still complete a stop string."""
+        """Releases held-back text. An unfinished character can still complete a stop string."""
         stop = self._show(self._detokenizer.flush(), may_stop) if self._detokenizer else None
         if self._stops:
             self._pieces.append(self._stops.flush())
@@ -97,7 +97,7 @@ class StopMatcher:
         self._held = ""
 
     def push(self, piece: str, may_stop: bool = True) -> tuple[str, str | None]:
-        """The text that is safe to show, and the stop string that ended it, if one did.
+        """Returns the text that is safe to show, and the stop string that ended it, if one did.
 
         The stop that is complete first wins, then the longest, so the result does not depend on
         where the text was cut into pieces.
@@ -127,7 +127,7 @@ class TokenStops:
         self._offsets: tuple[int, ...] = ()
 
     def push(self, token_id: int, offset: int) -> tuple[list[int], int] | None:
-        """The longest stop that this token completes, and where its text begins."""
+        """Returns the longest stop that this token completes, and where its text begins."""
         ids, offsets = (*self._ids, token_id), (*self._offsets, offset)
         start = next(at for at in range(len(ids) + 1) if self._is_start(ids[at:]))
         self._ids, self._offsets = ids[start:], offsets[start:]
@@ -137,17 +137,17 @@ class TokenStops:
 
     @property
     def held_from(self) -> int | None:
-        """Where text begins that could turn out to be a stop's."""
+        """The offset from which text is held back, since it could turn out to be a stop."""
         return self._offsets[0] if self._offsets else None
 
     def _is_start(self, ids: tuple[int, ...]) -> bool:
-        """Of a longer stop. If there is one, it is the next in order."""
+        """Whether `ids` begins a longer stop. Such a stop would be the next in sorted order."""
         at = bisect_right(self._stops, ids)
         return at < len(self._stops) and self._stops[at][: len(ids)] == ids
 
 
 def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest tail of `text` that begins `stop` starts."""
+    """Returns the start of the longest suffix of `text` that is a prefix of `stop`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

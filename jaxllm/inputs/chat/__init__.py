@@ -1,2 +1,2 @@
-"""The one way from messages to a prompt, and from the model's output to tool calls. Python, the
-command line, training and the server all take it."""
+"""Turns messages into a prompt, and the model's output into tool calls. Python, the command line,
+training and the server all use this code."""

@@ -19,7 +19,7 @@ _MISTRAL_ID = '/, "id": "[A-Za-z0-9]{9}"/'
 def answer_grammar(
     tokenizer: Tokenizer, answer: AnswerFormat, params: SamplingParams
 ) -> str | None:
-    """Returns `None` if `params` already say all that there is to enforce."""
+    """Returns the grammar in Lark, or `None` if `params` already enforce all that is needed."""
     marks, thinking, use, style, _ = answer
     content = f"%lark {{\n{params.grammar}\n}}" if params.grammar else expression(params)
     binds_calls = use and (content or use.is_enforced)
@@ -57,15 +57,15 @@ class _Grammar:
         return f"<[{self._added[spelling]}]>" if spelling in self._added else json.dumps(spelling)
 
     def text_through(self, name: str, spelling: str, *banned: str) -> str:
-        """Any text, up to the first such mark and with it."""
+        """Returns a rule for any text up to and including the first `spelling`."""
         text = self._text_without(name, spelling, *banned)
         if spelling in self._added:
             return f"{text} {self.mark(spelling)}"
         return self.rule(f"{name}[lazy]", f"{text} {json.dumps(spelling)}")
 
     def reasoning(self, end: str, answer: str, calls: str) -> str:
-        """Reasoning and what follows it. The parser may take a call from the reasoning, so one
-        that begins there is either enforced or not allowed."""
+        """Returns a rule for reasoning and what follows. The parser may take a call from the
+        reasoning, so one that begins there is either enforced or not allowed."""
         start = self._style.call_start
         thought = self.text_through("thought", end, *([start] if calls else []))
         body = f'{thought} ("\\n\\n" | "\\n")? {answer}'
@@ -74,7 +74,7 @@ class _Grammar:
         return body
 
     def calls(self, use: ToolUse) -> str:
-        """What follows the first opener."""
+        """Returns a rule for the tool calls that follow the first opener."""
         each = (self._call(at, tool) for at, tool in enumerate(use.allowed))
         call, opener = self.rule("call", " | ".join(each)), self.mark(self._style.opener)
         if self._style.is_bare:  # Llama's templates cannot show several calls in one turn
@@ -90,7 +90,7 @@ class _Grammar:
         return self.rule("calls", f"{first} {'' if use.is_single else f'({later})*'} {last}")
 
     def prose(self, calls: str) -> str:
-        """Text that the parser will not take for a call, and then perhaps calls."""
+        """Returns a rule for text that the parser will not take for a call, then perhaps calls."""
         opener = self._style.opener
         if self._style.is_bare:
             return self.rule("PROSE", r"/\s*[^\s{](?s:.*)/")

@@ -30,7 +30,7 @@ def has_grammar(params: SamplingParams) -> bool:
 
 
 def can_read_calls(template: ChatTemplate, use: ToolUse) -> bool:
-    """It cannot if the model is free to write them in a format that the parser does not know."""
+    """False if the model is free to write its calls in a format that the parser does not know."""
     return use.is_required or bool(template.format.tools) or not template.shows_tools
 
 

@@ -32,7 +32,7 @@ class Escaper:
         self._turn_marks = _finder(special | (self.markup - ANSWER_MARKS))
 
     def escape(self, chat: Chat, max_tokens: int | None) -> Chat:
-        """Each spelling takes a token or more, so this stops once they fill `max_tokens`."""
+        """Marks each spelled token. It refuses the chat once those alone fill `max_tokens`."""
         room = max_tokens or sys.maxsize
 
         def escaped(value: Any, finder: re.Pattern[str]) -> Any:
@@ -54,7 +54,7 @@ class Escaper:
 
 
 def _finder(spellings: Collection[str]) -> re.Pattern[str]:
-    """Matches the first character of any of them, in one pass however many there are."""
+    """Builds a pattern for the first character of any spelling, which takes one pass for all."""
     starts = (f"{re.escape(first)}(?={_trie(rests)})" for first, rests in _by_start(spellings))
     return re.compile("|".join(starts) or "(?!)")
 

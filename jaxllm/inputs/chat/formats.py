@@ -1,4 +1,4 @@
-"""How a model writes tool calls and reasoning. Its chat template shows that."""
+"""Infers from a model's chat template how it writes tool calls and reasoning."""
 
 import re
 import secrets
@@ -25,7 +25,7 @@ class ToolFormat(NamedTuple):
         return '{"name"' if self.is_bare else self.opener
 
     def new_call_id(self) -> str:
-        """Mistral's templates refuse all but nine letters and digits."""
+        """Makes an id for a call. Mistral's templates accept only nine letters and digits."""
         nine = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         return nine if self.name == "mistral" else f"call_{nine}{secrets.token_hex(7)}"
 
@@ -53,7 +53,7 @@ class ChatFormat(NamedTuple):
     def of(
         cls, chat_template: Any, tool_format: str | None = None, reasoning: bool | None = None
     ) -> "ChatFormat":
-        """`tool_format` and `reasoning` override what the template shows."""
+        """Infers the format. `tool_format` and `reasoning` override what the template shows."""
         named = chat_template if isinstance(chat_template, dict) else {"": chat_template or ""}
         source = "\n".join(named.values())
         marks = next((marks for marks in _REASONING if marks[1] in source), None)
@@ -68,7 +68,8 @@ class ChatFormat(NamedTuple):
         return bool(re.search(rf"\b{re.escape(variable)}\b", self.source))
 
     def thinking_after(self, prompt: str, continued: str | None) -> Thinking:
-        """Some templates write the first mark themselves, or both. So may a `continued` message."""
+        """Says whether reasoning has begun or ended in the prompt. Some templates write the first
+        mark themselves, or both. So may a `continued` message."""
         if not self.reasoning:
             return "is over"
         (begin, end), prompt = self.reasoning, prompt.rstrip()

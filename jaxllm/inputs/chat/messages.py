@@ -44,7 +44,7 @@ def text_part(text: str) -> Part:
 
 
 def has_text(part: Part) -> bool:
-    """White space does not count, since templates trim it."""
+    """Whether a part has text. White space does not count, since templates trim it."""
     return bool(part.get("text", "").strip())
 
 
@@ -149,7 +149,7 @@ def _is_data_url(value: object) -> bool:
 
 
 def _call(name: str, call: object) -> dict[str, Any]:
-    """A call may also be its function alone, as `transformers` allows."""
+    """Normalises a tool call, which may also be its function alone, as `transformers` allows."""
     if not isinstance(call, Mapping):
         _check.refuse(name, "a dict with a function", call)
     function = call.get("function", {key: call.get(key) for key in ("name", "arguments")})

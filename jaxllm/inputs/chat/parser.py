@@ -32,7 +32,7 @@ class AnswerFormat(NamedTuple):
     thinking: Thinking
     use: ToolUse | None = None
     style: ToolFormat = PLAIN_JSON
-    is_formatted: bool = False  # by a grammar, and then nothing within the content is a call
+    is_formatted: bool = False  # a grammar shapes the content, so nothing within it is a call
 
 
 class AnswerParser:
@@ -42,7 +42,7 @@ class AnswerParser:
         self._is_dropping = self._has_content = False
         self._gap = ""  # the white space around calls, in case there is content on both sides
         self._num_long_misses = 0
-        self._has_stopped = False  # by itself, and was not cut off
+        self._has_stopped = False  # the output ended by itself, and was not cut off
         self._use, self._style = answer.use, answer.style
         self._text, self._parts = Scanner(), Parts()
         self._reading = self._answer(answer)
@@ -104,7 +104,7 @@ class AnswerParser:
                 yield from text.take(start)
 
     def _calls(self, use: ToolUse) -> Waits[bool]:
-        """All that follow one opener. If there are none, nothing is taken."""
+        """Reads all calls that follow one opener. If there are none, it consumes nothing."""
         text, found = self._text, False
         after_last = text.at
         gap = yield from text.run(SPACE)
@@ -131,7 +131,7 @@ class AnswerParser:
         return found
 
     def _json_call(self, use: ToolUse, is_marked: bool) -> Waits[bool]:
-        """Its keys may come in any order. Without a mark, it takes a known name and arguments."""
+        """Reads a JSON call, keys in any order. Unmarked, it needs a known name and arguments."""
         text, name, is_open = self._text, None, False
         may_be_empty = is_marked  # unless it has its arguments in some way that we do not know
         early: list[str] = []  # arguments that came before the name
@@ -160,7 +160,7 @@ class AnswerParser:
         return is_open
 
     def _named_call(self, use: ToolUse) -> Waits[bool]:
-        """Newer Mistral models write `name[ARGS]{...}`."""
+        """Reads a call as newer Mistral models write it: `name[ARGS]{...}`."""
         text = self._text
         name = yield from text.run(_NAME)
         if (yield from text.take(CALL_ID)):

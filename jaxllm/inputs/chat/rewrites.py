@@ -18,7 +18,7 @@ _BLANK_LINE = text_part("")  # parts are joined by line breaks
 
 
 class Chat(NamedTuple):
-    """All that a template is given of the user's."""
+    """The user's data that a chat template receives."""
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
@@ -90,7 +90,7 @@ def text_before_calls(chat: Chat) -> Chat:
 
 
 def one_call_a_turn(chat: Chat) -> Chat:
-    """Llama's templates take no more. Each call is followed by its result."""
+    """Gives each call its own turn, followed by its result, as Llama's templates require."""
     todo, messages = deque(chat.messages), []
     while todo:
         if len(calls := (message := todo.popleft()).get("tool_calls", ())) < 2:
@@ -109,8 +109,9 @@ def one_call_a_turn(chat: Chat) -> Chat:
 
 
 def with_mistral_ids(chat: Chat) -> Chat:
-    """Mistral's templates need nine letters or digits. A call keeps its id from turn to turn, so
-    that the prefix cache still hits. Results that have no id answer the calls in order."""
+    """Gives calls ids of nine letters or digits, as Mistral's templates need. A call keeps its id
+    from turn to turn, so the prefix cache still hits. Results with no id answer the calls in
+    order."""
     numbers, unanswered, messages = count(), deque[object](), []
     for message in map(dict, chat.messages):
         if calls := message.get("tool_calls"):

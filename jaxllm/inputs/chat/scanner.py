@@ -18,7 +18,7 @@ class Scanner:
         self.is_complete = False
 
     def peek(self) -> Waits[str]:
-        """The next character, or "" at the end."""
+        """Returns the next character, or "" at the end."""
         while self.at == len(self.text) and not self.is_complete:
             yield
         return self.text[self.at : self.at + 1]
@@ -32,7 +32,7 @@ class Scanner:
         return found
 
     def run(self, pattern: re.Pattern[str]) -> Waits[str]:
-        """`pattern` matches any number of characters from a set."""
+        """Consumes a run of `pattern`, which matches any number of characters from a set."""
         start = self.at
         while True:
             self.at = match.end() if (match := pattern.match(self.text, self.at)) else self.at
@@ -41,8 +41,8 @@ class Scanner:
             yield
 
     def until(self, marks: tuple[str, ...], sink: Sink) -> Waits[str | None]:
-        """Gives out the text before the first of `marks`, but for the white space in front of it,
-        and returns that mark. If there is none, it gives out all."""
+        """Sends `sink` the text before the first of `marks`, less the white space in front of it,
+        and returns that mark. If there is none, it sends all."""
         pattern, longest = re.compile("|".join(map(re.escape, marks))), max(map(len, marks))
         while not (found := pattern.search(self.text, self.at)):
             if self.is_complete:
@@ -60,7 +60,7 @@ class Scanner:
             self._give(len(self.text), sink)
 
     def string(self) -> Waits[str | None]:
-        """A JSON string's value, or `None` if there is no valid one."""
+        """Reads a JSON string's value, or returns `None` if there is no valid one."""
         pieces: list[str] = []
         if (yield from self.peek()) != '"':
             return None
@@ -71,7 +71,7 @@ class Scanner:
             return None
 
     def value(self, sink: Sink) -> Waits[bool]:
-        """Gives out one JSON value as it is spelled. Returns whether it came to its end."""
+        """Sends `sink` one JSON value as it is spelled. Returns whether it came to its end."""
         depth, in_string, is_escaped = 0, False, False
         while (yield from self.peek()):
             start, is_whole = self.at, None

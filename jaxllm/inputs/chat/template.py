@@ -46,7 +46,7 @@ class ChatPrompt(NamedTuple):
 
 
 class ChatTemplate:
-    """Safe to use from several threads."""
+    """Renders conversations as prompts. It is safe to use from several threads."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         max_tokens: int | None = None,
     ) -> ChatPrompt:
-        """A conversation that is far beyond `max_tokens` is refused before it is encoded."""
+        """Renders and encodes a conversation. One far beyond `max_tokens` is refused early."""
         if not self.format.source:
             raise RequestError.about(
                 "messages:",
@@ -104,7 +104,7 @@ class ChatTemplate:
 
     @cached_property
     def _shows_calls(self) -> bool:
-        """And their results."""
+        """Whether the template shows tool calls and their results."""
         function = {"name": "the_tool", "arguments": {"the_argument": 1}}
         call = {"id": "123456789", "type": "function", "function": function}
         messages: list[Message] = [
@@ -146,7 +146,7 @@ class ChatTemplate:
         return chat
 
     def _needed_rewrites(self, chat: Chat) -> list[Rewrite]:
-        """Those without which the template is known to fail, or to write nonsense."""
+        """Lists the rewrites without which the template is known to fail, or to write nonsense."""
         roles, needed = {message["role"] for message in chat.messages}, list[Rewrite]()
         if "developer" in roles and not self.format.reads("developer"):
             needed.append(rewrites.developer_as_system)
@@ -164,7 +164,7 @@ class ChatTemplate:
         return needed
 
     def _remedies(self) -> list[Rewrite]:
-        """What to try where something is dropped, the mildest first."""
+        """Lists the rewrites to try if the template drops something, the mildest first."""
         # Mistral Nemo's template writes the system message into the last user message, but only
         # if that ends the conversation.
         which = -1 if "the_rule" in self._with_system else 0

@@ -36,8 +36,8 @@ class ToolUse:
 
 
 def read_tool_use(tools: object, choice: object = None, parallel: object = None) -> ToolUse | None:
-    """Takes OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. Returns `None` if the
-    model is to see no tools."""
+    """Reads OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. Returns `None` if the model
+    is to see no tools."""
     is_single = parallel is not None and not _check.flag("parallel_tool_calls", parallel)
     if not isinstance(tools, list | tuple | None):
         _check.refuse("tools", "a list", tools)
@@ -67,7 +67,7 @@ def read_tool_use(tools: object, choice: object = None, parallel: object = None)
 
 
 def function_of(tool: Mapping[str, Any]) -> Any:
-    """A tool may also be its function alone, as `transformers` allows."""
+    """Returns a tool's function. A tool may be its function alone, as `transformers` allows."""
     return tool.get("function", tool)
 
 

@@ -42,7 +42,7 @@ class Tracer:
         return f"{_TAG}{len(self._names) - 1}x"
 
     def _message(self, name: str, message: Message) -> Message:
-        """A tag ends its text, since templates rightly drop the reasoning that begins one."""
+        """Tags the end of each text, since templates rightly drop reasoning at the start."""
         where, tagged = f"{name} (role {message['role'][:50]!r})", dict(message)
         tagged["content"] = [
             text_part(part["text"] + self._tag(where)) if has_text(part) else part
@@ -63,7 +63,7 @@ class Tracer:
         return tool | {"function": function} if "function" in tool else function
 
     def _document(self, name: str, document: object) -> object:
-        """Templates differ in the keys that they read, so any one of them counts."""
+        """Tags every text of a document: templates read different keys, so any one counts."""
         if not isinstance(document, Mapping):
             return document
         tag = self._tag(f"chat_template_kwargs.{name}")

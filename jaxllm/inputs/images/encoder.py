@@ -1,4 +1,4 @@
-"""Opens the part of a checkpoint that reads images."""
+"""Loads and compiles the vision tower, which encodes images."""
 
 import logging
 from typing import Any
@@ -26,7 +26,7 @@ def open_images(
     tokenizer: Tokenizer | None,
     dummy: bool,
 ) -> tuple[ImageReader, VisionTower] | tuple[None, None]:
-    """`None` if the model reads only text. Nothing is compiled yet."""
+    """Loads the vision tower, but compiles nothing. Returns `None`s for a text-only model."""
     source, config = checkpoint.source, checkpoint.config
     if (vision := config.vision) is None:
         return None, None
@@ -46,7 +46,7 @@ def open_images(
 
 
 def tower_working_bytes(tower: VisionTower) -> int:
-    """The GPU memory that reading a tile takes, which it may do while a step runs."""
+    """Returns the GPU memory that encoding a tile takes, which may happen while a step runs."""
     if not _is_on_gpu(tower):
         return 0
     report: Any = _compile(tower).memory_analysis()
@@ -64,7 +64,7 @@ def _is_on_gpu(tower: VisionTower) -> bool:
 
 
 class _TowerProgram:
-    """One tile a call, so that images of all sizes share one program and its working memory."""
+    """Encodes one tile a call, so images of all sizes share one program and its working memory."""
 
     def __init__(self, tower: VisionTower) -> None:
         self._tower = tower

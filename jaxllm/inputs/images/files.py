@@ -31,7 +31,7 @@ _check = Checks(RequestError)
 
 
 def read_image(name: str, value: object) -> Image.Image:
-    """A new image: `value` is left as it is."""
+    """Decodes `value` to a new RGB image, and leaves `value` as it is."""
     try:
         if isinstance(value, np.ndarray):
             value = _from_array(name, value)
@@ -86,7 +86,7 @@ def _check_size(name: str, width: int, height: int) -> None:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """Only the orientation is read. Pillow's `exif_transpose` also rewrites every other tag, and
+    """Applies the EXIF orientation. Pillow's `exif_transpose` also rewrites every other tag, and
     fails if one is damaged."""
     image.load()  # damaged pixels are an error
     turn = None

@@ -18,7 +18,7 @@ _CACHE_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class _Picture:
-    """With tiles that the tower has yet to read, or else with the rows that it made of them."""
+    """An image's ids, with either its tiles or the embeddings that the tower made of them."""
 
     ids: list[int]
     tiles: list[np.ndarray]
@@ -26,7 +26,7 @@ class _Picture:
 
 
 class ImageReader:
-    """Safe to use from several threads. The tower runs on the caller's."""
+    """Encodes and caches images. It is thread-safe, and the tower runs on the caller's thread."""
 
     def __init__(
         self, tiler: Tiler, run_tower: Callable[[np.ndarray], np.ndarray], row_size: int
@@ -45,7 +45,7 @@ class ImageReader:
         num_soft_tokens: int = 0,
         cache_salt: str | None = None,
     ) -> tuple[list[int], np.ndarray]:
-        """Each image has one `token_id` in `token_ids`, or else all of its ids already.
+        """Expands images to their ids. Each has one `token_id` in `token_ids`, or all its ids.
 
         Returns the ids in full, and float32 rows `[count of token_id in them, hidden]`. Whatever
         is refused is refused before the tower runs. `max_tokens` is what the context has left after

@@ -36,7 +36,7 @@ class Tiler:
         self._processor = processor(**settings.tiling, **as_bytes)
 
     def cut(self, image: Image.Image) -> tuple[list[int], list[np.ndarray]]:
-        """The ids, and the uint8 tiles `[3, size, size]`: row by row, then the whole image."""
+        """Returns the ids, and uint8 tiles `[3, size, size]`: row by row, then the whole image."""
         result = self._processor([image], return_row_col_info=True)
         return self._spell(result["rows"][0][0], result["cols"][0][0]), result["pixel_values"][0]
 
@@ -44,7 +44,7 @@ class Tiler:
         return ((tile * float(self._scale)).astype(np.float32) - self._mean) / self._std
 
     def _spell(self, num_rows: int, num_columns: int) -> list[int]:
-        """Special tokens begin and end it, so it is encoded the same whatever text surrounds it."""
+        """Returns a grid's ids. Special tokens enclose it, so the text around it cannot matter."""
 
         def tile(label: str) -> str:
             return f"{_BORDER}<{label}>{_ROW * self.config.rows_per_side**2}"

@@ -58,7 +58,7 @@ def fold_gptq(layer: Layer, rule: Rule) -> StoredQuantized:
 
 
 def _unpack_awq(words: np.ndarray) -> np.ndarray:
-    """[rows, outputs / 8] to [outputs, rows]. Words are transposed, as there are fewer of them."""
+    """Unpacks [rows, outputs / 8] to [outputs, rows]. It transposes words, which are fewer."""
     words = _transpose(words)
     values = np.empty((len(words), 8, words.shape[1]), np.uint8)
     for nibble, output in enumerate(_AWQ_OUTPUTS):
@@ -68,7 +68,7 @@ def _unpack_awq(words: np.ndarray) -> np.ndarray:
 
 
 def _transpose(words: np.ndarray) -> np.ndarray:
-    """In strips that stay in the processor's cache."""
+    """Transposes in strips that stay in the CPU's cache."""
     result = np.empty(words.shape[::-1], words.dtype)
     for start in range(0, len(words), 64):
         result[:, start : start + 64] = words[start : start + 64].T

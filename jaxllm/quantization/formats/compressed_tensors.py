@@ -29,7 +29,7 @@ _FORMATS = ("float-quantized", "int-quantized", "pack-quantized", "naive-quantiz
 
 
 def read_rules(settings: ConfigSection) -> list[Rule]:
-    """A layer's own name goes before a regular expression, and that before a class of layers."""
+    """Returns the rules by priority: layers' names, then regular expressions, then classes."""
     settings.among("format", *_FORMATS, "mixed-precision")
     settings.section("sparsity_config").among("format", "dense", None)  # zeros stored as any value
     if settings.section("transform_config").raw != {"config_groups": {}}:
@@ -37,7 +37,8 @@ def read_rules(settings: ConfigSection) -> list[Rule]:
     groups = settings.section("config_groups")
     by_name, by_pattern, by_class = list[Rule](), list[Rule](), list[Rule]()
     for group in map(groups.section, groups.raw):
-        if group.get("weights") is None:  # it only rounds activations, which are left as they are
+        # it only quantises activations, which we leave as they are
+        if group.get("weights") is None:
             continue
         rule, targets = _read_group(group), group.get("targets", ["Linear"])
         if not isinstance(targets, list) or not all(isinstance(name, str) for name in targets):
@@ -80,8 +81,8 @@ def _read_group(group: ConfigSection) -> Rule:
     if strategy in ("group", None):
         size = weights.group_size(-1)
     scheme = Scheme(kind, size)
-    rounds_inputs = inputs.get("type") == "float" and inputs.get("num_bits", 8) == 8
-    if kind == "fp8" and not size and rounds_inputs and inputs.get("symmetric", True):
+    quantizes_inputs = inputs.get("type") == "float" and inputs.get("num_bits", 8) == 8
+    if kind == "fp8" and not size and quantizes_inputs and inputs.get("symmetric", True):
         scheme = replace(scheme, activations="dynamic" if inputs.get("dynamic") else "static")
     return Rule(scheme, block_rows=rows, is_symmetric=is_symmetric)
 
@@ -169,7 +170,7 @@ def _take_zero(layer: Layer, rule: Rule, shape: tuple[int, ...]) -> _Read:
 
 
 def _to_nibbles(part: Part) -> np.ndarray:
-    """From -8 to 7, to 0 to 15."""
+    """Shifts signed 4-bit values (-8 to 7) to unsigned ones (0 to 15)."""
     values = np.atleast_1d(part.read()).astype(np.int8).view(np.uint8)
     values += 8
     if values.max() > 15:
@@ -181,7 +182,7 @@ _EXPORT_FORMATS = {"fp8": "float-quantized", "int8": "int-quantized", "int4": "p
 
 
 def unfold(name: str, scheme: Scheme, weight: QuantizedWeight) -> dict[str, np.ndarray]:
-    """`name` ends in `.weight`."""
+    """Returns the tensors that store a quantised weight, whose `name` ends in `.weight`."""
     values, parts = weight.values, {"weight_scale": weight.scale}
     if weight.zero is None:
         parts["weight"] = values
@@ -194,7 +195,7 @@ def unfold(name: str, scheme: Scheme, weight: QuantizedWeight) -> dict[str, np.n
 
 
 def quantization_config(scheme: Scheme) -> dict[str, Any]:
-    """For config.json."""
+    """Returns the `quantization_config` of config.json for a scheme."""
     weights = {
         "type": "float" if scheme.kind == "fp8" else "int",
         "num_bits": 4 if scheme.kind == "int4" else 8,

@@ -50,7 +50,7 @@ def read_quantization(source: Source) -> Quantization | None:
 
 
 def _find(folder: Path, model: ConfigSection) -> ConfigSection | None:
-    """The libraries that have a file of their own say more in it than in config.json."""
+    """Finds the quantisation settings. A library's own file says more than config.json does."""
     holders = model, model.section("text_config")
     sections = (h.section(f"{n}_config") for h in holders for n in ("quantization", "compression"))
     settings = next((section for section in sections if section.raw), None)
@@ -80,7 +80,7 @@ def _fp8_rule(settings: ConfigSection) -> Rule:
 
 
 def _integer_rules(settings: ConfigSection, method: str) -> tuple[Rule, ...]:
-    """`dynamic` changes settings for the layers that match a pattern. `-:` leaves them out."""
+    """Reads AWQ or GPTQ rules. `dynamic` overrides settings by pattern; `-:` excludes layers."""
     read_rule = _awq_rule if method == "awq" else _gptq_rule
     general, dynamic, rules = read_rule(settings), settings.section("dynamic"), []
     for key in dynamic.raw:

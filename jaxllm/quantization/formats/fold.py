@@ -27,7 +27,8 @@ def fold(
     quantization: Quantization,
     expected: Container[str] = (),
 ) -> dict[str, Tensor]:
-    """No weight is read, and other tensors pass through. `expected` names those of the model."""
+    """Folds the layers without reading a weight. Other tensors pass through. `expected` names the
+    model's tensors."""
     rest = {name: tensor for name, tensor in tensors.items() if not _UNUSED.fullmatch(name)}
     folded = _take_kv_scales(where, rest)
     fold_layer = _BY_INPUTS.get(quantization.method, compressed_tensors.fold_layer)
@@ -42,7 +43,7 @@ def fold(
 
 
 def _quantized_layers(tensors: Mapping[str, Any], method: str) -> list[str]:
-    """Any one of a layer's tensors gives it away, so that a missing one is named."""
+    """Finds quantised layers by any one of their tensors, so that a missing one can be named."""
     marks = ("weight_packed", "weight_scale", "weight_scale_inv")
     marks = ("qweight", "qzeros", "scales") if method in _BY_INPUTS else marks
     layers = {}
@@ -68,7 +69,7 @@ def _take_kv_scales(where: object, tensors: dict[str, Any]) -> dict[str, Any]:
 
 
 def _drop_placeholder_bias(layer: Layer, outputs: int, expected: Container[str]) -> None:
-    """AutoGPTQ stores zeros for each layer that has no bias."""
+    """Drops the zeros that AutoGPTQ stores for each layer that has no bias."""
     has_none = layer.name.endswith(("_proj", "lm_head")) and f"{layer.name}.bias" not in expected
     if has_none and layer.has("bias"):
         bias = layer.take("bias", FLOATS, (outputs,))

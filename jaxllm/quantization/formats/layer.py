@@ -1,4 +1,4 @@
-"""What a config says about some of a model's linear layers."""
+"""The quantisation rule for some linear layers, and checked access to a layer's tensors."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -39,7 +39,7 @@ class Layer:
             self.tensors.pop(f"{self.name}.{part}", None)
 
     def take(self, part: str, dtypes: tuple[Any, ...], *shapes: tuple[int, ...]) -> "Part":
-        """With no `shapes`, any matrix will do."""
+        """Removes and checks one of the layer's tensors. With no `shapes`, any matrix will do."""
         if not self.has(part):
             self.refuse(part, "is missing")
         tensor = self.tensors.pop(f"{self.name}.{part}")
@@ -56,7 +56,7 @@ class Layer:
         return self.take(part, FLOATS, (1,), (), (1, 1))
 
     def take_order(self, part: str, inputs: int, group_size: int) -> np.ndarray | None:
-        """The order that makes groups consecutive, given each input's group; None if they are."""
+        """Returns the order of inputs that makes groups consecutive, or None if they are."""
         if not self.has(part):
             return None
         groups = self.take(part, INDICES, (inputs,)).read()
@@ -90,7 +90,7 @@ class Part:
         return scales
 
     def divisor(self) -> float:
-        """One scale that activations are divided by."""
+        """Reads the one positive scale that activations are divided by."""
         if (scale := self.scales().item()) <= 0:
             self.refuse(f"must be above 0, not {scale}")
         return scale
@@ -109,7 +109,7 @@ def num_words(count: int, bits: int) -> int:
 
 
 def unpack(words: np.ndarray, bits: int, count: int) -> np.ndarray:
-    """[rows, words] to a new [rows, count] uint8 array. `bits` is 4 or 8."""
+    """Unpacks [rows, words] to a new [rows, count] uint8 array. `bits` is 4 or 8."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return octets[:, :count].copy()
@@ -120,12 +120,12 @@ def unpack(words: np.ndarray, bits: int, count: int) -> np.ndarray:
 
 
 def pack_words(values: np.ndarray) -> np.ndarray:
-    """[rows, count] uint8 to [rows, words] int32."""
+    """Packs 4-bit values from [rows, count] uint8 to [rows, words] int32."""
     padded = np.pad(values, ((0, 0), (0, -values.shape[1] % 8)))
     return np.ascontiguousarray(padded[:, ::2] | padded[:, 1::2] << 4).view("<i4")
 
 
 def to_signed(values: np.ndarray) -> np.ndarray:
-    """Takes 128 from each uint8, in place."""
+    """Subtracts 128 from each uint8, in place."""
     values ^= 0x80
     return values.view(np.int8)

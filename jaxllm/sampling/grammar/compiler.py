@@ -87,8 +87,8 @@ class GrammarCompiler:
         self._is_closed = False
         self._cache_lock, self._pool_lock = threading.Lock(), threading.Lock()
         num_ids = min(vocab_size, tokenizer.num_ids) if tokenizer else 0
-        is_drawable = np.arange(-(-vocab_size // 32) * 32) < num_ids
-        self._drawable = np.packbits(is_drawable, bitorder="little").view(np.int32)
+        is_valid = np.arange(-(-vocab_size // 32) * 32) < num_ids
+        self._valid_ids = np.packbits(is_valid, bitorder="little").view(np.int32)
 
     def compile(self, params: SamplingParams) -> Grammar | None:
         if (key := _key(params)) is None:
@@ -103,7 +103,7 @@ class GrammarCompiler:
         self._remember(key, compiled)
         first = Matcher(GrammarJob(compiled.source, self._submit))
         first.masks, first.is_ready = {0: compiled.first_mask}, True
-        return Grammar(first, self._vocabulary, self._drawable)
+        return Grammar(first, self._vocabulary, self._valid_ids)
 
     def must_compile(self, params: SamplingParams) -> bool:
         """Whether `compile` would wait for a process."""
@@ -151,8 +151,8 @@ class GrammarCompiler:
             raise EngineError(CLOSED)
         if matcher.error.startswith(NO_PROCESS):
             raise EngineError(f"{name} cannot be used: {matcher.error}")
-        bits, drawable = matcher.masks[0], self._drawable
-        if bits and (np.frombuffer(bits, np.int32, len(drawable)) & drawable).any():
+        bits, valid_ids = matcher.masks[0], self._valid_ids
+        if bits and (np.frombuffer(bits, np.int32, len(valid_ids)) & valid_ids).any():
             return _Compiled(source, bits, num_copies), ""
         reason = matcher.error
         return None, "no text fits it" if not reason or "NoExtension" in reason else reason

@@ -23,8 +23,8 @@ class GrammarState:
         self._matcher: Matcher | None = grammar.matcher.for_new_output() if grammar else None
         self._ahead: Matcher | None = None
         self._num_pushed = 0  # of the tokens that `_ahead` has taken
-        self._drawable = (
-            grammar.drawable if grammar else np.full(-(-vocab_size // 32), -1, np.int32)
+        self._valid_ids = (
+            grammar.valid_ids if grammar else np.full(-(-vocab_size // 32), -1, np.int32)
         )
         self._banned_after = request.banned_after or {}
         self._banned_first = [
@@ -113,7 +113,7 @@ class GrammarState:
         starts = (recent[-length:] for length in self._lengths)
         banned = [token for start in starts for token in self._banned_after.get(start, ())]
         banned += [] if node else self._banned_first
-        bits = self._drawable
+        bits = self._valid_ids
         if self._matcher:
             allowed = self._matcher.masks.get(node)
             bits = bits & (np.frombuffer(allowed, np.int32, len(bits)) if allowed else 0)

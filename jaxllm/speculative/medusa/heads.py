@@ -57,8 +57,10 @@ class Heads(nnx.Module):
             x = block(x)
         if self.projection is None:
             return model.logits(x, ctx)
-        tables = self.projection[...].astype(x.dtype)
-        logits = ctx.all_gather(matmul_to_float32(x.reshape(len(tables), -1, x.shape[-1]), tables))
+        projections = self.projection[...].astype(x.dtype)
+        logits = ctx.all_gather(
+            matmul_to_float32(x.reshape(len(projections), -1, x.shape[-1]), projections)
+        )
         return logits.reshape(*x.shape[:-1], -1)[..., : self.shape.vocab_size]
 
 

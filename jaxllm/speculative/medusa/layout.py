@@ -16,7 +16,7 @@ _NUMBER = r"(0|[1-9]\d?)"
 
 @dataclass(frozen=True)
 class Naming:
-    """Templates, for head i and block j. A projection is numbered as one more block."""
+    """Templates of tensor names, for head i and block j. A projection counts as one more block."""
 
     block: str
     projection: str
@@ -34,7 +34,7 @@ class StoredHeads:
     token_map: np.ndarray | None = None
 
     def first(self, count: int | None) -> "StoredHeads":
-        """`None` keeps all."""
+        """Keeps only the first `count` heads, or all for `None`."""
         count = count or self.shape.num_heads
         if count > self.shape.num_heads:
             raise ConfigError(f"num_heads={count}, but there are {self.shape.num_heads} heads")
@@ -55,7 +55,8 @@ class StoredHeads:
 def recognise(
     where: object, stored: Mapping[str, Tensor], shares_first: bool, config: ModelConfig
 ) -> StoredHeads:
-    """`shares_first` is vLLM's `original_lm_head`: every head uses the first projection."""
+    """Infers the heads' shape from their tensors. `shares_first` is vLLM's `original_lm_head`:
+    every head uses the first projection."""
     tensors = {MEDUSA_PREFIX.sub("", n, count=1): t for n, t in stored.items() if is_medusa_head(n)}
     tensors = tensors or dict(stored)
     stored_map = tensors.pop("token_map", stored.get("token_map"))

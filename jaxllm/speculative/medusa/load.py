@@ -21,7 +21,7 @@ from jaxllm.weights.tensors import is_medusa_head, list_tensors
 
 
 def locate_heads(name: str) -> tuple[Source, Path | None]:
-    """Their folder, and their file if `name` is one."""
+    """Returns the heads' folder, and their file if `name` is one."""
     try:
         file = Path(name).expanduser()
         is_file = file.is_file()
@@ -33,7 +33,7 @@ def locate_heads(name: str) -> tuple[Source, Path | None]:
 def find_heads(
     source: Source, file: Path | None, config: ModelConfig, *, dummy: bool = False
 ) -> StoredHeads:
-    """No weight is read yet. `dummy` takes only a shape, from `config.json`."""
+    """Lists the heads' tensors without reading any. `dummy` takes a shape from `config.json`."""
     if dummy:
         return StoredHeads(_declared_shape(source.config, config), MEDUSA, None)
     files = {file: None} if file else source.find_files(HEADS_FILES)
@@ -60,7 +60,7 @@ def load_heads(
 ) -> Heads | QuantizedHeads:
     heads, tensors = make_heads(stored.shape, config.hidden_size, placement), stored.tensors
     if tensors is None:
-        # Small weights would leave the hidden state as it is, and so guess any token that repeats.
+        # Small weights would leave the hidden state as it is, and so draft any token that repeats.
         return randomize(heads, scale=1.0)
     if isinstance(heads, QuantizedHeads):
         _fill_quantized_heads(heads, stored, tensors)

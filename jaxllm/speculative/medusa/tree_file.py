@@ -14,7 +14,7 @@ _FORMAT_VERSION = 1
 
 
 def tree_as_json(tree: Tree, accuracy: list[list[float]]) -> str:
-    """`accuracy` is by head and rank. It is there for people; the engine does not read it."""
+    """Serialises a tree. `accuracy`, by head and rank, is for people; the engine ignores it."""
     fields = {
         "format_version": _FORMAT_VERSION,
         "choices": tree.paths[1:],

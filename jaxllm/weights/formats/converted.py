@@ -20,13 +20,13 @@ _FORMAT_VERSION = 1
 
 
 def write_manifest(folder: Path, files: list[str], tensors: dict[str, Any]) -> None:
-    """`files` are the small ones. They have no checksums, since people edit them."""
+    """Writes the manifest. The small `files` get no checksums, since people edit them."""
     content = {"format_version": _FORMAT_VERSION, "files": sorted(files), "tensors": tensors}
     (folder / MANIFEST).write_text(json.dumps(content) + "\n")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """The entries of its tensors, by name, once the version and the small files are checked."""
+    """Checks the version and the small files, and returns the tensors' entries by name."""
     path = folder / MANIFEST
     raw, check = read_json(path), Checks(CheckpointError, f"{path}: ")
     if (version := check.integer("format_version", raw.get("format_version"), 1)) > _FORMAT_VERSION:
@@ -75,7 +75,8 @@ class OrbaxTensor(NamedTuple):
 
 
 def list_tensors(manifest: Path) -> dict[str, OrbaxTensor]:
-    """Missing and truncated files are found now, and changed bytes when they are read."""
+    """Lists a converted folder's tensors, and refuses missing or truncated files. Changed bytes are
+    found when they are read."""
     folder, tensors = manifest.parent, dict[str, OrbaxTensor]()
     for name, entry in read_manifest(folder).items():
         path = folder / WEIGHTS / name
@@ -91,7 +92,7 @@ def list_tensors(manifest: Path) -> dict[str, OrbaxTensor]:
 
 
 def chunk_files(path: Path) -> list[str]:
-    """The names of the files that may hold the values of the tensor in `path`."""
+    """Lists the files that may hold the values of the tensor in `path`."""
     try:
         array = read_json(path / ARRAY_FILE)
         sizes = zip(
@@ -104,7 +105,7 @@ def chunk_files(path: Path) -> list[str]:
 
 
 def describe(path: Path, array: np.ndarray) -> dict[str, Any]:
-    """The manifest's entry for an array that was written to `path`."""
+    """Returns the manifest's entry for an array that was written to `path`."""
     return {
         "dtype": array.dtype.name,
         "shape": array.shape,
@@ -114,7 +115,7 @@ def describe(path: Path, array: np.ndarray) -> dict[str, Any]:
 
 
 def checksum(array: np.ndarray) -> int:
-    """The CRC-32 of its blocks' CRC-32s, which threads can compute side by side."""
+    """Returns the CRC-32 of its blocks' CRC-32s, which threads can compute in parallel."""
     data = array.reshape(-1).view(np.uint8)
     blocks = (data[at : at + _BLOCK_BYTES].data for at in range(0, len(data), _BLOCK_BYTES))
     with ThreadPoolExecutor() as pool:

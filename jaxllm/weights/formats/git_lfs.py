@@ -1,4 +1,4 @@
-"""A clone made without Git LFS has a few lines of text in the place of each large file."""
+"""Detects the pointer files that a clone made without Git LFS has in place of large files."""
 
 from contextlib import suppress
 from pathlib import Path

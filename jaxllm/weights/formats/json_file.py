@@ -76,12 +76,12 @@ class ConfigSection:
                 raise CheckpointError(f"{self.prefix}{name}={reprlib.repr(value)} is not supported")
 
     def group_size(self, default: int) -> int:
-        """Files write -1 for one group, and `Scheme` 0."""
+        """Reads `group_size`. For a single group, files write -1 and `Scheme` has 0."""
         size = self.get("group_size", default)
         return 0 if size == -1 else self.check.integer("group_size", size, 1, 2**30)
 
     def block(self, name: str) -> tuple[int, int]:
-        """Rows and columns."""
+        """Reads a block's size as rows and columns."""
         sizes = self.get(name)
         if isinstance(sizes, str) and re.fullmatch(r"\d{1,9}x\d{1,9}", sizes):
             sizes = [int(size) for size in sizes.split("x")]

@@ -19,7 +19,7 @@ _TUPLE_SIZES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 def load(
     data: bytes, names: Mapping[str, object], persistent: Callable[[Any], object]
 ) -> tuple[Any, int]:
-    """The first pickle's content and its length. `names` stand for the globals that it may use."""
+    """Returns the first pickle's content and length. `names` replace the globals it may use."""
     machine, end = _Machine({"collections.OrderedDict": lambda: {}, **names}, persistent), 0
     try:
         for opcode, argument, position in _opcodes(data):

@@ -52,7 +52,7 @@ _NAMES = {
 
 
 def _unpickle(data: bytes) -> tuple[Any, dict[str, np.dtype], int]:
-    """The first pickle's content, the type of each storage that it names, and its length."""
+    """Returns the first pickle's content, its storages' types, and its length."""
     dtypes: dict[str, np.dtype] = {}
 
     def storage(reference: Any) -> _Storage:
@@ -84,7 +84,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def _read_zip(file: IO[bytes]) -> tuple[object, dict[str, tuple[int, int]]]:
-    """The pickle's content, and each storage's start and size in bytes."""
+    """Returns the pickle's content, and each storage's start and size in bytes."""
     with zipfile.ZipFile(file) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if "data.pkl" not in entries:
