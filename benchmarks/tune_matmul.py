@@ -101,7 +101,10 @@ def tune(operation: str, shape: Sizes, tokens: int, target: Target) -> Sizes | N
     tried = [tuning.block_sizes(operation, Target(), **shape), *candidates(tokens, inputs)]
     with ThreadPoolExecutor() as threads:
         jobs = [threads.submit(lower(s, arguments, target).compile, FOR_STEPS) for s in tried]
-    programs = [job.result() for job in jobs]
+    # Sizes that need more shared memory than the GPU has are left out.
+    fits = ["Shared memory size" not in str(job.exception()) for job in jobs]
+    tried = list(itertools.compress(tried, fits))
+    programs = [job.result() for job in itertools.compress(jobs, fits)]
 
     times = [microseconds(program, arguments) for program in programs]
     best = int(np.argmin(times))
@@ -120,7 +123,7 @@ def as_toml(table: dict[str, list[dict[str, Sizes]]], device: str) -> str:
         return "{ " + ", ".join(f"{name} = {value}" for name, value in values.items()) + " }"
 
     lines = [f"# Written by benchmarks/tune_matmul.py, on an {device}."]
-    for operation, rules in table.items():
+    for operation, rules in filter(lambda item: item[1], table.items()):
         rows = (f"  {{ when = {inline(r['when'])}, use = {inline(r['use'])} }}," for r in rules)
         lines += ["", f"{operation} = [", *rows, "]"]
     return "\n".join([*lines, ""])

@@ -1,7 +1,7 @@
 """Random weights made on the devices, for benchmarks."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,6 @@ _STEPS = 3  # of a quantised value, in one standard deviation
 
 def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
     """Fills a model with random values. On zeros a GPU would draw less power, and run faster."""
-
-    @cache
-    def maker(like: jax.ShapeDtypeStruct, name: str) -> Callable[[np.uint32], jax.Array]:
-        def make(seed: jax.Array) -> jax.Array:
-            return _values(name, _noise(seed, like.shape), scale).astype(like.dtype)
-
-        return jax.jit(make, out_shardings=like.sharding, compiler_options=UNTUNED)
-
     nodes = dict(nnx.iter_graph(model))
     for seed, (path, param) in enumerate(parameters(model)):
         name = "norm" if any(str(name).endswith("norm") for name in path) else str(path[-1])
@@ -37,8 +29,16 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
                 if param.dtype == jnp.uint8 and linear.zero is None
                 else linear.scheme.kind
             )
-        param.set_value(maker(param.get_value(), name)(np.uint32(seed)))
+        param.set_value(_maker(param.get_value(), name, scale)(np.uint32(seed)))
     return jax.block_until_ready(model)
+
+
+@lru_cache
+def _maker(like: jax.ShapeDtypeStruct, name: str, scale: float) -> Callable[[np.uint32], jax.Array]:
+    def make(seed: jax.Array) -> jax.Array:
+        return _values(name, _noise(seed, like.shape), scale).astype(like.dtype)
+
+    return jax.jit(make, out_shardings=like.sharding, compiler_options=UNTUNED)
 
 
 def _noise(seed: jax.Array, shape: tuple[int, ...]) -> jax.Array:

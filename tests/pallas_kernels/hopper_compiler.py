@@ -14,7 +14,7 @@ from pathlib import Path
 # scripts/setup puts these here on machines with no GPU.
 sys.path += [str(Path(sys.prefix, folder)) for folder in ("cuda-plugin", "cuda-compiler")]
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
-os.environ |= {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+os.environ |= {"JAX_ENABLE_COMPILATION_CACHE": "0", "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
 if (TOOLS := Path(sys.prefix, "cuda-compiler/nvidia/cuda_nvcc")).exists():
     os.environ["XLA_FLAGS"] = f"--xla_gpu_cuda_data_dir={TOOLS}"
 
