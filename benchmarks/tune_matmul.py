@@ -144,7 +144,7 @@ def main() -> None:
     for (outputs, inputs), tokens in itertools.product(sorted(shapes), args.tokens):
         operation, shape = "gemv", {"weight_bits": 16, "outputs": outputs, "inputs": inputs}
         if tokens > 1:
-            operation, shape = "matmul", shape | {"input_bits": 16, "tokens": tokens}
+            operation, shape = "split_k", shape | {"input_bits": 16, "tokens": tokens}
         table[operation] = [rule for rule in table.get(operation, []) if rule["when"] != shape]
         if sizes := tune(operation, shape, tokens, target):
             table[operation].append({"when": shape, "use": sizes})

@@ -52,13 +52,14 @@ class KVCacheManager:
         child.pages = list(parent.pages)
         self.pool.share(child.pages[child.num_dropped_pages :])
 
-    def announce(self, sequence: Sequence, plan: StepPlan, first: int = 0) -> None:
+    def send_page_table(self, sequence: Sequence, plan: StepPlan, first: int = 0) -> None:
+        """Has the plan write the sequence's pages, from index `first` on, into its slot's table."""
         pages = enumerate(sequence.pages[first:], first)
         plan.page_edits += [(sequence.slot, index, page) for index, page in pages]
 
     def extend(self, sequence: Sequence, count: int, plan: StepPlan) -> None:
         sequence.pages += self.pool.allocate(count)
-        self.announce(sequence, plan, len(sequence.pages) - count)
+        self.send_page_table(sequence, plan, len(sequence.pages) - count)
 
     def must_copy(self, sequence: Sequence) -> bool:
         """Whether a beam's newest token falls in a page that another beam holds too."""
@@ -71,9 +72,9 @@ class KVCacheManager:
         self.pool.release(sequence.pages[-1:])
         sequence.pages[-1] = own
 
-    def free(self, sequence: Sequence, num_tokens: int) -> None:
-        """Frees a sequence's KV pages, except those that hold its first `num_tokens` tokens."""
-        keep = self.pages_for(num_tokens)
+    def free(self, sequence: Sequence, keep_tokens: int = 0) -> None:
+        """Frees a sequence's KV pages, except those that hold its first `keep_tokens` tokens."""
+        keep = self.pages_for(keep_tokens)
         self.pool.release(sequence.pages[max(keep, sequence.num_dropped_pages) :])
         del sequence.pages[keep:]
 

@@ -36,7 +36,7 @@ class Channel:
 
     def __init__(self, tcp: socket.socket, peer: int) -> None:
         self.peer = peer
-        self._socket, self._connection = tcp, _as_connection(tcp, SILENCE_SECONDS)
+        self._socket, self._connection = tcp, _as_connection(tcp)
         self._sending = threading.Lock()
         threading.Thread(target=self._send_heartbeats, name="jaxllm-heartbeat", daemon=True).start()
 
@@ -51,8 +51,8 @@ class Channel:
 
     def close(self) -> None:
         """Closes the connection. Only the thread that receives may call this."""
-        with self._socket, suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)  # releases a sender that is blocked
+        with self._socket:
+            _shut_down(self._socket)
         with self._sending:
             self._connection.close()
 
@@ -79,12 +79,13 @@ def connect(coordinator_address: str | None) -> list[Channel]:
             _all_gather((server.getsockname()[1], authkey))
             return _accept(server, authkey, len(names) - 1)
     except (OSError, EOFError, AuthenticationError) as error:
-        raise EngineError(f"the processes cannot reach process 0 at {host}: {error}") from error
+        cause = "timed out" if isinstance(error, BlockingIOError) else error
+        raise EngineError(f"the processes cannot reach process 0 at {host}: {cause}") from error
 
 
 def _join(address: tuple[str, int], authkey: bytes, rank: int) -> Channel:
     tcp = socket.create_connection(address, SILENCE_SECONDS)
-    with _as_connection(tcp, SILENCE_SECONDS) as connection:
+    with _as_connection(tcp) as connection:
         answer_challenge(connection, authkey)
         deliver_challenge(connection, authkey)
         connection.send(rank)
@@ -97,24 +98,35 @@ def _accept(server: socket.socket, authkey: bytes, count: int) -> list[Channel]:
     while len(channels) < count:
         server.settimeout(max(0.001, deadline - time.monotonic()))
         tcp, _ = server.accept()
+        # A time-out on each read would let a stranger who sends slowly hold up the others.
+        hang_up = threading.Timer(_HANDSHAKE_SECONDS, _shut_down, [tcp])
+        hang_up.start()
         try:
-            with _as_connection(tcp, _HANDSHAKE_SECONDS) as connection:
+            with _as_connection(tcp) as connection:
                 deliver_challenge(connection, authkey)
                 answer_challenge(connection, authkey)
                 rank = connection.recv()
             channels.append(Channel(tcp, rank))
         except (OSError, EOFError, AuthenticationError):
             tcp.close()
+        finally:
+            hang_up.cancel()
     return sorted(channels, key=lambda channel: channel.peer)
 
 
-def _as_connection(tcp: socket.socket, timeout_seconds: int) -> Connection:
+def _as_connection(tcp: socket.socket) -> Connection:
     """Wraps a copy of the socket. A `Connection` must block, so the kernel keeps the time-out."""
     tcp.setblocking(True)
     tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-        tcp.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", timeout_seconds, 0))
+        tcp.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE_SECONDS, 0))
     return Connection(os.dup(tcp.fileno()))
+
+
+def _shut_down(tcp: socket.socket) -> None:
+    """Releases any thread that is blocked on the socket."""
+    with suppress(OSError):
+        tcp.shutdown(socket.SHUT_RDWR)
 
 
 def _all_gather(value: object) -> list[Any]:

@@ -16,8 +16,8 @@ _FIELDS = "return_context_logits and return_generation_logits"
 _ADVICE = "send fewer prompts at once, set a lower max_tokens, or ask for log-probabilities"
 
 
-class TooManyLogitsError(Exception):
-    pass
+class TooManyLogitsError(RequestError):
+    """The logits of the open requests have outgrown the budget."""
 
 
 def check_logits_fit(requests: list[Request], vocab_size: int) -> None:
@@ -66,9 +66,10 @@ class LogitsBudget:
             account.num_bytes += logits.nbytes
             self.num_bytes += logits.nbytes
             if self.num_bytes > account.memory // 2:
-                raise TooManyLogitsError(
-                    f"{_FIELDS} of the open requests take over half of the host's "
-                    f"{account.memory / 2**30:.1f} GiB; {_ADVICE}"
+                raise TooManyLogitsError.about(
+                    _FIELDS,
+                    "of the open requests take over half of the host's "
+                    f"{account.memory / 2**30:.1f} GiB; {_ADVICE}",
                 )
 
     def release(self, request: Request) -> None:

@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 
 class Context(Protocol):
-    """A model passes this to its layers. Between its calls, any `jax.numpy` code works."""
+    """A model passes this to its layers. Between its calls, `jax.numpy` code works.
+
+    Between a column-parallel and a row-parallel linear layer, an array may hold only this device's
+    share of the heads or of the MLP. A sum over either therefore needs `all_reduce`.
+    """
 
     @property
     def positions(self) -> jax.Array | None:
@@ -57,6 +61,9 @@ class Context(Protocol):
         Returns `[..., tokens, heads * head_dim]`. A query sees the keys less than `window`
         positions behind it.
         """
+
+    def all_reduce(self, x: jax.Array) -> jax.Array:
+        """Adds up the devices' partial sums."""
 
     def all_gather(self, x: jax.Array) -> jax.Array:
         """Makes whole an array whose last axis is sharded."""
@@ -106,6 +113,9 @@ class TrainingContext:
         weights = jax.nn.softmax(scores / math.sqrt(q.shape[-1]), where=visible)
         attended = einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v[..., 0, :])
         return attended.reshape(*attended.shape[:-3], -1)
+
+    def all_reduce(self, x: jax.Array) -> jax.Array:
+        return x
 
     def all_gather(self, x: jax.Array) -> jax.Array:
         return x

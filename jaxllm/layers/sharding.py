@@ -114,7 +114,7 @@ def shard_index() -> jax.Array:
 
 
 def all_reduce(x: jax.Array) -> jax.Array:
-    return jax.lax.psum(x, _TENSOR)
+    return jax.lax.psum(x, _TENSOR) if shard_count() > 1 else x
 
 
 def all_gather(x: jax.Array) -> jax.Array:

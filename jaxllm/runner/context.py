@@ -41,10 +41,11 @@ class StepContext:
             return table[token_ids]
         rows = token_ids - sharding.shard_index() * len(table)
         is_here = (rows >= 0) & (rows < len(table))
-        return sharding.all_reduce(jnp.where(is_here[:, None], table[rows], 0))
+        return self.all_reduce(jnp.where(is_here[:, None], table[rows], 0))
 
     def run_layer(self, index: int, layer: nnx.Module, x: Activation, *shared: Any) -> Activation:
-        if not isinstance(x, LazyArray):  # in this form, the first layer is traced like the others
+        if not isinstance(x, LazyArray):
+            # Later layers get a sum with a residual. Given one too, the first shares their trace.
             x = LazyArray(SplitKOutput.of(x), Epilogue(residual=jnp.zeros_like(x)))
         assert self.cache is not None
         x, pool = _run_layer(replace(self, layer=layer, index=np.int32(index)), x, *shared)
@@ -60,7 +61,7 @@ class StepContext:
         output = layer.matmul(inputs, x.output.dtype, self.target, lora)
         if layer.is_row_parallel and sharding.shard_count() > 1:
             share = LazyArray(replace(output, bias=None)).evaluate(self.target).values
-            output = replace(SplitKOutput.of(sharding.all_reduce(share)), bias=output.bias)
+            output = replace(SplitKOutput.of(self.all_reduce(share)), bias=output.bias)
         return LazyArray(output)
 
     def attention(
@@ -78,6 +79,9 @@ class StepContext:
         )
         self.cache = replace(self.cache, pool=pool)
         return attended.reshape(len(attended), -1)
+
+    def all_reduce(self, x: jax.Array) -> jax.Array:
+        return sharding.all_reduce(x)
 
     def all_gather(self, x: jax.Array) -> jax.Array:
         return sharding.all_gather(x)

@@ -48,7 +48,8 @@ class Scheduler:
         self._was_idle = False
 
     def schedule(self) -> Step:
-        """Plans the next step. It must run, since the pages it fills are in the prefix cache."""
+        """Plans the next step. The caller must run it, since the prefix cache already lists the
+        pages that it will fill."""
         self.slots.begin_step()
         slots, tree_size = self.slots, self._choose_tree_size()
         step = Step(StepPlan(drafts=tree_size > 1), [], [], [])
@@ -225,7 +226,7 @@ class Scheduler:
                     return
 
     def _set_up(self, sequence: Sequence, plan: StepPlan) -> None:
-        self._cache.announce(sequence, plan)
+        self._cache.send_page_table(sequence, plan)
         plan.setups.append(_slot_setup(sequence))
 
     def _add_result_row(self, sequence: Sequence, num_nodes: int, root: int, step: Step) -> None:

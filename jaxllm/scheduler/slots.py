@@ -83,7 +83,7 @@ class SlotManager:
         self.waiting.pop(sequence, None)
         if sequence.admission:
             del self.running[sequence]
-            self._cache.free(sequence, 0)
+            self._cache.free(sequence)
             self._adapters.release(sequence.adapter)
             self._free_slots.append(sequence.slot)
             self._promised_slots.pop(sequence, None)

@@ -1,4 +1,4 @@
-"""KV compaction: makes the KV of each row's accepted draft tokens contiguous, in all layers."""
+"""KV compaction after speculative decoding: makes each row's accepted KV contiguous."""
 
 import jax
 

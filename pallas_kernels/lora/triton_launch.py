@@ -47,7 +47,7 @@ def shrink(lora: Lora, target: Target) -> jax.Array:
 def expand(low: jax.Array, lora: Lora, target: Target) -> jax.Array:
     _, _, b, layer, slot = lora
     num_tokens, (_, num_slots, rank, outer, pieces, width) = len(slot), b.shape
-    blocks = block_sizes("lora_expand", target, tokens=num_tokens)
+    blocks = block_sizes("lora_expand", target, tokens=num_tokens, outputs=outer * pieces * width)
     if num_tokens == 1:
         kernel, options = expand_gemv_kernel, {"MAX_SPLITS": next_power_of_2(len(low))}
     else:
@@ -58,7 +58,7 @@ def expand(low: jax.Array, lora: Lora, target: Target) -> jax.Array:
             "MAX_SPLITS": block_sizes("lora_shrink", target, tokens=num_tokens)["splits"],
             "BLOCK_T": blocks["tokens"],
             "BLOCK_R": block_r,
-            "BLOCK_S": stacked_ranks // block_r,
+            "BLOCK_S": min(stacked_ranks // block_r, next_power_of_2(num_slots)),
         }
         kernel = expand_kernel
     return launch(

@@ -43,6 +43,8 @@ def choose_kernel(
 ) -> Literal["gemv", "split_k", "cublas_fp8", "xla"]:
     """Returns the kernel for `x`, `[tokens, inputs]`, in a model of this type.
 
+    Whether `x` is FP8 was decided before, by `QuantizedLinear.input_quant`.
+
     "gemv": one token on Hopper, with no tensor cores (`gemv_kernel.py`).
     "split_k": a few tokens; it dequantises in registers (`triton_kernel.py`).
     "cublas_fp8": FP8 inputs and weights, on the FP8 tensor cores.
@@ -55,7 +57,7 @@ def choose_kernel(
         suits = weight.bits == 4 or (group == num_inputs and weight.values.dtype != jnp.int8)
         if suits and group * weight.bits % _LOAD_BITS == 0:
             return "gemv"
-    if x.dtype != weight.values.dtype:
+    if x.dtype != weight.values.dtype:  # only the weight is quantised
         if target.uses_triton and num_tokens <= _MAX_DEQUANTIZING_TOKENS:
             return "split_k"
     elif target.is_hopper and num_tokens <= _MAX_TOKENS and jnp.dtype(dtype) != jnp.float32:
@@ -71,7 +73,8 @@ def matmul(
     FP8 inputs need a weight that is FP8 itself, with one scale a row. On a GPU, a group is a
     multiple of `RUN`, or else a whole row of 8-bit values.
     """
-    dtype, outputs, low = jnp.dtype(dtype), weight.values.shape[:-1], None
+    dtype, outputs = jnp.dtype(dtype), weight.values.shape[:-1]
+    low = None  # LoRA's low-rank product of the input and A
     kernel = choose_kernel(x.values, weight, dtype, target)
     if target.compute_capability:  # the trainer's weights keep their axes, which XLA shards by
         weight = jax.tree.map(lambda array: array.reshape(-1, array.shape[-1]), weight)

@@ -2,7 +2,7 @@
 
 A program takes a share of a few rows, and each thread reads runs of 16 bytes of them straight into
 registers. Every tensor has one element a thread. Rows and inputs are held in tuples: given an axis
-for them, Triton would move them between threads.
+for them, Triton would move them between threads. FP8 and INT4 weights are dequantised there too.
 """
 
 import triton
@@ -23,10 +23,10 @@ def gemv_kernel(
     layer_ptr: tl.tensor | None,
     slot_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
-    low_ptr: tl.tensor,
+    low_ptr: tl.tensor | None,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
-    RUN: tl.constexpr,  # inputs in 16 bytes of a row; divides a group
+    RUN: tl.constexpr,  # inputs in a thread's load of 16 bytes; divides a group
     THREADS: tl.constexpr,
     PIECES: tl.constexpr,  # runs of each row for one thread
     BLOCK_O: tl.constexpr,  # divides the outputs
@@ -39,8 +39,8 @@ def gemv_kernel(
     which saves a launch."""
     LORA_PROGRAMS: tl.constexpr = LORA_ROWS * ((INPUTS + LORA_SHARE - 1) // LORA_SHARE)
     block, split = tl.program_id(0) - LORA_PROGRAMS, tl.program_id(1)
-    out_ptr += (split * (tl.num_programs(0) - LORA_PROGRAMS) + block) * BLOCK_O
-    operands = x_ptr, values_ptr, scale_ptr, zero_ptr, out_ptr, block * BLOCK_O, split
+    num_outputs = (tl.num_programs(0) - LORA_PROGRAMS) * BLOCK_O
+    operands = x_ptr, values_ptr, scale_ptr, zero_ptr, out_ptr, num_outputs, block * BLOCK_O, split
     if LORA_ROWS == 0:  # noqa: SIM114  (this test is made when the kernel is compiled)
         _multiply_rows(*operands, INPUTS, GROUP, RUN, THREADS, PIECES, BLOCK_O, USE_PTX)
     elif block >= 0:
@@ -57,6 +57,7 @@ def _multiply_rows(
     scale_ptr: tl.tensor | None,
     zero_ptr: tl.tensor | None,
     out_ptr: tl.tensor,
+    num_outputs: tl.tensor,
     first_output: tl.tensor,
     split: tl.tensor,
     INPUTS: tl.constexpr,
@@ -100,7 +101,7 @@ def _multiply_rows(
             total = tl.fma(dot, rows[r][1], total)
         sums += (total,)
     y = tl.sum(tl.reshape(_stack(sums, 0, 1), THREADS, BLOCK_O), 0)
-    tl.store(out_ptr + tl.arange(0, BLOCK_O), y)
+    tl.store(out_ptr + split * num_outputs + first_output + tl.arange(0, BLOCK_O), y)
 
 
 @triton.jit

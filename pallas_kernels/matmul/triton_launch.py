@@ -4,6 +4,7 @@ Both return `[splits, tokens, outputs]`, of the given type if there is one split
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,7 @@ _LORA_INPUTS_PER_THREAD = 16
 
 def gemv(
     x: jax.Array, weight: MatmulWeight, dtype: DTypeLike, target: Target, lora: Lora | None = None
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array | None]:
     """Launches the GEMV. With `lora`, the same launch computes `lora.shrink` as second result."""
     num_inputs, num_outputs, run = x.shape[1], len(weight.values), 128 // weight.bits
     blocks = block_sizes(
@@ -35,15 +36,17 @@ def gemv(
     share = min(blocks["inputs"], next_power_of_2(max(num_inputs, per_warp)))
     warps, num_splits = min(blocks["warps"], share // per_warp), cdiv(num_inputs, share)
     lora_share = 32 * warps * _LORA_INPUTS_PER_THREAD
-    low_shape = (cdiv(num_inputs, lora_share), 1, lora.a.shape[2]) if lora else (1, 1, 1)
+    low_shape = (cdiv(num_inputs, lora_share), 1, lora.a.shape[2]) if lora else None
+    low = jax.ShapeDtypeStruct(low_shape, jnp.float32) if low_shape else None
+    absent: dict[str, Any] = {} if lora else {"low_ptr": None}
     return launch(
         gemv_kernel,
         *(x, *weight),
         *((lora.x, lora.a, lora.layer.reshape(1), lora.slot) if lora else (None,) * 4),
         target=target,
         name="gemv",
-        out_type=(_parts(num_splits, x, weight, dtype), jax.ShapeDtypeStruct(low_shape, "float32")),
-        grid=(num_outputs // rows + (math.prod(low_shape) if lora else 0), num_splits),
+        out_type=(_parts(num_splits, x, weight, dtype), low),
+        grid=(num_outputs // rows + (low.size if low else 0), num_splits),
         num_warps=warps,
         INPUTS=num_inputs,
         GROUP=weight.group_size(num_inputs),
@@ -55,13 +58,14 @@ def gemv(
         LORA_SLOTS=lora.a.shape[1] if lora else 0,
         LORA_ROWS=lora.a.shape[2] if lora else 0,
         LORA_SHARE=lora_share,
+        **absent,
     )
 
 
 def split_k(x: jax.Array, weight: MatmulWeight, dtype: DTypeLike, target: Target) -> jax.Array:
     (num_tokens, num_inputs), num_outputs = x.shape, len(weight.values)
     blocks = block_sizes(
-        "matmul",
+        "split_k",
         target,
         weight_bits=weight.bits,
         input_bits=8 * x.itemsize,

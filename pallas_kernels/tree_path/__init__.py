@@ -1,4 +1,4 @@
-"""Follows a tree of draft tokens one level down from each row's node."""
+"""Speculative decoding: follows a tree of draft tokens one level down from each row's node."""
 
 import jax
 

@@ -159,7 +159,7 @@ class _Worker:
             prompt, result = call.read(output)
             if isinstance(result, Failure):
                 call.abort()
-                error = RequestError(result.reason) if result.is_requests_fault else result.reason
+                error = result.as_request_error() if result.is_requests_fault else result.reason
                 failures += [self._status(), wire.Failed(call.id, error)]
             else:
                 head = None if prompt in call.started else replace(result, outputs=[])

@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
 
@@ -37,6 +38,22 @@ def test_only_peers_with_the_key_are_accepted(server, monkeypatch):
         with pytest.raises((EOFError, ConnectionError)):
             each.receive()
         each.close()
+
+
+def test_a_stranger_who_keeps_sending_is_dropped(server, monkeypatch):
+    monkeypatch.setattr(channel, "_HANDSHAKE_SECONDS", 0.2)
+    address = server.getsockname()
+    with ThreadPoolExecutor(1) as thread, socket.create_connection(address) as stranger:
+        accepting = thread.submit(channel._accept, server, KEY, 1)
+        stranger.sendall((256).to_bytes(4))  # the length of its answer, which it never completes
+        with pytest.raises(ConnectionError):
+            for _ in range(255):
+                stranger.sendall(b"x")
+                time.sleep(0.05)
+        worker, [accepted] = channel._join(address, KEY, 1), accepting.result()
+    assert accepted.peer == 1
+    worker.close()
+    accepted.close()
 
 
 def test_a_silent_peer_is_noticed(server, monkeypatch):

@@ -6,15 +6,15 @@ import pytest
 from jaxllm import LLM, load_model
 from tests.support.engines import SMOL, assert_equals_recording, greedy, recorded
 from tests.support.marks import slow_but_for
-from tests.support.tiny_models import VARIANTS, write_model
+from tests.support.tiny_models import BASE, VARIANTS, write_model
 
 OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
 ONE_A_FAMILY = ["llama3", "mistral", "qwen2, ratio 7", "qwen3 bias"]
 
 
-def check_engine(name, folder):
+def check_engine(name, folder, **options):
     records = recorded(name)
-    with LLM(write_model(folder, **VARIANTS[name]), dtype="float32", **OPTIONS) as llm:
+    with LLM(write_model(folder, **VARIANTS[name]), dtype="float32", **OPTIONS, **options) as llm:
         results = llm.generate([record["prompt"] for record in records], greedy(24, logprobs=5))
     assert_equals_recording(results, records)
 
@@ -29,7 +29,8 @@ def error_without_cache(model, record):
 
 @pytest.mark.parametrize("name", slow_but_for(ONE_A_FAMILY, VARIANTS))
 def test_tiny_model_through_the_engine(name, tmp_path):
-    check_engine(name, tmp_path)
+    is_sharded = name in ONE_A_FAMILY and (BASE | VARIANTS[name])["num_attention_heads"] % 2 == 0
+    check_engine(name, tmp_path, tensor_parallel_size=2 if is_sharded else 1)
 
 
 @pytest.mark.gpu

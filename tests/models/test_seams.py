@@ -1,9 +1,10 @@
-"""A new family needs only its own file, and may use plain `jax.numpy` anywhere in it."""
+"""A new family needs only its own file, and may use plain `jax.numpy` between its layers."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, load_model
 from jaxllm.layers.norm import RMSNorm
@@ -17,17 +18,23 @@ PROMPT = list(range(40, 52))
 
 
 class OddLayer(LlamaLayer):
+    def __init__(self, config, index, placement):
+        super().__init__(config, index, placement)
+        self.post_norm = RMSNorm(config.hidden_size, config.norm_eps, placement)
+
     def __call__(self, x, rotation, ctx):
         x = 0.5 * self.attention(self.attention_norm(x), rotation, ctx) + x
         normed = self.mlp_norm(x + jnp.tanh(x))
         gate_up = self.gate_up(normed, ctx)
         activated = jax.nn.gelu(gate_up[..., 0, :]) * gate_up.astype(x.dtype)[..., 1, :]
-        update = self.down(activated, ctx)
-        return self.mlp_norm(update) + (x + update) - normed / 4
+        squares = ctx.all_reduce((activated**2).sum(-1, keepdims=True))  # over a sharded axis
+        update = self.down(activated * 10 / jnp.sqrt(squares), ctx)
+        return self.post_norm(update) + (x + update) - normed / 4
 
 
 class Odd(Llama):
     architectures, model_types, layer_class = ("OddForCausalLM",), ("odd",), OddLayer
+    weight_names = Llama.weight_names | {"layers.{}.post_norm": "model.layers.{}.post_norm"}
 
     def logits(self, hidden, ctx):
         return 3 * jnp.tanh(super().logits(hidden, ctx) / 3)
@@ -36,7 +43,10 @@ class Odd(Llama):
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "FAMILIES", (*registry.FAMILIES, Odd))
-    return write_model(tmp_path / "model", model_type="odd", mlp_bias=True)
+    folder = write_model(tmp_path / "model", model_type="odd", mlp_bias=True)
+    gains = {f"model.layers.{i}.post_norm.weight": np.full(64, i + 0.5, np.float32) for i in (0, 1)}
+    save_file(load_file(folder / "model.safetensors") | gains, folder / "model.safetensors")
+    return folder
 
 
 def test_the_sharded_engine_equals_the_trainable_model(folder, tmp_path):
@@ -51,10 +61,6 @@ def test_the_sharded_engine_equals_the_trainable_model(folder, tmp_path):
 
 
 def test_a_parameter_that_the_weight_map_lacks_is_named(folder, monkeypatch):
-    def with_another_norm(layer, config, index, placement):
-        LlamaLayer.__init__(layer, config, index, placement)
-        layer.post_norm = RMSNorm(config.hidden_size, config.norm_eps, placement)
-
-    monkeypatch.setattr(OddLayer, "__init__", with_another_norm)
+    monkeypatch.setattr(Odd, "weight_names", Llama.weight_names)
     with pytest.raises(KeyError, match=r"no entry for layers\.\{\}\.post_norm"):
         load_model(folder)

@@ -46,7 +46,7 @@ def pointer(array):
 
 def interpreted_call(*arguments, kernel, out_type, grid, **options):
     shapes, structure = jax.tree.flatten(out_type)
-    constants = {name: value for name, value in options.items() if name.isupper()}
+    constants = {name: value for name, value in options.items() if name in kernel.arg_names}
     if "USE_PTX" in constants:  # which only a GPU can run
         constants["USE_PTX"] = False
     refs = {i: argument for i, argument in enumerate(arguments) if isinstance(argument, jax.Ref)}

@@ -159,7 +159,8 @@ class OutputProcessor:
         self._close(req_state)
         self._logits_budget.release(req_state.request)
         if isinstance(error, TooManyLogitsError):
-            self.updates.append(Failure(req_state.request_id, str(error), is_requests_fault=True))
+            cause = error.with_traceback(None)  # its frames hold the logits
+            self.updates.append(Failure(req_state.request_id, str(error), cause, True))
         else:
             self.refuse(req_state.request_id, error)
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxllm.engine.output.beam_search import BeamSearch
 from jaxllm.engine.output.completion import Completion
 from jaxllm.engine.output.logprobs import PromptScores
-from jaxllm.errors import EngineError
+from jaxllm.errors import EngineError, RequestError
 from jaxllm.outputs import FinishReason, RequestOutput
 from jaxllm.sampling.grammar.state import GrammarState
 from jaxllm.scheduler.plan import Logprobs
@@ -23,6 +23,9 @@ class Failure:
     cause: BaseException | None = None
     is_requests_fault: bool = False  # its own logits processors or embeddings made it fail
     finished: bool = True
+
+    def as_request_error(self) -> RequestError:
+        return self.cause if isinstance(self.cause, RequestError) else RequestError(self.reason)
 
 
 type EngineOutput = RequestOutput | Failure
