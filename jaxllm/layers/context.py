@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.layers.lazy import Activation, LazyArray
+from pallas_kernels.matmul import MatmulInput
 from pallas_kernels.matmul.reference import einsum
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
 from pallas_kernels.rope_and_cache.reference import split_and_rotate
@@ -89,8 +90,12 @@ class TrainingContext:
         return _call(layer, x, *shared, self)
 
     def linear(self, layer: "Linear", x: Activation) -> jax.Array:
-        rows = LazyArray.of(x.reshape(-1, x.shape[-1]))
-        inputs = rows.evaluate(self.target, layer.input_quant(len(rows), self.target))
+        rows = x.reshape(-1, x.shape[-1])
+        shards = LazyArray.of(rows.reshape(-1, x.shape[-1] // layer.input_shards))
+        inputs = shards.evaluate(self.target, layer.input_quant(len(rows), self.target))
+        if layer.input_shards > 1 and inputs.scale is not None:
+            dequantized = inputs.values.astype(jnp.float32) * inputs.scale[:, None]
+            inputs = MatmulInput(dequantized.astype(x.dtype).reshape(rows.shape))
         y = layer.matmul(inputs, x.dtype, self.target).total()
         return y.reshape(*x.shape[:-1], *y.shape[1:])
 

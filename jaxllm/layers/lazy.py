@@ -20,18 +20,17 @@ from pallas_kernels.target import Target
 type Activation = jax.Array | LazyArray
 
 
-def _on_value(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(
         *(x.value if isinstance(x, LazyArray) else x for x in operands)
     )
 
 
-@jax.tree_util.register_dataclass
 @dataclass(eq=False)
 class LazyArray:
     """A matmul's output, and the epilogue that is still to be applied to it.
 
-    `jax.numpy` and `jax.nn` take it like an array. For `jax.lax`, pass `jnp.asarray(x)`.
+    `jax.numpy` and JAX's transformations take it like an array. `jax.lax` needs `jnp.asarray(x)`.
     """
 
     output: SplitKOutput
@@ -68,24 +67,36 @@ class LazyArray:
         return LazyArray(x.output, replace(x.epilogue, norm=norm), stream=x)
 
     def __add__(self, other: Any) -> Activation:
-        if isinstance(other, LazyArray) and other.epilogue.is_empty:
-            residual, update = self.value, other.output
-            if (residual.shape, residual.dtype) == (update.parts.shape[1:], update.dtype):
-                return LazyArray(update, Epilogue(residual=residual))
+        is_matmul = isinstance(other, LazyArray) and other.epilogue.is_empty
+        if is_matmul and (self.shape, self.dtype) == (other.shape, other.dtype):
+            return LazyArray(other.output, Epilogue(residual=self.value))
         return _on_value(operator.add)(self, other)
 
     __radd__ = __add__
     __mul__ = __rmul__ = _on_value(operator.mul)
     __sub__, __rsub__ = _on_value(operator.sub), _on_value(lambda x, y: y - x)
     __truediv__, __rtruediv__ = _on_value(operator.truediv), _on_value(lambda x, y: y / x)
-    __neg__, __pow__ = _on_value(operator.neg), _on_value(operator.pow)
+    __pow__, __rpow__ = _on_value(operator.pow), _on_value(lambda x, y: y**x)
+    __matmul__, __rmatmul__ = _on_value(operator.matmul), _on_value(lambda x, y: y @ x)
+    __neg__, __abs__ = _on_value(operator.neg), _on_value(abs)
+    __eq__, __ne__ = _on_value(operator.eq), _on_value(operator.ne)
     __lt__, __gt__ = _on_value(operator.lt), _on_value(operator.gt)
     __le__, __ge__ = _on_value(operator.le), _on_value(operator.ge)
-    __matmul__, __getitem__ = _on_value(operator.matmul), _on_value(operator.getitem)
+    __getitem__, __iter__, __bool__ = _on_value(operator.getitem), _on_value(iter), _on_value(bool)
     __jax_array__ = _on_value(jnp.asarray)
+    __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the operation to this class
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.output.parts.shape[1:]
+        return (*shape[:-2], shape[-1]) if self.epilogue.is_gated else shape
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.dtype(self.output.dtype)
 
     def __len__(self) -> int:
-        return self.output.parts.shape[1]
+        return self.shape[0]
 
     def __getattr__(self, name: str) -> Any:
         """An array's attributes, such as `reshape` and `astype`."""
@@ -95,3 +106,9 @@ class LazyArray:
 
     def _remember(self, value: jax.Array) -> None:
         self.output, self.epilogue, self.stream = SplitKOutput.of(value), Epilogue(), None
+
+
+# As a pytree it turns into its value, so `jit`, `vmap` and `tree.map` see an ordinary array.
+jax.tree_util.register_pytree_node(
+    LazyArray, lambda x: ([x.value], None), lambda _, values: values[0]
+)

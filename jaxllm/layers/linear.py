@@ -4,8 +4,7 @@ A transformer layer needs only two all-reduces, one after each `RowParallelLinea
 shard their outputs, and fuse their parts so that splitting them never crosses devices.
 """
 
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from flax import nnx
 from jax.typing import DTypeLike
@@ -19,7 +18,8 @@ from pallas_kernels.matmul import MatmulInput, MatmulWeight, SplitKOutput, matmu
 from pallas_kernels.target import Target
 
 
-class Projection(NamedTuple):
+@dataclass(frozen=True)
+class Projection:
     """Says where the outputs of one of a checkpoint's projections lie in a linear layer's."""
 
     shape: tuple[int, ...]  # of its outputs. Each entry of the first axis may be repeated to fit
@@ -31,6 +31,8 @@ class Linear(nnx.Module):
 
     `outputs` and `inputs` give each axis's logical name, which decides its sharding, and its size.
     """
+
+    input_shards = 1  # how many shards of a token's input are quantised, each with its own scale
 
     def __init__(
         self,

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping, Set
+from functools import lru_cache
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
@@ -15,7 +16,9 @@ from jaxllm.lora.adapter import Lora, SoftPrompt
 from jaxllm.lora.bank import projection_name
 from jaxllm.lora.config import LoraSettings, read_kind, read_lora_settings, read_soft_prompt_shape
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.idefics3 import DECODER_PREFIX
 from jaxllm.models.model import PREFIX
+from jaxllm.weights.assembly import Part
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.tensors import check_complete, list_tensors, some
@@ -85,7 +88,6 @@ def _digest(factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]) ->
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight", re.DOTALL)
-_DECODER = re.compile(r"base_model\.model\.(?P<prefix>model(\.\w+)?)\.layers\.")
 _LAYER_NUMBER = re.compile(r"(?<=\.layers\.)(0|[1-9][0-9]{0,8})(?=\.)")
 # What a tensor is for, by a part of its name.
 _FOREIGN = {
@@ -110,15 +112,10 @@ def pair_factors(
 ) -> dict[tuple[int, str], Pair]:
     """Names each A and B, by layer and projection, in a fixed order. No weight is read."""
     # An adapter for a vision model's decoder may have been trained with the tower, or without it.
-    prefixes = (match["prefix"] for name in tensors if (match := _DECODER.match(name)))
-    weight_map = config.build(SHAPES_ONLY).weight_map(min(prefixes, default=PREFIX))
-    projections = {
-        part.name.removesuffix(".weight"): (int(path[1]), part)
-        for path, (_, parts) in weight_map.linears.items()
-        for part in parts
-    }
+    is_plain = any(name.startswith(f"{_PREFIX}{PREFIX}.layers.") for name in tensors)
+    embedding, projections = _modules(config, PREFIX if is_plain else DECODER_PREFIX)
     stored = _stored_modules(tensors, projections.keys(), config.num_layers)
-    for module in weight_map.embedding_name.removesuffix(".weight"), "lm_head":
+    for module in embedding, "lm_head":
         if settings.targets.selects(module, None):
             raise CheckpointError(f"target_modules selects {module}, which is not supported")
 
@@ -143,6 +140,18 @@ def pair_factors(
         )
     check_complete("it", tensors, shapes, "adapter_config.json")
     return pairs
+
+
+@lru_cache  # it takes a large model half a second, under the interpreter lock
+def _modules(config: ModelConfig, prefix: str) -> tuple[str, dict[str, tuple[int, Part]]]:
+    """Returns the embedding's name, and each projection's layer and weight by its name."""
+    weight_map = config.build(SHAPES_ONLY).weight_map(prefix)
+    projections = {
+        part.name.removesuffix(".weight"): (int(path[1]), part)
+        for path, (_, parts) in weight_map.linears.items()
+        for part in parts
+    }
+    return weight_map.embedding_name.removesuffix(".weight"), projections
 
 
 def _stored_modules(

@@ -19,4 +19,4 @@ class Qwen2(Llama):
 def first_windowed_layer(hf: ConfigSection) -> int | None:
     if not hf.flag("use_sliding_window"):
         return None
-    return hf.check.integer("max_window_layers", hf.get("max_window_layers", 28), 0)
+    return hf.check.integer("max_window_layers", hf.raw.get("max_window_layers", 28), 0)

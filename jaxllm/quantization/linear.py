@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.errors import ConfigError
-from jaxllm.layers.linear import Linear
+from jaxllm.layers.linear import Linear, RowParallelLinear
 from jaxllm.layers.sharding import Placement, tensor_parallel_size
 from jaxllm.quantization.config import Scheme
 from jaxllm.weights.weight_map import ModulePath
@@ -40,6 +40,8 @@ class QuantizedLinear(Linear):
             return replace(placement, dtype=dtype).param(**axes) if is_present else nnx.data(None)
 
         is_int4, activations = scheme.kind == "int4", self.scheme.activations
+        if activations and isinstance(plain, RowParallelLinear):
+            self.input_shards = shards
         dtype = jnp.int8 if scheme.kind == "int8" else FP8 if activations else jnp.uint8
         stored, groups = {axis: size // 2 if is_int4 else size}, {axis: size // self.group_size}
         self.weight = replace(placement, dtype=dtype).param(**outputs, **stored)

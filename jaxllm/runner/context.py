@@ -44,13 +44,14 @@ class StepContext:
         return self.all_reduce(jnp.where(is_here[:, None], table[rows], 0))
 
     def run_layer(self, index: int, layer: nnx.Module, x: Activation, *shared: Any) -> Activation:
-        if not isinstance(x, LazyArray):
+        if index == 0:
             # Later layers get a sum with a residual. Given one too, the first shares their trace.
-            x = LazyArray(SplitKOutput.of(x), Epilogue(residual=jnp.zeros_like(x)))
+            x = LazyArray(SplitKOutput.of(jnp.asarray(x)), Epilogue(residual=jnp.zeros_like(x)))
+        x, ctx = LazyArray.of(x), replace(self, layer=layer, index=np.int32(index))
+        output, epilogue, pool = _run_layer(ctx, x.output, x.epilogue, *shared)
         assert self.cache is not None
-        x, pool = _run_layer(replace(self, layer=layer, index=np.int32(index)), x, *shared)
         self.cache = replace(self.cache, pool=pool)
-        return x
+        return LazyArray(output, epilogue)
 
     def linear(self, layer: Linear, x: Activation) -> LazyArray:
         x, lora = LazyArray.of(x), None
@@ -58,7 +59,7 @@ class StepContext:
             name: Any = next(path for path, node in nnx.iter_graph(self.layer) if node is layer)
             lora = self.loras.operands(name, self.index, x.evaluate(self.target).values)
         inputs = x.evaluate(self.target, layer.input_quant(len(x), self.target))
-        output = layer.matmul(inputs, x.output.dtype, self.target, lora)
+        output = layer.matmul(inputs, x.dtype, self.target, lora)
         if layer.is_row_parallel and sharding.shard_count() > 1:
             share = LazyArray(replace(output, bias=None)).evaluate(self.target).values
             output = replace(SplitKOutput.of(self.all_reduce(share)), bias=output.bias)
@@ -88,7 +89,10 @@ class StepContext:
 
 
 @jax.jit
-def _run_layer(ctx: StepContext, x: Activation, *shared: Any) -> tuple[Activation, jax.Array]:
-    x = ctx.layer(x, *shared, ctx)
+def _run_layer(
+    ctx: StepContext, output: SplitKOutput, epilogue: Epilogue, *shared: Any
+) -> tuple[SplitKOutput, Epilogue, jax.Array]:
+    """Takes and returns a `LazyArray` as its fields, since `jit` would evaluate the array."""
+    x = LazyArray.of(ctx.layer(LazyArray(output, epilogue), *shared, ctx))
     assert ctx.cache is not None
-    return x, ctx.cache.pool
+    return x.output, x.epilogue, ctx.cache.pool

@@ -74,6 +74,7 @@ class WeightUpdate:
             shapes[LM_HEAD] = model.config.vocab_size, model.config.hidden_size
             self._tensors.setdefault(self._embedding, self._tensors[LM_HEAD])
         weight_map = weight_map.only(self._tensors)
+        self._maps = {id(model): weight_map}  # by replica, since making one walks the whole model
         check_complete(self._where, self._tensors, shapes | weight_map.shapes, "the engine's model")
         for linear, parts in weight_map.linears.values():
             if isinstance(linear, QuantizedLinear):
@@ -137,7 +138,9 @@ class WeightUpdate:
             raise CheckpointError(f"{self._where} {'; and '.join(faults)}")
 
     def _write(self, model: Model, write: Writer) -> None:
-        fill(model.weight_map().only(self._tensors), self._tensors, write)
+        if id(model) not in self._maps:
+            self._maps[id(model)] = model.weight_map().only(self._tensors)
+        fill(self._maps[id(model)], self._tensors, write)
         if self._kv_scales is not None:
             fill_kv_scales(model.layers, self._kv_scales, write)
 

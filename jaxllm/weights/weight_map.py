@@ -35,8 +35,11 @@ class WeightMap:
         cls, model: nnx.Module, names: WeightNames, stored_shapes: Mapping[str, tuple[int, ...]]
     ) -> "WeightMap":
         """Maps a model. `stored_shapes` has, by dotted path, those unlike their parameter's."""
-        nodes, params = dict(nnx.iter_graph(model)), []
-        for path, param in parameters(model):
+        nodes: dict[Any, Any] = dict(nnx.iter_graph(model))
+        params = []
+        for path, param in nodes.items():
+            if not isinstance(param, nnx.Param):
+                continue
             owner, kind = nodes[path[:-1]], path[-1]
             if kind == "kv_scale" or (isinstance(owner, Linear) and kind not in ("weight", "bias")):
                 continue  # quantisation has added it, and fills it too
@@ -48,8 +51,8 @@ class WeightMap:
             elif isinstance(owner, Linear):
                 inputs = (owner.num_inputs,) if kind == "weight" else ()
                 parts = [
-                    Part(name, (math.prod(outputs), *inputs), (*outputs, *inputs), place)
-                    for name, (outputs, place) in zip(stored, owner.projections, strict=True)
+                    Part(name, (math.prod(p.shape), *inputs), (*p.shape, *inputs), p.place)
+                    for name, p in zip(stored, owner.projections, strict=True)
                 ]
             else:
                 parts = [Part(stored[0], param.shape, param.shape, (slice(None),))]

@@ -170,8 +170,11 @@ def test_logits_with_no_max_tokens_are_counted_as_they_arrive(settings, cached, 
     hold_rows(monkeypatch, 30)
     stream = cached.stream("Hi", greedy(100))
     count = len(next(stream).outputs[0].token_ids)
-    with pytest.raises(EngineError, match=r"return_generation_logits .* over half of the host's"):
+    with pytest.raises(
+        EngineError, match=r"return_generation_logits .* over half of the host"
+    ) as e:
         cached.generate("Hi", greedy(None, return_generation_logits=True, **settings))
+    assert e.value.__cause__.field == "return_context_logits"  # which the server reports
     assert count + sum(len(delta.outputs[0].token_ids) for delta in stream) == 100
     for _ in range(2):
         [result] = cached.generate("Hi", greedy(29, return_generation_logits=True))

@@ -128,6 +128,14 @@ def test_the_names_of_a_vision_language_model(store, tmp_path):
     assert_factors(lora, make_lora(), lambda layer, _: (2, 1)[layer])
 
 
+@pytest.mark.parametrize(
+    ("owner", "cause"), [("vision_model", "a vision tower"), ("audio_tower", "unknown tensors")]
+)
+def test_layers_of_another_submodule_are_refused(owner, cause, store, tmp_path):
+    tensors = {name.replace(".layers", f".{owner}.layers"): t for name, t in make_lora().items()}
+    assert cause in refusal(store, write_adapter(tmp_path, LORA, tensors))
+
+
 def test_arrays_have_the_dtype_of_the_engine_and_their_own_memory(config, tmp_path):
     store = AdapterStore(config, ml_dtypes.bfloat16, 4, unpacked)
     a, b = store.get(write_lora(tmp_path / "lora")).factors[0, "q_proj"]
