@@ -57,6 +57,7 @@ def main() -> None:
             "greedy": (GREEDY, ()),
             "top-p": (TOP_P, ()),
             "top-p with penalties": (PENALIZED, ()),
+            "greedy, 1 adapter": (GREEDY, tuple(adapters[:1])),
             f"greedy, {NUM_ADAPTERS} adapters": (GREEDY, tuple(adapters)),
         }
         llm.warmup()

@@ -68,7 +68,8 @@ def test_quantised_kernels_score_as_their_references_do(setting, monkeypatch):
     def score(length):
         options = {"kv_cache_tokens": 1024, "max_num_batched_tokens": length, "max_num_seqs": 1}
         with LLM(SMOL_ON_GPU, dtype="bfloat16", **options, **SETTINGS[setting]) as llm:
-            return perplexity(llm, reference_prose(), 4, 512)
+            # Any last bit changes how later FP8 activations round, so few tokens would be noisy.
+            return perplexity(llm, reference_prose(), 16, 512)
 
     found = [score(16), score(512)]  # few tokens and many take different paths
     monkeypatch.setattr(Target, "of", lambda device: Target())
