@@ -1,7 +1,7 @@
 """The kernels' block sizes, as data.
 
-`default.toml` has rules that cover every shape on every GPU. A table named for an architecture, such
-as the `sm90.toml` that `benchmarks/tune_matmul.py` writes, overrides them for single shapes.
+`default.toml` has rules that cover every shape on every GPU. A table named for an architecture,
+such as the `sm90.toml` that `benchmarks/tune_matmul.py` writes, overrides them for single shapes.
 """
 
 import tomllib
