@@ -92,11 +92,11 @@ def _check_model(checkpoint: Checkpoint) -> WeightMap:
     read_generation_config(folder)
     Tokenizer.load(folder)
     placement = Placement(np.float32, make_mesh(jax.local_devices()[:1]))
-    model = checkpoint.plan(placement).model
+    weight_map = checkpoint.plan(placement).weight_map
     if config.vision:
         read_preprocessing(folder, config.vision)
         checkpoint.tower_tensors(VisionTower(config.vision, config.hidden_size, placement))
-    return model.weight_map(config.weight_prefix)
+    return weight_map
 
 
 def _read(path: Path) -> bytes:

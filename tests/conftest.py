@@ -20,7 +20,7 @@ QUICK_COMPILER = {
 
 
 # A test's set is the first of these that it is marked with. Unmarked tests are the quick set.
-SETS = ("gpu", "real_compiler", "slow")
+SETS = ("gpu", "large", "real_compiler", "slow")
 # These folders run first, so that no worker starts a long file when the others are nearly done.
 LONGEST_FIRST = ("serve", "pallas_kernels", "distributed", "speculative", "docs", "engine")
 

@@ -10,7 +10,7 @@ from jaxllm import LLM
 from pallas_kernels.target import Target
 from tests.support.engines import distance, greedy
 from tests.support.quantized_models import write_quantized_model
-from tests.support.tiny_models import VARIANTS, write_model
+from tests.support.tiny_models import ONE_A_FAMILY, VARIANTS, write_model
 
 pytestmark = pytest.mark.gpu
 
@@ -54,7 +54,7 @@ def test_two_layers_of_llama(quantization, tolerance, tmp_path, monkeypatch):
     assert largest_difference(tmp_path, batches, monkeypatch, **options) <= tolerance
 
 
-@pytest.mark.parametrize("name", ["mlp bias", "qwen2, ratio 7", "qwen3 bias"])
+@pytest.mark.parametrize("name", ["mlp bias", *ONE_A_FAMILY])
 def test_a_family_in_float16(name, tmp_path, monkeypatch):
     folder = write_model(tmp_path, **VARIANTS[name])
     assert largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16") <= 0.02

@@ -33,6 +33,7 @@ class KVCacheManager:
         """Plans a sequence's pages, or returns None if fewer than `spare` would stay free. With a
         sliding window, it covers only the first prefill chunk."""
         limits = self._limits
+        sequence.choose_context(limits.short_context)
         num_dropped, cached = self._find_cached_prefix(sequence)
         skipped, total = num_dropped + len(cached), self.pages_for(len(sequence.token_ids))
         if limits.window:

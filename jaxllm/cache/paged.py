@@ -48,25 +48,39 @@ class PagedKVCache:
     rope_amplitude: float = field(metadata={"static": True})
 
     # The first layer is often traced apart from the others, and then still shares this with them.
-    @partial(jax.jit, static_argnames="window")
+    @partial(jax.jit, static_argnames=("window", "scale", "softcap"))
     def attend(
         self,
         qkv: SplitKOutput,
         rotation: Rotation,
         layer: jax.Array,
-        window: int | None,
         qk_norm: QKNorm | None,
         kv_scale: jax.Array | None,
+        *,
+        window: int | None,
+        scale: float | None,
+        softcap: float | None,
     ) -> tuple[jax.Array, jax.Array]:
         """Writes the new keys and values, attends to all, and returns the result and the pool.
 
         `kv_scale` has the checkpoint's two scales for an FP8 pool. They cancel in the result.
         """
-        scale = kv_scale
-        if scale is None and qk_norm is not None and self.pool.dtype == jnp.uint8:
-            scale = scale_for_normed_keys(qk_norm.k.gain, self.rope_amplitude)
+        divisors = kv_scale
+        if divisors is None and qk_norm is not None and self.pool.dtype == jnp.uint8:
+            divisors = scale_for_normed_keys(
+                qk_norm.k.gain + qk_norm.k.adds_one, self.rope_amplitude
+            )
+        factor = 1.0 if scale is None else scale * qkv.parts.shape[-1] ** 0.5
         q, pool = rope_and_cache(
-            qkv, rotation, self.pool, layer, self.slot_mapping, self.plan.target, qk_norm, scale
+            qkv,
+            rotation,
+            self.pool,
+            layer,
+            self.slot_mapping,
+            self.plan.target,
+            qk_norm,
+            divisors,
+            factor,
         )
-        attended = paged_attention(q, pool, layer, self.plan, window)
+        attended = paged_attention(q, pool, layer, self.plan, window, softcap)
         return attended if kv_scale is None else attended * kv_scale[1], pool

@@ -66,7 +66,10 @@ class PromptReader:
         images = [] if given.get("images") is None else given["images"]
         has_images = not isinstance(images, list | tuple) or bool(images)
         if has_images and self.images is None:
-            raise RequestError.about("images:", "this model reads only text")
+            reason = "this model reads only text"
+            if self.spec.config.has_unused_towers:
+                reason += f", since {self.spec.config.family.__name__}'s vision tower is not loaded"
+            raise RequestError.about("images:", reason)
         if self.images and (has_images or self.images.token_id in ids):
             room = self.spec.limits.max_model_len - 1 - lead
             ids, rows = self.images.expand(ids, images, room, lead, salt)

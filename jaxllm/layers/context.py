@@ -3,7 +3,6 @@
 The engine's is `StepContext` (`jaxllm/runner/context.py`). `TrainingContext` serves all else.
 """
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -14,6 +13,7 @@ from flax import nnx
 from jaxllm.layers.lazy import Activation, LazyArray
 from pallas_kernels.matmul import MatmulInput
 from pallas_kernels.matmul.reference import einsum
+from pallas_kernels.paged_attention.reference import soft_capped
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
 from pallas_kernels.rope_and_cache.reference import split_and_rotate
 from pallas_kernels.target import Target
@@ -32,6 +32,10 @@ class Context(Protocol):
     @property
     def positions(self) -> jax.Array | None:
         """`[..., tokens]`. There are none where only logits or drafts are computed."""
+
+    @property
+    def known_lengths(self) -> jax.Array | None:
+        """For each token, the length of its sequence when that was last run from its start."""
 
     @property
     def target(self) -> Target:
@@ -56,12 +60,18 @@ class Context(Protocol):
         *,
         window: int | None = None,
         qk_norm: QKNorm | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
     ) -> jax.Array:
         """Applies RoPE and causal attention to the output of a `QKVParallelLinear`.
 
         Returns `[..., tokens, heads * head_dim]`. A query sees the keys less than `window`
-        positions behind it.
+        positions behind it. Scores are multiplied by `scale`, which defaults to `head_dim**-0.5`,
+        and then a score `s` becomes `softcap * tanh(s / softcap)`.
         """
+
+    def shard(self, x: jax.Array) -> jax.Array:
+        """Returns this device's share of a replicated array's first axis."""
 
     def all_reduce(self, x: jax.Array) -> jax.Array:
         """Adds up the devices' partial sums."""
@@ -82,6 +92,10 @@ class TrainingContext:
     segment: jax.Array | None = None  # [..., tokens] numbers the texts that share a row
 
     target = Target()
+
+    @property
+    def known_lengths(self) -> jax.Array | None:
+        return None if self.positions is None else self.positions.max(-1, keepdims=True) + 1
 
     def embed(self, table: jax.Array, token_ids: jax.Array) -> jax.Array:
         return table[token_ids]
@@ -106,8 +120,10 @@ class TrainingContext:
         *,
         window: int | None = None,
         qk_norm: QKNorm | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
     ) -> jax.Array:
-        q, k, v = split_and_rotate(jnp.asarray(qkv), rotation, qk_norm)
+        q, k, v = split_and_rotate(jnp.asarray(qkv), rotation, qk_norm, 1.0)
         index = jnp.arange(q.shape[-4])
         distance = index[:, None] - index
         visible = (distance >= 0) & (distance < (window or len(index)))
@@ -115,9 +131,13 @@ class TrainingContext:
             is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
             visible = (visible & is_same_text)[..., None, None, :, :]
         scores = einsum("...qhgd,...khd->...hgqk", q, k[..., 0, :], jnp.float32)
-        weights = jax.nn.softmax(scores / math.sqrt(q.shape[-1]), where=visible)
+        scores = soft_capped(scores * (scale or q.shape[-1] ** -0.5), softcap)
+        weights = jax.nn.softmax(scores, where=visible)
         attended = einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v[..., 0, :])
         return attended.reshape(*attended.shape[:-3], -1)
+
+    def shard(self, x: jax.Array) -> jax.Array:
+        return x
 
     def all_reduce(self, x: jax.Array) -> jax.Array:
         return x

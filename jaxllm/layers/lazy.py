@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.epilogue import Epilogue, Fp8Quant, Norm, fused_epilogue
+from pallas_kernels.epilogue import Epilogue, Fp8Quant, Gate, Norm, fused_epilogue
 from pallas_kernels.matmul import MatmulInput, SplitKOutput
 from pallas_kernels.target import Target
 
@@ -49,6 +49,8 @@ class LazyArray:
             self.stream._remember(stream)
         if quant is None:
             self._remember(result.values)
+        elif stream is not None and self.epilogue.norm is None:
+            self._remember(stream)
         return result
 
     @property
@@ -59,17 +61,24 @@ class LazyArray:
         """Returns this for a kernel that can finish a matmul, but runs no epilogue."""
         return self.output if self.epilogue.is_empty else SplitKOutput.of(self.value)
 
-    def gated(self) -> "LazyArray":
-        return LazyArray(self.as_output(), Epilogue(is_gated=True))
+    def gated(self, gate: Gate) -> "LazyArray":
+        return LazyArray(self.as_output(), Epilogue(gate=gate))
+
+    def scaled(self, factor: float) -> "LazyArray":
+        return LazyArray(self.as_output(), Epilogue(factor=factor))
 
     def normed(self, norm: Norm) -> "LazyArray":
         x = self if self.epilogue.norm is None else LazyArray.of(self.value)
         return LazyArray(x.output, replace(x.epilogue, norm=norm), stream=x)
 
     def __add__(self, other: Any) -> Activation:
-        is_matmul = isinstance(other, LazyArray) and other.epilogue.is_empty
-        if is_matmul and (self.shape, self.dtype) == (other.shape, other.dtype):
-            return LazyArray(other.output, Epilogue(residual=self.value))
+        """Fuses the sum if `other` is a matmul's output: as it is, scaled or normed."""
+        if isinstance(other, LazyArray) and (self.shape, self.dtype) == (other.shape, other.dtype):
+            output, steps = other.output, other.epilogue
+            if replace(steps, factor=1).is_empty:
+                return LazyArray(output, replace(steps, residual=self.value))
+            if replace(steps, norm=None).is_empty:
+                return LazyArray(output, Epilogue(post_norm=steps.norm, residual=self.value))
         return _on_value(operator.add)(self, other)
 
     __radd__ = __add__
@@ -89,7 +98,7 @@ class LazyArray:
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.output.parts.shape[1:]
-        return (*shape[:-2], shape[-1]) if self.epilogue.is_gated else shape
+        return (*shape[:-2], shape[-1]) if self.epilogue.gate else shape
 
     @property
     def dtype(self) -> Any:

@@ -11,6 +11,8 @@ from pallas_kernels.epilogue.reference import rms_norm
 
 
 class RMSNorm(nnx.Module):
+    adds_one = False
+
     def __init__(self, size: int, eps: float, placement: Placement) -> None:
         self.weight = placement.param(features=size)
         self.eps = eps
@@ -21,7 +23,13 @@ class RMSNorm(nnx.Module):
     @property
     def operands(self) -> Norm:
         """This norm as the kernels take it."""
-        return Norm(self.weight[...], self.eps)
+        return Norm(self.weight[...], self.eps, self.adds_one)
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    """Multiplies by `1 + weight`."""
+
+    adds_one = True
 
 
 class LayerNorm(nnx.Module):

@@ -1,7 +1,7 @@
 """RoPE: its rotations, and its settings in each of the spellings of `config.json`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.checks import Checks
+from jaxllm.layers.context import Context
 from pallas_kernels.rope_and_cache import Rotation
 
 
@@ -17,21 +18,38 @@ class Rope:
     """Rotary position embedding: `theta`, and how it is stretched over a longer context."""
 
     theta: float = 10000.0
-    kind: str = "default"  # or linear, llama3, yarn
+    kind: str = "default"  # or linear, llama3, yarn, longrope; with none, nothing rotates
     factor: float = 1.0
-    original_length: int = 0  # llama3 and yarn: the context before stretching
+    original_length: int = 0  # the context before stretching
     # llama3 and yarn: frequencies that turn fewer than `slow_turns` times within that context are
     # stretched fully, those that turn more than `fast_turns` times not at all.
     slow_turns: float = 1.0
     fast_turns: float = 1.0
     truncate: bool = True  # yarn: round those two edges to whole dimensions
-    amplitude: float = 1.0  # yarn: scales queries and keys
+    amplitude: float = 1.0  # yarn and longrope: scales queries and keys
+    fraction: float = 1.0  # of a head that rotates
+    # longrope: divide each frequency, in a sequence within the original length and in a longer one.
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+    # Queries are multiplied by `1 + query_growth * log(1 + position // original_length)`.
+    query_growth: float = 0.0
+
+    def num_pairs(self, head_dim: int) -> int:
+        return int(head_dim * self.fraction) // 2
 
 
-def rotation_at(positions: jax.Array | None, rope: Rope, head_dim: int) -> Rotation:
-    assert positions is not None
-    angles = positions[..., None].astype(jnp.float32) * _frequencies(rope, head_dim)
+def rotation_at(ctx: Context, rope: Rope, head_dim: int) -> Rotation:
+    """Computes the rotation at the context's positions, once for all layers that share it."""
+    positions, frequencies = ctx.positions, _frequencies(rope, 2 * rope.num_pairs(head_dim))
+    assert positions is not None and ctx.known_lengths is not None
+    angles = positions[..., None].astype(jnp.float32) * frequencies
+    if rope.kind == "longrope":
+        is_long = ctx.known_lengths[..., None] > rope.original_length
+        angles /= jnp.where(is_long, *np.array([rope.long_factors, rope.short_factors], np.float32))
     rotation = Rotation(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
+    if rope.query_growth:
+        spans = (positions // rope.original_length).astype(jnp.float32)
+        rotation = rotation._replace(query_factor=1 + rope.query_growth * jnp.log1p(spans))
     # Without the barrier, XLA computes the sines again inside every layer.
     return jax.lax.optimization_barrier(rotation)
 
@@ -39,7 +57,7 @@ def rotation_at(positions: jax.Array | None, rope: Rope, head_dim: int) -> Rotat
 def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:
     """Radians for each position, `[head_dim / 2]`."""
     pair = np.arange(head_dim // 2)
-    base = rope.theta ** (-2 * pair / head_dim)
+    base = rope.theta ** (-2 * pair / head_dim) * (rope.kind != "none")
     if rope.kind == "llama3":
         turns = base * rope.original_length / (2 * math.pi)
         stretched = (rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)
@@ -64,6 +82,7 @@ _FIELDS = {
     "default": set(),
     "linear": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
+    "longrope": {"short_factor", "long_factor", "attention_factor"},
     "yarn": {
         *("beta_fast", "beta_slow", "truncate", "finetuned"),
         *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
@@ -88,11 +107,21 @@ def read_rope(raw: dict[str, Any], max_positions: int, check: Checks) -> tuple[R
     )
     if unknown := sorted(fields.keys() - _COMMON - _FIELDS[kind]):
         check.refuse(section, f"free of settings that {kind} RoPE does not have", unknown)
-    if fields.get("partial_rotary_factor", 1) != 1:
-        check.refuse("partial_rotary_factor", "1", fields["partial_rotary_factor"])
+    fraction = check.positive("partial_rotary_factor", fields.get("partial_rotary_factor", 1))
+    rope, max_positions = _read_kind(kind, fields, max_positions, check)
+    return replace(rope, fraction=fraction), max_positions
 
+
+def _read_kind(
+    kind: str, fields: dict[str, Any], max_positions: int, check: Checks
+) -> tuple[Rope, int]:
     def number(name: str, default: float | None = None) -> float:
         return check.positive(name, fields.get(name, default))
+
+    def numbers(name: str) -> tuple[float, ...]:
+        if not isinstance(given := fields.get(name), list):
+            check.refuse(name, "a list of numbers", given)
+        return tuple(check.positive(f"each of {name}", value) for value in given)
 
     theta = number("rope_theta", 10000.0)
     if kind == "default":
@@ -107,6 +136,11 @@ def read_rope(raw: dict[str, Any], max_positions: int, check: Checks) -> tuple[R
         return Rope(theta, kind, number("factor"), original, slow, fast), max_positions
 
     factor = number("factor", max_positions / original)
+    if kind == "longrope":
+        amplitude = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
+        rope = Rope(theta, kind, 1, original, amplitude=number("attention_factor", amplitude))
+        short, long = numbers("short_factor"), numbers("long_factor")
+        return replace(rope, short_factors=short, long_factors=long), max_positions
     growth = 0.1 * math.log(max(factor, 1))
     amplitude = 1 + growth
     if fields.get("mscale") and fields.get("mscale_all_dim"):

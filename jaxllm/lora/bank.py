@@ -4,6 +4,7 @@ It has an A and a B for each linear layer, stacked over the model's layers and t
 sharded like that layer's weight. So each device adds its own share, and LoRA needs no collective.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -61,23 +62,23 @@ def pack(lora: Lora, config: ModelConfig, rank: int, placement: Placement) -> Pa
     """Lays an adapter out as a bank of one slot. Missing modules and ranks are zeros."""
     shapes = bank_shapes(config, 1, rank, placement)
     bank = {name: tuple(np.zeros(s.shape, s.dtype) for s in pair) for name, pair in shapes.items()}
-    places = {
-        projection_name(part): (name, index, part)
-        for name, (_, parts) in _linears(config, placement).items()
-        for index, part in enumerate(parts)
-    }
+    places = defaultdict(list)  # several, if checkpoints fuse projections. Each gets a copy of A
+    for name, (_, parts) in _linears(config, placement).items():
+        for index, part in enumerate(parts):
+            places[projection_name(part.name)].append((name, index, part))
     for (layer, projection), (a, b) in lora.factors.items():
-        name, index, part = places[projection]
-        all_a, all_b = (array[layer, 0] for array in bank[name])
-        all_a[index * rank :][: len(a)] = a
-        target, outputs = all_b[slice(len(a)), *part.place], b.T.reshape(len(a), *part.view[:-1])
-        target[...] = outputs.repeat(target.shape[1] // part.view[0], axis=1)  # as KV heads may be
+        for name, index, part in places[projection]:
+            all_a, all_b = (array[layer, 0] for array in bank[name])
+            all_a[index * rank :][: len(a)] = a
+            target = all_b[slice(len(a)), *part.place]
+            outputs = part.rows_of(b).T.reshape(len(a), *part.view[:-1])
+            target[...] = outputs.repeat(target.shape[1] // part.view[0], axis=1)  # for KV heads
     return PackedLora(lora.digest, bank)
 
 
-def projection_name(weight: Part) -> str:
+def projection_name(weight: str) -> str:
     """Returns the last name of a weight's module, such as `q_proj`."""
-    return weight.name.split(".")[-2]
+    return weight.split(".")[-2]
 
 
 @lru_cache

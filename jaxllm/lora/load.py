@@ -16,12 +16,11 @@ from jaxllm.lora.adapter import Lora, SoftPrompt
 from jaxllm.lora.bank import projection_name
 from jaxllm.lora.config import LoraSettings, read_kind, read_lora_settings, read_soft_prompt_shape
 from jaxllm.models.config import ModelConfig
-from jaxllm.models.idefics3 import DECODER_PREFIX
-from jaxllm.models.model import PREFIX
-from jaxllm.weights.assembly import Part
+from jaxllm.models.multimodal import decoder_prefix
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.tensors import check_complete, list_tensors, some
+from jaxllm.weights.weight_map import stored_shapes
 
 CONFIG_FILE = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
@@ -40,7 +39,7 @@ def read_adapter(
         check_complete("it", tensors, {_EMBEDDINGS: shape}, CONFIG_FILE)
         return SoftPrompt(_read(tensors, _EMBEDDINGS, dtype))
 
-    settings, tensors = read_lora_settings(raw), _list_tensors(folder)
+    settings, tensors = read_lora_settings(raw), config.without_unused_towers(_list_tensors(folder))
     pairs = pair_factors(tensors, settings, config)
     if (rank := max(pair.rank for pair in pairs.values())) > max_rank:
         raise CheckpointError(
@@ -112,8 +111,8 @@ def pair_factors(
 ) -> dict[tuple[int, str], Pair]:
     """Names each A and B, by layer and projection, in a fixed order. No weight is read."""
     # An adapter for a vision model's decoder may have been trained with the tower, or without it.
-    is_plain = any(name.startswith(f"{_PREFIX}{PREFIX}.layers.") for name in tensors)
-    embedding, projections = _modules(config, PREFIX if is_plain else DECODER_PREFIX)
+    prefix = decoder_prefix(name.removeprefix(_PREFIX) for name in tensors)
+    embedding, projections = _modules(config, prefix)
     stored = _stored_modules(tensors, projections.keys(), config.num_layers)
     for module in embedding, "lm_head":
         if settings.targets.selects(module, None):
@@ -121,7 +120,7 @@ def pair_factors(
 
     shapes: dict[str, tuple[int, ...]] = {}
     pairs, missing = {}, set()
-    for module, (layer, part) in projections.items():
+    for module, (layer, (outputs, inputs)) in projections.items():
         if not settings.targets.selects(module, layer):
             continue
         if module not in stored:
@@ -129,9 +128,8 @@ def pair_factors(
             continue
         a, b = (f"{_PREFIX}{module}.lora_{factor}.weight" for factor in "AB")
         pair = Pair(a, b, *settings.rank_and_scale(module))
-        outputs, inputs = part.shape
         _check_pair(module, pair, tensors, outputs, inputs)
-        pairs[layer, projection_name(part)] = pair
+        pairs[layer, projection_name(f"{module}.weight")] = pair
         shapes |= {a: (pair.rank, inputs), b: (outputs, pair.rank)}
     if missing:
         raise CheckpointError(
@@ -143,13 +141,15 @@ def pair_factors(
 
 
 @lru_cache  # it takes a large model half a second, under the interpreter lock
-def _modules(config: ModelConfig, prefix: str) -> tuple[str, dict[str, tuple[int, Part]]]:
-    """Returns the embedding's name, and each projection's layer and weight by its name."""
+def _modules(
+    config: ModelConfig, prefix: str
+) -> tuple[str, dict[str, tuple[int, tuple[int, ...]]]]:
+    """Returns the embedding's name, and each projection's layer and shape by its name."""
     weight_map = config.build(SHAPES_ONLY).weight_map(prefix)
     projections = {
-        part.name.removesuffix(".weight"): (int(path[1]), part)
+        name.removesuffix(".weight"): (int(path[1]), shape)
         for path, (_, parts) in weight_map.linears.items()
-        for part in parts
+        for name, shape in stored_shapes(parts).items()
     }
     return weight_map.embedding_name.removesuffix(".weight"), projections
 

@@ -1,11 +1,13 @@
 """The sizes that every decoder has. A family subclasses `ModelConfig` for settings of its own."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxllm.layers.rope import Rope, read_rope
 from jaxllm.layers.sharding import Placement
-from jaxllm.models.model import PREFIX, Model
+from jaxllm.models.model import Model
+from jaxllm.models.multimodal import is_of_unused_tower
 from jaxllm.weights.formats.json_file import ConfigSection
 
 if TYPE_CHECKING:
@@ -24,12 +26,11 @@ class ModelConfig:
     windows: tuple[int | None, ...]  # for each layer, its sliding window if it has one
     max_positions: int
     norm_eps: float
-    rope: Rope
+    ropes: tuple[Rope, ...]  # for each layer
     tied_embeddings: bool
     stored_dtype: str | None
-    # In a checkpoint that also reads images: its tower, and the start of the decoder's names.
-    vision: "VisionConfig | None" = None
-    weight_prefix: str = PREFIX
+    vision: "VisionConfig | None" = None  # the tower of a checkpoint that also reads images
+    has_unused_towers: bool = False  # a multimodal checkpoint that is loaded for text alone
 
     @classmethod
     def from_hf(
@@ -49,7 +50,8 @@ class ModelConfig:
             hf.check.refuse("num_key_value_heads", f"a divisor of {num_heads} heads", num_kv_heads)
         if head_dim % 2 or head_dim > 256:
             hf.check.refuse("head_dim", "even and at most 256", head_dim)
-        rope, max_positions = read_rope(hf.raw, hf.size("max_position_embeddings"), hf.check)
+        rope, max_positions = _read_rope(family, hf, head_dim)
+        windows = _read_windows(hf, first_windowed)
         return cls(
             family=family,
             vocab_size=hf.size("vocab_size"),
@@ -58,10 +60,10 @@ class ModelConfig:
             num_heads=num_heads,
             num_kv_heads=num_kv_heads,
             head_dim=head_dim,
-            windows=_read_windows(hf, first_windowed),
+            windows=windows,
             max_positions=max_positions,
             norm_eps=hf.check.number("rms_norm_eps", hf.raw.get("rms_norm_eps", 1e-6), 0),
-            rope=rope,
+            ropes=(rope,) * len(windows),
             tied_embeddings=hf.flag("tie_word_embeddings"),
             stored_dtype=str(hf.get("dtype") or hf.get("torch_dtype") or "") or None,
             **own,
@@ -71,18 +73,71 @@ class ModelConfig:
     def num_layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def short_context(self) -> int | None:
+        """The length past which LongRoPE takes other factors, for all of a sequence's tokens."""
+        return next((rope.original_length for rope in self.ropes if rope.kind == "longrope"), None)
+
+    def with_local_rope(self, hf: ConfigSection) -> Self:
+        """Gives the layers that have a window the RoPE of `hf`, which `split_ropes` returned."""
+        local, max_positions = _read_rope(self.family, hf, self.head_dim)
+        pairs = zip(self.windows, self.ropes, strict=True)
+        ropes = tuple(local if window else rope for window, rope in pairs)
+        return replace(self, ropes=ropes, max_positions=min(self.max_positions, max_positions))
+
+    def without_unused_towers[T](self, tensors: Mapping[str, T]) -> dict[str, T]:
+        is_unused = is_of_unused_tower if self.has_unused_towers else lambda _: False
+        return {name: tensor for name, tensor in tensors.items() if not is_unused(name)}
+
     def build(self, placement: Placement) -> Model:
         """Returns the abstract, unquantised model."""
         return self.family(self, placement)
 
     def first_layer(self, placement: Placement) -> Model:
         """Builds the model with only its first layer, which is quick and shows the shapes."""
-        return replace(self, windows=self.windows[:1]).build(placement)
+        return replace(self, windows=self.windows[:1], ropes=self.ropes[:1]).build(placement)
 
     def within_window(self, limit: int | None) -> Self:
         if limit is None:
             return self
         return replace(self, windows=tuple(min(window or limit, limit) for window in self.windows))
+
+
+def with_full_attention_every(hf: ConfigSection, period: int) -> ConfigSection:
+    """Fills in `layer_types`, so that every layer but each `period`-th has the window."""
+    numbers = range(1, hf.size("num_hidden_layers") + 1)
+    kinds = ["sliding_attention" if number % period else "full_attention" for number in numbers]
+    return hf.with_values(layer_types=hf.get("layer_types", kinds))
+
+
+def split_ropes(hf: ConfigSection, local_theta: object) -> tuple[ConfigSection, ConfigSection]:
+    """Returns the config as the layers without a window read it, and as those with one do.
+
+    `rope_parameters` has an entry for each kind. In older files, scaling is for the former alone.
+    """
+    kinds = hf.section("rope_parameters")
+    if unknown := sorted(kinds.raw.keys() - {"full_attention", "sliding_attention"}):
+        hf.check.refuse(
+            "rope_parameters", "an object with an entry for each kind of layer", unknown
+        )
+    full = kinds.section("full_attention").raw | hf.section("rope_scaling").raw
+    local = kinds.section("sliding_attention").raw
+    return (
+        hf.with_values(rope_scaling=None, rope_parameters=full),
+        hf.with_values(rope_scaling=None, rope_parameters=local, rope_theta=local_theta),
+    )
+
+
+def _read_rope(family: type[Model], hf: ConfigSection, head_dim: int) -> tuple[Rope, int]:
+    rope, max_positions = read_rope(hf.raw, hf.size("max_position_embeddings"), hf.check)
+    if rope.fraction != 1 and not family.has_partial_rope:
+        hf.check.refuse("partial_rotary_factor", "1", rope.fraction)
+    if not 0 < (size := int(head_dim * rope.fraction)) <= head_dim or size % 2:
+        hf.check.refuse("partial_rotary_factor", "an even part of a head", rope.fraction)
+    for name, factors in ("short_factor", rope.short_factors), ("long_factor", rope.long_factors):
+        if rope.kind == "longrope" and len(factors) != size // 2:
+            hf.check.refuse(name, f"a list of {size // 2} numbers", list(factors))
+    return rope, max_positions
 
 
 def _read_windows(hf: ConfigSection, first: int | None) -> tuple[int | None, ...]:

@@ -14,7 +14,6 @@ from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.weight_map import WeightMap
 
 ARCHITECTURE = "Idefics3ForConditionalGeneration"
-DECODER_PREFIX = "model.text_model"
 # A nested config is saved without the fields that have their default values, even its sizes.
 _LLAMA_DEFAULTS = {
     "vocab_size": 32000,
@@ -100,4 +99,4 @@ def read_config(
         | {"model_type": family}
     )
     decoder = read_decoder(replace(text, raw=settings))
-    return replace(decoder, vision=vision, weight_prefix=DECODER_PREFIX)
+    return replace(decoder, vision=vision)

@@ -33,15 +33,17 @@ class LlamaConfig(ModelConfig):
 
 
 class LlamaLayer(nnx.Module):
+    norm_class: ClassVar[type[RMSNorm]] = RMSNorm
+
     def __init__(self, config: LlamaConfig, index: int, placement: Placement) -> None:
         hidden, ffn, heads = config.hidden_size, config.ffn_size, config.num_heads
         self.window = config.windows[index]
-        self.attention_norm = RMSNorm(hidden, config.norm_eps, placement)
+        self.attention_norm = self.norm_class(hidden, config.norm_eps, placement)
         self.qkv = QKVParallelLinear(
             hidden, heads, config.num_kv_heads, config.head_dim, config.qkv_bias, placement
         )
         self.out = RowParallelLinear(heads * config.head_dim, hidden, config.out_bias, placement)
-        self.mlp_norm = RMSNorm(hidden, config.norm_eps, placement)
+        self.mlp_norm = self.norm_class(hidden, config.norm_eps, placement)
         self.gate_up = GateUpParallelLinear(hidden, ffn, config.mlp_bias, placement)
         self.down = RowParallelLinear(ffn, hidden, config.mlp_bias, placement)
 
@@ -87,10 +89,11 @@ class Llama(Model):
         super().__init__(config, placement)
         layers = [self.layer_class(config, i, placement) for i in range(config.num_layers)]
         self.layers = nnx.List(layers)
-        self.norm = RMSNorm(config.hidden_size, config.norm_eps, placement)
+        self.norm = self.layer_class.norm_class(config.hidden_size, config.norm_eps, placement)
 
     def forward(self, x: Activation, ctx: Context) -> Activation:
-        rotation = rotation_at(ctx.positions, self.config.rope, self.config.head_dim)
+        ropes, head_dim = self.config.ropes, self.config.head_dim
+        rotations = {rope: rotation_at(ctx, rope, head_dim) for rope in dict.fromkeys(ropes)}
         for index, layer in enumerate(self.layers):
-            x = ctx.run_layer(index, layer, x, rotation)
+            x = ctx.run_layer(index, layer, x, rotations[ropes[index]])
         return x

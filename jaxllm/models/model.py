@@ -32,6 +32,8 @@ class Model(nnx.Module):
     architectures: ClassVar[tuple[str, ...]]
     model_types: ClassVar[tuple[str, ...]]
     weight_names: ClassVar[WeightNames]
+    has_partial_rope: ClassVar[bool] = False  # whether it honours `partial_rotary_factor`
+    overflows_float16: ClassVar[bool] = False
 
     layers: nnx.List[Any]
     norm: RMSNorm  # the final one. The engine applies it only to the rows that need logits

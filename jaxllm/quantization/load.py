@@ -14,7 +14,7 @@ from jaxllm.quantization.formats.fold import fold
 from jaxllm.quantization.linear import QuantizedLinear
 from jaxllm.quantization.quantize import quantize
 from jaxllm.quantization.weight import QuantizedWeight, StoredQuantized
-from jaxllm.weights.assembly import Part, Writer, load, put
+from jaxllm.weights.assembly import Part, Writer, load, put, read_each
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import FLOATS, Tensor, some
 from pallas_kernels.matmul import pack_nibbles
@@ -51,9 +51,9 @@ def fill_quantized(
     linear: QuantizedLinear, parts: list[Part], tensors: Mapping[str, Any], write: Writer = load
 ) -> None:
     """Loads a quantised weight. `parts` are those of the weight as it would be unquantised."""
-    weights: dict[str, QuantizedWeight] = {
-        part.name: tensors[part.name].read_quantized() for part in parts
-    }
+    weights: dict[str, QuantizedWeight] = read_each(
+        parts, lambda name: tensors[name].read_quantized()
+    )
     num_inputs, group_size = parts[0].shape[-1], linear.group_size
     stored_group = np.arange(0, num_inputs, group_size) // (linear.scheme.group_size or num_inputs)
 

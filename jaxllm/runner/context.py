@@ -31,6 +31,7 @@ class StepContext:
     target: Target = field(metadata={"static": True})
     positions: jax.Array | None = None
     cache: PagedKVCache | None = None  # replaced whenever a layer has written to it
+    known_lengths: jax.Array | None = None
     loras: ActiveLoras | None = None
     # The layer that is running, and its number.
     layer: Any = None
@@ -72,14 +73,26 @@ class StepContext:
         *,
         window: int | None = None,
         qk_norm: QKNorm | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
     ) -> jax.Array:
         assert self.cache is not None
         kv_scale = self.layer.kv_scale[...] if hasattr(self.layer, "kv_scale") else None
         attended, pool = self.cache.attend(
-            LazyArray.of(qkv).as_output(), rotation, self.index, window, qk_norm, kv_scale
+            LazyArray.of(qkv).as_output(),
+            rotation,
+            self.index,
+            qk_norm,
+            kv_scale,
+            window=window,
+            scale=scale,
+            softcap=softcap,
         )
         self.cache = replace(self.cache, pool=pool)
         return attended.reshape(len(attended), -1)
+
+    def shard(self, x: jax.Array) -> jax.Array:
+        return x.reshape(sharding.shard_count(), -1, *x.shape[1:])[sharding.shard_index()]
 
     def all_reduce(self, x: jax.Array) -> jax.Array:
         return sharding.all_reduce(x)

@@ -86,5 +86,7 @@ def choose_dtype(options: EngineOptions, config: ModelConfig, device: jax.Device
         return options.dtype
     if device.platform == "cpu":
         return "float32"
-    is_float16 = config.stored_dtype == "float16" or Target.of(device).lacks_bfloat16
-    return "float16" if is_float16 else "bfloat16"
+    lacks_bfloat16 = Target.of(device).lacks_bfloat16
+    if config.family.overflows_float16:
+        return "float32" if lacks_bfloat16 else "bfloat16"
+    return "float16" if config.stored_dtype == "float16" or lacks_bfloat16 else "bfloat16"

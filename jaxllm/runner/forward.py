@@ -71,22 +71,23 @@ def forward(
         is_fp8=spec.has_fp8_kv,
     )
     entries = slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size)
-    cache = PagedKVCache(state.pool, entries, plan, spec.config.rope.amplitude)
+    amplitude = max(1, *(rope.amplitude for rope in spec.config.ropes))
+    cache = PagedKVCache(state.pool, entries, plan, amplitude)
     if state.entry_tokens is not None:
         state = state._replace(entry_tokens=state.entry_tokens.at[entries].set(token_ids))
 
     x = model.embed(token_ids, StepContext(spec.target))
     is_prompt_embedding = (token_ids >= spec.config.vocab_size) & ~is_node
     x = jnp.where(is_prompt_embedding[:, None], state.hidden[:num_tokens], x)
-    lora_slot = None
+    lora_slot, settings = None, read_records(batch.settings)
     if has_adapters:
-        lora_slot = jnp.where(is_real, read_records(batch.settings).adapter[row], NO_ADAPTER)
+        lora_slot = jnp.where(is_real, settings.adapter[row], NO_ADAPTER)
     if spec.target.compute_capability:
         positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
     # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
     x, cache, lora_slot, positions = lax.optimization_barrier((x, cache, lora_slot, positions))
 
-    ctx = StepContext(spec.target, positions[:num_tokens], cache)
+    ctx = StepContext(spec.target, positions[:num_tokens], cache, settings.known_length[row])
     if lora_slot is not None and state.adapters is not None:
         ctx.loras = ActiveLoras(state.adapters, lora_slot)
     hidden = state.hidden.at[:num_tokens].set(jnp.asarray(model.forward(x, ctx)))

@@ -57,6 +57,7 @@ def requested_limits(
         page_size=options.block_size or page_size,
         num_pages=1,
         window=None if None in config.windows else max(w or 0 for w in config.windows),
+        short_context=config.short_context,
         max_loras=1 if options.max_loras is None else options.max_loras,
         lora_rank=bank_rank(options.max_lora_rank),
     )

@@ -48,7 +48,7 @@ def sample_and_draft(
         end[:num_rows] - num_nodes for end in (batch.node_end, batch.token_end)
     )
     root = (batch.past(state.length) + batch.num_tokens - batch.num_nodes)[:num_rows]
-    settings, penalties, logprob_settings, decay, _ = read_records(batch.settings[:num_rows])
+    settings, penalties, logprob_settings, decay, *_ = read_records(batch.settings[:num_rows])
 
     tokens = first_token
     if drafts:

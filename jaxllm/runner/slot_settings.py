@@ -35,6 +35,7 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "score_temperature": ("f4", 0),
     "score_top_k": ("i4", 0),
     "adapter": ("i4", NO_ADAPTER),
+    "known_length": ("i4", 0),  # when the slot was set up; LongRoPE chooses its factors by it
     "is_plain": ("i4", 1),  # greedy, with no logits processors or log-probabilities
 }
 _NEUTRAL_VALUES = {name: value for name, (_, value) in _FIELDS.items()}
@@ -48,6 +49,7 @@ class RowSettings(NamedTuple):
     logprob_settings: LogprobSettings
     decay: TopPDecay
     adapter: jax.Array
+    known_length: jax.Array
 
 
 def read_records(words: jax.Array) -> RowSettings:
@@ -64,12 +66,14 @@ def read_records(words: jax.Array) -> RowSettings:
         logprob_settings=LogprobSettings(*map(field, LogprobSettings._fields)),
         decay=TopPDecay(*map(field, TopPDecay._fields)),
         adapter=field("adapter"),
+        known_length=field("known_length"),
     )
 
 
 def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
     request, params = setup.request, setup.request.params
     record = _NEUTRAL_VALUES | {"noise_key": setup.noise_key, "adapter": setup.adapter}
+    record["known_length"] = len(setup.token_ids)
     temperature = min(params.temperature, 1e30)  # stays finite in float32
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     if params.logprobs is not None:

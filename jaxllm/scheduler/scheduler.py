@@ -57,7 +57,9 @@ class Scheduler:
         withdrawn = []
         for sequence in list(slots.running):
             if sequence.admission and sequence.next_chunk_start is None:
-                if sequence.is_withdrawn:
+                if self._limits.short_context and self._outgrows_short_context(sequence):
+                    self._recompute_as_long(sequence)
+                elif sequence.is_withdrawn:
                     withdrawn.append(sequence)
                 elif not sequence.is_beam:
                     self._plan_decode(sequence, tree_size, step)
@@ -126,6 +128,20 @@ class Scheduler:
             count += len(sequence.token_ids) - allocation.num_skipped * self._limits.page_size
         return count
 
+    def _outgrows_short_context(self, sequence: Sequence) -> bool:
+        most = len(sequence.token_ids) + sequence.max_tokens_in_flight
+        return most > self._longest_context(sequence) < self._limits.max_model_len
+
+    def _longest_context(self, sequence: Sequence) -> int:
+        """The most tokens that a sequence can have KV for, without being recomputed."""
+        short, longest = self._limits.short_context, self._limits.max_model_len
+        return min(short, longest) if short and not sequence.is_long else longest
+
+    def _recompute_as_long(self, sequence: Sequence) -> None:
+        """Waits until the sequence's length is known, since drafts in flight may be rejected."""
+        if not sequence.max_tokens_in_flight and not sequence.awaits_grammar:
+            self.slots.requeue(sequence)
+
     def _plan_decode(self, sequence: Sequence, tree_size: int, step: Step) -> None:
         length, limits = len(sequence.token_ids), self._limits
         if sequence.max_tokens_in_flight and length + 1 >= sequence.max_length:
@@ -137,7 +153,7 @@ class Scheduler:
         if tree_size > 1 and sequence.has_drafts:
             # Draft tokens never preempt: they leave a free page for every other sequence.
             pages = len(sequence.pages) + max(0, self.pool.num_free - len(self.slots.running) + 1)
-            end = min(limits.max_model_len, pages * limits.page_size)
+            end = min(self._longest_context(sequence), pages * limits.page_size)
             num_nodes = max(1, min(tree_size, end - latest_root))
         end = latest_root + num_nodes
         if end <= len(sequence.pages) * limits.page_size or self._grow(sequence, end, step):

@@ -31,6 +31,7 @@ class Sequence:
         scored = request.scores_prompt and index == 0
         self.unscored = range(prompt.first_shown, len(self.token_ids) if scored else 0)
         self._hashes: list[bytes] = []  # the chain's origin, then one for each page
+        self.is_long = False  # whether its KV is for a context longer than `Limits.short_context`
 
         # These describe its current admission to a slot.
         self.admission = 0  # the admission's serial number; 0 while it has no slot
@@ -54,6 +55,11 @@ class Sequence:
         """The most tokens that the prefix cache may supply. Those that need logits must run."""
         return self.unscored[0] if self.unscored else len(self.token_ids) - 1
 
+    def choose_context(self, short_context: int | None) -> None:
+        """Call it only while the sequence has no KV."""
+        if short_context and len(self.token_ids) > short_context and not self.is_long:
+            self.is_long, self._hashes = True, []
+
     def continued(self, token_id: int, index: int) -> "Sequence":
         """Returns a child beam that has one more token, and no slot or pages yet."""
         child = copy.copy(self)
@@ -64,10 +70,10 @@ class Sequence:
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Returns a full page's key in the prefix cache. The hash chain covers all that shaped its
-        KV: salt, adapter, and every token or embedding so far."""
+        KV: salt, adapter, RoPE, and every token or embedding so far."""
         prompt = self.request.prompt
         if not self._hashes:
-            origin = prompt.cache_salt, prompt.lora and prompt.lora.digest
+            origin = prompt.cache_salt, prompt.lora and prompt.lora.digest, self.is_long
             self._hashes.append(hashlib.sha256(repr(origin).encode()).digest())
         for page in range(len(self._hashes) - 1, index + 1):
             start, end = page * page_size, (page + 1) * page_size

@@ -90,8 +90,12 @@ class SlotManager:
             sequence.admission = 0
 
     def preempt(self, sequence: Sequence) -> None:
-        self.release(sequence)
         self.num_preemptions += 1
+        self.requeue(sequence)
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Frees a sequence's KV, which is computed again when it is next admitted."""
+        self.release(sequence)
         if not sequence.is_parked:  # a parked beam's work is done; its children are recomputed
             self._wait_in_front(sequence)
 

@@ -16,6 +16,11 @@ class Part(NamedTuple):
     shape: tuple[int, ...]
     view: tuple[int, ...]
     place: tuple[slice | int, ...]
+    # If a checkpoint fuses several parts into one tensor, this part is its rows from here on.
+    first_row: int | None = None
+
+    def rows_of(self, tensor: Any) -> Any:
+        return tensor if self.first_row is None else tensor[self.first_row :][: self.shape[0]]
 
 
 type Index = tuple[slice, ...]
@@ -61,9 +66,15 @@ def local_rows(part: Part, like: Any) -> range:
     return range(start * rows_each, stop * rows_each)
 
 
+def read_each[T](parts: list[Part], read: Callable[[str], T]) -> dict[str, T]:
+    """Reads each of the parts' tensors once."""
+    return {name: read(name) for name in dict.fromkeys(part.name for part in parts)}
+
+
 def load(param: nnx.Param[Any], parts: list[Part], read: Callable[[str], np.ndarray]) -> None:
     """Builds an abstract parameter's shards from its parts. What no part covers is zero."""
-    like, views = param.get_value(), [read(part.name).reshape(part.view) for part in parts]
+    like, tensors = param.get_value(), read_each(parts, read)
+    views = [part.rows_of(tensors[part.name]).reshape(part.view) for part in parts]
 
     def shard(index: Any) -> np.ndarray:
         shape = like.sharding.shard_shape(like.shape)

@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -19,7 +20,7 @@ from jaxllm.quantization.linear import quantized_linears
 from jaxllm.weights.assembly import Part
 from jaxllm.weights.tensors import ArrayTensor, check_complete
 from jaxllm.weights.transfer import is_all_on, take
-from jaxllm.weights.weight_map import WeightMap, dotted, parameters
+from jaxllm.weights.weight_map import WeightMap, dotted, parameters, stored_shapes
 
 _check = Checks(CheckpointError, "the update: ")
 
@@ -46,9 +47,10 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
     tensors = {}
     for path, _, parts, _ in as_loaded:
         array = given[dotted(path)]
-        for part in parts:
-            read = partial(_unfused, part) if len(parts) > 1 else _in_this_process
-            tensors[part.name] = ArrayTensor(part.shape, array.dtype, partial(read, array))
+        for name, shape in stored_shapes(parts).items():
+            own = [part for part in parts if part.name == name]
+            read = partial(_as_stored, own) if len(parts) > 1 else _in_this_process
+            tensors[name] = ArrayTensor(shape, array.dtype, partial(read, array))
     return tensors
 
 
@@ -84,8 +86,16 @@ def _in_this_process(array: Any) -> Any:
     return whole.addressable_data(0)
 
 
-def _unfused(part: Part, fused: Any) -> Any:
+def _as_stored(parts: list[Part], fused: Any) -> Any:
+    """Returns the checkpoint's tensor that holds these parts of a fused parameter."""
     fused = _in_this_process(fused)
+    rows = [_unfused(part, fused) for part in parts]
+    if len(rows) == 1:
+        return rows[0]
+    return (_joined_on_device if isinstance(fused, jax.Array) else np.concatenate)(rows)
+
+
+def _unfused(part: Part, fused: Any) -> Any:
     index = tuple(slice(at, at + 1) if isinstance(at, int) else at for at in part.place)
     if not isinstance(fused, jax.Array):
         return _part_of(fused, index, part.shape)
@@ -99,3 +109,4 @@ def _part_of(fused: Any, index: tuple[slice, ...], shape: tuple[int, ...]) -> An
 
 
 _part_on_device = jax.jit(_part_of, static_argnums=(1, 2), compiler_options=UNTUNED)
+_joined_on_device = jax.jit(jnp.concatenate, compiler_options=UNTUNED)

@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.layers.sharding import SHAPES_ONLY, Placement
+from jaxllm.models import multimodal
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.idefics3 import VisionTower
 from jaxllm.models.model import LM_HEAD, Model
@@ -33,7 +34,8 @@ _log = logging.getLogger(__name__)
 
 class LoadPlan(NamedTuple):
     model: Model  # abstract
-    tensors: dict[str, Tensor]  # exactly those of its weight map
+    weight_map: WeightMap  # under the checkpoint's names
+    tensors: dict[str, Tensor]  # exactly those of the map
     kv_scales: np.ndarray  # [layers, 2]
     has_fp8_kv: bool
 
@@ -87,19 +89,21 @@ class Checkpoint:
         if dummy:
             return randomize(self.abstract_model(placement)), self.fp8_kv != "no"
         with self.source.version.unchanged():
-            model, tensors, kv_scales, has_fp8_kv = self.plan(placement)
-            fill(model.weight_map(self.config.weight_prefix), tensors)
+            model, weight_map, tensors, kv_scales, has_fp8_kv = self.plan(placement)
+            fill(weight_map, tensors)
         kv_cache.fill_kv_scales(model.layers, kv_scales)
         return model, has_fp8_kv
 
     def plan(self, placement: Placement) -> LoadPlan:
         """Accounts for all of the decoder's tensors, and reads none of its large ones."""
-        source, prefix, where = self.source, self.config.weight_prefix, self.source.where
+        source, where = self.source, self.source.where
+        stored = self.config.without_unused_towers(source.tensors)
+        prefix = multimodal.decoder_prefix(stored)
         model = self.config.build(placement)
         weight_map = model.weight_map(prefix)
-        stored = with_quantized(where, source, source.tensors, weight_map.shapes)
+        stored = with_quantized(where, source, stored, weight_map.shapes)
         tensors = {
-            name: tensor
+            multimodal.with_plain_lm_head(name): tensor
             for name, tensor in stored.items()
             if not is_medusa_head(name) and not self.is_of_tower(name)
         }
@@ -110,7 +114,7 @@ class Checkpoint:
         kv_scales = kv_cache.take_kv_scales(where, tensors, prefix, self.config.num_layers)
         check_complete(where, tensors, weight_map.shapes, "config.json")
 
-        names = {path: [p.name for p in parts] for path, (_, parts) in weight_map.linears.items()}
+        names = {path: {p.name for p in parts} for path, (_, parts) in weight_map.linears.items()}
         if self.scheme and not self.stored:
             for own in names.values():
                 tensors |= {name: to_be_quantized(name, tensors[name], self.scheme) for name in own}
@@ -127,7 +131,7 @@ class Checkpoint:
         has_fp8_kv = self._allows_fp8_kv(tensors)
         if has_fp8_kv and (kv_scales != 1).any():
             kv_cache.add_kv_scales(model.layers, placement)
-        return LoadPlan(model, tensors, kv_scales, has_fp8_kv)
+        return LoadPlan(model, model.weight_map(prefix), tensors, kv_scales, has_fp8_kv)
 
     def is_of_tower(self, name: str) -> bool:
         return self.config.vision is not None and self.config.vision.owns(name)
@@ -162,8 +166,8 @@ def _read(
     """Reads a tensor. From a file, a process reads only the rows that its own devices hold."""
     if not isinstance(tensor := tensors[name], StoredTensor):
         return tensor.read()
-    part = next(part for part in parts if part.name == name)
-    return tensor.read(local_rows(part, param.get_value()))
+    part, *others = (part for part in parts if part.name == name)
+    return tensor.read(None if others else local_rows(part, param.get_value()))
 
 
 def _fold_lm_head(tensors: dict[str, Tensor], embedding: str) -> bool:

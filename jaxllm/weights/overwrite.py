@@ -4,6 +4,7 @@ all free memory."""
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -100,8 +101,9 @@ def are_equal(a: Any, b: Any, like: jax.Array) -> bool:
 def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> Iterator[_Block]:
     """Yields each part in blocks, on the devices that need them. Parameters are sharded on their
     view's first axis or their last, so a block is a range of rows and one of columns."""
+    read = lru_cache(1)(read)  # neighbouring parts may be rows of one tensor
     for part in parts:
-        tensor = read(part.name)
+        tensor, offset = read(part.name), part.first_row or 0
         rows_each = part.shape[0] // part.view[0]  # `tensor` may have rows of padding
         for device, index in old.sharding.addressable_devices_indices_map(old.shape).items():
             if not (share := share_of(part, old.shape, index or ())):
@@ -112,7 +114,8 @@ def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> It
             step = max(1, _BLOCK_SIZE // math.prod(s.stop - s.start for s in others))
             for start in range(first.start, first.stop, step):
                 stop = min(start + step, first.stop)
-                source = [slice(start * rows_each, stop * rows_each), *others[-1:]][: tensor.ndim]
+                rows = slice(offset + start * rows_each, offset + stop * rows_each)
+                source = [rows, *others[-1:]][: tensor.ndim]
                 target[axis] = slice(start + shift, stop + shift)
                 yield _Block(part.name, device, take(tensor, source, device), tuple(target))
 

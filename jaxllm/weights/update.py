@@ -1,6 +1,7 @@
 """New weights for a model that is loaded: from arrays, from a Flax model or from a folder."""
 
 import os
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import fields, replace
@@ -15,7 +16,8 @@ from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.layers.sharding import Placement
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.idefics3 import VisionTower
-from jaxllm.models.model import LM_HEAD, PREFIX, Model
+from jaxllm.models.model import LM_HEAD, Model
+from jaxllm.models.multimodal import plain_name
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.kv_cache import fill_kv_scales, fp8_kv_obstacle, has_kv_scales
 from jaxllm.quantization.linear import QuantizedLinear
@@ -32,7 +34,7 @@ from jaxllm.weights.weight_map import WeightMap
 
 type NewWeights = Mapping[str, Any] | Model | str | os.PathLike[str]
 
-_FREE_TO_DIFFER = ("family", "stored_dtype", "vision", "weight_prefix")
+_FREE_TO_DIFFER = ("family", "stored_dtype", "vision", "has_unused_towers")
 
 
 class WeightUpdate:
@@ -63,7 +65,7 @@ class WeightUpdate:
         else:
             wanted = "a mapping from tensor names to arrays, a model from load_model or a folder"
             Checks(CheckpointError).refuse("weights", wanted, given)
-        self._tensors = _with_plain_prefix(tensors, model.config)
+        self._tensors = _with_plain_names(self._where, model.config.without_unused_towers(tensors))
         if not self._tensors:
             raise CheckpointError("the update has no tensors")
 
@@ -162,7 +164,7 @@ class WeightUpdate:
         tower = {
             n: t for n, t in source.tensors.items() if with_tower and checkpoint.is_of_tower(n)
         }
-        return _with_plain_prefix(plan.tensors, checkpoint.config) | tower
+        return plan.tensors | tower
 
     def _quantized(self, name: str, scheme: Scheme) -> StoredQuantized:
         tensor = self._tensors[name]
@@ -181,10 +183,12 @@ def _quantize_tensor(tensor: Tensor, scheme: Scheme) -> QuantizedWeight:
     return quantize(tensor.read(), scheme)
 
 
-def _with_plain_prefix(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+def _with_plain_names(where: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Names a decoder's tensors as they would be without a vision tower beside it."""
-    kept = (name for name in tensors if not name.endswith(DERIVED))
-    return {name.replace(config.weight_prefix, PREFIX, 1): tensors[name] for name in kept}
+    names = {name: plain_name(name) for name in tensors if not name.endswith(DERIVED)}
+    if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
+        raise CheckpointError(f"{where} has these under two names: {some(twice)}")
+    return {plain: tensors[name] for name, plain in names.items()}
 
 
 def _check_same_model(where: str, new: ModelConfig, old: ModelConfig) -> None:

@@ -15,7 +15,8 @@ from jaxllm.weights.assembly import Part
 
 type ModulePath = tuple[str | int, ...]
 # From a module's path, with `{}` for a layer's number, to its name in Hugging Face checkpoints.
-# A fused linear layer has a name for each projection. A bare parameter is stored as a `weight`.
+# A fused linear layer has a name for each projection, or one if checkpoints hold them one after
+# another in a single tensor. A bare parameter is stored as a `weight`.
 type WeightNames = Mapping[str, str | tuple[str, ...]]
 
 
@@ -32,9 +33,9 @@ class WeightMap:
 
     @classmethod
     def of(
-        cls, model: nnx.Module, names: WeightNames, stored_shapes: Mapping[str, tuple[int, ...]]
+        cls, model: nnx.Module, names: WeightNames, odd_shapes: Mapping[str, tuple[int, ...]]
     ) -> "WeightMap":
-        """Maps a model. `stored_shapes` has, by dotted path, those unlike their parameter's."""
+        """Maps a model. `odd_shapes` has, by dotted path, stored shapes unlike a parameter's."""
         nodes: dict[Any, Any] = dict(nnx.iter_graph(model))
         params = []
         for path, param in nodes.items():
@@ -45,15 +46,11 @@ class WeightMap:
                 continue  # quantisation has added it, and fills it too
             module, kind = (path[:-1], kind) if kind in ("weight", "bias") else (path, "weight")
             stored = [f"{name}.{kind}" for name in _names_of(module, names)]
-            if shape := stored_shapes.get(dotted(path)):
+            if shape := odd_shapes.get(dotted(path)):
                 view = shape[0], *param.shape[1:]
                 parts = [Part(stored[0], shape, view, (slice(shape[0]),))]
             elif isinstance(owner, Linear):
-                inputs = (owner.num_inputs,) if kind == "weight" else ()
-                parts = [
-                    Part(name, (math.prod(p.shape), *inputs), (*p.shape, *inputs), p.place)
-                    for name, p in zip(stored, owner.projections, strict=True)
-                ]
+                parts = _parts_of(owner, stored, (owner.num_inputs,) if kind == "weight" else ())
             else:
                 parts = [Part(stored[0], param.shape, param.shape, (slice(None),))]
             linear = owner if isinstance(owner, Linear) and kind == "weight" else None
@@ -66,7 +63,7 @@ class WeightMap:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor that a checkpoint must have, by name."""
-        return {part.name: part.shape for mapped in self for part in mapped.parts}
+        return {name: shape for m in self for name, shape in stored_shapes(m.parts).items()}
 
     @property
     def embedding_name(self) -> str:
@@ -83,12 +80,27 @@ class WeightMap:
         return WeightMap([mapped for mapped in kept if mapped.parts])
 
 
+def stored_shapes(parts: list[Part]) -> dict[str, tuple[int, ...]]:
+    """Returns the shapes of the tensors that hold these parts."""
+    return {p.name: ((p.first_row or 0) + p.shape[0], *p.shape[1:]) for p in parts}
+
+
 def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:
     return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
 
 
 def dotted(path: ModulePath) -> str:
     return ".".join(map(str, path))
+
+
+def _parts_of(linear: Linear, names: list[str], inputs: tuple[int, ...]) -> list[Part]:
+    is_one_tensor, parts, row = len(names) < len(linear.projections), [], 0
+    names = names * len(linear.projections) if is_one_tensor else names
+    for name, projection in zip(names, linear.projections, strict=True):
+        size, view = math.prod(projection.shape), (*projection.shape, *inputs)
+        first_row, row = row if is_one_tensor else None, row + size
+        parts.append(Part(name, (size, *inputs), view, projection.place, first_row))
+    return parts
 
 
 def _names_of(module: ModulePath, names: WeightNames) -> list[str]:

@@ -3,11 +3,11 @@
 import jax
 
 from pallas_kernels.epilogue import reference
-from pallas_kernels.epilogue.operands import Epilogue, Fp8Quant, Norm
+from pallas_kernels.epilogue.operands import Epilogue, Fp8Quant, Gate, Norm
 from pallas_kernels.matmul import MatmulInput, SplitKOutput
 from pallas_kernels.target import Target
 
-__all__ = ["Epilogue", "Fp8Quant", "Norm", "fused_epilogue"]
+__all__ = ["Epilogue", "Fp8Quant", "Gate", "Norm", "fused_epilogue"]
 
 
 def fused_epilogue(

@@ -5,14 +5,18 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import float8
-from pallas_kernels.epilogue.operands import SMALLEST_PEAK, Epilogue, Fp8Quant, Norm
+from pallas_kernels.epilogue.operands import SMALLEST_PEAK, Epilogue, Fp8Quant, Gate, Norm
 from pallas_kernels.matmul import MatmulInput, SplitKOutput
 
 
 def fused_epilogue(sums: SplitKOutput, epilogue: Epilogue) -> tuple[MatmulInput, jax.Array | None]:
     x, stream = sums.total(), None
-    if epilogue.is_gated:
-        x = silu_and_mul(x)
+    if epilogue.gate:
+        x = gated(x, epilogue.gate)
+    if epilogue.post_norm is not None:
+        x = rms_norm(x, epilogue.post_norm)
+    if epilogue.factor != 1:
+        x = scaled(x, epilogue.factor)
     if epilogue.residual is not None:
         x = stream = epilogue.residual + x
     if epilogue.norm is not None:
@@ -20,9 +24,16 @@ def fused_epilogue(sums: SplitKOutput, epilogue: Epilogue) -> tuple[MatmulInput,
     return MatmulInput(x) if epilogue.quant is None else _quantized(x, epilogue.quant), stream
 
 
-def silu_and_mul(x: jax.Array) -> jax.Array:
+def gated(x: jax.Array, activation: Gate) -> jax.Array:
     gate, up = jnp.unstack(x, axis=-2)
-    return jax.nn.silu(gate) * up
+    if activation == "silu":
+        return jax.nn.silu(gate) * up
+    return jax.nn.gelu(gate.astype(jnp.float32), approximate=True).astype(x.dtype) * up
+
+
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """Multiplies in float32, since `x * factor` would round the factor to the type of `x`."""
+    return (x.astype(jnp.float32) * factor).astype(x.dtype)
 
 
 def rms_norm(x: jax.Array, norm: Norm) -> jax.Array:
@@ -32,6 +43,10 @@ def rms_norm(x: jax.Array, norm: Norm) -> jax.Array:
         return lax.optimization_barrier(rms_norm(with_spare_row, norm))[:1]
     wide = x.astype(jnp.float32)
     unit = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
+    if norm.adds_one:
+        return (unit * (1 + jnp.broadcast_to(norm.gain, x.shape).astype(wide.dtype))).astype(
+            x.dtype
+        )
     return unit.astype(x.dtype) * jnp.broadcast_to(norm.gain, x.shape)
 
 

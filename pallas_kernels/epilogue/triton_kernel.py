@@ -23,9 +23,9 @@ def fused_epilogue(
     sums: SplitKOutput, epilogue: Epilogue, target: Target
 ) -> tuple[MatmulInput, jax.Array | None]:
     num_splits, num_tokens, *_, width = sums.parts.shape
-    is_gated, residual = epilogue.is_gated, epilogue.residual
-    norm, quant = epilogue.norm, epilogue.quant
-    is_whole = norm is not None or (quant is not None and quant.scale is None)
+    is_gated, residual = epilogue.gate is not None, epilogue.residual
+    post_norm, norm, quant = epilogue.post_norm, epilogue.norm, epilogue.quant
+    is_whole = bool(post_norm or norm) or (quant is not None and quant.scale is None)
     are_few = num_tokens <= target.num_multiprocessors
     has_many_scales = is_gated and is_whole and not are_few and sums.output_scale is not None
     per_warp = _PER_WARP_WITH_SCALES if has_many_scales else _PER_WARP
@@ -37,6 +37,7 @@ def fused_epilogue(
         *(
             *sums.arrays,
             num_tokens,
+            *((post_norm.gain, post_norm.eps) if post_norm else (None, 0.0)),
             residual,
             *((norm.gain, norm.eps) if norm else (None, 0.0)),
             quant and quant.scale,
@@ -52,7 +53,10 @@ def fused_epilogue(
         num_warps=warps,
         SPLITS=num_splits,
         WIDTH=width,
-        IS_GATED=is_gated,
+        GATE=epilogue.gate or "",
+        FACTOR=epilogue.factor,
+        POST_NORM_ADDS_ONE=bool(post_norm and post_norm.adds_one),
+        NORM_ADDS_ONE=bool(norm and norm.adds_one),
         BLOCK=warps * per_warp,
         PIECES=num_pieces if is_whole else 1,
     )
@@ -67,6 +71,8 @@ def epilogue_kernel(
     lora_ptr: tl.tensor | None,
     bias_ptr: tl.tensor | None,
     num_tokens: tl.tensor,
+    post_gain_ptr: tl.tensor | None,
+    post_eps: tl.tensor,
     residual_ptr: tl.tensor | None,
     gain_ptr: tl.tensor | None,
     eps: tl.tensor,
@@ -76,12 +82,15 @@ def epilogue_kernel(
     stream_ptr: tl.tensor,
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
-    IS_GATED: tl.constexpr,
+    GATE: tl.constexpr,
+    FACTOR: tl.constexpr,
+    POST_NORM_ADDS_ONE: tl.constexpr,
+    NORM_ADDS_ONE: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,  # in one program. They wait in 16 bits, so that many programs fit at once
 ) -> None:
     PROGRAMS: tl.constexpr = (WIDTH + PIECES * BLOCK - 1) // (PIECES * BLOCK)  # for a row
-    OUTPUTS: tl.constexpr = 2 * WIDTH if IS_GATED else WIDTH
+    OUTPUTS: tl.constexpr = 2 * WIDTH if GATE != "" else WIDTH
     sums = parts_ptr, token_scale_ptr, output_scale_ptr, lora_ptr, bias_ptr, num_tokens
     token = (tl.program_id(0) // PROGRAMS).to(tl.int64)
     first = tl.program_id(0) % PROGRAMS * BLOCK + tl.arange(0, BLOCK)
@@ -90,24 +99,35 @@ def epilogue_kernel(
     masks: tl.tuple = ()
     pieces: tl.tuple = ()
     gains: tl.tuple = ()
+    post_gains: tl.tuple = ()
+    residuals: tl.tuple = ()
+    dtype = stream_ptr.dtype.element_ty
     for i in tl.static_range(PIECES):  # all loads come first, since none may pass a store
         column = first + i * BLOCK
         masks += ((column < WIDTH) | (WIDTH % BLOCK == 0),)
         x = load_total(sums, token, column, masks[i], SPLITS, OUTPUTS)
-        if IS_GATED:
+        if GATE != "":
             up = load_total(sums, token, WIDTH + column, masks[i], SPLITS, OUTPUTS)
-            x = x * tl.sigmoid(x) * up
+            x = _activated(x, GATE) * up
         if residual_ptr is not None:
-            x += tl.load(residual_ptr + row + i * BLOCK, masks[i], 0.0).to(tl.float32)
+            residuals += (tl.load(residual_ptr + row + i * BLOCK, masks[i], 0.0),)
+        if post_gain_ptr is not None:
+            post_gains += (tl.load(post_gain_ptr + column, masks[i], 0.0),)
+        else:
+            x = _added(x, residuals, i, FACTOR)
         if gain_ptr is not None:
             gains += (tl.load(gain_ptr + column, masks[i], 0.0),)
-        pieces += (x.to(stream_ptr.dtype.element_ty),)
+        pieces += (x.to(dtype),)
 
+    if post_gain_ptr is not None:
+        updates, pieces = _normed(pieces, post_gains, post_eps, WIDTH, POST_NORM_ADDS_ONE), ()
+        for i in tl.static_range(PIECES):
+            pieces += (_added(updates[i].to(tl.float32), residuals, i, FACTOR).to(dtype),)
     if residual_ptr is not None:
         for i in tl.static_range(PIECES):
             tl.store(stream_ptr + row + i * BLOCK, pieces[i], masks[i])
     if gain_ptr is not None:
-        pieces = _normed(pieces, gains, eps, WIDTH)
+        pieces = _normed(pieces, gains, eps, WIDTH, NORM_ADDS_ONE)
     if rows_ptr.dtype.element_ty == tl.float8e4nv:
         scale = _own_scale(pieces) if given_scale_ptr is None else tl.load(given_scale_ptr)
         tl.store(scale_ptr + token, scale)
@@ -119,14 +139,35 @@ def epilogue_kernel(
 
 
 @triton.jit
-def _normed(pieces: tl.tuple, gains: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+def _activated(x: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+    """GELU's `(1 + tanh(y)) / 2` is the sigmoid of `2 * y`."""
+    return x * tl.sigmoid(x if GATE == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
+def _added(x: tl.tensor, residuals: tl.tuple, i: tl.constexpr, FACTOR: tl.constexpr) -> tl.tensor:
+    if FACTOR != 1:
+        x *= FACTOR
+    if len(residuals) > 0:
+        x += residuals[i].to(tl.float32)
+    return x
+
+
+@triton.jit
+def _normed(
+    pieces: tl.tuple, gains: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr, ADDS_ONE: tl.constexpr
+) -> tl.tuple:
     squares = tl.zeros(pieces[0].shape, tl.float32)
     for i in tl.static_range(len(pieces)):
         squares = tl.fma(pieces[i].to(tl.float32), pieces[i].to(tl.float32), squares)
     factor = tl.rsqrt(tl.sum(squares, 0) / WIDTH + eps)
     normed: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
-        normed += ((pieces[i].to(tl.float32) * factor).to(gains[i].dtype) * gains[i],)
+        unit = pieces[i].to(tl.float32) * factor
+        if ADDS_ONE:
+            normed += ((unit * (1 + gains[i].to(tl.float32))).to(gains[i].dtype),)
+        else:
+            normed += (unit.to(gains[i].dtype) * gains[i],)
     return normed
 
 

@@ -59,7 +59,12 @@ def plan_attention(
 
 
 def paged_attention(
-    q: jax.Array, pool: jax.Array, layer: jax.Array, plan: AttentionPlan, window: int | None = None
+    q: jax.Array,
+    pool: jax.Array,
+    layer: jax.Array,
+    plan: AttentionPlan,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> jax.Array:
     """Attends to keys and values that are already in the pool, the new tokens' included.
 
@@ -71,23 +76,24 @@ def paged_attention(
             if the plan was made for that.
         layer: int32 scalar.
         window: a query sees the keys less than this many positions behind it.
+        softcap: a scaled score `s` becomes `softcap * tanh(s / softcap)`.
 
     Returns:
         An array like `q`, with zeros for padding tokens.
     """
     if not plan.target.uses_triton:
-        return reference.attend(q, pool, layer, plan, window)
+        return reference.attend(q, pool, layer, plan, window, softcap)
     from pallas_kernels.paged_attention import triton_launch
 
     out = None
     if plan.lone_tiles is not None:
         lone = replace(plan, tiles=plan.lone_tiles, tokens_per_tile=1, depth=plan.depth[:1])
-        out = triton_launch.attend(q, pool, layer, lone, window)
-    if plan.long_rows is not None and window is None:
+        out = triton_launch.attend(q, pool, layer, lone, window, softcap)
+    if plan.long_rows is not None and window is None and softcap is None:
         from pallas_kernels.paged_attention import mosaic_kernel
 
         if mosaic_kernel.suits(q, plan.page_size):
             others = replace(plan, tiles=plan.long_rows.other_tiles)
-            out = triton_launch.attend(q, pool, layer, others, window, out)
+            out = triton_launch.attend(q, pool, layer, others, window, softcap, out)
             return mosaic_kernel.attend(q, pool, layer, plan, out)
-    return triton_launch.attend(q, pool, layer, plan, window, out)
+    return triton_launch.attend(q, pool, layer, plan, window, softcap, out)

@@ -22,13 +22,18 @@ type _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum, total
 
 
 def attend(
-    q: jax.Array, pool: jax.Array, layer: jax.Array, plan: AttentionPlan, window: int | None
+    q: jax.Array,
+    pool: jax.Array,
+    layer: jax.Array,
+    plan: AttentionPlan,
+    window: int | None,
+    softcap: float | None,
 ) -> jax.Array:
     def run(width: int, tile: Tile, out: jax.Array) -> jax.Array:
         lane = jnp.arange(width)
         tokens = jnp.where(lane < tile.num_tokens, tile.first_token + lane, len(q))
         queries = q.at[tokens].get(mode="clip").astype(jnp.float32)
-        result = _attend_tile(queries, pool, layer, plan, tile, window)
+        result = _attend_tile(queries, pool, layer, plan, tile, window, softcap)
         return out.at[tokens].set(result, mode="drop")
 
     def visit(index: jax.Array, out: jax.Array) -> jax.Array:
@@ -43,6 +48,10 @@ def attend(
     return lax.fori_loop(0, num_real_tiles, visit, jnp.zeros(q.shape, jnp.float32)).astype(q.dtype)
 
 
+def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
 def _attend_tile(
     q: jax.Array,
     pool: jax.Array,
@@ -50,6 +59,7 @@ def _attend_tile(
     plan: AttentionPlan,
     tile: Tile,
     window: int | None,
+    softcap: float | None,
 ) -> jax.Array:
     """Online softmax over blocks of keys. `q` is `[width, kv_heads, group, head_dim]`."""
     einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -67,6 +77,7 @@ def _attend_tile(
         kv = pool[layer, page * plan.page_size + stored % plan.page_size]
         kv = (float8.from_bits(kv) if kv.dtype == jnp.uint8 else kv).astype(jnp.float32)
         scores = einsum("qhgd,khd->hqgk", q, kv[:, :, 0]) / math.sqrt(q.shape[-1])
+        scores = soft_capped(scores, softcap)
         visible = _visible(query[:, None], key[None, :], plan, tile, window)
         scores = jnp.where(visible[None, :, None, :], scores, -jnp.inf)
         new_best = jnp.maximum(best, scores.max(-1, keepdims=True))

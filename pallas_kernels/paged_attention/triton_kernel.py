@@ -25,6 +25,7 @@ def attention_kernel(
     HEAD_DIM: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,  # 0: none
+    SOFTCAP: tl.constexpr,  # 0: none
     TREE_WORDS: tl.constexpr,  # of an ancestor set; 0: the tree is one node, so all is causal
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -127,6 +128,8 @@ def attention_kernel(
                     k, v = dequantize(k, HAS_FP8).to(q.dtype), dequantize(v, HAS_FP8).to(q.dtype)
 
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if SOFTCAP > 0:
+                    scores = _soft_capped(scores, SOFTCAP * HEAD_DIM**0.5, USE_PTX)
                 if masked:
                     visible = owned[None, :] & (key[None, :] <= (past + node)[:, None])
                     key_position = key
@@ -169,6 +172,12 @@ def _exp2(x: tl.tensor, USE_PTX: tl.constexpr) -> tl.tensor:
     else:
         x = tl.exp2(x)
     return x
+
+
+@triton.jit
+def _soft_capped(x: tl.tensor, CAP: tl.constexpr, USE_PTX: tl.constexpr) -> tl.tensor:
+    """`CAP * tanh(x / CAP)`. The GPU's own `tanh` has only 11 bits."""
+    return CAP - 2 * CAP / (1 + _exp2(x * (2 * 1.4426950408889634 / CAP), USE_PTX))
 
 
 @triton.jit

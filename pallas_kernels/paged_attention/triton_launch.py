@@ -29,6 +29,7 @@ def attend(
     layer: jax.Array,
     plan: AttentionPlan,
     window: int | None,
+    softcap: float | None,
     out: jax.Array | None = None,
 ) -> jax.Array:
     """Fills in the tokens of `plan.tiles`. A large step can give `out` with others filled in."""
@@ -80,6 +81,7 @@ def attend(
         HEAD_DIM=head_dim,
         PAGE=plan.page_size,
         WINDOW=window or 0,
+        SOFTCAP=softcap or 0,
         TREE_WORDS=plan.ancestors.shape[1] if len(plan.depth) > 1 else 0,
         BLOCK_Q=block_q,
         BLOCK_K=block_k,

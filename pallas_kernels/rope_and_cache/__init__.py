@@ -19,6 +19,7 @@ def rope_and_cache(
     target: Target,
     qk_norm: QKNorm | None = None,
     kv_scale: jax.Array | None = None,
+    query_factor: float = 1.0,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the queries `[tokens, kv_heads, group, head_dim]` and the pool.
 
@@ -31,8 +32,9 @@ def rope_and_cache(
         pool: as `paged_attention` takes it.
         slot_mapping: `[tokens]`, each one's entry in the pool. Where they repeat, either may win.
         kv_scale: `[2]`. Keys and values are divided by these, and queries multiplied by the first.
+        query_factor: multiplies the queries, for an attention scale other than `head_dim**-0.5`.
     """
-    arguments = qkv, rotation, pool, layer, slot_mapping, qk_norm, kv_scale
+    arguments = qkv, rotation, pool, layer, slot_mapping, qk_norm, kv_scale, query_factor
     if not target.is_hopper:
         return reference.rope_and_cache(*arguments)
     from pallas_kernels.rope_and_cache import triton_kernel

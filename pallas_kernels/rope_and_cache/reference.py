@@ -12,33 +12,38 @@ from pallas_kernels.matmul import SplitKOutput
 
 
 class Rotation(NamedTuple):
-    """RoPE at some positions. Dimension i of a head is paired with i + head_dim / 2."""
+    """RoPE at some positions. Dimension i of a head is paired with i + pairs, and those from
+    2 * pairs on are left as they are."""
 
-    cos: jax.Array  # [..., head_dim / 2] float32
+    cos: jax.Array  # [..., pairs] float32
     sin: jax.Array
+    query_factor: jax.Array | None = None  # [...] float32
 
     def apply(self, x: jax.Array) -> jax.Array:
-        """Rotates `x`, which is `[..., kv_heads, any, head_dim]`."""
+        """Rotates `x`, which is `[..., kv_heads, any, head_dim]`, and gives float32."""
         cos, sin = self.cos[..., None, None, :], self.sin[..., None, None, :]
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+        a, b, rest = jnp.split(x.astype(jnp.float32), [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
 
 class QKNorm(NamedTuple):
-    """RMS norms over each query and key head, before RoPE. Both have the same epsilon."""
+    """RMS norms over each query and key head, before RoPE. They differ only in their gains."""
 
     q: Norm
     k: Norm
 
 
 def split_and_rotate(
-    qkv: jax.Array, rotation: Rotation, qk_norm: QKNorm | None
+    qkv: jax.Array, rotation: Rotation, qk_norm: QKNorm | None, query_factor: float
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Splits `[..., kv_heads, group + 2, head_dim]` on its second last axis."""
     q, k, v = jnp.split(qkv, [-2, -1], axis=-2)
     if qk_norm is not None:
         q, k = rms_norm(q, qk_norm.q), rms_norm(k, qk_norm.k)
-    return rotation.apply(q), rotation.apply(k), v
+    q = rotation.apply(q) * query_factor
+    if rotation.query_factor is not None:
+        q *= rotation.query_factor[..., None, None, None]
+    return q.astype(v.dtype), rotation.apply(k).astype(v.dtype), v
 
 
 def rope_and_cache(
@@ -49,8 +54,9 @@ def rope_and_cache(
     slot_mapping: jax.Array,
     qk_norm: QKNorm | None,
     kv_scale: jax.Array | None,
+    query_factor: float,
 ) -> tuple[jax.Array, jax.Array]:
-    q, k, v = split_and_rotate(qkv.total(), rotation, qk_norm)
+    q, k, v = split_and_rotate(qkv.total(), rotation, qk_norm, query_factor)
     if kv_scale is not None:
         q, k, v = q * kv_scale[0], k / kv_scale[0], v / kv_scale[1]
     is_finite = jnp.isfinite(v)

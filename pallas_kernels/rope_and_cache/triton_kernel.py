@@ -19,6 +19,7 @@ def rope_and_cache(
     slot_mapping: jax.Array,
     qk_norm: QKNorm | None,
     kv_scale: jax.Array | None,
+    query_factor: float,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     num_splits, num_tokens, kv_heads, num_pieces, head_dim = qkv.parts.shape
@@ -37,6 +38,9 @@ def rope_and_cache(
         KV_HEADS=kv_heads,
         GROUP=group,
         HALF=head_dim // 2,
+        PAIRS=rotation.cos.shape[-1],
+        QUERY_FACTOR=query_factor,
+        NORM_ADDS_ONE=bool(qk_norm and qk_norm.q.adds_one),
         BLOCK_G=triton.next_power_of_2(group),
         BLOCK_D=triton.next_power_of_2(head_dim // 2),
     )
@@ -53,6 +57,7 @@ def rope_and_cache_kernel(
     num_tokens: tl.tensor,
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
+    query_factor_ptr: tl.tensor | None,
     q_gain_ptr: tl.tensor | None,
     k_gain_ptr: tl.tensor | None,
     eps: tl.tensor,
@@ -66,6 +71,9 @@ def rope_and_cache_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,  # of a head
+    PAIRS: tl.constexpr,  # that rotate
+    QUERY_FACTOR: tl.constexpr,
+    NORM_ADDS_ONE: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
@@ -77,22 +85,30 @@ def rope_and_cache_kernel(
     in_half = dim < HALF
     is_query = (query < GROUP) & in_half
     entry = tl.load(layer_ptr).to(tl.int64) * pool_tokens + tl.load(slot_mapping_ptr + token)
-    cos = tl.load(cos_ptr + token * HALF + dim, in_half, 0.0)
-    sin = tl.load(sin_ptr + token * HALF + dim, in_half, 0.0)
+    cos = tl.load(cos_ptr + token * PAIRS + dim, dim < PAIRS, 1.0)
+    sin = tl.load(sin_ptr + token * PAIRS + dim, dim < PAIRS, 0.0)
+    dims = dim, HALF + dim  # of a head, as two halves whose lanes RoPE pairs
+    if PAIRS < HALF:  # the dimensions that do not rotate are paired too, with an angle of zero
+        dims = tl.where(dim < PAIRS, dim, PAIRS + dim), tl.where(dim < PAIRS, PAIRS, HALF) + dim
 
     q: tl.tuple = ()  # the two halves of each
     k: tl.tuple = ()
     v: tl.tuple = ()
     for half in tl.static_range(2):
-        first = (head * (GROUP + 2) * 2 + half) * HALF + dim
+        first = head * (GROUP + 2) * 2 * HALF + dims[half]
         k_at = first + GROUP * 2 * HALF
         q += (load_total(sums, token, first + query * 2 * HALF, is_query, SPLITS, OUTPUTS),)
         k += (load_total(sums, token, k_at, in_half, SPLITS, OUTPUTS),)
         v += (load_total(sums, token, k_at + 2 * HALF, in_half, SPLITS, OUTPUTS),)
 
     if q_gain_ptr is not None:
-        q = _normed(q, q_gain_ptr + dim, in_half, eps, HALF)
-        k = _normed(k, k_gain_ptr + dim, in_half, eps, HALF)
+        q = _normed(q, q_gain_ptr, dims, in_half, eps, HALF, NORM_ADDS_ONE)
+        k = _normed(k, k_gain_ptr, dims, in_half, eps, HALF, NORM_ADDS_ONE)
+    if QUERY_FACTOR != 1:
+        q = q[0] * QUERY_FACTOR, q[1] * QUERY_FACTOR
+    if query_factor_ptr is not None:
+        factor = tl.load(query_factor_ptr + token)
+        q = q[0] * factor, q[1] * factor
     if kv_scale_ptr is not None:
         key_scale = tl.load(kv_scale_ptr).to(tl.float32)
         value_scale = tl.load(kv_scale_ptr + 1).to(tl.float32)
@@ -101,24 +117,33 @@ def rope_and_cache_kernel(
 
     for half in tl.static_range(2):
         turn = sin if half else -sin
-        q_at = q_ptr + (((token * KV_HEADS + head) * GROUP + query) * 2 + half) * HALF + dim
+        q_at = q_ptr + ((token * KV_HEADS + head) * GROUP + query) * 2 * HALF + dims[half]
         tl.store(q_at, q[half] * cos + q[1 - half] * turn, is_query)
         key, value = (k[half] * cos + k[1 - half] * turn).to(dtype), v[half].to(dtype)
         is_finite = tl.abs(value.to(tl.float32)) < float("inf")
-        key_at = pool_ptr + ((entry * KV_HEADS + head) * 4 + half) * HALF + dim
+        key_at = pool_ptr + (entry * KV_HEADS + head) * 4 * HALF + dims[half]
         _put(key_at, tl.where(is_finite, key.to(tl.float32), float("nan")), in_half)
         _put(key_at + 2 * HALF, tl.where(is_finite, value.to(tl.float32), 0.0), in_half)
 
 
 @triton.jit
 def _normed(
-    halves: tl.tuple, gain_at: tl.tensor, mask: tl.tensor, eps: tl.tensor, HALF: tl.constexpr
+    halves: tl.tuple,
+    gain_ptr: tl.tensor,
+    dims: tl.tuple,
+    mask: tl.tensor,
+    eps: tl.tensor,
+    HALF: tl.constexpr,
+    ADDS_ONE: tl.constexpr,
 ) -> tl.tuple:
     """Applies an RMS norm to each head, given as its two halves."""
     squares = tl.sum(halves[0] * halves[0] + halves[1] * halves[1], 1, keep_dims=True)
     factor = tl.rsqrt(squares / (2 * HALF) + eps)
-    first, second = tl.load(gain_at, mask, 0.0), tl.load(gain_at + HALF, mask, 0.0)
-    return halves[0] * factor * first.to(tl.float32), halves[1] * factor * second.to(tl.float32)
+    normed: tl.tuple = ()
+    for half in tl.static_range(2):
+        gain = tl.load(gain_ptr + dims[half], mask, 0.0).to(tl.float32)
+        normed += (halves[half] * factor * (1 + gain if ADDS_ONE else gain),)
+    return normed
 
 
 @triton.jit

@@ -5,11 +5,10 @@ import pytest
 
 from jaxllm import LLM, load_model
 from tests.support.engines import SMOL, assert_equals_recording, greedy, recorded
-from tests.support.marks import slow_but_for
-from tests.support.tiny_models import BASE, VARIANTS, write_model
+from tests.support.tiny_models import ONE_A_FAMILY, VARIANTS, write_model
 
 OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
-ONE_A_FAMILY = ["llama3", "mistral", "qwen2, ratio 7", "qwen3 bias"]
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 
 
 def check_engine(name, folder, **options):
@@ -27,10 +26,11 @@ def error_without_cache(model, record):
     return max(abs(row[int(token)] - value) for row, top in pairs for token, value in top.items())
 
 
-@pytest.mark.parametrize("name", slow_but_for(ONE_A_FAMILY, VARIANTS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in ONE_A_FAMILY])
 def test_tiny_model_through_the_engine(name, tmp_path):
-    is_sharded = name in ONE_A_FAMILY and (BASE | VARIANTS[name])["num_attention_heads"] % 2 == 0
-    check_engine(name, tmp_path, tensor_parallel_size=2 if is_sharded else 1)
+    """`test_families.py` has the other variants."""
+    check_engine(name, tmp_path)
 
 
 @pytest.mark.gpu
@@ -45,11 +45,17 @@ def test_tiny_model_without_cache(name, tmp_path):
     assert error_without_cache(model, recorded(name)[1]) < 1e-3
 
 
-@pytest.mark.real_compiler
-def test_smollm2():
-    records = recorded(SMOL)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(SMOL, marks=pytest.mark.real_compiler),
+        pytest.param(OLMO, marks=pytest.mark.large),
+    ],
+)
+def test_published_model(name):
+    records = recorded(name)
     chats = [[{"role": "user", "content": record["question"]}] for record in records]
-    with LLM(SMOL, max_num_seqs=3, max_num_batched_tokens=128) as llm:
+    with LLM(name, max_num_seqs=3, max_num_batched_tokens=128) as llm:
         results = llm.chat(chats, greedy(48, logprobs=5))
         texts = [llm.get_tokenizer().decode(r["tokens"], skip_special_tokens=True) for r in records]
     assert_equals_recording(results, records)

@@ -1,14 +1,18 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 
 from jaxllm import LLM, CheckpointError, ConfigError, SamplingParams
+from jaxllm.config import EngineOptions
 from jaxllm.inputs.generation_config import read_generation_config
 from jaxllm.layers.sharding import Placement, make_mesh
+from jaxllm.runner.devices import choose_dtype
 from jaxllm.runner.memory import bytes_per_device
 from jaxllm.weights.source import Source
+from pallas_kernels.target import Target
 from tests.support.checkpoints import config_of
-from tests.support.tiny_models import LLAMA3, YARN, write_config
+from tests.support.tiny_models import LLAMA3, LONGROPE, VARIANTS, YARN, write_config
 
 
 def test_rope_spellings_agree(tmp_path):
@@ -17,15 +21,37 @@ def test_rope_spellings_agree(tmp_path):
         {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 500000.0},
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3}},
     ]
-    [rope] = {config_of(write_config(tmp_path, **spelling)).rope for spelling in spellings}
+    [rope] = {config_of(write_config(tmp_path, **spelling)).ropes[0] for spelling in spellings}
     assert (rope.kind, rope.theta, rope.factor) == ("llama3", 500000, 8)
+
+
+def test_rope_for_each_kind_of_layer_in_both_spellings(tmp_path):
+    old = config_of(write_config(tmp_path, **VARIANTS["gemma3"]))
+    kinds = {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 500},
+    }
+    new = {"rope_parameters": kinds, "rope_scaling": None, "rope_local_base_freq": None}
+    assert config_of(write_config(tmp_path, **VARIANTS["gemma3"] | new)) == old
+    assert [(rope.theta, rope.factor) for rope in old.ropes] == [(500, 1), (1e6, 8)]
+    assert old.max_positions == 256  # the windowed layers are not stretched
+
+
+@pytest.mark.parametrize(
+    ("name", "compute_capability", "dtype"),
+    [("gemma2", 90, "bfloat16"), ("gemma3", 75, "float32"), ("llama", 90, "float16")],
+)
+def test_gemma_never_defaults_to_float16(name, compute_capability, dtype, tmp_path, monkeypatch):
+    config = config_of(write_config(tmp_path, **VARIANTS[name], dtype="float16"))
+    monkeypatch.setattr(Target, "of", lambda _: Target(compute_capability))
+    assert choose_dtype(EngineOptions(), config, SimpleNamespace(platform="gpu")) == dtype
 
 
 def test_attn_factor_multiplies_yarns_amplitude(tmp_path):
     """The first value is DeepSeek-R1-0528-Qwen3-8B's: 1 / (1 + 0.1 ln 4)."""
     for factor, amplitude in (0.8782488562869419, 1), (2, 2.2772589):
         config = config_of(write_config(tmp_path, rope_scaling=YARN | {"attn_factor": factor}))
-        assert config.rope.amplitude == pytest.approx(amplitude)
+        assert config.ropes[0].amplitude == pytest.approx(amplitude)
 
 
 @pytest.mark.parametrize("architecture", ["MinistralForCausalLM", "MistralForCausalLM"])
@@ -50,11 +76,25 @@ def test_scaling_extends_the_context(scaling, positions, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2"}, "gemma2"),
+        ({"model_type": "falcon"}, "falcon"),
         ({"model_type": None}, "architecture"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope_type.*longrope"),
+        ({"rope_scaling": {"type": "dynamic"}}, "rope_type.*dynamic"),
+        ({"rope_scaling": {"type": "longrope"}}, "short_factor"),
+        (LONGROPE, "short_factor must be a list of 4 numbers"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.4}, "an even part of a head"),
+        ({"model_type": "gemma2", "hidden_activation": "relu"}, "hidden_activation='relu'"),
+        ({"model_type": "gemma2", "final_logit_softcapping": 0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma3_text", "rope_parameters": YARN}, "each kind of layer"),
+        ({"model_type": "granite", "logits_scaling": "8"}, "logits_scaling"),
+        ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers"),
+        ({"model_type": "ministral3", "rope_parameters": YARN}, "llama_4_scaling_beta"),
+        (
+            {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},
+            "text_config.*mistral4",
+        ),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"type": "linear", "factor": 2, "alpha": 3}}, "alpha"),
         ({"rope_scaling": "linear"}, "rope_scaling"),

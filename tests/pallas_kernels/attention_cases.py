@@ -29,6 +29,7 @@ class Case:
     tree_nodes: int = 1
     multiprocessors: int = 1  # many of them make the kernel split its keys
     is_fp8: bool = False
+    softcap: float | None = None
 
 
 CASES = {
@@ -41,6 +42,7 @@ CASES = {
     "head 80": Case(head_dim=80, page_size=5, multiprocessors=132),
     "head 256": Case(kv_heads=1, group=2, head_dim=256, page_size=64),
     "window": Case(window=17),
+    "soft cap": Case(kv_heads=1, softcap=1.5, multiprocessors=132),
     "window of one": Case(window=1, multiprocessors=132),
     "trees": Case(TREES, 80, tree_nodes=40, page_size=64),
     "trees, window, split": Case(TREES, 80, 1, tree_nodes=40, window=3, multiprocessors=132),
@@ -65,6 +67,7 @@ TO_COMPILE = [
     ("long prompt, head 256", "bfloat16"),
     ("wide tree, split", "bfloat16"),
     ("head 80", "float16"),
+    ("soft cap", "bfloat16"),
     ("head 256", "float32"),
     ("fp8", "bfloat16"),
     ("fp8, long prompt", "bfloat16"),
@@ -151,7 +154,7 @@ class Inputs:
                 target=target,
                 is_fp8=case.is_fp8,
             )
-            return paged_attention(q, pool, jnp.int32(1), plan, case.window)
+            return paged_attention(q, pool, jnp.int32(1), plan, case.window, case.softcap)
 
         return jax.jit(attend)
 
@@ -168,6 +171,8 @@ class Inputs:
                 keys = [*range(past), *(past + i for i in path)][-(self.case.window or 0) :]
                 k, v = kv[keys].astype(np.float64).transpose(2, 1, 0, 3)
                 scores = self.q[token].astype(np.float64) @ k.swapaxes(1, 2) / k.shape[-1] ** 0.5
+                if cap := self.case.softcap:
+                    scores = cap * np.tanh(scores / cap)
                 weights = np.exp(scores - scores.max(-1, keepdims=True))
                 out[token] = weights @ v / weights.sum(-1, keepdims=True)
                 token += 1

@@ -46,6 +46,11 @@ class EpilogueCase:
     splits: int = 1
     extras: str = ""
     dtype: str = "float32"
+    factor: float = 1.0
+
+    @property
+    def has_residual(self):
+        return "norm" in self.steps or "post" in self.steps
 
     @cached_property
     def inputs(self):
@@ -54,11 +59,19 @@ class EpilogueCase:
         sums, x = random_sums(rng, dtype, self.splits, self.tokens, outputs, self.extras)
         residual = rng.standard_normal((self.tokens, self.width)).astype(dtype)
         gain = rng.uniform(0.5, 2, self.width).astype(dtype)
-        if "gate" in steps:
+
+        def normed(x, gain):
+            unit = x / np.sqrt((x * x).mean(1, keepdims=True) + _EPS)
+            return unit * (gain.astype(float) + ("one" in steps))
+
+        if "gelu" in steps:
+            gate, up = x[:, 0], x[:, 1]
+            x = gate * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+        elif "gate" in steps:
             x = x[:, 0] / (1 + np.exp(-x[:, 0])) * x[:, 1]
-        stream = x = x + residual.astype(float) * ("norm" in steps)
-        if "norm" in steps:
-            x = x / np.sqrt((x * x).mean(1, keepdims=True) + _EPS) * gain.astype(float)
+        x = normed(x, gain[::-1]) if "post" in steps else x
+        stream = x = x * self.factor + residual.astype(float) * self.has_residual
+        x = normed(x, gain) if "norm" in steps else x
         scale = np.float32([0.005])  # so that some values saturate
         return (sums, residual, gain, scale), x, stream
 
@@ -70,10 +83,15 @@ class EpilogueCase:
 
         def run(sums, residual, gain, scale):
             roundings = {"round": Fp8Quant(), "static": Fp8Quant(scale)}
-            normed = (residual, Norm(gain, _EPS)) if "norm" in steps else (None, None)
-            return fused_epilogue(
-                sums, Epilogue("gate" in steps, *normed, roundings.get(steps[-1])), target
+            epilogue = Epilogue(
+                gate="gelu_tanh" if "gelu" in steps else "silu" if "gate" in steps else None,
+                post_norm=Norm(gain[::-1], _EPS, "one" in steps) if "post" in steps else None,
+                factor=self.factor,
+                residual=residual if self.has_residual else None,
+                norm=Norm(gain, _EPS, "one" in steps) if "norm" in steps else None,
+                quant=roundings.get(steps[-1]),
             )
+            return fused_epilogue(sums, epilogue, target)
 
         return jax.jit(run)
 
@@ -81,14 +99,14 @@ class EpilogueCase:
         """The rows, the stream and the scales, each as wide as the rows."""
         (values, scale), stream = self.function(target)(*self.arguments())
         assert values.dtype == (self.dtype if scale is None else FP8)
-        assert (stream is not None) == ("norm" in self.steps)
+        assert (stream is not None) == self.has_residual
         scale = np.broadcast_to(1 if scale is None else np.asarray(scale)[:, None], values.shape)
         return np.array([values, values if stream is None else stream, scale], float)
 
     def check(self, result):
         (values, stream, scale), (given, x, new_stream) = result, self.inputs
         tolerance = _TOLERANCES[self.dtype]
-        if "norm" in self.steps:
+        if self.has_residual:
             assert_rows_close(stream, new_stream, tolerance)
         if not self.steps.endswith(("round", "static")):
             assert_rows_close(values, x, tolerance)
@@ -110,6 +128,8 @@ class RopeAndCacheCase:
     extras: str = ""
     dtype: str = "float32"
     is_fp8: bool = False
+    pairs: int | None = None  # that rotate
+    query_factor: float = 1.0
 
     @cached_property
     def inputs(self):
@@ -118,21 +138,32 @@ class RopeAndCacheCase:
         outputs = self.kv_heads, self.group + 2, self.head_dim
         sums, total = random_sums(rng, dtype, self.splits, self.tokens, outputs, self.extras)
         sums.parts[0, -1, 0, -1, 0] = np.inf
-        angles = rng.uniform(0, 7, (self.tokens, self.head_dim // 2))
+        angles = rng.uniform(0, 7, (self.tokens, self.pairs or self.head_dim // 2))
         rotation = Rotation(np.cos(angles).astype("f4"), np.sin(angles).astype("f4"))
+        growth = np.linspace(1, 2 if "growth" in self.extras else 1, self.tokens, dtype="f4")
+        rotation = rotation._replace(query_factor=growth if "growth" in self.extras else None)
+        adds_one = "one" in self.extras
         gains = rng.uniform(0.5, 2, (2, self.head_dim)).astype(dtype)
-        qk_norm = QKNorm(*(Norm(gain, _EPS) for gain in gains)) if "norm" in self.extras else None
+        qk_norm = (
+            QKNorm(*(Norm(gain, _EPS, adds_one) for gain in gains))
+            if "norm" in self.extras
+            else None
+        )
         kv_scale = np.array([0.75, 3], dtype) if "kv_scale" in self.extras else None
         q, k, v = total[:, :, :-2], total[:, :, -2:-1], total[:, :, -1:]  # views
         for heads, gain in zip((q, k), gains, strict=True) if qk_norm else ():
-            heads *= gain.astype(float) / np.sqrt((heads**2).mean(-1, keepdims=True) + _EPS)
+            heads *= (gain.astype(float) + adds_one) / np.sqrt(
+                (heads**2).mean(-1, keepdims=True) + _EPS
+            )
         for heads, factor in (
             ((q, 0.75), (k, 1 / 0.75), (v, 1 / 3)) if "kv_scale" in self.extras else ()
         ):
             heads *= factor
-        pairs = np.split(total[:, :, :-1], 2, axis=-1)
+        q *= self.query_factor * growth[:, None, None, None]
+        rotated = total[:, :, :-1, : 2 * angles.shape[1]]
+        pairs = np.split(rotated, 2, axis=-1)
         turned = (pairs[0] + 1j * pairs[1]) * np.exp(1j * angles)[:, None, None]
-        total[:, :, :-1] = np.concatenate([turned.real, turned.imag], axis=-1)
+        rotated[...] = np.concatenate([turned.real, turned.imag], axis=-1)
         total[-1, 0, -2:, 0] = np.nan, 0
         pool = np.full((2, 2 * self.tokens + 3, self.kv_heads, 2, self.head_dim), 7, dtype)
         pool = pool.astype(FP8).view(np.uint8) if self.is_fp8 else pool
@@ -143,7 +174,11 @@ class RopeAndCacheCase:
         return self.inputs[0]
 
     def function(self, target):
-        return jax.jit(lambda *arguments: rope_and_cache(*arguments[:5], target, *arguments[5:]))
+        return jax.jit(
+            lambda *arguments: rope_and_cache(
+                *arguments[:5], target, *arguments[5:], self.query_factor
+            )
+        )
 
     def run(self, target):
         q, pool = map(np.asarray, self.function(target)(*self.arguments()))
@@ -174,6 +209,12 @@ EPILOGUE_CASES = {
     "a rank's share before its all-reduce": EpilogueCase("plain", 5, 1100, 4, "lora"),
     "store, QK norm and LoRA": RopeAndCacheCase(3, 2, 3, 80, 2, "norm lora bias"),
     "store, QK norm and scales": RopeAndCacheCase(extras="norm kv_scale", dtype="float16"),
+    "Gemma's norms": EpilogueCase("post one norm", 2, 4500, 2, "bias", "float16"),
+    "a norm after a sublayer alone": EpilogueCase("post", 3, 600, 2, "lora"),
+    "a factor": EpilogueCase("norm", splits=2, factor=0.22),
+    "GELU": EpilogueCase("gate gelu", 2, 1100, 2, "bias"),
+    "store, Gemma's QK norm and scale": RopeAndCacheCase(extras="norm one", query_factor=0.8),
+    "store, partial RoPE": RopeAndCacheCase(3, 2, 3, 80, 2, "norm bias growth", pairs=30),
     "store": RopeAndCacheCase(),
     "store, one token": RopeAndCacheCase(1, 3, 4, 128, 4, "bias"),
     "store, head 80": RopeAndCacheCase(3, 1, 7, 80, 2, "scales bias", "float16"),
@@ -190,6 +231,9 @@ GPU_EPILOGUE_CASES = {
     "Llama, gate": EpilogueCase("gate", 300, 14336, 1, "", "bfloat16"),
     "Llama, norm, round": EpilogueCase("norm round", 300, 4096, 1, "scales", "bfloat16"),
     "Llama, gate, round": EpilogueCase("gate round", 300, 14336, 1, "scales", "bfloat16"),
+    "Gemma, norms, round": EpilogueCase("post one norm round", 8, 5376, 4, "scales", "bfloat16"),
+    "Gemma, gate": EpilogueCase("gate gelu", 300, 21504, 1, "", "bfloat16"),
+    "Phi-4-mini, store": RopeAndCacheCase(8, 8, 3, 128, 2, "growth", "bfloat16", pairs=48),
     "Qwen3, store": RopeAndCacheCase(1, 8, 4, 128, 1, "norm kv_scale lora", "bfloat16", True),
     "Llama, store": RopeAndCacheCase(8, 8, 4, 128, 2, "", "bfloat16"),
     "Llama, store, FP8": RopeAndCacheCase(300, 8, 4, 128, 1, "scales", "bfloat16", True),

@@ -28,6 +28,14 @@ from jaxllm.weights.source import Source
 from pallas_kernels.launch import XLA_CALL
 from pallas_kernels.target import Target
 
+FAMILIES = {
+    "Gemma 2": {"model_type": "gemma2"},
+    "Gemma 3": {"model_type": "gemma3_text", "sliding_window_pattern": 2},
+    "Granite": {"model_type": "granite", "residual_multiplier": 0.22},
+    "Ministral 3": {"model_type": "ministral3"},
+    "Phi-4-mini": {"model_type": "phi3", "partial_rotary_factor": 0.75},
+    "OLMo 2": {"model_type": "olmo2"},
+}
 _KERNEL = re.compile(
     rf'{re.escape(XLA_CALL)}.*\bname = "(\w+)"|custom_call_target="(?:__)?(cublas|mosaic)'
     r"| (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute|fusion|copy)"
@@ -70,6 +78,10 @@ def steps():
     qwen3 = {"model_type": "qwen3", "architectures": None}
     fp8 = programs_of("llama-3.1-8b", 4, "fp8", **qwen3)
     yield "4 GPUs, a tree, Qwen3, FP8, LoRA", fp8, fp8.forward_for(64, 1, has_adapters=True)
+    for family in FAMILIES:
+        own = {"architectures": None, "rope_scaling": None, "tie_word_embeddings": False}
+        programs = programs_of("llama-3.1-8b", 1, **own | FAMILIES[family])
+        yield family, programs, programs.forward_for(1, 1)
 
 
 def large_steps():

@@ -18,6 +18,7 @@ from tests.support.tiny_models import BASE, MICRO, VARIANTS, make_tensors, write
 
 HERE = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 QUESTIONS = [
     "Why is the sky blue?",
     "Repeat: 鼹鼠 🦔",
@@ -54,12 +55,13 @@ def record_outputs():
             model = load(write_model(Path(folder), **changes))
             prompts = [np.random.RandomState(n).randint(320, size=n).tolist() for n in (3, 150)]
             outputs[name] = [greedy(model, prompt, 24) for prompt in prompts]
-    model, tokenizer = load(SMOL), transformers.AutoTokenizer.from_pretrained(SMOL)
-    outputs[SMOL] = []
-    for question in QUESTIONS:
-        chat = [{"role": "user", "content": question}]
-        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        outputs[SMOL].append({"question": question} | greedy(model, prompt, 48))
+    for name, questions in (SMOL, QUESTIONS), (OLMO, QUESTIONS[:2]):
+        model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
+        outputs[name] = []
+        for question in questions:
+            chat = [{"role": "user", "content": question}]
+            prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            outputs[name].append({"question": question} | greedy(model, prompt, 48))
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in outputs.items())
     (HERE / "outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -26,6 +26,22 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+# The recorded prompts have 3 and 150 tokens, so the first passes this length as it is continued.
+LONGROPE = {
+    "original_max_position_embeddings": 16,
+    "rope_scaling": {
+        "type": "longrope",
+        "short_factor": [1.0, 1.2, 1.5, 1.5, 2.0, 2.5],
+        "long_factor": [1.5, 3.0, 5.0, 9.0, 12.0, 20.0],
+    },
+}
+GEMMA = {
+    "tie_word_embeddings": True,
+    "head_dim": 16,
+    "query_pre_attn_scalar": 24,
+    "sliding_window": 12,
+    "final_logit_softcapping": 4.0,
+}
 VARIANTS = {
     "llama": {},
     "vicuna": {"num_key_value_heads": None, "vocab_size": 321},
@@ -63,7 +79,70 @@ VARIANTS = {
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "qwen3 bias": {"model_type": "qwen3", "attention_bias": True},
+    "gemma2": {
+        "model_type": "gemma2",
+        **GEMMA,
+        "attn_logit_softcapping": 2.0,
+        "tie_word_embeddings": False,
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        **GEMMA,
+        "sliding_window_pattern": 2,
+        "rope_local_base_freq": 500.0,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "granite": {
+        "model_type": "granite",
+        "attention_bias": True,
+        "embedding_multiplier": 6.0,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.125,
+        "logits_scaling": 0.4,
+    },
+    "ministral3": {
+        "model_type": "ministral3",
+        "head_dim": 16,
+        "rope_parameters": YARN
+        | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4},
+    },
+    "olmo2": {"model_type": "olmo2", "attention_bias": True},
+    "olmo3": {
+        "model_type": "olmo3",
+        "sliding_window": 12,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_scaling": YARN,
+    },
+    "phi3 window": {"model_type": "phi3", "sliding_window": 20, "pad_token_id": None},
+    "phi4 mini": {
+        "model_type": "phi3",
+        "num_attention_heads": 4,
+        "partial_rotary_factor": 0.75,
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+        **LONGROPE,
+    },
+    "smollm3": {
+        "model_type": "smollm3",
+        "no_rope_layer_interval": 2,
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+    },
 }
+ONE_A_FAMILY = [
+    "llama3",
+    "mistral",
+    "qwen2, ratio 7",
+    "qwen3 bias",
+    "gemma2",
+    "gemma3",
+    "granite",
+    "ministral3",
+    "olmo2",
+    "olmo3",
+    "phi4 mini",
+    "smollm3",
+]
 # The model in the recorded torch.save files.
 MICRO = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 
@@ -83,8 +162,17 @@ def tensor_shapes(config):
         "mlp.up_proj": (ffn, hidden, config.get("mlp_bias")),
         "mlp.down_proj": (hidden, ffn, config.get("mlp_bias")),
     }
+    if family == "phi3":
+        linears = {name: linears[name] for name in ("self_attn.o_proj", "mlp.down_proj")}
+        linears["self_attn.qkv_proj"] = q + 2 * kv, hidden, False
+        linears["mlp.gate_up_proj"] = 2 * ffn, hidden, False
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if family == "qwen3":
+    if family.startswith("gemma"):
+        norms |= {"pre_feedforward_layernorm": hidden, "post_feedforward_layernorm": hidden}
+    if family.startswith("olmo"):
+        norms = {"post_attention_layernorm": hidden, "post_feedforward_layernorm": hidden}
+        norms |= {"self_attn.q_norm": q, "self_attn.k_norm": kv}
+    if family in ("qwen3", "gemma3_text"):
         norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
 
     table = config["vocab_size"], hidden
@@ -102,11 +190,11 @@ def tensor_shapes(config):
 
 def make_tensors(config):
     """Large enough that attention is sharp, so that a wrong position or mask shows."""
-    tensors = {}
+    tensors, gain = {}, not config["model_type"].startswith("gemma")  # Gemma stores it less one
     for name, shape in tensor_shapes(config).items():
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
         scale = 1.5 / shape[-1] ** 0.5 if len(shape) == 2 else 0.3
-        tensors[name] = (noise * scale + name.endswith("norm.weight")).astype(np.float32)
+        tensors[name] = (noise * scale + gain * name.endswith("norm.weight")).astype(np.float32)
     return tensors
 
 

@@ -53,6 +53,12 @@ class ConfigSection:
     def with_defaults(self, **defaults: Any) -> "ConfigSection":
         return ConfigSection(defaults | self.raw, self.prefix)
 
+    def with_values(self, **values: Any) -> "ConfigSection":
+        return ConfigSection(self.raw | values, self.prefix)
+
+    def positive(self, name: str) -> float:
+        return self.check.positive(name, self.get(name))
+
     def size(self, name: str, default: int | None = None) -> int:
         return self.check.integer(name, self.get(name, default), 1)
 

@@ -1,0 +1,76 @@
+"""One tiny model of each family, with the engine's features. `transformers` is the reference."""
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from jaxllm import LLM, NGram, load_model
+from tests.support.adapters import LORA, PROJECTIONS, make_lora, write_adapter
+from tests.support.commands import run
+from tests.support.engines import assert_equals_recording, assert_same, distance, greedy, recorded
+from tests.support.marks import slow_but_for
+from tests.support.quantized_models import write_quantized_model
+from tests.support.tiny_models import BASE, ONE_A_FAMILY, VARIANTS, changed, write_model
+
+# The longest request needs 174 tokens of this pool.
+CRAMPED = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4, "kv_cache_tokens": 184}
+IDS = np.arange(40, 60)
+
+
+@jax.jit
+def logits(model):
+    return model(IDS)
+
+
+def merged(tensors, factors):
+    scale, updates = LORA["lora_alpha"] / LORA["r"], {}
+    for name in (name for name in factors if ".lora_A." in name):
+        weight = name.removeprefix("base_model.model.").replace(".lora_A", "")
+        updates[weight] = (
+            tensors[weight] + scale * factors[name.replace("_A.", "_B.")] @ factors[name]
+        )
+    return updates
+
+
+@pytest.mark.parametrize("name", slow_but_for(["gemma3", "phi4 mini"], ONE_A_FAMILY))
+def test_crowded_chunked_cached_drafted_preempted_sharded_adapted_and_updated(name, tmp_path):
+    config, folder = BASE | VARIANTS[name], write_model(tmp_path / "model", **VARIANTS[name])
+    size = {"qwen2, ratio 7": 1, "olmo2": 4}.get(name, 2)  # OLMo's norm then spans repeated heads
+    short, long = recorded(name)
+    records, params = [short, short, long, long, short], greedy(24, logprobs=5)
+    prompts = [record["prompt"] for record in records]
+    targets = {"target_modules": [*PROJECTIONS, "qkv_proj", "gate_up_proj"]}
+    factors = make_lora(config, **targets)
+    adapter = write_adapter(tmp_path / "lora", LORA | targets, factors)
+
+    with LLM(folder, drafter=NGram(), tensor_parallel_size=size, **CRAMPED) as llm:
+        results = llm.generate(prompts, params)
+        assert_equals_recording(results, records)
+        stats = llm.stats()
+        assert stats.num_drafted_tokens and results[3].num_cached_tokens
+        assert stats.num_preemptions or config["model_type"] == "mistral"  # its window frees pages
+
+        adapted = llm.generate({"prompt_token_ids": prompts[0], "adapter": adapter}, params)
+        assert adapted[0].outputs[0].cumulative_logprob != results[0].outputs[0].cumulative_logprob
+        llm.update_weights(merged(tensors := load_file(folder / "model.safetensors"), factors))
+        assert_same(llm.generate(prompts[:1], params), adapted)
+
+        llm.update_weights(changed(tensors))
+        llm.update_weights(load_model(folder, tensor_parallel_size=size))
+        assert_equals_recording(llm.generate(prompts[:1], params), [short])
+
+
+@pytest.mark.parametrize("name", slow_but_for(["phi4 mini"], ONE_A_FAMILY))
+def test_quantised_and_converted(name, tmp_path):
+    folder = write_model(tmp_path / "model", **VARIANTS[name])
+    quantized = logits(load_model(folder, quantization="int8"))
+    assert 1e-3 < distance(quantized, logits(load_model(folder))) < 0.06
+    run("convert", folder, out := tmp_path / "out", "--quantization", "int8")
+    np.testing.assert_allclose(logits(load_model(out)), quantized, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["awq", "gptq-desc-act"])
+def test_published_formats_with_fused_projections(kind, tmp_path):
+    folder, twin = write_quantized_model(tmp_path / "model", kind, **VARIANTS["phi4 mini"])
+    assert distance(logits(load_model(folder)), logits(load_model(twin))) < 1e-5
