@@ -72,6 +72,7 @@ def _contents(
     schemes = {}
     if options.quantization and (scheme := checkpoint.scheme):
         schemes = {part.name: scheme for _, parts in weight_map.linears.values() for part in parts}
+        stored |= weight_map.oriented({name: stored[name] for name in schemes})
         settings["quantization_config"] = quantization_config(scheme)
     if options.dtype != "auto":
         settings |= dict.fromkeys(sorted({"dtype", *settings} & _DTYPE_KEYS), options.dtype)

@@ -1,4 +1,4 @@
-"""jaxllm: an LLM inference engine in JAX. Only the names exported here are public."""
+"""jaxllm: an LLM inference engine in JAX. Only its exports and those of `layers` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,10 +8,15 @@ from jaxllm.outputs import ChatOutput, CompletionOutput, EngineStats, Logprob, R
 
 if TYPE_CHECKING:
     from jaxllm.async_llm import AsyncLLM
-    from jaxllm.engine.loader import load_model
+    from jaxllm.engine.loader import init_model, load_model
     from jaxllm.llm import LLM
+    from jaxllm.models.config import ModelConfig
+    from jaxllm.models.model import Model
+    from jaxllm.models.registry import register_model
     from jaxllm.sampling_params import SamplingParams
     from jaxllm.speculative.config import Medusa, NGram
+    from jaxllm.weights.formats.json_file import ConfigSection
+    from jaxllm.weights.weight_map import InputsFirst
 
 __version__ = "0.1.0"
 __all__ = [
@@ -21,15 +26,21 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
+    "ConfigSection",
     "EngineError",
     "EngineStats",
+    "InputsFirst",
     "Logprob",
     "Medusa",
+    "Model",
+    "ModelConfig",
     "NGram",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "init_model",
     "load_model",
+    "register_model",
 ]
 
 # These need JAX, which takes a second to import, or pydantic, which takes a tenth of that.
@@ -37,6 +48,12 @@ _LAZY = {
     "LLM": "llm",
     "AsyncLLM": "async_llm",
     "load_model": "engine.loader",
+    "init_model": "engine.loader",
+    "register_model": "models.registry",
+    "ConfigSection": "weights.formats.json_file",
+    "Model": "models.model",
+    "ModelConfig": "models.config",
+    "InputsFirst": "weights.weight_map",
     "SamplingParams": "sampling_params",
     "Medusa": "speculative.config",
     "NGram": "speculative.config",

@@ -7,14 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from convert.medusa.corpus import Example
 from jaxllm.jax_settings import FOR_STEPS
-from jaxllm.layers.context import TrainingContext
 from jaxllm.layers.sharding import Placement, paced
-from jaxllm.models.model import Model
+from jaxllm.models.model import Model, hidden_states_at
 
 NO_LABEL = -1
 _GROUP_TOKENS = 2**17
@@ -44,7 +42,7 @@ class Features:
         self._width = -(-max(len(example.token_ids) for example in examples) // 256) * 256
         call_tokens = _GPU_CALL_TOKENS if self._on_gpu else _CPU_CALL_TOKENS
         self._rows_per_call = max(1, call_tokens // self._width)
-        self._hidden_states = self.jit(_hidden_states)
+        self.hidden_states_at = self.jit(hidden_states_at)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         """Compiles `function(model, ...)`. Flattening a model is slow, so it is done only here."""
@@ -81,7 +79,7 @@ class Features:
             labels.append(padded[targets[:, None] + 2 + np.arange(self._num_heads)])
 
         calls = inputs.reshape(3, *shape).swapaxes(0, 1)
-        hidden = np.concatenate(jax.device_get([self._hidden_states(*call) for call in calls]))
+        hidden = np.concatenate(jax.device_get([self.hidden_states_at(*call) for call in calls]))
         rows = hidden.reshape(-1, hidden.shape[-1])[np.concatenate(wanted)]
         return Batch(rows, np.concatenate(labels))
 
@@ -96,10 +94,3 @@ def in_groups(examples: list[Example]) -> list[list[Example]]:
         groups[-1].append(example)
         tokens += len(example.token_ids)
     return groups
-
-
-def _hidden_states(
-    model: Model, token_ids: jax.Array, positions: jax.Array, segment: jax.Array
-) -> jax.Array:
-    ctx = TrainingContext(positions, segment)
-    return jnp.asarray(model.norm(model.forward(model.embed(token_ids, ctx), ctx)))

@@ -19,6 +19,7 @@ from jaxllm.engine.startup import start_engine
 from jaxllm.engine.thread import Sink, TaggedOutput
 from jaxllm.errors import ConfigError
 from jaxllm.inputs.chat.answers import AnswerReader
+from jaxllm.models.model import Model
 from jaxllm.outputs import EngineStats
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.scheduler.request import Request
@@ -29,9 +30,9 @@ _POLL_SECONDS = 0.5
 class Client:
     """Owns an engine, and has the methods that are the same with and without asyncio."""
 
-    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        """`model` is a hub id or a folder. docs/python.md lists the `options`, such as `dtype`,
-        `quantization`, `drafter`, `tensor_parallel_size` and `max_model_len`."""
+    def __init__(self, model: str | os.PathLike[str] | Model, **options: Any) -> None:
+        """`model` is a hub id, a folder or a `Model`. docs/python.md lists the `options`, such as
+        `dtype`, `quantization`, `drafter`, `tensor_parallel_size` and `max_model_len`."""
         known = [field.name for field in fields(EngineOptions)]
         for name in options:
             Checks(ConfigError).choice("an argument", name, known)

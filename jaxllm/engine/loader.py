@@ -2,15 +2,22 @@
 
 from dataclasses import replace
 
+import jax
+
 from jaxllm.checks import Checks
 from jaxllm.config import EngineOptions
 from jaxllm.distributed import mesh
+from jaxllm.engine.live_checkpoint import LiveCheckpoint
 from jaxllm.errors import CheckpointError, ConfigError
+from jaxllm.inputs.generation_config import GenerationConfig, read_generation_config
 from jaxllm.jax_settings import own_settings
-from jaxllm.layers.sharding import Placement
+from jaxllm.layers.sharding import Placement, make_mesh
+from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
 from jaxllm.models.tensor_parallel import check_tensor_parallel_size
+from jaxllm.models.user_model import build_initialized
 from jaxllm.runner import devices, memory
+from jaxllm.sampling_params import SamplingParams
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.load import Checkpoint
 from jaxllm.weights.source import Source
@@ -46,16 +53,33 @@ def load_without_engine(name: str, options: EngineOptions) -> Model:
     return checkpoint.load(placement, options.load_format == "dummy")[0]
 
 
+@own_settings()
+def init_model(config: ModelConfig, *, seed: int = 0, dtype: str = "float32") -> Model:
+    """Builds a model with new weights on the first device, to be trained from scratch."""
+    check = Checks(ConfigError)
+    if not isinstance(config, ModelConfig):
+        check.refuse("config", "a ModelConfig", config)
+    dtype = check.choice("dtype", dtype, ("float32", "bfloat16", "float16"))
+    seed = check.integer("seed", seed, 0, 2**31 - 1)
+    return build_initialized(
+        config, Placement(dtype, make_mesh(jax.local_devices()[:1]), False, seed)
+    )
+
+
 def open_model(name: str, options: EngineOptions) -> tuple[Checkpoint, list[Placement]]:
     """Returns the checkpoint, and a placement for each replica. No weight is read."""
     source = Source.find(name, options.revision, dummy=options.load_format == "dummy")
     checkpoint = Checkpoint.open(
         source, options.quantization, options.kv_cache_dtype, options.max_attention_window
     )
+    return checkpoint, place(checkpoint, options)
+
+
+def place(checkpoint: Checkpoint | LiveCheckpoint, options: EngineOptions) -> list[Placement]:
     device, size = devices.start_jax(options), mesh.tensor_parallel_size(options)
     check_tensor_parallel_size(checkpoint.config, checkpoint.scheme, size, Target.of(device))
     dtype = devices.choose_dtype(options, checkpoint.config, device)
-    return checkpoint, [Placement(dtype, own) for own in mesh.choose_meshes(options)]
+    return [Placement(dtype, own) for own in mesh.choose_meshes(options)]
 
 
 def check_weights_fit(weights: object, placements: list[Placement], options: EngineOptions) -> None:
@@ -64,9 +88,21 @@ def check_weights_fit(weights: object, placements: list[Placement], options: Eng
             memory.check_weights_fit(weights, device, options)
 
 
-def load_tokenizer(source: Source, options: EngineOptions) -> Tokenizer | None:
+def load_tokenizer(source: Source | None, options: EngineOptions) -> Tokenizer | None:
     if options.tokenizer is None:
-        return Tokenizer.load(source.folder)
+        return Tokenizer.load(source.folder) if source else None
     if tokenizer := Tokenizer.load(Source.find(options.tokenizer).folder):
         return tokenizer
     raise CheckpointError(f"tokenizer: {options.tokenizer} has no tokenizer files")
+
+
+def load_generation_config(source: Source | None, options: EngineOptions) -> GenerationConfig:
+    """A model that is in memory takes the settings that lie beside its tokenizer."""
+    if source is None and options.tokenizer is not None:
+        folder = Source.find(options.tokenizer).folder
+        source = Source(folder) if (folder / "config.json").is_file() else None
+    return (
+        read_generation_config(source.folder)
+        if source
+        else GenerationConfig(frozenset(), SamplingParams())
+    )

@@ -7,24 +7,33 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import jax
+from flax import nnx
 
 from jaxllm.checks import Checks
 from jaxllm.config import EngineOptions
 from jaxllm.distributed import channel
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.engine.control import EngineControl
-from jaxllm.engine.loader import check_weights_fit, load_tokenizer, open_model
+from jaxllm.engine.live_checkpoint import LiveCheckpoint
+from jaxllm.engine.loader import (
+    check_weights_fit,
+    load_generation_config,
+    load_tokenizer,
+    open_model,
+    place,
+)
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.router import Router
 from jaxllm.errors import ConfigError
-from jaxllm.inputs.generation_config import read_generation_config
 from jaxllm.inputs.images.encoder import open_images, tower_working_bytes
 from jaxllm.inputs.prompts import PromptReader
 from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.jax_settings import own_settings
 from jaxllm.layers.sharding import Placement
+from jaxllm.models.contract import check_contract
 from jaxllm.models.idefics3 import VisionTower
+from jaxllm.models.model import Model
 from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
 from jaxllm.runner.costs import estimate_costs, weight_bytes_per_step
@@ -65,8 +74,15 @@ class Engine:
 
 @own_settings()
 def start_engine(model: object, options: EngineOptions) -> Engine:
-    name = Checks(ConfigError).path("model", model)
-    checkpoint, placements = open_model(name, options)
+    checkpoint: Checkpoint | LiveCheckpoint
+    if isinstance(model, Model):
+        name, checkpoint = f"<{type(model).__name__}>", LiveCheckpoint.open(model, options)
+        placements = place(checkpoint, options)
+    elif isinstance(model, nnx.Module):
+        raise ConfigError(f"model is a {type(model).__name__}, which must subclass jaxllm.Model")
+    else:
+        name = Checks(ConfigError).path("model", model)
+        checkpoint, placements = open_model(name, options)
     process_group = ProcessGroup()
     if placements[0].mesh.is_multi_process:
         process_group = ProcessGroup(
@@ -91,7 +107,7 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
 
 def _load(
     name: str,
-    checkpoint: Checkpoint,
+    checkpoint: Checkpoint | LiveCheckpoint,
     placements: list[Placement],
     options: EngineOptions,
     process_group: ProcessGroup,
@@ -103,7 +119,7 @@ def _load(
     whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
     spare_bytes = min(process_group.all_gather(memory.bytes_beside(abstract, device, options)))
     limits = memory.requested_limits(options, config, device, whole_trees, spare_bytes)
-    generation = read_generation_config(source.folder)
+    generation = load_generation_config(source, options)
     tokenizer = load_tokenizer(source, options)
     enable_compile_cache()
 
@@ -113,8 +129,12 @@ def _load(
     if (heads := drafting.abstract_weights(config, first)) is not None:
         check_weights_fit((abstract, heads), placements, options)
     models, fp8_kv = zip(*(checkpoint.load(p, dummy) for p in placements), strict=True)
+    if not config.family.is_built_in():
+        check_contract(models[0])
     drafters = [drafting.load(config, placement) for placement in placements]
-    images, tower = open_images(checkpoint, first, tokenizer, dummy)
+    images, tower = None, None
+    if isinstance(checkpoint, Checkpoint):
+        images, tower = open_images(checkpoint, first, tokenizer, dummy)
     load_seconds = time.perf_counter() - started
     _log.info("Loaded %s as %s in %.1f s", name, first.dtype, load_seconds)
 
@@ -129,7 +149,7 @@ def _load(
     weights = [Weights(*own) for own in zip(models, drafters, constants, strict=True)]
     arrays = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(weights)]
     process_group.check_equal(
-        (code_digest(), replace(specs[0], mesh=cast(Any, None)), num_ids, arrays),
+        (code_digest(), repr(replace(specs[0], mesh=cast(Any, None))), num_ids, arrays),
         ConfigError("the processes differ in their model, options, GPUs or packages"),
     )
     step_bytes, loops = memory.working_bytes(specs[0], weights[0]), []

@@ -3,7 +3,7 @@
 The engine's is `StepContext` (`jaxllm/runner/context.py`). `TrainingContext` serves all else.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import jax
@@ -30,12 +30,16 @@ class Context(Protocol):
     """
 
     @property
-    def positions(self) -> jax.Array | None:
+    def positions(self) -> jax.Array:
         """`[..., tokens]`. There are none where only logits or drafts are computed."""
 
     @property
     def known_lengths(self) -> jax.Array | None:
         """For each token, the length of its sequence when that was last run from its start."""
+
+    @property
+    def num_shards(self) -> int:
+        """Into how many shares `shard` cuts an array."""
 
     @property
     def target(self) -> Target:
@@ -56,22 +60,21 @@ class Context(Protocol):
     def attention(
         self,
         qkv: Activation,
-        rotation: Rotation,
+        rotation: Rotation | None = None,
         *,
-        window: int | None = None,
         qk_norm: QKNorm | None = None,
         scale: float | None = None,
         softcap: float | None = None,
     ) -> jax.Array:
-        """Applies RoPE and causal attention to the output of a `QKVParallelLinear`.
+        """Applies any RoPE, and causal attention to the output of a `QKVParallelLinear`.
 
-        Returns `[..., tokens, heads * head_dim]`. A query sees the keys less than `window`
-        positions behind it. Scores are multiplied by `scale`, which defaults to `head_dim**-0.5`,
+        Returns `[..., tokens, heads * head_dim]`. The layer's window comes from the config.
+        Scores are multiplied by `scale`, which defaults to `head_dim**-0.5`,
         and then a score `s` becomes `softcap * tanh(s / softcap)`.
         """
 
-    def shard(self, x: jax.Array) -> jax.Array:
-        """Returns this device's share of a replicated array's first axis."""
+    def shard(self, x: jax.Array, axis: int = 0) -> jax.Array:
+        """Returns this device's share of an axis of a replicated array."""
 
     def all_reduce(self, x: jax.Array) -> jax.Array:
         """Adds up the devices' partial sums."""
@@ -88,10 +91,14 @@ class TrainingContext:
     Arrays are whole here. XLA shards the work by the parameters' layout, and adds the collectives.
     """
 
-    positions: jax.Array | None = None
+    positions: Any = None
     segment: jax.Array | None = None  # [..., tokens] numbers the texts that share a row
+    windows: tuple[int | None, ...] = field(default=(), metadata={"static": True})
+    window: int | None = field(default=None, metadata={"static": True})  # the running layer's
+    # JAX would reuse a trace of a user's layer even after its code had been edited.
+    reuses_traces: bool = field(default=True, metadata={"static": True})
 
-    target = Target()
+    target, num_shards = Target(), 1
 
     @property
     def known_lengths(self) -> jax.Array | None:
@@ -100,8 +107,9 @@ class TrainingContext:
     def embed(self, table: jax.Array, token_ids: jax.Array) -> jax.Array:
         return table[token_ids]
 
-    def run_layer(self, index: int, layer: nnx.Module, x: Activation, *shared: Any) -> Activation:
-        return _call(layer, x, *shared, self)
+    def run_layer(self, index: int, layer: Any, x: Activation, *shared: Any) -> Activation:
+        ctx = replace(self, window=self.windows[index])
+        return _call(layer, x, *shared, ctx) if self.reuses_traces else layer(x, *shared, ctx)
 
     def linear(self, layer: "Linear", x: Activation) -> jax.Array:
         rows = x.reshape(-1, x.shape[-1])
@@ -116,17 +124,17 @@ class TrainingContext:
     def attention(
         self,
         qkv: Activation,
-        rotation: Rotation,
+        rotation: Rotation | None = None,
         *,
-        window: int | None = None,
         qk_norm: QKNorm | None = None,
         scale: float | None = None,
         softcap: float | None = None,
     ) -> jax.Array:
+        rotation = rotation or Rotation.none(qkv.shape)
         q, k, v = split_and_rotate(jnp.asarray(qkv), rotation, qk_norm, 1.0)
         index = jnp.arange(q.shape[-4])
         distance = index[:, None] - index
-        visible = (distance >= 0) & (distance < (window or len(index)))
+        visible = (distance >= 0) & (distance < (self.window or len(index)))
         if self.segment is not None:
             is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
             visible = (visible & is_same_text)[..., None, None, :, :]
@@ -136,7 +144,7 @@ class TrainingContext:
         attended = einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v[..., 0, :])
         return attended.reshape(*attended.shape[:-3], -1)
 
-    def shard(self, x: jax.Array) -> jax.Array:
+    def shard(self, x: jax.Array, axis: int = 0) -> jax.Array:
         return x
 
     def all_reduce(self, x: jax.Array) -> jax.Array:

@@ -104,6 +104,13 @@ class QKVParallelLinear(Linear):
         super().__init__(outputs, {input_axis: hidden_size}, bias, placement, projections)
 
 
+class ColumnParallelLinear(Linear):
+    """The first layer of an MLP that has no gate. Each device computes a share of its outputs."""
+
+    def __init__(self, hidden_size: int, ffn_size: int, bias: bool, placement: Placement) -> None:
+        super().__init__({"ffn": ffn_size}, {"hidden": hidden_size}, bias, placement)
+
+
 class GateUpParallelLinear(Linear):
     """Fuses an MLP's gate and up projections. Its outputs are `[2, ffn_size]`."""
 

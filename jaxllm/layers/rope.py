@@ -41,11 +41,12 @@ class Rope:
 def rotation_at(ctx: Context, rope: Rope, head_dim: int) -> Rotation:
     """Computes the rotation at the context's positions, once for all layers that share it."""
     positions, frequencies = ctx.positions, _frequencies(rope, 2 * rope.num_pairs(head_dim))
-    assert positions is not None and ctx.known_lengths is not None
+    assert ctx.known_lengths is not None
     angles = positions[..., None].astype(jnp.float32) * frequencies
     if rope.kind == "longrope":
         is_long = ctx.known_lengths[..., None] > rope.original_length
-        angles /= jnp.where(is_long, *np.array([rope.long_factors, rope.short_factors], np.float32))
+        short, long = np.array([rope.short_factors, rope.long_factors], np.float32)
+        angles /= jnp.where(is_long, long, short)
     rotation = Rotation(jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude)
     if rope.query_growth:
         spans = (positions // rope.original_length).astype(jnp.float32)

@@ -25,6 +25,7 @@ class Placement:
     # With fewer KV heads than devices, the engine gives each device a copy of the head it needs.
     # A model that is trained holds each head once, since an optimiser would count every copy.
     repeats_kv_heads: bool = True
+    seed: int = 0  # for the parameters that a user's model initialises itself
 
     @classmethod
     def of(cls, param: nnx.Param[Any]) -> "Placement":

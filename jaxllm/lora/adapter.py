@@ -11,8 +11,8 @@ class Lora:
     """Adds B·A to the weights of some projections."""
 
     digest: bytes  # SHA-256 over all that shapes its effect: equal contents have equal digests
-    # By layer and projection, such as (0, "q_proj"): A [rank, inputs] and B [outputs, rank], in
-    # the engine's dtype and with the scale folded into B. Ranks may differ between entries.
+    # By layer and projection, such as (0, "mlp.up_proj"): A [rank, inputs] and B [outputs, rank],
+    # in the engine's dtype and with the scale folded into B. Ranks may differ between entries.
     factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]
 
 

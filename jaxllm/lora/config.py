@@ -26,7 +26,7 @@ _KNOWN = {
         *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
         *("bias", "init_lora_weights"),
-        "fan_in_fan_out",  # PEFT turns it off for linear layers, which all projections are
+        "fan_in_fan_out",  # it changes the shape of neither A nor B
         # These matter only in training, or together with a setting that is refused.
         *("lora_dropout", "runtime_config", "merge_weights", "ensure_weight_tying"),
         *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),

@@ -13,14 +13,15 @@ import numpy as np
 from jaxllm.errors import CheckpointError
 from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.lora.adapter import Lora, SoftPrompt
-from jaxllm.lora.bank import projection_name
+from jaxllm.lora.bank import LAYER_NUMBER, adaptable_linears, projection_name
 from jaxllm.lora.config import LoraSettings, read_kind, read_lora_settings, read_soft_prompt_shape
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.multimodal import decoder_prefix
+from jaxllm.weights.assembly import Part
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.tensors import check_complete, list_tensors, some
-from jaxllm.weights.weight_map import stored_shapes
+from jaxllm.weights.weight_map import dotted, stored_shapes
 
 CONFIG_FILE = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
@@ -39,7 +40,7 @@ def read_adapter(
         check_complete("it", tensors, {_EMBEDDINGS: shape}, CONFIG_FILE)
         return SoftPrompt(_read(tensors, _EMBEDDINGS, dtype))
 
-    settings, tensors = read_lora_settings(raw), config.without_unused_towers(_list_tensors(folder))
+    settings, tensors = read_lora_settings(raw), config.without_unused(_list_tensors(folder))
     pairs = pair_factors(tensors, settings, config)
     if (rank := max(pair.rank for pair in pairs.values())) > max_rank:
         raise CheckpointError(
@@ -87,7 +88,6 @@ def _digest(factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]) ->
 
 _PREFIX = "base_model.model."
 _FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight", re.DOTALL)
-_LAYER_NUMBER = re.compile(r"(?<=\.layers\.)(0|[1-9][0-9]{0,8})(?=\.)")
 # What a tensor is for, by a part of its name.
 _FOREIGN = {
     "vision_": "a vision tower",
@@ -129,7 +129,7 @@ def pair_factors(
         a, b = (f"{_PREFIX}{module}.lora_{factor}.weight" for factor in "AB")
         pair = Pair(a, b, *settings.rank_and_scale(module))
         _check_pair(module, pair, tensors, outputs, inputs)
-        pairs[layer, projection_name(f"{module}.weight")] = pair
+        pairs[layer, projection_name(module)] = pair
         shapes |= {a: (pair.rank, inputs), b: (outputs, pair.rank)}
     if missing:
         raise CheckpointError(
@@ -146,9 +146,17 @@ def _modules(
 ) -> tuple[str, dict[str, tuple[int, tuple[int, ...]]]]:
     """Returns the embedding's name, and each projection's layer and shape by its name."""
     weight_map = config.build(SHAPES_ONLY).weight_map(prefix)
+
+    def layout(parts: list[Part]) -> list[tuple[int, ...]]:
+        return [part.view for part in parts]
+
+    in_bank = {
+        name: layout(parts) for name, (_, parts) in adaptable_linears(config, SHAPES_ONLY).items()
+    }
     projections = {
         name.removesuffix(".weight"): (int(path[1]), shape)
         for path, (_, parts) in weight_map.linears.items()
+        if path[0] == "layers" and layout(parts) == in_bank.get(dotted(path[2:]))
         for name, shape in stored_shapes(parts).items()
     }
     return weight_map.embedding_name.removesuffix(".weight"), projections
@@ -159,7 +167,9 @@ def _stored_modules(
 ) -> set[str]:
     """Returns the name of each projection that has a factor."""
     modules = {name: match["module"] for name in tensors if (match := _FACTOR.fullmatch(name))}
-    found = {n: module for n, module in modules.items() if _LAYER_NUMBER.sub("0", module) in known}
+    found = {
+        n: module for n, module in modules.items() if LAYER_NUMBER.sub("0", module, 1) in known
+    }
     if unknown := tensors.keys() - found.keys():
         for part, purpose in _FOREIGN.items():
             if names := [name for name in unknown if part in name]:
@@ -167,7 +177,9 @@ def _stored_modules(
         raise CheckpointError(f"it has unknown tensors: {some(unknown)}")
     if not found:
         raise CheckpointError("it has no tensors")
-    last = max(int(number) for module in found.values() for number in _LAYER_NUMBER.findall(module))
+    last = max(
+        int(number) for module in found.values() for number in LAYER_NUMBER.findall(module)[:1]
+    )
     if last >= num_layers:
         raise CheckpointError(
             f"it is for another model: it has tensors for layer {last}, but this model's layers "

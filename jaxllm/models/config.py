@@ -1,13 +1,17 @@
 """The sizes that every decoder has. A family subclasses `ModelConfig` for settings of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Self
 
+from jaxllm.checks import Checks
+from jaxllm.errors import ConfigError
 from jaxllm.layers.rope import Rope, read_rope
 from jaxllm.layers.sharding import Placement
 from jaxllm.models.model import Model
 from jaxllm.models.multimodal import is_of_unused_tower
+from jaxllm.models.user_model import build_abstract
 from jaxllm.weights.formats.json_file import ConfigSection
 
 if TYPE_CHECKING:
@@ -33,6 +37,56 @@ class ModelConfig:
     has_unused_towers: bool = False  # a multimodal checkpoint that is loaded for text alone
 
     @classmethod
+    def of(
+        cls,
+        family: type[Model],
+        *,
+        vocab_size: int,
+        hidden_size: int,
+        num_layers: int,
+        num_heads: int,
+        max_positions: int,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        ffn_size: int | None = None,
+        windows: Sequence[int | None] | None = None,
+        norm_eps: float = 1e-6,
+        tied_embeddings: bool = False,
+        **own: Any,
+    ) -> Self:
+        """Describes a user's model. `own` are the fields of a subclass."""
+        check = Checks(ConfigError, "ModelConfig: ")
+        if not (isinstance(family, type) and issubclass(family, Model)):
+            check.refuse("family", "a subclass of jaxllm.Model", family)
+
+        def size(name: str, value: object, default: int | None = None) -> int:
+            return check.integer(name, default if value is None else value, 1, 2**30)
+
+        hidden_size, num_heads = size("hidden_size", hidden_size), size("num_heads", num_heads)
+        num_kv_heads = size("num_kv_heads", num_kv_heads, num_heads)
+        head_dim = size("head_dim", head_dim, hidden_size // num_heads)
+        _check_heads(check, "num_kv_heads", num_heads, num_kv_heads, head_dim)
+        windows = [None] * size("num_layers", num_layers) if windows is None else windows
+        if not isinstance(windows, Sequence) or len(windows) != size("num_layers", num_layers):
+            check.refuse("windows", f"a list of {num_layers} entries", windows)
+        return cls(
+            family=family,
+            vocab_size=size("vocab_size", vocab_size),
+            hidden_size=hidden_size,
+            ffn_size=size("ffn_size", ffn_size, 4 * hidden_size),
+            num_heads=num_heads,
+            num_kv_heads=num_kv_heads,
+            head_dim=head_dim,
+            windows=tuple(w if w is None else size("each of windows", w) for w in windows),
+            max_positions=size("max_positions", max_positions),
+            norm_eps=check.number("norm_eps", norm_eps, 0),
+            ropes=(Rope(),) * num_layers,
+            tied_embeddings=check.flag("tied_embeddings", tied_embeddings),
+            stored_dtype=None,
+            **own,
+        )
+
+    @classmethod
     def from_hf(
         cls, family: type[Model], hf: ConfigSection, first_windowed: int | None = None, **own: Any
     ) -> Self:
@@ -46,10 +100,7 @@ class ModelConfig:
         hidden_size, num_heads = hf.size("hidden_size"), hf.size("num_attention_heads")
         num_kv_heads = hf.size("num_key_value_heads", num_heads)
         head_dim = hf.size("head_dim", hidden_size // num_heads)
-        if num_heads % num_kv_heads:
-            hf.check.refuse("num_key_value_heads", f"a divisor of {num_heads} heads", num_kv_heads)
-        if head_dim % 2 or head_dim > 256:
-            hf.check.refuse("head_dim", "even and at most 256", head_dim)
+        _check_heads(hf.check, "num_key_value_heads", num_heads, num_kv_heads, head_dim)
         rope, max_positions = _read_rope(family, hf, head_dim)
         windows = _read_windows(hf, first_windowed)
         return cls(
@@ -85,13 +136,18 @@ class ModelConfig:
         ropes = tuple(local if window else rope for window, rope in pairs)
         return replace(self, ropes=ropes, max_positions=min(self.max_positions, max_positions))
 
-    def without_unused_towers[T](self, tensors: Mapping[str, T]) -> dict[str, T]:
-        is_unused = is_of_unused_tower if self.has_unused_towers else lambda _: False
+    def without_unused[T](self, tensors: Mapping[str, T]) -> dict[str, T]:
+        def is_unused(name: str) -> bool:
+            is_ignored = any(fnmatchcase(name, each) for each in self.family.ignored_tensors)
+            return is_ignored or (self.has_unused_towers and is_of_unused_tower(name))
+
         return {name: tensor for name, tensor in tensors.items() if not is_unused(name)}
 
     def build(self, placement: Placement) -> Model:
         """Returns the abstract, unquantised model."""
-        return self.family(self, placement)
+        if self.family.is_built_in():
+            return self.family(self, placement)
+        return build_abstract(self, placement)
 
     def first_layer(self, placement: Placement) -> Model:
         """Builds the model with only its first layer, which is quick and shows the shapes."""
@@ -126,6 +182,13 @@ def split_ropes(hf: ConfigSection, local_theta: object) -> tuple[ConfigSection, 
         hf.with_values(rope_scaling=None, rope_parameters=full),
         hf.with_values(rope_scaling=None, rope_parameters=local, rope_theta=local_theta),
     )
+
+
+def _check_heads(check: Checks, name: str, heads: int, kv_heads: int, head_dim: int) -> None:
+    if heads % kv_heads:
+        check.refuse(name, f"a divisor of {heads} heads", kv_heads)
+    if head_dim % 2 or head_dim > 256:
+        check.refuse("head_dim", "even and at most 256", head_dim)
 
 
 def _read_rope(family: type[Model], hf: ConfigSection, head_dim: int) -> tuple[Rope, int]:

@@ -62,8 +62,8 @@ class GemmaConfig(LlamaConfig):
 class Gemma2Layer(LlamaLayer):
     norm_class = ZeroCenteredRMSNorm
 
-    def __init__(self, config: GemmaConfig, index: int, placement: Placement) -> None:
-        super().__init__(config, index, placement)
+    def __init__(self, config: GemmaConfig, placement: Placement) -> None:
+        super().__init__(config, placement)
         self.scale, self.cap = config.attention_scale, config.attention_cap
         self.post_attention_norm = self.norm_class(config.hidden_size, config.norm_eps, placement)
         self.post_mlp_norm = self.norm_class(config.hidden_size, config.norm_eps, placement)
@@ -76,7 +76,6 @@ class Gemma2Layer(LlamaLayer):
         attended = ctx.attention(
             self.qkv(x, ctx),
             rotation,
-            window=self.window,
             qk_norm=self.qk_norm,
             scale=self.scale,
             softcap=self.cap,

@@ -14,8 +14,8 @@ _DEFAULTS = DEFAULTS | {
 
 
 class Gemma3Layer(Gemma2Layer):
-    def __init__(self, config: GemmaConfig, index: int, placement: Placement) -> None:
-        super().__init__(config, index, placement)
+    def __init__(self, config: GemmaConfig, placement: Placement) -> None:
+        super().__init__(config, placement)
         self.q_norm = self.norm_class(config.head_dim, config.norm_eps, placement)
         self.k_norm = self.norm_class(config.head_dim, config.norm_eps, placement)
 

@@ -22,12 +22,12 @@ class GraniteConfig(LlamaConfig):
 
 
 class GraniteLayer(LlamaLayer):
-    def __init__(self, config: GraniteConfig, index: int, placement: Placement) -> None:
-        super().__init__(config, index, placement)
+    def __init__(self, config: GraniteConfig, placement: Placement) -> None:
+        super().__init__(config, placement)
         self.scale, self.multiplier = config.attention_multiplier, config.residual_multiplier
 
     def attention(self, x: Activation, rotation: Rotation, ctx: Context) -> Activation:
-        attended = ctx.attention(self.qkv(x, ctx), rotation, window=self.window, scale=self.scale)
+        attended = ctx.attention(self.qkv(x, ctx), rotation, scale=self.scale)
         return scaled(self.out(attended, ctx), self.multiplier)
 
     def mlp(self, x: Activation, ctx: Context) -> Activation:

@@ -35,9 +35,8 @@ class LlamaConfig(ModelConfig):
 class LlamaLayer(nnx.Module):
     norm_class: ClassVar[type[RMSNorm]] = RMSNorm
 
-    def __init__(self, config: LlamaConfig, index: int, placement: Placement) -> None:
+    def __init__(self, config: LlamaConfig, placement: Placement) -> None:
         hidden, ffn, heads = config.hidden_size, config.ffn_size, config.num_heads
-        self.window = config.windows[index]
         self.attention_norm = self.norm_class(hidden, config.norm_eps, placement)
         self.qkv = QKVParallelLinear(
             hidden, heads, config.num_kv_heads, config.head_dim, config.qkv_bias, placement
@@ -52,7 +51,7 @@ class LlamaLayer(nnx.Module):
         return x + self.mlp(self.mlp_norm(x), ctx)
 
     def attention(self, x: Activation, rotation: Rotation, ctx: Context) -> Activation:
-        return self.out(ctx.attention(self.qkv(x, ctx), rotation, window=self.window), ctx)
+        return self.out(ctx.attention(self.qkv(x, ctx), rotation), ctx)
 
     def mlp(self, x: Activation, ctx: Context) -> Activation:
         return self.down(silu_and_mul(self.gate_up(x, ctx)), ctx)
@@ -87,7 +86,7 @@ class Llama(Model):
 
     def __init__(self, config: LlamaConfig, placement: Placement) -> None:
         super().__init__(config, placement)
-        layers = [self.layer_class(config, i, placement) for i in range(config.num_layers)]
+        layers = [self.layer_class(config, placement) for _ in range(config.num_layers)]
         self.layers = nnx.List(layers)
         self.norm = self.layer_class.norm_class(config.hidden_size, config.norm_eps, placement)
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.errors import ConfigError
 from jaxllm.layers.context import Context, TrainingContext
 from jaxllm.layers.lazy import Activation
-from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.sharding import Placement, by_compiler, padded_vocab_size, tensor_parallel_size
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.weight_map import WeightMap, WeightNames
@@ -29,14 +29,15 @@ class Model(nnx.Module):
     """
 
     # How `config.json` names the family. The first architecture is the usual one.
-    architectures: ClassVar[tuple[str, ...]]
-    model_types: ClassVar[tuple[str, ...]]
-    weight_names: ClassVar[WeightNames]
+    architectures: ClassVar[tuple[str, ...]] = ()
+    model_types: ClassVar[tuple[str, ...]] = ()
+    weight_names: ClassVar[WeightNames] = {}
+    ignored_tensors: ClassVar[tuple[str, ...]] = ()  # in checkpoints; `*` matches any text
     has_partial_rope: ClassVar[bool] = False  # whether it honours `partial_rotary_factor`
     overflows_float16: ClassVar[bool] = False
 
     layers: nnx.List[Any]
-    norm: RMSNorm  # the final one. The engine applies it only to the rows that need logits
+    norm: Any  # the final one. The engine applies it only to the rows that need logits
 
     def __init__(self, config: "ModelConfig", placement: Placement) -> None:
         self.config, self.num_shards = config, tensor_parallel_size(placement.mesh)
@@ -48,14 +49,18 @@ class Model(nnx.Module):
     @classmethod
     def read_config(cls, hf: ConfigSection) -> "ModelConfig":
         """Reads `config.json`. A setting that would change the output is honoured or refused."""
-        raise NotImplementedError
+        raise ConfigError(f"{cls.__name__} has no read_config, so it cannot load a checkpoint")
+
+    @classmethod
+    def is_built_in(cls) -> bool:
+        return cls.__module__.startswith("jaxllm.")
 
     def embed(self, token_ids: jax.Array, ctx: Context) -> jax.Array:
         return ctx.embed(self.embedding[...], token_ids)
 
     def forward(self, x: Activation, ctx: Context) -> Activation:
         """Runs the layers, and returns the residual stream before the final norm."""
-        raise NotImplementedError
+        raise NotImplementedError("a model must define forward(x, ctx)")
 
     def logits(self, hidden: jax.Array, ctx: Context) -> jax.Array:
         """Maps normed `[..., hidden]` to float32 `[..., vocab]`. Nothing else computes logits."""
@@ -73,7 +78,9 @@ class Model(nnx.Module):
         """`prefix` replaces `model` in the names, for a decoder within a larger checkpoint."""
         names = {
             path: tuple(
-                prefix + name.removeprefix(PREFIX) if name.startswith(f"{PREFIX}.") else name
+                type(name)(prefix + name.removeprefix(PREFIX))
+                if name.startswith(f"{PREFIX}.")
+                else name
                 for name in ([stored] if isinstance(stored, str) else stored)
             )
             for path, stored in self.weight_names.items()
@@ -98,7 +105,15 @@ def _logits(model: Model, token_ids: jax.Array) -> jax.Array:
 
 
 def _hidden_states(model: Model, token_ids: jax.Array) -> jax.Array:
-    ctx = TrainingContext(jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape))
+    positions = jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape)
+    return hidden_states_at(model, token_ids, positions)
+
+
+def hidden_states_at(
+    model: Model, token_ids: jax.Array, positions: jax.Array, segment: jax.Array | None = None
+) -> jax.Array:
+    """Runs a model with no KV cache. `segment` numbers the texts that share a row."""
+    ctx = TrainingContext(positions, segment, model.config.windows, None, model.is_built_in())
     is_valid = (token_ids >= 0) & (token_ids < model.config.vocab_size)
     x = jnp.where(is_valid[..., None], model.embed(token_ids, ctx), jnp.nan)
     return jnp.asarray(model.norm(model.forward(x, ctx)))

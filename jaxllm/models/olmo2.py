@@ -15,8 +15,8 @@ DEFAULTS = {"max_position_embeddings": 2048, "rms_norm_eps": 1e-5}
 
 
 class Olmo2Layer(LlamaLayer):
-    def __init__(self, config: LlamaConfig, index: int, placement: Placement) -> None:
-        super().__init__(config, index, placement)
+    def __init__(self, config: LlamaConfig, placement: Placement) -> None:
+        super().__init__(config, placement)
         self.q_norm = RMSNorm(config.num_heads * config.head_dim, config.norm_eps, placement)
         self.k_norm = RMSNorm(config.num_kv_heads * config.head_dim, config.norm_eps, placement)
 
@@ -26,7 +26,7 @@ class Olmo2Layer(LlamaLayer):
 
     def attention(self, x: Activation, rotation: Rotation, ctx: Context) -> Activation:
         qkv = self.norm_across_heads(jnp.asarray(self.qkv(x, ctx)), ctx)
-        return self.out(ctx.attention(qkv, rotation, window=self.window), ctx)
+        return self.out(ctx.attention(qkv, rotation), ctx)
 
     def norm_across_heads(self, qkv: jax.Array, ctx: Context) -> jax.Array:
         """`qkv` is `[..., kv_heads, group + 2, head_dim]`, with only this device's KV heads."""

@@ -11,14 +11,14 @@ from jaxllm.weights.formats.json_file import ConfigSection
 
 
 class Qwen3Layer(LlamaLayer):
-    def __init__(self, config: LlamaConfig, index: int, placement: Placement) -> None:
-        super().__init__(config, index, placement)
+    def __init__(self, config: LlamaConfig, placement: Placement) -> None:
+        super().__init__(config, placement)
         self.q_norm = RMSNorm(config.head_dim, config.norm_eps, placement)
         self.k_norm = RMSNorm(config.head_dim, config.norm_eps, placement)
 
     def attention(self, x: Activation, rotation: Rotation, ctx: Context) -> Activation:
         qk_norm = QKNorm(self.q_norm.operands, self.k_norm.operands)
-        attended = ctx.attention(self.qkv(x, ctx), rotation, window=self.window, qk_norm=qk_norm)
+        attended = ctx.attention(self.qkv(x, ctx), rotation, qk_norm=qk_norm)
         return self.out(attended, ctx)
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from jaxllm.errors import CheckpointError
+from jaxllm.checks import Checks
+from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.models import idefics3, multimodal
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.gemma2 import Gemma2
@@ -21,7 +22,7 @@ from jaxllm.models.smollm3 import SmolLM3
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.source import Source
 
-FAMILIES: tuple[type[Model], ...] = (
+FAMILIES = (
     Gemma2,
     Gemma3,
     Granite,
@@ -35,6 +36,20 @@ FAMILIES: tuple[type[Model], ...] = (
     Qwen3,
     SmolLM3,
 )
+_BY_ARCHITECTURE: dict[str, type[Model]] = {}
+
+
+def register_model(architecture: str, cls: type[Model]) -> None:
+    """Loads checkpoints of this architecture as `cls` from now on, in place of any other class."""
+    check = Checks(ConfigError, "register_model: ")
+    if not (isinstance(cls, type) and issubclass(cls, Model)):
+        check.refuse("cls", "a subclass of jaxllm.Model", cls)
+    _BY_ARCHITECTURE[check.text("architecture", architecture)] = cls
+
+
+for _family in FAMILIES:
+    for _architecture in _family.architectures:
+        register_model(_architecture, _family)
 
 
 def read_config(source: Source) -> ModelConfig:
@@ -58,13 +73,21 @@ def _read_decoder_config(hf: ConfigSection) -> ModelConfig:
     """Either of `model_type` and `architectures` is enough, but they must not disagree."""
     kind, listed = hf.get("model_type"), hf.get("architectures") or []
     architectures = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
-    for family in FAMILIES:
-        is_named = kind in family.model_types if kind else bool(architectures)
-        if is_named and all(name in family.architectures for name in architectures):
-            return family.read_config(hf)
-    supported = [*(family.architectures[0] for family in FAMILIES), idefics3.ARCHITECTURE]
-    supported += [wrapper.architecture for wrapper in multimodal.TEXT_ONLY.values()]
+    names = architectures or [f.architectures[0] for f in FAMILIES if kind in f.model_types]
+    family, *others = [_BY_ARCHITECTURE.get(name) for name in names] or [None]
+    is_named = family and (not kind or kind in family.model_types or not family.is_built_in())
+    if family and is_named and all(other is family for other in others):
+        return _checked(family, family.read_config(hf))
+    supported = [name for name, f in _BY_ARCHITECTURE.items() if name not in f.architectures[1:]]
+    supported += [idefics3.ARCHITECTURE, *(w.architecture for w in multimodal.TEXT_ONLY.values())]
     raise CheckpointError(
         f"{hf.prefix}architecture {', '.join(architectures) or 'unnamed'} with "
-        f"model_type={kind!r} is not supported; these are: {', '.join(supported)}"
+        f"model_type={kind!r} is not supported; these are: {', '.join(supported)}. "
+        "jaxllm.register_model adds another"
     )
+
+
+def _checked(family: type[Model], config: object) -> ModelConfig:
+    if not isinstance(config, ModelConfig) or config.family is not family:
+        raise ConfigError(f"{family.__name__}.read_config must return ModelConfig.of(cls, ...)")
+    return config

@@ -29,13 +29,23 @@ class StepContext:
     """Runs layers on one shard. For logits and drafts, only the target is needed."""
 
     target: Target = field(metadata={"static": True})
-    positions: jax.Array | None = None
+    positions: Any = None
     cache: PagedKVCache | None = None  # replaced whenever a layer has written to it
     known_lengths: jax.Array | None = None
     loras: ActiveLoras | None = None
-    # The layer that is running, and its number.
+    dtype: Any = field(default=None, metadata={"static": True})  # the model's
+    windows: tuple[int | None, ...] = field(default=(), metadata={"static": True})
+    # JAX would reuse a trace of a user's layer even after its code had been edited. So each of
+    # that model's programs has an object of its own here.
+    trace_key: object = field(default=None, metadata={"static": True})
+    # The layer that is running, its number and its window.
     layer: Any = None
     index: Any = None
+    window: int | None = field(default=None, metadata={"static": True})
+
+    @property
+    def num_shards(self) -> int:
+        return sharding.shard_count()
 
     def embed(self, table: jax.Array, token_ids: jax.Array) -> jax.Array:
         if sharding.shard_count() == 1:
@@ -48,16 +58,17 @@ class StepContext:
         if index == 0:
             # Later layers get a sum with a residual. Given one too, the first shares their trace.
             x = LazyArray(SplitKOutput.of(jnp.asarray(x)), Epilogue(residual=jnp.zeros_like(x)))
-        x, ctx = LazyArray.of(x), replace(self, layer=layer, index=np.int32(index))
+        x = LazyArray.of(x)
+        ctx = replace(self, layer=layer, index=np.int32(index), window=self.windows[index])
         output, epilogue, pool = _run_layer(ctx, x.output, x.epilogue, *shared)
         assert self.cache is not None
         self.cache = replace(self.cache, pool=pool)
         return LazyArray(output, epilogue)
 
     def linear(self, layer: Linear, x: Activation) -> LazyArray:
-        x, lora = LazyArray.of(x), None
-        if self.loras is not None:  # an adapter takes the input before it is quantised
-            name: Any = next(path for path, node in nnx.iter_graph(self.layer) if node is layer)
+        x, lora = self._in_model_type(x), None
+        name = self.loras and self.loras.name_of(layer, self.layer)
+        if self.loras and name:  # an adapter takes the input before it is quantised
             lora = self.loras.operands(name, self.index, x.evaluate(self.target).values)
         inputs = x.evaluate(self.target, layer.input_quant(len(x), self.target))
         output = layer.matmul(inputs, x.dtype, self.target, lora)
@@ -69,36 +80,42 @@ class StepContext:
     def attention(
         self,
         qkv: Activation,
-        rotation: Rotation,
+        rotation: Rotation | None = None,
         *,
-        window: int | None = None,
         qk_norm: QKNorm | None = None,
         scale: float | None = None,
         softcap: float | None = None,
     ) -> jax.Array:
         assert self.cache is not None
         kv_scale = self.layer.kv_scale[...] if hasattr(self.layer, "kv_scale") else None
+        rotation = rotation or Rotation.none(qkv.shape)
         attended, pool = self.cache.attend(
-            LazyArray.of(qkv).as_output(),
+            self._in_model_type(qkv).as_output(),
             rotation,
             self.index,
             qk_norm,
             kv_scale,
-            window=window,
+            window=self.window,
             scale=scale,
             softcap=softcap,
         )
         self.cache = replace(self.cache, pool=pool)
         return attended.reshape(len(attended), -1)
 
-    def shard(self, x: jax.Array) -> jax.Array:
-        return x.reshape(sharding.shard_count(), -1, *x.shape[1:])[sharding.shard_index()]
+    def shard(self, x: jax.Array, axis: int = 0) -> jax.Array:
+        size = x.shape[axis] // self.num_shards
+        return jax.lax.dynamic_slice_in_dim(x, sharding.shard_index() * size, size, axis)
 
     def all_reduce(self, x: jax.Array) -> jax.Array:
         return sharding.all_reduce(x)
 
     def all_gather(self, x: jax.Array) -> jax.Array:
         return sharding.all_gather(x)
+
+    def _in_model_type(self, x: Activation) -> LazyArray:
+        """A user's own code between the layers may have promoted `x` to float32."""
+        is_right = self.dtype is None or x.dtype == self.dtype
+        return LazyArray.of(x if is_right else x.astype(self.dtype))
 
 
 @jax.jit

@@ -76,7 +76,7 @@ def forward(
     if state.entry_tokens is not None:
         state = state._replace(entry_tokens=state.entry_tokens.at[entries].set(token_ids))
 
-    x = model.embed(token_ids, StepContext(spec.target))
+    x = model.embed(token_ids, StepContext(spec.target, positions))
     is_prompt_embedding = (token_ids >= spec.config.vocab_size) & ~is_node
     x = jnp.where(is_prompt_embedding[:, None], state.hidden[:num_tokens], x)
     lora_slot, settings = None, read_records(batch.settings)
@@ -88,8 +88,10 @@ def forward(
     x, cache, lora_slot, positions = lax.optimization_barrier((x, cache, lora_slot, positions))
 
     ctx = StepContext(spec.target, positions[:num_tokens], cache, settings.known_length[row])
+    ctx.dtype, ctx.windows = jnp.dtype(spec.dtype), spec.config.windows
+    ctx.trace_key = None if model.is_built_in() else object()
     if lora_slot is not None and state.adapters is not None:
         ctx.loras = ActiveLoras(state.adapters, lora_slot)
-    hidden = state.hidden.at[:num_tokens].set(jnp.asarray(model.forward(x, ctx)))
+    hidden = state.hidden.at[:num_tokens].set(jnp.asarray(model.forward(x, ctx), spec.dtype))
     assert ctx.cache is not None
     return state._replace(pool=ctx.cache.pool, hidden=hidden)

@@ -90,9 +90,10 @@ class Programs:
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
         if spec.target.uses_mosaic:  # only this import tells XLA how to load a stored kernel
             import_module("pallas_kernels.mosaic")
-        self._cache = open_program_cache(
-            list(spec.mesh.devices.flat), repr((spec, self._structure, arguments))
-        )
+        # No key covers a user's own code. JAX's cache still serves it, by the lowered program.
+        description, self._cache = repr((spec, self._structure, arguments)), None
+        if weights.model.is_built_in():
+            self._cache = open_program_cache(list(spec.mesh.devices.flat), description)
 
     def __len__(self) -> int:
         return len(self._compiled)

@@ -38,10 +38,14 @@ class Drafting:
 
 
 def open_drafter(
-    choice: str | Medusa | NGram | None, name: str, model: Source, config: ModelConfig, dummy: bool
+    choice: str | Medusa | NGram | None,
+    name: str,
+    model: Source | None,
+    config: ModelConfig,
+    dummy: bool,
 ) -> Drafting:
     """Finds and checks the chosen drafter. `name` is the model as the user gave it."""
-    if choice == "auto" and not dummy and has_heads(model):
+    if choice == "auto" and not dummy and model and has_heads(model):
         choice = Medusa(name)
     if isinstance(choice, NGram):
         _log.info("Drafting by n-gram lookup")
@@ -49,7 +53,9 @@ def open_drafter(
     if not isinstance(choice, Medusa):
         return Drafting()
 
-    source, file = (model, None) if choice.path == name else locate_heads(str(choice.path))
+    source, file = (
+        (model, None) if model and choice.path == name else locate_heads(str(choice.path))
+    )
     heads = find_heads(source, file, config, dummy=dummy)
     tree, origin = _choose_tree(choice, heads, source)
     if tree.num_ranks > heads.shape.vocab_size:

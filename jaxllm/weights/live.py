@@ -45,7 +45,7 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
     shapes = {dotted(mapped.path): mapped.param.shape for mapped in as_loaded}
     check_complete("the update", given, shapes, "its config")
     tensors = {}
-    for path, _, parts, _ in as_loaded:
+    for path, _, parts, *_ in as_loaded:
         array = given[dotted(path)]
         for name, shape in stored_shapes(parts).items():
             own = [part for part in parts if part.name == name]

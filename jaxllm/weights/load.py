@@ -22,6 +22,7 @@ from jaxllm.quantization.formats.config import Quantization, read_quantization
 from jaxllm.quantization.linear import QuantizedLinear, quantize_linears
 from jaxllm.quantization.load import common_scheme, fill_quantized, to_be_quantized, with_quantized
 from jaxllm.quantization.quantize import own_scheme
+from jaxllm.quantization.weight import StoredQuantized
 from jaxllm.weights.assembly import Part, Writer, load, local_rows
 from jaxllm.weights.dummy import randomize
 from jaxllm.weights.formats.stored_tensor import StoredTensor
@@ -35,7 +36,7 @@ _log = logging.getLogger(__name__)
 class LoadPlan(NamedTuple):
     model: Model  # abstract
     weight_map: WeightMap  # under the checkpoint's names
-    tensors: dict[str, Tensor]  # exactly those of the map
+    tensors: dict[str, Tensor]  # exactly those of the map, oriented like their parameters
     kv_scales: np.ndarray  # [layers, 2]
     has_fp8_kv: bool
 
@@ -78,11 +79,7 @@ class Checkpoint:
 
     def abstract_model(self, placement: Placement) -> Model:
         """Returns the model as the settings alone describe it."""
-        model = self.config.build(placement)
-        if self.scheme:
-            schemes = dict.fromkeys(model.weight_map().linears, self.scheme)
-            quantize_linears(model, schemes, placement)
-        return model
+        return abstract_model(self.config, self.scheme, placement)
 
     def load(self, placement: Placement, dummy: bool = False) -> tuple[Model, bool]:
         """Returns the model, and whether its KV cache is FP8. `dummy` makes random weights."""
@@ -97,7 +94,7 @@ class Checkpoint:
     def plan(self, placement: Placement) -> LoadPlan:
         """Accounts for all of the decoder's tensors, and reads none of its large ones."""
         source, where = self.source, self.source.where
-        stored = self.config.without_unused_towers(source.tensors)
+        stored = self.config.without_unused(source.tensors)
         prefix = multimodal.decoder_prefix(stored)
         model = self.config.build(placement)
         weight_map = model.weight_map(prefix)
@@ -112,7 +109,7 @@ class Checkpoint:
             model = replace(self.config, tied_embeddings=False).build(placement)
             weight_map = model.weight_map(prefix)
         kv_scales = kv_cache.take_kv_scales(where, tensors, prefix, self.config.num_layers)
-        check_complete(where, tensors, weight_map.shapes, "config.json")
+        tensors = _oriented(where, tensors, weight_map)
 
         names = {path: {p.name for p in parts} for path, (_, parts) in weight_map.linears.items()}
         if self.scheme and not self.stored:
@@ -152,12 +149,36 @@ class Checkpoint:
         return not obstacle
 
 
+def abstract_model(config: ModelConfig, scheme: Scheme | None, placement: Placement) -> Model:
+    model = config.build(placement)
+    if scheme:
+        if not (linears := model.weight_map().linears):
+            raise ConfigError(f"{type(model).__name__} has no layer of jaxllm.layers to quantise")
+        quantize_linears(model, dict.fromkeys(linears, scheme), placement)
+    return model
+
+
 def fill(weight_map: WeightMap, tensors: Mapping[str, Tensor], write: Writer = load) -> None:
-    for _, param, parts, linear in weight_map:
+    for _, param, parts, linear, _ in weight_map:
         if isinstance(linear, QuantizedLinear):
             fill_quantized(linear, parts, tensors, write)
         else:
             write(param, parts, partial(_read, param, parts, tensors))
+
+
+def _oriented(
+    where: object, tensors: dict[str, Tensor], weight_map: WeightMap
+) -> dict[str, Tensor]:
+    """Checks the tensors against the map, and gives each the orientation of its parameter."""
+    # Every quantised format is read as `[outputs, inputs]`, which is how our own layers hold it.
+    ready = {
+        part.name: tensor
+        for _, parts in weight_map.linears.values()
+        for part in parts
+        if isinstance(tensor := tensors.get(part.name), StoredQuantized)
+    }
+    check_complete(where, tensors | weight_map.oriented(ready), weight_map.shapes, "config.json")
+    return weight_map.oriented(tensors) | ready
 
 
 def _read(

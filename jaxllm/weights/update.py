@@ -65,7 +65,7 @@ class WeightUpdate:
         else:
             wanted = "a mapping from tensor names to arrays, a model from load_model or a folder"
             Checks(CheckpointError).refuse("weights", wanted, given)
-        self._tensors = _with_plain_names(self._where, model.config.without_unused_towers(tensors))
+        self._tensors = _with_plain_names(self._where, model.config.without_unused(tensors))
         if not self._tensors:
             raise CheckpointError("the update has no tensors")
 
@@ -77,7 +77,12 @@ class WeightUpdate:
             self._tensors.setdefault(self._embedding, self._tensors[LM_HEAD])
         weight_map = weight_map.only(self._tensors)
         self._maps = {id(model): weight_map}  # by replica, since making one walks the whole model
-        check_complete(self._where, self._tensors, shapes | weight_map.shapes, "the engine's model")
+        # A model's and a folder's tensors are oriented already. A mapping's are as in a checkpoint.
+        if isinstance(given, Mapping):
+            stored, self._tensors = self._tensors, weight_map.oriented(self._tensors)
+        else:
+            stored = weight_map.oriented(self._tensors)
+        check_complete(self._where, stored, shapes | weight_map.shapes, "the engine's model")
         for linear, parts in weight_map.linears.values():
             if isinstance(linear, QuantizedLinear):
                 self._tensors |= {p.name: self._quantized(p.name, linear.scheme) for p in parts}
@@ -130,7 +135,7 @@ class WeightUpdate:
         if self._has_fp8_kv and (obstacle := fp8_kv_obstacle(of_decoder)):
             faults.append(f'needs an engine with kv_cache_dtype="model": {obstacle}')
         changed = []
-        for _, param, [part], _ in self._tower_map:
+        for _, param, [part], *_ in self._tower_map:
             old = param.get_value()
             if not are_equal(self._tensors[part.name].read().reshape(old.shape), old, old):
                 changed.append(part.name)
@@ -192,10 +197,12 @@ def _with_plain_names(where: str, tensors: Mapping[str, Tensor]) -> dict[str, Te
 
 
 def _check_same_model(where: str, new: ModelConfig, old: ModelConfig) -> None:
-    if new.family.weight_names != old.family.weight_names or type(new) is not type(old):
+    is_own = not (new.family.is_built_in() and old.family.is_built_in())
+    is_alike = new.family.weight_names == old.family.weight_names and type(new) is type(old)
+    if not is_alike or (is_own and new.family is not old.family):
         raise CheckpointError(
             f"{where} is another model: it is a {new.family.__name__}, and the engine's is a "
-            f"{old.family.__name__}"
+            f"{old.family.__name__}" + ". A class that is defined again needs a new engine" * is_own
         )
     for name in (field.name for field in fields(old) if field.name not in _FREE_TO_DIFFER):
         if getattr(new, name) != getattr(old, name):

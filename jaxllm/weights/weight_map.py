@@ -8,16 +8,29 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.jax_settings import UNTUNED
 from jaxllm.layers.linear import Linear
 from jaxllm.weights.assembly import Part
+from jaxllm.weights.tensors import ArrayTensor, Tensor
 
 type ModulePath = tuple[str | int, ...]
 # From a module's path, with `{}` for a layer's number, to its name in Hugging Face checkpoints.
 # A fused linear layer has a name for each projection, or one if checkpoints hold them one after
-# another in a single tensor. A bare parameter is stored as a `weight`.
+# another in a single tensor. A bare parameter is stored as a `weight`. A module with no entry is
+# stored under its own path.
 type WeightNames = Mapping[str, str | tuple[str, ...]]
+
+
+# What Flax's layers call the parameter that PyTorch's call `weight`.
+_WEIGHTS = ("weight", "kernel", "scale", "embedding")
+
+
+class InputsFirst(str):
+    """Names a linear layer whose weight is stored as `[inputs, outputs]`, as in GPT-2's files."""
 
 
 class MappedParam(NamedTuple):
@@ -25,6 +38,7 @@ class MappedParam(NamedTuple):
     param: nnx.Param[Any]
     parts: list[Part]  # as they are stored unquantised
     linear: Linear | None  # whose weight it is
+    transposed: frozenset[str]  # the tensors whose axes are stored the other way round
 
 
 @dataclass(frozen=True)
@@ -44,8 +58,17 @@ class WeightMap:
             owner, kind = nodes[path[:-1]], path[-1]
             if kind == "kv_scale" or (isinstance(owner, Linear) and kind not in ("weight", "bias")):
                 continue  # quantisation has added it, and fills it too
-            module, kind = (path[:-1], kind) if kind in ("weight", "bias") else (path, "weight")
-            stored = [f"{name}.{kind}" for name in _names_of(module, names)]
+            is_bare = len(path) == 1 or kind not in (*_WEIGHTS, "bias")
+            modules = _names_of(path if is_bare else path[:-1], names)
+            stored = [f"{name}.{'bias' if kind == 'bias' else 'weight'}" for name in modules]
+            is_matrix = kind in ("weight", "kernel") and (
+                isinstance(owner, Linear) or param.ndim == 2
+            )
+            transposed = frozenset(
+                name
+                for name, module in zip(stored, modules, strict=True)
+                if is_matrix and isinstance(module, InputsFirst) != (kind == "kernel")
+            )
             if shape := odd_shapes.get(dotted(path)):
                 view = shape[0], *param.shape[1:]
                 parts = [Part(stored[0], shape, view, (slice(shape[0]),))]
@@ -54,7 +77,7 @@ class WeightMap:
             else:
                 parts = [Part(stored[0], param.shape, param.shape, (slice(None),))]
             linear = owner if isinstance(owner, Linear) and kind == "weight" else None
-            params.append(MappedParam(path, param, parts, linear))
+            params.append(MappedParam(path, param, parts, linear, transposed))
         return cls(params)
 
     def __iter__(self) -> Iterator[MappedParam]:
@@ -63,7 +86,16 @@ class WeightMap:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor that a checkpoint must have, by name."""
-        return {name: shape for m in self for name, shape in stored_shapes(m.parts).items()}
+        return {
+            name: shape[::-1] if name in mapped.transposed else shape
+            for mapped in self
+            for name, shape in stored_shapes(mapped.parts).items()
+        }
+
+    def oriented(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Transposes the tensors that are stored the other way round, or transposes them back."""
+        names = {name for mapped in self for name in mapped.transposed}
+        return {name: _transposed(t) if name in names else t for name, t in tensors.items()}
 
     @property
     def embedding_name(self) -> str:
@@ -93,6 +125,17 @@ def dotted(path: ModulePath) -> str:
     return ".".join(map(str, path))
 
 
+def _transposed(tensor: Tensor) -> ArrayTensor:
+    def read() -> Any:
+        array = tensor.read()
+        return _transpose_on_device(array) if isinstance(array, jax.Array) else array.T
+
+    return ArrayTensor(tensor.shape[::-1], tensor.dtype, read)
+
+
+_transpose_on_device = jax.jit(jnp.transpose, compiler_options=UNTUNED)
+
+
 def _parts_of(linear: Linear, names: list[str], inputs: tuple[int, ...]) -> list[Part]:
     is_one_tensor, parts, row = len(names) < len(linear.projections), [], 0
     names = names * len(linear.projections) if is_one_tensor else names
@@ -105,7 +148,5 @@ def _parts_of(linear: Linear, names: list[str], inputs: tuple[int, ...]) -> list
 
 def _names_of(module: ModulePath, names: WeightNames) -> list[str]:
     pattern = ".".join("{}" if isinstance(key, int) else key for key in module)
-    if pattern not in names:
-        raise KeyError(f"the model's weight_names has no entry for {pattern}")
-    numbers, found = [key for key in module if isinstance(key, int)], names[pattern]
-    return [name.format(*numbers) for name in ([found] if isinstance(found, str) else found)]
+    numbers, found = [key for key in module if isinstance(key, int)], names.get(pattern, pattern)
+    return [type(n)(n.format(*numbers)) for n in ([found] if isinstance(found, str) else found)]

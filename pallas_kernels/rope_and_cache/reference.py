@@ -19,6 +19,11 @@ class Rotation(NamedTuple):
     sin: jax.Array
     query_factor: jax.Array | None = None  # [...] float32
 
+    @classmethod
+    def none(cls, qkv_shape: tuple[int, ...]) -> "Rotation":
+        shape = *qkv_shape[:-3], qkv_shape[-1] // 2
+        return cls(jnp.ones(shape, jnp.float32), jnp.zeros(shape, jnp.float32))
+
     def apply(self, x: jax.Array) -> jax.Array:
         """Rotates `x`, which is `[..., kv_heads, any, head_dim]`, and gives float32."""
         cos, sin = self.cos[..., None, None, :], self.sin[..., None, None, :]

@@ -101,6 +101,11 @@ def check_openai(page):
     assert (choice.finish_reason == "length") == (usage.total_tokens == 256)
 
 
+def check_own_model(page):
+    [output] = page.results[0].outputs
+    assert len(output.token_ids) == 8 and output.token_ids[0] == page.logits[0, -1].argmax()
+
+
 def check_parallelism(page):
     assert [runner_of(page.llm, at).spec.mesh.size for at in (0, 1)] == [2, 2]
     assert_same(page.llm.generate("Hi", greedy(8)), LLM(page.MODEL).generate("Hi", greedy(8)))

@@ -68,8 +68,8 @@ def edit(folder, **changes):
 
 def assert_factors(lora, tensors, scale_of):
     assert 2 * len(lora.factors) == len(tensors)
-    for (layer, name), (a, b) in lora.factors.items():
-        block = "mlp" if name in ("gate_proj", "up_proj", "down_proj") else "self_attn"
+    for (layer, module), (a, b) in lora.factors.items():
+        block, name = module.split(".")
         module = f"base_model.model.model.layers.{layer}.{block}.{name}"
         np.testing.assert_array_equal(a, tensors[f"{module}.lora_A.weight"])
         expected = tensors[f"{module}.lora_B.weight"] * scale_of(layer, name)
@@ -138,7 +138,7 @@ def test_layers_of_another_submodule_are_refused(owner, cause, store, tmp_path):
 
 def test_arrays_have_the_dtype_of_the_engine_and_their_own_memory(config, tmp_path):
     store = AdapterStore(config, ml_dtypes.bfloat16, 4, unpacked)
-    a, b = store.get(write_lora(tmp_path / "lora")).factors[0, "q_proj"]
+    a, b = store.get(write_lora(tmp_path / "lora")).factors[0, "self_attn.q_proj"]
     embeddings = store.get(str(write_soft_prompt(tmp_path / "prompt"))).embeddings
     expected = make_lora()[A], make_lora()[B] * 2, noise("prompt", 0, (6, 64)) * (1.5 / 8)
     for array, values in zip((a, b, embeddings), expected, strict=True):

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxllm import LLM, load_model
+from jaxllm import LLM, CheckpointError, load_model, register_model
 from jaxllm.layers.norm import RMSNorm
-from jaxllm.models import registry
 from jaxllm.models.llama import Llama, LlamaLayer
 from tests.support.adapters import write_lora
 from tests.support.engines import SMALL, distance, greedy
@@ -18,8 +17,8 @@ PROMPT = list(range(40, 52))
 
 
 class OddLayer(LlamaLayer):
-    def __init__(self, config, index, placement):
-        super().__init__(config, index, placement)
+    def __init__(self, config, placement):
+        super().__init__(config, placement)
         self.post_norm = RMSNorm(config.hidden_size, config.norm_eps, placement)
 
     def __call__(self, x, rotation, ctx):
@@ -33,7 +32,7 @@ class OddLayer(LlamaLayer):
 
 
 class Odd(Llama):
-    architectures, model_types, layer_class = ("OddForCausalLM",), ("odd",), OddLayer
+    layer_class = OddLayer
     weight_names = Llama.weight_names | {"layers.{}.post_norm": "model.layers.{}.post_norm"}
 
     def logits(self, hidden, ctx):
@@ -41,9 +40,9 @@ class Odd(Llama):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "FAMILIES", (*registry.FAMILIES, Odd))
-    folder = write_model(tmp_path / "model", model_type="odd", mlp_bias=True)
+def folder(tmp_path):
+    register_model("OddForCausalLM", Odd)
+    folder = write_model(tmp_path / "model", architectures=["OddForCausalLM"], mlp_bias=True)
     gains = {f"model.layers.{i}.post_norm.weight": np.full(64, i + 0.5, np.float32) for i in (0, 1)}
     save_file(load_file(folder / "model.safetensors") | gains, folder / "model.safetensors")
     return folder
@@ -62,5 +61,5 @@ def test_the_sharded_engine_equals_the_trainable_model(folder, tmp_path):
 
 def test_a_parameter_that_the_weight_map_lacks_is_named(folder, monkeypatch):
     monkeypatch.setattr(Odd, "weight_names", Llama.weight_names)
-    with pytest.raises(KeyError, match=r"no entry for layers\.\{\}\.post_norm"):
+    with pytest.raises(CheckpointError, match=r"calls for: layers\.0\.post_norm"):
         load_model(folder)

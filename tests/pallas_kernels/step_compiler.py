@@ -79,7 +79,7 @@ def steps():
     fp8 = programs_of("llama-3.1-8b", 4, "fp8", **qwen3)
     yield "4 GPUs, a tree, Qwen3, FP8, LoRA", fp8, fp8.forward_for(64, 1, has_adapters=True)
     for family in FAMILIES:
-        own = {"architectures": None, "rope_scaling": None, "tie_word_embeddings": False}
+        own = {"architectures": None, "rope_parameters": None, "tie_word_embeddings": False}
         programs = programs_of("llama-3.1-8b", 1, **own | FAMILIES[family])
         yield family, programs, programs.forward_for(1, 1)
 

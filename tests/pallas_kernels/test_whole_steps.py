@@ -26,9 +26,10 @@ def layer(matmul, reduce=()):
 def in_layers(found):
     """Leaves out XLA's kernels that prepare the batch and RoPE's angles, and store the result."""
     start, first_attention = found.index(EPILOGUE), found.index(ATTENTION[0])
+    last = -2 if found[-2] == "fusion" else -1  # the last layer may end in a norm
     assert found[-1] == "fusion"
     opening = [name for name in found[start:first_attention] if name != "fusion"]
-    return opening + found[first_attention:-1]
+    return opening + found[first_attention:last]
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,17 @@ def in_layers(found):
 )
 def test_a_decode_step_launches_just_these_kernels(step, expected, kernels):
     assert in_layers(kernels[step]) == 2 * expected
+
+
+@pytest.mark.parametrize("family", ["Gemma 2", "Gemma 3", "Granite", "Ministral 3", "Phi-4-mini"])
+def test_other_families_launch_the_same_kernels(family, kernels):
+    assert in_layers(kernels[family]) == 2 * layer(["gemv"])
+
+
+def test_olmo_adds_only_its_qk_norm(kernels):
+    expected = layer(["gemv"])
+    expected[2:2] = ["fusion"] * 3
+    assert in_layers(kernels["OLMo 2"])[-len(expected) :] == expected
 
 
 def test_features_together_stay_on_the_tuned_kernels(kernels):

@@ -19,6 +19,7 @@ from tests.support.tiny_models import BASE, MICRO, VARIANTS, make_tensors, write
 HERE = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
+GPT2 = "openai-community/gpt2"
 QUESTIONS = [
     "Why is the sky blue?",
     "Repeat: 鼹鼠 🦔",
@@ -62,6 +63,8 @@ def record_outputs():
             chat = [{"role": "user", "content": question}]
             prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
             outputs[name].append({"question": question} | greedy(model, prompt, 48))
+    model, tokenizer = load(GPT2), transformers.AutoTokenizer.from_pretrained(GPT2)
+    outputs[GPT2] = [greedy(model, tokenizer.encode(text), 24) for text in QUESTIONS[:2]]
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in outputs.items())
     (HERE / "outputs.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

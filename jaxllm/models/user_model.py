@@ -1,0 +1,78 @@
+"""Builds a user's own model, whose parameters may be Flax's as well as those of our layers."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxllm.errors import ConfigError
+from jaxllm.layers.norm import RMSNorm
+from jaxllm.layers.sharding import Placement, sharding
+from jaxllm.models.model import Model
+from jaxllm.weights.weight_map import dotted, parameters
+
+if TYPE_CHECKING:
+    from jaxllm.models.config import ModelConfig
+
+_INITIAL_DEVIATION = 0.02
+
+
+def build_abstract(config: "ModelConfig", placement: Placement) -> Model:
+    """Runs the constructor, but none of its initialisers. Flax's parameters get the placement's
+    type, and are replicated."""
+
+    def abstract(value: Any) -> jax.ShapeDtypeStruct:
+        if isinstance(value, jax.ShapeDtypeStruct):
+            return value
+        return jax.ShapeDtypeStruct(value.shape, placement.dtype, sharding=sharding(placement.mesh))
+
+    def construct() -> None:
+        graph, state = nnx.split(_construct(config, placement))
+        made.append((graph, jax.tree.map(abstract, state)))
+
+    made: list[tuple[Any, Any]] = []
+    jax.eval_shape(construct)
+    return nnx.merge(*made[0], copy=True)
+
+
+def build_initialized(config: "ModelConfig", placement: Placement) -> Model:
+    """Flax's parameters keep the values of their own initialisers."""
+    model, key = _construct(config, placement), jax.random.key(placement.seed)
+    nodes: dict[Any, Any] = dict(nnx.iter_graph(model))
+    for number, (path, param) in enumerate(parameters(model)):
+        value, owner, layout = param.get_value(), nodes[path[:-1]], sharding(placement.mesh)
+        if isinstance(value, jax.ShapeDtypeStruct):
+            if isinstance(owner, RMSNorm) or path[-1] == "bias":
+                value = jnp.full(value.shape, isinstance(owner, RMSNorm) and not owner.adds_one)
+            else:
+                noise = jax.random.normal(jax.random.fold_in(key, 2**20 + number), value.shape)
+                value = _INITIAL_DEVIATION * noise
+            layout = param.get_value().sharding
+        param.set_value(jax.device_put(jnp.asarray(value, placement.dtype), layout))
+    return model
+
+
+def _construct(config: "ModelConfig", placement: Placement) -> Model:
+    name = config.family.__name__
+    try:
+        hash(config)
+    except TypeError as error:
+        raise ConfigError(f"{name}'s config must be frozen, and hold no list: {error}") from error
+    model = config.family(config, placement)
+    if not hasattr(model, "embedding"):
+        raise ConfigError(f"{name}.__init__ must call super().__init__(config, placement)")
+    if not callable(getattr(model, "norm", None)):
+        raise ConfigError(f"{name} must keep its final norm in self.norm")
+    layers = getattr(model, "layers", None)
+    if not isinstance(layers, nnx.List) or len(layers) != config.num_layers:
+        raise ConfigError(f"{name}.layers must be an nnx.List of config.num_layers layers")
+    state: Any = nnx.to_flat_state(nnx.state(model))
+    for path, leaf in state:
+        is_param = isinstance(leaf, nnx.Param)
+        if not is_param or not jnp.issubdtype(leaf.get_value().dtype, jnp.floating):
+            raise ConfigError(
+                f"{name}.{dotted(path)} is not an nnx.Param of floats, and the engine keeps no "
+                "other state; compute a constant where it is used, and give dropout no rngs"
+            )
+    return model
