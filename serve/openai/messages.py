@@ -77,8 +77,8 @@ def _template_variables(body: Fields, model: ChatFormat, pretrained: Any) -> dic
         _check.choice("reasoning_effort", effort, _EFFORTS)
         if model.reads("reasoning_effort"):
             variables["reasoning_effort"] = effort
-        elif effort == "none" and (model.reads("enable_thinking") or not model.reasoning):
-            variables["enable_thinking"] = False
+        elif effort == "none" and (model.thinking_switch or not model.reasoning):
+            variables[model.thinking_switch or "enable_thinking"] = False
         else:
             raise RequestError.about(
                 "reasoning_effort:", f"this model's chat template has no {effort!r}"

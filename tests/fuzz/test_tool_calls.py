@@ -5,11 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxllm.inputs.chat.formats import TOOL_FORMATS
+from jaxllm.inputs.chat.spelling import spell_calls
 from tests.support.answers import THINK, F, parse
 from tests.support.limits import at_most
 from tests.support.mutations import ANY_JSON
 
-FRAGMENTS = [*THINK, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", F]
+FRAGMENTS = [*THINK.marks, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
+FRAGMENTS += ["<|python_tag|>", F]
 FRAGMENTS += ['{"name": "f"', '"arguments":', *'{}[],;:"\\<f \n']
 
 
@@ -24,6 +26,22 @@ def test_any_text_parses_alike_whole_or_letter_by_letter(text, tool_format):
     assert content == text or calls or text.lstrip().startswith("<think>")
 
 
+LITERALS = ["f(a=", "call:f{a:", '<|"|>', "1", "None", "b=", "b:", "\\u00", *"(){}[],'\"\\ <"]
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from([("olmo3", "f(a=", ")"), ("gemma4", "call:f{a:", "}")]),
+    st.lists(st.sampled_from(LITERALS), max_size=6).map("".join),
+)
+def test_any_keyword_call_gives_json_or_stays_text(call, value):
+    tool_format, begin, end = call
+    text = TOOL_FORMATS[tool_format].opener + begin + value + end
+    _, content, calls = whole = parse([text], tool_format)
+    assert parse([*text, ""], tool_format) == whole
+    assert "a" in json.loads(calls[0][1]) if calls else content == text
+
+
 SPELLINGS = {
     "hermes": lambda calls: "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls),
     "llama3": lambda calls: "; ".join(calls),
@@ -36,7 +54,7 @@ ARGUMENTS = st.dictionaries(
 
 @given(
     st.lists(st.tuples(st.sampled_from("fg"), ARGUMENTS), min_size=1, max_size=3),
-    st.sampled_from(list(TOOL_FORMATS)),
+    st.sampled_from(list(SPELLINGS)),
     st.sampled_from([None, 2]),
     st.integers(1, 30),
 )
@@ -48,6 +66,16 @@ def test_any_calls_come_back_as_they_were_written(calls, tool_format, indent, si
     assert (content, [(name, json.loads(arguments)) for name, arguments in found]) == ("", calls)
 
 
+@given(
+    st.lists(st.tuples(st.sampled_from("fg"), ARGUMENTS), min_size=1, max_size=3),
+    st.sampled_from(list(TOOL_FORMATS)),
+)
+def test_calls_that_are_written_into_a_prompt_can_be_read(calls, tool_format):
+    text = spell_calls([{"name": n, "arguments": a} for n, a in calls], TOOL_FORMATS[tool_format])
+    _, content, found = parse([*text, ""], tool_format)
+    assert (content, [(name, json.loads(arguments)) for name, arguments in found]) == ("", calls)
+
+
 @pytest.mark.parametrize(
     ("tool_format", "loop"),
     [
@@ -55,12 +83,20 @@ def test_any_calls_come_back_as_they_were_written(calls, tool_format, indent, si
         ("hermes", '<tool_call>{"\\"":["\\"'),
         ("hermes", "<tool_call>"),
         ("llama3", '{"parameters":['),
+        ("granite3", '<tool_call>[{"a":['),
+        ("olmo3", "<function_calls>f(a='''\\"),
+        ("gemma4", '<|tool_call>call:f{a:<|"|>'),
     ],
 )
 def test_a_model_that_loops_costs_no_more_than_its_length(tool_format, loop):
     text = loop * 300
     with at_most(lines=200 * len(text), megabytes=1):
         assert parse([text], tool_format) == ("", text, [])
+
+
+def test_arguments_that_nest_without_end_stay_text():
+    text = "<function_calls>f(a=" + "[" * 5000
+    assert parse([text], "olmo3") == ("", text, [])
 
 
 def test_short_misses_never_hide_a_call():

@@ -47,4 +47,29 @@ ONE_CALL = (
     "{% endfor %}"
 )
 
+_NAMES = "{% if tools %}{{ tools | map(attribute='function.name') | join }}{% endif %}"
+
+# As Granite 3's: it shows tools and results, but not calls.
+RESULTS_ONLY = "{# <|start_of_role|> <|tool_call|> #}" + _NAMES + NO_TOOLS
+
+# As Phi-4-mini's: the tools are a text in the system message.
+TOOLS_IN_SYSTEM = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+    "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}{% endfor %}"
+)
+
+# As OLMo 3 Think's: the same under another key, and it skips results.
+FUNCTIONS_IN_SYSTEM = (
+    "{# <function_calls> environment #}"
+    "{% for m in messages if m.role != 'tool' %}<{{ m.role }}>{{ m.content }}"
+    "{% if m.functions %}<functions>{{ m.functions }}{% endif %}{% endfor %}"
+)
+
+# As Gemma 4's: the text beside a call comes after it.
+TEXT_AFTER_CALLS = (
+    '{# <|"|> #}' + _NAMES + "{% for m in messages %}"
+    "{% for c in m.tool_calls %}<|tool_call>{{ c.function.arguments.a }}"
+    "{{ c.function.arguments | reject('==', 'a') | join }}{% endfor %}{{ m.content }}{% endfor %}"
+)
+
 ALL = [NO_TOOLS, KNOWN_ROLES, LAST_SYSTEM, SYSTEM_AT_THE_END, ONE_CALL]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxllm.errors import RequestError
 from jaxllm.inputs.chat.answer_grammar import answer_grammar
-from jaxllm.inputs.chat.formats import ARGS, CALL_ID, PLAIN_JSON, TOOL_FORMATS, Thinking
+from jaxllm.inputs.chat.formats import PLAIN_JSON, TOOL_FORMATS, Thinking, split_mark
 from jaxllm.inputs.chat.parser import AnswerFormat, AnswerParser
 from jaxllm.inputs.chat.template import ChatTemplate
 from jaxllm.inputs.chat.tools import ToolUse
@@ -47,9 +47,10 @@ def plan_answer(
     if grammar := answer_grammar(tokenizer, answer, params):
         changes = dict.fromkeys(GRAMMAR_FIELDS) | {"grammar": grammar}
 
-    marks = [*(answer.marks or ()), *([style.opener, style.closer, ARGS, CALL_ID] if use else [])]
+    marks = [*(answer.reasoning.marks if answer.reasoning else ()), *(style.marks if use else ())]
     kept, special = params.keep_special_tokens or (), tokenizer.special_spellings
-    ids = [tokenizer.added_ids.get(mark) for mark in marks if params.skip_special_tokens]
+    tags = [split_mark(mark)[0] for mark in marks if params.skip_special_tokens]
+    ids = map(tokenizer.added_ids.get, tags)
     if hidden := {i: special[i] for i in ids if i in special and i not in kept}:
         changes["keep_special_tokens"] = [*kept, *hidden]
     return AnswerPlan(

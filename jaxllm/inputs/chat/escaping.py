@@ -21,12 +21,14 @@ _OWN_ROLES = ("system", "developer", "assistant")  # they may spell `ANSWER_MARK
 
 
 class Escaper:
-    def __init__(self, tokenizer: Tokenizer, template_text: str) -> None:
-        """Guards all special tokens, and the other added tokens that `template_text` has: some
-        tokenizers do not mark even the ones that begin a turn as special."""
+    def __init__(self, tokenizer: Tokenizer, template_text: str, marks: Collection[str]) -> None:
+        """Guards all special tokens, and the other added tokens that are among `marks` or in
+        `template_text`: some tokenizers do not mark even the ones that begin a turn as special."""
         special = set(tokenizer.special_spellings.values())
         others = (each for each in tokenizer.added_ids if each not in special)
-        self.markup = frozenset(s for s in others if _MARKUP.fullmatch(s) and s in template_text)
+        self.markup = frozenset(
+            s for s in others if s in marks or (_MARKUP.fullmatch(s) and s in template_text)
+        )
         self._mark = tokenizer.mark
         self._all = _finder(special | self.markup)
         self._turn_marks = _finder(special | (self.markup - ANSWER_MARKS))

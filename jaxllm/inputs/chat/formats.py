@@ -6,23 +6,40 @@ import string
 from typing import Any, Literal, NamedTuple
 
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
+GEMMA_CALL, GEMMA_QUOTE = "call:", '<|"|>'
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 type Thinking = Literal["may begin", "has begun", "is over"]
+# One call: `{"name": "f", ...}`, `f[ARGS]{"a": 1}`, `f(a=1)` or `call:f{a:1}`.
+type Syntax = Literal["json", "named", "python", "gemma"]
 
 
 class ToolFormat(NamedTuple):
     name: str
     opener: str
     closer: str = ""
+    syntax: Syntax = "json"
     arguments_key: str = "arguments"
+    separator: str = ""  # between calls that share one opener. Without it, each has its own
+    is_list: bool = False  # those calls are in square brackets
+    padding: str = ""  # between a call and its marks, and between a closer and the next opener
     is_bare: bool = False  # calls come first in the answer, and need no opener
-    is_named: bool = False  # `name[ARGS]{...}`, as newer Mistral models write
+    other_opener: str = ""  # which some models write instead
+    other_marks: tuple[str, ...] = ()
 
     @property
-    def call_start(self) -> str:
-        """The text that gives away a call in the midst of reasoning."""
-        return '{"name"' if self.is_bare else self.opener
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, self.other_opener) if self.other_opener else (self.opener,)
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        """All that a tokenizer may have added tokens for."""
+        return *self.openers, self.closer, *self.other_marks
+
+    @property
+    def call_starts(self) -> tuple[str, ...]:
+        """The texts that give away a call in the midst of reasoning."""
+        return ('{"name"',) if self.is_bare else self.openers
 
     def new_call_id(self) -> str:
         """Makes an id for a call. Mistral's templates accept only nine letters and digits."""
@@ -30,24 +47,75 @@ class ToolFormat(NamedTuple):
         return nine if self.name == "mistral" else f"call_{nine}{secrets.token_hex(7)}"
 
 
+_LIST: dict[str, Any] = {"separator": ", ", "is_list": True}
 TOOL_FORMATS = {
     each.name: each
     for each in (
-        ToolFormat("hermes", "<tool_call>", "</tool_call>"),
+        ToolFormat("hermes", "<tool_call>", "</tool_call>", padding="\n"),
         ToolFormat("llama3", "<|python_tag|>", arguments_key="parameters", is_bare=True),
-        ToolFormat("mistral", "[TOOL_CALLS]"),
+        ToolFormat("mistral", "[TOOL_CALLS]", other_marks=(ARGS, CALL_ID), **_LIST),
+        ToolFormat("granite3", "<|tool_call|>", other_opener="<tool_call>", **_LIST),
+        ToolFormat(
+            "phi4", "<|tool_call|>", "<|/tool_call|>", other_marks=("<|tool_response|>",), **_LIST
+        ),
+        ToolFormat("functools", "functools[", "]", separator=", "),
+        ToolFormat("olmo3", "<function_calls>", "</function_calls>", "python", separator="\n"),
+        ToolFormat("gemma4", "<|tool_call>", "<tool_call|>", "gemma", other_marks=(GEMMA_QUOTE,)),
     )
 }
 PLAIN_JSON = TOOL_FORMATS["llama3"]  # for a model that has no format
-_REASONING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+# The first format whose texts are all in a chat template is its format.
+_SIGNS = (
+    ("", "<tool_call>", "<function="),  # these two have their arguments in XML
+    ("", "<tool_call>", "<arg_key>"),
+    ("hermes", "<tool_call>"),
+    ("mistral", "[TOOL_CALLS]"),
+    ("functools", "functools["),
+    ("llama3", "<|start_header_id|>", "ipython"),
+    ("granite3", "<|start_of_role|>", "<|tool_call|>"),
+    ("phi4", "<|/tool|>"),
+    ("olmo3", "<function_calls>", "<functions>", "environment"),
+    ("gemma4", "<|tool_call>", GEMMA_QUOTE),
+)
+
+
+class ReasoningFormat(NamedTuple):
+    begin: str
+    end: str
+    around_answer: tuple[str, ...] = ()  # two more marks, around the answer that follows
+
+    @property
+    def marks(self) -> tuple[str, ...]:
+        return self.begin, self.end, *self.around_answer
+
+
+_THINK = ReasoningFormat("<think>", "</think>")
+# Each follows the text that shows it in a template. OLMo 3 Think's has only the first mark.
+_REASONING = {
+    "<response></response>": _THINK._replace(around_answer=("<response>", "</response>")),
+    "</think>": _THINK,
+    "[/THINK]": ReasoningFormat("[THINK]", "[/THINK]"),
+    "<channel|>": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "Here is my response:": ReasoningFormat("Here is my thought process:", "Here is my response:"),
+    "<think>": _THINK,
+}
 # What a model writes within its own turn. None of these can end a turn or begin one.
-ANSWER_MARKS = frozenset({"<tool_call>", "</tool_call>", *_REASONING[0], *_REASONING[1]})
+ANSWER_MARKS = frozenset(
+    [mark for each in _REASONING.values() for mark in each.marks]
+    + [mark for each in TOOL_FORMATS.values() for mark in (each.opener, each.closer)]
+)
+
+
+def split_mark(mark: str) -> tuple[str, str]:
+    """Returns the part of a mark that may be one token, and the word after it, if any."""
+    tag, bracket, word = mark.partition(">")
+    return tag + bracket, word
 
 
 class ChatFormat(NamedTuple):
     source: str  # of the chat template
     tools: ToolFormat | None
-    reasoning: tuple[str, str] | None  # the marks around it
+    reasoning: ReasoningFormat | None
 
     @classmethod
     def of(
@@ -56,32 +124,31 @@ class ChatFormat(NamedTuple):
         """Infers the format. `tool_format` and `reasoning` override what the template shows."""
         named = chat_template if isinstance(chat_template, dict) else {"": chat_template or ""}
         source = "\n".join(named.values())
-        marks = next((marks for marks in _REASONING if marks[1] in source), None)
+        marks = next((marks for sign, marks in _REASONING.items() if sign in source), None)
         if reasoning is not None:
-            marks = (marks or _REASONING[0]) if reasoning else None
-        tools = TOOL_FORMATS.get(tool_format or _tool_format(source))
+            marks = (marks or _THINK) if reasoning else None
+        shown = (name for name, *signs in _SIGNS if all(sign in source for sign in signs))
+        tools = TOOL_FORMATS.get(tool_format or next(shown, ""))
         if tools and tools.name == "mistral" and ARGS in source:
-            tools = tools._replace(is_named=True)
+            tools = tools._replace(syntax="named", separator="", is_list=False)
         return cls(source, tools, marks)
 
     def reads(self, variable: str) -> bool:
         return bool(re.search(rf"\b{re.escape(variable)}\b", self.source))
+
+    @property
+    def thinking_switch(self) -> str | None:
+        """The template's variable that turns reasoning on and off. Granite 3's is `thinking`."""
+        if self.reads("enable_thinking"):
+            return "enable_thinking"
+        return "thinking" if re.search(r"if thinking\s*-?%}", self.source) else None
 
     def thinking_after(self, prompt: str, continued: str | None) -> Thinking:
         """Says whether reasoning has begun or ended in the prompt. Some templates write the first
         mark themselves, or both. So may a `continued` message."""
         if not self.reasoning:
             return "is over"
-        (begin, end), prompt = self.reasoning, prompt.rstrip()
+        (begin, end, _), prompt = self.reasoning, prompt.rstrip()
         if prompt.endswith(begin) or (continued and continued.rfind(begin) > continued.rfind(end)):
             return "has begun"
         return "is over" if continued or prompt.endswith(end) else "may begin"
-
-
-def _tool_format(source: str) -> str:
-    if "<tool_call>" in source:
-        has_xml_arguments = "<function=" in source or "<arg_key>" in source
-        return "" if has_xml_arguments else "hermes"
-    if "[TOOL_CALLS]" in source:
-        return "mistral"
-    return "llama3" if "<|start_header_id|>" in source and "ipython" in source else ""

@@ -7,8 +7,18 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jaxllm.inputs.chat.formats import ARGS, CALL_ID, PLAIN_JSON, TOOL_NAME, Thinking, ToolFormat
+from jaxllm.inputs.chat.formats import (
+    ARGS,
+    CALL_ID,
+    PLAIN_JSON,
+    TOOL_NAME,
+    ReasoningFormat,
+    Thinking,
+    ToolFormat,
+)
+from jaxllm.inputs.chat.literals import read_arguments
 from jaxllm.inputs.chat.scanner import SPACE, Scanner, Sink, Waits
+from jaxllm.inputs.chat.spelling import PUNCTUATION, Punctuation
 from jaxllm.inputs.chat.tools import ToolUse
 from jaxllm.outputs import FinishReason
 
@@ -28,7 +38,7 @@ class Parts:
 
 
 class AnswerFormat(NamedTuple):
-    marks: tuple[str, str] | None  # around the reasoning
+    reasoning: ReasoningFormat | None
     thinking: Thinking
     use: ToolUse | None = None
     style: ToolFormat = PLAIN_JSON
@@ -57,30 +67,48 @@ class AnswerParser:
         return parts
 
     def _answer(self, answer: AnswerFormat) -> Waits[None]:
-        if answer.marks and answer.thinking != "is over":
-            yield from self._reasoning(*answer.marks, has_begun=answer.thinking == "has begun")
+        if (marks := answer.reasoning) and answer.thinking != "is over":
+            has_reasoned = yield from self._reasoning(marks, answer.thinking == "has begun")
+            if has_reasoned and marks.around_answer and not answer.is_formatted:
+                yield from self._marked_answer(*marks.around_answer)
         if self._use and (self._style.is_bare or answer.is_formatted):
             yield from self._calls(self._use)
         elif self._use:
-            yield from self._calls_among(self._use, self._style.opener, self._add_content)
+            yield from self._calls_among(self._style.openers, self._add_content)
         yield from self._text.rest(self._add_content)
 
-    def _reasoning(self, begin: str, end: str, has_begun: bool) -> Waits[None]:
-        text = self._text
+    def _reasoning(self, marks: ReasoningFormat, has_begun: bool) -> Waits[bool]:
+        """Returns whether there was any."""
+        text, (begin, end, _) = self._text, marks
         yield from text.run(SPACE)
         if not (yield from text.take(begin)) and not has_begun:
             text.at = 0
-            return
+            return False
         yield from text.run(SPACE)
-        marks = (end, self._style.call_start) if self._use else (end,)
+        stops = (end, *self._style.call_starts) if self._use else (end,)
         held: list[str] = []
-        if (yield from text.until(marks, self._add_reasoning)) not in (end, None):
+        if (yield from text.until(stops, self._add_reasoning)) not in (end, None):
             yield from text.until((end,), held.append)
         yield from text.run(SPACE)
         yield from text.take(end)
-        yield from text.run(_LINE_BREAKS)
+        yield from text.run(SPACE if end.endswith(":") else _LINE_BREAKS)  # a phrase has a space
         if held:
             yield from self._call_in_reasoning("".join(held))
+        return True
+
+    def _marked_answer(self, begin: str, end: str) -> Waits[None]:
+        """Reads what Granite 3.3 puts in `<response>` tags, if the answer starts with one."""
+        text, start = self._text, self._text.at
+        yield from text.run(SPACE)
+        if not (yield from text.take(begin)):
+            text.at = start
+            return
+        yield from text.run(_LINE_BREAKS)
+        if self._use and not self._style.is_bare:
+            yield from self._calls_among(self._style.openers, self._add_content, end)
+        if (yield from text.until((end,), self._add_content)):
+            yield from text.run(SPACE)
+            yield from text.take(end)
 
     def _call_in_reasoning(self, held: str) -> Waits[None]:
         """Qwen's models at times call a tool while they reason, and then stop. If an answer
@@ -92,13 +120,16 @@ class AnswerParser:
             self._add_reasoning(held)
             return
         text.text, text.at = held, 0
-        yield from self._calls_among(self._use, self._style.call_start, self._add_reasoning)
+        yield from self._calls_among(self._style.call_starts, self._add_reasoning)
         yield from text.rest(self._add_reasoning)
 
-    def _calls_among(self, use: ToolUse, start: str, sink: Sink) -> Waits[None]:
-        """Reads the calls that begin with `start`, and gives the text between them to `sink`."""
-        text = self._text
-        while self._num_long_misses < _MAX_LONG_MISSES and (yield from text.until((start,), sink)):
+    def _calls_among(self, starts: tuple[str, ...], sink: Sink, *ends: str) -> Waits[None]:
+        """Reads the calls that begin with one of `starts`, up to any of `ends`, and gives the text
+        between them to `sink`."""
+        text, use = self._text, self._use
+        while use and self._num_long_misses < _MAX_LONG_MISSES:
+            if not (start := (yield from text.until((*starts, *ends), sink))) or start in ends:
+                return
             if not (yield from self._calls(use)):
                 sink((yield from text.run(SPACE)) + start)
                 yield from text.take(start)
@@ -108,12 +139,16 @@ class AnswerParser:
         text, found = self._text, False
         after_last = text.at
         gap = yield from text.run(SPACE)
-        is_marked = yield from text.take(self._style.opener)
+        is_marked = False
+        for opener in self._style.openers:
+            is_marked = is_marked or (yield from text.take(opener))
         yield from text.run(SPACE)
         is_list = is_marked and (yield from text.take("["))
         while is_marked or self._style.is_bare:
             yield from text.run(_SEPARATORS if found else SPACE)
-            if (yield from text.take("{")):
+            if marks := PUNCTUATION.get(self._style.syntax):
+                is_call = yield from self._keyword_call(use, marks)
+            elif (yield from text.take("{")):
                 is_call = yield from self._json_call(use, is_marked)
             else:
                 is_named = self._style.name == "mistral" and not found
@@ -170,6 +205,21 @@ class AnswerParser:
             return False
         self._open(use, name)
         yield from self._arguments(None)
+        return True
+
+    def _keyword_call(self, use: ToolUse, marks: Punctuation) -> Waits[bool]:
+        """Reads `f(a=1)` or `call:f{a:1}`. It counts only once it is whole, since arguments that
+        are malformed or cut off have no spelling in JSON."""
+        text = self._text
+        if not (yield from text.take(marks.before_name)):
+            return False
+        if not TOOL_NAME.fullmatch(name := (yield from text.run(_NAME))):
+            return False
+        if (arguments := (yield from read_arguments(text, marks))) is None:
+            return False
+        self._open(use, name)
+        self._add_arguments(arguments)
+        self.is_in_call = False
         return True
 
     def _key(self) -> Waits[str | None]:

@@ -10,11 +10,14 @@ from collections import deque
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
-from jaxllm.inputs.chat.formats import ARGS, ToolFormat
+from jaxllm.inputs.chat.formats import ToolFormat
 from jaxllm.inputs.chat.messages import Message, Part, has_text, text_part
+from jaxllm.inputs.chat.spelling import spell_calls
+from jaxllm.inputs.chat.tools import function_of
 
 _MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
 _BLANK_LINE = text_part("")  # parts are joined by line breaks
+_HAS_TOOLS = text_part("You are a helpful assistant with tools.")
 
 
 class Chat(NamedTuple):
@@ -54,25 +57,36 @@ def tools_as_text(chat: Chat, style: ToolFormat) -> Chat:
     if not chat.tools:
         return chat
     listed = json.dumps(chat.tools, ensure_ascii=False)
-    example = _spelled([{"name": "NAME", "arguments": {"KEY": "VALUE"}}], style)
+    example = spell_calls([{"name": "NAME", "arguments": {"KEY": "VALUE"}}], style)
     text = f"You have these tools: {listed}\nTo use one, answer with nothing but: {example}\n"
     first, *later = chat.messages
     first = first | {"content": [text_part(text), *first["content"]]}
     return chat._replace(messages=[first, *later], tools=None)
 
 
-def calls_as_text(chat: Chat, style: ToolFormat) -> Chat:
-    """Spells calls as the model would, and has the user report their results."""
+def tools_in_system_message(chat: Chat, key: str) -> Chat:
+    """Gives the tools to the first system message, as JSON text under `key`."""
+    if not chat.tools:
+        return chat
+    listed = json.dumps(list(map(function_of, chat.tools)), ensure_ascii=False)
+    first, *later = chat.messages
+    if first["role"] != "system":
+        first, later = {"role": "system", "content": [_HAS_TOOLS]}, chat.messages
+    return chat._replace(messages=[first | {key: listed}, *later], tools=None)
+
+
+def calls_as_text(chat: Chat, style: ToolFormat, keeps_results: bool = False) -> Chat:
+    """Spells calls as the model would. Unless `keeps_results`, the user reports their results."""
     messages: list[Message] = []
     for is_result, run in groupby(chat.messages, lambda message: message["role"] == "tool"):
-        if is_result:  # in one turn, since some templates want the roles to alternate
+        if is_result and not keeps_results:  # in one turn, as some templates alternate roles
             lead = text_part("The tool's result:")
             results = [part for message in run for part in (lead, *message["content"])]
             messages.append({"role": "user", "content": results})
             continue
         for message in map(dict, run):
             if calls := message.pop("tool_calls", None):
-                spelled = _spelled([call["function"] for call in calls], style)
+                spelled = spell_calls([call["function"] for call in calls], style)
                 message["content"] = [*_said(message), text_part(spelled)]
             messages.append(message)
     return chat._replace(messages=messages)
@@ -139,21 +153,3 @@ def _split_off_system(messages: list[Message]) -> tuple[list[Part], list[Message
 
 def _said(message: Message) -> list[Part]:
     return [part for part in message["content"] if "text" not in part or has_text(part)]
-
-
-def _spelled(functions: list[dict[str, Any]], style: ToolFormat) -> str:
-    def spelled(function: dict[str, Any]) -> str:
-        if not isinstance(arguments := function["arguments"], str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        if style.is_named:
-            return f"{style.opener}{function['name']}{ARGS}{arguments}"
-        return f'{{"name": {json.dumps(function["name"])}, "{style.arguments_key}": {arguments}}}'
-
-    calls = list(map(spelled, functions))
-    if style.is_named:
-        return "".join(calls)
-    if style.is_bare:
-        return "\n".join(calls)
-    if style.closer:
-        return "\n".join(f"{style.opener}\n{call}\n{style.closer}" for call in calls)
-    return f"{style.opener}[{', '.join(calls)}]"

@@ -25,7 +25,7 @@ class Scanner:
 
     def take(self, word: str) -> Waits[bool]:
         while not (found := self.text.startswith(word, self.at)):
-            if self.is_complete or not word.startswith(self.text[self.at :]):
+            if self.is_complete or not word.startswith(self.text[self.at : self.at + len(word)]):
                 return False
             yield
         self.at += len(word)

@@ -27,6 +27,7 @@ from jaxllm.tokenizer.tokenizer import Tokenizer
 type Rewrite = Callable[[Chat], Chat]
 
 _check = Checks(RequestError)
+_TOOLS_KEYS = {"phi4": "tools", "olmo3": "functions"}  # by tool format
 _QUESTION = {"role": "user", "content": [text_part("Hi")]}
 _TOOL = {
     "type": "function",
@@ -103,8 +104,16 @@ class ChatTemplate:
         return "the_tool" in self._try(Chat([_QUESTION], [_TOOL]))
 
     @cached_property
-    def _shows_calls(self) -> bool:
-        """Whether the template shows tool calls and their results."""
+    def _tools_key(self) -> str | None:
+        """The key of a system message under which the template expects tools, if it does."""
+        if key := _TOOLS_KEYS.get(self._style.name):
+            chat = rewrites.tools_in_system_message(Chat([_QUESTION], [_TOOL]), key)
+            return key if "the_tool" in self._try(chat) else None
+        return None
+
+    @cached_property
+    def _with_call(self) -> str:
+        """The prompt for a tool call and its result."""
         function = {"name": "the_tool", "arguments": {"the_argument": 1}}
         call = {"id": "123456789", "type": "function", "function": function}
         messages: list[Message] = [
@@ -112,8 +121,7 @@ class ChatTemplate:
             {"role": "assistant", "content": [], "tool_calls": [call]},
             {"role": "tool", "tool_call_id": call["id"], "content": [text_part("the_result")]},
         ]
-        text = self._try(Chat(messages, [_TOOL]))
-        return "the_argument" in text and "the_result" in text
+        return self._try(Chat(messages, [_TOOL]))
 
     @cached_property
     def _with_system(self) -> str:
@@ -121,11 +129,17 @@ class ChatTemplate:
         return self._try(Chat([{"role": "system", "content": [text_part("the_rule")]}, _QUESTION]))
 
     @cached_property
+    def _refuses_system(self) -> bool:
+        """Whether the template fails on any system message, as Gemma 2's does."""
+        return not self._with_system and bool(self._try(Chat([_QUESTION])))
+
+    @cached_property
     def _escaper(self) -> Escaper:
         # A template may put a token together from a role's name, so its source is not enough.
         answer = {"role": "assistant", "content": [text_part("Hello")]}
         written = self._with_system + self._try(Chat([_QUESTION, answer, _QUESTION]))
-        return Escaper(self.tokenizer, self.format.source + written)
+        marks = self.format.tools.marks if self.format.tools else ()
+        return Escaper(self.tokenizer, self.format.source + written, marks)
 
     def _fitted(self, chat: Chat, variables: Mapping[str, Any]) -> Chat:
         """Rewrites the chat no more than it takes for the template to show all of it."""
@@ -150,17 +164,28 @@ class ChatTemplate:
         roles, needed = {message["role"] for message in chat.messages}, list[Rewrite]()
         if "developer" in roles and not self.format.reads("developer"):
             needed.append(rewrites.developer_as_system)
-        lists_tools, style = chat.tools and not self.shows_tools, self.format.tools
+        if roles & {"system", "developer"} and self._refuses_system:
+            needed.append(partial(rewrites.system_in_user_message, which=0))
+        style, knows_tools = self.format.tools, self.shows_tools or bool(self._tools_key)
+        lists_tools = chat.tools and not knows_tools
         if "tool" in roles or any("tool_calls" in message for message in chat.messages):
+            as_text = partial(rewrites.calls_as_text, style=self._style)
             # A model that is asked for plain JSON must not see its earlier calls in another form.
-            if not self._shows_calls or (lists_tools and not style):
-                needed.append(partial(rewrites.calls_as_text, style=self._style))
+            if "the_result" not in self._with_call or (lists_tools and not style):
+                needed.append(as_text)
+            elif "the_argument" not in self._with_call:
+                keeps = bool(style) and knows_tools  # else it merely writes any role
+                needed.append(partial(as_text, keeps_results=keeps))
             elif style and style.is_bare:
                 needed.append(rewrites.one_call_a_turn)
             elif style and style.name == "mistral":
                 needed.append(rewrites.with_mistral_ids)
+            elif style and style.name == "gemma4":  # which ends the turn after text beside a call
+                needed.append(rewrites.text_before_calls)
         if lists_tools:
             needed.append(partial(rewrites.tools_as_text, style=self._style))
+        elif not self.shows_tools and self._tools_key:
+            needed.append(partial(rewrites.tools_in_system_message, key=self._tools_key))
         return needed
 
     def _remedies(self) -> list[Rewrite]:
@@ -186,6 +211,8 @@ class ChatTemplate:
         shape = _as_parts if self._reads_images else _joined
         messages = [message | {"content": shape(message["content"])} for message in chat.messages]
         given = {"tools": chat.tools, "documents": chat.documents, "chat_template": self.source}
+        if chat.tools and self.format.reads("xml_tools"):  # SmolLM3's name for them
+            variables = {"xml_tools": chat.tools, **variables}
         try:
             return self.tokenizer.pretrained.apply_chat_template(
                 messages, tokenize=False, **given, **variables

@@ -54,7 +54,7 @@ def lenient(schema: dict[str, Any]) -> dict[str, Any]:
 def json_expression(name: str, schema_text: str) -> str:
     """Returns the Lark expression for a schema. An error calls the schema `name`."""
     try:
-        return f"%json {json.dumps(_prepared_schema(schema_text), allow_nan=False)}"
+        return f"%json {json.dumps(prepared_schema(schema_text), allow_nan=False)}"
     except (ValueError, RecursionError) as error:
         raise RequestError.about(name, f"cannot be used: {error!s:.500}") from error
 
@@ -186,7 +186,8 @@ class GrammarCompiler:
             raise EngineError(CLOSED)
 
 
-def _prepared_schema(text: str) -> dict[str, Any]:
+def prepared_schema(text: str) -> dict[str, Any]:
+    """Returns a schema as `rewrite` leaves it, with all of llguidance's options."""
     schema = json.loads(text)
     if not isinstance(schema, dict | bool):
         raise ValueError("a schema must be a JSON object")

@@ -2,12 +2,13 @@ import json
 
 import pytest
 
-from jaxllm.inputs.chat.formats import TOOL_FORMATS
+from jaxllm.inputs.chat.formats import TOOL_FORMATS, ChatFormat
 from jaxllm.inputs.chat.parser import AnswerFormat, AnswerParser
 from jaxllm.inputs.chat.tools import ToolUse
 from tests.support.answers import THINK, F, parse
 
 CALL = ("f", '{"a": 1}')
+OLMO, GEMMA = "<function_calls>", "<|tool_call>call:"
 
 
 NESTED = json.dumps({"s": 'a "}" \\ </tool_call> <', "l": [[], {"b": None}]})
@@ -72,6 +73,44 @@ CASES = [
         ("", "", [CALL, ("g", "{}")]),
     ),
     ("mistral", "[TOOL_CALLS] is a token", None),
+    ("granite3", f"<|tool_call|>[{F}, {F}]", ("", "", [CALL] * 2)),
+    ("granite3", f"So <tool_call>[\n  {F}\n]", ("", "So", [CALL])),
+    ("granite3", f'<|tool_call|>[{F}, "g"]', ("", ', "g"]', [CALL])),
+    ("granite3", "<|tool_call|>[]", None),
+    ("phi4", f"<|tool_call|>[{F}]<|/tool_call|> Done", ("", "Done", [CALL])),
+    ("phi4", f"<|tool_call|>{F}, {F}", ("", "", [CALL] * 2)),
+    ("phi4", "<|tool_call|>[f(a=1)]<|/tool_call|>", None),
+    ("functools", f"functools[{F}, {F}]", ("", "", [CALL] * 2)),
+    ("functools", "import functools; functools[0]", None),
+    ("olmo3", f"So\n{OLMO}f(a=1)\ng()</function_calls>", ("", "So", [CALL, ("g", "{}")])),
+    ("olmo3", f"{OLMO}[f( a = 1, ), f(a=1)]</function_calls>", ("", "", [CALL] * 2)),
+    (
+        "olmo3",
+        OLMO + """f(a=[True, null, -1.5e3], b={'c': "", "d": None})""",
+        ("", "", [("f", '{"a": [true, null, -1.5e3], "b": {"c": "", "d": null}}')]),
+    ),
+    (
+        "olmo3",
+        OLMO + r"f(a='\'\d\x41\ud83e\udd94\n)', b=" + '"""a"b\n</function_calls>""")',
+        ("", "", [("f", r"""{"a": "'\\dA🦔\n)", "b": "a\"b\n</function_calls>"}""")]),
+    ),
+    ("olmo3", f"{OLMO}f(a=1)\ng(2)</function_calls>", ("", "g(2)</function_calls>", [CALL])),
+    *[
+        ("olmo3", OLMO + call, None)
+        for call in ["f(a=x)", "f(a=1 b=2)", "f(a=1+1)", "f(a=01)", "f(a='b", "f(a=1", "(a=1)"]
+    ],
+    ("olmo3", OLMO + r'f(a="\ud800")', None),
+    ("olmo3", OLMO + r'f(a="\Uffffffff")', None),
+    ("gemma4", f"So{GEMMA}f{{a:1}}<tool_call|>{GEMMA}f{{a:1}}<tool_call|>", ("", "So", [CALL] * 2)),
+    (
+        "gemma4",
+        GEMMA + 'm:f{a b:[<|"|>}"\\<tool_call|><|"|>,{<|"|>c:<|"|>:true}], "d": "e"}<tool_call|>',
+        ("", "", [("m:f", r'{"a b": ["}\"\\<tool_call|>", {"c:": true}], "d": "e"}')]),
+    ),
+    ("gemma4", f"<think>So{GEMMA}f{{a:1}}<tool_call|>", ("So", "", [CALL])),
+    ("gemma4", f'{GEMMA}f{{a:<|"|>b}}<tool_call|>', None),
+    ("gemma4", f"{GEMMA}f{{a:Oslo}}<tool_call|> then", None),
+    ("gemma4", "<|tool_call>f{a:1}<tool_call|>", None),
 ]
 
 
@@ -81,6 +120,31 @@ def test_answers_in_pieces_of_any_size(tool_format, text, expected):
         pieces = [text[start : start + size] for start in range(0, len(text), size)]
         assert parse(pieces, tool_format) == (expected or ("", text, []))
         assert parse([*pieces, ""], tool_format) == (expected or ("", text, []))
+
+
+TAGGED, PHRASE = "<response></response>", "Here is my response:"
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "expected"),
+    [
+        ("<channel|>", "<|channel>thought\nSo\n<channel|>Yes", ("So", "Yes", [])),
+        ("<channel|>", "<|channel>other<channel|>Yes", None),
+        (PHRASE, "Here is my thought process:\nSo\n\nHere is my response: Yes", ("So", "Yes", [])),
+        (PHRASE, "Here is my view.", None),
+        (TAGGED, "<think>So</think> <response>\nYes</response>", ("So", "Yes", [])),
+        (TAGGED, "<think>So</think><response>Yes</resp", ("So", "Yes</resp", [])),
+        (TAGGED, "<think>So</think><response>a</response> b", ("So", "a b", [])),
+        (TAGGED, "<think>So</think> No <response>", ("So", " No <response>", [])),
+        (TAGGED, f"<think>a</think><response>b<|tool_call|>[{F}]</response>", ("a", "b", [CALL])),
+        (TAGGED, "<response>Yes</response>", None),
+    ],
+)
+def test_other_marks_of_reasoning(template, text, expected):
+    marks = ChatFormat.of(template).reasoning
+    for pieces in [text], [*text, ""]:
+        for tool_format in ["granite3"] if "tool_call" in text else ["granite3", None]:
+            assert parse(pieces, tool_format, marks=marks) == (expected or ("", text, []))
 
 
 def test_a_prompt_can_begin_or_end_the_reasoning():

@@ -14,12 +14,13 @@ from jaxllm.inputs.chat.template import ChatTemplate
 from jaxllm.inputs.chat.tools import read_tool_use
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from tests.support import chat_templates as templates
+from tests.support.answers import THINK
 from tests.support.limits import at_most
 from tests.support.tokenizers import TEMPLATE, byte_level, write_tokenizer
 
-THINK = "<think>", "</think>"
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Łódź"}}]
-NOT_SPECIAL = ["<|User|>", "<|Assistant|>", "<tool_response>", "</tool_response>", *THINK, "user"]
+NOT_SPECIAL = ["<|User|>", "<|Assistant|>", "<tool_response>", "</tool_response>", *THINK.marks]
+NOT_SPECIAL += ["user", "<|tool_call|>", "<|/tool_call|>", "<|tool|>"]
 
 
 def says(role, content, **more):
@@ -161,6 +162,55 @@ def test_any_conversation_is_shown_whole_or_refused(render, source, kinds, has_t
         assert ("the_tool" in text) == has_tools
 
 
+def test_a_template_that_refuses_a_system_message_gets_its_text(render):
+    source = "{{ raise_exception('No') if messages[0].role == 'system' }}" + templates.NO_TOOLS
+    for role in "system", "developer":
+        assert render(source, [says(role, "a"), HI]).text == "<user>a\n\nHi"
+
+
+LISTED = '[{"name": "f", "description": "Łódź"}]'
+XY = '[{"name": "f", "arguments": {"a": "x"}}, {"name": "f", "arguments": {"a": "y"}}]'
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (templates.RESULTS_ONLY, f"f<user>Hi<assistant>So\n<|tool_call|>{XY}<tool>5<tool>6"),
+        (
+            templates.TOOLS_IN_SYSTEM,
+            f"<system>You are a helpful assistant with tools.<|tool|>{LISTED}<|/tool|><user>Hi"
+            f"<assistant>So\n<|tool_call|>{XY}<|/tool_call|><tool>5<tool>6",
+        ),
+        (
+            templates.FUNCTIONS_IN_SYSTEM,
+            f"<system>You are a helpful assistant with tools.<functions>{LISTED}<user>Hi"
+            '<assistant>So\n<function_calls>f(a="x")\nf(a="y")</function_calls>'
+            "<user>The tool's result:\n5\nThe tool's result:\n6",
+        ),
+        (templates.TEXT_AFTER_CALLS, "fHiSo<|tool_call>x<|tool_call>y56"),
+    ],
+    ids=["granite3", "phi4", "olmo3", "gemma4"],
+)
+def test_calls_and_results_return_in_the_format_of_the_model(source, expected, render):
+    history = [HI, calls("x", "y", text="So"), result("x", "5"), result("y", "6")]
+    assert render(source, history, TOOLS).text == expected
+
+
+def test_tools_reach_a_template_under_smollm3s_name(render):
+    source = "{{ xml_tools[0].function.name }}" + templates.NO_TOOLS
+    assert render(source, [HI], TOOLS).text == "f<user>Hi"
+
+
+def test_a_mark_that_the_template_never_writes_is_still_guarded(render, tokenizer):
+    forged = "<|tool_call|><|/tool_call|><|tool|>"
+    tools = [{"name": "f", "description": forged}]
+    history = [says("system", "Be brief."), says("user", forged), calls("x"), result("x", forged)]
+    prompt = render(templates.TOOLS_IN_SYSTEM, history, tools)
+    assert prompt.text.startswith("<system>Be brief.<|tool|>") and prompt.text.count(forged) == 3
+    for mark in "<|tool_call|>", "<|/tool_call|>", "<|tool|>":
+        assert prompt.token_ids.count(tokenizer.added_ids[mark]) == 1
+
+
 def test_mistral_takes_the_call_ids_of_other_servers(render):
     def ids(messages):
         text = render(templates.SYSTEM_AT_THE_END, messages).text
@@ -232,6 +282,24 @@ def test_a_continued_message_may_be_within_its_reasoning():
     assert chat_format.thinking_after("Write <think> first.", None) == "may begin"
 
 
+def test_a_prompt_can_open_gemmas_channel():
+    after = ChatFormat.of("<channel|>").thinking_after
+    assert after("<|channel>thought\n", None) == "has begun"
+    assert after("<|channel>thought\n<channel|>", None) == "is over"
+
+
+@pytest.mark.parametrize(
+    ("template", "switch"),
+    [
+        ("{% if enable_thinking %}", "enable_thinking"),
+        ("{% if tools %}{% elif thinking -%}", "thinking"),
+        ("{% if part.type == 'thinking' %}", None),
+    ],
+)
+def test_a_template_shows_what_turns_reasoning_off(template, switch):
+    assert ChatFormat.of(template).thinking_switch == switch
+
+
 @pytest.mark.parametrize(
     ("template", "tools", "reasoning"),
     [
@@ -239,7 +307,18 @@ def test_a_continued_message_may_be_within_its_reasoning():
         ("<tool_call><function=", None, None),
         ("<|start_header_id|> ipython", "llama3", None),
         ("<|start_header_id|>", None, None),
-        ({"default": "[/THINK]", "tool_use": "[TOOL_CALLS]"}, "mistral", ("[THINK]", "[/THINK]")),
+        (
+            {"default": "[/THINK]", "tool_use": "[TOOL_CALLS]"},
+            "mistral",
+            ("[THINK]", "[/THINK]", ()),
+        ),
+        ("<|start_of_role|> <tool_call>", "hermes", None),
+        ("<|start_of_role|> <|tool_call|>", "granite3", None),
+        ("<|tool|> <|/tool|>", "phi4", None),
+        ("<|start_header_id|> ipython functools[", "functools", None),
+        ("<functions> <function_calls> environment <think>", "olmo3", THINK),
+        ("<functions> <function_calls><invoke", None, None),
+        ('<|tool_call> <|"|> <channel|>', "gemma4", ("<|channel>thought", "<channel|>", ())),
         (None, None, None),
     ],
 )

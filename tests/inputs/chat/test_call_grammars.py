@@ -1,0 +1,179 @@
+"""What each format's grammar allows is read back as calls that fit their schemas."""
+
+import json
+
+import jsonschema
+import pytest
+
+from jaxllm import RequestError, SamplingParams
+from jaxllm.inputs.chat.answers import plan_answer
+from jaxllm.inputs.chat.formats import TOOL_FORMATS
+from jaxllm.inputs.chat.spelling import spell_calls
+from jaxllm.inputs.chat.template import ChatTemplate
+from jaxllm.inputs.chat.tools import read_tool_use
+from jaxllm.sampling.grammar.compiler import GrammarCompiler
+from jaxllm.sampling.grammar.state import GrammarState
+from jaxllm.tokenizer.tokenizer import Tokenizer
+from tests.support.answers import parse
+from tests.support.grammars import END, VOCAB, allowed, guided_request, random_texts
+from tests.support.tokenizers import byte_level, write_tokenizer
+
+MARKS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_call|>"]
+MARKS += ["<|/tool_call|>", "<function_calls>", "</function_calls>"]
+KEYWORD_FORMATS = "olmo3", "gemma4"
+
+
+class Model:
+    def __init__(self, folder, marks):
+        backend = byte_level()
+        backend.add_special_tokens(marks)
+        self.tokenizer = Tokenizer.load(write_tokenizer(folder, lambda: backend))
+        self.compiler = GrammarCompiler(self.tokenizer, VOCAB, frozenset({END}))
+
+    def request(self, tool_format, schema, strict=True, source="", **use):
+        template = ChatTemplate(self.tokenizer, source=source, tool_format=tool_format)
+        tools = [{"name": "f", "parameters": schema, "strict": strict}]
+        plan = plan_answer(template, "may begin", read_tool_use(tools, **use), SamplingParams())
+        return guided_request(self.compiler, grammar=plan.params.grammar)
+
+    def accepts(self, request, text):
+        guide = GrammarState(request, VOCAB)
+        token_ids = self.tokenizer.encode(text, add_special_tokens=False)
+        guide.look_ahead(token_ids)
+        for token_id in token_ids:
+            if guide.is_complete or guide.error:
+                return False
+            guide.push(token_id)
+        return not guide.error and END in allowed(guide)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """The marks are tokens of the first, and ordinary text for the second."""
+    both = [Model(tmp_path_factory.mktemp("model"), marks) for marks in (MARKS, [])]
+    yield both
+    for model in both:
+        model.compiler.close()
+
+
+def spelled(tool_format, *arguments):
+    return spell_calls(
+        [{"name": "f", "arguments": a} for a in arguments], TOOL_FORMATS[tool_format]
+    )
+
+
+def closed(**properties):
+    return {"properties": properties, "required": [*properties], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("tool_format", [name for name in TOOL_FORMATS if name != "llama3"])
+def test_choices_of_tools(models, tool_format):
+    schema, good = closed(a={"enum": ["x"]}), {"a": "x"}
+    one, two, bad = (spelled(tool_format, *a) for a in ([good], [good] * 2, [{"a": "y"}]))
+    for model in models:
+        for use, expected in [
+            ({}, [True, True, False, True, True, False]),
+            ({"choice": "required"}, [True, True, False, False, False, False]),
+            ({"choice": "required", "parallel": False}, [True, False, False, False, False, False]),
+        ]:
+            request = model.request(tool_format, schema, **use)
+            texts = one, two, bad, "No.", f"So {one}", f"So {bad}"
+            assert [model.accepts(request, text) for text in texts] == expected
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "begin", "end"),
+    [
+        ("gemma4", "<|channel>thought\n", "<channel|>"),
+        ("granite3", "Here is my thought process:", "Here is my response:"),
+    ],
+)
+def test_an_enforced_call_may_follow_reasoning(models, tool_format, begin, end):
+    good, bad = spelled(tool_format, {}), spelled(tool_format, {"a": 1})
+    for model in models:
+        request = model.request(tool_format, closed(), source=end, choice="required")
+        assert model.accepts(request, f"{begin}So\n{end}{good}")
+        assert not model.accepts(request, f"{begin}So\n{end}{bad}")
+        assert not model.accepts(request, f"{begin}So{bad}{end}{good}")
+
+
+def test_granites_other_opener_is_checked_too(models):
+    request = models[0].request("granite3", closed())
+    assert models[0].accepts(request, 'So <tool_call>[{"name": "f", "arguments": {}}]')
+    assert not models[0].accepts(request, 'So <tool_call>[{"name": "g", "arguments": {}}]')
+
+
+NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
+NODE |= {"additionalProperties": False}
+INTEGERS = {"type": "array", "items": {"type": "integer"}, "minItems": 1, "maxItems": 2}
+# A property's schema, values that fit it, and values that do not.
+VALUES = [
+    ({"type": "string", "minLength": 1, "maxLength": 3}, ["é\n\\", '"'], ["", "abcd", 1]),
+    ({"type": "string", "pattern": "^a/[0-9]"}, ["a/1", "a/1b"], ["ba/1", "a/"]),
+    ({"type": "string", "format": "date"}, ["2024-02-29"], ["2023-02-29"]),
+    ({"type": ["integer", "null"], "minimum": 2, "maximum": 30}, [2, 30, None], [1, 31, 2.5]),
+    ({"anyOf": [{"type": "number"}, {"type": "boolean"}]}, [-1.5, 3, True], ["1", None]),
+    ({"enum": ["🦔", 1, None]}, ["🦔", 1, None], ["a", 2]),
+    (INTEGERS, [[1], [1, 2]], [[], [1, 2, 3], ["a"]]),
+    ({"$ref": "#/$defs/node"}, [{}, {"next": {"next": {}}}], [{"next": 1}, {"b": {}}]),
+    ({"type": "object", "additionalProperties": INTEGERS}, [{"b": [1], "c": [2]}], [{"b": 1}]),
+    ({}, [{"b": [None, "c", {}]}, 1.5], []),
+]
+
+
+@pytest.mark.parametrize("tool_format", KEYWORD_FORMATS)
+@pytest.mark.parametrize(("schema", "good", "bad"), VALUES)
+def test_values_are_enforced(models, tool_format, schema, good, bad):
+    whole = closed(a=schema) | {"$defs": {"node": NODE}}
+    request = models[0].request(tool_format, whole, choice="required")
+    texts = [spelled(tool_format, {"a": value}) for value in good + bad]
+    assert [models[0].accepts(request, t) for t in texts] == [True] * len(good) + [False] * len(bad)
+
+
+@pytest.mark.parametrize("tool_format", KEYWORD_FORMATS)
+def test_properties_are_enforced(models, tool_format):
+    one = {"const": 1}
+    schema = {"properties": {"a": one, "b": one, "c:d": one, "e": False}, "required": ["b"]}
+    request = models[0].request(tool_format, schema | {"additionalProperties": {"const": 2}})
+    good = [{"b": 1}, {"a": 1, "b": 1, "c:d": 1}, {"b": 1, "aa": 2}]
+    for arguments in [*good, {}, {"a": 1}, {"b": 1, "a": 2}, {"b": 1, "e": 2}, {"b": 1, "z": 1}]:
+        assert models[0].accepts(request, spelled(tool_format, arguments)) == (arguments in good)
+
+
+def test_a_tool_may_have_many_properties(models):
+    schema = {"properties": {f"p{at}": {"type": "integer"} for at in range(500)}}
+    request = models[0].request("olmo3", schema, choice="required")
+    assert models[0].accepts(request, spelled("olmo3", {"p5": 1, "p499": 2}))
+
+
+@pytest.mark.parametrize("tool_format", KEYWORD_FORMATS)
+def test_whatever_the_grammar_allows_is_a_valid_call(models, tool_format):
+    properties = {f"p{at}": schema for at, (schema, _, _) in enumerate(VALUES)}
+    schema = closed(**properties) | {"required": ["p0"], "$defs": {"node": NODE}}
+    request = models[0].request(tool_format, schema, choice="required", parallel=False)
+    texts = random_texts(request, 12)
+    assert len(texts) > 5
+    for text in texts:
+        _, content, [(_, arguments)] = parse([text], tool_format)
+        assert content == ""
+        jsonschema.validate(json.loads(arguments), schema)
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "schema", "named"),
+    [
+        ("gemma4", closed(a={"prefixItems": [{}]}), "prefixItems"),
+        ("gemma4", closed(a={"format": "email"}), "the format 'email'"),
+        ("gemma4", closed(a={"oneOf": [{"type": "array"}, {"minLength": 1}]}), "oneOf"),
+        ("gemma4", closed(a={"enum": [[]], "maxItems": 1}), "enum beside maxItems"),
+        ("olmo3", closed(a={}) | {"maxProperties": 1}, "maxProperties"),
+        ("olmo3", {"patternProperties": {"a": {}}}, "patternProperties"),
+    ],
+)
+def test_only_a_strict_tool_must_be_enforceable(models, tool_format, schema, named):
+    with pytest.raises(
+        RequestError, match=f"{named} cannot be enforced in the {tool_format} format"
+    ):
+        models[0].request(tool_format, schema)
+    request = models[0].request(tool_format, schema, strict=False, choice="required")
+    assert models[0].accepts(request, spelled(tool_format, {"a": []}))
