@@ -1,0 +1,105 @@
+"""The formats of Gemma, Granite, OLMo and Phi through a real server, streamed and not."""
+
+import json
+
+import jsonschema
+import pytest
+
+from tests.serve.test_tools import BOTH, CITY, STRICT, ask, calls
+from tests.support.scripted_model import write_scripted_model
+from tests.support.servers import SMALL_FLAGS, serving
+
+ECHO = "{% if thinking %}on{% else %}{{ thinking }}{% endif %}"
+ECHO += "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
+JSON_CALLS = ['{"name": "weather", ', '"arguments": {"city": "Łódź', '"}}, ', '{"name": "now", ']
+JSON_CALLS += ['"arguments": {}}']
+QUOTE = '<|"|>'
+
+# Each has the template's hints, its special tokens, and scripts. "A" reasons and calls both tools,
+# "B" answers, and "C" is malformed. A token can occur only once, so a repeated mark is text.
+FORMATS = {
+    "gemma4": (
+        f"<|tool_call> {QUOTE} <channel|>",
+        ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", QUOTE],
+        [
+            *("<|channel>", "thought", "\nSo\n", "<channel|>", "<|tool_call>", "call:weather"),
+            *("{city:", QUOTE, f"Łódź{QUOTE}}}", "<tool_call|>", "<|tool_call>call:now{}<tool_"),
+            "call|>",
+        ],
+        ["<|channel>thought\nSo<channel|>", "Yes"],
+        ["<|tool_call>call:", f"weather{{city:{QUOTE}Oslo}}"],
+    ),
+    "granite3": (
+        "<|start_of_role|> <|tool_call|> </think> <response></response>",
+        ["<|tool_call|>"],
+        ["<think>", "So</think>", "<|tool_call|>", "[", *JSON_CALLS, "]"],
+        ["<think>So</think><resp", "onse>Yes</resp", "onse>"],
+        ["<tool_call>[", "{name: weather}]"],
+    ),
+    "olmo3": (
+        "<functions> <function_calls> environment <think>",
+        ["<function_calls>", "</function_calls>"],
+        [
+            *("<think>", "So</think>", "<function_calls>", "weather(city=", '"Łódź")', "\nnow()"),
+            "</function_calls>",
+        ],
+        ["<think>So</think>", "Yes"],
+        ["<function_calls>weather", "(Oslo)"],
+    ),
+    "phi4": (
+        "<|/tool|> </think>",
+        ["<|tool_call|>", "<|/tool_call|>"],
+        ["<think>", "So</think>", "<|tool_call|>", "[", *JSON_CALLS, "]", "<|/tool_call|>"],
+        ["<think>So</think>", "Yes"],
+        ["<|tool_call|>[", "weather]"],
+    ),
+    "functools": (  # chosen by the flag, and with Granite 3.2's reasoning
+        "Here is my response:",
+        [],
+        [
+            *("Here is my thought", " process: So\nHere is my", " response:\n", "functools["),
+            *(*JSON_CALLS, "]"),
+        ],
+        ["Here is my thought process: So Here is my response: ", "Yes"],
+        ["functools[0", "] is wrong"],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "gemma4" else pytest.param(n, marks=pytest.mark.slow) for n in FORMATS]
+)
+def test_a_format_goes_through_the_server_and_back(name, tmp_path):
+    hints, special, *pieces = FORMATS[name]
+    scripts = dict(zip("ABC", pieces, strict=True))
+    model, _ = write_scripted_model(tmp_path, scripts, f"{{# {hints} #}}{ECHO}", special=special)
+    flags = ["--tool-format=functools"] if name == "functools" else []
+    with serving(model, *SMALL_FLAGS, *flags) as server:
+        choice = ask(server, "A")
+        message = choice["message"]
+        assert (calls(choice), choice["finish_reason"]) == (BOTH, "tool_calls")
+        assert (message["reasoning_content"], message["content"]) == ("So", None)
+        assert calls(ask(server, "A", parallel_tool_calls=False)) == BOTH[:1]
+        answer = {"role": "assistant", "reasoning_content": "So", "content": "Yes"}
+        assert ask(server, "B")["message"] == ask(server, "B", tools=None)["message"] == answer
+
+        malformed = ask(server, "C")
+        assert malformed["message"] == {"role": "assistant", "content": "".join(scripts["C"])}
+        assert malformed["finish_reason"] == "stop"
+        assert ask(server, "A", max_tokens=len(scripts["A"]) - 3)["finish_reason"] == "length"
+
+        named = ask(server, "A", tools=STRICT, tool_choice=STRICT[0], max_tokens=999)
+        [(tool, arguments)] = calls(named)
+        jsonschema.validate(arguments, CITY)
+        assert (tool, named["message"]["reasoning_content"]) == ("weather", "So")
+
+        results = [{"role": "tool", "content": each} for each in ("Cold", "Noon")]
+        history = [{"role": "user", "content": "A"}, message, *results]
+        ids = server.post("/tokenize", messages=history, tools=STRICT)["tokens"]
+        prompt = server.post("/detokenize", tokens=ids)["prompt"]
+        first = next(piece for piece in scripts["A"] if "_call" in piece or "functools" in piece)
+        written = "".join(scripts["A"][scripts["A"].index(first) :])
+        assert prompt.startswith(json.dumps(STRICT, ensure_ascii=False) + "A" + written)
+        assert "Cold" in prompt and prompt.endswith("Noon")
+        ids = server.post("/tokenize", messages=history[:1], reasoning_effort="none")["tokens"]
+        assert server.post("/detokenize", tokens=ids)["prompt"] == "FalsenullA"
