@@ -172,7 +172,7 @@ def test_python(page, python_folder, tiny_folder, request, monkeypatch, capsys):
             if server:
                 code = code.replace("localhost:8000", server.address).replace('"any"', repr(KEY))
             exec(code.replace("make_mesh((2, 4)", "make_mesh((2, 2)"), given)
-    check = globals()[f"check_{Path(page).stem.lower()}"]
+    check = globals()[f"check_{Path(page).stem.lower().replace('-', '_')}"]
     check(SimpleNamespace(**given | {"results": results, "printed": capsys.readouterr().out}))
     for llm in started:
         llm.close()
