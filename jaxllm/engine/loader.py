@@ -99,8 +99,7 @@ def load_tokenizer(source: Source | None, options: EngineOptions) -> Tokenizer |
 def load_generation_config(source: Source | None, options: EngineOptions) -> GenerationConfig:
     """A model that is in memory takes the settings that lie beside its tokenizer."""
     if source is None and options.tokenizer is not None:
-        folder = Source.find(options.tokenizer).folder
-        source = Source(folder) if (folder / "config.json").is_file() else None
+        source = Source.find(options.tokenizer)
     return (
         read_generation_config(source.folder)
         if source

@@ -31,11 +31,11 @@ from jaxllm.inputs.prompts import PromptReader
 from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.jax_settings import own_settings
 from jaxllm.layers.sharding import Placement
-from jaxllm.models.contract import check_contract
 from jaxllm.models.idefics3 import VisionTower
 from jaxllm.models.model import Model
 from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
+from jaxllm.runner.contract import check_contract
 from jaxllm.runner.costs import estimate_costs, weight_bytes_per_step
 from jaxllm.runner.program_cache import code_digest
 from jaxllm.runner.runner import Runner

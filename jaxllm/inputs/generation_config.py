@@ -54,7 +54,8 @@ def read_generation_config(folder: Path) -> GenerationConfig:
     path = folder / "generation_config.json"
     left = read_json(path) if path.is_file() else {}  # the keys that are not applied yet
     left = {name: value for name, value in left.items() if value is not None}
-    config, check = read_json(folder / "config.json"), Checks(CheckpointError, f"{folder}: ")
+    config = read_json(file) if (file := folder / "config.json").is_file() else {}
+    check = Checks(CheckpointError, f"{folder}: ")
     ends = left.pop("eos_token_id", config.get("eos_token_id"))
     ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
 

@@ -100,6 +100,11 @@ class PromptReader:
             if self.tokenizer.is_surely_longer(text, limit := self.spec.limits.max_model_len):
                 raise PromptTooLongError.of("prompt", None, limit)
             given = self.tokenizer.encode(text)
+            if (largest := max(given, default=0)) >= self.spec.config.vocab_size:
+                token = self.tokenizer.pretrained.convert_ids_to_tokens(largest)
+                raise RequestError.about(
+                    "prompt", f"has the token {token!r}, for which the model has no embedding"
+                )
         given = as_list(given)
         if not isinstance(given, list):
             _check.refuse("prompt", "a string, a list of token ids or a dict with either", given)

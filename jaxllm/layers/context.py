@@ -108,7 +108,7 @@ class TrainingContext:
         return table[token_ids]
 
     def run_layer(self, index: int, layer: Any, x: Activation, *shared: Any) -> Activation:
-        ctx = replace(self, window=self.windows[index])
+        ctx = replace(self, window=self.windows[index] if self.windows else None)
         return _call(layer, x, *shared, ctx) if self.reuses_traces else layer(x, *shared, ctx)
 
     def linear(self, layer: "Linear", x: Activation) -> jax.Array:

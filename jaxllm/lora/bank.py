@@ -102,4 +102,4 @@ def adaptable_linears(
 ) -> dict[str, tuple[Linear, list[Part]]]:
     """Returns the first layer's linear layers, by their paths within it."""
     linears = config.first_layer(placement).weight_map().linears
-    return {dotted(path[2:]): found for path, found in linears.items() if path[0] == "layers"}
+    return {dotted(path[2:]): found for path, found in linears.items() if path[:2] == ("layers", 0)}

@@ -150,7 +150,12 @@ class ModelConfig:
         return build_abstract(self, placement)
 
     def first_layer(self, placement: Placement) -> Model:
-        """Builds the model with only its first layer, which is quick and shows the shapes."""
+        """Builds the model with only its first layer, which is quick and shows the shapes.
+
+        A user's model is built whole, since its constructor may not expect another depth.
+        """
+        if not self.family.is_built_in():
+            return self.build(placement)
         return replace(self, windows=self.windows[:1], ropes=self.ropes[:1]).build(placement)
 
     def within_window(self, limit: int | None) -> Self:

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from jaxllm.models.config import ModelConfig
 
 _INITIAL_DEVIATION = 0.02
+_SET_BY_TRAIN = ("deterministic", "use_running_average")
 
 
 def build_abstract(config: "ModelConfig", placement: Placement) -> Model:
     """Runs the constructor, but none of its initialisers. Flax's parameters get the placement's
-    type, and are replicated."""
+    type, and are replicated. Dropout is off."""
 
     def abstract(value: Any) -> jax.ShapeDtypeStruct:
         if isinstance(value, jax.ShapeDtypeStruct):
@@ -28,7 +29,11 @@ def build_abstract(config: "ModelConfig", placement: Placement) -> Model:
         return jax.ShapeDtypeStruct(value.shape, placement.dtype, sharding=sharding(placement.mesh))
 
     def construct() -> None:
-        graph, state = nnx.split(_construct(config, placement))
+        model = _construct(config, placement)
+        model.eval()
+        for _, dropout in _dropouts(model):
+            dropout.rngs = None
+        graph, state = nnx.split(model)
         made.append((graph, jax.tree.map(abstract, state)))
 
     made: list[tuple[Any, Any]] = []
@@ -68,11 +73,30 @@ def _construct(config: "ModelConfig", placement: Placement) -> Model:
     if not isinstance(layers, nnx.List) or len(layers) != config.num_layers:
         raise ConfigError(f"{name}.layers must be an nnx.List of config.num_layers layers")
     state: Any = nnx.to_flat_state(nnx.state(model))
+    dropouts = [path for path, _ in _dropouts(model)]
     for path, leaf in state:
-        is_param = isinstance(leaf, nnx.Param)
-        if not is_param or not jnp.issubdtype(leaf.get_value().dtype, jnp.floating):
+        is_param = isinstance(leaf, nnx.Param) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        if not is_param and not any(path[: len(owner)] == owner for owner in dropouts):
             raise ConfigError(
                 f"{name}.{dotted(path)} is not an nnx.Param of floats, and the engine keeps no "
-                "other state; compute a constant where it is used, and give dropout no rngs"
+                "other state; compute a constant where it is used"
             )
+        if path[-1] == "kv_scale":
+            raise ConfigError(f"{name}.{dotted(path)} has a name that the engine uses itself")
     return model
+
+
+def _dropouts(model: Model) -> list[tuple[Any, nnx.Dropout]]:
+    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Dropout)]
+
+
+def plain_attributes(model: Model) -> dict[str, object]:
+    """Lists the numbers and strings that a model's modules hold, but for those of `train()`."""
+    modules: Any = nnx.iter_graph(model)
+    return {
+        dotted((*path, name)): value
+        for path, module in modules
+        if isinstance(module, nnx.Module)
+        for name, value in vars(module).items()
+        if isinstance(value, int | float | str) and name not in _SET_BY_TRAIN
+    }

@@ -76,7 +76,9 @@ class Programs:
         self.weights = weights
         # Flattening a Flax model takes milliseconds, so programs take its leaves.
         self.leaves, self._structure = jax.tree.flatten(weights)
-        in_layers = set(map(id, jax.tree.leaves(weights.model.layers)))
+        # A user's `logits` may read a layer's parameter.
+        layers = weights.model.layers if weights.model.is_built_in() else ()
+        in_layers = set(map(id, jax.tree.leaves(layers)))
         self._outer = [i for i, leaf in enumerate(self.leaves) if id(leaf) not in in_layers]
         tokens = _GPU_TOKENS if spec.on_gpu else _CPU_TOKENS
         self.token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)

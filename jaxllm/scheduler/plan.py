@@ -25,10 +25,10 @@ class Limits:
     page_size: int
     num_pages: int  # without the null page
     window: int | None = None  # the widest layer's, if every layer has one
-    # With LongRoPE, a sequence that grows past this length needs all its KV computed anew.
-    short_context: int | None = None
     max_loras: int = 0
     lora_rank: int = 0  # the LoRA bank's; adapters of lower rank are padded
+    # With LongRoPE, a sequence that grows past this length needs all its KV computed anew.
+    short_context: int | None = None
 
 
 @dataclass(frozen=True)

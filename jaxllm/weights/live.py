@@ -16,9 +16,10 @@ from jaxllm.jax_settings import UNTUNED
 from jaxllm.layers.sharding import Placement, abstract_mesh, paced
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
+from jaxllm.models.user_model import plain_attributes
 from jaxllm.quantization.linear import quantized_linears
 from jaxllm.weights.assembly import Part
-from jaxllm.weights.tensors import ArrayTensor, check_complete
+from jaxllm.weights.tensors import ArrayTensor, check_complete, some
 from jaxllm.weights.transfer import is_all_on, take
 from jaxllm.weights.weight_map import WeightMap, dotted, parameters, stored_shapes
 
@@ -41,7 +42,14 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
             "the update is a quantised model; give it unquantised, or as a folder"
         )
     given = {dotted(path): _checked(dotted(path), p.get_value()) for path, p in parameters(model)}
-    as_loaded = _weight_map_as_loaded(model.config, model.num_shards)
+    as_loaded, attributes = _as_loaded(model.config, model.num_shards)
+    if attributes is not None:
+        found = plain_attributes(model)
+        if changed := {name for name, _ in found.items() ^ attributes.items()}:
+            raise CheckpointError(
+                f"{type(model).__name__} has attributes that its constructor would not give it, "
+                f"and the engine copies only parameters: {some(changed)}"
+            )
     shapes = {dotted(mapped.path): mapped.param.shape for mapped in as_loaded}
     check_complete("the update", given, shapes, "its config")
     tensors = {}
@@ -55,9 +63,10 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
 
 
 @lru_cache  # building a model, even an abstract one, would be most of a weight update
-def _weight_map_as_loaded(config: ModelConfig, num_shards: int) -> WeightMap:
-    placement = Placement(np.float32, abstract_mesh(num_shards), repeats_kv_heads=False)
-    return config.build(placement).weight_map()
+def _as_loaded(config: ModelConfig, num_shards: int) -> tuple[WeightMap, dict[str, object] | None]:
+    """Returns the weight map, and the attributes of a user's model."""
+    model = config.build(Placement(np.float32, abstract_mesh(num_shards), repeats_kv_heads=False))
+    return model.weight_map(), None if model.is_built_in() else plain_attributes(model)
 
 
 def _checked(name: str, array: Any) -> Any:

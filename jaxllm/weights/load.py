@@ -188,7 +188,7 @@ def _read(
     if not isinstance(tensor := tensors[name], StoredTensor):
         return tensor.read()
     part, *others = (part for part in parts if part.name == name)
-    return tensor.read(None if others else local_rows(part, param.get_value()))
+    return tensor.read(None if others or not part.shape else local_rows(part, param.get_value()))
 
 
 def _fold_lm_head(tensors: dict[str, Tensor], embedding: str) -> bool:

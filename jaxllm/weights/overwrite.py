@@ -104,6 +104,10 @@ def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> It
     read = lru_cache(1)(read)  # neighbouring parts may be rows of one tensor
     for part in parts:
         tensor, offset = read(part.name), part.first_row or 0
+        if not part.shape:  # a scalar
+            for device in old.sharding.addressable_devices:
+                yield _Block(part.name, device, take(tensor, (), device), ())
+            continue
         rows_each = part.shape[0] // part.view[0]  # `tensor` may have rows of padding
         for device, index in old.sharding.addressable_devices_indices_map(old.shape).items():
             if not (share := share_of(part, old.shape, index or ())):

@@ -4,6 +4,7 @@ Loading, converting, quantising, LoRA and weight updates all read it.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.errors import ConfigError
 from jaxllm.jax_settings import UNTUNED
 from jaxllm.layers.linear import Linear
 from jaxllm.weights.assembly import Part
-from jaxllm.weights.tensors import ArrayTensor, Tensor
+from jaxllm.weights.tensors import ArrayTensor, Tensor, some
 
 type ModulePath = tuple[str | int, ...]
 # From a module's path, with `{}` for a layer's number, to its name in Hugging Face checkpoints.
@@ -25,7 +27,7 @@ type ModulePath = tuple[str | int, ...]
 type WeightNames = Mapping[str, str | tuple[str, ...]]
 
 
-# What Flax's layers call the parameter that PyTorch's call `weight`.
+# Flax's names for what PyTorch calls `weight`. If a module has several, the first counts.
 _WEIGHTS = ("weight", "kernel", "scale", "embedding")
 
 
@@ -58,7 +60,10 @@ class WeightMap:
             owner, kind = nodes[path[:-1]], path[-1]
             if kind == "kv_scale" or (isinstance(owner, Linear) and kind not in ("weight", "bias")):
                 continue  # quantisation has added it, and fills it too
-            is_bare = len(path) == 1 or kind not in (*_WEIGHTS, "bias")
+            weight = next(
+                (n for n in _WEIGHTS if isinstance(nodes.get((*path[:-1], n)), nnx.Param)), None
+            )
+            is_bare = len(path) == 1 or kind not in (weight, "bias")
             modules = _names_of(path if is_bare else path[:-1], names)
             stored = [f"{name}.{'bias' if kind == 'bias' else 'weight'}" for name in modules]
             is_matrix = kind in ("weight", "kernel") and (
@@ -75,9 +80,12 @@ class WeightMap:
             elif isinstance(owner, Linear):
                 parts = _parts_of(owner, stored, (owner.num_inputs,) if kind == "weight" else ())
             else:
-                parts = [Part(stored[0], param.shape, param.shape, (slice(None),))]
+                parts = [Part(stored[0], param.shape, param.shape, ())]
             linear = owner if isinstance(owner, Linear) and kind == "weight" else None
             params.append(MappedParam(path, param, parts, linear, transposed))
+        counts = Counter(name for mapped in params for name in {part.name for part in mapped.parts})
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            raise ConfigError(f"weight_names gives several parameters the name {some(repeated)}")
         return cls(params)
 
     def __iter__(self) -> Iterator[MappedParam]:
@@ -114,7 +122,9 @@ class WeightMap:
 
 def stored_shapes(parts: list[Part]) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of the tensors that hold these parts."""
-    return {p.name: ((p.first_row or 0) + p.shape[0], *p.shape[1:]) for p in parts}
+    return {
+        p.name: (p.first_row + p.shape[0], *p.shape[1:]) if p.first_row else p.shape for p in parts
+    }
 
 
 def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:

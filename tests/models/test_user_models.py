@@ -13,16 +13,18 @@ from safetensors.numpy import save_file
 
 from jaxllm import (
     LLM,
+    CheckpointError,
     ConfigError,
     Medusa,
     Model,
     ModelConfig,
+    RequestError,
     init_model,
     load_model,
     register_model,
 )
-from jaxllm.layers import Rope, attention, rotation_at
-from jaxllm.models.contract import check_contract
+from jaxllm.layers import ColumnParallelLinear, Rope, RowParallelLinear, attention, rotation_at
+from jaxllm.runner.contract import check_contract
 from tests.support.adapters import LORA, noise, write_adapter
 from tests.support.commands import run
 from tests.support.engines import (
@@ -34,7 +36,9 @@ from tests.support.engines import (
     recorded,
 )
 from tests.support.heads import make_heads, write_heads
+from tests.support.marks import slow_but_for
 from tests.support.tiny_models import VARIANTS, write_model
+from tests.support.tokenizers import write_tokenizer
 
 PROMPT = [*range(40, 52)] * 2
 SCORED = greedy(6, return_context_logits=True, return_generation_logits=True)
@@ -46,10 +50,13 @@ class Block(nnx.Module):
     def __init__(self, rngs):
         self.q = nnx.Linear(64, 64, rngs=rngs)
         self.kv = nnx.Linear(64, 32, use_bias=False, rngs=rngs)
+        self.weight, self.scale = nnx.Param(jnp.linspace(1, 2, 64)), nnx.Param(jnp.array(0.7))
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
         self.mix = nnx.Param(jax.random.normal(rngs.params(), (64, 64)) / 8)
 
     def __call__(self, x, rotation, ctx):
-        return x + jnp.tanh(self.attend(x, rotation, ctx) @ self.mix[...])
+        update = jnp.tanh(self.attend(x, rotation, ctx) @ self.mix[...])
+        return x + self.dropout(update) * self.weight[...] * self.scale[...]
 
     def attend(self, x, rotation, ctx):
         q, kv = (y.reshape(*x.shape[:-1], -1, 16) for y in (self.q(x), self.kv(x)))
@@ -71,6 +78,9 @@ class Plain(Model):
             x = ctx.run_layer(index, layer, x, rotation)
         return x
 
+    def logits(self, hidden, ctx):
+        return super().logits(hidden, ctx) * self.layers[0].scale[...]
+
 
 def config_of(family, **changes):
     sizes = {"vocab_size": 321, "hidden_size": 64, "num_heads": 4, "num_kv_heads": 1}
@@ -79,7 +89,8 @@ def config_of(family, **changes):
 
 def assert_engine_equals(llm, model, tolerance=1e-4):
     [result] = llm.generate(PROMPT, SCORED)
-    [output] = result.outputs
+    [output], model = result.outputs, nnx.clone(model)
+    model.eval()
     expected = jax.jit(lambda model: model(np.array(PROMPT + output.token_ids[:-1])))(model)
     found = np.concatenate([result.context_logits, output.generation_logits[1:]])
     assert distance(found, expected) < tolerance
@@ -109,6 +120,7 @@ def test_a_plain_model_is_paged_cached_drafted_sharded_and_swapped(tiny_folder, 
 @pytest.mark.slow
 def test_an_edited_model_runs_its_new_code(monkeypatch):
     model = init_model(config_of(Plain, num_layers=1))
+    model.eval()
     before = model(np.array(PROMPT))
     for _ in range(2):
         with LLM(model, **SMALL) as llm:
@@ -156,11 +168,28 @@ def rope(ctx):
 BROKEN = {
     "mixes tokens": (
         with_block(lambda s, x, *a: s.attend(x, *a) + x.cumsum(-2)),
-        "order of a step",
+        "mixes tokens",
     ),
     "counts its own positions": (
         with_forward(lambda s, x, ctx: Plain.forward(s, x + jnp.arange(len(x))[:, None] / 99, ctx)),
         "ctx.positions",
+    ),
+    "mixes through a gate of zero": (
+        with_block(lambda s, x, *a: s.attend(x, *a) + 0 * x.mean(-2)),
+        "mixes tokens",
+    ),
+    "takes a maximum over tokens": (
+        with_block(lambda s, x, *a: s.attend(x, *a) / jnp.nanmax(x)),
+        "mixes tokens",
+    ),
+    "rematerialises attention": (
+        with_block(lambda s, x, *a: jax.remat(s.attend)(x, *a)),
+        "within remat",
+    ),
+    "returns a pair": (with_block(lambda s, x, *a: (s.attend(x, *a), 0)), "one array"),
+    "gives a lazy array to lax": (
+        with_block(lambda s, x, *a: s.attend(jax.lax.neg(x), *a)),
+        "explicitly convert",
     ),
     "attends twice": (with_block(lambda s, x, *a: s.attend(s.attend(x, *a), *a)), "attends twice"),
     "never attends": (with_block(lambda s, x, *a: s.q(x)), "no layer calls"),
@@ -180,11 +209,11 @@ BROKEN = {
 }
 
 
-@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("name", slow_but_for(["mixes tokens", "attends twice"], BROKEN))
 def test_a_broken_contract_is_named(name):
     family, message = BROKEN[name]
     with pytest.raises(ConfigError, match=message):
-        check_contract(init_model(config_of(family)))
+        LLM(init_model(config_of(family)), **SMALL)
 
 
 def test_mistakes_at_the_start_are_named():
@@ -196,6 +225,9 @@ def test_mistakes_at_the_start_are_named():
         LLM(Block(nnx.Rngs(0)))
     with pytest.raises(ConfigError, match=r"subclass of jaxllm\.Model"):
         register_model("Block", Block)
+    (model := init_model(config_of(Plain))).layers[1].dropout.rate = 0.1
+    with pytest.raises(CheckpointError, match=r"only parameters: layers\.1\.dropout\.rate"):
+        LLM(model)
     with pytest.raises(ConfigError, match="windows must be a list of 2"):
         config_of(Plain, windows=[4])
 
@@ -204,6 +236,31 @@ def test_mistakes_at_the_start_are_named():
 @pytest.mark.parametrize("name", ["gemma3", "olmo2", "phi4 mini"])
 def test_our_own_families_keep_the_contract(name, tmp_path):
     check_contract(load_model(write_model(tmp_path, **VARIANTS[name])))
+
+
+@pytest.mark.slow
+def test_a_sharded_array_that_is_split_is_refused():
+    class Split(Plain):
+        def __init__(self, config, placement):
+            super().__init__(config, placement)
+            self.up = ColumnParallelLinear(64, 256, False, placement)
+            self.down = RowParallelLinear(128, 64, False, placement)
+
+        def forward(self, x, ctx):
+            gate, up = jnp.split(self.up(500 * x, ctx), 2, axis=-1)
+            return super().forward(self.down(gate * up, ctx), ctx)
+
+    with pytest.raises(ConfigError, match="other logits on 2 devices"):
+        LLM(init_model(config_of(Split)), tensor_parallel_size=2)
+
+
+def test_a_tokenizers_folder_brings_its_settings_and_its_spare_tokens_are_refused(tmp_path):
+    (write_tokenizer(tmp_path) / "generation_config.json").write_text('{"temperature": 0.3}')
+    model = load_model(write_model(tmp_path / "model", vocab_size=299))
+    with LLM(model, tokenizer=tmp_path, **SMALL) as llm:
+        assert llm.get_default_sampling_params().temperature == 0.3
+        with pytest.raises(RequestError, match=r"token '<\|assistant\|>', for which the model"):
+            llm.generate({"prompt": "<|assistant|>", "prompt_table": np.ones((2, 64))})
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ import pytest
 
 from jaxllm import ConfigError
 from jaxllm.config import EngineOptions
+from jaxllm.models.llama import Llama
 from jaxllm.runner import cuda_driver, devices
 from pallas_kernels.target import Target
 
@@ -21,7 +22,7 @@ def gpu(capability, version="cuda 13000"):
     ("capability", "dtype"), [("7.0", "float16"), ("7.5", "float16"), ("8.0", "bfloat16")]
 )
 def test_the_default_type_is_one_that_the_gpu_has(capability, dtype):
-    config = Mock(stored_dtype="bfloat16")
+    config = Mock(stored_dtype="bfloat16", family=Llama)
     assert devices.choose_dtype(EngineOptions(), config, gpu(capability)) == dtype
 
 

@@ -1,6 +1,7 @@
 """The scheduler against a simulated device, which checks every KV entry that a step reads."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -29,7 +30,7 @@ def adapter_of(request):
 
 
 class Device:
-    """An entry's "KV" is the adapter and the whole prefix that it was computed from."""
+    """An entry's "KV" is the adapter, LongRoPE's choice and the whole prefix that it was computed from."""
 
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
@@ -43,9 +44,11 @@ class Device:
         return self.table[slot][page], offset
 
     def value(self, slot, index):
-        place, adapter = self.adapter[slot]
+        place, adapter, is_long = self.adapter[slot]
+        if not is_long and index < self.limits.max_model_len:
+            assert index < (self.limits.short_context or index + 1)
         assert self.bank[place] == adapter
-        return adapter, *self.tokens[slot][: index + 1]
+        return adapter, is_long, *self.tokens[slot][: index + 1]
 
     def write(self, slot, index):
         self.kv[self.entry(slot, index)] = self.value(slot, index)
@@ -60,7 +63,8 @@ class Device:
         self.bank |= {place: lora.digest for place, lora in plan.adapter_loads}
         for slot, request, token_ids, _, place in plan.setups:
             self.table[slot], self.tokens[slot] = {}, list(token_ids)
-            self.adapter[slot] = place, adapter_of(request)
+            is_long = len(token_ids) > (self.limits.short_context or len(token_ids))
+            self.adapter[slot] = place, adapter_of(request), is_long
         edits = {(slot, index): page for slot, index, page in plan.page_edits}
         for slot, index, page in plan.page_edits:
             assert edits[slot, index] == page  # a device applies them in any order
@@ -120,6 +124,7 @@ def random_world(rng):
     least = min(max_len, window + 2 * page_size + 6) if window else max_len
     pages, tokens = -(-least // page_size) + rng.choice([0, 3, 50]), seqs + rng.choice([0, 5, 40])
     limits = Limits(max_len, seqs, tokens, 16, page_size, pages, window, rng.choice([1, 2]))
+    limits = replace(limits, short_context=rng.choice([None, None, rng.randint(1, 30)]))
     todo = []
     for _ in range(12):
         prompt = rng.choices([0, 1], [5, 1], k=rng.randint(1, max_len - 1))
@@ -189,7 +194,8 @@ def simulate(seed):
 @pytest.mark.parametrize("full_batch", [2, 256])
 def test_any_schedule_gives_the_right_tokens_and_leaks_nothing(full_batch, monkeypatch):
     monkeypatch.setattr("jaxllm.scheduler.slots._FULL_BATCH", full_batch)
-    assert min(map(sum, zip(*map(simulate, range(600)), strict=True))) > 100
+    counts = [simulate(seed) for seed in range(600)]
+    assert min(map(sum, zip(*counts, strict=True))) > 100
 
 
 @pytest.mark.parametrize(("num_pages", "most_running"), [(3000, 300), (2700, 270), (2560, 256)])

@@ -18,8 +18,8 @@ _KEY = re.compile(r"""[^\n:=,(){}\[\]<"']*""")
 _WORD = re.compile(r"[\w.+-]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|.)", re.DOTALL)
-_ESCAPED = dict(zip("bfnrt\\/\"'", "\b\f\n\r\t\\/\"'", strict=True)) | {"\n": ""}
+_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[0-7]{1,3}|.)", re.DOTALL)
+_ESCAPED = dict(zip("avbfnrt\\/\"'", "\a\v\b\f\n\r\t\\/\"'", strict=True)) | {"\n": ""}
 
 
 def read_arguments(text: Scanner, marks: Punctuation) -> Waits[str | None]:
@@ -89,4 +89,6 @@ def _string(text: Scanner) -> Waits[str | None]:
 def _unescaped(match: re.Match[str]) -> str:
     """An unknown escape keeps its backslash, as in Python."""
     code = match[1]
+    if code[0] in "01234567":
+        return chr(int(code, 8))
     return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, match[0])

@@ -99,6 +99,7 @@ CASES = [
         ("olmo3", OLMO + call, None)
         for call in ["f(a=x)", "f(a=1 b=2)", "f(a=1+1)", "f(a=01)", "f(a='b", "f(a=1", "(a=1)"]
     ],
+    ("olmo3", OLMO + r'f(a="\101\a")</function_calls>', ("", "", [("f", r'{"a": "A\u0007"}')])),
     ("olmo3", OLMO + r'f(a="\ud800")', None),
     ("olmo3", OLMO + r'f(a="\Uffffffff")', None),
     ("gemma4", f"So{GEMMA}f{{a:1}}<tool_call|>{GEMMA}f{{a:1}}<tool_call|>", ("", "So", [CALL] * 2)),
