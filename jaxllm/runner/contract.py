@@ -48,10 +48,11 @@ def check_contract(model: Model) -> None:
             np.asarray(whole(model, ids, positions, np.where(_IS_MIDDLE, np.float32(factor), ones)))
             for factor in (np.nan, 30)
         ]
+        batched = whole(model, ids[None], positions[None], ones[None])[0]
         sharded = _run_sharded(model, ids, positions)
     except Exception as error:
         raise ConfigError(
-            f"{name} fails on {_NUM_TOKENS} tokens, given with no batch axis and with "
+            f"{name} fails on {_NUM_TOKENS} tokens, given with and without a batch axis, at "
             f"tensor_parallel_size={model.num_shards}: {error}"
         ) from error
 
@@ -65,10 +66,14 @@ def check_contract(model: Model) -> None:
         raise ConfigError(
             f"{name}'s output depends on the order of a step's tokens; use ctx.positions"
         )
-    is_coarse = model.embedding.dtype != jnp.float32 or any(
-        linear.scheme.activations for linear in quantized_linears(model)
-    )
-    if not _is_close(sharded, usual, _TOLERANCE_WHEN_COARSE if is_coarse else _TOLERANCE):
+    rounds_inputs = any(linear.scheme.activations for linear in quantized_linears(model))
+    is_coarse = rounds_inputs or model.embedding.dtype != jnp.float32
+    tolerance = _TOLERANCE_WHEN_COARSE if is_coarse else _TOLERANCE
+    if not _is_close(batched, usual, tolerance):
+        raise ConfigError(
+            f"{name} gives other logits with a batch axis than without; count axes from the end"
+        )
+    if not _is_close(sharded, usual, tolerance):
         raise ConfigError(
             f"{name} gives other logits on {model.num_shards} devices. Before a RowParallelLinear, "
             "an array holds one device's share, so only element-wise code may touch it"
@@ -107,9 +112,9 @@ class _WholeProbe(TrainingContext):
         if self.index in self.layers_attended:
             raise ValueError(f"layer {self.index} attends twice, but has room for one KV")
         self.layers_attended.append(self.index)
-        if qkv.ndim != 4 or len(qkv) != _NUM_TOKENS:
+        if qkv.shape[:-3] != self.positions.shape:
             raise ValueError("attention must get the tokens as they came, with no axis added")
-        _, kv_heads, pieces, head_dim = qkv.shape
+        kv_heads, pieces, head_dim = qkv.shape[-3:]
         config, heads = self.model.config, kv_heads * (pieces - 2)
         # `QKVParallelLinear` repeats KV heads, if there are more devices.
         is_repeated = kv_heads == self.model.num_shards > config.num_kv_heads
@@ -148,13 +153,13 @@ def _attend_to_itself(
     """Stands in for attention. It uses all its inputs, and reads no other token."""
     rotation = rotation or Rotation.none(qkv.shape)
     q, k, v = split_and_rotate(jnp.asarray(qkv), rotation, qk_norm, 1.0)
-    return (jnp.tanh(q + k) + v).reshape(len(q), -1)
+    return (jnp.tanh(q + k) + v).reshape(*q.shape[:-3], -1)
 
 
 def _run_whole(model: Model, ids: jax.Array, positions: jax.Array, factor: jax.Array) -> jax.Array:
     ctx, config = _WholeProbe(positions, model=model), model.config
     x = model.embed(ids, ctx)
-    stream = model.forward(x * factor[:, None].astype(x.dtype), ctx)
+    stream = model.forward(x * factor[..., None].astype(x.dtype), ctx)
     if ctx.layers_run != list(range(config.num_layers)):
         raise ValueError(
             "forward must call ctx.run_layer once for each layer, in order; it did so for "
@@ -162,11 +167,11 @@ def _run_whole(model: Model, ids: jax.Array, positions: jax.Array, factor: jax.A
         )
     if not ctx.layers_attended:
         raise ValueError("no layer calls jaxllm's attention")
-    if (shape := np.shape(stream)) != (_NUM_TOKENS, config.hidden_size):
-        raise ValueError(f"forward must return [tokens, hidden_size], not {shape}")
+    if (shape := np.shape(stream)) != (*ids.shape, config.hidden_size):
+        raise ValueError(f"forward must return [..., hidden_size], not {shape}")
     logits = model.logits(jnp.asarray(model.norm(stream)), ctx)
-    if logits.shape != (_NUM_TOKENS, config.vocab_size) or logits.dtype != jnp.float32:
-        raise ValueError(f"logits must return float32 [tokens, vocab_size], not {logits.aval}")
+    if logits.shape != (*ids.shape, config.vocab_size) or logits.dtype != jnp.float32:
+        raise ValueError(f"logits must return float32 [..., vocab_size], not {logits.aval}")
     return logits
 
 

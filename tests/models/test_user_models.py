@@ -171,7 +171,9 @@ BROKEN = {
         "mixes tokens",
     ),
     "counts its own positions": (
-        with_forward(lambda s, x, ctx: Plain.forward(s, x + jnp.arange(len(x))[:, None] / 99, ctx)),
+        with_forward(
+            lambda s, x, ctx: Plain.forward(s, x + jnp.arange(x.shape[-2])[:, None] / 99, ctx)
+        ),
         "ctx.positions",
     ),
     "mixes through a gate of zero": (
@@ -191,9 +193,13 @@ BROKEN = {
         with_block(lambda s, x, *a: s.attend(jax.lax.neg(x), *a)),
         "explicitly convert",
     ),
+    "sums over axis 1": (
+        with_block(lambda s, x, *a: s.attend(x, *a) + x.sum(1, keepdims=True)),
+        "count axes from the end",
+    ),
     "attends twice": (with_block(lambda s, x, *a: s.attend(s.attend(x, *a), *a)), "attends twice"),
     "never attends": (with_block(lambda s, x, *a: s.q(x)), "no layer calls"),
-    "wants a batch axis": (with_block(lambda s, x, *a: x[0, 0, 0]), "no batch axis"),
+    "wants a batch axis": (with_block(lambda s, x, *a: x[0, 0, 0]), "without a batch axis"),
     "calls a layer itself": (with_forward(lambda s, x, c: s.layers[0](x, rope(c), c)), "outside"),
     "skips a layer": (
         with_forward(lambda s, x, ctx: ctx.run_layer(0, s.layers[0], x, rope(ctx))),

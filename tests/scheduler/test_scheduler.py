@@ -30,7 +30,7 @@ def adapter_of(request):
 
 
 class Device:
-    """An entry's "KV" is the adapter, LongRoPE's choice and the whole prefix that it was computed from."""
+    """An entry's "KV" is its adapter, its LongRoPE factors and its whole prefix."""
 
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
