@@ -36,8 +36,8 @@ type Sizes = dict[str, int]
 def shard_shapes(model: str, size: int) -> Iterator[tuple[int, int]]:
     """Yields the outputs and inputs of one device's share of each linear layer."""
     config = read_config(Source.find(model, dummy=True))
-    layer = config.first_layer(Placement("bfloat16", abstract_mesh(size)))
-    for linear, _ in layer.weight_map().linears.values():
+    sample = config.build_sample(Placement("bfloat16", abstract_mesh(size)))
+    for linear, _ in sample.weight_map().linears.values():
         weight = linear.weight.get_value()
         *outputs, inputs = weight.sharding.shard_shape(weight.shape)
         yield math.prod(outputs), inputs
@@ -45,9 +45,8 @@ def shard_shapes(model: str, size: int) -> Iterator[tuple[int, int]]:
 
 def candidates(tokens: int, inputs: int) -> list[Sizes]:
     if tokens == 1:
-        whole = 1 << (inputs - 1).bit_length()
-        warps = [n for n in (1, 2, 4, 8, 16) if 1 <= whole // (256 * n) <= 4]
-        choices = {"rows": [1, 2, 4], "warps": warps, "inputs": [whole]}
+        warps = [n for n in (1, 2, 4, 8, 16) if 1 <= -(-inputs // (256 * n)) <= 7]
+        choices = {"rows": [1, 2, 4], "warps": warps, "inputs": [1 << (inputs - 1).bit_length()]}
     else:
         is_small = tokens <= 16
         choices = {

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.llm import LLM
-from jaxllm.runner.memory import bytes_per_device
 
 
 @dataclass(frozen=True)
@@ -16,19 +16,20 @@ class Traffic:
     """The bytes that each device reads in a step."""
 
     weight_bytes: int
-    entry_bytes: int  # one token's KV in one layer
-    windows: tuple[int | None, ...]
+    layers: tuple[LayerKV, ...]
+    num_shards: int
+    bytes_per_value: int  # of the KV cache
 
     @classmethod
     def of(cls, llm: LLM) -> "Traffic":
         spec = llm._engine.spec
-        entry_bytes = bytes_per_device(spec.pool_shape(1)) // spec.config.num_layers
-        return cls(llm._engine.weight_bytes, entry_bytes, spec.config.windows)
+        itemsize = spec.pool_shape(1).dtype.itemsize
+        return cls(llm._engine.weight_bytes, spec.config.layer_kvs, spec.mesh.size, itemsize)
 
     def kv_bytes(self, contexts: np.ndarray) -> np.ndarray:
         """Returns the KV bytes that one token reads at each of these context lengths."""
-        entries = [np.minimum(contexts, window) if window else contexts for window in self.windows]
-        return np.sum(entries, axis=0) * self.entry_bytes
+        values = [contexts.clip(0, kv.window) * kv.width(self.num_shards) for kv in self.layers]
+        return np.sum(values, axis=0) * self.bytes_per_value
 
 
 def peak_gigabytes_per_second(device: jax.Device) -> float:

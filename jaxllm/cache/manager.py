@@ -1,6 +1,11 @@
 """Allocates and frees each sequence's KV pages, looks up the prefix cache, and records the edits to
-the device's page table."""
+the device's page tables.
 
+A sequence has a list of pages in each table (`layout.py`). The lists grow together, from one pool,
+and one with a sliding window gives its first pages back.
+"""
+
+from itertools import chain
 from typing import NamedTuple
 
 from jaxllm.cache.page_pool import PagePool
@@ -11,103 +16,151 @@ from jaxllm.scheduler.sequence import Sequence
 class Allocation(NamedTuple):
     """The pages that a sequence would start with."""
 
-    num_dropped: int  # pages before the sliding window of the first token that runs
-    cached: list[int]
-    num_new: int
-
-    @property
-    def num_skipped(self) -> int:
-        return self.num_dropped + len(self.cached)
+    num_skipped: int  # the length of its hit in the prefix cache, in pages
+    cached: list[list[int]]  # for each table, the last of those pages, as far as its window reaches
+    num_new: int  # in each table
+    num_matched: int  # how long the hit would be, but for the tables with a window
 
 
 class KVCacheManager:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self.pool = PagePool(limits.num_pages)
+        self.num_tables = len(limits.windows)
         self._limits = limits
         self._prefix_caching = prefix_caching
+        self._windows = {table: window for table, window in enumerate(limits.windows) if window}
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self._limits.page_size)
 
+    @property
+    def room(self) -> int:
+        """Counts the free pages, as the number that could be added to each of the tables."""
+        return self.pool.num_free // self.num_tables
+
     def plan_allocation(self, sequence: Sequence, spare: int) -> Allocation | None:
-        """Plans a sequence's pages, or returns None if fewer than `spare` would stay free. With a
-        sliding window, it covers only the first prefill chunk."""
+        """Plans a sequence's pages, or returns None if its prefill would leave fewer than `spare`
+        free. If any layer has a sliding window, the pages cover only the first chunk."""
         limits = self._limits
         sequence.choose_context(limits.short_context)
-        num_dropped, cached = self._find_cached_prefix(sequence)
-        skipped, total = num_dropped + len(cached), self.pages_for(len(sequence.token_ids))
-        if limits.window:
-            chunk = self.pages_for(limits.max_num_batched_tokens)
-            total = min(total, skipped + chunk, num_dropped + limits.num_pages)
-        fits = total - skipped + self.pool.count_idle(cached) + spare <= self.pool.num_free
-        return Allocation(num_dropped, cached, total - skipped) if fits else None
+        num_skipped, cached, num_matched = self._find_cached_prefix(sequence)
+        remaining = self.pages_for(len(sequence.token_ids)) - num_skipped
+        chunk, shared = self.pages_for(limits.max_num_batched_tokens), list(chain(*cached))
+        needed = sum(
+            min(remaining, max(chunk, self.pages_for(window))) if window else remaining
+            for window in limits.windows
+        )
+        needed = min(needed, limits.num_pages - len(shared))  # a small pool takes smaller chunks
+        if needed + self.pool.count_idle(shared) + spare > self.pool.num_free:
+            return None
+        num_new = min(remaining, chunk, needed // self.num_tables) if self._windows else remaining
+        return Allocation(num_skipped, cached, num_new, num_matched)
 
     def start(self, sequence: Sequence, allocation: Allocation) -> None:
-        self.pool.share(allocation.cached)
-        sequence.pages = [NULL_PAGE] * allocation.num_dropped + allocation.cached
-        sequence.pages += self.pool.allocate(allocation.num_new)
-        sequence.num_dropped_pages = allocation.num_dropped
-        sequence.num_hashed_pages = allocation.num_skipped
+        num_skipped, cached, num_new, num_matched = allocation
+        self.pool.share(list(chain(*cached)))
+        sequence.num_dropped_pages = [num_skipped - len(pages) for pages in cached]
+        sequence.pages = [[NULL_PAGE] * (num_skipped - len(pages)) + pages for pages in cached]
+        sequence.num_pages = sequence.num_hashed_pages = num_skipped
+        sequence.forks = num_skipped, num_matched, sequence.prompt_length // self._limits.page_size
+        sequence.next_drop = 0
+        self._append(sequence, num_new)
 
     def inherit(self, child: Sequence, parent: Sequence) -> None:
-        child.pages = list(parent.pages)
-        self.pool.share(child.pages[child.num_dropped_pages :])
+        child.pages = [list(pages) for pages in parent.pages]
+        child.num_dropped_pages = list(parent.num_dropped_pages)
+        for pages, num_dropped in zip(child.pages, child.num_dropped_pages, strict=True):
+            self.pool.share(pages[num_dropped:])
 
-    def send_page_table(self, sequence: Sequence, plan: StepPlan, first: int = 0) -> None:
-        """Has the plan write the sequence's pages, from index `first` on, into its slot's table."""
-        pages = enumerate(sequence.pages[first:], first)
-        plan.page_edits += [(sequence.slot, index, page) for index, page in pages]
+    def send_page_tables(self, sequence: Sequence, plan: StepPlan, first: int = 0) -> None:
+        """Has the plan write the sequence's pages, from index `first` on, to its slot."""
+        plan.page_edits += [
+            (table, sequence.slot, index, page)
+            for table, pages in enumerate(sequence.pages)
+            for index, page in enumerate(pages[first:], first)
+        ]
 
     def extend(self, sequence: Sequence, count: int, plan: StepPlan) -> None:
-        sequence.pages += self.pool.allocate(count)
-        self.send_page_table(sequence, plan, len(sequence.pages) - count)
+        self._append(sequence, count)
+        self.send_page_tables(sequence, plan, sequence.num_pages - count)
 
     def must_copy(self, sequence: Sequence) -> bool:
-        """Whether a beam's newest token falls in a page that another beam holds too."""
+        """Whether a beam's newest token falls in pages that another beam holds too."""
         index = (len(sequence.token_ids) - 1) // self._limits.page_size
-        return index < len(sequence.pages) and self.pool.is_shared(sequence.pages[index])
+        return index < sequence.num_pages and self.pool.is_shared(sequence.pages[0][index])
 
     def copy_last(self, sequence: Sequence, plan: StepPlan) -> None:
-        [own] = self.pool.allocate(1)
-        plan.page_copies.append((sequence.pages[-1], own))
-        self.pool.release(sequence.pages[-1:])
-        sequence.pages[-1] = own
+        for pages, own in zip(sequence.pages, self.pool.allocate(self.num_tables), strict=True):
+            plan.page_copies.append((pages[-1], own))
+            self.pool.release(pages[-1:])
+            pages[-1] = own
 
     def free(self, sequence: Sequence, keep_tokens: int = 0) -> None:
         """Frees a sequence's KV pages, except those that hold its first `keep_tokens` tokens."""
         keep = self.pages_for(keep_tokens)
-        self.pool.release(sequence.pages[max(keep, sequence.num_dropped_pages) :])
-        del sequence.pages[keep:]
+        if keep < sequence.num_pages:
+            # In the order of positions, so that the pages of one position are evicted together.
+            by_position = zip(*(pages[keep:] for pages in sequence.pages), strict=True)
+            self.pool.release([page for page in chain(*by_position) if page != NULL_PAGE])
+            sequence.pages, sequence.num_pages = [pages[:keep] for pages in sequence.pages], keep
 
-    def free_outside_window(self, sequence: Sequence, position: int, plan: StepPlan) -> None:
+    def free_outside_windows(self, sequence: Sequence, position: int, plan: StepPlan) -> None:
         """Frees the pages that have left the sliding window of every query from `position` on."""
-        for index in range(sequence.num_dropped_pages, self._first_page_in_window(position)):
-            self.pool.release([sequence.pages[index]])
-            sequence.pages[index], sequence.num_dropped_pages = NULL_PAGE, index + 1
+        if not self._windows or position < sequence.next_drop:
+            return
+        dropped, page_size = sequence.num_dropped_pages, self._limits.page_size
+        ends = {table: self._first_page_in_window(table, position) for table in self._windows}
+        leaving = ((i, table) for table, end in ends.items() for i in range(dropped[table], end))
+        for index, table in sorted(leaving):
+            pages = sequence.pages[table]
+            self.pool.release([pages[index]], not self._may_be_hit(sequence, table, index))
+            pages[index], dropped[table] = NULL_PAGE, index + 1
             # Otherwise an n-gram drafter would find the tokens of the page's next owner.
-            plan.page_edits.append((sequence.slot, index, NULL_PAGE))
+            plan.page_edits.append((table, sequence.slot, index, NULL_PAGE))
+        sequence.next_drop = min(
+            (dropped[table] + 1) * page_size + window - 1 for table, window in self._windows.items()
+        )
 
     def cache_full_pages(self, sequence: Sequence, num_tokens: int) -> None:
         page_size = self._limits.page_size
         while self._prefix_caching and sequence.num_hashed_pages < num_tokens // page_size:
             index = sequence.num_hashed_pages
-            self.pool.cache_page(sequence.pages[index], sequence.page_hash(index, page_size))
+            page_hash = sequence.page_hash(index, page_size)
+            for table, pages in enumerate(sequence.pages):
+                self.pool.cache_page(pages[index], (table, page_hash))
             sequence.num_hashed_pages += 1
 
-    def _first_page_in_window(self, position: int) -> int:
-        window = self._limits.window
+    def _append(self, sequence: Sequence, count: int) -> None:
+        for pages in sequence.pages:
+            pages += self.pool.allocate(count)
+        sequence.num_pages += count
+
+    def _first_page_in_window(self, table: int, position: int) -> int:
+        window = self._windows.get(table)
         return max(0, position - window + 1) // self._limits.page_size if window else 0
 
-    def _find_cached_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
-        """Finds the longest hit in the prefix cache. Returns the number of its pages that lie
-        before the sliding window, and the cached pages after those."""
+    def _may_be_hit(self, sequence: Sequence, table: int, index: int) -> bool:
+        """Whether a page is in the window of one of the sequence's `forks`, or of a point a little
+        earlier. Without a full layer, nothing shows where requests part."""
         page_size = self._limits.page_size
-        reusable = sequence.num_reusable_tokens // page_size if self._prefix_caching else 0
-        end = reusable
-        while end:
-            first = self._first_page_in_window(end * page_size)
-            found = self.pool.find(sequence.page_hash(i, page_size) for i in range(first, end))
-            if first == 0 or first + len(found) == end:
-                return first, found
-            end = first + len(found)
-        return 0, []
+        return 0 in self._windows or any(
+            self._first_page_in_window(table, (fork - 1) * page_size) <= index < fork
+            for fork in sequence.forks
+        )
+
+    def _find_cached_prefix(self, sequence: Sequence) -> tuple[int, list[list[int]], int]:
+        """Finds the longest prefix whose next token finds all the pages that it attends to. Returns
+        its length in pages, those pages for each table, and `Allocation.num_matched`."""
+        page_size, num_full = self._limits.page_size, self.num_tables - len(self._windows)
+        end = sequence.num_reusable_tokens // page_size if self._prefix_caching else 0
+        cached: list[list[int]] = []
+        while len(cached) < self.num_tables:
+            table = len(cached)
+            first = self._first_page_in_window(table, end * page_size)
+            keys = ((table, sequence.page_hash(i, page_size)) for i in range(first, end))
+            cached.append(self.pool.find(keys))
+            if (found_end := first + len(cached[-1])) < end:
+                # A shorter prefix has other windows, so their tables, which are last, start again.
+                end, cached = found_end, cached[:num_full]
+        num_matched = min(map(len, cached[:num_full]), default=end)
+        return end, [pages[:end] for pages in cached], num_matched

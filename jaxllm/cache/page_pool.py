@@ -5,6 +5,12 @@ from collections.abc import Iterable
 
 from jaxllm.scheduler.plan import NULL_PAGE
 
+type PageKey = tuple[int, bytes]  # the page table, and the hash of the prefix that the page ends
+
+# A long sequence leaves many pages behind its windows, and few are ever hit. Beyond this share of
+# the pool they are evicted first, so that they do not push other conversations out.
+_SHARE_OF_UNLIKELY = 1 / 4
+
 
 class PagePool:
     """Counts the references to each page. A page with none is free. If it is in the prefix cache it
@@ -13,9 +19,11 @@ class PagePool:
     def __init__(self, num_pages: int) -> None:
         self._blank = list(range(NULL_PAGE + num_pages, NULL_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._unlikely: OrderedDict[int, None] = OrderedDict()  # some of those
+        self._most_unlikely = _SHARE_OF_UNLIKELY * num_pages
         self._ref_count: dict[int, int] = {}
-        self._page_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._page_of: dict[PageKey, int] = {}
+        self._key_of: dict[int, PageKey] = {}
 
     @property
     def num_free(self) -> int:
@@ -28,20 +36,19 @@ class PagePool:
     def allocate(self, count: int) -> list[int]:
         """Takes free pages, evicting idle ones if need be. The caller has checked `num_free`."""
         while len(self._blank) < count:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[self._hash_of.pop(page)]
-            self._blank.append(page)
+            are_too_many = len(self._unlikely) > self._most_unlikely
+            self._evict(next(iter(self._unlikely if are_too_many else self._idle)))
         pages = [self._blank.pop() for _ in range(count)]
         self._ref_count.update(dict.fromkeys(pages, 1))
         return pages
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """Returns the cached pages for the longest run of `hashes` from the start."""
+    def find(self, keys: Iterable[PageKey]) -> list[int]:
+        """Returns the cached pages for the longest run of `keys` from the start."""
         pages = []
-        for page_hash in hashes:
-            if page_hash not in self._page_of:
+        for key in keys:
+            if key not in self._page_of:
                 break
-            pages.append(self._page_of[page_hash])
+            pages.append(self._page_of[key])
         return pages
 
     def is_shared(self, page: int) -> bool:
@@ -54,26 +61,37 @@ class PagePool:
     def share(self, pages: list[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
+            self._unlikely.pop(page, None)
             self._ref_count[page] = self._ref_count.get(page, 0) + 1
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: list[int], are_unlikely: bool = False) -> None:
         # Last page first, so that it is evicted first: it is useless without those before it.
         for page in reversed(pages):
             self._ref_count[page] -= 1
             if not self._ref_count[page]:
                 del self._ref_count[page]
-                if page in self._hash_of:
+                if page in self._key_of:
                     self._idle[page] = None
+                    if are_unlikely:
+                        self._unlikely[page] = None
                 else:
                     self._blank.append(page)
 
     def reset_prefix_cache(self) -> None:
         """Empties the prefix cache. No page may be in use."""
         self._blank += self._idle
-        for table in self._idle, self._page_of, self._hash_of:
+        for table in self._idle, self._unlikely, self._page_of, self._key_of:
             table.clear()
 
-    def cache_page(self, page: int, page_hash: bytes) -> None:
-        if page_hash not in self._page_of:
-            self._page_of[page_hash] = page
-            self._hash_of[page] = page_hash
+    def cache_page(self, page: int, key: PageKey) -> None:
+        """Enters a page in the prefix cache, unless one with its key is in use."""
+        if (twin := self._page_of.get(key, NULL_PAGE)) in self._idle:
+            self._evict(twin)  # or it could age out, while the sequence that it serves still runs
+        if key not in self._page_of:
+            self._page_of[key] = page
+            self._key_of[page] = key
+
+    def _evict(self, page: int) -> None:
+        del self._idle[page], self._page_of[self._key_of.pop(page)]
+        self._unlikely.pop(page, None)
+        self._blank.append(page)

@@ -1,7 +1,6 @@
 """The paged KV cache on the devices.
 
-One array, the pool, holds every layer: `[layers, pages * page_size, kv_heads, 2, head_dim]`. It is
-sharded by head. An *entry* is an index on its second axis.
+One array, the pool, holds every layer, as `layout.py` arranges them. Each device has its own heads.
 """
 
 from dataclasses import dataclass, field
@@ -12,29 +11,30 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxllm.layers.sharding import sharding, stored_kv_heads
-from jaxllm.models.config import ModelConfig
+from jaxllm.cache.layout import CacheLayout
+from jaxllm.layers.sharding import sharding, tensor_parallel_size
 from jaxllm.quantization.kv_cache import scale_for_normed_keys
 from jaxllm.scheduler.plan import NULL_PAGE
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.paged_attention import AttentionPlan, paged_attention
 from pallas_kernels.rope_and_cache import QKNorm, Rotation, rope_and_cache
 
 
 def pool_shape(
-    config: ModelConfig, num_entries: int, dtype: DTypeLike, mesh: Mesh
+    layout: CacheLayout, num_entries: int, dtype: DTypeLike, mesh: Mesh
 ) -> jax.ShapeDtypeStruct:
-    heads = stored_kv_heads(config.num_kv_heads, mesh)
-    shape = config.num_layers, num_entries, heads, 2, config.head_dim
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, "layers", "entries", "heads"))
+    shape = layout.num_planes, num_entries, layout.width * tensor_parallel_size(mesh)
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, "planes", "entries", "heads"))
 
 
 def slot_mapping(
     page_table: jax.Array, slot: jax.Array, index: jax.Array, is_real: jax.Array, page_size: int
 ) -> jax.Array:
-    """Returns the entry that holds each sequence's KV of this index. Padding gets the null page."""
-    page = jnp.where(is_real, page_table[slot, index // page_size], NULL_PAGE)
-    return page * page_size + index % page_size
+    """Returns the entries `[tables, ...]` of each sequence's KV at this index. Padding gets the
+    null page."""
+    page = jnp.where(is_real[None], page_table[:, slot, index // page_size], NULL_PAGE)
+    return page * page_size + index[None] % page_size
 
 
 @jax.tree_util.register_dataclass
@@ -43,21 +43,22 @@ class PagedKVCache:
     """One device's shard of the pool during a step."""
 
     pool: jax.Array
-    slot_mapping: jax.Array  # [tokens] their entries, which repeat only within the null page
-    plan: AttentionPlan
+    slot_mapping: jax.Array  # [tables, tokens] entries, which repeat only within the null page
+    plans: dict[tuple[int, int], AttentionPlan]  # by query heads for each KV head, and head size
     rope_amplitude: float = field(metadata={"static": True})
 
     # The first layer is often traced apart from the others, and then still shares this with them.
-    @partial(jax.jit, static_argnames=("window", "scale", "softcap"))
+    @partial(jax.jit, static_argnames=("window", "kv_projections", "scale", "softcap"))
     def attend(
         self,
         qkv: SplitKOutput,
         rotation: Rotation,
-        layer: jax.Array,
+        layer: CacheLayer,
         qk_norm: QKNorm | None,
         kv_scale: jax.Array | None,
         *,
         window: int | None,
+        kv_projections: int,
         scale: float | None,
         softcap: float | None,
     ) -> tuple[jax.Array, jax.Array]:
@@ -70,17 +71,20 @@ class PagedKVCache:
             divisors = scale_for_normed_keys(
                 qk_norm.k.gain + qk_norm.k.adds_one, self.rope_amplitude
             )
-        factor = 1.0 if scale is None else scale * qkv.parts.shape[-1] ** 0.5
+        num_pieces, head_dim = qkv.parts.shape[-2:]
+        plan = self.plans[num_pieces - kv_projections, head_dim]
+        factor = 1.0 if scale is None else scale * head_dim**0.5
         q, pool = rope_and_cache(
             qkv,
             rotation,
             self.pool,
             layer,
             self.slot_mapping,
-            self.plan.target,
+            plan.target,
             qk_norm,
             divisors,
             factor,
+            kv_projections,
         )
-        attended = paged_attention(q, pool, layer, self.plan, window, softcap)
+        attended = paged_attention(q, pool, layer, plan, window, softcap)
         return attended if kv_scale is None else attended * kv_scale[1], pool

@@ -40,7 +40,7 @@ class LiveCheckpoint:
         )
         scheme = None
         if options.quantization:
-            scheme = own_scheme(options.quantization, config.first_layer(SHAPES_ONLY).weight_map())
+            scheme = own_scheme(options.quantization, config.build_sample(SHAPES_ONLY).weight_map())
         return cls(
             model, config, scheme, options.kv_cache_dtype == "fp8", options.max_attention_window
         )

@@ -118,7 +118,9 @@ def _load(
     memory.note_jax_limit(device, options)
     whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
     spare_bytes = min(process_group.all_gather(memory.bytes_beside(abstract, device, options)))
-    limits = memory.requested_limits(options, config, device, whole_trees, spare_bytes)
+    limits = memory.requested_limits(
+        options, config, first.mesh.size, device, whole_trees, spare_bytes
+    )
     generation = load_generation_config(source, options)
     tokenizer = load_tokenizer(source, options)
     enable_compile_cache()

@@ -1,5 +1,7 @@
 """Activation functions, and other element-wise steps that a step fuses with their neighbours."""
 
+import jax
+
 from jaxllm.layers.lazy import Activation, LazyArray
 from pallas_kernels.epilogue import Gate, reference
 
@@ -17,6 +19,11 @@ def gelu_and_mul(gate_up: Activation) -> Activation:
 def scaled(x: Activation, factor: float) -> Activation:
     """Multiplies by a constant, which is not rounded to the type of `x`."""
     return x.scaled(factor) if isinstance(x, LazyArray) else reference.scaled(x, factor)
+
+
+def times(x: Activation, scalar: jax.Array) -> Activation:
+    """Multiplies by a parameter of shape `[1]`."""
+    return x.times(scalar) if isinstance(x, LazyArray) else x * scalar[0]
 
 
 def _gated(x: Activation, gate: Gate) -> Activation:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
 from pallas_kernels.matmul import MatmulInput
 from pallas_kernels.matmul.reference import einsum
@@ -20,6 +21,8 @@ from pallas_kernels.target import Target
 
 if TYPE_CHECKING:
     from jaxllm.layers.linear import Linear
+
+_OWN = -1  # within a layer, the key in `shared_kv` of what it reads, or must leave there
 
 
 class Context(Protocol):
@@ -32,6 +35,10 @@ class Context(Protocol):
     @property
     def positions(self) -> jax.Array:
         """`[..., tokens]`. There are none where only logits or drafts are computed."""
+
+    @property
+    def token_ids(self) -> jax.Array:
+        """Like `positions`. An id outside the vocabulary stands for a prompt's own embedding."""
 
     @property
     def known_lengths(self) -> jax.Array | None:
@@ -68,7 +75,7 @@ class Context(Protocol):
     ) -> jax.Array:
         """Applies any RoPE, and causal attention to the output of a `QKVParallelLinear`.
 
-        Returns `[..., tokens, heads * head_dim]`. The layer's window comes from the config.
+        Returns `[..., tokens, heads * head_dim]`. The config's `layer_kvs` say what the layer sees.
         Scores are multiplied by `scale`, which defaults to `head_dim**-0.5`,
         and then a score `s` becomes `softcap * tanh(s / softcap)`.
         """
@@ -93,8 +100,11 @@ class TrainingContext:
 
     positions: Any = None
     segment: jax.Array | None = None  # [..., tokens] numbers the texts that share a row
-    windows: tuple[int | None, ...] = field(default=(), metadata={"static": True})
-    window: int | None = field(default=None, metadata={"static": True})  # the running layer's
+    token_ids: Any = None
+    layer_kvs: tuple[LayerKV, ...] = field(default=(), metadata={"static": True})
+    kv: LayerKV | None = field(default=None, metadata={"static": True})  # the running layer's
+    # Keys and values by layer, if later layers read them.
+    shared_kv: dict[int, Any] = field(default_factory=dict)
     # JAX would reuse a trace of a user's layer even after its code had been edited.
     reuses_traces: bool = field(default=True, metadata={"static": True})
 
@@ -108,8 +118,14 @@ class TrainingContext:
         return table[token_ids]
 
     def run_layer(self, index: int, layer: Any, x: Activation, *shared: Any) -> Activation:
-        ctx = replace(self, window=self.windows[index] if self.windows else None)
-        return _call(layer, x, *shared, ctx) if self.reuses_traces else layer(x, *shared, ctx)
+        kv = self.layer_kvs[index] if self.layer_kvs else None
+        is_source = any(other.source == index for other in self.layer_kvs)
+        own = {_OWN: self.shared_kv[kv.source]} if kv and kv.source is not None else {}
+        ctx = replace(self, kv=kv, shared_kv={_OWN: None} if is_source else own)
+        x, own = (_jitted_call if self.reuses_traces else _call)(layer, x, shared, ctx)
+        if is_source:
+            self.shared_kv[index] = own[_OWN]
+        return x
 
     def linear(self, layer: "Linear", x: Activation) -> jax.Array:
         rows = x.reshape(-1, x.shape[-1])
@@ -131,10 +147,15 @@ class TrainingContext:
         softcap: float | None = None,
     ) -> jax.Array:
         rotation = rotation or Rotation.none(qkv.shape)
-        q, k, v = split_and_rotate(jnp.asarray(qkv), rotation, qk_norm, 1.0)
+        window, count = (self.kv.window, self.kv.num_projections) if self.kv else (None, 2)
+        q, k, v = split_and_rotate(jnp.asarray(qkv), rotation, qk_norm, 1.0, count)
+        if not count:
+            k, v = self.shared_kv[_OWN]
+        elif _OWN in self.shared_kv:
+            self.shared_kv[_OWN] = k, v
         index = jnp.arange(q.shape[-4])
         distance = index[:, None] - index
-        visible = (distance >= 0) & (distance < (self.window or len(index)))
+        visible = (distance >= 0) & (distance < (window or len(index)))
         if self.segment is not None:
             is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
             visible = (visible & is_same_text)[..., None, None, :, :]
@@ -154,6 +175,8 @@ class TrainingContext:
         return x
 
 
-@jax.jit
-def _call(layer: Any, *arguments: Any) -> jax.Array:
-    return layer(*arguments)
+def _call(layer: Any, x: Activation, shared: tuple[Any, ...], ctx: TrainingContext) -> Any:
+    return layer(x, *shared, ctx), ctx.shared_kv
+
+
+_jitted_call = jax.jit(_call)

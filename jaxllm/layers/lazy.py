@@ -67,6 +67,13 @@ class LazyArray:
     def scaled(self, factor: float) -> "LazyArray":
         return LazyArray(self.as_output(), Epilogue(factor=factor))
 
+    def times(self, scalar: jax.Array) -> Activation:
+        """Multiplies by a parameter of shape `[1]`, which is fused if this is a residual sum."""
+        steps = self.epilogue
+        if steps.residual is None or steps.stream_scale is not None or steps.norm is not None:
+            return self.value * scalar[0]
+        return LazyArray(self.output, replace(steps, stream_scale=scalar))
+
     def normed(self, norm: Norm) -> "LazyArray":
         x = self if self.epilogue.norm is None else LazyArray.of(self.value)
         return LazyArray(x.output, replace(x.epilogue, norm=norm), stream=x)

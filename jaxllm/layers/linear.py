@@ -70,9 +70,17 @@ class Linear(nnx.Module):
         return x, MatmulWeight(self.weight[...])
 
 
+class ReplicatedLinear(Linear):
+    """Every device computes it whole. For a small layer, that costs less than an all-reduce."""
+
+    def __init__(self, num_inputs: int, num_outputs: int, placement: Placement) -> None:
+        super().__init__({"features": num_outputs}, {"hidden": num_inputs}, False, placement)
+
+
 class QKVParallelLinear(Linear):
     """Fuses Q, K and V by KV head. Its outputs are `[kv_heads, group + 2, head_dim]`: each KV
-    head's query heads, then its key, then its value."""
+    head's query heads, then its key, then its value. `kv_projections` can leave out the
+    value, or both."""
 
     def __init__(
         self,
@@ -82,6 +90,7 @@ class QKVParallelLinear(Linear):
         head_dim: int,
         bias: bool,
         placement: Placement,
+        kv_projections: int = 2,
     ) -> None:
         heads, head_axis, input_axis = (
             stored_kv_heads(num_kv_heads, placement.mesh),
@@ -99,8 +108,12 @@ class QKVParallelLinear(Linear):
             Projection((heads, group, head_dim), (every, slice(0, group))),
             Projection((num_kv_heads, 1, head_dim), (every, slice(group, group + 1))),
             Projection((num_kv_heads, 1, head_dim), (every, slice(group + 1, group + 2))),
-        )
-        outputs = {head_axis: heads, "queries_key_value": group + 2, "head_dim": head_dim}
+        )[: 1 + kv_projections]
+        outputs = {
+            head_axis: heads,
+            "queries_key_value": group + kv_projections,
+            "head_dim": head_dim,
+        }
         super().__init__(outputs, {input_axis: hidden_size}, bias, placement, projections)
 
 

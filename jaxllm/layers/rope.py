@@ -18,7 +18,7 @@ class Rope:
     """Rotary position embedding: `theta`, and how it is stretched over a longer context."""
 
     theta: float = 10000.0
-    kind: str = "default"  # or linear, llama3, yarn, longrope; with none, nothing rotates
+    kind: str = "default"  # or linear, llama3, yarn, longrope, proportional, or none
     factor: float = 1.0
     original_length: int = 0  # the context before stretching
     # llama3 and yarn: frequencies that turn fewer than `slow_turns` times within that context are
@@ -35,7 +35,8 @@ class Rope:
     query_growth: float = 0.0
 
     def num_pairs(self, head_dim: int) -> int:
-        return int(head_dim * self.fraction) // 2
+        """Proportional RoPE spans the whole head, and gives its last pairs a frequency of zero."""
+        return (head_dim if self.kind == "proportional" else int(head_dim * self.fraction)) // 2
 
 
 def rotation_at(ctx: Context, rope: Rope, head_dim: int) -> Rotation:
@@ -59,6 +60,8 @@ def _frequencies(rope: Rope, head_dim: int) -> np.ndarray:
     """Radians for each position, `[head_dim / 2]`."""
     pair = np.arange(head_dim // 2)
     base = rope.theta ** (-2 * pair / head_dim) * (rope.kind != "none")
+    if rope.kind == "proportional":
+        base *= pair < rope.fraction * head_dim // 2
     if rope.kind == "llama3":
         turns = base * rope.original_length / (2 * math.pi)
         stretched = (rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns)
@@ -82,6 +85,7 @@ _COMMON = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "factor",
 _FIELDS = {
     "default": set(),
     "linear": set(),
+    "proportional": set(),
     "llama3": {"low_freq_factor", "high_freq_factor"},
     "longrope": {"short_factor", "long_factor", "attention_factor"},
     "yarn": {
@@ -127,6 +131,8 @@ def _read_kind(
     theta = number("rope_theta", 10000.0)
     if kind == "default":
         return Rope(theta), max_positions
+    if kind == "proportional":
+        return Rope(theta, kind, number("factor", 1)), max_positions
     if kind == "linear":
         return Rope(theta, kind, number("factor")), int(max_positions * max(1, number("factor")))
     original = check.integer(_ORIGINAL, fields.get(_ORIGINAL, max_positions), 1)

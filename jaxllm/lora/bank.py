@@ -1,23 +1,27 @@
 """The *bank* holds the adapters that are on the devices, each in a slot.
 
-It has an A and a B for each linear layer, stacked over the model's layers and the slots, and
-sharded like that layer's weight. So each device adds its own share, and LoRA needs no collective.
+Linear layers that have the same name and shape in their decoder layers form a *stack*. For each,
+the bank has an A and a B, stacked over those layers and the slots, and sharded like their weights.
+So each device adds its own share, and LoRA needs no collective.
 """
 
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import cast
+from itertools import product
+from typing import Any, NamedTuple, Self, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from jaxllm.layers.linear import Linear
-from jaxllm.layers.sharding import Placement, shard_count, sharding
+from jaxllm.layers.sharding import Placement, sharding
 from jaxllm.lora.adapter import Lora
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.multimodal import plain_name
 from jaxllm.scheduler.request import PackedLora
 from jaxllm.weights.assembly import Part
 from jaxllm.weights.weight_map import ModulePath, dotted
@@ -25,7 +29,14 @@ from pallas_kernels import lora as kernels
 
 LAYER_NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,8})(?=\.)")
 
-type Bank[Array] = dict[str, tuple[Array, ...]]  # A and B, by the linear's path within a layer
+type Bank[Array] = list[tuple[Array, ...]]  # each stack's A and B
+
+
+class Stack(NamedTuple):
+    path: str  # within a decoder layer, or within the model
+    linear: Linear  # the first one
+    parts: list[Part]
+    layers: list[int | None]  # None if it lies outside the decoder layers
 
 
 @jax.tree_util.register_dataclass
@@ -35,20 +46,34 @@ class ActiveLoras:
 
     bank: Bank[jax.Array]
     slot: jax.Array  # [tokens] each one's slot in the bank, or `NO_ADAPTER`
+    stacks: tuple[tuple[str, tuple[int | None, ...]], ...] = field(metadata={"static": True})
+    # For the running layer's linear layers, by path and stack, their index within the stack.
+    rows: dict[tuple[str, int], Any] = field(default_factory=dict)
 
-    def name_of(self, linear: Linear, layer: nnx.Module | None) -> str | None:
-        """Finds a linear layer in the bank, which has those of the model's first layer."""
-        paths = (path for path, node in nnx.iter_graph(layer) if node is linear)
-        name = dotted(cast(ModulePath, next(paths, ())))
-        if name not in self.bank:
-            return None
-        a, b = self.bank[name]
-        inputs = linear.num_inputs // (shard_count() if linear.is_row_parallel else 1)
-        return name if (*b.shape[3:], a.shape[-1]) == (*linear.weight.shape[:-1], inputs) else None
+    @classmethod
+    def of(
+        cls, bank: Bank[jax.Array], slot: jax.Array, config: ModelConfig, placement: Placement
+    ) -> Self:
+        stacks = tuple((s.path, tuple(s.layers)) for s in find_stacks(config, placement))
+        return cls(bank, slot, stacks).in_layer(None)
 
-    def operands(self, name: str, layer: jax.Array, x: jax.Array) -> kernels.Lora:
-        a, b = self.bank[name]
-        return kernels.Lora(x, a, b, layer, self.slot)
+    def in_layer(self, index: int | None) -> Self:
+        rows = {
+            (path, stack): jnp.int32(layers.index(index))
+            for stack, (path, layers) in enumerate(self.stacks)
+            if index in layers
+        }
+        return replace(self, rows=rows)
+
+    def operands(self, linear: Linear, owner: nnx.Module, x: jax.Array) -> kernels.Lora | None:
+        """`owner` is the running layer, or else the model."""
+        paths = (path for path, node in nnx.iter_graph(owner) if node is linear)
+        own = dotted(cast(ModulePath, next(paths, ())))
+        for (path, stack), row in self.rows.items():
+            if path == own:
+                a, b = self.bank[stack]
+                return kernels.Lora(x, a, b, row, self.slot)
+        return None
 
 
 def bank_rank(max_rank: int) -> int:
@@ -59,31 +84,31 @@ def bank_rank(max_rank: int) -> int:
 def bank_shapes(
     config: ModelConfig, count: int, rank: int, placement: Placement
 ) -> Bank[jax.ShapeDtypeStruct]:
-    def stacked(shape: tuple[int, ...], axes: tuple[str, ...]) -> jax.ShapeDtypeStruct:
+    def stacked(stack: Stack, shape: tuple[int, ...], *axes: str) -> jax.ShapeDtypeStruct:
         layout = sharding(placement.mesh, "layers", "slots", "rank", *axes)
-        full = config.num_layers, count, *shape
+        full = len(stack.layers), count, *shape
         return jax.ShapeDtypeStruct(full, placement.dtype, sharding=layout)
 
-    return {
-        name: (
-            stacked((len(parts) * rank, linear.num_inputs), (linear.input_axis,)),
-            stacked((rank, *linear.output_shape), linear.output_axes),
+    return [
+        (
+            stacked(s, (len(s.parts) * rank, s.linear.num_inputs), s.linear.input_axis),
+            stacked(s, (rank, *s.linear.output_shape), *s.linear.output_axes),
         )
-        for name, (linear, parts) in adaptable_linears(config, placement).items()
-    }
+        for s in find_stacks(config, placement)
+    ]
 
 
 def pack(lora: Lora, config: ModelConfig, rank: int, placement: Placement) -> PackedLora:
     """Lays an adapter out as a bank of one slot. Missing modules and ranks are zeros."""
     shapes = bank_shapes(config, 1, rank, placement)
-    bank = {name: tuple(np.zeros(s.shape, s.dtype) for s in pair) for name, pair in shapes.items()}
+    bank = [tuple(np.zeros(s.shape, s.dtype) for s in pair) for pair in shapes]
     places = defaultdict(list)  # several, if checkpoints fuse projections. Each gets a copy of A
-    for name, (_, parts) in adaptable_linears(config, placement).items():
-        for index, part in enumerate(parts):
-            places[projection_name(part.name)].append((name, index, part))
-    for (layer, projection), (a, b) in lora.factors.items():
-        for name, index, part in places[projection]:
-            all_a, all_b = (array[layer, 0] for array in bank[name])
+    for pair, stack in zip(bank, find_stacks(config, placement), strict=True):
+        for (row, layer), (index, part) in product(enumerate(stack.layers), enumerate(stack.parts)):
+            places[layer, projection_name(part.name)].append((pair, row, index, part))
+    for key, (a, b) in lora.factors.items():
+        for pair, row, index, part in places[key]:
+            all_a, all_b = (array[row, 0] for array in pair)
             all_a[index * rank :][: len(a)] = a
             target = all_b[slice(len(a)), *part.place]
             outputs = part.rows_of(b).T.reshape(len(a), *part.view[:-1])
@@ -93,13 +118,23 @@ def pack(lora: Lora, config: ModelConfig, rank: int, placement: Placement) -> Pa
 
 def projection_name(weight: str) -> str:
     """Returns the name of a weight's module within its layer, such as `self_attn.q_proj`."""
-    return LAYER_NUMBER.split(weight, maxsplit=1)[-1].removesuffix(".weight").removeprefix(".")
+    name = LAYER_NUMBER.split(plain_name(weight), maxsplit=1)[-1]
+    return name.removesuffix(".weight").removeprefix(".")
+
+
+def layer_of(path: ModulePath) -> int | None:
+    return int(path[1]) if path[0] == "layers" else None
 
 
 @lru_cache
-def adaptable_linears(
-    config: ModelConfig, placement: Placement
-) -> dict[str, tuple[Linear, list[Part]]]:
-    """Returns the first layer's linear layers, by their paths within it."""
-    linears = config.first_layer(placement).weight_map().linears
-    return {dotted(path[2:]): found for path, found in linears.items() if path[:2] == ("layers", 0)}
+def find_stacks(config: ModelConfig, placement: Placement) -> list[Stack]:
+    sample, stacks = config.build_sample(placement), dict[object, Stack]()
+    for path, (linear, parts) in sample.weight_map().linears.items():
+        layer = layer_of(path)
+        name = dotted(path if layer is None else path[2:])
+        layout = tuple((projection_name(part.name), part.view) for part in parts)
+        kind = name, layout, linear.output_axes, linear.input_axis
+        stands_for_all = layer is not None and len(sample.layers) == 1
+        layers = stacks.setdefault(kind, Stack(name, linear, parts, [])).layers
+        layers += range(config.num_layers) if stands_for_all else [layer]
+    return list(stacks.values())

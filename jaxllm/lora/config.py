@@ -52,11 +52,11 @@ class Targets:
     excluded: str | tuple[str, ...]
     layers: frozenset[int]  # empty for all
 
-    def selects(self, module: str, layer: int | None) -> bool:
+    def selects(self, module: str, layer: int | None, is_linear: bool = True) -> bool:
         if _is_among("exclude_modules", self.excluded, module):
             return False
         if isinstance(self.included, str) and self.included.lower() == "all-linear":
-            return layer is not None
+            return is_linear
         # PEFT filters by layer neither a pattern's matches nor a name that is given in full.
         is_filtered = not isinstance(self.included, str) and module not in self.included
         if is_filtered and self.layers and layer not in self.layers:

@@ -13,15 +13,14 @@ import numpy as np
 from jaxllm.errors import CheckpointError
 from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.lora.adapter import Lora, SoftPrompt
-from jaxllm.lora.bank import LAYER_NUMBER, adaptable_linears, projection_name
+from jaxllm.lora.bank import LAYER_NUMBER, layer_of, projection_name
 from jaxllm.lora.config import LoraSettings, read_kind, read_lora_settings, read_soft_prompt_shape
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.multimodal import decoder_prefix
-from jaxllm.weights.assembly import Part
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.tensors import check_complete, list_tensors, some
-from jaxllm.weights.weight_map import dotted, stored_shapes
+from jaxllm.weights.weight_map import stored_shapes
 
 CONFIG_FILE = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
@@ -77,7 +76,7 @@ def _read(
     return values
 
 
-def _digest(factors: Mapping[tuple[int, str], tuple[np.ndarray, np.ndarray]]) -> bytes:
+def _digest(factors: Mapping[tuple[int | None, str], tuple[np.ndarray, np.ndarray]]) -> bytes:
     digest = hashlib.sha256()
     for key, pair in factors.items():
         for factor in pair:
@@ -108,14 +107,14 @@ class Pair(NamedTuple):
 
 def pair_factors(
     tensors: Mapping[str, StoredTensor], settings: LoraSettings, config: ModelConfig
-) -> dict[tuple[int, str], Pair]:
+) -> dict[tuple[int | None, str], Pair]:
     """Names each A and B, by layer and projection, in a fixed order. No weight is read."""
     # An adapter for a vision model's decoder may have been trained with the tower, or without it.
     prefix = decoder_prefix(name.removeprefix(_PREFIX) for name in tensors)
     embedding, projections = _modules(config, prefix)
     stored = _stored_modules(tensors, projections.keys(), config.num_layers)
     for module in embedding, "lm_head":
-        if settings.targets.selects(module, None):
+        if settings.targets.selects(module, None, is_linear=False):
             raise CheckpointError(f"target_modules selects {module}, which is not supported")
 
     shapes: dict[str, tuple[int, ...]] = {}
@@ -143,20 +142,12 @@ def pair_factors(
 @lru_cache  # it takes a large model half a second, under the interpreter lock
 def _modules(
     config: ModelConfig, prefix: str
-) -> tuple[str, dict[str, tuple[int, tuple[int, ...]]]]:
+) -> tuple[str, dict[str, tuple[int | None, tuple[int, ...]]]]:
     """Returns the embedding's name, and each projection's layer and shape by its name."""
     weight_map = config.build(SHAPES_ONLY).weight_map(prefix)
-
-    def layout(parts: list[Part]) -> list[tuple[int, ...]]:
-        return [part.view for part in parts]
-
-    in_bank = {
-        name: layout(parts) for name, (_, parts) in adaptable_linears(config, SHAPES_ONLY).items()
-    }
     projections = {
-        name.removesuffix(".weight"): (int(path[1]), shape)
+        name.removesuffix(".weight"): (layer_of(path), shape)
         for path, (_, parts) in weight_map.linears.items()
-        if path[0] == "layers" and layout(parts) == in_bank.get(dotted(path[2:]))
         for name, shape in stored_shapes(parts).items()
     }
     return weight_map.embedding_name.removesuffix(".weight"), projections
@@ -167,9 +158,8 @@ def _stored_modules(
 ) -> set[str]:
     """Returns the name of each projection that has a factor."""
     modules = {name: match["module"] for name in tensors if (match := _FACTOR.fullmatch(name))}
-    found = {
-        n: module for n, module in modules.items() if LAYER_NUMBER.sub("0", module, 1) in known
-    }
+    in_any_layer = {LAYER_NUMBER.sub("0", module, 1) for module in known}
+    found = {n: m for n, m in modules.items() if LAYER_NUMBER.sub("0", m, 1) in in_any_layer}
     if unknown := tensors.keys() - found.keys():
         for part, purpose in _FOREIGN.items():
             if names := [name for name in unknown if part in name]:
@@ -177,9 +167,8 @@ def _stored_modules(
         raise CheckpointError(f"it has unknown tensors: {some(unknown)}")
     if not found:
         raise CheckpointError("it has no tensors")
-    last = max(
-        int(number) for module in found.values() for number in LAYER_NUMBER.findall(module)[:1]
-    )
+    numbers = (number for module in found.values() for number in LAYER_NUMBER.findall(module)[:1])
+    last = max(map(int, numbers), default=0)
     if last >= num_layers:
         raise CheckpointError(
             f"it is for another model: it has tensors for layer {last}, but this model's layers "

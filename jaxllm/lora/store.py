@@ -105,4 +105,5 @@ def _files(folder: Path) -> list[Path]:
 def _num_bytes(adapter: Lora | PackedLora | SoftPrompt) -> int:
     if isinstance(adapter, SoftPrompt):
         return adapter.embeddings.nbytes
-    return sum(a.nbytes + b.nbytes for a, b in adapter.factors.values())
+    pairs = adapter.factors.values() if isinstance(adapter, Lora) else adapter.factors
+    return sum(a.nbytes + b.nbytes for a, b in pairs)

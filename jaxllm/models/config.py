@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jaxllm.checks import Checks
 from jaxllm.errors import ConfigError
+from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.rope import Rope, read_rope
 from jaxllm.layers.sharding import Placement
 from jaxllm.models.model import Model
@@ -65,7 +66,7 @@ class ModelConfig:
         hidden_size, num_heads = size("hidden_size", hidden_size), size("num_heads", num_heads)
         num_kv_heads = size("num_kv_heads", num_kv_heads, num_heads)
         head_dim = size("head_dim", head_dim, hidden_size // num_heads)
-        _check_heads(check, "num_kv_heads", num_heads, num_kv_heads, head_dim)
+        check_heads(check, "num_kv_heads", num_heads, num_kv_heads, head_dim)
         windows = [None] * size("num_layers", num_layers) if windows is None else windows
         if not isinstance(windows, Sequence) or len(windows) != size("num_layers", num_layers):
             check.refuse("windows", f"a list of {num_layers} entries", windows)
@@ -100,7 +101,7 @@ class ModelConfig:
         hidden_size, num_heads = hf.size("hidden_size"), hf.size("num_attention_heads")
         num_kv_heads = hf.size("num_key_value_heads", num_heads)
         head_dim = hf.size("head_dim", hidden_size // num_heads)
-        _check_heads(hf.check, "num_key_value_heads", num_heads, num_kv_heads, head_dim)
+        check_heads(hf.check, "num_key_value_heads", num_heads, num_kv_heads, head_dim)
         rope, max_positions = _read_rope(family, hf, head_dim)
         windows = _read_windows(hf, first_windowed)
         return cls(
@@ -123,6 +124,10 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def layer_kvs(self) -> tuple[LayerKV, ...]:
+        return tuple(LayerKV(window, self.num_kv_heads, self.head_dim) for window in self.windows)
 
     @property
     def short_context(self) -> int | None:
@@ -149,12 +154,10 @@ class ModelConfig:
             return self.family(self, placement)
         return build_abstract(self, placement)
 
-    def first_layer(self, placement: Placement) -> Model:
-        """Builds the model with only its first layer, which is quick and shows the shapes.
-
-        A user's model is built whole, since its constructor may not expect another depth.
-        """
-        if not self.family.is_built_in():
+    def build_sample(self, placement: Placement) -> Model:
+        """Builds enough of the model to show all its shapes. If the layers are alike that is only
+        the first, which is quick. A user's model may have any layers, and is built whole."""
+        if not self.family.is_built_in() or not self.family.has_equal_layers:
             return self.build(placement)
         return replace(self, windows=self.windows[:1], ropes=self.ropes[:1]).build(placement)
 
@@ -189,15 +192,18 @@ def split_ropes(hf: ConfigSection, local_theta: object) -> tuple[ConfigSection, 
     )
 
 
-def _check_heads(check: Checks, name: str, heads: int, kv_heads: int, head_dim: int) -> None:
+def check_heads(check: Checks, name: str, heads: int, kv_heads: int, head_dim: int) -> None:
     if heads % kv_heads:
         check.refuse(name, f"a divisor of {heads} heads", kv_heads)
-    if head_dim % 2 or head_dim > 256:
-        check.refuse("head_dim", "even and at most 256", head_dim)
+    if head_dim % 2 or head_dim > 512:
+        check.refuse("head_dim", "even and at most 512", head_dim)
 
 
 def _read_rope(family: type[Model], hf: ConfigSection, head_dim: int) -> tuple[Rope, int]:
     rope, max_positions = read_rope(hf.raw, hf.size("max_position_embeddings"), hf.check)
+    if rope.kind == "proportional":
+        hf.check.number("partial_rotary_factor", rope.fraction, 0, 1)
+        return rope, max_positions
     if rope.fraction != 1 and not family.has_partial_rope:
         hf.check.refuse("partial_rotary_factor", "1", rope.fraction)
     if not 0 < (size := int(head_dim * rope.fraction)) <= head_dim or size % 2:

@@ -35,6 +35,8 @@ class Model(nnx.Module):
     ignored_tensors: ClassVar[tuple[str, ...]] = ()  # in checkpoints; `*` matches any text
     has_partial_rope: ClassVar[bool] = False  # whether it honours `partial_rotary_factor`
     overflows_float16: ClassVar[bool] = False
+    has_equal_layers: ClassVar[bool] = True  # in their parameters' shapes
+    vocab_tables: ClassVar[tuple[str, ...]] = ("embedding", "lm_head")  # whose rows are padded
 
     layers: nnx.List[Any]
     norm: Any  # the final one. The engine applies it only to the rows that need logits
@@ -85,8 +87,10 @@ class Model(nnx.Module):
             )
             for path, stored in self.weight_names.items()
         }
-        unpadded = self.config.vocab_size, self.config.hidden_size
-        return WeightMap.of(self, names, {"embedding": unpadded, "lm_head": unpadded})
+        tables = {path: getattr(self, path, None) for path in self.vocab_tables}
+        rows = self.config.vocab_size
+        unpadded = {path: (rows, t.shape[1]) for path, t in tables.items() if t is not None}
+        return WeightMap.of(self, names, unpadded)
 
     def __call__(self, token_ids: jax.Array) -> jax.Array:
         """Maps `[..., tokens]` to float32 logits `[..., tokens, vocab]`, with no KV cache."""
@@ -113,7 +117,9 @@ def hidden_states_at(
     model: Model, token_ids: jax.Array, positions: jax.Array, segment: jax.Array | None = None
 ) -> jax.Array:
     """Runs a model with no KV cache. `segment` numbers the texts that share a row."""
-    ctx = TrainingContext(positions, segment, model.config.windows, None, model.is_built_in())
+    ctx = TrainingContext(
+        positions, segment, token_ids, model.config.layer_kvs, reuses_traces=model.is_built_in()
+    )
     is_valid = (token_ids >= 0) & (token_ids < model.config.vocab_size)
     x = jnp.where(is_valid[..., None], model.embed(token_ids, ctx), jnp.nan)
     return jnp.asarray(model.norm(model.forward(x, ctx)))

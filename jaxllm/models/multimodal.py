@@ -10,7 +10,10 @@ from jaxllm.weights.formats.json_file import ConfigSection
 # What such a checkpoint has for `model`: in its files, or in `transformers` once it is loaded.
 _PREFIXES = ("language_model.model", "model.language_model", "model.text_model")
 _NESTED_LM_HEAD = f"language_model.{LM_HEAD}"
-_TOWER = re.compile(r"(base_model\.model\.)?(model\.)?(vision_tower|multi_modal_projector)\.")
+_TOWER = re.compile(
+    r"(base_model\.model\.)?(model\.)?"
+    r"((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\."
+)
 
 
 class Wrapper(NamedTuple):
@@ -22,6 +25,8 @@ class Wrapper(NamedTuple):
 
 TEXT_ONLY = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
+    "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral"),
 }
 
@@ -57,5 +62,5 @@ def with_plain_lm_head(name: str) -> str:
 
 
 def is_of_unused_tower(name: str) -> bool:
-    """Whether a tensor of one of `TEXT_ONLY`, or of an adapter for it, serves only images."""
+    """Whether a tensor of a `TEXT_ONLY` model, or of its adapter, serves only images or sound."""
     return bool(_TOWER.match(name))

@@ -8,6 +8,7 @@ from jaxllm.models import idefics3, multimodal
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.gemma2 import Gemma2
 from jaxllm.models.gemma3 import Gemma3
+from jaxllm.models.gemma4 import Gemma4, Gemma4Unified
 from jaxllm.models.granite import Granite
 from jaxllm.models.llama import Llama
 from jaxllm.models.ministral3 import Ministral3
@@ -25,6 +26,8 @@ from jaxllm.weights.source import Source
 FAMILIES = (
     Gemma2,
     Gemma3,
+    Gemma4,
+    Gemma4Unified,
     Granite,
     Llama,
     Ministral3,

@@ -11,14 +11,14 @@ from pallas_kernels.target import Target
 def check_tensor_parallel_size(
     config: ModelConfig, scheme: Scheme | None, size: int, target: Target
 ) -> None:
-    heads, kv_heads, ffn = config.num_heads, config.num_kv_heads, config.ffn_size
-    linears = config.first_layer(SHAPES_ONLY).weight_map().linears.values()
+    heads, ffn = config.num_heads, config.ffn_size
+    kv_heads = dict.fromkeys(kv.num_heads for kv in config.layer_kvs)
+    linears = config.build_sample(SHAPES_ONLY).weight_map().linears.values()
 
     def problem_at(n: int) -> str | None:
-        if heads % n or ffn % n or (kv_heads % n and n % kv_heads):
-            return (
-                f"it does not divide {heads} query heads, {kv_heads} KV heads and an MLP of {ffn}"
-            )
+        if heads % n or ffn % n or any(own % n and n % own for own in kv_heads):
+            counts = " or ".join(map(str, kv_heads))
+            return f"it does not divide {heads} query heads, {counts} KV heads and an MLP of {ffn}"
         shards = ((linear.num_inputs, n if linear.is_row_parallel else 1) for linear, _ in linears)
         return next(filter(None, (obstacle(scheme, *s, target) for s in shards if scheme)), None)
 

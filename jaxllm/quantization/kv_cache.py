@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.errors import CheckpointError
+from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.sharding import Placement
 from jaxllm.weights.assembly import Writer, load, put
 from jaxllm.weights.tensors import Tensor
@@ -32,17 +33,17 @@ def fp8_kv_obstacle(tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def take_kv_scales(
-    where: object, tensors: dict[str, Tensor], prefix: str, num_layers: int
+    where: object, tensors: dict[str, Tensor], prefix: str, layers: tuple[LayerKV, ...]
 ) -> np.ndarray:
     """Removes the scales of keys and values from `tensors`, and returns them as `[layers, 2]`."""
-    scales = np.ones((num_layers, 2), np.float32)
+    scales = np.ones((len(layers), 2), np.float32)
     for layer, half in np.ndindex(scales.shape):
         if (name := f"{prefix}.layers.{layer}.self_attn.{'kv'[half]}_scale") in tensors:
             values = tensors.pop(name).read()
             scales[layer, half] = values.item() if values.size == 1 else 0
             if not 0 < scales[layer, half] < np.inf:
                 raise CheckpointError(f"{where}: {name} is not one positive number")
-    return scales
+    return scales[[i if kv.source is None else kv.source for i, kv in enumerate(layers)]]
 
 
 def add_kv_scales(layers: Any, placement: Placement) -> None:

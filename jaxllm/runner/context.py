@@ -14,10 +14,12 @@ from flax import nnx
 
 from jaxllm.cache.paged import PagedKVCache
 from jaxllm.layers import sharding
+from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
 from jaxllm.layers.linear import Linear
 from jaxllm.lora.bank import ActiveLoras
 from pallas_kernels.epilogue import Epilogue
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
 from pallas_kernels.target import Target
@@ -34,14 +36,16 @@ class StepContext:
     known_lengths: jax.Array | None = None
     loras: ActiveLoras | None = None
     dtype: Any = field(default=None, metadata={"static": True})  # the model's
-    windows: tuple[int | None, ...] = field(default=(), metadata={"static": True})
+    token_ids: Any = None
+    layer_kvs: tuple[LayerKV, ...] = field(default=(), metadata={"static": True})
+    cache_places: tuple[tuple[int, int], ...] = field(default=(), metadata={"static": True})
     # JAX would reuse a trace of a user's layer even after its code had been edited. So each of
     # that model's programs has an object of its own here.
     trace_key: object = field(default=None, metadata={"static": True})
-    # The layer that is running, its number and its window.
+    # The layer that is running, where its KV lies, and what it attends to.
     layer: Any = None
-    index: Any = None
-    window: int | None = field(default=None, metadata={"static": True})
+    place: Any = None
+    kv: Any = field(default=None, metadata={"static": True})
 
     @property
     def num_shards(self) -> int:
@@ -59,7 +63,9 @@ class StepContext:
             # Later layers get a sum with a residual. Given one too, the first shares their trace.
             x = LazyArray(SplitKOutput.of(jnp.asarray(x)), Epilogue(residual=jnp.zeros_like(x)))
         x = LazyArray.of(x)
-        ctx = replace(self, layer=layer, index=np.int32(index), window=self.windows[index])
+        place = CacheLayer._make(map(np.int32, self.cache_places[index]))
+        loras = self.loras and self.loras.in_layer(index)
+        ctx = replace(self, layer=layer, place=place, kv=self.layer_kvs[index], loras=loras)
         output, epilogue, pool = _run_layer(ctx, x.output, x.epilogue, *shared)
         assert self.cache is not None
         self.cache = replace(self.cache, pool=pool)
@@ -67,9 +73,8 @@ class StepContext:
 
     def linear(self, layer: Linear, x: Activation) -> LazyArray:
         x, lora = self._in_model_type(x), None
-        name = self.loras and self.loras.name_of(layer, self.layer)
-        if self.loras and name:  # an adapter takes the input before it is quantised
-            lora = self.loras.operands(name, self.index, x.evaluate(self.target).values)
+        if self.loras:  # an adapter takes the input before it is quantised
+            lora = self.loras.operands(layer, self.layer, x.evaluate(self.target).values)
         inputs = x.evaluate(self.target, layer.input_quant(len(x), self.target))
         output = layer.matmul(inputs, x.dtype, self.target, lora)
         if layer.is_row_parallel and sharding.shard_count() > 1:
@@ -92,10 +97,11 @@ class StepContext:
         attended, pool = self.cache.attend(
             self._in_model_type(qkv).as_output(),
             rotation,
-            self.index,
+            self.place,
             qk_norm,
             kv_scale,
-            window=self.window,
+            window=self.kv.window,
+            kv_projections=self.kv.num_projections,
             scale=scale,
             softcap=softcap,
         )

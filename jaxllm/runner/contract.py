@@ -157,7 +157,7 @@ def _attend_to_itself(
 
 
 def _run_whole(model: Model, ids: jax.Array, positions: jax.Array, factor: jax.Array) -> jax.Array:
-    ctx, config = _WholeProbe(positions, model=model), model.config
+    ctx, config = _WholeProbe(positions, token_ids=ids, model=model), model.config
     x = model.embed(ids, ctx)
     stream = model.forward(x * factor[..., None].astype(x.dtype), ctx)
     if ctx.layers_run != list(range(config.num_layers)):

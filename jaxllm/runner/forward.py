@@ -25,8 +25,8 @@ def stage(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) ->
     XLA replays `forward` as a CUDA graph, and has to update the graph if an input moves.
     """
     packed = packed[spec.layout.short.source_index] if is_short else packed
-    slot, index, page = spec.layout.view(packed).page_edits
-    page_table = state.page_table.at[slot, index].set(page, mode="drop")
+    table, slot, index, page = spec.layout.view(packed).page_edits
+    page_table = state.page_table.at[table, slot, index].set(page, mode="drop")
     masks = state.masks._replace(is_set=jnp.zeros_like(state.masks.is_set))
     return state._replace(packed=packed, page_table=page_table, masks=masks)
 
@@ -62,19 +62,27 @@ def forward(
         ancestors=constants.ancestors if has_trees else constants.ancestors[:1, :1],
         depth=constants.depth if has_trees else constants.depth[:1],
     )
-    plan = plan_attention(
-        ragged,
-        num_tokens=num_tokens,
-        group=spec.config.num_heads // stored_kv_heads(spec.config.num_kv_heads, spec.mesh),
-        page_size=page_size,
-        target=spec.target,
-        is_fp8=spec.has_fp8_kv,
+    head_shapes = dict.fromkeys(
+        (spec.config.num_heads // stored_kv_heads(kv.num_heads, spec.mesh), kv.head_dim)
+        for kv in spec.config.layer_kvs
     )
+    plans = {
+        (group, head_dim): plan_attention(
+            ragged,
+            num_tokens=num_tokens,
+            group=group,
+            head_dim=head_dim,
+            page_size=page_size,
+            target=spec.target,
+            is_fp8=spec.has_fp8_kv,
+        )
+        for group, head_dim in head_shapes
+    }
     entries = slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size)
     amplitude = max(1, *(rope.amplitude for rope in spec.config.ropes))
-    cache = PagedKVCache(state.pool, entries, plan, amplitude)
+    cache = PagedKVCache(state.pool, entries, plans, amplitude)
     if state.entry_tokens is not None:
-        state = state._replace(entry_tokens=state.entry_tokens.at[entries].set(token_ids))
+        state = state._replace(entry_tokens=state.entry_tokens.at[entries[0]].set(token_ids))
 
     x = model.embed(token_ids, StepContext(spec.target, positions))
     is_prompt_embedding = (token_ids >= spec.config.vocab_size) & ~is_node
@@ -88,10 +96,12 @@ def forward(
     x, cache, lora_slot, positions = lax.optimization_barrier((x, cache, lora_slot, positions))
 
     ctx = StepContext(spec.target, positions[:num_tokens], cache, settings.known_length[row])
-    ctx.dtype, ctx.windows = jnp.dtype(spec.dtype), spec.config.windows
+    ctx.dtype, ctx.token_ids = jnp.dtype(spec.dtype), token_ids
+    ctx.layer_kvs, ctx.cache_places = spec.config.layer_kvs, spec.cache_layout.places
     ctx.trace_key = None if model.is_built_in() else object()
     if lora_slot is not None and state.adapters is not None:
-        ctx.loras = ActiveLoras(state.adapters, lora_slot)
+        ctx.layer = model  # for linear layers that lie outside its layers
+        ctx.loras = ActiveLoras.of(state.adapters, lora_slot, spec.config, spec.placement)
     hidden = state.hidden.at[:num_tokens].set(jnp.asarray(model.forward(x, ctx), spec.dtype))
     assert ctx.cache is not None
     return state._replace(pool=ctx.cache.pool, hidden=hidden)

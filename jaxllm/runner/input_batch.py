@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.runner.slot_settings import NEUTRAL, RECORD, make_record
-from jaxllm.scheduler.plan import NO_ADAPTER, Limits, StepPlan
+from jaxllm.scheduler.plan import NO_ADAPTER, Limits, PageEdit, StepPlan
 
 _EDITS_PER_BATCH = 1024
 _FROM_DEVICE = -1
@@ -27,7 +27,7 @@ class ForwardBatch(NamedTuple):
     node_end: Any  # [rows] running sum of `num_nodes`
     settings: Any  # [rows, words of a settings record]
     token_ids: Any  # [tokens] those of chunks
-    page_edits: Any  # [3, edits] slots, indices and pages
+    page_edits: Any  # [4, edits] tables, slots, indices and pages
 
     @property
     def is_decode(self) -> jax.Array:
@@ -67,18 +67,18 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return (6 + RECORD.itemsize // 4) * self.max_rows + self.max_tokens + 3 * _EDITS_PER_BATCH
+        return (6 + RECORD.itemsize // 4) * self.max_rows + self.max_tokens + 4 * _EDITS_PER_BATCH
 
     def view(self, packed: np.ndarray | jax.Array) -> ForwardBatch:
         rows = self.max_rows
-        edits_at = self.size - 3 * _EDITS_PER_BATCH
+        edits_at = self.size - 4 * _EDITS_PER_BATCH
         tokens_at = edits_at - self.max_tokens
         return ForwardBatch._make(
             [
                 *(packed[i * rows : (i + 1) * rows] for i in range(6)),
                 packed[6 * rows : tokens_at].reshape(rows, -1),
                 packed[tokens_at:edits_at],
-                packed[edits_at:].reshape(3, -1),
+                packed[edits_at:].reshape(4, -1),
             ]
         )
 
@@ -155,11 +155,11 @@ class InputBuilder:
             batch=batch,
         )
 
-    def with_edits(self, edits: list[tuple[int, int, int]]) -> np.ndarray:
+    def with_edits(self, edits: list[PageEdit]) -> np.ndarray:
         """Returns a full-size batch with these page edits and no rows."""
         # Always a fresh array: on a CPU the device may share it while the step runs.
         packed = np.zeros(self._layout.size, np.int32)
         view = self._layout.view(packed).page_edits
-        view[0] = self._layout.max_rows  # no such slot, so the device drops the edit
-        view[:, : len(edits)] = np.array(edits, np.int32).reshape(-1, 3).T
+        view[1] = self._layout.max_rows  # no such slot, so the device drops the edit
+        view[:, : len(edits)] = np.array(edits, np.int32).reshape(-1, 4).T
         return packed

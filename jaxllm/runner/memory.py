@@ -2,11 +2,14 @@
 
 import logging
 import math
+from bisect import bisect_right
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 
+from jaxllm.cache.layout import CacheLayout
 from jaxllm.config import EngineOptions
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.errors import ConfigError
@@ -33,6 +36,7 @@ _MAX_GPU_NODES, _MAX_CPU_NODES = 256, 8
 def requested_limits(
     options: EngineOptions,
     config: ModelConfig,
+    num_shards: int,
     device: jax.Device,
     whole_trees: bool,
     spare_bytes: int,
@@ -56,7 +60,7 @@ def requested_limits(
         max_num_nodes=tokens if whole_trees else min(tokens, nodes),
         page_size=options.block_size or page_size,
         num_pages=1,
-        window=None if None in config.windows else max(w or 0 for w in config.windows),
+        windows=CacheLayout.of(config.layer_kvs, num_shards).windows,
         short_context=config.short_context,
         max_loras=1 if options.max_loras is None else options.max_loras,
         lora_rank=bank_rank(options.max_lora_rank),
@@ -101,11 +105,12 @@ def make_pools(
         return made if all(process_group.all_gather(len(made) == len(specs))) else []
 
     limits, kept_share = specs[0].limits, 7 / 8
+    num_tables = len(limits.windows)
     counts = (_count_pages(spec, weight_bytes, step_bytes, options) for spec in specs)
     num_pages = min(process_group.all_gather(min(counts)))
     while True:
-        num_tokens = num_pages * limits.page_size
-        context = _longest_context(specs[0], num_tokens)
+        num_tokens = num_pages // num_tables * limits.page_size
+        context = _longest_context(specs[0], num_pages)
         if made := allocate_all(replace(limits, num_pages=num_pages, max_model_len=context)):
             break
         problem = f"free memory lies in pieces too small for a KV pool of {num_tokens} tokens"
@@ -115,16 +120,17 @@ def make_pools(
                 f"no piece of free memory holds a step's {_gib(step_bytes)}; lower "
                 "max_num_batched_tokens or max_num_seqs"
             )
-        if options.kv_cache_tokens or num_pages == 1:
+        if options.kv_cache_tokens or num_pages == num_tables:
             raise ConfigError(f"{problem}; lower kv_cache_tokens")
         _log.warning("Trying a smaller pool, since %s", problem)
-        num_pages, kept_share = int(num_pages * kept_share), max(kept_share**2, 1 / 2)
+        num_pages = max(num_tables, int(num_pages * kept_share))
+        kept_share = max(kept_share**2, 1 / 2)
 
     pool_bytes = bytes_per_device(made[0][1].pool)
     _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(pool_bytes))
     if context < limits.max_model_len:
         level = logging.WARNING if options.max_model_len else logging.INFO
-        _log.log(level, "max_model_len is cut to %d, the size of the KV pool", context)
+        _log.log(level, "max_model_len is cut to %d, the most that the KV pool holds", context)
     return made
 
 
@@ -135,35 +141,35 @@ def bytes_per_device(arrays: Any) -> int:
     )
 
 
-def _longest_context(spec: StepSpec, pool_tokens: int) -> int:
+def _longest_context(spec: StepSpec, num_pages: int) -> int:
     limits = spec.limits
     # Both ends of a window lie within pages, and the step in flight has added to it.
     margin = 2 * limits.page_size + spec.tree.max_depth + 2
-    if limits.window and limits.window + margin <= pool_tokens:
-        return limits.max_model_len
-    return min(limits.max_model_len, pool_tokens)
+    lengths = range(1, limits.max_model_len + 1)
+    return bisect_right(lengths, num_pages, key=partial(limits.pages_to_hold, margin=margin))
 
 
 def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: EngineOptions) -> int:
     limits, state, devices = spec.limits, state_shapes(spec), spec.mesh.local_devices
     page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
-    context_pages = -(-limits.max_model_len // limits.page_size)
+    num_tables = len(limits.windows)
+    context_pages = -(-limits.max_model_len // limits.page_size) * num_tables
     available = min(_available_bytes(device, options, weight_bytes) for device in devices)
     reserved = bytes_per_device(state) + step_bytes + (_SLACK_BYTES if spec.on_gpu else 0)
     most_pages = (available - reserved) // page_bytes
 
     if options.kv_cache_tokens:
-        num_pages = -(-options.kv_cache_tokens // limits.page_size)
+        num_pages = -(-options.kv_cache_tokens // limits.page_size) * num_tables
     else:
         # A CPU's memory is shared with everything else, so take little more than one context.
         wanted = max(_CPU_POOL_BYTES // page_bytes, min(context_pages, most_pages // 4))
         # Programs are cached by the pool's size, which should not follow every byte that is free.
         most_pages -= most_pages % (1 << max(0, most_pages.bit_length() - 8))
-        useful = limits.max_num_seqs * (context_pages + 1)
-        num_pages = max(1, min(most_pages, useful, most_pages if spec.on_gpu else wanted))
+        useful = limits.max_num_seqs * (context_pages + num_tables)
+        num_pages = max(num_tables, min(most_pages, useful, most_pages if spec.on_gpu else wanted))
     if num_pages > most_pages:
         raise ConfigError(
-            f"a KV pool of {num_pages * limits.page_size} tokens needs "
+            f"a KV pool of {num_pages // num_tables * limits.page_size} tokens needs "
             f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
             f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
             "kv_cache_tokens, max_num_batched_tokens, max_num_seqs or max_loras"

@@ -161,10 +161,11 @@ def _compact[T](
         )
         for at in (jnp.where(accepted, path.nodes[:, 1:], level), level)
     )
+    moves = -1, level.shape[1]  # a row for each table and sequence
     tokens, sampled = state.entry_tokens, jnp.maximum(path.tokens[:, :-1], 0)
     return state._replace(
-        pool=compact_kv(state.pool, source, destination, spec.target),
-        entry_tokens=None if tokens is None else tokens.at[destination].set(sampled),
+        pool=compact_kv(state.pool, source.reshape(moves), destination.reshape(moves), spec.target),
+        entry_tokens=None if tokens is None else tokens.at[destination[0]].set(sampled),
     )
 
 
@@ -173,7 +174,7 @@ def _history(
 ) -> jax.Array | None:
     if state.entry_tokens is None:
         return None
-    pages = state.entry_tokens.reshape(-1, spec.limits.page_size)[state.page_table[slot]]
+    pages = state.entry_tokens.reshape(-1, spec.limits.page_size)[state.page_table[0, slot]]
     tokens = pages.reshape(len(slot), -1)
     # The newest token has no entry yet.
     return jnp.where(jnp.arange(tokens.shape[1]) == position[:, None], newest[:, None], tokens)

@@ -9,8 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import pool_shape
-from jaxllm.layers.sharding import Placement, replicated, sharding
+from jaxllm.layers.sharding import Placement, replicated, sharding, tensor_parallel_size
 from jaxllm.lora.bank import Bank, bank_shapes
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
@@ -48,12 +49,16 @@ class StepSpec:
     def layout(self) -> Layout:
         return Layout.of(self.limits)
 
+    @property
+    def cache_layout(self) -> CacheLayout:
+        return CacheLayout.of(self.config.layer_kvs, tensor_parallel_size(self.mesh))
+
     def bank_shapes(self, count: int) -> Bank[jax.ShapeDtypeStruct]:
         return bank_shapes(self.config, count, self.limits.lora_rank, self.placement)
 
     def pool_shape(self, num_entries: int) -> jax.ShapeDtypeStruct:
         dtype = jnp.uint8 if self.has_fp8_kv else self.dtype  # Triton has no FP8 type before Ada
-        return pool_shape(self.config, num_entries, dtype, self.mesh)
+        return pool_shape(self.cache_layout, num_entries, dtype, self.mesh)
 
     def max_logits(self, num_rows: int) -> int:
         """Bounds the tokens that can need logits in a step with this many results."""
@@ -73,12 +78,12 @@ class State(NamedTuple):
 
     pool: jax.Array
     packed: jax.Array  # the current step's plan
-    page_table: jax.Array  # [slots, pages]
+    page_table: jax.Array  # [tables, slots, pages]
     length: jax.Array  # [slots] tokens with KV, which is the position of the tree's root
     candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
     # [tokens, hidden] brings prompt embeddings to `forward`, and takes its output to sampling.
     hidden: jax.Array
-    # [entries] the token behind each entry of the pool, so a prefix cache hit brings its tokens.
+    # [entries] the token behind each entry of the first table's pages, so a prefix hit brings them.
     entry_tokens: jax.Array | None
     penalties: PenaltyTables[jax.Array]
     masks: Masks[jax.Array]
@@ -122,7 +127,7 @@ def state_shapes(spec: StepSpec) -> State:
             whole(spec.layout.size),
             # A sequence that ends with the context may have one more step in flight, which
             # writes at index `max_model_len`. No page is put there, so it gets the null page.
-            whole(slots, limits.max_model_len // limits.page_size + 1),
+            whole(len(limits.windows), slots, limits.max_model_len // limits.page_size + 1),
             whole(slots),
             whole(slots, tree.max_depth + 1, tree.num_ranks),
             whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype),

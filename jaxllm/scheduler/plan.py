@@ -13,6 +13,8 @@ BAD_LOGITS = -2  # in results, where the model's output was not finite
 NO_CHOICE = -3  # in results, where the logits processors allowed no token
 NO_ADAPTER = -1
 
+type PageEdit = tuple[int, int, int, int]  # table, slot, index, page
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -24,11 +26,16 @@ class Limits:
     max_num_nodes: int  # tree nodes in one step, over all sequences
     page_size: int
     num_pages: int  # without the null page
-    window: int | None = None  # the widest layer's, if every layer has one
+    windows: tuple[int | None, ...] = (None,)  # for each page table, that of its layers
     max_loras: int = 0
     lora_rank: int = 0  # the LoRA bank's; adapters of lower rank are padded
     # With LongRoPE, a sequence that grows past this length needs all its KV computed anew.
     short_context: int | None = None
+
+    def pages_to_hold(self, length: int, margin: int = 0) -> int:
+        """Counts a sequence's pages in all tables, if each window spans `margin` more tokens."""
+        spans = (min(length, window + margin) if window else length for window in self.windows)
+        return sum(-(-span // self.page_size) for span in spans)
 
 
 @dataclass(frozen=True)
@@ -85,7 +92,7 @@ class StepPlan:
     """One step's work. Its result has a row for each decode, then for each chunk that samples."""
 
     setups: list[SlotSetup] = field(default_factory=list)
-    page_edits: list[tuple[int, int, int]] = field(default_factory=list)  # slot, index, page
+    page_edits: list[PageEdit] = field(default_factory=list)
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # source, destination
     adapter_loads: list[tuple[int, PackedLora]] = field(default_factory=list)  # by LoRA slot
     # By slot, how many of the tree's first nodes run. Only the device knows their tokens.

@@ -24,7 +24,7 @@ class PackedLora(NamedTuple):
     """A LoRA adapter in the layout of the devices' bank."""
 
     digest: bytes
-    factors: Mapping[str, Any]
+    factors: list[Any]
 
 
 class Grammar(NamedTuple):

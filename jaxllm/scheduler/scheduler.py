@@ -107,7 +107,7 @@ class Scheduler:
         if self._sizer.max_size == 1:
             return 1
         running = self.slots.running
-        if self.pool.num_free < len(running):
+        if self._cache.room < len(running):
             # Free the pages reserved for draft tokens. The step in flight may use them, but ends
             # before any step that reuses them starts.
             for sequence in running:
@@ -146,33 +146,32 @@ class Scheduler:
         length, limits = len(sequence.token_ids), self._limits
         if sequence.max_tokens_in_flight and length + 1 >= sequence.max_length:
             return  # the step in flight is sure to finish it
-        if limits.window:
-            self._cache.free_outside_window(sequence, length - 1, step.plan)
+        self._cache.free_outside_windows(sequence, length - 1, step.plan)
         latest_root = length - 1 + sequence.max_tokens_in_flight
         num_nodes = 1
         if tree_size > 1 and sequence.has_drafts:
             # Draft tokens never preempt: they leave a free page for every other sequence.
-            pages = len(sequence.pages) + max(0, self.pool.num_free - len(self.slots.running) + 1)
+            pages = sequence.num_pages + max(0, self._cache.room - len(self.slots.running) + 1)
             end = min(self._longest_context(sequence), pages * limits.page_size)
             num_nodes = max(1, min(tree_size, end - latest_root))
         end = latest_root + num_nodes
-        if end <= len(sequence.pages) * limits.page_size or self._grow(sequence, end, step):
+        if end <= sequence.num_pages * limits.page_size or self._grow(sequence, end, step):
             step.plan.decodes[sequence.slot] = num_nodes
             self._add_result_row(sequence, num_nodes, 0, step)
 
     def _grow(self, sequence: Sequence, end: int, step: Step) -> bool:
         """Allocates pages for `end` tokens. Returns False if it preempted `sequence` instead."""
-        missing = self._cache.pages_for(min(end, self._limits.max_model_len)) - len(sequence.pages)
+        missing = self._cache.pages_for(min(end, self._limits.max_model_len)) - sequence.num_pages
         if missing > 0 and self._make_room(sequence, lambda: missing):
             self._cache.extend(sequence, missing, step.plan)
         return sequence.admission > 0
 
     def _plan_beam(self, beam: Sequence, step: Step) -> None:
         """Plans a beam's newest token. A beam is a new sequence in every step, so the host knows
-        its token, and sends its whole page table."""
+        its token, and sends its whole page tables."""
         cache, length = self._cache, len(beam.token_ids)
-        cache.free_outside_window(beam, length - 1, step.plan)
-        missing = cache.pages_for(length) - len(beam.pages)
+        cache.free_outside_windows(beam, length - 1, step.plan)
+        missing = cache.pages_for(length) - beam.num_pages
         if self._make_room(beam, lambda: missing + cache.must_copy(beam)):
             if cache.must_copy(beam):
                 cache.copy_last(beam, step.plan)
@@ -185,7 +184,7 @@ class Scheduler:
         """Resumes a withdrawn sequence: the host sends its newest token and settings again, in
         place of what the withdrawn row left in the slot. That row reserved this token's page."""
         length, sequence.is_withdrawn = len(sequence.token_ids), False
-        self._cache.free_outside_window(sequence, length - 1, step.plan)
+        self._cache.free_outside_windows(sequence, length - 1, step.plan)
         step.plan.setups.append(_slot_setup(sequence))
         self._plan_chunk(sequence, length - 1, length, step)
 
@@ -194,11 +193,11 @@ class Scheduler:
         pages chunk by chunk."""
         start = sequence.next_chunk_start or 0
         end = min(start + budget, len(sequence.token_ids))
-        self._cache.free_outside_window(sequence, start, step.plan)
-        spare = self.pool.num_free - len(self.slots.running) + 1
-        if (count := min(spare, self._cache.pages_for(end) - len(sequence.pages))) > 0:
+        self._cache.free_outside_windows(sequence, start, step.plan)
+        spare = self._cache.room - len(self.slots.running) + 1
+        if (count := min(spare, self._cache.pages_for(end) - sequence.num_pages)) > 0:
             self._cache.extend(sequence, count, step.plan)
-        end = min(end, len(sequence.pages) * self._limits.page_size)
+        end = min(end, sequence.num_pages * self._limits.page_size)
         if end > start:
             self._plan_chunk(sequence, start, end, step)
         return end - start
@@ -223,9 +222,9 @@ class Scheduler:
         self._cache.cache_full_pages(sequence, end)
 
     def _make_room(self, sequence: Sequence, missing: Callable[[], int]) -> bool:
-        """Preempts the youngest sequences until enough pages are free. Returns False if that
-        preempted `sequence` itself."""
-        while sequence.admission and self.pool.num_free < missing():
+        """Preempts the youngest sequences until each table can get `missing()` pages. Returns False
+        if that preempted `sequence` itself."""
+        while sequence.admission and self._cache.room < missing():
             self.slots.preempt(next(reversed(self.slots.running)))
         return sequence.admission > 0
 
@@ -242,7 +241,7 @@ class Scheduler:
                     return
 
     def _set_up(self, sequence: Sequence, plan: StepPlan) -> None:
-        self._cache.send_page_table(sequence, plan)
+        self._cache.send_page_tables(sequence, plan)
         plan.setups.append(_slot_setup(sequence))
 
     def _add_result_row(self, sequence: Sequence, num_nodes: int, root: int, step: Step) -> None:

@@ -16,7 +16,7 @@ class Sequence:
         self.request = request
         self.index = index
         self.token_ids = list(prompt.token_ids)  # then the committed ones
-        self._prompt_length = len(self.token_ids)
+        self.prompt_length = len(self.token_ids)
         self.max_length = len(self.token_ids) + request.max_tokens
         self.arrival = 0  # orders the sequences that a scheduler was given
         self.num_cached_tokens: int | None = None  # at its first admission
@@ -37,8 +37,13 @@ class Sequence:
         self.admission = 0  # the admission's serial number; 0 while it has no slot
         self.slot = -1
         self.adapter = NO_ADAPTER
-        self.pages: list[int] = []
-        self.num_dropped_pages = 0  # the first ones, which left the sliding window and are null
+        self.pages: list[list[int]] = []  # for each page table
+        self.num_pages = 0  # the length of each of those lists
+        self.num_dropped_pages: list[int] = []  # the first ones, which left a window and are null
+        self.next_drop = 0  # no page leaves a window for a query before this position
+        # In pages, where other requests are likely to part from it: where earlier ones did, and at
+        # the end of its prompt.
+        self.forks: tuple[int, ...] = ()
         self.num_hashed_pages = 0
         self.next_chunk_start: int | None = 0  # None once it decodes
         self.max_tokens_in_flight = 0  # the most that uncommitted steps can add
@@ -48,7 +53,7 @@ class Sequence:
     @property
     def is_fresh(self) -> bool:
         """Whether it has no output token yet."""
-        return len(self.token_ids) == self._prompt_length
+        return len(self.token_ids) == self.prompt_length
 
     @property
     def num_reusable_tokens(self) -> int:

@@ -126,16 +126,17 @@ class SlotManager:
         """Counts the pages that must stay free, for the running sequences to grow into."""
         # A beam that waits holds up the rest of its search, which has pages already.
         if len(self.running) < _FULL_BATCH or (newcomer.is_beam and not newcomer.is_fresh):
-            return len(self.running)
+            return len(self.running) * self._cache.num_tables
         if self._growth is None:
             self._growth = sum(map(self._pages_to_come, self.running))
         return self._growth + self._pages_to_come(newcomer)
 
     def _pages_to_come(self, sequence: Sequence) -> int:
-        length, pages_for = len(sequence.token_ids), self._cache.pages_for
-        most = min(_MOST_FORESEEN_TOKENS, self._limits.window or _MOST_FORESEEN_TOKENS)
+        length, pages_to_hold = len(sequence.token_ids), self._limits.pages_to_hold
+        end = min(sequence.max_length, length + _MOST_FORESEEN_TOKENS)
         width = sequence.request.beam_width if sequence.is_fresh else 1
-        return width * (pages_for(min(sequence.max_length, length + most)) - pages_for(length))
+        margin = 2 * self._limits.page_size  # both ends of a window lie within pages
+        return width * (pages_to_hold(end, margin) - pages_to_hold(length))
 
     def _assign_slot(self, sequence: Sequence, admission: int) -> None:
         self.running[sequence] = None

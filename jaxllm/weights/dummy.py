@@ -22,7 +22,11 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
     """Fills a model with random values. On zeros a GPU would draw less power, and run faster."""
     nodes = dict(nnx.iter_graph(model))
     for seed, (path, param) in enumerate(parameters(model)):
-        name = "norm" if any(str(name).endswith("norm") for name in path) else str(path[-1])
+        name = (
+            "norm"
+            if any(str(name).endswith(("norm", "scalar")) for name in path)
+            else str(path[-1])
+        )
         if name == "weight" and isinstance(linear := nodes[path[:-1]], QuantizedLinear):
             name = (
                 "fp8 bits"

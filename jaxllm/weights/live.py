@@ -57,7 +57,8 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
         array = given[dotted(path)]
         for name, shape in stored_shapes(parts).items():
             own = [part for part in parts if part.name == name]
-            read = partial(_as_stored, own) if len(parts) > 1 else _in_this_process
+            is_as_stored = len(parts) == 1 and array.ndim == len(shape)
+            read = _in_this_process if is_as_stored else partial(_as_stored, own)
             tensors[name] = ArrayTensor(shape, array.dtype, partial(read, array))
     return tensors
 

@@ -71,7 +71,7 @@ class Checkpoint:
         if stored:
             scheme = stored.scheme
         elif quantization:
-            scheme = own_scheme(quantization, config.first_layer(SHAPES_ONLY).weight_map())
+            scheme = own_scheme(quantization, config.build_sample(SHAPES_ONLY).weight_map())
         published = "fp8" if stored and stored.has_fp8_kv else "model"
         if (kv_cache_dtype or source.config.get("kv_cache_dtype") or published) != "fp8":
             return cls(source, config, stored, scheme, "no")
@@ -108,7 +108,7 @@ class Checkpoint:
             _log.warning("tie_word_embeddings is set, but %s differs; using it", LM_HEAD)
             model = replace(self.config, tied_embeddings=False).build(placement)
             weight_map = model.weight_map(prefix)
-        kv_scales = kv_cache.take_kv_scales(where, tensors, prefix, self.config.num_layers)
+        kv_scales = kv_cache.take_kv_scales(where, tensors, prefix, self.config.layer_kvs)
         tensors = _oriented(where, tensors, weight_map)
 
         names = {path: {p.name for p in parts} for path, (_, parts) in weight_map.linears.items()}

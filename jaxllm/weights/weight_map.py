@@ -35,6 +35,10 @@ class InputsFirst(str):
     """Names a linear layer whose weight is stored as `[inputs, outputs]`, as in GPT-2's files."""
 
 
+class Buffer(str):
+    """Names a bare parameter whose tensor has just this name, with no `.weight` after it."""
+
+
 class MappedParam(NamedTuple):
     path: ModulePath
     param: nnx.Param[Any]
@@ -65,7 +69,8 @@ class WeightMap:
             )
             is_bare = len(path) == 1 or kind not in (weight, "bias")
             modules = _names_of(path if is_bare else path[:-1], names)
-            stored = [f"{name}.{'bias' if kind == 'bias' else 'weight'}" for name in modules]
+            suffix = ".bias" if kind == "bias" else ".weight"
+            stored = [name + ("" if isinstance(name, Buffer) else suffix) for name in modules]
             is_matrix = kind in ("weight", "kernel") and (
                 isinstance(owner, Linear) or param.ndim == 2
             )
@@ -147,8 +152,9 @@ _transpose_on_device = jax.jit(jnp.transpose, compiler_options=UNTUNED)
 
 
 def _parts_of(linear: Linear, names: list[str], inputs: tuple[int, ...]) -> list[Part]:
-    is_one_tensor, parts, row = len(names) < len(linear.projections), [], 0
-    names = names * len(linear.projections) if is_one_tensor else names
+    count = len(linear.projections)
+    is_one_tensor, parts, row = len(names) < count, [], 0
+    names = names * count if is_one_tensor else names[:count]  # a QKV layer may lack the last ones
     for name, projection in zip(names, linear.projections, strict=True):
         size, view = math.prod(projection.shape), (*projection.shape, *inputs)
         first_row, row = row if is_one_tensor else None, row + size

@@ -37,6 +37,7 @@ class Epilogue:
     post_norm: Norm | None = None  # of a sublayer's output
     factor: float = field(default=1.0, metadata={"static": True})
     residual: jax.Array | None = None  # is added
+    stream_scale: jax.Array | None = None  # [1]; multiplies that sum
     norm: Norm | None = None
     quant: Fp8Quant | None = None
 

@@ -19,6 +19,8 @@ def fused_epilogue(sums: SplitKOutput, epilogue: Epilogue) -> tuple[MatmulInput,
         x = scaled(x, epilogue.factor)
     if epilogue.residual is not None:
         x = stream = epilogue.residual + x
+    if epilogue.stream_scale is not None:
+        x = stream = x * epilogue.stream_scale[0]
     if epilogue.norm is not None:
         x = rms_norm(x, epilogue.norm)
     return MatmulInput(x) if epilogue.quant is None else _quantized(x, epilogue.quant), stream

@@ -39,6 +39,7 @@ def fused_epilogue(
             num_tokens,
             *((post_norm.gain, post_norm.eps) if post_norm else (None, 0.0)),
             residual,
+            epilogue.stream_scale,
             *((norm.gain, norm.eps) if norm else (None, 0.0)),
             quant and quant.scale,
         ),
@@ -74,6 +75,7 @@ def epilogue_kernel(
     post_gain_ptr: tl.tensor | None,
     post_eps: tl.tensor,
     residual_ptr: tl.tensor | None,
+    stream_scale_ptr: tl.tensor | None,
     gain_ptr: tl.tensor | None,
     eps: tl.tensor,
     given_scale_ptr: tl.tensor | None,
@@ -102,6 +104,7 @@ def epilogue_kernel(
     post_gains: tl.tuple = ()
     residuals: tl.tuple = ()
     dtype = stream_ptr.dtype.element_ty
+    stream_scale = 1.0 if stream_scale_ptr is None else tl.load(stream_scale_ptr).to(tl.float32)
     for i in tl.static_range(PIECES):  # all loads come first, since none may pass a store
         column = first + i * BLOCK
         masks += ((column < WIDTH) | (WIDTH % BLOCK == 0),)
@@ -114,7 +117,7 @@ def epilogue_kernel(
         if post_gain_ptr is not None:
             post_gains += (tl.load(post_gain_ptr + column, masks[i], 0.0),)
         else:
-            x = _added(x, residuals, i, FACTOR)
+            x = _added(x, residuals, i, FACTOR) * stream_scale
         if gain_ptr is not None:
             gains += (tl.load(gain_ptr + column, masks[i], 0.0),)
         pieces += (x.to(dtype),)
@@ -122,7 +125,8 @@ def epilogue_kernel(
     if post_gain_ptr is not None:
         updates, pieces = _normed(pieces, post_gains, post_eps, WIDTH, POST_NORM_ADDS_ONE), ()
         for i in tl.static_range(PIECES):
-            pieces += (_added(updates[i].to(tl.float32), residuals, i, FACTOR).to(dtype),)
+            total = _added(updates[i].to(tl.float32), residuals, i, FACTOR)
+            pieces += ((total * stream_scale).to(dtype),)
     if residual_ptr is not None:
         for i in tl.static_range(PIECES):
             tl.store(stream_ptr + row + i * BLOCK, pieces[i], masks[i])

@@ -52,7 +52,7 @@ def gemv(
         GROUP=weight.group_size(num_inputs),
         RUN=run,
         THREADS=32 * warps,
-        PIECES=share // (warps * per_warp),
+        PIECES=cdiv(num_inputs, num_splits * warps * per_warp),
         BLOCK_O=rows,
         USE_PTX=True,
         LORA_SLOTS=lora.a.shape[1] if lora else 0,

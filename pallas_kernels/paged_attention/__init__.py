@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import jax
 
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.paged_attention import reference
 from pallas_kernels.paged_attention.tiles import (
     SMALL_STEP,
@@ -29,6 +30,7 @@ def plan_attention(
     *,
     num_tokens: int,
     group: int,
+    head_dim: int,
     page_size: int,
     target: Target,
     is_fp8: bool = False,
@@ -37,7 +39,7 @@ def plan_attention(
     if target.uses_triton:
         from pallas_kernels.paged_attention import triton_launch
 
-        tile_tokens = triton_launch.tokens_per_tile(num_tokens, len(batch.slot), group)
+        tile_tokens = triton_launch.tokens_per_tile(num_tokens, len(batch.slot), group, head_dim)
     else:
         tile_tokens = min(num_tokens, reference.TOKENS_PER_TILE)
     is_large = target.uses_triton and num_tokens > SMALL_STEP
@@ -61,7 +63,7 @@ def plan_attention(
 def paged_attention(
     q: jax.Array,
     pool: jax.Array,
-    layer: jax.Array,
+    layer: CacheLayer,
     plan: AttentionPlan,
     window: int | None = None,
     softcap: float | None = None,
@@ -70,11 +72,9 @@ def paged_attention(
 
     Args:
         q: `[tokens, kv_heads, group, head_dim]`.
-        pool: `[layers, pages * page_size, kv_heads, 2, head_dim]`, keys before values. The values
-            in a sequence's pages must be finite, to the end of its last page. All else that it
-            does not own may be NaN. The pool has the type of `q`, or holds FP8's bits as uint8
-            if the plan was made for that.
-        layer: int32 scalar.
+        pool: see `kv_pool.py`. The values in a sequence's pages must be finite, to the end of its
+            last page. All else that it does not own may be NaN. The pool has the type of `q`, or
+            holds FP8's bits as uint8 if the plan was made for that.
         window: a query sees the keys less than this many positions behind it.
         softcap: a scaled score `s` becomes `softcap * tanh(s / softcap)`.
 
@@ -89,11 +89,11 @@ def paged_attention(
     if plan.lone_tiles is not None:
         lone = replace(plan, tiles=plan.lone_tiles, tokens_per_tile=1, depth=plan.depth[:1])
         out = triton_launch.attend(q, pool, layer, lone, window, softcap)
-    if plan.long_rows is not None and window is None and softcap is None:
+    if plan.long_rows is not None:
         from pallas_kernels.paged_attention import mosaic_kernel
 
         if mosaic_kernel.suits(q, plan.page_size):
             others = replace(plan, tiles=plan.long_rows.other_tiles)
             out = triton_launch.attend(q, pool, layer, others, window, softcap, out)
-            return mosaic_kernel.attend(q, pool, layer, plan, out)
+            return mosaic_kernel.attend(q, pool, layer, plan, window, softcap, out)
     return triton_launch.attend(q, pool, layer, plan, window, softcap, out)

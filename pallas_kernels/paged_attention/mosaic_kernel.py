@@ -3,6 +3,9 @@
 The kernel is persistent and warp-specialised. Each program works through *items*: one query head of
 one tile. A producer warpgroup fetches pages with TMA. Two consumers take half of the tile's tokens
 each, and take turns at the tensor cores, so one's softmax overlaps the other's matmuls.
+
+A head of 256 or more fills a consumer's registers with its sums, so its queries stay in shared
+memory. A head of 512 is two items, which compute the same scores and half of the values each.
 """
 
 import math
@@ -17,13 +20,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.float8 import from_bits
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.mosaic import SWIZZLED, TILED, kernel
 from pallas_kernels.paged_attention.tiles import LONG_TILE, AttentionPlan, LongTile
 
 _ROWS = LONG_TILE // 2  # of one warpgroup
-_KEYS, _KEYS_PER_COPY = 128, 64
+_KEYS_PER_COPY = 64
 _PIECE = 64  # columns of a head: 128 bytes, the most that can be swizzled
-_STAGES = 2
+_MOST_VALUES = 256  # columns of a head that one item sums
+# By head size, the keys in a block and the stages of their rings. They fill shared memory.
+_PIPELINES = {64: (128, 2), 128: (128, 2), 256: (64, 2), 512: (64, 1)}
 _LOWEST = -1e30  # a finite starting maximum: with -inf, a fully masked block would give NaN
 
 type _Softmax = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # weights, best, total, weighted
@@ -42,43 +48,81 @@ class _Ring(NamedTuple):
         return cls(buffers, barriers(num_arrivals=num_copies), barriers(num_arrivals=2))
 
 
+class _Problem(NamedTuple):
+    """All that is fixed when the kernel is compiled."""
+
+    group: int
+    head_dim: int
+    page_size: int
+    window: int | None
+    softcap: float | None
+    num_keys: int  # in a block
+    num_stages: int
+
+    @property
+    def value_dim(self) -> int:
+        return min(self.head_dim, _MOST_VALUES)
+
+    @property
+    def is_wide(self) -> bool:
+        return self.head_dim >= _MOST_VALUES
+
+    def first_key(self, position: jax.Array) -> Any:
+        return 0 if self.window is None else jnp.maximum(position - self.window + 1, 0)
+
+
 class _Item(NamedTuple):
     tile: LongTile
-    head: jax.Array
-    num_blocks: jax.Array  # of keys. They are taken from the last to the first
+    column: jax.Array  # its first one among all heads' results
+    last_block: jax.Array  # of keys. They are taken from the last to the first
+    num_blocks: jax.Array
 
 
 def suits(q: jax.Array, page_size: int) -> bool:
-    return q.itemsize == 2 and q.shape[-1] in (64, 128) and page_size % _KEYS_PER_COPY == 0
+    return q.itemsize == 2 and q.shape[-1] in _PIPELINES and page_size % _KEYS_PER_COPY == 0
 
 
 def attend(
-    q: jax.Array, pool: jax.Array, layer: jax.Array, plan: AttentionPlan, out: jax.Array
+    q: jax.Array,
+    pool: jax.Array,
+    layer: CacheLayer,
+    plan: AttentionPlan,
+    window: int | None,
+    softcap: float | None,
+    out: jax.Array,
 ) -> jax.Array:
     """Returns `out` with the tokens of `plan.long_rows` filled in."""
     assert plan.long_rows is not None
-    table = plan.page_table
-    if (pages := plan.long_rows.copied_pages) is not None:
-        bits = pool.reshape(len(pool), -1, plan.page_size, *pool.shape[2:])[layer, pages]
-        pool, layer = from_bits(bits).astype(q.dtype).reshape(1, -1, *pool.shape[2:]), 0 * layer
-        table = jnp.arange(len(pages))[:, None] + jnp.arange(len(pages))[None]
     num_tokens, kv_heads, group, head_dim = q.shape
-    num_heads, num_pieces = kv_heads * group, head_dim // _PIECE
-    num_programs = min(plan.target.num_multiprocessors, len(plan.long_rows.tiles) * num_heads)
-    by_token = partial(plgpu.SMEM, dtype=q.dtype, transforms=SWIZZLED)  # any token may come first
-    by_key = plgpu.SMEM((_STAGES, _KEYS, head_dim), q.dtype, transforms=TILED)
+    problem = _Problem(group, head_dim, plan.page_size, window, softcap, *_PIPELINES[head_dim])
+    table, width = plan.page_table, kv_heads * 2 * head_dim
+    if (pages := plan.long_rows.copied_pages) is not None:
+        plane, column = layer.plane_and_column(pool, width)
+        bits = pool.reshape(len(pool), -1, plan.page_size, pool.shape[2])[plane, pages[layer.table]]
+        bits = lax.dynamic_slice_in_dim(bits, column, width, axis=2)
+        pool = from_bits(bits).astype(q.dtype).reshape(1, -1, width)
+        index, layer = jnp.arange(pages.shape[1]), CacheLayer(jnp.int32(0), jnp.int32(0))
+        table = (index[:, None] + index[None])[None]
+    items_per_tile = kv_heads * group * head_dim // problem.value_dim
+    num_programs = min(plan.target.num_multiprocessors, len(plan.long_rows.tiles) * items_per_tile)
 
     def program(
-        q: Any, pool: Any, layer: Any, tiles: Any, count: Any, table: Any, scratch: Any
+        q: Any, pool: Any, which: Any, number: Any, tiles: Any, count: Any, table: Any, scratch: Any
     ) -> None:
         queries, keys, values, results, turns = scratch
-        rings, me = (queries, keys, values), lax.axis_index("warpgroup")
-        each_item = partial(_for_each_item, tiles, count[0], num_heads)
+        me, resident = lax.axis_index("warpgroup"), None
+        if problem.is_wide:
+            results, resident = queries.buffers
+            queries, results = queries._replace(buffers=results), results.at[0]
+        rings = queries, keys, values
+        each_item = partial(_for_each_item, problem, tiles, count[0], items_per_tile)
 
         @pl.when(me == 2)
         def _() -> None:
             plgpu.set_max_registers(24, action="decrease")
-            each_item(partial(_fetch, q, pool, layer[0], table, plan.page_size, group, *rings))
+            per_plane = pool.shape[2] // width
+            plane, column = lax.div(number[0], per_plane), lax.rem(number[0], per_plane) * width
+            each_item(partial(_fetch, problem, q, pool, plane, column, table, which[0], *rings))
             for ring in rings:
                 for stage in range(ring.buffers.shape[0]):
                     plgpu.barrier_wait(ring.is_free.at[stage])
@@ -90,29 +134,22 @@ def attend(
                 for stage in range(ring.buffers.shape[0]):
                     plgpu.barrier_arrive(ring.is_free.at[stage])
             pl.when(me == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
-            each_item(partial(_compute, out_ref, *rings, results.at[me], turns, me))
+            each_item(partial(_compute, problem, out_ref, *rings, resident, results, turns, me))
             pl.when(me == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
             plgpu.wait_smem_to_gmem(0)
 
     out_ref = jax.new_ref(out.reshape(num_tokens, -1))
-    scratch = (
-        _Ring.of(by_token((1, 2, num_pieces, _ROWS, _PIECE)), 2 * num_pieces),
-        _Ring.of(by_key, _KEYS // _KEYS_PER_COPY),
-        _Ring.of(by_key, _KEYS // _KEYS_PER_COPY),
-        by_token((2, num_pieces, _ROWS, _PIECE)),
-        plgpu.Barrier(num_barriers=2),
-    )
     kernel(
         program,
-        scratch_types=[scratch],
+        scratch_types=[_shared_memory(problem, q.dtype)],
         grid=(num_programs,),
         grid_names=("program",),
         num_threads=3,
         thread_name="warpgroup",
     )(
         q.reshape(num_tokens, -1),
-        pool.reshape(*pool.shape[:2], -1),
-        layer.reshape(1),
+        pool,
+        *layer.arrays,
         plan.long_rows.tiles,
         plan.long_rows.num_tiles,
         table,
@@ -120,8 +157,30 @@ def attend(
     return jax.freeze(out_ref).reshape(q.shape)
 
 
+def _shared_memory(problem: _Problem, dtype: Any) -> tuple[Any, ...]:
+    """Wide queries arrive in one layout, and are read in another. Their results replace them."""
+    by_token = partial(plgpu.SMEM, dtype=dtype, transforms=SWIZZLED)  # any token may come first
+    tiled = partial(plgpu.SMEM, dtype=dtype, transforms=TILED)
+    halves = 2, problem.head_dim // _PIECE, _ROWS, _PIECE
+    queries = _Ring.of(by_token((1, *halves)), halves[0] * halves[1])
+    if problem.is_wide:
+        queries = queries._replace(buffers=plgpu.RefUnion(queries.buffers, tiled(halves)))
+    block, num_copies = (problem.num_stages, problem.num_keys), problem.num_keys // _KEYS_PER_COPY
+    return (
+        queries,
+        _Ring.of(tiled((*block, problem.head_dim)), num_copies),
+        _Ring.of(tiled((*block, problem.value_dim)), num_copies),
+        None if problem.is_wide else by_token(halves),
+        plgpu.Barrier(num_barriers=2),
+    )
+
+
 def _for_each_item(
-    tiles: Any, num_tiles: jax.Array, num_heads: int, work: Callable[[_Item, jax.Array], None]
+    problem: _Problem,
+    tiles: Any,
+    num_tiles: jax.Array,
+    items_per_tile: int,
+    work: Callable[[_Item, jax.Array], None],
 ) -> None:
     """Deals the items to programs in snake order, which evens the load as the longest come first.
 
@@ -133,78 +192,101 @@ def _for_each_item(
         return turn * width + jnp.where(turn & 1 == 0, me, width - 1 - me)
 
     def visit(turn: jax.Array, num_done: jax.Array) -> jax.Array:
-        at = lax.div(index(turn), num_heads)
+        at = lax.div(index(turn), items_per_tile)
         tile = LongTile(*(tiles[at, field] for field in range(len(LongTile._fields))))
-        num_blocks = lax.div(tile.position + LONG_TILE + _KEYS - 1, _KEYS)
-        work(_Item(tile, lax.rem(index(turn), num_heads), num_blocks), num_done)
+        last_block = lax.div(tile.position + LONG_TILE - 1, problem.num_keys)
+        num_blocks = last_block + 1 - lax.div(problem.first_key(tile.position), problem.num_keys)
+        column = lax.rem(index(turn), items_per_tile) * problem.value_dim
+        work(_Item(tile, column, last_block, num_blocks), num_done)
         return num_done + num_blocks
 
-    num_items = num_tiles * num_heads
+    num_items = num_tiles * items_per_tile
     whole = lax.div(num_items, width)
     lax.fori_loop(0, whole + (index(whole) < num_items).astype(jnp.int32), visit, jnp.int32(0))
 
 
 def _fetch(
+    problem: _Problem,
     q: Any,
     pool: Any,
-    layer: jax.Array,
-    table: Any,
-    page_size: int,
-    group: int,
+    plane: jax.Array,
+    layer_column: jax.Array,
+    tables: Any,
+    table: jax.Array,
     queries: _Ring,
     keys: _Ring,
     values: _Ring,
     item: _Item,
     num_done: jax.Array,
 ) -> None:
-    tile, head_dim = item.tile, keys.buffers.shape[-1]
+    tile, head_dim, page_size = item.tile, problem.head_dim, problem.page_size
+    head = lax.div(item.column, head_dim)
+    key_column = layer_column + lax.div(head, problem.group) * 2 * head_dim
+    value_column = key_column + head_dim + lax.rem(item.column, head_dim)
+
+    def fetch_block(ring: _Ring, column: jax.Array, step: Any) -> None:
+        stage, entries = lax.rem(num_done + step, problem.num_stages), []
+        first, last = (
+            lax.div(key, _KEYS_PER_COPY) * _KEYS_PER_COPY
+            for key in (problem.first_key(tile.position), tile.position + LONG_TILE - 1)
+        )
+        for offset in range(0, problem.num_keys, _KEYS_PER_COPY):
+            # Keys that nobody sees may have no page, so others stand in for them.
+            key = jnp.clip((item.last_block - step) * problem.num_keys + offset, first, last)
+            page = tables[table, tile.slot, lax.div(key, page_size)]
+            entries.append(page * page_size + lax.rem(key, page_size))
+        plgpu.barrier_wait(ring.is_free.at[stage])
+        for part, entry in enumerate(entries):
+            plgpu.copy_gmem_to_smem(
+                pool.at[plane, pl.ds(entry, _KEYS_PER_COPY), pl.ds(column, ring.buffers.shape[-1])],
+                ring.buffers.at[stage, pl.ds(part * _KEYS_PER_COPY, _KEYS_PER_COPY)],
+                ring.is_full.at[stage],
+            )
+
+    fetch_block(keys, key_column, 0)
     plgpu.barrier_wait(queries.is_free.at[0])
     for half in range(2):
         for piece in range(head_dim // _PIECE):
             rows = pl.ds(tile.first_token + half * _ROWS, _ROWS)
-            source = q.at[rows, pl.ds(item.head * head_dim + piece * _PIECE, _PIECE)]
+            source = q.at[rows, pl.ds(head * head_dim + piece * _PIECE, _PIECE)]
             plgpu.copy_gmem_to_smem(
                 source, queries.buffers.at[0, half, piece], queries.is_full.at[0]
             )
 
-    @pl.loop(0, item.num_blocks)
+    @pl.loop(1, item.num_blocks)  # in the order in which the consumers need them
     def _(step: jax.Array) -> None:
-        stage, entries = lax.rem(num_done + step, _STAGES), []
-        last = lax.div(tile.position + LONG_TILE - 1, _KEYS_PER_COPY) * _KEYS_PER_COPY
-        for offset in range(0, _KEYS, _KEYS_PER_COPY):
-            # Keys that nobody sees may have no page, so others stand in for them.
-            key = jnp.minimum((item.num_blocks - 1 - step) * _KEYS + offset, last)
-            page = table[tile.slot, lax.div(key, page_size)]
-            entries.append(page * page_size + lax.rem(key, page_size))
-        for kind, ring in enumerate((keys, values)):
-            columns = pl.ds((2 * lax.div(item.head, group) + kind) * head_dim, head_dim)
-            plgpu.barrier_wait(ring.is_free.at[stage])
-            for part, entry in enumerate(entries):
-                plgpu.copy_gmem_to_smem(
-                    pool.at[layer, pl.ds(entry, _KEYS_PER_COPY), columns],
-                    ring.buffers.at[stage, pl.ds(part * _KEYS_PER_COPY, _KEYS_PER_COPY)],
-                    ring.is_full.at[stage],
-                )
+        fetch_block(keys, key_column, step)
+        fetch_block(values, value_column, step - 1)
+
+    fetch_block(values, value_column, item.num_blocks - 1)
 
 
 def _compute(
+    problem: _Problem,
     out: Any,
     queries: _Ring,
     keys: _Ring,
     values: _Ring,
+    resident: Any,
     results: Any,
     turns: Any,
     me: jax.Array,
     item: _Item,
     num_done: jax.Array,
 ) -> None:
-    head_dim, dtype, layout = keys.buffers.shape[-1], out.dtype, plgpu.Layout.WGMMA
+    _, head_dim, _, window, softcap, num_keys, num_stages = problem
+    value_dim, dtype, layout = problem.value_dim, out.dtype, plgpu.Layout.WGMMA
     pieces = [slice(start, start + _PIECE) for start in range(0, head_dim, _PIECE)]
-    scale = math.log2(math.e) / math.sqrt(head_dim)  # the softmax is in base 2
+    scale = math.log2(math.e) * (softcap or head_dim**-0.5)  # the softmax is in base 2
     plgpu.barrier_wait(queries.is_full.at[0])
-    q = [plgpu.load(queries.buffers.at[0, me, i], layout=layout) for i in range(len(pieces))]
-    plgpu.commit_smem()  # TMA may only write there after these reads
-    plgpu.barrier_arrive(queries.is_free.at[0])
+    q = []
+    for index in range(len(pieces)):
+        q.append(plgpu.load(queries.buffers.at[0, me, index], layout=layout))
+        if problem.is_wide:
+            resident[me, index], q[-1] = q[-1], resident.at[me, index]
+    plgpu.commit_smem()  # TMA and the tensor cores may only go there after this
+    if not problem.is_wide:
+        plgpu.barrier_arrive(queries.is_free.at[0])
 
     def start_scores(scores: Any, stage: jax.Array) -> None:
         for part, piece in zip(q, pieces, strict=True):
@@ -213,18 +295,22 @@ def _compute(
     def softmax_block(
         scores: jax.Array, best: jax.Array, step: Any, is_masked: bool
     ) -> tuple[jax.Array, jax.Array]:
+        if softcap:
+            scores = jnp.tanh(scores * (head_dim**-0.5 / softcap))
         if is_masked:
             row, column = (
                 plgpu.broadcasted_iota(jnp.int32, scores.shape, axis, layout=layout)
                 for axis in range(2)
             )
-            lead = item.tile.position + me * _ROWS - (item.num_blocks - 1 - step) * _KEYS
-            scores = jnp.where(column <= row + lead, scores, -jnp.inf)
+            query = row + (item.tile.position + me * _ROWS - (item.last_block - step) * num_keys)
+            scores = jnp.where(column <= query, scores, -jnp.inf)
+            if window is not None:
+                scores = jnp.where(column > query - window, scores, -jnp.inf)
         best = jnp.maximum(best, scores.max(axis=1) * scale)
-        return jnp.exp2(scores * scale - _across(best, _KEYS)), best
+        return jnp.exp2(scores * scale - _across(best, num_keys)), best
 
     def begin(scores: Any) -> jax.Array:
-        stage = lax.rem(num_done, _STAGES)
+        stage = lax.rem(num_done, num_stages)
         plgpu.barrier_wait(keys.is_full.at[stage])
         start_scores(scores, stage)
         result = scores[...]
@@ -234,7 +320,7 @@ def _compute(
     def advance(step: jax.Array, state: _Softmax, is_masked: bool) -> _Softmax:
         """Runs this block's QK matmul together with the PV matmul of the block before."""
         weights, best, total, weighted = state
-        stage, before = (lax.rem(num_done + step - lag, _STAGES) for lag in range(2))
+        stage, before = (lax.rem(num_done + step - lag, num_stages) for lag in range(2))
 
         def matmuls(scores: Any, sums: Any) -> tuple[jax.Array, ...]:
             sums[...] = weighted
@@ -252,19 +338,26 @@ def _compute(
         plgpu.barrier_arrive(values.is_free.at[before])
         decay = jnp.exp2(best - new_best)
         total = total * decay + new.sum(axis=1)
-        return new.astype(dtype), new_best, total, weighted * _across(decay, head_dim)
+        return new.astype(dtype), new_best, total, weighted * _across(decay, value_dim)
 
-    scores_type, sums_type = (plgpu.ACC((_ROWS, n), jnp.float32) for n in (_KEYS, head_dim))
+    scores_type, sums_type = (plgpu.ACC((_ROWS, n), jnp.float32) for n in (num_keys, value_dim))
     lowest = plgpu.layout_cast(jnp.full(_ROWS, _LOWEST, jnp.float32), layout.reduce(1))
     weights, best = softmax_block(pl.run_scoped(begin, scores_type), lowest, 0, True)
-    zeros = plgpu.layout_cast(jnp.zeros((_ROWS, head_dim), jnp.float32), layout)
+    zeros = plgpu.layout_cast(jnp.zeros((_ROWS, value_dim), jnp.float32), layout)
     state = weights.astype(dtype), best, weights.sum(axis=1), zeros
-    num_masked = item.num_blocks - lax.div(item.tile.position, _KEYS)
-    state = lax.fori_loop(1, num_masked, partial(advance, is_masked=True), state)
-    state = lax.fori_loop(num_masked, item.num_blocks, partial(advance, is_masked=False), state)
+    # The first steps hold the diagonal, and the last ones the edge of a window.
+    clear_begin = item.last_block + 1 - lax.div(item.tile.position, num_keys)
+    clear_end = item.num_blocks
+    if window is not None:
+        shared_from = problem.first_key(item.tile.position + LONG_TILE - 1) + num_keys - 1
+        clear_end = jnp.maximum(item.last_block + 1 - lax.div(shared_from, num_keys), clear_begin)
+    state = lax.fori_loop(1, clear_begin, partial(advance, is_masked=True), state)
+    state = lax.fori_loop(clear_begin, clear_end, partial(advance, is_masked=False), state)
+    if window is not None:
+        state = lax.fori_loop(clear_end, item.num_blocks, partial(advance, is_masked=True), state)
 
     weights, _, total, weighted = state
-    stage = lax.rem(num_done + item.num_blocks - 1, _STAGES)
+    stage = lax.rem(num_done + item.num_blocks - 1, num_stages)
     plgpu.barrier_wait(values.is_full.at[stage])
 
     def finish(sums: Any) -> jax.Array:
@@ -275,15 +368,18 @@ def _compute(
     weighted = pl.run_scoped(finish, sums_type)
     plgpu.barrier_arrive(values.is_free.at[stage])
 
-    result = (weighted * _across(1 / total, head_dim)).astype(dtype)
+    result = (weighted * _across(1 / total, value_dim)).astype(dtype)
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    for index, piece in enumerate(pieces):
-        results[index] = result[:, piece]
+    for index, piece in enumerate(pieces[: value_dim // _PIECE]):
+        results[me, index] = result[:, piece]
     plgpu.commit_smem()
     rows = pl.ds(item.tile.first_token + me * _ROWS, _ROWS)
-    for index, piece in enumerate(pieces):
-        columns = pl.ds(item.head * head_dim + piece.start, _PIECE)
-        plgpu.copy_smem_to_gmem(results.at[index], out.at[rows, columns])
+    for index, piece in enumerate(pieces[: value_dim // _PIECE]):
+        columns = pl.ds(item.column + piece.start, _PIECE)
+        plgpu.copy_smem_to_gmem(results.at[me, index], out.at[rows, columns])
+    if problem.is_wide:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        plgpu.barrier_arrive(queries.is_free.at[0])
 
 
 def _across(column: jax.Array, width: int) -> jax.Array:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import float8
+from pallas_kernels.kv_pool import CacheLayer, read_kv
 from pallas_kernels.paged_attention.tiles import AttentionPlan, Tile
 from pallas_kernels.tree_mask import sees
 
@@ -24,7 +25,7 @@ type _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # running maximum, total
 def attend(
     q: jax.Array,
     pool: jax.Array,
-    layer: jax.Array,
+    layer: CacheLayer,
     plan: AttentionPlan,
     window: int | None,
     softcap: float | None,
@@ -55,7 +56,7 @@ def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
 def _attend_tile(
     q: jax.Array,
     pool: jax.Array,
-    layer: jax.Array,
+    layer: CacheLayer,
     plan: AttentionPlan,
     tile: Tile,
     window: int | None,
@@ -73,8 +74,9 @@ def _attend_tile(
         key = first_key + block * _KEYS_PER_BLOCK + jnp.arange(_KEYS_PER_BLOCK)
         # Past the end, read the last key again: what lies there may be NaN, and 0 * NaN is NaN.
         stored = jnp.minimum(key, tile.num_keys - 1)
-        page = plan.page_table[tile.slot, stored // plan.page_size]
-        kv = pool[layer, page * plan.page_size + stored % plan.page_size]
+        page = plan.page_table[layer.table, tile.slot, stored // plan.page_size]
+        entries = page * plan.page_size + stored % plan.page_size
+        kv = read_kv(pool, layer, entries, q.shape[1], q.shape[-1])
         kv = (float8.from_bits(kv) if kv.dtype == jnp.uint8 else kv).astype(jnp.float32)
         scores = einsum("qhgd,khd->hqgk", q, kv[:, :, 0]) / math.sqrt(q.shape[-1])
         scores = soft_capped(scores, softcap)

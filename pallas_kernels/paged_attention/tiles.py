@@ -25,7 +25,7 @@ class RaggedBatch(NamedTuple):
     num_tokens: jax.Array  # [rows] new tokens; 0 in an unused row
     past: jax.Array  # [rows] tokens cached before them
     is_tree: jax.Array  # [rows]
-    page_table: jax.Array  # [slots, pages a sequence]
+    page_table: jax.Array  # [tables, slots, pages a sequence]
     ancestors: jax.Array  # [nodes, ceil(nodes / 32)] from `tree_mask.ancestor_bits`
     depth: jax.Array  # [nodes]
 
@@ -58,7 +58,7 @@ class LongRows(NamedTuple):
     other_tiles: jax.Array  # [tiles, fields of Tile] for the rest of `AttentionPlan.tiles`
     # If the kernel cannot read the pool, it reads a copy of these pages. A tile's `slot` then is
     # the index of its row's first page in the copy.
-    copied_pages: jax.Array | None
+    copied_pages: jax.Array | None  # [tables, pages]
 
 
 @jax.tree_util.register_dataclass
@@ -122,7 +122,10 @@ def set_long_rows_apart(
         is_long &= ends <= most_copies
         row, index = _deal(jnp.where(is_long, num_pages, 0), most_copies, 1)
         last = jnp.maximum(num_pages[row] - 1, 0)
-        slot, copied_pages = ends - num_pages, batch.page_table[slot[row], jnp.minimum(index, last)]
+        slot, copied_pages = (
+            ends - num_pages,
+            batch.page_table[:, slot[row], jnp.minimum(index, last)],
+        )
     counts = jnp.where(is_long, batch.num_tokens, 0)
     whole = num_tokens // LONG_TILE
     row, offset = _deal(counts, whole + min(whole, len(counts)), LONG_TILE)

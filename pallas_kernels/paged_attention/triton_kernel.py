@@ -10,6 +10,7 @@ from pallas_kernels.float8.triton_kernel import dequantize
 def attention_kernel(
     q_ptr: tl.tensor,
     pool_ptr: tl.tensor,
+    table_number_ptr: tl.tensor,
     layer_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -17,12 +18,14 @@ def attention_kernel(
     depth_ptr: tl.tensor,
     num_tiles: tl.tensor,
     pool_tokens: tl.tensor,
+    num_slots: tl.tensor,
     table_width: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    STRIDE: tl.constexpr,  # the pool's width
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,  # 0: none
     SOFTCAP: tl.constexpr,  # 0: none
@@ -45,7 +48,8 @@ def attention_kernel(
     index, stride = tl.program_id(0) // KV_HEADS, tl.num_programs(0) // KV_HEADS
     if SKIP_MASKS:  # the late tiles of a prompt have the most keys, and should start first
         index = stride - 1 - index
-    layer, tile = tl.load(layer_ptr).to(tl.int64), _load_tile(tiles_ptr, index, num_tiles)
+    layer, table = tl.load(layer_ptr).to(tl.int64), tl.load(table_number_ptr)
+    tile = _load_tile(tiles_ptr, index, num_tiles)
     while tile[2] > 0:
         slot, first_token, num_tokens, offset, past, num_keys, is_tree = tile
         index += stride
@@ -90,10 +94,11 @@ def attention_kernel(
             clear_end = tl.minimum(tl.maximum(shared_to // BLOCK_K, clear_begin), end)
         num_clear = clear_end - clear_begin
 
-        STRIDE: tl.constexpr = KV_HEADS * 2 * HEAD_DIM
+        PER_PLANE: tl.constexpr = STRIDE // (KV_HEADS * 2 * HEAD_DIM)
         SCALE: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # log2(e), for a base-2 softmax
-        head_ptr = pool_ptr + layer * pool_tokens * STRIDE + head * 2 * HEAD_DIM
-        pages_ptr = table_ptr + slot * table_width
+        head_ptr = pool_ptr + layer // PER_PLANE * pool_tokens * STRIDE
+        head_ptr += (layer % PER_PLANE * KV_HEADS + head) * 2 * HEAD_DIM
+        pages_ptr = table_ptr + (table * num_slots + slot) * table_width
         best = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, or a fully masked block gives NaN
         total = tl.zeros([BLOCK_Q], tl.float32)
         weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from triton import cdiv, next_power_of_2
 
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.launch import launch
 from pallas_kernels.paged_attention.tiles import SMALL_STEP, AttentionPlan
 from pallas_kernels.paged_attention.triton_kernel import attention_kernel, merge_kernel
@@ -12,21 +13,23 @@ from pallas_kernels.tuning import block_sizes
 
 _NARROW_ROWS = 16  # the fewest that tensor cores take: right for decoding
 _WIDE_ROWS = 64  # right for prefill and large trees
+_MOST_QUERY_VALUES = 2**14  # in a tile, whose sums must fit in registers
 _FEW_SPLITS, _MAX_SPLITS = 8, 32
 _MERGE_DIMS = {_FEW_SPLITS: 128, _MAX_SPLITS: 16}  # for one warp
 _TOKENS_OF_A_WIDE_ROW = 16
 _PROGRAMS_PER_MULTIPROCESSOR, _MAX_WARPS_PER_MULTIPROCESSOR = 2, 32
 
 
-def tokens_per_tile(num_tokens: int, num_rows: int, group: int) -> int:
+def tokens_per_tile(num_tokens: int, num_rows: int, group: int, head_dim: int) -> int:
     narrow = num_tokens <= SMALL_STEP and num_tokens < _TOKENS_OF_A_WIDE_ROW * num_rows
-    return max(1, (_NARROW_ROWS if narrow else _WIDE_ROWS) // group)
+    wide = min(_WIDE_ROWS, _MOST_QUERY_VALUES // next_power_of_2(head_dim))
+    return max(1, (_NARROW_ROWS if narrow else wide) // group)
 
 
 def attend(
     q: jax.Array,
     pool: jax.Array,
-    layer: jax.Array,
+    layer: CacheLayer,
     plan: AttentionPlan,
     window: int | None,
     softcap: float | None,
@@ -68,8 +71,8 @@ def attend(
 
     results = launch(
         attention_kernel,
-        *(q, pool, layer.reshape(1), plan.tiles, plan.page_table, plan.ancestors, plan.depth),
-        *(len(plan.tiles), pool.shape[1], plan.page_table.shape[1], *given),
+        *(q, pool, *layer.arrays, plan.tiles, plan.page_table, plan.ancestors, plan.depth),
+        *(len(plan.tiles), pool.shape[1], *plan.page_table.shape[1:], *given),
         target=target,
         name="paged_attention",
         out_type=(lse,) if given else (parts if split else whole, lse),
@@ -79,6 +82,7 @@ def attend(
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_DIM=head_dim,
+        STRIDE=pool.shape[2],
         PAGE=plan.page_size,
         WINDOW=window or 0,
         SOFTCAP=softcap or 0,

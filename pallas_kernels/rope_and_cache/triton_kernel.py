@@ -1,48 +1,57 @@
-"""QK norm, RoPE and the write to the KV cache in Triton: one warp for each token and KV head."""
+"""QK norm, RoPE and the write to the KV cache in Triton: a program for each token and KV head."""
 
 import jax
 import triton
 import triton.language as tl
 
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.launch import launch
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.matmul.triton_split_k import load_total
 from pallas_kernels.rope_and_cache.reference import QKNorm, Rotation
 from pallas_kernels.target import Target
 
+_QUERY_VALUES_PER_WARP = 1024
+
 
 def rope_and_cache(
     qkv: SplitKOutput,
     rotation: Rotation,
     pool: jax.Array,
-    layer: jax.Array,
+    layer: CacheLayer,
     slot_mapping: jax.Array,
     qk_norm: QKNorm | None,
     kv_scale: jax.Array | None,
     query_factor: float,
+    kv_projections: int,
     target: Target,
 ) -> tuple[jax.Array, jax.Array]:
     num_splits, num_tokens, kv_heads, num_pieces, head_dim = qkv.parts.shape
-    pool_ref, group = jax.new_ref(pool), num_pieces - 2
+    pool_ref, group = jax.new_ref(pool), num_pieces - kv_projections
+    block_g, block_d = triton.next_power_of_2(group), triton.next_power_of_2(head_dim // 2)
     q = launch(
         rope_and_cache_kernel,
         *(*qkv.arrays, num_tokens, *rotation),
         *((qk_norm.q.gain, qk_norm.k.gain, qk_norm.q.eps) if qk_norm else (None, None, 0.0)),
-        *(kv_scale, pool_ref, layer.reshape(1), slot_mapping, pool.shape[1]),
+        *(kv_scale, pool_ref, *layer.arrays, slot_mapping, pool.shape[1]),
         target=target,
         name="rope_and_cache",
         out_type=jax.ShapeDtypeStruct((num_tokens, kv_heads, group, head_dim), qkv.dtype),
         grid=(num_tokens * kv_heads,),
-        num_warps=1,
+        num_warps=min(8, triton.cdiv(2 * block_g * block_d, _QUERY_VALUES_PER_WARP)),
         SPLITS=num_splits,
         KV_HEADS=kv_heads,
         GROUP=group,
+        KV_PROJECTIONS=kv_projections,
+        TABLES=len(slot_mapping),
+        STRIDE=pool.shape[2],
         HALF=head_dim // 2,
         PAIRS=rotation.cos.shape[-1],
         QUERY_FACTOR=query_factor,
         NORM_ADDS_ONE=bool(qk_norm and qk_norm.q.adds_one),
-        BLOCK_G=triton.next_power_of_2(group),
-        BLOCK_D=triton.next_power_of_2(head_dim // 2),
+        NORMS_VALUES=bool(qk_norm and qk_norm.norms_values),
+        BLOCK_G=block_g,
+        BLOCK_D=block_d,
     )
     return q, jax.freeze(pool_ref)
 
@@ -63,6 +72,7 @@ def rope_and_cache_kernel(
     eps: tl.tensor,
     kv_scale_ptr: tl.tensor | None,
     pool_ptr: tl.tensor,
+    table_ptr: tl.tensor,
     layer_ptr: tl.tensor,
     slot_mapping_ptr: tl.tensor,
     pool_tokens: tl.tensor,
@@ -70,21 +80,30 @@ def rope_and_cache_kernel(
     SPLITS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
+    KV_PROJECTIONS: tl.constexpr,
+    TABLES: tl.constexpr,
+    STRIDE: tl.constexpr,  # the pool's width
     HALF: tl.constexpr,  # of a head
     PAIRS: tl.constexpr,  # that rotate
     QUERY_FACTOR: tl.constexpr,
     NORM_ADDS_ONE: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    OUTPUTS: tl.constexpr = KV_HEADS * (GROUP + 2) * 2 * HALF
+    OUTPUTS: tl.constexpr = KV_HEADS * (GROUP + KV_PROJECTIONS) * 2 * HALF
     sums = parts_ptr, token_scale_ptr, output_scale_ptr, lora_ptr, bias_ptr, num_tokens
     dtype = q_ptr.dtype.element_ty
     token, head = (tl.program_id(0) // KV_HEADS).to(tl.int64), tl.program_id(0) % KV_HEADS
     query, dim = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
     in_half = dim < HALF
     is_query = (query < GROUP) & in_half
-    entry = tl.load(layer_ptr).to(tl.int64) * pool_tokens + tl.load(slot_mapping_ptr + token)
+    PER_PLANE: tl.constexpr = STRIDE // (KV_HEADS * 4 * HALF)
+    layer, table = tl.load(layer_ptr).to(tl.int64), tl.load(table_ptr) if TABLES > 1 else 0
+    entry = tl.load(slot_mapping_ptr + table * num_tokens + token)
+    head_ptr = pool_ptr + (layer // PER_PLANE * pool_tokens + entry) * STRIDE
+    head_ptr += (layer % PER_PLANE * KV_HEADS + head) * 4 * HALF
+    is_kv = in_half & (KV_PROJECTIONS > 0)
     cos = tl.load(cos_ptr + token * PAIRS + dim, dim < PAIRS, 1.0)
     sin = tl.load(sin_ptr + token * PAIRS + dim, dim < PAIRS, 0.0)
     dims = dim, HALF + dim  # of a head, as two halves whose lanes RoPE pairs
@@ -95,15 +114,19 @@ def rope_and_cache_kernel(
     k: tl.tuple = ()
     v: tl.tuple = ()
     for half in tl.static_range(2):
-        first = head * (GROUP + 2) * 2 * HALF + dims[half]
+        first = head * (GROUP + KV_PROJECTIONS) * 2 * HALF + dims[half]
         k_at = first + GROUP * 2 * HALF
         q += (load_total(sums, token, first + query * 2 * HALF, is_query, SPLITS, OUTPUTS),)
-        k += (load_total(sums, token, k_at, in_half, SPLITS, OUTPUTS),)
-        v += (load_total(sums, token, k_at + 2 * HALF, in_half, SPLITS, OUTPUTS),)
+        k += (load_total(sums, token, k_at, is_kv, SPLITS, OUTPUTS),)
+        v_at = k_at + (KV_PROJECTIONS - 1) * 2 * HALF
+        v += (load_total(sums, token, v_at, is_kv, SPLITS, OUTPUTS),)
 
     if q_gain_ptr is not None:
         q = _normed(q, q_gain_ptr, dims, in_half, eps, HALF, NORM_ADDS_ONE)
         k = _normed(k, k_gain_ptr, dims, in_half, eps, HALF, NORM_ADDS_ONE)
+    if NORMS_VALUES:
+        inverse_rms = _inverse_rms(v, eps, HALF)
+        v = v[0] * inverse_rms, v[1] * inverse_rms
     if QUERY_FACTOR != 1:
         q = q[0] * QUERY_FACTOR, q[1] * QUERY_FACTOR
     if query_factor_ptr is not None:
@@ -121,9 +144,9 @@ def rope_and_cache_kernel(
         tl.store(q_at, q[half] * cos + q[1 - half] * turn, is_query)
         key, value = (k[half] * cos + k[1 - half] * turn).to(dtype), v[half].to(dtype)
         is_finite = tl.abs(value.to(tl.float32)) < float("inf")
-        key_at = pool_ptr + (entry * KV_HEADS + head) * 4 * HALF + dims[half]
-        _put(key_at, tl.where(is_finite, key.to(tl.float32), float("nan")), in_half)
-        _put(key_at + 2 * HALF, tl.where(is_finite, value.to(tl.float32), 0.0), in_half)
+        key_at = head_ptr + dims[half]
+        _put(key_at, tl.where(is_finite, key.to(tl.float32), float("nan")), is_kv)
+        _put(key_at + 2 * HALF, tl.where(is_finite, value.to(tl.float32), 0.0), is_kv)
 
 
 @triton.jit
@@ -137,13 +160,18 @@ def _normed(
     ADDS_ONE: tl.constexpr,
 ) -> tl.tuple:
     """Applies an RMS norm to each head, given as its two halves."""
-    squares = tl.sum(halves[0] * halves[0] + halves[1] * halves[1], 1, keep_dims=True)
-    factor = tl.rsqrt(squares / (2 * HALF) + eps)
+    factor = _inverse_rms(halves, eps, HALF)
     normed: tl.tuple = ()
     for half in tl.static_range(2):
         gain = tl.load(gain_ptr + dims[half], mask, 0.0).to(tl.float32)
         normed += (halves[half] * factor * (1 + gain if ADDS_ONE else gain),)
     return normed
+
+
+@triton.jit
+def _inverse_rms(halves: tl.tuple, eps: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    squares = tl.sum(halves[0] * halves[0] + halves[1] * halves[1], 1, keep_dims=True)
+    return tl.rsqrt(squares / (2 * HALF) + eps)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ import pytest
 from jaxllm import CompletionOutput, ConfigError, RequestOutput, SamplingParams
 from jaxllm.bench import timing
 from jaxllm.bench.bandwidth import Traffic
+from jaxllm.layers.layer_kv import LayerKV
 from tests.support.tiny_models import BASE, make_tensors
 
 WORKLOAD = timing.Workload(num_requests=2, input_len=10, output_len=5)
@@ -19,7 +20,8 @@ def test_traffic(llm):
     traffic = Traffic.of(llm)
     assert traffic.weight_bytes == sum(tensor.nbytes for tensor in tensors.values())
     assert traffic.kv_bytes(np.array([3])) == [3 * TOKEN_BYTES]
-    assert Traffic(0, 1, (None, 4)).kv_bytes(np.array([3, 9])).tolist() == [6, 13]
+    layers = LayerKV(None, 1, 2), LayerKV(4, 4, 1)  # four values each, on one of two devices
+    assert Traffic(0, layers, 2, 1).kv_bytes(np.array([3, 9])).tolist() == [4 * 6, 4 * 13]
 
 
 def test_figures_from_given_arrival_times(llm, monkeypatch):

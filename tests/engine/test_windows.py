@@ -46,18 +46,22 @@ def test_pages_that_leave_the_window_are_freed(roomy):
     assert 0 < max(used) <= 20 // 4 + 2
 
 
-@pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
-def test_with_drafts_beams_and_preemption(where, folder, roomy):
+def check_crowd(folder, roomy, options):
     prompts = [list(range(n, 2 * n)) for n in (3, 60, 90, 30)]
     params = [greedy(120), SamplingParams(seed=1, n=2, max_tokens=60, repetition_penalty=1.2)]
     params += [greedy(30, prompt_logprobs=1), greedy(16, beam_width=3)]
     expected = alone(roomy, prompts, params)
-    options = OPTIONS | {"kv_cache_tokens": 72, "max_num_batched_tokens": 32}
+    options = options | {"max_num_batched_tokens": 32}
     with llm_with_drafter(folder, Oracle.knowing(expected), **options) as llm:
         results, stats = llm.generate(prompts, params), llm.stats()
     assert_same(results, expected)
     assert_same_scores(results, expected)
     assert min(stats.num_preemptions, stats.num_accepted_tokens) > stats.kv_pages_used == 0
+
+
+@pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+def test_with_drafts_beams_and_preemption(where, folder, roomy):
+    check_crowd(folder, roomy, OPTIONS | {"kv_cache_tokens": 72})
 
 
 def test_a_next_turn_needs_only_the_cached_pages_of_its_window(folder, roomy):
@@ -69,6 +73,21 @@ def test_a_next_turn_needs_only_the_cached_pages_of_its_window(folder, roomy):
     assert_same([second], roomy.generate(turn, greedy(8)))
 
 
-def test_a_layer_that_sees_everything_keeps_every_page(tmp_path):
-    with LLM(write_model(tmp_path, **VARIANTS["qwen2 window"]), **SMALL) as llm:
-        assert max(llm.stats().kv_pages_used for _ in llm.stream([7] * 100, greedy(100))) >= 25
+def test_only_the_layers_that_see_everything_keep_every_page(tmp_path):
+    """The sequence is also longer than `kv_cache_tokens`, which counts all layers."""
+    with LLM(
+        write_model(tmp_path, **VARIANTS["qwen2 window"]), **SMALL | {"kv_cache_tokens": 128}
+    ) as llm:
+        used = [llm.stats().kv_pages_used for _ in llm.stream([7] * 100, greedy(100))]
+    assert 100 // 4 < max(used) <= 200 // 4 + 12 // 4 + 2
+
+
+@pytest.mark.parametrize(
+    "where",
+    [pytest.param("CPU", marks=pytest.mark.slow), pytest.param("GPU", marks=pytest.mark.gpu)],
+)
+def test_cache_groups_with_drafts_beams_and_preemption(where, tmp_path):
+    folder = write_model(tmp_path, **VARIANTS["gemma4"])
+    options = SMALL | {"max_model_len": 128, "dtype": "float32"}
+    with LLM(folder, **options | {"kv_cache_tokens": 1024}) as roomy:
+        check_crowd(folder, roomy, options | {"kv_cache_tokens": 68})

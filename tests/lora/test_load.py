@@ -366,5 +366,5 @@ def test_the_budget_covers_all_that_a_prompt_reader_keeps(config, tmp_path, monk
     for step in range(20):
         folder = write_lora(tmp_path / str(step), seed=step, r=1, target_modules=["q_proj"])
         lora = reader.read({"prompt_token_ids": [1], "adapter": folder}, {}).lora
-        arrays += [weakref.ref(array) for pair in lora.factors.values() for array in pair]
+        arrays += [weakref.ref(array) for pair in lora.factors for array in pair]
     assert budget / 2 < sum(array().nbytes for array in arrays if array() is not None) <= budget

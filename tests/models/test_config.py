@@ -12,7 +12,7 @@ from jaxllm.runner.memory import bytes_per_device
 from jaxllm.weights.source import Source
 from pallas_kernels.target import Target
 from tests.support.checkpoints import config_of
-from tests.support.tiny_models import LLAMA3, LONGROPE, VARIANTS, YARN, write_config
+from tests.support.tiny_models import GEMMA4, LLAMA3, LONGROPE, VARIANTS, YARN, write_config
 
 
 def test_rope_spellings_agree(tmp_path):
@@ -105,7 +105,13 @@ def test_scaling_extends_the_context(scaling, positions, tmp_path):
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"hidden_size": "64"}, "hidden_size"),
         ({"vocab_size": None}, "vocab_size"),
-        ({"head_dim": 512}, "head_dim"),
+        ({"head_dim": 514}, "head_dim"),
+        (GEMMA4 | {"enable_moe_block": True}, "enable_moe_block"),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        (GEMMA4 | {"hidden_size_per_layer_input": 8}, "vocab_size_per_layer_input"),
+        (GEMMA4 | {"per_layer_config": {"0": {"head_dim": 4}}}, "per_layer_config"),
+        (GEMMA4 | {"per_layer_config": {"1": {"sliding_window": 4}}}, "sliding_window"),
         ({"mlp_bias": "false"}, "mlp_bias"),
     ],
 )

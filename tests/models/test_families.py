@@ -15,6 +15,11 @@ from tests.support.tiny_models import BASE, ONE_A_FAMILY, VARIANTS, changed, wri
 
 # The longest request needs 174 tokens of this pool.
 CRAMPED = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4, "kv_cache_tokens": 184}
+# Windowed layers free their pages, so such models need less to be as cramped.
+WINDOWED = dict.fromkeys(["gemma2", "gemma3", "gemma4", "gemma4 E", "olmo3"], 104) | {
+    "mistral": 40,
+}
+PER_LAYER = ["per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"]
 IDS = np.arange(40, 60)
 
 
@@ -33,23 +38,23 @@ def merged(tensors, factors):
     return updates
 
 
-@pytest.mark.parametrize("name", slow_but_for(["gemma3", "phi4 mini"], ONE_A_FAMILY))
+@pytest.mark.parametrize("name", slow_but_for(["gemma4 E", "phi4 mini"], ONE_A_FAMILY))
 def test_crowded_chunked_cached_drafted_preempted_sharded_adapted_and_updated(name, tmp_path):
     config, folder = BASE | VARIANTS[name], write_model(tmp_path / "model", **VARIANTS[name])
     size = {"qwen2, ratio 7": 1, "olmo2": 4}.get(name, 2)  # OLMo's norm then spans repeated heads
     short, long = recorded(name)
     records, params = [short, short, long, long, short], greedy(24, logprobs=5)
     prompts = [record["prompt"] for record in records]
-    targets = {"target_modules": [*PROJECTIONS, "qkv_proj", "gate_up_proj"]}
+    targets = {"target_modules": [*PROJECTIONS, "qkv_proj", "gate_up_proj", *PER_LAYER]}
     factors = make_lora(config, **targets)
     adapter = write_adapter(tmp_path / "lora", LORA | targets, factors)
+    options = CRAMPED | {"kv_cache_tokens": WINDOWED.get(name, CRAMPED["kv_cache_tokens"])}
 
-    with LLM(folder, drafter=NGram(), tensor_parallel_size=size, **CRAMPED) as llm:
+    with LLM(folder, drafter=NGram(), tensor_parallel_size=size, **options) as llm:
         results = llm.generate(prompts, params)
         assert_equals_recording(results, records)
         stats = llm.stats()
-        assert stats.num_drafted_tokens and results[3].num_cached_tokens
-        assert stats.num_preemptions or config["model_type"] == "mistral"  # its window frees pages
+        assert stats.num_drafted_tokens and stats.num_preemptions and results[3].num_cached_tokens
 
         adapted = llm.generate({"prompt_token_ids": prompts[0], "adapter": adapter}, params)
         assert adapted[0].outputs[0].cumulative_logprob != results[0].outputs[0].cumulative_logprob

@@ -14,7 +14,12 @@ from tests.support.engines import assert_equals_recording, assert_same, greedy, 
 from tests.support.tiny_models import BASE, VARIANTS, changed, make_tensors, write_model
 from tests.support.vision import picture
 
-WRAPPERS = {"gemma3": "Gemma3", "ministral3": "Mistral3"}
+WRAPPERS = {
+    "gemma3": "Gemma3",
+    "gemma4 E": "Gemma4",
+    "gemma4 unified": "Gemma4_Unified",
+    "ministral3": "Mistral3",
+}
 
 
 def as_in_files(tensors):
@@ -26,14 +31,19 @@ def as_in_files(tensors):
 
 def as_in_memory(tensors):
     renamed = {name.replace("model.", "model.language_model."): t for name, t in tensors.items()}
-    return renamed | {"model.vision_tower.patch_conv.weight": np.ones(3, np.float32)}
+    towers = (
+        "vision_tower.patch_conv",
+        "audio_tower.output_proj",
+        "embed_audio.embedding_projection",
+    )
+    return renamed | {f"model.{name}.weight": np.ones(3, np.float32) for name in towers}
 
 
 def write_wrapped(folder, name, layout):
     text = BASE | VARIANTS[name]
     config = {
         "model_type": WRAPPERS[name].lower(),
-        "architectures": [f"{WRAPPERS[name]}ForConditionalGeneration"],
+        "architectures": [f"{WRAPPERS[name].replace('_', '')}ForConditionalGeneration"],
         "text_config": text,
         "tie_word_embeddings": bool(text.get("tie_word_embeddings")),
     }
@@ -52,6 +62,14 @@ def test_the_decoder_equals_one_saved_alone(name, layout, tmp_path):
     for found, quantization in (wrapped, None), (out, "int8"):
         expected = logits(load_model(alone, quantization=quantization))
         np.testing.assert_allclose(logits(load_model(found)), expected, atol=1e-5)
+
+
+def test_the_unused_kv_projections_of_gemma_4_are_skipped(tmp_path):
+    config, alone = BASE | VARIANTS["gemma4 E"], write_model(tmp_path / "a", **VARIANTS["gemma4 E"])
+    unshared = make_tensors(config | {"num_kv_shared_layers": 0})
+    published = write_model(tmp_path / "b", **config)
+    save_file(unshared | make_tensors(config), published / "model.safetensors")
+    np.testing.assert_array_equal(logits(load_model(published)), logits(load_model(alone)))
 
 
 def test_a_text_model_has_no_tower_to_skip(tmp_path):

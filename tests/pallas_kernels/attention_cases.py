@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxllm.speculative.tree import Tree
 from pallas_kernels.float8 import FP8
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
 from pallas_kernels.paged_attention.tiles import LONG_TILE
 from pallas_kernels.tree_mask import ancestor_bits
@@ -30,6 +31,7 @@ class Case:
     multiprocessors: int = 1  # many of them make the kernel split its keys
     is_fp8: bool = False
     softcap: float | None = None
+    per_plane: int = 1  # layers that lie side by side in the pool
 
 
 CASES = {
@@ -41,6 +43,7 @@ CASES = {
     "ratio 24": Case(kv_heads=1, group=24),
     "head 80": Case(head_dim=80, page_size=5, multiprocessors=132),
     "head 256": Case(kv_heads=1, group=2, head_dim=256, page_size=64),
+    "head 512": Case(kv_heads=1, group=4, head_dim=512, multiprocessors=132, per_plane=2),
     "window": Case(window=17),
     "soft cap": Case(kv_heads=1, softcap=1.5, multiprocessors=132),
     "window of one": Case(window=1, multiprocessors=132),
@@ -50,6 +53,7 @@ CASES = {
     "wide tree, split": Case(((250, 64, True),), 64, 1, 4, 128, 64, None, 64, 132),
     "long prompt": Case(LONG_PROMPT, 280, 1, 4, 128, 64),
     "long prompt, head 256": Case(LONG_PROMPT, 280, 1, 2, 256),
+    "long prompt, head 512": Case(LONG_PROMPT, 280, 1, 2, 512),
     "long prompt, window, tree": Case(
         (*LONG_PROMPT, (190, 33, True)), 310, 1, 7, window=150, tree_nodes=33
     ),
@@ -65,10 +69,11 @@ TO_COMPILE = [
     ("long prompt", "bfloat16"),
     ("long prompt, window, tree", "float16"),
     ("long prompt, head 256", "bfloat16"),
+    ("long prompt, head 512", "bfloat16"),
     ("wide tree, split", "bfloat16"),
     ("head 80", "float16"),
     ("soft cap", "bfloat16"),
-    ("head 256", "float32"),
+    ("head 512", "float32"),
     ("fp8", "bfloat16"),
     ("fp8, long prompt", "bfloat16"),
 ]
@@ -83,13 +88,24 @@ LONG_ROW_CASES = {
     "beside a tree as long": Case(
         ((65, 128, True), (64, 140, False)), 270, 1, 2, 64, 64, tree_nodes=128, multiprocessors=132
     ),
+    "window, soft cap": Case(
+        ((700, 140, False), (0, 129, False)), 270, 1, 1, 64, 64, 300, softcap=1.5
+    ),
+    "narrow window": Case(((200, 130, False),), 260, 1, 1, 128, 64, 3, per_plane=2),
+    "head 256, window": Case(((330, 130, False),), 260, 1, 2, 256, 64, 270, multiprocessors=3),
+    "head 512": Case(((90, 130, False),), 260, 1, 1, 512, 64, multiprocessors=3, per_plane=2),
     "no long row": Case(padded_to=260, page_size=64),
     # The second row alone has too many pages to copy, and the fifth has after the others.
-    "fp8, some rows copied": Case(FP8_ROWS, 1536, 1, 1, 64, 64, multiprocessors=3, is_fp8=True),
+    "fp8, some rows copied": Case(
+        FP8_ROWS, 1536, 1, 1, 64, 64, multiprocessors=3, is_fp8=True, per_plane=2
+    ),
 }
 LLAMA_PROMPTS = Case(
     ((70, 1, True), (700, 333, False), (0, 600, False)), 1024, 8, 4, 128, 64, None, 1, 132
 )
+GEMMA_ROWS = (70, 1, True), (1700, 333, False), (0, 400, False)
+GEMMA_LOCAL = Case(GEMMA_ROWS, 768, 4, 2, 256, 64, 1024, 1, 13)
+GEMMA_GLOBAL = Case(GEMMA_ROWS, 768, 2, 2, 512, 64, None, 1, 13, per_plane=2)
 
 
 class Inputs:
@@ -124,10 +140,12 @@ class Inputs:
             if case.is_fp8 and size % 64 == 0:  # so that a block of keys lies within a page
                 spare = (np.unique(index // size)[:, None] * size + np.arange(size)).ravel()
             elif count >= LONG_TILE and dtype != "float32":
-                spare = np.arange(len(kv), len(kv) + -len(kv) % size)
+                spare = np.arange(index[0] // size * size, len(kv) + -len(kv) % size)
             entries = table[slot, spare // size] * size + spare % size
             self.pool[1, entries, :, 1] = 448 if case.is_fp8 else 6e4
             self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
+        flat = self.pool.reshape(*self.pool.shape[:2], -1)
+        self.pool = np.concatenate([flat[[0, 0]]] * (case.per_plane - 1) + [flat], axis=2)
         self.pool = self.pool.view(np.uint8) if case.is_fp8 else self.pool
 
         past, counts, is_tree = np.array([*case.rows, (0, 0, 0), (0, 0, 0)]).T
@@ -136,7 +154,7 @@ class Inputs:
             counts,
             past,
             is_tree,
-            table,
+            [0 * table, table],
             ancestor_bits(self.tree.parent),
             self.tree.depth,
         )
@@ -150,11 +168,13 @@ class Inputs:
                 batch,
                 num_tokens=len(q),
                 group=case.group,
+                head_dim=case.head_dim,
                 page_size=case.page_size,
                 target=target,
                 is_fp8=case.is_fp8,
             )
-            return paged_attention(q, pool, jnp.int32(1), plan, case.window, case.softcap)
+            layer = CacheLayer(jnp.int32(1), jnp.int32(2 * case.per_plane - 1))
+            return paged_attention(q, pool, layer, plan, case.window, case.softcap)
 
         return jax.jit(attend)
 

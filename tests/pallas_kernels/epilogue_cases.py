@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_kernels.epilogue import Epilogue, Fp8Quant, Norm, fused_epilogue
 from pallas_kernels.float8 import FP8
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.rope_and_cache import QKNorm, Rotation, rope_and_cache
 
@@ -70,7 +71,8 @@ class EpilogueCase:
         elif "gate" in steps:
             x = x[:, 0] / (1 + np.exp(-x[:, 0])) * x[:, 1]
         x = normed(x, gain[::-1]) if "post" in steps else x
-        stream = x = x * self.factor + residual.astype(float) * self.has_residual
+        x = x * self.factor + residual.astype(float) * self.has_residual
+        stream = x = x * (float(gain[0]) if "scalar" in steps else 1)
         x = normed(x, gain) if "norm" in steps else x
         scale = np.float32([0.005])  # so that some values saturate
         return (sums, residual, gain, scale), x, stream
@@ -88,6 +90,7 @@ class EpilogueCase:
                 post_norm=Norm(gain[::-1], _EPS, "one" in steps) if "post" in steps else None,
                 factor=self.factor,
                 residual=residual if self.has_residual else None,
+                stream_scale=gain[:1] if "scalar" in steps else None,
                 norm=Norm(gain, _EPS, "one" in steps) if "norm" in steps else None,
                 quant=roundings.get(steps[-1]),
             )
@@ -130,14 +133,16 @@ class RopeAndCacheCase:
     is_fp8: bool = False
     pairs: int | None = None  # that rotate
     query_factor: float = 1.0
+    kv_projections: int = 2
+    per_plane: int = 1  # layers that lie side by side in the pool
 
     @cached_property
     def inputs(self):
-        """The last token's first value has overflowed."""
+        """With plain values, the last token's first one has overflowed."""
         rng, dtype = np.random.default_rng(0), jnp.dtype(self.dtype)
-        outputs = self.kv_heads, self.group + 2, self.head_dim
+        outputs = self.kv_heads, self.group + self.kv_projections, self.head_dim
         sums, total = random_sums(rng, dtype, self.splits, self.tokens, outputs, self.extras)
-        sums.parts[0, -1, 0, -1, 0] = np.inf
+        total = np.concatenate([total, *[total[:, :, -1:]] * (2 - self.kv_projections)], axis=2)
         angles = rng.uniform(0, 7, (self.tokens, self.pairs or self.head_dim // 2))
         rotation = Rotation(np.cos(angles).astype("f4"), np.sin(angles).astype("f4"))
         growth = np.linspace(1, 2 if "growth" in self.extras else 1, self.tokens, dtype="f4")
@@ -145,7 +150,7 @@ class RopeAndCacheCase:
         adds_one = "one" in self.extras
         gains = rng.uniform(0.5, 2, (2, self.head_dim)).astype(dtype)
         qk_norm = (
-            QKNorm(*(Norm(gain, _EPS, adds_one) for gain in gains))
+            QKNorm(*(Norm(gain, _EPS, adds_one) for gain in gains), "values" in self.extras)
             if "norm" in self.extras
             else None
         )
@@ -155,6 +160,8 @@ class RopeAndCacheCase:
             heads *= (gain.astype(float) + adds_one) / np.sqrt(
                 (heads**2).mean(-1, keepdims=True) + _EPS
             )
+        if "values" in self.extras:
+            v /= np.sqrt((v**2).mean(-1, keepdims=True) + _EPS)
         for heads, factor in (
             ((q, 0.75), (k, 1 / 0.75), (v, 1 / 3)) if "kv_scale" in self.extras else ()
         ):
@@ -164,11 +171,14 @@ class RopeAndCacheCase:
         pairs = np.split(rotated, 2, axis=-1)
         turned = (pairs[0] + 1j * pairs[1]) * np.exp(1j * angles)[:, None, None]
         rotated[...] = np.concatenate([turned.real, turned.imag], axis=-1)
-        total[-1, 0, -2:, 0] = np.nan, 0
-        pool = np.full((2, 2 * self.tokens + 3, self.kv_heads, 2, self.head_dim), 7, dtype)
+        if self.kv_projections == 2 and "values" not in self.extras:
+            sums.parts[0, -1, 0, -1, 0], total[-1, 0, -2:, 0] = np.inf, (np.nan, 0)
+        width = self.per_plane * self.kv_heads * 2 * self.head_dim
+        pool = np.full((2, 2 * self.tokens + 3, width), 7, dtype)
         pool = pool.astype(FP8).view(np.uint8) if self.is_fp8 else pool
-        entries = rng.permutation(pool.shape[1])[: self.tokens].astype(np.int32)
-        return (sums, rotation, pool, np.int32(1), entries, qk_norm, kv_scale), total
+        entries = rng.permutation(pool.shape[1])[: 2 * self.tokens].astype(np.int32).reshape(2, -1)
+        layer = CacheLayer(np.int32(1), np.int32(2 * self.per_plane - 1))
+        return (sums, rotation, pool, layer, entries, qk_norm, kv_scale), total
 
     def arguments(self):
         return self.inputs[0]
@@ -176,7 +186,7 @@ class RopeAndCacheCase:
     def function(self, target):
         return jax.jit(
             lambda *arguments: rope_and_cache(
-                *arguments[:5], target, *arguments[5:], self.query_factor
+                *arguments[:5], target, *arguments[5:], self.query_factor, self.kv_projections
             )
         )
 
@@ -187,15 +197,21 @@ class RopeAndCacheCase:
         return np.concatenate([q.astype(float).ravel(), pool.astype(float).ravel()])
 
     def check(self, result):
-        (_, _, before, _, entries, *_), total = self.inputs
+        (_, _, before, _, (_, entries), *_), total = self.inputs
         q, pool = np.split(result, [-before.size])
-        tolerance, pool = _TOLERANCES[self.dtype], pool.reshape(before.shape)
+        tolerance, pool = (
+            _TOLERANCES[self.dtype],
+            pool.reshape(*before.shape[:2], -1, *total[0, :, -2:].shape),
+        )
         assert_rows_close(q.reshape(self.tokens, -1), total[:, :, :-2], tolerance)
         relative = tolerance + _FP8_STEP * self.is_fp8
         slack = 4 * tolerance + 2**-9 * self.is_fp8
-        np.testing.assert_allclose(pool[1, entries], total[:, :, -2:], relative, slack)
-        assert pool[1, entries[-1], 0, 1, 0] == 0
-        assert (np.delete(pool[1], entries, 0) == 7).all() and (pool[0] == 7).all()
+        if self.kv_projections:
+            np.testing.assert_allclose(pool[1, entries, -1], total[:, :, -2:], relative, slack)
+            assert not pool[1, entries, -1][total[:, :, -2:] == 0].any()
+            pool = pool.copy()
+            pool[1, entries, -1] = 7
+        assert (pool == 7).all()
 
 
 EPILOGUE_CASES = {
@@ -211,6 +227,9 @@ EPILOGUE_CASES = {
     "store, QK norm and scales": RopeAndCacheCase(extras="norm kv_scale", dtype="float16"),
     "Gemma's norms": EpilogueCase("post one norm", 2, 4500, 2, "bias", "float16"),
     "a norm after a sublayer alone": EpilogueCase("post", 3, 600, 2, "lora"),
+    "a layer's scalar": EpilogueCase("post scalar norm", 2, 1100, 2),
+    "store, V from K": RopeAndCacheCase(extras="norm values", kv_projections=1, per_plane=2),
+    "queries alone": RopeAndCacheCase(1, extras="norm values kv_scale", kv_projections=0),
     "a factor": EpilogueCase("norm", splits=2, factor=0.22),
     "GELU": EpilogueCase("gate gelu", 2, 1100, 2, "bias"),
     "store, Gemma's QK norm and scale": RopeAndCacheCase(extras="norm one", query_factor=0.8),
@@ -234,6 +253,9 @@ GPU_EPILOGUE_CASES = {
     "Gemma, norms, round": EpilogueCase("post one norm round", 8, 5376, 4, "scales", "bfloat16"),
     "Gemma, gate": EpilogueCase("gate gelu", 300, 21504, 1, "", "bfloat16"),
     "Phi-4-mini, store": RopeAndCacheCase(8, 8, 3, 128, 2, "growth", "bfloat16", pairs=48),
+    "Gemma 4, store": RopeAndCacheCase(
+        1, 4, 8, 512, 1, "norm values", "bfloat16", kv_projections=1, per_plane=2
+    ),
     "Qwen3, store": RopeAndCacheCase(1, 8, 4, 128, 1, "norm kv_scale lora", "bfloat16", True),
     "Llama, store": RopeAndCacheCase(8, 8, 4, 128, 2, "", "bfloat16"),
     "Llama, store, FP8": RopeAndCacheCase(300, 8, 4, 128, 1, "scales", "bfloat16", True),

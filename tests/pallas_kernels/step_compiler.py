@@ -31,6 +31,12 @@ from pallas_kernels.target import Target
 FAMILIES = {
     "Gemma 2": {"model_type": "gemma2"},
     "Gemma 3": {"model_type": "gemma3_text", "sliding_window_pattern": 2},
+    "Gemma 4": {
+        "model_type": "gemma4_text",
+        "attention_k_eq_v": True,
+        "hidden_size_per_layer_input": 0,
+        "num_global_key_value_heads": 1,
+    },
     "Granite": {"model_type": "granite", "residual_multiplier": 0.22},
     "Ministral 3": {"model_type": "ministral3"},
     "Phi-4-mini": {"model_type": "phi3", "partial_rotary_factor": 0.75},
@@ -49,7 +55,7 @@ def programs_of(shape, size, quantization=None, **changes):
     checkpoint, options = Checkpoint.open(source, quantization), EngineOptions()
     config, mesh, tree = checkpoint.config, make_mesh(h100s(size)), usual_tree()
     placement = Placement("bfloat16", mesh)
-    limits = requested_limits(options, config, SimpleNamespace(platform="gpu"), False, 0)
+    limits = requested_limits(options, config, size, SimpleNamespace(platform="gpu"), False, 0)
     spec = StepSpec(config, "bfloat16", mesh, H100, replace(limits, num_pages=4096), tree, False)
     constants = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh)),

@@ -9,11 +9,18 @@ import pytest
 
 from pallas_kernels.paged_attention import reference
 from pallas_kernels.target import Target
-from tests.pallas_kernels.attention_cases import LLAMA_PROMPTS, LONG_ROW_CASES, Inputs
+from tests.pallas_kernels.attention_cases import (
+    GEMMA_GLOBAL,
+    GEMMA_LOCAL,
+    LLAMA_PROMPTS,
+    LONG_ROW_CASES,
+    Inputs,
+)
 from tests.pallas_kernels.mosaic_interpreter import interpreting
 
 LLAMA_IN_FP8 = replace(LLAMA_PROMPTS, padded_to=1536, is_fp8=True)
 CASES = LONG_ROW_CASES | {"Llama": LLAMA_PROMPTS, "Llama, fp8": LLAMA_IN_FP8}
+CASES |= {"Gemma 4, local": GEMMA_LOCAL, "Gemma 4, global": GEMMA_GLOBAL}
 TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3}
 OTHER_ROWS = "pallas_kernels.paged_attention.triton_launch.attend"
 
@@ -47,9 +54,10 @@ def test_interpreted_kernel_equals_dense_attention(name, triton, monkeypatch):
         (89, "bfloat16", {}, False),
         (100, "bfloat16", {}, False),
         (90, "float32", {}, False),
-        (90, "bfloat16", {"window": 200}, False),
+        (90, "bfloat16", {"window": 200, "softcap": 50, "head_dim": 256}, True),
         (90, "bfloat16", {"is_fp8": True}, False),
         (90, "bfloat16", {"is_fp8": True, "padded_to": 1536}, True),
+        (90, "bfloat16", {"head_dim": 512}, True),
         (90, "bfloat16", {"head_dim": 96}, False),
         (90, "bfloat16", {"page_size": 32}, False),
     ],
@@ -81,7 +89,7 @@ def test_offsets_past_32_bits_on_gpu():
 
     @jax.jit
     def attend(q, pool, batch):  # 2**31 elements lie before the pages of each layer
-        pool = jnp.pad(pool, [(0, 0), (num_pages * case.page_size, 0), *[(0, 0)] * 3])
+        pool = jnp.pad(pool, [(0, 0), (num_pages * case.page_size, 0), (0, 0)])
         return inputs.function(target)(q, pool, batch)
 
     result = np.asarray(attend(inputs.q, inputs.pool, batch), float)

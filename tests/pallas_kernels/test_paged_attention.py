@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
 from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, TO_COMPILE, Inputs
@@ -60,13 +61,16 @@ def check_on_gpu(name, dtype, tolerance):
 def test_offsets_past_32_bits_on_gpu():
     entries, target = 2**23 + 64, Target.of(jax.devices()[0])  # each layer has over 2**31 elements
     kv = jax.random.normal(jax.random.key(0), (64, 1, 2, 128), jnp.bfloat16)
-    fields = [0], [1], [0], [0], [[entries // 64 - 1]], [[1]], [0]
+    fields = [0], [1], [0], [0], [[[entries // 64 - 1]]], [[1]], [0]
 
     @jax.jit
     def attend(batch):
-        pool = jnp.zeros((2, entries, 1, 2, 128), jnp.bfloat16).at[1, -64:].set(kv)
-        plan = plan_attention(batch, num_tokens=1, group=1, page_size=64, target=target)
-        return paged_attention(jnp.ones((1, 1, 1, 128), jnp.bfloat16), pool, jnp.int32(1), plan)
+        pool = jnp.zeros((2, entries, 256), jnp.bfloat16).at[1, -64:].set(kv.reshape(64, -1))
+        plan = plan_attention(
+            batch, num_tokens=1, group=1, head_dim=128, page_size=64, target=target
+        )
+        layer = CacheLayer(jnp.int32(0), jnp.int32(1))
+        return paged_attention(jnp.ones((1, 1, 1, 128), jnp.bfloat16), pool, layer, plan)
 
     result = attend(RaggedBatch(*(np.array(field, np.int32) for field in fields)))
     np.testing.assert_array_equal(result[0, 0, 0], kv[0, 0, 1])  # one key, so its value

@@ -44,7 +44,9 @@ def test_a_decode_step_launches_just_these_kernels(step, expected, kernels):
     assert in_layers(kernels[step]) == 2 * expected
 
 
-@pytest.mark.parametrize("family", ["Gemma 2", "Gemma 3", "Granite", "Ministral 3", "Phi-4-mini"])
+@pytest.mark.parametrize(
+    "family", ["Gemma 2", "Gemma 3", "Gemma 4", "Granite", "Ministral 3", "Phi-4-mini"]
+)
 def test_other_families_launch_the_same_kernels(family, kernels):
     assert in_layers(kernels[family]) == 2 * layer(["gemv"])
 

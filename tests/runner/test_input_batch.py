@@ -15,7 +15,7 @@ def test_a_short_packet_loses_nothing(layout):
     packer, kinds = InputBuilder(layout, 100), set()
     for decodes, tokens, edits in product(AROUND, AROUND, (*AROUND, 1025)):
         plan = StepPlan(
-            page_edits=[(1, index, index + 5) for index in range(edits)],
+            page_edits=[(0, 1, index, index + 5) for index in range(edits)],
             decodes=dict.fromkeys(range(1, 1 + decodes), 1),
             chunks=[Chunk(0, 9, list(range(1, 1 + tokens)), True)] if tokens else [],
         )

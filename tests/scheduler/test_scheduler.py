@@ -30,18 +30,18 @@ def adapter_of(request):
 
 
 class Device:
-    """An entry's "KV" is its adapter, its LongRoPE factors and its whole prefix."""
+    """An entry's "KV" is its table, its adapter, its LongRoPE factors and its whole prefix."""
 
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
         self.kv, self.table, self.tokens, self.adapter, self.bank = {}, {}, {}, {}, {-1: None}
 
-    def entry(self, slot, index):
+    def entry(self, table, slot, index):
         page, offset = divmod(index, self.limits.page_size)
         if index >= self.limits.max_model_len:
             return 0, 0
-        assert self.table[slot][page]  # a page that was not reserved raises KeyError
-        return self.table[slot][page], offset
+        assert self.table[slot][table, page]  # a page that was not reserved raises KeyError
+        return self.table[slot][table, page], offset
 
     def value(self, slot, index):
         place, adapter, is_long = self.adapter[slot]
@@ -50,14 +50,17 @@ class Device:
         assert self.bank[place] == adapter
         return adapter, is_long, *self.tokens[slot][: index + 1]
 
-    def write(self, slot, index):
-        self.kv[self.entry(slot, index)] = self.value(slot, index)
+    def write(self, slot, index, value=None):
+        value = value or self.value(slot, index)
+        for table in range(len(self.limits.windows)):
+            self.kv[self.entry(table, slot, index)] = table, value
 
     def attend(self, slot, first, last):
         """The queries at these positions find what they should."""
-        start = max(0, first - (self.limits.window or first + 1) + 1)
-        for index in range(start, min(last + 1, self.limits.max_model_len)):
-            assert self.kv[self.entry(slot, index)] == self.value(slot, index)
+        for table, window in enumerate(self.limits.windows):
+            start = max(0, first - (window or first + 1) + 1)
+            for index in range(start, min(last + 1, self.limits.max_model_len)):
+                assert self.kv[self.entry(table, slot, index)] == (table, self.value(slot, index))
 
     def prepare(self, plan):
         self.bank |= {place: lora.digest for place, lora in plan.adapter_loads}
@@ -65,10 +68,10 @@ class Device:
             self.table[slot], self.tokens[slot] = {}, list(token_ids)
             is_long = len(token_ids) > (self.limits.short_context or len(token_ids))
             self.adapter[slot] = place, adapter_of(request), is_long
-        edits = {(slot, index): page for slot, index, page in plan.page_edits}
-        for slot, index, page in plan.page_edits:
-            assert edits[slot, index] == page  # a device applies them in any order
-            self.table.setdefault(slot, {})[index] = page
+        edits = {edit[:-1]: edit[-1] for edit in plan.page_edits}
+        for table, slot, index, page in plan.page_edits:
+            assert edits[table, slot, index] == page  # a device applies them in any order
+            self.table.setdefault(slot, {})[table, index] = page
         for source, destination in plan.page_copies:
             for offset in range(self.limits.page_size):
                 self.kv[destination, offset] = self.kv.get((source, offset))
@@ -88,7 +91,7 @@ class Device:
             ids = self.tokens[slot]
             root = len(ids) - 1
             for node in range(num_nodes):
-                self.kv[self.entry(slot, root + node)] = "rejected"
+                self.write(slot, root + node, "rejected")
             for _ in range(self.rng.randint(1, num_nodes)):
                 self.write(slot, len(ids) - 1)
                 ids.append(next_token(ids))
@@ -120,10 +123,11 @@ class Search:
 
 def random_world(rng):
     page_size, max_len, seqs = rng.choice([1, 3, 4]), rng.randint(8, 40), rng.randint(1, 6)
-    window = rng.choice([None, None, 1, 6])
-    least = min(max_len, window + 2 * page_size + 6) if window else max_len
-    pages, tokens = -(-least // page_size) + rng.choice([0, 3, 50]), seqs + rng.choice([0, 5, 40])
-    limits = Limits(max_len, seqs, tokens, 16, page_size, pages, window, rng.choice([1, 2]))
+    windows = rng.choice([(None,), (None,), (1,), (6,), (None, 5, 5), (None, None, 9, 2), (7, 3)])
+    tokens = seqs + rng.choice([0, 5, 40])
+    limits = Limits(max_len, seqs, tokens, 16, page_size, 0, windows, rng.choice([1, 2]))
+    pages = limits.pages_to_hold(max_len, 2 * page_size + 6) + rng.choice([0, 3, 50])
+    limits = replace(limits, num_pages=pages)
     limits = replace(limits, short_context=rng.choice([None, None, rng.randint(1, 30)]))
     todo = []
     for _ in range(12):
@@ -316,10 +320,45 @@ def test_salt_separates_prefixes(salt, cached):
 def test_blank_pages_go_first_then_the_oldest_tail():
     pool = PagePool(3)
     pages = pool.allocate(2)
-    pool.cache_page(pages[0], b"head")
-    pool.cache_page(pages[1], b"tail")
+    pool.cache_page(pages[0], (0, b"head"))
+    pool.cache_page(pages[1], (0, b"tail"))
     pool.release(pages)
     pool.allocate(1)
-    assert pool.find([b"head", b"tail"]) == pages
+    assert pool.find([(0, b"head"), (0, b"tail")]) == pages
     assert pool.allocate(1) == pages[1:]
-    assert pool.find([b"head", b"tail"]) == pages[:1]
+    assert pool.find([(0, b"head"), (0, b"tail")]) == pages[:1]
+
+
+def run_in_turn(scheduler, prompt, max_tokens=1):
+    """Runs one request to its end, and returns its prefix hit and the pages it held last."""
+    scheduler.slots.add(one := sequence(prompt, max_tokens))
+    while len(one.token_ids) < one.max_length:
+        for scheduled in scheduler.schedule().scheduled_sequences:
+            scheduler.advance(scheduled, [0])
+    used = scheduler.pool.num_used
+    scheduler.slots.release(one)
+    return one.num_cached_tokens, used
+
+
+def test_pages_behind_a_window_do_not_evict_other_conversations():
+    limits = Limits(512, 4, 16, 1, 4, 300, (None, 8, 8, 8))
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
+    run_in_turn(scheduler, [1] * 41, 30)
+    assert run_in_turn(scheduler, [2] * 400, 2) == (0, 101 + 3 * 3)  # it has used 404 pages
+    assert run_in_turn(scheduler, [1] * 41 + [0] * 30 + [5])[0] == 68
+    assert run_in_turn(scheduler, [1] * 39 + [7] * 9)[0] == 36  # its answer is rewritten
+
+
+def test_a_prefix_that_two_long_requests_shared_is_kept_for_the_others():
+    limits = Limits(512, 4, 16, 1, 4, 300, (None, 8, 8, 8))
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
+    hits = [run_in_turn(scheduler, [1] * 40 + [n] * 300)[0] for n in range(2, 6)]
+    assert hits[2:] == [40, 40]
+
+
+def test_a_recomputed_page_replaces_its_idle_twin():
+    pool = PagePool(2)
+    for _ in range(2):
+        pool.cache_page(*(pages := pool.allocate(1)), (0, b"same"))
+        pool.release(pages)
+    assert pool.allocate(1) != pages == pool.find([(0, b"same")])

@@ -42,6 +42,16 @@ GEMMA = {
     "sliding_window": 12,
     "final_logit_softcapping": 4.0,
 }
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "tie_word_embeddings": False,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 12,
+    "final_logit_softcapping": 4.0,
+    "hidden_size_per_layer_input": 0,
+}
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
 VARIANTS = {
     "llama": {},
     "vicuna": {"num_key_value_heads": None, "vocab_size": 321},
@@ -92,6 +102,33 @@ VARIANTS = {
         "rope_local_base_freq": 500.0,
         "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     },
+    # Its global layers are half as wide as the others, so they lie side by side in the pool.
+    "gemma4": {
+        **GEMMA4,
+        "num_hidden_layers": 4,
+        "layer_types": [LOCAL, GLOBAL] * 2,
+        "num_key_value_heads": 4,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+    },
+    "gemma4 E": {
+        **GEMMA4,
+        "num_hidden_layers": 5,
+        "layer_types": [LOCAL, LOCAL, GLOBAL, LOCAL, GLOBAL],
+        "num_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size": 321,
+        "vocab_size_per_layer_input": 321,
+    },
+    "gemma4 unified": {
+        **GEMMA4,
+        "model_type": "gemma4_unified_text",
+        "tie_word_embeddings": True,
+        "attention_bias": True,
+        "per_layer_config": {"1": {"head_dim": 16}},
+    },
     "granite": {
         "model_type": "granite",
         "attention_bias": True,
@@ -136,6 +173,8 @@ ONE_A_FAMILY = [
     "qwen3 bias",
     "gemma2",
     "gemma3",
+    "gemma4",
+    "gemma4 E",
     "granite",
     "ministral3",
     "olmo2",
@@ -147,7 +186,39 @@ ONE_A_FAMILY = [
 MICRO = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 
 
+def gemma4_shapes(config):
+    count, hidden = config["num_hidden_layers"], config["hidden_size"]
+    size = config["hidden_size_per_layer_input"]
+    shapes, first_sharing = {}, count - config.get("num_kv_shared_layers", 0)
+    for layer, kind in enumerate(config.get("layer_types", [LOCAL, GLOBAL])):
+        own, absent = config | {"model_type": "gemma3_text", "num_hidden_layers": 1}, ()
+        if kind == GLOBAL:
+            own["head_dim"] = config["global_head_dim"]
+            if config.get("attention_k_eq_v"):
+                own["num_key_value_heads"], absent = (
+                    config["num_global_key_value_heads"],
+                    ["v_proj"],
+                )
+        if layer >= first_sharing:
+            own["intermediate_size"] *= 1 + config["use_double_wide_mlp"]
+            absent = "k_proj", "v_proj", "k_norm"
+        found = {n: s for n, s in tensor_shapes(own).items() if n.split(".")[-2] not in absent}
+        found["model.layers.0.layer_scalar"] = (1,)
+        if size:
+            found["model.layers.0.per_layer_input_gate.weight"] = size, hidden
+            found["model.layers.0.per_layer_projection.weight"] = hidden, size
+            found["model.layers.0.post_per_layer_input_norm.weight"] = (hidden,)
+        shapes |= {name.replace(".0.", f".{layer}."): shape for name, shape in found.items()}
+    if size:
+        shapes["model.embed_tokens_per_layer.weight"] = config["vocab_size"], count * size
+        shapes["model.per_layer_model_projection.weight"] = count * size, hidden
+        shapes["model.per_layer_projection_norm.weight"] = (size,)
+    return shapes
+
+
 def tensor_shapes(config):
+    if config["model_type"].startswith("gemma4"):
+        return gemma4_shapes(config)
     hidden, ffn, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim", 128 if family == "qwen3" else hidden // heads)
@@ -190,11 +261,14 @@ def tensor_shapes(config):
 
 def make_tensors(config):
     """Large enough that attention is sharp, so that a wrong position or mask shows."""
-    tensors, gain = {}, not config["model_type"].startswith("gemma")  # Gemma stores it less one
+    tensors, gain = {}, config["model_type"] not in ("gemma2", "gemma3_text")  # stored less one
     for name, shape in tensor_shapes(config).items():
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
         scale = 1.5 / shape[-1] ** 0.5 if len(shape) == 2 else 0.3
-        tensors[name] = (noise * scale + gain * name.endswith("norm.weight")).astype(np.float32)
+        values = noise * scale + gain * name.endswith(("norm.weight", "scalar"))
+        if "global_head_dim" in config and name.endswith("q_norm.weight"):
+            values /= 2  # Gemma 4 does not scale its scores
+        tensors[name] = values.astype(np.float32)
     return tensors
 
 

@@ -1,0 +1,51 @@
+"""Divides a model's layers among page tables, so that all pages have one size and share one pool.
+
+Layers with the same window and KV shape form a *cache group*. A page holds some tokens' KV for
+several layers of one group, so a group needs one page table or more. Gemma 4 31B has 10 full layers
+and 50 windowed ones of twice their width. That makes one table for the former, and ten for the
+latter.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+from jaxllm.layers.layer_kv import LayerKV
+
+_MOST_PADDING = 0.1  # of a group's pages. Smaller pages have less, but need more tables
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """On each device, the pool is `[num_planes, entries, width]` (`pallas_kernels/kv_pool.py`)."""
+
+    num_planes: int
+    width: int
+    windows: tuple[int | None, ...]  # for each table. None comes first, then the widest
+    places: tuple[tuple[int, int], ...]  # for each layer, its table and its number within a page
+
+    @classmethod
+    @lru_cache
+    def of(cls, layers: tuple[LayerKV, ...], num_shards: int) -> Self:
+        groups = defaultdict(list)
+        for index, layer in enumerate(layers):
+            if layer.source is None:
+                groups[layer.window, layer.width(num_shards)].append(index)
+        width = max(own for _, own in groups)
+        needs = [-(-len(members) // (width // own)) for (_, own), members in groups.items()]
+        num_planes = next(
+            count
+            for count in range(min(needs), 0, -1)
+            if all(-need % count <= _MOST_PADDING * need for need in needs)
+        )
+
+        windows: list[int | None] = []
+        places = {}
+        for window, own in sorted(groups, key=lambda group: -(group[0] or float("inf"))):
+            members, per_page = groups[window, own], num_planes * (width // own)
+            for number, index in enumerate(members):
+                places[index] = len(windows) + number // per_page, number % per_page
+            windows += [window] * -(-len(members) // per_page)
+        owners = (i if layer.source is None else layer.source for i, layer in enumerate(layers))
+        return cls(num_planes, width, tuple(windows), tuple(places[owner] for owner in owners))
