@@ -283,14 +283,17 @@ def _compute(
     for index in range(len(pieces)):
         q.append(plgpu.load(queries.buffers.at[0, me, index], layout=layout))
         if problem.is_wide:
-            resident[me, index], q[-1] = q[-1], resident.at[me, index]
+            resident[me, index] = q.pop()
     plgpu.commit_smem()  # TMA and the tensor cores may only go there after this
     if not problem.is_wide:
         plgpu.barrier_arrive(queries.is_free.at[0])
 
-    def start_scores(scores: Any, stage: jax.Array) -> None:
-        for part, piece in zip(q, pieces, strict=True):
-            plgpu.wgmma(scores, part, keys.buffers.at[stage, :, piece].transpose((1, 0)))
+    def start_scores(scores: Any, stage: jax.Array, step: Any) -> None:
+        # If the addresses did not seem to vary, the compiler would hoist them all, and spill.
+        zero = (num_done + step) >> 31 if problem.is_wide else 0
+        for index, piece in enumerate(pieces):
+            part = resident.at[me + zero, index] if problem.is_wide else q[index]
+            plgpu.wgmma(scores, part, keys.buffers.at[stage + zero, :, piece].transpose((1, 0)))
 
     def softmax_block(
         scores: jax.Array, best: jax.Array, step: Any, is_masked: bool
@@ -312,7 +315,7 @@ def _compute(
     def begin(scores: Any) -> jax.Array:
         stage = lax.rem(num_done, num_stages)
         plgpu.barrier_wait(keys.is_full.at[stage])
-        start_scores(scores, stage)
+        start_scores(scores, stage, 0)
         result = scores[...]
         plgpu.barrier_arrive(keys.is_free.at[stage])
         return result
@@ -327,7 +330,7 @@ def _compute(
             plgpu.barrier_wait(keys.is_full.at[stage])
             plgpu.barrier_wait(values.is_full.at[before])
             plgpu.barrier_wait(turns.at[me])
-            start_scores(scores, stage)
+            start_scores(scores, stage, step)
             plgpu.wgmma(sums, weights, values.buffers.at[before])
             plgpu.barrier_arrive(turns.at[1 - me])
             result = plgpu.wgmma_accumulator_load(scores, wait_n=1)

@@ -45,7 +45,7 @@ def attend(
         target,
         tokens=num_tokens,
         queries=block_q,
-        query_values=block_q * block_d,
+        head_dim=block_d,
         kv_bits=8 * pool.itemsize,
         input_bits=8 * q.itemsize,
     )
@@ -119,9 +119,9 @@ def _key_pipeline(
     block_q: int, head_bytes: int, most_keys: int, deepest: int, target: Target
 ) -> tuple[int, int]:
     """Returns the most keys a block, and pipeline stages, that fit in shared memory."""
-    block_k = max(16, min(most_keys, 16384 // head_bytes))
-    for num_stages in range(deepest, 1, -1):
-        needed = (block_q + 2 * block_k * num_stages) * head_bytes + 4 * block_q * block_k
-        if needed <= target.shared_memory_bytes:
-            return block_k, num_stages
+    for block_k in (size for size in (64, 32, 16) if size <= most_keys):
+        for num_stages in range(deepest, 1, -1):
+            needed = (block_q + 2 * block_k * num_stages) * head_bytes + 4 * block_q * block_k
+            if needed <= target.shared_memory_bytes:
+                return block_k, num_stages
     return 16, 1
