@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
 from pallas_kernels.target import Target
 
@@ -42,14 +43,18 @@ def seconds_a_layer(attend: Callable[..., jax.Array], queries: jax.Array, *rest:
 def paged(count: int, length: int, target: Target) -> float:
     rows, num_tokens = np.ones(count, np.int32), count * length
     pages = np.random.default_rng(0).permutation(num_tokens // PAGE_SIZE).reshape(count, -1)
-    fields = np.arange(count), length * rows, 0 * rows, 0 * rows, pages, [[1]], [0]
+    fields = np.arange(count), length * rows, 0 * rows, 0 * rows, [pages], [[1]], [0]
     batch = RaggedBatch(*(jnp.array(field, jnp.int32) for field in fields))
-    plan = partial(plan_attention, group=GROUP, page_size=PAGE_SIZE, target=target)
+    plan = partial(
+        plan_attention, group=GROUP, head_dim=HEAD_DIM, page_size=PAGE_SIZE, target=target
+    )
     one_layer = jax.jit(paged_attention)
     return seconds_a_layer(
-        lambda layer, q, pool, plan: one_layer(q, pool, np.int32(layer), plan),
+        lambda layer, q, pool, plan: one_layer(
+            q, pool, CacheLayer(jnp.int32(0), jnp.int32(layer)), plan
+        ),
         normal(0, LAYERS, num_tokens, KV_HEADS, GROUP, HEAD_DIM),
-        normal(1, LAYERS, num_tokens, KV_HEADS, 2, HEAD_DIM),
+        normal(1, LAYERS, num_tokens, KV_HEADS * 2 * HEAD_DIM),
         jax.jit(partial(plan, num_tokens=num_tokens))(batch),
     )
 

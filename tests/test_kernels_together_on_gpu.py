@@ -21,7 +21,7 @@ FP8_TOLERANCE = 0.15
 def largest_difference(folder, batches, monkeypatch, **options):
     """`batches` has the lengths of the prompts in each. All of a batch decode together."""
     params = greedy(3, logit_bias={7: 100}, return_generation_logits=True)  # the same tokens
-    options |= {"kv_cache_tokens": 8192, "max_num_batched_tokens": 512, "max_num_seqs": 64}
+    options = {"kv_cache_tokens": 8192, "max_num_batched_tokens": 512, "max_num_seqs": 64} | options
 
     def all_logits():
         rng, found = np.random.default_rng(0), []
@@ -41,17 +41,31 @@ def largest_difference(folder, batches, monkeypatch, **options):
 
 
 @pytest.mark.parametrize(
-    ("quantization", "tolerance"), [(None, 0.04), ("int4", 0.04), ("fp8", FP8_TOLERANCE)]
+    ("name", "quantization", "tolerance"),
+    [
+        ("llama-3.1-8b", None, 0.04),
+        ("llama-3.1-8b", "int4", 0.04),
+        ("llama-3.1-8b", "fp8", FP8_TOLERANCE),
+        ("phi-4", None, 0.04),
+    ],
 )
-def test_two_layers_of_llama(quantization, tolerance, tmp_path, monkeypatch):
+def test_two_layers_of_a_real_shape(name, quantization, tolerance, tmp_path, monkeypatch):
     """So that the sizes that are tuned are the ones tested."""
-    shape = json.loads(
-        files("jaxllm.weights").joinpath("shapes/llama-3.1-8b/config.json").read_text()
-    )
+    shape = json.loads(files("jaxllm.weights").joinpath(f"shapes/{name}/config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 2}))
     batches = [700], [300, 130, 5, 1, 64, 17, 2], [3] * 60
     options = {"load_format": "dummy", "quantization": quantization}
     assert largest_difference(tmp_path, batches, monkeypatch, **options) <= tolerance
+
+
+@pytest.mark.parametrize(("kv_cache_dtype", "tolerance"), [("model", 0.02), ("fp8", FP8_TOLERANCE)])
+def test_gemma_4_with_its_real_heads(kv_cache_dtype, tolerance, tmp_path, monkeypatch):
+    """The first prompt is long enough to be dequantised for the Mosaic kernel."""
+    heads = {"head_dim": 256, "global_head_dim": 512, "sliding_window": 200}
+    sizes = {"hidden_size": 256, "max_position_embeddings": 2048}
+    folder = write_model(tmp_path, **VARIANTS["gemma4 E"] | heads | sizes)
+    options = {"dtype": "float16", "kv_cache_dtype": kv_cache_dtype, "max_num_batched_tokens": 1536}
+    assert largest_difference(folder, ([1500], [200, 90, 1]), monkeypatch, **options) <= tolerance
 
 
 @pytest.mark.parametrize("name", ["mlp bias", *ONE_A_FAMILY])

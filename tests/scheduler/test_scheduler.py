@@ -6,13 +6,16 @@ from dataclasses import replace
 import pytest
 
 from jaxllm import SamplingParams
+from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.page_pool import PagePool
+from jaxllm.models.registry import read_config
 from jaxllm.scheduler.plan import Limits, StepCosts
 from jaxllm.scheduler.request import PackedLora, Prompt, Request
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.speculative.tree import Tree, usual_tree
 from jaxllm.speculative.tree_size import TreeSizer
+from jaxllm.weights.source import Source
 
 
 def next_token(ids):
@@ -362,3 +365,12 @@ def test_a_recomputed_page_replaces_its_idle_twin():
         pool.cache_page(*(pages := pool.allocate(1)), (0, b"same"))
         pool.release(pages)
     assert pool.allocate(1) != pages == pool.find([(0, b"same")])
+
+
+def test_a_long_gemma_4_request_holds_only_its_windows_and_its_global_layers():
+    layout = CacheLayout.of(read_config(Source.find("gemma-4-31b", dummy=True)).layer_kvs, 1)
+    limits = Limits(2**15, 4, 4096, 1, 64, 1600, layout.windows)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
+    _, num_pages = run_in_turn(scheduler, [1] * 32000, 8)
+    in_global, in_windows = 10 * 4 * 512 * (32000 + 64), 50 * 16 * 256 * (1024 + 64)
+    assert num_pages * 64 * layout.num_planes * layout.width == 2 * (in_global + in_windows)

@@ -267,7 +267,7 @@ def make_tensors(config):
         scale = 1.5 / shape[-1] ** 0.5 if len(shape) == 2 else 0.3
         values = noise * scale + gain * name.endswith(("norm.weight", "scalar"))
         if "global_head_dim" in config and name.endswith("q_norm.weight"):
-            values /= 2  # Gemma 4 does not scale its scores
+            values /= (config["head_dim"] / 2) ** 0.5  # Gemma 4 does not scale its scores
         tensors[name] = values.astype(np.float32)
     return tensors
 
