@@ -55,9 +55,10 @@ def test_an_update_may_not_bring_a_large_bias(load_format, tmp_path):
 
 
 @pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
-def test_keys_with_large_norm_weights_do_not_saturate(where, tmp_path):
+@pytest.mark.parametrize("name", ["qwen3", "gemma4 E"])
+def test_keys_with_large_norm_weights_do_not_saturate(name, where, tmp_path):
     """Moving a factor from the queries' norm to the keys' leaves the model as it is."""
-    tensors = load_file(write_model(tmp_path, **VARIANTS["qwen3"]) / "model.safetensors")
+    tensors = load_file(write_model(tmp_path, **VARIANTS[name]) / "model.safetensors")
     factors = {"q_norm": 1 / 1024, "k_norm": 1024}
     moved = {n: t * factors.get(n.split(".")[-2], 1) for n, t in tensors.items()}
     with LLM(tmp_path, kv_cache_dtype="fp8", dtype="float32", **SMALL) as llm:
