@@ -5,6 +5,7 @@ A sequence has a list of pages in each table (`layout.py`). The lists grow toget
 and one with a sliding window gives its first pages back.
 """
 
+from collections import Counter
 from itertools import chain
 from typing import NamedTuple
 
@@ -29,9 +30,19 @@ class KVCacheManager:
         self._limits = limits
         self._prefix_caching = prefix_caching
         self._windows = {table: window for table, window in enumerate(limits.windows) if window}
+        # How many tables keep each number of pages at most. A window's ends lie within pages.
+        spans = (window + limits.page_size if window else 2**40 for window in limits.windows)
+        self._table_counts = Counter(map(self.pages_for, spans)).items()
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self._limits.page_size)
+
+    def pages_to_grow(self, length: int, end: int) -> int:
+        """Counts the pages that a sequence adds in all tables, from this length up to `end`."""
+        now, then, total = self.pages_for(length), self.pages_for(end), 0
+        for most, count in self._table_counts:
+            total += count * (min(then, most) - min(now, most - 1))
+        return total
 
     @property
     def room(self) -> int:

@@ -132,11 +132,10 @@ class SlotManager:
         return self._growth + self._pages_to_come(newcomer)
 
     def _pages_to_come(self, sequence: Sequence) -> int:
-        length, pages_to_hold = len(sequence.token_ids), self._limits.pages_to_hold
+        length = len(sequence.token_ids)
         end = min(sequence.max_length, length + _MOST_FORESEEN_TOKENS)
         width = sequence.request.beam_width if sequence.is_fresh else 1
-        margin = 2 * self._limits.page_size  # both ends of a window lie within pages
-        return width * (pages_to_hold(end, margin) - pages_to_hold(length))
+        return width * self._cache.pages_to_grow(length, end)
 
     def _assign_slot(self, sequence: Sequence, admission: int) -> None:
         self.running[sequence] = None

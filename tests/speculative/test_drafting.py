@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("optimizer")
 
 CONTEXT = 1088
 OPTIONS = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 128, "block_size": 16}
-OPTIONS |= {"kv_cache_tokens": CONTEXT}
+OPTIONS |= {"kv_cache_tokens": 608}  # just enough for the context, as one layer has a window
 LARGEST_TREE = Tree.from_paths([*product(range(2), repeat=6), [2]])
 SAMPLED = SamplingParams(temperature=0.8, top_k=40, top_p=0.9, seed=3, ignore_eos=True)
 
