@@ -54,7 +54,7 @@ def paged(count: int, length: int, target: Target) -> float:
             q, pool, CacheLayer(jnp.int32(0), jnp.int32(layer)), plan
         ),
         normal(0, LAYERS, num_tokens, KV_HEADS, GROUP, HEAD_DIM),
-        normal(1, LAYERS, num_tokens, KV_HEADS * 2 * HEAD_DIM),
+        normal(1, LAYERS, num_tokens, KV_HEADS, 2, HEAD_DIM),
         jax.jit(partial(plan, num_tokens=num_tokens))(batch),
     )
 

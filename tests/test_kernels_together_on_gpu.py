@@ -5,8 +5,9 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from jaxllm import LLM
+from jaxllm import LLM, EngineError
 from pallas_kernels.target import Target
 from tests.support.engines import distance, greedy
 from tests.support.quantized_models import write_quantized_model
@@ -66,6 +67,24 @@ def test_gemma_4_with_its_real_heads(kv_cache_dtype, tolerance, tmp_path, monkey
     folder = write_model(tmp_path, **VARIANTS["gemma4 E"] | heads | sizes)
     options = {"dtype": "float16", "kv_cache_dtype": kv_cache_dtype, "max_num_batched_tokens": 1536}
     assert largest_difference(folder, ([1500], [200, 90, 1]), monkeypatch, **options) <= tolerance
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["model", "fp8"])
+def test_an_overflow_spoils_no_page_for_heads_of_another_size(kv_cache_dtype, tmp_path):
+    heads = {"head_dim": 64, "global_head_dim": 128, "max_position_embeddings": 1024}
+    folder, name = write_model(tmp_path, **VARIANTS["gemma4"] | heads), "model.embed_tokens.weight"
+    table = load_file(folder / "model.safetensors")[name]
+    table[319] = 3e4  # the embedding's factor takes it past float16
+    options = {"kv_cache_tokens": 512, "max_num_batched_tokens": 512, "max_num_seqs": 1}
+    options |= {"dtype": "float16", "kv_cache_dtype": kv_cache_dtype}
+    with LLM(folder, enable_prefix_caching=False, **options) as llm:
+        llm.update_weights({name: table})
+        prompts = [[5, 6, 7], list(range(70)), list(range(270))]
+        expected = [llm.generate(prompt, greedy(4))[0].outputs[0].token_ids for prompt in prompts]
+        for prompt, tokens in zip(prompts, expected, strict=True):
+            with pytest.raises(EngineError, match="not finite"):
+                llm.generate([319] * 500, greedy(4))
+            assert llm.generate(prompt, greedy(4))[0].outputs[0].token_ids == tokens
 
 
 @pytest.mark.parametrize("name", ["mlp bias", *ONE_A_FAMILY])

@@ -18,10 +18,11 @@ _MOST_PADDING = 0.1  # of a group's pages. Smaller pages have less, but need mor
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """On each device, the pool is `[num_planes, entries, width]` (`pallas_kernels/kv_pool.py`)."""
+    """The pool's sizes on one device, and what lies where. See `pallas_kernels/kv_pool`."""
 
     num_planes: int
-    width: int
+    width: int  # of an entry, keys and values together
+    run_size: int
     windows: tuple[int | None, ...]  # for each table. None comes first, then the widest
     places: tuple[tuple[int, int], ...]  # for each layer, its table and its number within a page
 
@@ -48,4 +49,6 @@ class CacheLayout:
                 places[index] = len(windows) + number // per_page, number % per_page
             windows += [window] * -(-len(members) // per_page)
         owners = (i if layer.source is None else layer.source for i, layer in enumerate(layers))
-        return cls(num_planes, width, tuple(windows), tuple(places[owner] for owner in owners))
+        head_dim, *others = {layer.head_dim for layer in layers}
+        run_size = width // 2 if others else head_dim
+        return cls(num_planes, width, run_size, tuple(windows), tuple(places[i] for i in owners))

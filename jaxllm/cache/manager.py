@@ -13,6 +13,10 @@ from jaxllm.cache.page_pool import PagePool
 from jaxllm.scheduler.plan import NULL_PAGE, Limits, StepPlan
 from jaxllm.scheduler.sequence import Sequence
 
+# An n-gram drafter reads all of this table's pages. So those that left a window must be null there,
+# or it would find the tokens of their next owner. Attention never reads them.
+_HISTORY_TABLE = 0
+
 
 class Allocation(NamedTuple):
     """The pages that a sequence would start with."""
@@ -39,10 +43,10 @@ class KVCacheManager:
 
     def pages_to_grow(self, length: int, end: int) -> int:
         """Counts the pages that a sequence adds in all tables, from this length up to `end`."""
-        now, then, total = self.pages_for(length), self.pages_for(end), 0
-        for most, count in self._table_counts:
-            total += count * (min(then, most) - min(now, most - 1))
-        return total
+        now, then = -(-length // self._limits.page_size), -(-end // self._limits.page_size)
+        if not self._windows:
+            return (then - now) * self.num_tables
+        return sum(n * (min(then, most) - min(now, most - 1)) for most, n in self._table_counts)
 
     @property
     def room(self) -> int:
@@ -85,11 +89,10 @@ class KVCacheManager:
 
     def send_page_tables(self, sequence: Sequence, plan: StepPlan, first: int = 0) -> None:
         """Has the plan write the sequence's pages, from index `first` on, to its slot."""
-        plan.page_edits += [
-            (table, sequence.slot, index, page)
-            for table, pages in enumerate(sequence.pages)
-            for index, page in enumerate(pages[first:], first)
-        ]
+        for table, pages in enumerate(sequence.pages):
+            start = max(first, sequence.num_dropped_pages[table] if table != _HISTORY_TABLE else 0)
+            own = enumerate(pages[start:], start)
+            plan.page_edits += [(table, sequence.slot, index, page) for index, page in own]
 
     def extend(self, sequence: Sequence, count: int, plan: StepPlan) -> None:
         self._append(sequence, count)
@@ -110,10 +113,11 @@ class KVCacheManager:
         """Frees a sequence's KV pages, except those that hold its first `keep_tokens` tokens."""
         keep = self.pages_for(keep_tokens)
         if keep < sequence.num_pages:
-            # In the order of positions, so that the pages of one position are evicted together.
-            by_position = zip(*(pages[keep:] for pages in sequence.pages), strict=True)
-            self.pool.release([page for page in chain(*by_position) if page != NULL_PAGE])
-            sequence.pages, sequence.num_pages = [pages[:keep] for pages in sequence.pages], keep
+            # Windows first, so that they are evicted first. The other pages still show a fork.
+            for table, pages in reversed(list(enumerate(sequence.pages))):
+                self.pool.release(pages[max(keep, sequence.num_dropped_pages[table]) :])
+                del pages[keep:]
+            sequence.num_pages = keep
 
     def free_outside_windows(self, sequence: Sequence, position: int, plan: StepPlan) -> None:
         """Frees the pages that have left the sliding window of every query from `position` on."""
@@ -126,8 +130,8 @@ class KVCacheManager:
             pages = sequence.pages[table]
             self.pool.release([pages[index]], not self._may_be_hit(sequence, table, index))
             pages[index], dropped[table] = NULL_PAGE, index + 1
-            # Otherwise an n-gram drafter would find the tokens of the page's next owner.
-            plan.page_edits.append((table, sequence.slot, index, NULL_PAGE))
+            if table == _HISTORY_TABLE:
+                plan.page_edits.append((table, sequence.slot, index, NULL_PAGE))
         sequence.next_drop = min(
             (dropped[table] + 1) * page_size + window - 1 for table, window in self._windows.items()
         )

@@ -24,7 +24,8 @@ from pallas_kernels.rope_and_cache import QKNorm, Rotation, rope_and_cache
 def pool_shape(
     layout: CacheLayout, num_entries: int, dtype: DTypeLike, mesh: Mesh
 ) -> jax.ShapeDtypeStruct:
-    shape = layout.num_planes, num_entries, layout.width * tensor_parallel_size(mesh)
+    runs = layout.width // (2 * layout.run_size) * tensor_parallel_size(mesh)
+    shape = layout.num_planes, num_entries, runs, 2, layout.run_size
     return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(mesh, "planes", "entries", "heads"))
 
 

@@ -23,7 +23,8 @@ class Router:
     def __init__(self, count: int, limits: Limits, prefix_caching: bool) -> None:
         self._limits, self._prefix_caching = limits, prefix_caching
         self._loads = [0] * count
-        self._pages = [LRUCache[bytes, None](limits.num_pages) for _ in range(count)]
+        capacity = limits.num_pages // len(limits.windows)
+        self._pages = [LRUCache[bytes, None](capacity) for _ in range(count)]
         self._open: dict[str, tuple[int, int]] = {}  # each request's replica and load
         self._finished: deque[str] = deque()
         self._turns = list(range(count))  # among equals, the one that has waited longest is first

@@ -126,11 +126,19 @@ def layer_of(path: ModulePath) -> int | None:
     return int(path[1]) if path[0] == "layers" else None
 
 
+def is_adaptable(path: ModulePath, config: ModelConfig) -> bool:
+    """Outside its layers, a user's model may call a linear layer in `embed` or `logits`, which get
+    no adapters."""
+    return layer_of(path) is not None or config.family.is_built_in()
+
+
 @lru_cache
 def find_stacks(config: ModelConfig, placement: Placement) -> list[Stack]:
     sample, stacks = config.build_sample(placement), dict[object, Stack]()
     for path, (linear, parts) in sample.weight_map().linears.items():
         layer = layer_of(path)
+        if not is_adaptable(path, config):
+            continue
         name = dotted(path if layer is None else path[2:])
         layout = tuple((projection_name(part.name), part.view) for part in parts)
         kind = name, layout, linear.output_axes, linear.input_axis

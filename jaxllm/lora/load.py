@@ -13,7 +13,7 @@ import numpy as np
 from jaxllm.errors import CheckpointError
 from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.lora.adapter import Lora, SoftPrompt
-from jaxllm.lora.bank import LAYER_NUMBER, layer_of, projection_name
+from jaxllm.lora.bank import LAYER_NUMBER, is_adaptable, layer_of, projection_name
 from jaxllm.lora.config import LoraSettings, read_kind, read_lora_settings, read_soft_prompt_shape
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.multimodal import decoder_prefix
@@ -148,6 +148,7 @@ def _modules(
     projections = {
         name.removesuffix(".weight"): (layer_of(path), shape)
         for path, (_, parts) in weight_map.linears.items()
+        if is_adaptable(path, config)
         for name, shape in stored_shapes(parts).items()
     }
     return weight_map.embedding_name.removesuffix(".weight"), projections

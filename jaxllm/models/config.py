@@ -192,11 +192,13 @@ def split_ropes(hf: ConfigSection, local_theta: object) -> tuple[ConfigSection, 
     )
 
 
-def check_heads(check: Checks, name: str, heads: int, kv_heads: int, head_dim: int) -> None:
+def check_heads(
+    check: Checks, name: str, heads: int, kv_heads: int, head_dim: int, dim_name: str = "head_dim"
+) -> None:
     if heads % kv_heads:
         check.refuse(name, f"a divisor of {heads} heads", kv_heads)
     if head_dim % 2 or head_dim > 512:
-        check.refuse("head_dim", "even and at most 512", head_dim)
+        check.refuse(dim_name, "even and at most 512", head_dim)
 
 
 def _read_rope(family: type[Model], hf: ConfigSection, head_dim: int) -> tuple[Rope, int]:

@@ -71,7 +71,7 @@ class Gemma4Config(ModelConfig):
             first_sharing=first_sharing,
             sharing_ffn_size=hf.size("intermediate_size") * (1 + hf.flag("use_double_wide_mlp")),
             per_layer_size=per_layer_size,
-            pad_token_id=count("pad_token_id", vocab_size - 1),
+            pad_token_id=count("pad_token_id", vocab_size - 1) if per_layer_size else 0,
             attention_bias=hf.flag("attention_bias"),
             logit_cap=None if hf.get(cap) is None else hf.positive(cap),
         ).with_local_rope(local)
@@ -118,5 +118,6 @@ def _read_global_heads(hf: ConfigSection, is_global: tuple[bool, ...]) -> tuple[
         heads = found[str(len(is_global) - 1)]
         if list(found.values()) != [heads if kind else usual for kind in is_global]:
             hf.check.refuse(name, "the same for all global layers, and for no other", layers.raw)
-    check_heads(hf.check, name, hf.size("num_attention_heads"), *heads)
+    dim_name = f"head_dim in {name}" if "per_layer_config" in hf.raw else "global_head_dim"
+    check_heads(hf.check, name, hf.size("num_attention_heads"), *heads, dim_name)
     return heads

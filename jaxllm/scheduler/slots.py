@@ -132,10 +132,9 @@ class SlotManager:
         return self._growth + self._pages_to_come(newcomer)
 
     def _pages_to_come(self, sequence: Sequence) -> int:
-        length = len(sequence.token_ids)
-        end = min(sequence.max_length, length + _MOST_FORESEEN_TOKENS)
-        width = sequence.request.beam_width if sequence.is_fresh else 1
-        return width * self._cache.pages_to_grow(length, end)
+        end = min(sequence.max_length, len(sequence.token_ids) + _MOST_FORESEEN_TOKENS)
+        width = sequence.request.beam_width if sequence.is_beam and sequence.is_fresh else 1
+        return width * self._cache.pages_to_grow(len(sequence.token_ids), end)
 
     def _assign_slot(self, sequence: Sequence, admission: int) -> None:
         self.running[sequence] = None

@@ -12,7 +12,7 @@ def compact_kv(
     """`pool[:, destination] = pool[:, source]`, in place if the pool is donated.
 
     Args:
-        pool: `[planes, entries, width]`.
+        pool: `[planes, entries, ...]`.
         source, destination: `[rows, moves]`. A row's entries may overlap, since it reads them all
             before it writes. Rows share none, except in moves of an entry onto itself.
     """

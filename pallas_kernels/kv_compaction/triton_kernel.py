@@ -1,5 +1,7 @@
 """KV compaction in Triton. It touches only the entries that move, and most do not."""
 
+import math
+
 import jax
 import jax_triton
 import triton
@@ -13,7 +15,7 @@ _ELEMENTS_PER_PROGRAM = 8192
 def compact_kv(
     pool: jax.Array, source: jax.Array, destination: jax.Array, target: Target
 ) -> jax.Array:
-    (num_rows, num_moves), width = source.shape, pool.shape[2]
+    (num_rows, num_moves), width = source.shape, math.prod(pool.shape[2:])
     block_m = triton.next_power_of_2(num_moves)
     block_w = min(triton.next_power_of_2(width), _ELEMENTS_PER_PROGRAM // block_m)
     pool_ref = jax.new_ref(pool)

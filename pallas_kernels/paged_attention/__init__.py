@@ -72,7 +72,7 @@ def paged_attention(
 
     Args:
         q: `[tokens, kv_heads, group, head_dim]`.
-        pool: see `kv_pool.py`. The values in a sequence's pages must be finite, to the end of its
+        pool: see `kv_pool`. The values in a sequence's pages must be finite, to the end of its
             last page. All else that it does not own may be NaN. The pool has the type of `q`, or
             holds FP8's bits as uint8 if the plan was made for that.
         window: a query sees the keys less than this many positions behind it.

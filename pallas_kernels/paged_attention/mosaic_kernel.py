@@ -20,7 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.float8 import from_bits
-from pallas_kernels.kv_pool import CacheLayer
+from pallas_kernels.kv_pool import CacheLayer, own_part
 from pallas_kernels.mosaic import SWIZZLED, TILED, kernel
 from pallas_kernels.paged_attention.tiles import LONG_TILE, AttentionPlan, LongTile
 
@@ -54,6 +54,7 @@ class _Problem(NamedTuple):
     group: int
     head_dim: int
     page_size: int
+    run_size: int
     window: int | None
     softcap: float | None
     num_keys: int  # in a block
@@ -94,15 +95,18 @@ def attend(
     """Returns `out` with the tokens of `plan.long_rows` filled in."""
     assert plan.long_rows is not None
     num_tokens, kv_heads, group, head_dim = q.shape
-    problem = _Problem(group, head_dim, plan.page_size, window, softcap, *_PIPELINES[head_dim])
-    table, width = plan.page_table, kv_heads * 2 * head_dim
+    table, size = plan.page_table, kv_heads * head_dim
     if (pages := plan.long_rows.copied_pages) is not None:
-        plane, column = layer.plane_and_column(pool, width)
-        bits = pool.reshape(len(pool), -1, plan.page_size, pool.shape[2])[plane, pages[layer.table]]
-        bits = lax.dynamic_slice_in_dim(bits, column, width, axis=2)
-        pool = from_bits(bits).astype(q.dtype).reshape(1, -1, width)
+        plane, run, offset = layer.locate(pool, size)
+        bits = pool.reshape(len(pool), -1, plan.page_size, *pool.shape[2:])[
+            plane, pages[layer.table]
+        ]
+        bits = own_part(bits.reshape(-1, *pool.shape[2:]), run, offset, size)
+        pool = from_bits(bits).astype(q.dtype)[None]
         index, layer = jnp.arange(pages.shape[1]), CacheLayer(jnp.int32(0), jnp.int32(0))
         table = (index[:, None] + index[None])[None]
+    sizes = group, head_dim, plan.page_size, pool.shape[4]
+    problem = _Problem(*sizes, window, softcap, *_PIPELINES[head_dim])
     items_per_tile = kv_heads * group * head_dim // problem.value_dim
     num_programs = min(plan.target.num_multiprocessors, len(plan.long_rows.tiles) * items_per_tile)
 
@@ -120,9 +124,9 @@ def attend(
         @pl.when(me == 2)
         def _() -> None:
             plgpu.set_max_registers(24, action="decrease")
-            per_plane = pool.shape[2] // width
-            plane, column = lax.div(number[0], per_plane), lax.rem(number[0], per_plane) * width
-            each_item(partial(_fetch, problem, q, pool, plane, column, table, which[0], *rings))
+            per_plane = pool.shape[2] // (2 * size)
+            plane, first = lax.div(number[0], per_plane), lax.rem(number[0], per_plane) * size
+            each_item(partial(_fetch, problem, q, pool, plane, first, table, which[0], *rings))
             for ring in rings:
                 for stage in range(ring.buffers.shape[0]):
                     plgpu.barrier_wait(ring.is_free.at[stage])
@@ -148,7 +152,7 @@ def attend(
         thread_name="warpgroup",
     )(
         q.reshape(num_tokens, -1),
-        pool,
+        pool.reshape(*pool.shape[:2], -1),
         *layer.arrays,
         plan.long_rows.tiles,
         plan.long_rows.num_tiles,
@@ -210,7 +214,7 @@ def _fetch(
     q: Any,
     pool: Any,
     plane: jax.Array,
-    layer_column: jax.Array,
+    layer_start: jax.Array,  # among the keys of an entry
     tables: Any,
     table: jax.Array,
     queries: _Ring,
@@ -221,8 +225,9 @@ def _fetch(
 ) -> None:
     tile, head_dim, page_size = item.tile, problem.head_dim, problem.page_size
     head = lax.div(item.column, head_dim)
-    key_column = layer_column + lax.div(head, problem.group) * 2 * head_dim
-    value_column = key_column + head_dim + lax.rem(item.column, head_dim)
+    start, run_size = layer_start + lax.div(head, problem.group) * head_dim, problem.run_size
+    key_column = lax.div(start, run_size) * 2 * run_size + lax.rem(start, run_size)
+    value_column = key_column + run_size + lax.rem(item.column, head_dim)
 
     def fetch_block(ring: _Ring, column: jax.Array, step: Any) -> None:
         stage, entries = lax.rem(num_done + step, problem.num_stages), []
@@ -274,7 +279,7 @@ def _compute(
     item: _Item,
     num_done: jax.Array,
 ) -> None:
-    _, head_dim, _, window, softcap, num_keys, num_stages = problem
+    _, head_dim, _, _, window, softcap, num_keys, num_stages = problem
     value_dim, dtype, layout = problem.value_dim, out.dtype, plgpu.Layout.WGMMA
     pieces = [slice(start, start + _PIECE) for start in range(0, head_dim, _PIECE)]
     scale = math.log2(math.e) * (softcap or head_dim**-0.5)  # the softmax is in base 2

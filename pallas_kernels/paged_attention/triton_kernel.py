@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.float8.triton_kernel import dequantize
+from pallas_kernels.kv_pool.triton_kernel import first_key_at
 
 
 @triton.jit
@@ -25,7 +26,8 @@ def attention_kernel(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    STRIDE: tl.constexpr,  # the pool's width
+    STRIDE: tl.constexpr,
+    RUN: tl.constexpr,
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,  # 0: none
     SOFTCAP: tl.constexpr,  # 0: none
@@ -94,10 +96,8 @@ def attention_kernel(
             clear_end = tl.minimum(tl.maximum(shared_to // BLOCK_K, clear_begin), end)
         num_clear = clear_end - clear_begin
 
-        PER_PLANE: tl.constexpr = STRIDE // (KV_HEADS * 2 * HEAD_DIM)
         SCALE: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # log2(e), for a base-2 softmax
-        head_ptr = pool_ptr + layer // PER_PLANE * pool_tokens * STRIDE
-        head_ptr += (layer % PER_PLANE * KV_HEADS + head) * 2 * HEAD_DIM
+        head_ptr = first_key_at(pool_ptr, pool_tokens, layer, head, KV_HEADS, HEAD_DIM, STRIDE, RUN)
         pages_ptr = table_ptr + (table * num_slots + slot) * table_width
         best = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, or a fully masked block gives NaN
         total = tl.zeros([BLOCK_Q], tl.float32)
@@ -128,7 +128,7 @@ def attention_kernel(
                     pages = tl.load(pages_ptr + key // PAGE, owned, 0).to(tl.int64)
                     k_ptr = head_ptr + (pages * PAGE + key % PAGE)[:, None] * STRIDE
                 k = tl.load(k_ptr + dim[None, :], readable, 0.0)
-                v = tl.load(k_ptr + HEAD_DIM + dim[None, :], readable, 0.0)
+                v = tl.load(k_ptr + RUN + dim[None, :], readable, 0.0)
                 if IS_FP8:
                     k, v = dequantize(k, HAS_FP8).to(q.dtype), dequantize(v, HAS_FP8).to(q.dtype)
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.kv_pool import CacheLayer
+from pallas_kernels.kv_pool.triton_kernel import first_key_at
 from pallas_kernels.launch import launch
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.matmul.triton_split_k import load_total
@@ -44,7 +45,8 @@ def rope_and_cache(
         GROUP=group,
         KV_PROJECTIONS=kv_projections,
         TABLES=len(slot_mapping),
-        STRIDE=pool.shape[2],
+        STRIDE=pool.shape[2] * 2 * pool.shape[4],
+        RUN=pool.shape[4],
         HALF=head_dim // 2,
         PAIRS=rotation.cos.shape[-1],
         QUERY_FACTOR=query_factor,
@@ -82,7 +84,8 @@ def rope_and_cache_kernel(
     GROUP: tl.constexpr,
     KV_PROJECTIONS: tl.constexpr,
     TABLES: tl.constexpr,
-    STRIDE: tl.constexpr,  # the pool's width
+    STRIDE: tl.constexpr,
+    RUN: tl.constexpr,
     HALF: tl.constexpr,  # of a head
     PAIRS: tl.constexpr,  # that rotate
     QUERY_FACTOR: tl.constexpr,
@@ -98,11 +101,10 @@ def rope_and_cache_kernel(
     query, dim = tl.arange(0, BLOCK_G)[:, None], tl.arange(0, BLOCK_D)[None, :]
     in_half = dim < HALF
     is_query = (query < GROUP) & in_half
-    PER_PLANE: tl.constexpr = STRIDE // (KV_HEADS * 4 * HALF)
     layer, table = tl.load(layer_ptr).to(tl.int64), tl.load(table_ptr) if TABLES > 1 else 0
     entry = tl.load(slot_mapping_ptr + table * num_tokens + token)
-    head_ptr = pool_ptr + (layer // PER_PLANE * pool_tokens + entry) * STRIDE
-    head_ptr += (layer % PER_PLANE * KV_HEADS + head) * 4 * HALF
+    head_ptr = first_key_at(pool_ptr, pool_tokens, layer, head, KV_HEADS, 2 * HALF, STRIDE, RUN)
+    head_ptr += entry.to(tl.int64) * STRIDE
     is_kv = in_half & (KV_PROJECTIONS > 0)
     cos = tl.load(cos_ptr + token * PAIRS + dim, dim < PAIRS, 1.0)
     sin = tl.load(sin_ptr + token * PAIRS + dim, dim < PAIRS, 0.0)
@@ -146,7 +148,7 @@ def rope_and_cache_kernel(
         is_finite = tl.abs(value.to(tl.float32)) < float("inf")
         key_at = head_ptr + dims[half]
         _put(key_at, tl.where(is_finite, key.to(tl.float32), float("nan")), is_kv)
-        _put(key_at + 2 * HALF, tl.where(is_finite, value.to(tl.float32), 0.0), is_kv)
+        _put(key_at + RUN, tl.where(is_finite, value.to(tl.float32), 0.0), is_kv)
 
 
 @triton.jit

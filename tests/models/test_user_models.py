@@ -24,6 +24,7 @@ from jaxllm import (
     register_model,
 )
 from jaxllm.layers import ColumnParallelLinear, Rope, RowParallelLinear, attention, rotation_at
+from jaxllm.lora.load import read_adapter
 from jaxllm.runner.contract import check_contract
 from tests.support.adapters import LORA, noise, write_adapter
 from tests.support.commands import run
@@ -324,3 +325,18 @@ def test_the_example_is_sharded_adapted_quantised_and_converted(gpt2, tmp_path):
     with LLM(model, quantization="int8", **SMALL) as llm:
         assert_engine_equals(llm, load_model(out))
         assert_engine_equals(llm, model, 0.03)
+
+
+def test_a_lora_outside_the_layers_is_refused(tmp_path):
+    """The model might call that layer in `logits`, where an adapter would have no effect."""
+
+    class WithHead(Plain):
+        def __init__(self, config, placement):
+            super().__init__(config, placement)
+            self.head = ColumnParallelLinear(8, 8, False, placement)
+
+    factors = {"A": noise("A", 0, (4, 8)), "B": noise("B", 0, (8, 4))}
+    factors = {f"base_model.model.head.lora_{n}.weight": f for n, f in factors.items()}
+    adapter = write_adapter(tmp_path, LORA | {"target_modules": ["head"]}, factors)
+    with pytest.raises(CheckpointError, match=r"unknown tensors: .*head"):
+        read_adapter(adapter, config_of(WithHead), np.dtype("float32"), 16)

@@ -144,8 +144,9 @@ class Inputs:
             entries = table[slot, spare // size] * size + spare % size
             self.pool[1, entries, :, 1] = 448 if case.is_fp8 else 6e4
             self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
-        flat = self.pool.reshape(*self.pool.shape[:2], -1)
-        self.pool = np.concatenate([flat[[0, 0]]] * (case.per_plane - 1) + [flat], axis=2)
+        self.pool = np.concatenate([self.pool[[0, 0]]] * (case.per_plane - 1) + [self.pool], axis=2)
+        if case.per_plane > 1 and case.head_dim != 128:  # as if other layers had other heads
+            self.pool = self.pool.swapaxes(2, 3).reshape(*self.pool.shape[:2], 1, 2, -1)
         self.pool = self.pool.view(np.uint8) if case.is_fp8 else self.pool
 
         past, counts, is_tree = np.array([*case.rows, (0, 0, 0), (0, 0, 0)]).T

@@ -173,8 +173,9 @@ class RopeAndCacheCase:
         rotated[...] = np.concatenate([turned.real, turned.imag], axis=-1)
         if self.kv_projections == 2 and "values" not in self.extras:
             sums.parts[0, -1, 0, -1, 0], total[-1, 0, -2:, 0] = np.inf, (np.nan, 0)
-        width = self.per_plane * self.kv_heads * 2 * self.head_dim
-        pool = np.full((2, 2 * self.tokens + 3, width), 7, dtype)
+        size = self.per_plane * self.kv_heads * self.head_dim
+        run_size = self.head_dim if self.per_plane == 1 else size
+        pool = np.full((2, 2 * self.tokens + 3, size // run_size, 2, run_size), 7, dtype)
         pool = pool.astype(FP8).view(np.uint8) if self.is_fp8 else pool
         entries = rng.permutation(pool.shape[1])[: 2 * self.tokens].astype(np.int32).reshape(2, -1)
         layer = CacheLayer(np.int32(1), np.int32(2 * self.per_plane - 1))
@@ -199,10 +200,8 @@ class RopeAndCacheCase:
     def check(self, result):
         (_, _, before, _, (_, entries), *_), total = self.inputs
         q, pool = np.split(result, [-before.size])
-        tolerance, pool = (
-            _TOLERANCES[self.dtype],
-            pool.reshape(*before.shape[:2], -1, *total[0, :, -2:].shape),
-        )
+        tolerance, pool = _TOLERANCES[self.dtype], pool.reshape(before.shape).swapaxes(2, 3)
+        pool = np.moveaxis(pool.reshape(*pool.shape[:3], -1, self.kv_heads, self.head_dim), 2, 4)
         assert_rows_close(q.reshape(self.tokens, -1), total[:, :, :-2], tolerance)
         relative = tolerance + _FP8_STEP * self.is_fp8
         slack = 4 * tolerance + 2**-9 * self.is_fp8

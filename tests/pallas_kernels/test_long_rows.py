@@ -89,7 +89,7 @@ def test_offsets_past_32_bits_on_gpu():
 
     @jax.jit
     def attend(q, pool, batch):  # 2**31 elements lie before the pages of each layer
-        pool = jnp.pad(pool, [(0, 0), (num_pages * case.page_size, 0), (0, 0)])
+        pool = jnp.pad(pool, [(0, 0), (num_pages * case.page_size, 0), *[(0, 0)] * 3])
         return inputs.function(target)(q, pool, batch)
 
     result = np.asarray(attend(inputs.q, inputs.pool, batch), float)

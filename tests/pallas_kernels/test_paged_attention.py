@@ -65,7 +65,7 @@ def test_offsets_past_32_bits_on_gpu():
 
     @jax.jit
     def attend(batch):
-        pool = jnp.zeros((2, entries, 256), jnp.bfloat16).at[1, -64:].set(kv.reshape(64, -1))
+        pool = jnp.zeros((2, entries, 1, 2, 128), jnp.bfloat16).at[1, -64:].set(kv)
         plan = plan_attention(
             batch, num_tokens=1, group=1, head_dim=128, page_size=64, target=target
         )

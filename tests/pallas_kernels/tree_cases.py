@@ -72,7 +72,7 @@ class Compaction(Case):
             count = self.num_moves - row % (self.num_moves + 1)
             source[row, :count] = own[np.sort(rng.choice(span, count, replace=False))]
             destination[row, :count] = own[:count]
-        pool = rng.standard_normal((3, entries.size + 1, self.kv_heads * 2 * self.head_dim))
+        pool = rng.standard_normal((3, entries.size + 1, self.kv_heads, 2, self.head_dim))
         return pool.astype(jnp.dtype(self.dtype)), source, destination
 
     def expected(self):

@@ -23,7 +23,7 @@ def fragment(monkeypatch, most_pages):
     allocate, tried = allocation.zeros, []
 
     def zeros(shapes):
-        if getattr(shapes, "ndim", 0) == 3:
+        if getattr(shapes, "ndim", 0) == 5:
             tried.append(shapes.shape[1] // 4 - 1)
             if tried[-1] > most_pages:
                 raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
