@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxllm.inputs.chat.formats import TOOL_FORMATS
+from jaxllm.inputs.chat.formats import HARMONY, TOOL_FORMATS
 from jaxllm.inputs.chat.spelling import spell_calls
 from tests.support.answers import THINK, F, parse
 from tests.support.limits import at_most
@@ -40,6 +40,20 @@ def test_any_keyword_call_gives_json_or_stays_text(call, value):
     _, content, calls = whole = parse([text], tool_format)
     assert parse([*text, ""], tool_format) == whole
     assert "a" in json.loads(calls[0][1]) if calls else content == text
+
+
+HEADER_WORDS = ["assistant", "analysis", "commentary", "final", " to=functions.f", " to=python"]
+HEADER_WORDS += [*HARMONY.marks, " json", '{"a": 1}', " Text", *'{"? \n']
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(HEADER_WORDS), max_size=12), st.sampled_from(["stop", "length"]))
+def test_any_harmony_keeps_its_text_and_shows_no_mark(words, reason):
+    text = "".join(words)
+    reasoning, content, _ = whole = parse([text], "harmony", finish_reason=reason)
+    assert parse([*text, ""], "harmony", finish_reason=reason) == whole
+    assert "<|" not in reasoning + content
+    assert str(whole).count("Text") == text.count("Text")
 
 
 SPELLINGS = {
@@ -92,6 +106,13 @@ def test_a_model_that_loops_costs_no_more_than_its_length(tool_format, loop):
     text = loop * 300
     with at_most(lines=200 * len(text), megabytes=1):
         assert parse([text], tool_format) == ("", text, [])
+
+
+@pytest.mark.parametrize("loop", ["<|channel|>commentary?", "<|end|>", " to=functions.json", "? "])
+def test_a_harmony_header_that_loops_costs_no_more_than_its_length(loop):
+    text = f"<|channel|>{loop * 1000}<|end|><|channel|>final<|message|>Yes"
+    with at_most(lines=200 * len(text), megabytes=1):
+        assert parse([text], "harmony")[1].endswith("Yes")
 
 
 def test_arguments_that_nest_without_end_stay_text():

@@ -72,4 +72,23 @@ TEXT_AFTER_CALLS = (
     "{{ c.function.arguments | reject('==', 'a') | join }}{% endfor %}{{ m.content }}{% endfor %}"
 )
 
+# As gpt-oss's. It shows only a leading system message and a message's first call, and names a
+# result after the latest call. Beside a call it takes `thinking` or text, until an answer follows.
+HARMONY = (
+    "<|start|>system<|message|>{{ reasoning_effort }}{% for t in tools or [] %}"
+    "{{ t.function.name + ':' + t.function.description }}"
+    "{% for p in (t.function.parameters or {}).get('properties', {}).values() if p.enum %}"
+    "{{ '=' + p.default }}{% endfor %}{% endfor %}<|end|>"
+    "{% set latest = namespace() %}{% for m in messages %}{% if m.tool_calls %}"
+    "{{ raise_exception('not both') if m.content and m.thinking }}"
+    "{% set later = messages[loop.index:] | rejectattr('tool_calls') | map(attribute='role') %}"
+    "{% if (m.content or m.thinking) and 'assistant' not in later %}"
+    "<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>"
+    "{% endif %}{% set f = m.tool_calls[0].function %}{% set latest.name = f.name %}"
+    "<|start|>assistant to=functions.{{ f.name }}<|message|>{{ f.arguments | tojson }}<|call|>"
+    "{% elif m.role == 'tool' %}<|start|>{{ latest.name }}<|message|>{{ m.content }}<|end|>"
+    "{% elif m.role in ('user', 'assistant') or loop.first and m.role in ('system', 'developer') %}"
+    "<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+)
+
 ALL = [NO_TOOLS, KNOWN_ROLES, LAST_SYSTEM, SYSTEM_AT_THE_END, ONE_CALL]

@@ -6,7 +6,8 @@ Calls are spelled as the model was trained to spell them, so they are parsed lik
 import json
 
 from jaxllm.inputs.chat.arguments_grammar import arguments_rule
-from jaxllm.inputs.chat.formats import ARGS, ToolFormat
+from jaxllm.inputs.chat.formats import ARGS, HARMONY, ToolFormat
+from jaxllm.inputs.chat.harmony import turn_rule
 from jaxllm.inputs.chat.lark import Rules
 from jaxllm.inputs.chat.parser import AnswerFormat
 from jaxllm.inputs.chat.spelling import PUNCTUATION
@@ -25,9 +26,11 @@ def answer_grammar(
     marks, thinking, use, style, _ = answer
     content = f"%lark {{\n{params.grammar}\n}}" if params.grammar else expression(params)
     binds_calls = use and (content or use.is_enforced)
+    rules, options, calls = Rules(tokenizer.added_ids), [], ""
+    if style == HARMONY and (binds_calls or content):  # even its content needs a header
+        return rules.source(turn_rule(rules, use, content, may_reason=bool(marks)))
     if not binds_calls and (not content or thinking == "is over"):
         return None
-    rules, options, calls = Rules(tokenizer.added_ids), [], ""
     if content and not (use and use.is_required):
         options.append(rules.add(content))
     if use:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxllm.errors import RequestError
 from jaxllm.inputs.chat.answer_grammar import answer_grammar
-from jaxllm.inputs.chat.formats import PLAIN_JSON, TOOL_FORMATS, Thinking, split_mark
+from jaxllm.inputs.chat.formats import CALL, HARMONY, PLAIN_JSON, TOOL_FORMATS, Thinking, split_mark
 from jaxllm.inputs.chat.parser import AnswerFormat, AnswerParser
 from jaxllm.inputs.chat.template import ChatTemplate
 from jaxllm.inputs.chat.tools import ToolUse
@@ -46,8 +46,13 @@ def plan_answer(
     changes: dict[str, Any] = {}
     if grammar := answer_grammar(tokenizer, answer, params):
         changes = dict.fromkeys(GRAMMAR_FIELDS) | {"grammar": grammar}
+    # Early copies of gpt-oss do not list this among their end tokens, and would invent a result.
+    call_id = tokenizer.added_ids.get(CALL) if style == HARMONY else None
+    if call_id is not None and not params.ignore_eos:
+        changes["stop_token_ids"] = [*(params.stop_token_ids or ()), call_id]
 
-    marks = [*(answer.reasoning.marks if answer.reasoning else ()), *(style.marks if use else ())]
+    marks = [*(answer.reasoning.marks if answer.reasoning else ())]
+    marks += style.marks if use or style == HARMONY else ()
     kept, special = params.keep_special_tokens or (), tokenizer.special_spellings
     tags = [split_mark(mark)[0] for mark in marks if params.skip_special_tokens]
     ids = map(tokenizer.added_ids.get, tags)

@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
 GEMMA_CALL, GEMMA_QUOTE = "call:", '<|"|>'
+START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"  # each ends a message of Harmony
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 type Thinking = Literal["may begin", "has begun", "is over"]
-# One call: `{"name": "f", ...}`, `f[ARGS]{"a": 1}`, `f(a=1)` or `call:f{a:1}`.
-type Syntax = Literal["json", "named", "python", "gemma"]
+# One call: `{"name": "f", ...}`, `f[ARGS]{"a": 1}`, `f(a=1)`, `call:f{a:1}`, or a message.
+type Syntax = Literal["json", "named", "python", "gemma", "harmony"]
 
 
 class ToolFormat(NamedTuple):
@@ -48,6 +50,9 @@ class ToolFormat(NamedTuple):
 
 
 _LIST: dict[str, Any] = {"separator": ", ", "is_list": True}
+HARMONY = ToolFormat(
+    "harmony", CHANNEL, CALL, "harmony", other_marks=(START, CONSTRAIN, MESSAGE, END, RETURN)
+)
 TOOL_FORMATS = {
     each.name: each
     for each in (
@@ -61,11 +66,13 @@ TOOL_FORMATS = {
         ToolFormat("functools", "functools[", "]", separator=", "),
         ToolFormat("olmo3", "<function_calls>", "</function_calls>", "python", separator="\n"),
         ToolFormat("gemma4", "<|tool_call>", "<tool_call|>", "gemma", other_marks=(GEMMA_QUOTE,)),
+        HARMONY,
     )
 }
 PLAIN_JSON = TOOL_FORMATS["llama3"]  # for a model that has no format
 # The first format whose texts are all in a chat template is its format.
 _SIGNS = (
+    ("harmony", START, CHANNEL, MESSAGE),
     ("", "<tool_call>", "<function="),  # these two have their arguments in XML
     ("", "<tool_call>", "<arg_key>"),
     ("hermes", "<tool_call>"),
@@ -90,6 +97,7 @@ class ReasoningFormat(NamedTuple):
 
 
 _THINK = ReasoningFormat("<think>", "</think>")
+_ANALYSIS = ReasoningFormat(f"{CHANNEL}analysis{MESSAGE}", END)
 # Each follows the text that shows it in a template. OLMo 3 Think's has only the first mark.
 _REASONING = {
     "<response></response>": _THINK._replace(around_answer=("<response>", "</response>")),
@@ -102,7 +110,7 @@ _REASONING = {
 # What a model writes within its own turn. None of these can end a turn or begin one.
 ANSWER_MARKS = frozenset(
     [mark for each in _REASONING.values() for mark in each.marks]
-    + [mark for each in TOOL_FORMATS.values() for mark in (each.opener, each.closer)]
+    + [mark for f in TOOL_FORMATS.values() if f != HARMONY for mark in (f.opener, f.closer)]
 )
 
 
@@ -124,13 +132,14 @@ class ChatFormat(NamedTuple):
         """Infers the format. `tool_format` and `reasoning` override what the template shows."""
         named = chat_template if isinstance(chat_template, dict) else {"": chat_template or ""}
         source = "\n".join(named.values())
-        marks = next((marks for sign, marks in _REASONING.items() if sign in source), None)
-        if reasoning is not None:
-            marks = (marks or _THINK) if reasoning else None
         shown = (name for name, *signs in _SIGNS if all(sign in source for sign in signs))
         tools = TOOL_FORMATS.get(tool_format or next(shown, ""))
         if tools and tools.name == "mistral" and ARGS in source:
             tools = tools._replace(syntax="named", separator="", is_list=False)
+        marks = next((marks for sign, marks in _REASONING.items() if sign in source), None)
+        marks = _ANALYSIS if tools == HARMONY else marks
+        if reasoning is not None:
+            marks = (marks or _THINK) if reasoning else None
         return cls(source, tools, marks)
 
     def reads(self, variable: str) -> bool:

@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 from jaxllm.inputs.chat.formats import (
     ARGS,
     CALL_ID,
+    CONSTRAIN,
+    HARMONY,
+    MESSAGE,
     PLAIN_JSON,
     TOOL_NAME,
     ReasoningFormat,
     Thinking,
     ToolFormat,
 )
+from jaxllm.inputs.chat.harmony import Header, read_header, starts_with_header
 from jaxllm.inputs.chat.literals import read_arguments
 from jaxllm.inputs.chat.scanner import SPACE, Scanner, Sink, Waits
 from jaxllm.inputs.chat.spelling import PUNCTUATION, Punctuation
@@ -45,6 +49,21 @@ class AnswerFormat(NamedTuple):
     is_formatted: bool = False  # a grammar shapes the content, so nothing within it is a call
 
 
+class _Lines:
+    """Passes text on, with a line break wherever more follows `end_line`."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink, self._gap, self._has_text = sink, "", False
+
+    def add(self, text: str) -> None:
+        if text:
+            self._sink(self._gap + text)
+            self._gap, self._has_text = "", True
+
+    def end_line(self) -> None:
+        self._gap = "\n" if self._has_text else ""
+
+
 class AnswerParser:
     def __init__(self, answer: AnswerFormat) -> None:
         self.num_calls = 0
@@ -55,7 +74,7 @@ class AnswerParser:
         self._has_stopped = False  # the output ended by itself, and was not cut off
         self._use, self._style = answer.use, answer.style
         self._text, self._parts = Scanner(), Parts()
-        self._reading = self._answer(answer)
+        self._reading = self._messages(answer) if self._style == HARMONY else self._answer(answer)
 
     def feed(self, text: str, finish_reason: FinishReason | None) -> Parts:
         """Returns what `text` adds to each part."""
@@ -76,6 +95,68 @@ class AnswerParser:
         elif self._use:
             yield from self._calls_among(self._style.openers, self._add_content)
         yield from self._text.rest(self._add_content)
+
+    def _messages(self, answer: AnswerFormat) -> Waits[None]:
+        """Reads an answer in Harmony. A line break separates two messages in the same part."""
+        text = self._text
+        content = _Lines(self._add_content)
+        reasoning = _Lines(self._add_reasoning) if answer.reasoning else content
+        if not (yield from starts_with_header(text)):
+            yield from self._body(content.add)
+        while (yield from text.peek()):
+            header = yield from read_header(text)
+            content.end_line()
+            reasoning.end_line()
+            part = reasoning if header.channel == "analysis" else content
+            if not header.has_body:
+                is_last = not (yield from text.peek())
+                part = part if header.channel or is_last else reasoning  # as an answer may follow
+                self._unopened_message(header, part.add, is_last and self._has_stopped)
+                continue
+            reasoning.add(header.stray)
+            reasoning.end_line()
+            if self._use and (name := header.tool_name(self._use)):
+                self._open(self._use, name)
+                yield from self._call_body(content.add)
+            elif answer.is_formatted and header.channel == "final":
+                yield from text.rest(part.add)
+            else:
+                part.add(header.recipient and f"{header.recipient}: ")
+                yield from self._body(part.add)
+
+    def _unopened_message(self, header: Header, sink: Sink, ends_turn: bool) -> None:
+        """Handles a message that lacks `<|message|>`, and so has its body in the header."""
+        arguments = header.stray or ("{}" if ends_turn else "")
+        if self._use and arguments.startswith("{") and (name := header.tool_name(self._use)):
+            self._open(self._use, name)
+            self._add_arguments(arguments)
+            self.is_in_call = not arguments.endswith("}")
+        elif header.stray:
+            sink(f"{header.recipient}: {header.stray}" if header.recipient else header.stray)
+
+    def _call_body(self, sink: Sink) -> Waits[None]:
+        """Reads a message as a call's arguments, and gives `sink` any text after their JSON."""
+        text = self._text
+        yield from text.run(SPACE)
+        if (first := (yield from text.peek())) == "{":
+            yield from self._arguments(None)
+            yield from text.run(SPACE)
+            yield from self._body(self._add_arguments if self.is_in_call else sink)
+            return
+        pieces: list[str] = []  # not JSON, such as the code for a tool named `python`
+        yield from self._body(pieces.append)
+        self.is_in_call = not first and not self._has_stopped
+        self._add_arguments("".join(pieces) or ("" if self.is_in_call else "{}"))
+
+    def _body(self, sink: Sink) -> Waits[None]:
+        """Reads to the end of a message, or to the next header if the end is missing."""
+        text = self._text
+        while mark := (yield from text.until(HARMONY.marks, sink)):
+            gap = yield from text.run(SPACE)
+            if mark not in (MESSAGE, CONSTRAIN):
+                return
+            sink(gap)
+            yield from text.take(mark)
 
     def _reasoning(self, marks: ReasoningFormat, has_begun: bool) -> Waits[bool]:
         """Returns whether there was any."""

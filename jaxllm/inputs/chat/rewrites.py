@@ -10,7 +10,9 @@ from collections import deque
 from itertools import count, groupby
 from typing import Any, NamedTuple
 
-from jaxllm.inputs.chat.formats import ToolFormat
+from jaxllm.checks import Checks
+from jaxllm.errors import RequestError
+from jaxllm.inputs.chat.formats import CHANNEL, END, MESSAGE, START, ToolFormat
 from jaxllm.inputs.chat.messages import Message, Part, has_text, text_part
 from jaxllm.inputs.chat.spelling import spell_calls
 from jaxllm.inputs.chat.tools import function_of
@@ -18,6 +20,8 @@ from jaxllm.inputs.chat.tools import function_of
 _MISTRAL_ID = re.compile("[A-Za-z0-9]{9}")
 _BLANK_LINE = text_part("")  # parts are joined by line breaks
 _HAS_TOOLS = text_part("You are a helpful assistant with tools.")
+_THEN_PREAMBLE = f"{END}{START}assistant{CHANNEL}commentary{MESSAGE}"
+_check = Checks(RequestError)
 
 
 class Chat(NamedTuple):
@@ -104,7 +108,7 @@ def text_before_calls(chat: Chat) -> Chat:
 
 
 def one_call_a_turn(chat: Chat) -> Chat:
-    """Gives each call its own turn, followed by its result, as Llama's templates require."""
+    """Gives each call its own turn, followed by its result, as Llama and gpt-oss require."""
     todo, messages = deque(chat.messages), []
     while todo:
         if len(calls := (message := todo.popleft()).get("tool_calls", ())) < 2:
@@ -120,6 +124,51 @@ def one_call_a_turn(chat: Chat) -> Chat:
             messages += [head | {"tool_calls": [call]}, *results[at : at + 1]]
         messages += results[len(calls) :]
     return chat._replace(messages=messages)
+
+
+def with_harmony_fields(chat: Chat) -> Chat:
+    """Fits reasoning, and the text beside calls, to gpt-oss's template.
+
+    That template reads reasoning from `thinking`. Beside a call it takes either that or text, and
+    drops both once a final answer follows.
+    """
+    roles = [None if "tool_calls" in message else message["role"] for message in chat.messages]
+    last_answer = max((at for at, role in enumerate(roles) if role == "assistant"), default=-1)
+    messages: list[Message] = []
+    for at, message in enumerate(map(dict, chat.messages)):
+        key = "thinking" if "thinking" in message else "reasoning_content"
+        thinking = _check.text(f"messages[{at}].{key}", message.pop(key, ""))
+        if "tool_calls" in message:
+            said = message["content"] = _said(message)
+            if said and at < last_answer:
+                messages.append({"role": message["role"], "content": said})
+                message["content"] = []
+            elif said and thinking:  # the template writes this text as an analysis message
+                first = text_part(thinking + _THEN_PREAMBLE + said[0].get("text", ""))
+                message["content"], thinking = [first, *said[1:]], ""
+        messages.append(message | {"thinking": thinking} if thinking else message)
+    return chat._replace(messages=messages)
+
+
+def with_harmony_tools(chat: Chat) -> Chat:
+    """Gives tools what gpt-oss's template takes for granted: a `function` with a description, and
+    text as the default of a parameter that has an `enum` or a `oneOf`."""
+    tools = []
+    for function in map(dict, map(function_of, chat.tools or ())):
+        function["description"] = function.get("description") or ""
+        schema = function.get("parameters") or {}
+        if isinstance(properties := schema.get("properties"), dict):
+            properties = {key: _with_default_as_text(each) for key, each in properties.items()}
+            function["parameters"] = schema | {"properties": properties}
+        tools.append({"type": "function", "function": function})
+    return chat._replace(tools=tools or None)
+
+
+def _with_default_as_text(schema: Any) -> Any:
+    if not isinstance(schema, dict) or isinstance(default := schema.get("default", ""), str):
+        return schema
+    is_choice = schema.get("enum") or schema.get("oneOf")
+    return schema | {"default": json.dumps(default, ensure_ascii=False)} if is_choice else schema
 
 
 def with_mistral_ids(chat: Chat) -> Chat:

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from jaxllm.inputs.chat.formats import ARGS, GEMMA_CALL, GEMMA_QUOTE, Syntax, ToolFormat
+from jaxllm.inputs.chat.formats import ARGS, GEMMA_CALL, GEMMA_QUOTE, MESSAGE, Syntax, ToolFormat
 
 BARE_KEY = r"""[^\s\x00-\x1f:=,(){}\[\]<"']+"""  # valid in Python and in a grammar
 
@@ -65,6 +65,8 @@ def _call(name: str, arguments: Any, style: ToolFormat) -> str:
         if isinstance(arguments, dict):
             return marks.before_name + name + spell_arguments(json.loads(text), style.syntax)
         return marks.before_name + name + marks.begin + text + marks.end
+    if style.syntax == "harmony":
+        return f"commentary to=functions.{name} json{MESSAGE}{text}"
     if style.syntax == "named":
         return name + ARGS + text
     return f'{{"name": {json.dumps(name)}, "{style.arguments_key}": {text}}}'

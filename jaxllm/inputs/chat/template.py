@@ -10,7 +10,7 @@ from jaxllm.checks import Checks
 from jaxllm.errors import PromptTooLongError, RequestError
 from jaxllm.inputs.chat import rewrites
 from jaxllm.inputs.chat.escaping import Escaper
-from jaxllm.inputs.chat.formats import PLAIN_JSON, ChatFormat, Thinking
+from jaxllm.inputs.chat.formats import HARMONY, PLAIN_JSON, ChatFormat, Thinking
 from jaxllm.inputs.chat.messages import (
     Message,
     Part,
@@ -83,6 +83,8 @@ class ChatTemplate:
         variables = dict(variables or {})
         continues = variables.get("continue_final_message")
         variables.setdefault("add_generation_prompt", not continues)
+        if self._style == HARMONY:
+            _check_harmony_variables(variables)
         tools = use.shown if use else None
         if max_tokens:
             check_size([messages, tools, variables], max_tokens)
@@ -162,6 +164,8 @@ class ChatTemplate:
     def _needed_rewrites(self, chat: Chat) -> list[Rewrite]:
         """Lists the rewrites without which the template is known to fail, or to write nonsense."""
         roles, needed = {message["role"] for message in chat.messages}, list[Rewrite]()
+        if self._style == HARMONY:
+            needed += [rewrites.with_harmony_fields, rewrites.with_harmony_tools]
         if "developer" in roles and not self.format.reads("developer"):
             needed.append(rewrites.developer_as_system)
         if roles & {"system", "developer"} and self._refuses_system:
@@ -176,7 +180,7 @@ class ChatTemplate:
             elif "the_argument" not in self._with_call:
                 keeps = bool(style) and knows_tools  # else it merely writes any role
                 needed.append(partial(as_text, keeps_results=keeps))
-            elif style and style.is_bare:
+            elif style and (style.is_bare or style == HARMONY):
                 needed.append(rewrites.one_call_a_turn)
             elif style and style.name == "mistral":
                 needed.append(rewrites.with_mistral_ids)
@@ -222,6 +226,14 @@ class ChatTemplate:
             raise RequestError.about(
                 "messages:", f"the chat template refused them: {reason}"
             ) from error
+
+
+def _check_harmony_variables(variables: Mapping[str, Any]) -> None:
+    if variables.get("continue_final_message"):
+        raise RequestError.about("continue_final_message:", "not supported in the harmony format")
+    # The template would write any other value into the prompt, where it has no effect.
+    effort = variables.get("reasoning_effort", "medium")
+    _check.choice("reasoning_effort", effort, ("low", "medium", "high"))
 
 
 def _joined(parts: list[Part]) -> str:

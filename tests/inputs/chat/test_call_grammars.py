@@ -66,7 +66,7 @@ def closed(**properties):
     return {"properties": properties, "required": [*properties], "additionalProperties": False}
 
 
-@pytest.mark.parametrize("tool_format", [name for name in TOOL_FORMATS if name != "llama3"])
+@pytest.mark.parametrize("tool_format", sorted(TOOL_FORMATS.keys() - {"llama3", "harmony"}))
 def test_choices_of_tools(models, tool_format):
     schema, good = closed(a={"enum": ["x"]}), {"a": "x"}
     one, two, bad = (spelled(tool_format, *a) for a in ([good], [good] * 2, [{"a": "y"}]))
