@@ -11,7 +11,7 @@ from tests.support.limits import at_most
 from tests.support.mutations import ANY_JSON
 
 FRAGMENTS = [*THINK.marks, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
-FRAGMENTS += ["<|python_tag|>", F]
+FRAGMENTS += ["<|python_tag|>", F, "<tool_call>f<arg_key>", "</arg_key><arg_value>"]
 FRAGMENTS += ['{"name": "f"', '"arguments":', *'{}[],;:"\\<f \n']
 
 
@@ -28,10 +28,12 @@ def test_any_text_parses_alike_whole_or_letter_by_letter(text, tool_format):
 
 LITERALS = ["f(a=", "call:f{a:", '<|"|>', "1", "None", "b=", "b:", "\\u00", *"(){}[],'\"\\ <"]
 
+GLM = "glm", "f<arg_key>a</arg_key><arg_value>", "</arg_value>"
+
 
 @settings(max_examples=200)
 @given(
-    st.sampled_from([("olmo3", "f(a=", ")"), ("gemma4", "call:f{a:", "}")]),
+    st.sampled_from([("olmo3", "f(a=", ")"), ("gemma4", "call:f{a:", "}"), GLM]),
     st.lists(st.sampled_from(LITERALS), max_size=6).map("".join),
 )
 def test_any_keyword_call_gives_json_or_stays_text(call, value):
@@ -82,7 +84,7 @@ def test_any_calls_come_back_as_they_were_written(calls, tool_format, indent, si
 
 @given(
     st.lists(st.tuples(st.sampled_from("fg"), ARGUMENTS), min_size=1, max_size=3),
-    st.sampled_from(list(TOOL_FORMATS)),
+    st.sampled_from([name for name in TOOL_FORMATS if name != "glm"]),  # which needs a schema
 )
 def test_calls_that_are_written_into_a_prompt_can_be_read(calls, tool_format):
     text = spell_calls([{"name": n, "arguments": a} for n, a in calls], TOOL_FORMATS[tool_format])
@@ -100,6 +102,8 @@ def test_calls_that_are_written_into_a_prompt_can_be_read(calls, tool_format):
         ("granite3", '<tool_call>[{"a":['),
         ("olmo3", "<function_calls>f(a='''\\"),
         ("gemma4", '<|tool_call>call:f{a:<|"|>'),
+        ("glm", "<tool_call>f<arg_key>a</arg_key><arg_value>"),
+        ("glm", "<tool_call>f<arg_key>"),
     ],
 )
 def test_a_model_that_loops_costs_no_more_than_its_length(tool_format, loop):

@@ -72,6 +72,13 @@ TEXT_AFTER_CALLS = (
     "{{ c.function.arguments | reject('==', 'a') | join }}{% endfor %}{{ m.content }}{% endfor %}"
 )
 
+# As GLM's: the arguments must be a mapping.
+ARGUMENT_TAGS = (
+    _NAMES + "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% for c in m.tool_calls %}"
+    "<tool_call>{{ c.function.name }}{% for pair in c.function.arguments.items() %}"
+    "<arg_key>{{ pair | join('=') }}{% endfor %}{% endfor %}{% endfor %}"
+)
+
 # As gpt-oss's. It shows only a leading system message and a message's first call, and names a
 # result after the latest call. Beside a call it takes `thinking` or text, until an answer follows.
 HARMONY = (

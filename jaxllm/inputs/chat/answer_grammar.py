@@ -44,9 +44,13 @@ def answer_grammar(
     whole = rules.add(" | ".join(options))
     if marks and thinking != "is over":
         reasoned = _reasoning(rules, style, marks.end, whole, calls)
-        either = f"{rules.mark(marks.begin)} {reasoned} | {whole}"
+        either = f"{_lead(style)} {rules.mark(marks.begin)} {reasoned} | {whole}"
         whole = reasoned if thinking == "has begun" else either
     return rules.source(whole)
+
+
+def _lead(style: ToolFormat) -> str:
+    return f"{json.dumps(style.lead)}?" if style.lead else ""
 
 
 def _reasoning(rules: Rules, style: ToolFormat, end: str, answer: str, calls: str) -> str:
@@ -79,7 +83,7 @@ def _calls(rules: Rules, style: ToolFormat, use: ToolUse) -> str:
             first, last = f'(" [" | "[") {call}', f'"]" {closer}'
     else:
         first = f"{pad} {call} {pad} {closer}"
-        later = f"{pad} {rules.mark(style.opener)} {first}"
+        later = f"{pad} {_lead(style)} {rules.mark(style.opener)} {first}"
         # A line break must not commit the model to one more call.
         last = f"{pad}?" if pad and not use.is_single else ""
     return rules.add(f"{first} {'' if use.is_single else f'({later})*'} {last}")
@@ -87,7 +91,7 @@ def _calls(rules: Rules, style: ToolFormat, use: ToolUse) -> str:
 
 def _call(rules: Rules, style: ToolFormat, tool: Tool) -> str:
     if marks := PUNCTUATION.get(style.syntax):
-        return f'"{marks.before_name}{tool.name}" {arguments_rule(rules, tool, style)}'
+        return f"{json.dumps(marks.before_name + tool.name)} {arguments_rule(rules, tool, style)}"
     arguments = rules.add(json_expression(f"tools: the parameters of {tool.name}", tool.schema))
     if style.syntax == "named":
         return f'"{tool.name}" {rules.mark(ARGS)} {arguments}'

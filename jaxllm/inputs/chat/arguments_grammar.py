@@ -1,17 +1,18 @@
 """Turns a tool's JSON schema into Lark rules, for the formats whose arguments are not JSON.
 
-llguidance enforces whatever is still spelled as JSON: all values of a Python call, and Gemma's
-numbers. Elsewhere, a keyword with no rule here is refused in a strict tool and skipped in others.
+llguidance enforces whatever is still spelled as JSON: all values of a Python call, Gemma's
+numbers, and all but GLM's strings. Elsewhere, a keyword with no rule here is refused in a strict
+tool and skipped in others.
 """
 
 import json
-import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxllm.errors import RequestError
 from jaxllm.inputs.chat.formats import GEMMA_QUOTE, ToolFormat
 from jaxllm.inputs.chat.lark import ANY_TEXT, Rules
+from jaxllm.inputs.chat.raw_values import CLASSES, cases
 from jaxllm.inputs.chat.spelling import (
     BARE_KEY,
     PUNCTUATION,
@@ -23,10 +24,11 @@ from jaxllm.inputs.chat.tools import Tool
 from jaxllm.sampling.grammar.compiler import prepared_schema
 from jaxllm.sampling.grammar.schema import Schema
 
-_CLASSES: dict[str, Any] = {"object": dict, "array": list, "string": str, "number": float}
-_CLASSES |= {"integer": int, "boolean": bool, "null": type(None)}
 _CHOICES = "const", "enum", "$ref", "anyOf", "oneOf", "allOf"
 _OF_NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"
+# A string without quotes must not look like a value of another type that its parameter allows.
+_LOOKS = {"object": r"\{(?s:.*)", "array": r"\[(?s:.*)", "boolean": "true|false"}
+_LOOKS |= dict.fromkeys(("integer", "number"), "-?[0-9][0-9.eE+-]*")
 _ANY_OTHER_KEY = {"^": True}  # how a prepared schema's `patternProperties` allow any
 _MAX_COUNT = 2**20  # of characters or items; no output is that long
 _MAX_SIZE = 2**24  # in characters. Each value that refers to a definition has a copy of them all
@@ -58,7 +60,7 @@ class _Translator:
         self._rules, self._style, self._is_strict = rules, style, tool.is_strict
         self._options, self._definitions = root.pop("x-guidance"), root.pop("$defs")
         self._marks = PUNCTUATION[style.syntax]
-        self._comma = json.dumps(self._marks.comma)
+        self._comma = self._punctuation(self._marks.comma)
         self._named: dict[object, str] = {}
 
     def value(self, schema: Schema, types: set[str] | None = None, is_top: bool = False) -> str:
@@ -69,10 +71,10 @@ class _Translator:
             self._skip("a schema that nothing fits")
         if isinstance(schema, bool) or not schema:
             key = (is_top, *sorted(types or ()))
-            return self._once(key, lambda: self.value({"type": list(_CLASSES)}, types, is_top))
+            return self._once(key, lambda: self.value({"type": list(CLASSES)}, types, is_top))
         if schema.get("type") == []:
             self._skip("an empty list of types")
-        own = schema.get("type") or list(_CLASSES)
+        own = schema.get("type") or list(CLASSES)
         own = {own} if isinstance(own, str) else set(own)
         own |= {"integer"} if "number" in own else set()
         if not (types := own & (types or own)):
@@ -85,7 +87,7 @@ class _Translator:
             if options:
                 return self._rules.add(" | ".join(options))
         types -= {"integer"} if "number" in types else set()
-        options = [self._typed(schema, name) for name in _CLASSES if name in types]
+        options = [self._typed(schema, name) for name in CLASSES if name in types]
         return self._rules.add(" | ".join(options))
 
     def _choice(
@@ -97,7 +99,7 @@ class _Translator:
             key = (given, is_top, *sorted(types))
             return [self._once(key, lambda: self.value(target, types, is_top))]
         if keyword in ("const", "enum"):
-            spell, classes = spell_arguments if is_top else spell_value, map(_CLASSES.get, types)
+            spell, classes = spell_arguments if is_top else spell_value, map(CLASSES.get, types)
             fits = {*classes}.__contains__
             values = [v for v in ([given] if keyword == "const" else given) if fits(type(v))]
             options = [self._literal(spell(value, self._style.syntax)) for value in values]
@@ -116,7 +118,7 @@ class _Translator:
             case "array":
                 return self._array(schema)
             case "string":
-                return self._string(schema)
+                return self._rules.quoted(GEMMA_QUOTE, self._string(schema))
         return self._json({"type": name} | {k: schema[k] for k in _OF_NUMBERS if k in schema})
 
     def _object(self, schema: dict[str, Any]) -> str:
@@ -146,10 +148,43 @@ class _Translator:
             later = f"({self._comma} {(pair := self._pair(free, others))})*"
             runs.append(_Run(f"{pair} {later}", later, True))
         pairs = f"({self._joined(runs).first}){'' if required else '?'}" if runs else ""
-        return f'"{self._marks.begin}" {pairs} "{self._marks.end}"'
+        return (
+            f"{self._punctuation(self._marks.begin)} {pairs} {self._punctuation(self._marks.end)}"
+        )
 
     def _pair(self, key: str, schema: Schema) -> str:
-        return f'{key} "{self._marks.after_key}" {self.value(schema)}'
+        before, after = map(self._punctuation, (self._marks.before_key, self._marks.after_key))
+        value = self._raw_value(schema) if self._marks.after_value else self.value(schema)
+        return f"{before} {key} {after} {value}"
+
+    def _raw_value(self, schema: Schema) -> str:
+        """A string without quotes or other JSON, and the mark after it."""
+        found, end = list(cases(schema, self._definitions)), self._marks.after_value
+        types = {name for case in found if case.is_leaf for name in case.types}
+        if not types:
+            self._skip("a schema that nothing fits")
+            return self._raw_value(True)
+        options, others = [], sorted(types - {"string"})
+        if others:
+            narrowed = {"allOf": [schema], "type": others} if "string" in types else schema
+            options.append(f"{self._json(narrowed)} {self._literal(end)}")
+        unlike = "".join(f" & ~/{_LOOKS[name]}/" for name in others if name in _LOOKS)
+        for case in (case for case in found if "string" in case.types & types):
+            if choice := next((keyword for keyword in _CHOICES if keyword in case.schema), None):
+                if beside := sorted(case.schema.keys() - {choice, "type"}):
+                    self._skip(f"{choice} beside {beside[0]}")
+                if choice in ("oneOf", "allOf") and len(case.schema[choice]) > 1:
+                    self._skip(choice)
+            if case.constants is not None:
+                texts = [value for value in case.constants if isinstance(value, str)]
+                if any(end in text for text in texts):
+                    self._skip(f"a constant that contains {end}")
+                options += [self._literal(text + end) for text in texts]
+            elif case.is_leaf:
+                options.append(
+                    self._rules.text_through(end, among=self._string(case.schema) + unlike)
+                )
+        return self._rules.add(" | ".join(options))
 
     def _joined(self, runs: list[_Run]) -> _Run:
         """Joins by halves, since llguidance cannot compile a long chain of rules."""
@@ -173,6 +208,7 @@ class _Translator:
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
     def _string(self, schema: dict[str, Any]) -> str:
+        """Returns the conditions on a string's characters, as the body of a terminal."""
         from llguidance import regex_to_lark
 
         if "format" in schema:
@@ -186,7 +222,7 @@ class _Translator:
             after = "" if pattern.endswith("$") else "(?s:.*)"
             inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "")
             conditions.append(f"/{before}(?:{inner}){after}/")
-        return self._rules.quoted(GEMMA_QUOTE, " & ".join(conditions))
+        return " & ".join(conditions)
 
     def _counts(self, schema: dict[str, Any], of: str) -> tuple[int, int | None]:
         least, most = max(schema.get(f"min{of}", 0), 0), schema.get(f"max{of}", _MAX_COUNT)
@@ -196,8 +232,10 @@ class _Translator:
         return least, most if most < _MAX_COUNT else None
 
     def _literal(self, text: str) -> str:
-        pieces = filter(None, re.split(f"({re.escape(GEMMA_QUOTE)})", text))
-        return " ".join(self._rules.mark(p) if p == GEMMA_QUOTE else json.dumps(p) for p in pieces)
+        return self._rules.literal(text, self._style.other_marks)
+
+    def _punctuation(self, text: str) -> str:
+        return ' "\\n"? '.join(map(self._literal, text.split("\n")))
 
     def _json(self, schema: Schema) -> str:
         whole = {"x-guidance": self._options} | (

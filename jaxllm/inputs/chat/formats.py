@@ -9,11 +9,13 @@ ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
 GEMMA_CALL, GEMMA_QUOTE = "call:", '<|"|>'
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"  # each ends a message of Harmony
+ARG_KEY, ARG_VALUE = ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>")
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 type Thinking = Literal["may begin", "has begun", "is over"]
-# One call: `{"name": "f", ...}`, `f[ARGS]{"a": 1}`, `f(a=1)`, `call:f{a:1}`, or a message.
-type Syntax = Literal["json", "named", "python", "gemma", "harmony"]
+# One call: `{"name": "f", ...}`, `f[ARGS]{"a": 1}`, `f(a=1)`, `call:f{a:1}`,
+# `f<arg_key>a</arg_key><arg_value>1</arg_value>`, or a message.
+type Syntax = Literal["json", "named", "python", "gemma", "glm", "harmony"]
 
 
 class ToolFormat(NamedTuple):
@@ -25,6 +27,7 @@ class ToolFormat(NamedTuple):
     separator: str = ""  # between calls that share one opener. Without it, each has its own
     is_list: bool = False  # those calls are in square brackets
     padding: str = ""  # between a call and its marks, and between a closer and the next opener
+    lead: str = ""  # white space that may come before the reasoning, and before a later opener
     is_bare: bool = False  # calls come first in the answer, and need no opener
     other_opener: str = ""  # which some models write instead
     other_marks: tuple[str, ...] = ()
@@ -66,6 +69,9 @@ TOOL_FORMATS = {
         ToolFormat("functools", "functools[", "]", separator=", "),
         ToolFormat("olmo3", "<function_calls>", "</function_calls>", "python", separator="\n"),
         ToolFormat("gemma4", "<|tool_call>", "<tool_call|>", "gemma", other_marks=(GEMMA_QUOTE,)),
+        ToolFormat(
+            "glm", "<tool_call>", "</tool_call>", "glm", lead="\n", other_marks=ARG_KEY + ARG_VALUE
+        ),
         HARMONY,
     )
 }
@@ -73,8 +79,8 @@ PLAIN_JSON = TOOL_FORMATS["llama3"]  # for a model that has no format
 # The first format whose texts are all in a chat template is its format.
 _SIGNS = (
     ("harmony", START, CHANNEL, MESSAGE),
-    ("", "<tool_call>", "<function="),  # these two have their arguments in XML
-    ("", "<tool_call>", "<arg_key>"),
+    ("", "<tool_call>", "<function="),  # Qwen3-Coder's, which is not supported
+    ("glm", "<tool_call>", "<arg_key>"),
     ("hermes", "<tool_call>"),
     ("mistral", "[TOOL_CALLS]"),
     ("functools", "functools["),

@@ -1,7 +1,8 @@
 """Collects the rules of a Lark grammar in which a mark is a token wherever it can be."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from itertools import count
 
 from jaxllm.inputs.chat.formats import split_mark
@@ -49,13 +50,18 @@ class Rules:
             return json.dumps(spelling) if spelling else ""
         return f"<[{self._added[tag]}]> {json.dumps(word) if word else ''}"
 
+    def literal(self, text: str, marks: Collection[str]) -> str:
+        """Exactly `text`, with a token for each of `marks` in it."""
+        pieces = re.split(f"({'|'.join(map(re.escape, marks))})", text) if marks else [text]
+        return " ".join(self.mark(p) if p in marks else json.dumps(p) for p in pieces if p)
+
     def text_without(self, *spellings: str, among: str = ANY_TEXT) -> str:
         banned = " | ".join(map(json.dumps, sorted(set(spellings))))
         return self.terminal(f"{among} & ~({ANY_TEXT} ({banned}) {ANY_TEXT})")
 
-    def text_through(self, spelling: str, *banned: str) -> str:
+    def text_through(self, spelling: str, *banned: str, among: str = ANY_TEXT) -> str:
         """Any text up to and including the first `spelling`."""
-        text = self.text_without(spelling, *banned)
+        text = self.text_without(spelling, *banned, among=among)
         if self.is_token(spelling):
             return f"{text} {self.mark(spelling)}"
         return self.add(f"{text} {json.dumps(spelling)}", "[lazy]")

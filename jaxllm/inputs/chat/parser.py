@@ -21,6 +21,7 @@ from jaxllm.inputs.chat.formats import (
 )
 from jaxllm.inputs.chat.harmony import Header, read_header, starts_with_header
 from jaxllm.inputs.chat.literals import read_arguments
+from jaxllm.inputs.chat.raw_values import Parameters, read_pairs
 from jaxllm.inputs.chat.scanner import SPACE, Scanner, Sink, Waits
 from jaxllm.inputs.chat.spelling import PUNCTUATION, Punctuation
 from jaxllm.inputs.chat.tools import ToolUse
@@ -74,6 +75,7 @@ class AnswerParser:
         self._has_stopped = False  # the output ended by itself, and was not cut off
         self._use, self._style = answer.use, answer.style
         self._text, self._parts = Scanner(), Parts()
+        self._parameters: dict[str, Parameters] = {}  # by the text of a tool's schema
         self._reading = self._messages(answer) if self._style == HARMONY else self._answer(answer)
 
     def feed(self, text: str, finish_reason: FinishReason | None) -> Parts:
@@ -289,19 +291,38 @@ class AnswerParser:
         return True
 
     def _keyword_call(self, use: ToolUse, marks: Punctuation) -> Waits[bool]:
-        """Reads `f(a=1)` or `call:f{a:1}`. It counts only once it is whole, since arguments that
-        are malformed or cut off have no spelling in JSON."""
+        """Reads a call whose arguments are not JSON, such as `f(a=1)`. It counts only once it is
+        whole, since arguments that are malformed or cut off have no spelling in JSON."""
         text = self._text
         if not (yield from text.take(marks.before_name)):
             return False
         if not TOOL_NAME.fullmatch(name := (yield from text.run(_NAME))):
             return False
-        if (arguments := (yield from read_arguments(text, marks))) is None:
+        if marks.after_value:
+            arguments = yield from self._raw_arguments(use, name, marks)
+        else:
+            arguments = yield from read_arguments(text, marks)
+        if arguments is None:
             return False
         self._open(use, name)
         self._add_arguments(arguments)
         self.is_in_call = False
         return True
+
+    def _raw_arguments(self, use: ToolUse, name: str, marks: Punctuation) -> Waits[str | None]:
+        """Only the closer, or the end of the turn, shows that no more arguments were to come."""
+        text = self._text
+        if (pairs := (yield from read_pairs(text, marks))) is None:
+            return None
+        yield from text.run(SPACE)
+        end, is_last = text.at, not (yield from text.peek()) and self._has_stopped
+        if not ((pairs and is_last) or (yield from text.take(self._style.closer))):
+            return None
+        text.at = end
+        schema = next((tool.schema for tool in use.allowed if tool.name == name), "{}")
+        if schema not in self._parameters:
+            self._parameters[schema] = Parameters(schema)
+        return self._parameters[schema].as_json(pairs)
 
     def _key(self) -> Waits[str | None]:
         text = self._text

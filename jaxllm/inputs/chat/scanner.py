@@ -9,6 +9,12 @@ type Waits[T] = Generator[None, None, T]
 type Sink = Callable[[str], object]
 
 SPACE = re.compile(r"\s*")
+_WORD = re.compile(r"<?[^<>\s]+>?|>")
+
+
+def words(spelling: str) -> list[str]:
+    """Splits a format's punctuation at white space and around tags."""
+    return _WORD.findall(spelling)
 
 
 class Scanner:
@@ -30,6 +36,31 @@ class Scanner:
             yield
         self.at += len(word)
         return found
+
+    def take_words(self, spelling: str) -> Waits[bool]:
+        """Like `take`, but any white space or none may come before each of the `words`."""
+        start = self.at
+        for word in words(spelling):
+            yield from self.run(SPACE)
+            if not (yield from self.take(word)):
+                self.at = start
+                return False
+        if spelling.endswith("\n"):
+            yield from self.take("\n")
+        return True
+
+    def through(self, mark: str) -> Waits[str | None]:
+        """Consumes text up to and including `mark`, and returns what came before it. If there is
+        no such mark, it consumes all and returns `None`."""
+        start = self.at
+        while (end := self.text.find(mark, self.at)) < 0:
+            if self.is_complete:
+                self.at = len(self.text)
+                return None
+            self.at = max(start, len(self.text) - len(mark))
+            yield
+        self.at = end + len(mark)
+        return self.text[start:end]
 
     def run(self, pattern: re.Pattern[str]) -> Waits[str]:
         """Consumes a run of `pattern`, which matches any number of characters from a set."""

@@ -4,24 +4,38 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from jaxllm.inputs.chat.formats import ARGS, GEMMA_CALL, GEMMA_QUOTE, MESSAGE, Syntax, ToolFormat
+from jaxllm.inputs.chat.formats import (
+    ARG_KEY,
+    ARG_VALUE,
+    ARGS,
+    GEMMA_CALL,
+    GEMMA_QUOTE,
+    MESSAGE,
+    Syntax,
+    ToolFormat,
+)
 
 BARE_KEY = r"""[^\s\x00-\x1f:=,(){}\[\]<"']+"""  # valid in Python and in a grammar
 
 
 class Punctuation(NamedTuple):
-    """Of arguments that are not a JSON object."""
+    """Of arguments that are not a JSON object. The model may leave out any line break in it."""
 
     before_name: str
     begin: str
     after_key: str
     comma: str
     end: str
+    before_key: str = ""
+    after_value: str = ""  # if there is one, strings have no quotes and other values are JSON
 
 
 PUNCTUATION: dict[Syntax, Punctuation] = {
     "python": Punctuation("", "(", "=", ", ", ")"),
     "gemma": Punctuation(GEMMA_CALL, "{", ":", ",", "}"),
+    "glm": Punctuation(
+        "", "", f"{ARG_KEY[1]}\n{ARG_VALUE[0]}", "", "\n", f"\n{ARG_KEY[0]}", ARG_VALUE[1]
+    ),
 }
 
 
@@ -37,9 +51,9 @@ def spell_calls(functions: list[dict[str, Any]], style: ToolFormat) -> str:
 
 
 def spell_arguments(arguments: dict[str, Any], syntax: Syntax) -> str:
-    _, begin, after_key, comma, end = PUNCTUATION[syntax]
+    _, begin, after_key, comma, end, before_key, after_value = PUNCTUATION[syntax]
     pairs = ((spell_key(k, syntax), spell_value(v, syntax)) for k, v in arguments.items())
-    return begin + comma.join(map(after_key.join, pairs)) + end
+    return begin + comma.join(before_key + after_key.join(p) + after_value for p in pairs) + end
 
 
 def spell_key(key: str, syntax: Syntax) -> str:
@@ -47,7 +61,9 @@ def spell_key(key: str, syntax: Syntax) -> str:
 
 
 def spell_value(value: Any, syntax: Syntax) -> str:
-    """Only Gemma's values are not JSON. OLMo's template writes JSON, even in a Python call."""
+    """OLMo's template writes JSON, even in a Python call."""
+    if isinstance(value, str) and PUNCTUATION[syntax].after_value:
+        return value
     if syntax == "gemma":
         if isinstance(value, str) and GEMMA_QUOTE not in value:
             return GEMMA_QUOTE + value + GEMMA_QUOTE

@@ -186,6 +186,8 @@ class ChatTemplate:
                 needed.append(rewrites.with_mistral_ids)
             elif style and style.name == "gemma4":  # which ends the turn after text beside a call
                 needed.append(rewrites.text_before_calls)
+            elif style and style.name == "glm" and _has_broken_arguments(chat):  # which it fails on
+                needed.append(partial(as_text, keeps_results=True))
         if lists_tools:
             needed.append(partial(rewrites.tools_as_text, style=self._style))
         elif not self.shows_tools and self._tools_key:
@@ -226,6 +228,11 @@ class ChatTemplate:
             raise RequestError.about(
                 "messages:", f"the chat template refused them: {reason}"
             ) from error
+
+
+def _has_broken_arguments(chat: Chat) -> bool:
+    calls = (call for message in chat.messages for call in message.get("tool_calls", ()))
+    return not all(isinstance(call["function"]["arguments"], dict) for call in calls)
 
 
 def _check_harmony_variables(variables: Mapping[str, Any]) -> None:

@@ -9,6 +9,8 @@ from tests.support.answers import THINK, F, parse
 
 CALL = ("f", '{"a": 1}')
 OLMO, GEMMA = "<function_calls>", "<|tool_call>call:"
+KEY = "<arg_key>a</arg_key>"
+GLM = f"<tool_call>f{KEY}<arg_value>1</arg_value>"
 
 
 NESTED = json.dumps({"s": 'a "}" \\ </tool_call> <', "l": [[], {"b": None}]})
@@ -112,6 +114,17 @@ CASES = [
     ("gemma4", f'{GEMMA}f{{a:<|"|>b}}<tool_call|>', None),
     ("gemma4", f"{GEMMA}f{{a:Oslo}}<tool_call|> then", None),
     ("gemma4", "<|tool_call>f{a:1}<tool_call|>", None),
+    ("glm", f"So\n{GLM}</tool_call>\n<tool_call>g\n</tool_call>", ("", "So", [CALL, ("g", "{}")])),
+    (
+        "glm",
+        f"<tool_call>f\n{KEY}\n<arg_value> </tool_call>\n</arg_value>\n</tool_call> Done",
+        ("", "Done", [("f", '{"a": " </tool_call>\\n"}')]),
+    ),
+    ("glm", f"<think>So{GLM}", ("So", "", [CALL])),
+    ("glm", "Write <tool_call> first", None),
+    ("glm", f"{GLM}{KEY}</tool_call>", None),
+    ("glm", f"{GLM}<arg_", None),
+    ("glm", GLM[:-1], None),
 ]
 
 
@@ -157,6 +170,10 @@ def test_a_prompt_can_begin_or_end_the_reasoning():
 def test_reasoning_that_was_cut_off_makes_no_call():
     thought = f"Perhaps <tool_call>{F}</tool_call>, or rather"
     assert parse([thought], "hermes", "has begun", "length") == (thought, "", [])
+
+
+def test_a_call_that_was_cut_off_between_arguments_stays_text():
+    assert parse([GLM], "glm", finish_reason="length") == ("", GLM, [])
 
 
 def test_nothing_is_held_back_without_need():

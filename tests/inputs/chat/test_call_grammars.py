@@ -8,19 +8,20 @@ import pytest
 from jaxllm import RequestError, SamplingParams
 from jaxllm.inputs.chat.answers import plan_answer
 from jaxllm.inputs.chat.formats import TOOL_FORMATS
+from jaxllm.inputs.chat.parser import AnswerFormat, AnswerParser
 from jaxllm.inputs.chat.spelling import spell_calls
 from jaxllm.inputs.chat.template import ChatTemplate
 from jaxllm.inputs.chat.tools import read_tool_use
 from jaxllm.sampling.grammar.compiler import GrammarCompiler
 from jaxllm.sampling.grammar.state import GrammarState
 from jaxllm.tokenizer.tokenizer import Tokenizer
-from tests.support.answers import parse
 from tests.support.grammars import END, VOCAB, allowed, guided_request, random_texts
 from tests.support.tokenizers import byte_level, write_tokenizer
 
 MARKS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_call|>"]
 MARKS += ["<|/tool_call|>", "<function_calls>", "</function_calls>"]
-KEYWORD_FORMATS = "olmo3", "gemma4"
+MARKS += [*TOOL_FORMATS["glm"].marks, "<think>", "</think>"]
+KEYWORD_FORMATS = "olmo3", "gemma4", "glm"
 
 
 class Model:
@@ -62,6 +63,16 @@ def spelled(tool_format, *arguments):
     )
 
 
+def read_back(tool_format, schema, text):
+    """The arguments of the one call that `text` is."""
+    use = read_tool_use([{"name": "f", "parameters": schema}])
+    parser = AnswerParser(AnswerFormat(None, "is over", use, TOOL_FORMATS[tool_format]))
+    parts = parser.feed(text, "stop")
+    [call] = parts.calls.values()
+    assert parts.content == ""
+    return json.loads(call["function"]["arguments"])
+
+
 def closed(**properties):
     return {"properties": properties, "required": [*properties], "additionalProperties": False}
 
@@ -85,6 +96,7 @@ def test_choices_of_tools(models, tool_format):
     ("tool_format", "begin", "end"),
     [
         ("gemma4", "<|channel>thought\n", "<channel|>"),
+        ("glm", "\n<think>", "</think>"),
         ("granite3", "Here is my thought process:", "Here is my response:"),
     ],
 )
@@ -108,15 +120,17 @@ NODE |= {"additionalProperties": False}
 INTEGERS = {"type": "array", "items": {"type": "integer"}, "minItems": 1, "maxItems": 2}
 # A property's schema, values that fit it, and values that do not.
 VALUES = [
-    ({"type": "string", "minLength": 1, "maxLength": 3}, ["é\n\\", '"'], ["", "abcd", 1]),
+    ({"type": "string", "minLength": 1, "maxLength": 3}, ["é\n\\", '"'], ["", "abcd", 1234]),
     ({"type": "string", "pattern": "^a/[0-9]"}, ["a/1", "a/1b"], ["ba/1", "a/"]),
     ({"type": "string", "format": "date"}, ["2024-02-29"], ["2023-02-29"]),
     ({"type": ["integer", "null"], "minimum": 2, "maximum": 30}, [2, 30, None], [1, 31, 2.5]),
-    ({"anyOf": [{"type": "number"}, {"type": "boolean"}]}, [-1.5, 3, True], ["1", None]),
+    ({"anyOf": [{"type": "number"}, {"type": "boolean"}]}, [-1.5, 3, True], ["a", None]),
     ({"enum": ["🦔", 1, None]}, ["🦔", 1, None], ["a", 2]),
     (INTEGERS, [[1], [1, 2]], [[], [1, 2, 3], ["a"]]),
     ({"$ref": "#/$defs/node"}, [{}, {"next": {"next": {}}}], [{"next": 1}, {"b": {}}]),
     ({"type": "object", "additionalProperties": INTEGERS}, [{"b": [1], "c": [2]}], [{"b": 1}]),
+    ({"anyOf": [{"enum": ["a", ""]}, INTEGERS, {"type": "null"}]}, ["", [1], None], ["b", []]),
+    ({"type": ["string", "integer"], "minimum": 10}, ["1a", "true", 12], [1]),
     ({}, [{"b": [None, "c", {}]}, 1.5], []),
 ]
 
@@ -128,6 +142,38 @@ def test_values_are_enforced(models, tool_format, schema, good, bad):
     request = models[0].request(tool_format, whole, choice="required")
     texts = [spelled(tool_format, {"a": value}) for value in good + bad]
     assert [models[0].accepts(request, t) for t in texts] == [True] * len(good) + [False] * len(bad)
+    assert [read_back(tool_format, whole, text)["a"] for text in texts[: len(good)]] == good
+
+
+def test_glm_may_write_line_breaks_or_none(models):
+    schema = closed(a={"type": ["string", "null"]}, b={"type": "integer"})
+    call = spelled("glm", {"a": "x", "b": 1})
+    for model in models:
+        request = model.request("glm", schema, source="</think>")
+        for text in f"\n<think>So</think>\nWait\n{call}\n{call}", call.replace("\n", ""):
+            assert model.accepts(request, text)
+            assert not model.accepts(request, text.replace("1", "y"))
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        ({"type": "string"}, " 1\n", " 1\n"),
+        ({"type": "string"}, '{"b": 1}', '{"b": 1}'),
+        ({"type": "string"}, '"a"', '"a"'),
+        ({"type": "integer"}, " 1\n", 1),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "array"}, "[" * 5000, "[" * 5000),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "1", "1"),
+        ({"$ref": "#/$defs/text"}, "null", "null"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"type": "no such type"}, "[1]", [1]),
+    ],
+    ids=lambda value: f"{value!s:.20}",
+)
+def test_a_schema_says_which_of_glms_values_are_strings(schema, text, expected):
+    whole = closed(a=schema) | {"$defs": {"text": {"type": "string"}}}
+    assert read_back("glm", whole, spelled("glm", {"a": text})) == {"a": expected}
 
 
 @pytest.mark.parametrize("tool_format", KEYWORD_FORMATS)
@@ -154,9 +200,7 @@ def test_whatever_the_grammar_allows_is_a_valid_call(models, tool_format):
     texts = random_texts(request, 12)
     assert len(texts) > 5
     for text in texts:
-        _, content, [(_, arguments)] = parse([text], tool_format)
-        assert content == ""
-        jsonschema.validate(json.loads(arguments), schema)
+        jsonschema.validate(read_back(tool_format, schema, text), schema)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +210,9 @@ def test_whatever_the_grammar_allows_is_a_valid_call(models, tool_format):
         ("gemma4", closed(a={"format": "email"}), "the format 'email'"),
         ("gemma4", closed(a={"oneOf": [{"type": "array"}, {"minLength": 1}]}), "oneOf"),
         ("gemma4", closed(a={"enum": [[]], "maxItems": 1}), "enum beside maxItems"),
+        ("glm", closed(a={"format": "email"}), "the format 'email'"),
+        ("glm", closed(a={"oneOf": [{"type": "array"}, {"minLength": 1}]}), "oneOf"),
+        ("glm", closed(a={"enum": ["[]"], "minLength": 3}), "enum beside minLength"),
         ("olmo3", closed(a={}) | {"maxProperties": 1}, "maxProperties"),
         ("olmo3", {"patternProperties": {"a": {}}}, "patternProperties"),
     ],

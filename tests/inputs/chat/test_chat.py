@@ -196,6 +196,15 @@ def test_calls_and_results_return_in_the_format_of_the_model(source, expected, r
     assert render(source, history, TOOLS).text == expected
 
 
+def test_broken_arguments_reach_a_template_that_needs_a_mapping(render):
+    def prompt(arguments):
+        call = says("assistant", "", tool_calls=[{"name": "f", "arguments": arguments}])
+        return render(templates.ARGUMENT_TAGS, [call, result("x", "5")]).text
+
+    assert prompt('{"a": 1}') == "<assistant><tool_call>f<arg_key>a=1<tool>5"
+    assert prompt('{"a"') == '<assistant><tool_call>f{"a"\n</tool_call><tool>5'
+
+
 def test_tools_reach_a_template_under_smollm3s_name(render):
     source = "{{ xml_tools[0].function.name }}" + templates.NO_TOOLS
     assert render(source, [HI], TOOLS).text == "f<user>Hi"
@@ -305,6 +314,7 @@ def test_a_template_shows_what_turns_reasoning_off(template, switch):
     [
         ("<tool_call> </think>", "hermes", THINK),
         ("<tool_call><function=", None, None),
+        ("<tool_call><arg_key> </think>", "glm", THINK),
         ("<|start_header_id|> ipython", "llama3", None),
         ("<|start_header_id|>", None, None),
         (
