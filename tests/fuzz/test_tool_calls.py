@@ -104,6 +104,7 @@ def test_calls_that_are_written_into_a_prompt_can_be_read(calls, tool_format):
         ("gemma4", '<|tool_call>call:f{a:<|"|>'),
         ("glm", "<tool_call>f<arg_key>a</arg_key><arg_value>"),
         ("glm", "<tool_call>f<arg_key>"),
+        ("deepseek_v31", "".join(TOOL_FORMATS["deepseek_v31"].marks)),
     ],
 )
 def test_a_model_that_loops_costs_no_more_than_its_length(tool_format, loop):

@@ -79,6 +79,14 @@ ARGUMENT_TAGS = (
     "<arg_key>{{ pair | join('=') }}{% endfor %}{% endfor %}{% endfor %}"
 )
 
+# As DeepSeek-V3.1's: it shows no tools, and the arguments must be text.
+JOINED_ARGUMENTS = (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% if m.tool_calls %}"
+    "<\uff5ctool▁calls▁begin\uff5c>{% endif %}"
+    "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}"
+    "{% endfor %}"
+)
+
 # As gpt-oss's. It shows only a leading system message and a message's first call, and names a
 # result after the latest call. Beside a call it takes `thinking` or text, until an answer follows.
 HARMONY = (

@@ -6,7 +6,7 @@ Calls are spelled as the model was trained to spell them, so they are parsed lik
 import json
 
 from jaxllm.inputs.chat.arguments_grammar import arguments_rule
-from jaxllm.inputs.chat.formats import ARGS, HARMONY, ToolFormat
+from jaxllm.inputs.chat.formats import HARMONY, ToolFormat
 from jaxllm.inputs.chat.harmony import turn_rule
 from jaxllm.inputs.chat.lark import Rules
 from jaxllm.inputs.chat.parser import AnswerFormat
@@ -77,8 +77,8 @@ def _calls(rules: Rules, style: ToolFormat, use: ToolUse) -> str:
     if style.is_bare:  # Llama's templates cannot show several calls in one turn
         return call
     closer, pad = rules.mark(style.closer), json.dumps(style.padding) if style.padding else ""
-    if style.separator:
-        first, later, last = call, f"{json.dumps(style.separator)} {call}", closer
+    if style.separator is not None:
+        first, later, last = call, f"{rules.literal(style.separator, ())} {call}", closer
         if style.is_list:
             first, last = f'(" [" | "[") {call}', f'"]" {closer}'
     else:
@@ -94,7 +94,9 @@ def _call(rules: Rules, style: ToolFormat, tool: Tool) -> str:
         return f"{json.dumps(marks.before_name + tool.name)} {arguments_rule(rules, tool, style)}"
     arguments = rules.add(json_expression(f"tools: the parameters of {tool.name}", tool.schema))
     if style.syntax == "named":
-        return f'"{tool.name}" {rules.mark(ARGS)} {arguments}'
+        before, between, after = style.frame
+        head = rules.literal(before + tool.name + between, style.other_marks)
+        return f"{head} {arguments} {rules.literal(after, style.other_marks)}"
     head = f'{{"name": "{tool.name}", "{style.arguments_key}": '
     own_id = f"{_MISTRAL_ID}?" if style.name == "mistral" else ""
     return f'{json.dumps(head)} {arguments} {own_id} "}}"'

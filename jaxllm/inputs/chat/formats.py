@@ -3,6 +3,7 @@
 import re
 import secrets
 import string
+from collections.abc import Container
 from typing import Any, Literal, NamedTuple
 
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
@@ -24,13 +25,14 @@ class ToolFormat(NamedTuple):
     closer: str = ""
     syntax: Syntax = "json"
     arguments_key: str = "arguments"
-    separator: str = ""  # between calls that share one opener. Without it, each has its own
+    separator: str | None = None  # between calls that share one opener. Else each has its own
     is_list: bool = False  # those calls are in square brackets
     padding: str = ""  # between a call and its marks, and between a closer and the next opener
     lead: str = ""  # white space that may come before the reasoning, and before a later opener
     is_bare: bool = False  # calls come first in the answer, and need no opener
     other_opener: str = ""  # which some models write instead
     other_marks: tuple[str, ...] = ()
+    frame: tuple[str, str, str] = ("", ARGS, "")  # around a "named" call's name and arguments
 
     @property
     def openers(self) -> tuple[str, ...]:
@@ -53,6 +55,24 @@ class ToolFormat(NamedTuple):
 
 
 _LIST: dict[str, Any] = {"separator": ", ", "is_list": True}
+_CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END = (
+    f"<\uff5ctool▁{word}\uff5c>"  # between full-width bars
+    for word in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+)
+_DEEPSEEK_V31 = ToolFormat(
+    "deepseek_v31",
+    _CALLS_BEGIN,
+    _CALLS_END,
+    "named",
+    separator="",
+    other_marks=(_CALL_BEGIN, _SEP, _CALL_END),
+    frame=(_CALL_BEGIN, _SEP, _CALL_END),
+)
+_DEEPSEEK_V3 = _DEEPSEEK_V31._replace(
+    name="deepseek_v3",
+    separator="\n",
+    frame=(f"{_CALL_BEGIN}function{_SEP}", "\n```json\n", f"\n```{_CALL_END}"),
+)
 HARMONY = ToolFormat(
     "harmony", CHANNEL, CALL, "harmony", other_marks=(START, CONSTRAIN, MESSAGE, END, RETURN)
 )
@@ -72,6 +92,8 @@ TOOL_FORMATS = {
         ToolFormat(
             "glm", "<tool_call>", "</tool_call>", "glm", lead="\n", other_marks=ARG_KEY + ARG_VALUE
         ),
+        _DEEPSEEK_V3,
+        _DEEPSEEK_V31,
         HARMONY,
     )
 }
@@ -89,6 +111,8 @@ _SIGNS = (
     ("phi4", "<|/tool|>"),
     ("olmo3", "<function_calls>", "<functions>", "environment"),
     ("gemma4", "<|tool_call>", GEMMA_QUOTE),
+    ("deepseek_v3", _CALLS_BEGIN, "```json"),
+    ("deepseek_v31", _CALLS_BEGIN),
 )
 
 
@@ -133,15 +157,22 @@ class ChatFormat(NamedTuple):
 
     @classmethod
     def of(
-        cls, chat_template: Any, tool_format: str | None = None, reasoning: bool | None = None
+        cls,
+        chat_template: Any,
+        tool_format: str | None = None,
+        reasoning: bool | None = None,
+        tokens: Container[str] = (),
     ) -> "ChatFormat":
-        """Infers the format. `tool_format` and `reasoning` override what the template shows."""
+        """Infers the format. `tool_format` and `reasoning` override what the template shows.
+        `tokens` are the tokenizer's added ones."""
         named = chat_template if isinstance(chat_template, dict) else {"": chat_template or ""}
         source = "\n".join(named.values())
         shown = (name for name, *signs in _SIGNS if all(sign in source for sign in signs))
         tools = TOOL_FORMATS.get(tool_format or next(shown, ""))
+        if tools and tools.opener == _CALLS_BEGIN and not (tool_format or _CALLS_BEGIN in tokens):
+            tools = None  # the models distilled from R1 have its template, but not its tokens
         if tools and tools.name == "mistral" and ARGS in source:
-            tools = tools._replace(syntax="named", separator="", is_list=False)
+            tools = tools._replace(syntax="named", separator=None, is_list=False)
         marks = next((marks for sign, marks in _REASONING.items() if sign in source), None)
         marks = _ANALYSIS if tools == HARMONY else marks
         if reasoning is not None:
@@ -153,10 +184,11 @@ class ChatFormat(NamedTuple):
 
     @property
     def thinking_switch(self) -> str | None:
-        """The template's variable that turns reasoning on and off. Granite 3's is `thinking`."""
+        """The template's variable that turns reasoning on and off. That of Granite 3 and
+        DeepSeek-V3.1 is `thinking`."""
         if self.reads("enable_thinking"):
             return "enable_thinking"
-        return "thinking" if re.search(r"if thinking\s*-?%}", self.source) else None
+        return "thinking" if re.search(r"if (not )?thinking\s*-?%}", self.source) else None
 
     def thinking_after(self, prompt: str, continued: str | None) -> Thinking:
         """Says whether reasoning has begun or ended in the prompt. Some templates write the first

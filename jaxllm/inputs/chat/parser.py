@@ -22,7 +22,7 @@ from jaxllm.inputs.chat.formats import (
 from jaxllm.inputs.chat.harmony import Header, read_header, starts_with_header
 from jaxllm.inputs.chat.literals import read_arguments
 from jaxllm.inputs.chat.raw_values import Parameters, read_pairs
-from jaxllm.inputs.chat.scanner import SPACE, Scanner, Sink, Waits
+from jaxllm.inputs.chat.scanner import SPACE, Scanner, Sink, Waits, words
 from jaxllm.inputs.chat.spelling import PUNCTUATION, Punctuation
 from jaxllm.inputs.chat.tools import ToolUse
 from jaxllm.outputs import FinishReason
@@ -233,6 +233,8 @@ class AnswerParser:
                 is_call = yield from self._keyword_call(use, marks)
             elif (yield from text.take("{")):
                 is_call = yield from self._json_call(use, is_marked)
+            elif self._style.frame[0]:
+                is_call = yield from self._framed_call(use)
             else:
                 is_named = self._style.name == "mistral" and not found
                 is_call = is_named and (yield from self._named_call(use))
@@ -288,6 +290,23 @@ class AnswerParser:
             return False
         self._open(use, name)
         yield from self._arguments(None)
+        return True
+
+    def _framed_call(self, use: ToolUse) -> Waits[bool]:
+        """Reads a call as DeepSeek's models write it, with marks around its name and arguments."""
+        text, (before, between, after) = self._text, self._style.frame
+        if not (yield from text.take_words(before)):
+            return False
+        name = yield from text.run(_NAME)
+        if not TOOL_NAME.fullmatch(name) or not (yield from text.take_words(between)):
+            return False
+        yield from text.run(SPACE)
+        if (yield from text.peek()) != "{":
+            return False
+        self._open(use, name)
+        yield from self._arguments(None)
+        for word in words(after):
+            yield from text.take_words(word)
         return True
 
     def _keyword_call(self, use: ToolUse, marks: Punctuation) -> Waits[bool]:

@@ -107,6 +107,22 @@ def text_before_calls(chat: Chat) -> Chat:
     return chat._replace(messages=messages)
 
 
+def arguments_as_text(chat: Chat) -> Chat:
+    """Spells the arguments of calls as JSON, for templates that join them to other text."""
+
+    def spelled(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(arguments := call["function"]["arguments"], str):
+            return call
+        text = json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    messages = [
+        m | {"tool_calls": list(map(spelled, m["tool_calls"]))} if "tool_calls" in m else m
+        for m in chat.messages
+    ]
+    return chat._replace(messages=messages)
+
+
 def one_call_a_turn(chat: Chat) -> Chat:
     """Gives each call its own turn, followed by its result, as Llama and gpt-oss require."""
     todo, messages = deque(chat.messages), []

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from jaxllm.inputs.chat.formats import (
     ARG_KEY,
     ARG_VALUE,
-    ARGS,
     GEMMA_CALL,
     GEMMA_QUOTE,
     MESSAGE,
@@ -43,7 +42,7 @@ def spell_calls(functions: list[dict[str, Any]], style: ToolFormat) -> str:
     calls = [_call(function["name"], function["arguments"], style) for function in functions]
     if style.is_bare:
         return "\n".join(calls)
-    if style.separator:
+    if style.separator is not None:
         joined = style.separator.join(calls)
         calls = [f"[{joined}]" if style.is_list else joined]
     pad = style.padding
@@ -84,5 +83,6 @@ def _call(name: str, arguments: Any, style: ToolFormat) -> str:
     if style.syntax == "harmony":
         return f"commentary to=functions.{name} json{MESSAGE}{text}"
     if style.syntax == "named":
-        return name + ARGS + text
+        before, between, after = style.frame
+        return before + name + between + text + after
     return f'{{"name": {json.dumps(name)}, "{style.arguments_key}": {text}}}'

@@ -38,6 +38,16 @@ _TOOL = {
     },
 }
 
+_CALL = {
+    "id": "123456789",
+    "type": "function",
+    "function": {"name": "the_tool", "arguments": {"the_argument": 1}},
+}
+_EXCHANGE: list[Message] = [
+    {"role": "assistant", "content": [], "tool_calls": [_CALL]},
+    {"role": "tool", "tool_call_id": _CALL["id"], "content": [text_part("the_result")]},
+]
+
 
 class ChatPrompt(NamedTuple):
     text: str
@@ -62,7 +72,8 @@ class ChatTemplate:
         own = tokenizer.pretrained.chat_template
         if source is not None:
             own = own.get(source, source) if isinstance(own, dict) else source
-        self.tokenizer, self.format = tokenizer, ChatFormat.of(own, tool_format, reasoning)
+        self.tokenizer = tokenizer
+        self.format = ChatFormat.of(own, tool_format, reasoning, tokenizer.added_ids)
         self._reads_images, self.source = reads_images, source
         self._style = self.format.tools or PLAIN_JSON
 
@@ -116,14 +127,16 @@ class ChatTemplate:
     @cached_property
     def _with_call(self) -> str:
         """The prompt for a tool call and its result."""
-        function = {"name": "the_tool", "arguments": {"the_argument": 1}}
-        call = {"id": "123456789", "type": "function", "function": function}
-        messages: list[Message] = [
-            _QUESTION,
-            {"role": "assistant", "content": [], "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": call["id"], "content": [text_part("the_result")]},
-        ]
-        return self._try(Chat(messages, [_TOOL]))
+        return self._try(Chat([_QUESTION, *_EXCHANGE], [_TOOL]))
+
+    @cached_property
+    def _needs_arguments_as_text(self) -> bool:
+        """Whether the template writes calls only if their arguments are text, as DeepSeek's do.
+        Its older ones open only a conversation's first calls, and so do not count."""
+        if self._with_call or not (style := self.format.tools):
+            return False
+        chat = rewrites.arguments_as_text(Chat([_QUESTION, *_EXCHANGE, *_EXCHANGE]))
+        return self._try(chat).count(style.opener) == 2
 
     @cached_property
     def _with_system(self) -> str:
@@ -174,8 +187,10 @@ class ChatTemplate:
         lists_tools = chat.tools and not knows_tools
         if "tool" in roles or any("tool_calls" in message for message in chat.messages):
             as_text = partial(rewrites.calls_as_text, style=self._style)
+            if self._needs_arguments_as_text:
+                needed.append(rewrites.arguments_as_text)
             # A model that is asked for plain JSON must not see its earlier calls in another form.
-            if "the_result" not in self._with_call or (lists_tools and not style):
+            elif "the_result" not in self._with_call or (lists_tools and not style):
                 needed.append(as_text)
             elif "the_argument" not in self._with_call:
                 keeps = bool(style) and knows_tools  # else it merely writes any role

@@ -13,6 +13,13 @@ KEY = "<arg_key>a</arg_key>"
 GLM = f"<tool_call>f{KEY}<arg_value>1</arg_value>"
 
 
+def deepseek(text):
+    """Writes each tag between the full-width bars that DeepSeek's tokens have."""
+    return text.replace("_", "▁").replace("<", "<\uff5ctool▁").replace(">", "\uff5c>")
+
+
+V3 = '<call_begin>function<sep>f\n```json\n{"a": 1}\n```<call_end>'
+V31 = '<call_begin>f<sep>{"a": 1}<call_end>'
 NESTED = json.dumps({"s": 'a "}" \\ </tool_call> <', "l": [[], {"b": None}]})
 CASES = [
     (None, "\n<think>\nSo\n</think>\n\n  Yes ", ("So", "  Yes ", [])),
@@ -125,6 +132,12 @@ CASES = [
     ("glm", f"{GLM}{KEY}</tool_call>", None),
     ("glm", f"{GLM}<arg_", None),
     ("glm", GLM[:-1], None),
+    ("deepseek_v3", deepseek(f"So<calls_begin>{V3}\n{V3}<calls_end>"), ("", "So", [CALL] * 2)),
+    ("deepseek_v3", deepseek("<calls_begin>" + V3.replace("\n```<", "<")), ("", "", [CALL])),
+    ("deepseek_v3", deepseek("<calls_begin><call_begin>function<sep>f\n```js"), None),
+    ("deepseek_v31", deepseek(f"<calls_begin>{V31}{V31}<calls_end> So"), ("", "So", [CALL] * 2)),
+    ("deepseek_v31", deepseek('<calls_begin><call_begin>f<sep>{"a'), ("", "", [("f", '{"a')])),
+    ("deepseek_v31", deepseek("<calls_begin><call_begin>f<sep>none"), None),
 ]
 
 

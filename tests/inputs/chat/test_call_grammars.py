@@ -20,7 +20,7 @@ from tests.support.tokenizers import byte_level, write_tokenizer
 
 MARKS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_call|>"]
 MARKS += ["<|/tool_call|>", "<function_calls>", "</function_calls>"]
-MARKS += [*TOOL_FORMATS["glm"].marks, "<think>", "</think>"]
+MARKS += [*TOOL_FORMATS["glm"].marks, *TOOL_FORMATS["deepseek_v3"].marks, "<think>", "</think>"]
 KEYWORD_FORMATS = "olmo3", "gemma4", "glm"
 
 

@@ -21,6 +21,7 @@ from tests.support.tokenizers import TEMPLATE, byte_level, write_tokenizer
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Łódź"}}]
 NOT_SPECIAL = ["<|User|>", "<|Assistant|>", "<tool_response>", "</tool_response>", *THINK.marks]
 NOT_SPECIAL += ["user", "<|tool_call|>", "<|/tool_call|>", "<|tool|>"]
+NOT_SPECIAL += [CALLS_BEGIN := TOOL_FORMATS["deepseek_v3"].opener]
 
 
 def says(role, content, **more):
@@ -205,6 +206,23 @@ def test_broken_arguments_reach_a_template_that_needs_a_mapping(render):
     assert prompt('{"a"') == '<assistant><tool_call>f{"a"\n</tool_call><tool>5'
 
 
+def test_calls_reach_a_template_that_needs_arguments_as_text(render):
+    history = [HI, calls("x", text="So"), result("x", "5"), calls("y"), result("y", "6")]
+    assert render(templates.JOINED_ARGUMENTS, history).text == (
+        f'<user>Hi<assistant>So{CALLS_BEGIN}f{{"a": "x"}}<tool>5'
+        f'<assistant>{CALLS_BEGIN}f{{"a": "y"}}<tool>6'
+    )
+    opens_once = templates.JOINED_ARGUMENTS.replace("if m.", "if loop.index == 2 and m.")
+    assert render(opens_once, history).text.count(CALLS_BEGIN) == 2
+
+
+def test_deepseeks_formats_need_its_tokens():
+    for sign, name in ("```json", "deepseek_v3"), ("", "deepseek_v31"):
+        assert ChatFormat.of(CALLS_BEGIN + sign, tokens=[CALLS_BEGIN]).tools.name == name
+        assert ChatFormat.of(CALLS_BEGIN + sign, name).tools.name == name
+        assert ChatFormat.of(CALLS_BEGIN + sign).tools is None
+
+
 def test_tools_reach_a_template_under_smollm3s_name(render):
     source = "{{ xml_tools[0].function.name }}" + templates.NO_TOOLS
     assert render(source, [HI], TOOLS).text == "f<user>Hi"
@@ -302,6 +320,7 @@ def test_a_prompt_can_open_gemmas_channel():
     [
         ("{% if enable_thinking %}", "enable_thinking"),
         ("{% if tools %}{% elif thinking -%}", "thinking"),
+        ("{% if not thinking %}", "thinking"),
         ("{% if part.type == 'thinking' %}", None),
     ],
 )
