@@ -42,9 +42,10 @@ def convert_model(name: str, output: Path, options: EngineOptions, force: bool =
         if options.quantization and read_quantization(source):
             raise ConfigError(f"{name} is quantised already; convert it without --quantization")
         checkpoint = Checkpoint.open(source, options.quantization, options.kv_cache_dtype)
-        contents, schemes = _contents(name, checkpoint, options)
+        weight_map = _check_model(checkpoint)
+        contents, schemes = _contents(name, checkpoint, weight_map, options)
         staging.check_output(target, force, contents.sources)
-        pending = tensors.plan(contents.tensors, options.dtype, schemes)
+        pending = tensors.plan(contents.tensors, options.dtype, schemes, _casts(weight_map))
         with staging.staged(target, force) as folder, source.version.unchanged():
             return _write(folder, contents, pending)
     except (CheckpointError, ConfigError):
@@ -55,7 +56,7 @@ def convert_model(name: str, output: Path, options: EngineOptions, force: bool =
 
 
 def _contents(
-    name: str, checkpoint: Checkpoint, options: EngineOptions
+    name: str, checkpoint: Checkpoint, weight_map: WeightMap, options: EngineOptions
 ) -> tuple[Contents, dict[str, Scheme]]:
     """Returns what to write, and the scheme of each tensor that is to be quantised."""
     source, config, settings = (
@@ -63,15 +64,15 @@ def _contents(
         checkpoint.config,
         dict(checkpoint.source.config.raw),
     )
-    weight_map = _check_model(checkpoint)
     small = [path for pattern in SMALL_FILES for path in source.folder.glob(pattern)]
     files = {str(path.relative_to(source.folder)): _read(path) for path in small}
-    stored = dict(source.tensors)
+    stored = config.renamed(source.tensors)
     sources = [source.folder, *small, *(tensor.path for tensor in stored.values())]
 
     schemes = {}
     if options.quantization and (scheme := checkpoint.scheme):
-        schemes = {part.name: scheme for _, parts in weight_map.linears.values() for part in parts}
+        linears = weight_map.quantizable.values()
+        schemes = {part.name: scheme for _, parts in linears for part in parts}
         stored |= weight_map.oriented({name: stored[name] for name in schemes})
         settings["quantization_config"] = quantization_config(scheme)
     if options.dtype != "auto":
@@ -98,6 +99,16 @@ def _check_model(checkpoint: Checkpoint) -> WeightMap:
         read_preprocessing(folder, config.vision)
         checkpoint.tower_tensors(VisionTower(config.vision, config.hidden_size, placement))
     return weight_map
+
+
+def _casts(weight_map: WeightMap) -> dict[str, bool]:
+    """Says for experts and routers, whose names do not show it, whether they take `--dtype`."""
+    return {
+        part.name: mapped.separate is not None
+        for mapped in weight_map
+        if mapped.separate or (mapped.linear and mapped.linear.is_router)
+        for part in mapped.parts
+    }
 
 
 def _read(path: Path) -> bytes:

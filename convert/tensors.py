@@ -16,9 +16,13 @@ from jaxllm.weights.tensors import FLOATS, Tensor
 
 
 def plan(
-    stored: Mapping[str, Tensor], dtype: str, schemes: Mapping[str, Scheme]
+    stored: Mapping[str, Tensor],
+    dtype: str,
+    schemes: Mapping[str, Scheme],
+    casts: Mapping[str, bool],
 ) -> dict[str, Pending]:
-    """Plans the arrays to write, and reads none yet. `schemes` names the tensors to quantise."""
+    """Plans the arrays to write, and reads none yet. `schemes` names the tensors to quantise.
+    Weights and biases are cast, unless `casts` says otherwise."""
 
     @lru_cache(1)  # tensors are written in the order of their names, so a weight's are neighbours
     def quantized(name: str, scheme: Scheme) -> dict[str, np.ndarray]:
@@ -39,7 +43,9 @@ def plan(
             for at, key in enumerate(unfold(name, scheme, samples[scheme])):
                 pending[key] = Pending(partial(part, name, scheme, key), 0 if at else size)
         elif (
-            dtype != "auto" and name.endswith((".weight", ".bias")) and tensor.dtype.name in FLOATS
+            dtype != "auto"
+            and casts.get(name, name.endswith((".weight", ".bias")))
+            and tensor.dtype.name in FLOATS
         ):
             pending[name] = Pending(partial(_cast, name, tensor, dtype), size)
         else:  # packed values and their scales are among these

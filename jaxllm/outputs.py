@@ -22,7 +22,8 @@ class CompletionOutput:
     """One of a request's `n` outputs.
 
     In a stream, `text`, `token_ids`, `logprobs` and `generation_logits` hold only what is new,
-    while `cumulative_logprob` and `num_steps` are running totals.
+    while `cumulative_logprob` and `num_steps` are running totals. `routed_experts` come whole
+    with the last piece.
     """
 
     index: int
@@ -35,6 +36,8 @@ class CompletionOutput:
     num_steps: int = 0
     generation_logits: np.ndarray | None = None  # [tokens, vocab]
     beam_score: float | None = None
+    # [tokens, layers, top-k] for the prompt and all of the output but its last token.
+    routed_experts: np.ndarray | None = None
 
 
 @dataclass(slots=True)

@@ -159,6 +159,7 @@ class SamplingParams:
     )
     return_context_logits: bool = setting(False, "Logits at each position of the prompt.")
     return_generation_logits: bool = setting(False, "Logits that each token was drawn from.")
+    return_routed_experts: bool = setting(False, "The experts that each token went through.")
     skip_special_tokens: bool = setting(True, "Leave special tokens out of the text.")
     keep_special_tokens: TokenIds = setting((), "Keep this special token.", list[int])
     include_stop_str_in_output: bool = setting(False, "Keep the matched stop in the text.")

@@ -41,6 +41,7 @@ MAX_HELD_BYTES = 2**32  # of all open requests
 REQUEST_BYTES = 2**16
 _TOKEN_BYTES = 2**7
 _LOGPROB_BYTES = 2**8
+_EXPERT_BYTES = 32  # as a number in nested lists, and as JSON
 BINARY_LOGIT_BYTES, JSON_LOGIT_BYTES = 2**3, 2**6
 
 _check = Checks(RequestError)
@@ -81,7 +82,10 @@ def table_bytes(prompts: list[dict[str, Any]], vocab_size: int, hidden_size: int
 
 
 def bytes_to_hold(
-    prompts: list[tuple[int, SamplingParams]], context: int, logits_row_bytes: int
+    prompts: list[tuple[int, SamplingParams]],
+    context: int,
+    logits_row_bytes: int,
+    experts_per_token: int,
 ) -> int:
     """Estimates a request's memory in the server, from each prompt's length and settings.
 
@@ -94,6 +98,8 @@ def bytes_to_hold(
         rows = params.return_context_logits * length + params.return_generation_logits * generated
         tokens += length * _TOKEN_BYTES
         held += rows * logits_row_bytes
+        if params.return_routed_experts:
+            held += (num_outputs(params) * length + generated) * experts_per_token * _EXPERT_BYTES
         if params.prompt_logprobs is not None:
             copies = num_outputs(params)  # each may echo them
             held += copies * length * (params.prompt_logprobs + 1) * _LOGPROB_BYTES
@@ -101,7 +107,9 @@ def bytes_to_hold(
             gradual += generated * (params.logprobs + 1) * _LOGPROB_BYTES
     if held + gradual > MAX_ANSWER_BYTES:
         raise RequestError.about(
-            "logprobs, return_context_logits and return_generation_logits",
+            "return_routed_experts"
+            if any(params.return_routed_experts for _, params in prompts)
+            else "logprobs, return_context_logits and return_generation_logits",
             f"could take {(held + gradual) / 2**30:.1f} GiB, and the limit is "
             f"{MAX_ANSWER_BYTES / 2**30:.0f}; ask for fewer tokens or outputs",
         )

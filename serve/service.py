@@ -139,7 +139,9 @@ class Service:
             )
         sizes = list(zip(map(self._most_tokens, prompts), params, strict=True))
         row_bytes = logit_bytes * self.model.vocab_size
-        num_bytes = limits.bytes_to_hold(sizes, self.model.max_model_len, row_bytes)
+        num_bytes = limits.bytes_to_hold(
+            sizes, self.model.max_model_len, row_bytes, self.model.experts_per_token
+        )
         num_bytes += limits.table_bytes(prompts, self.model.vocab_size, self.model.hidden_size)
         self.check_room(count)
         self.hold(request_context, num_bytes)

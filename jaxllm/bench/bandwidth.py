@@ -9,13 +9,14 @@ import numpy as np
 
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.llm import LLM
+from jaxllm.runner.costs import WeightBytes
 
 
 @dataclass(frozen=True)
 class Traffic:
     """The bytes that each device reads in a step."""
 
-    weight_bytes: int
+    weight_bytes: WeightBytes
     layers: tuple[LayerKV, ...]
     num_shards: int
     bytes_per_value: int  # of the KV cache

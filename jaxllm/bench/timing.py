@@ -50,7 +50,8 @@ def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     seconds, gain = float(gaps.mean()), _tokens_per_step(gaps)
     contexts = workload.input_len + 1 + token
     traffic = Traffic.of(llm)
-    step_bytes = traffic.weight_bytes + traffic.kv_bytes(contexts).mean() * workload.num_requests
+    step_bytes = traffic.weight_bytes.in_step(workload.num_requests)
+    step_bytes += traffic.kv_bytes(contexts).mean() * workload.num_requests
     return Figures(
         time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
         time_per_token_ms=1e3 * seconds,
@@ -70,7 +71,8 @@ def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     traffic = Traffic.of(llm)
     gain = _tokens_per_step(np.diff(arrivals, prepend=0))
     kv_bytes = traffic.kv_bytes(contexts).sum() * workload.num_requests / gain
-    read = (steps * traffic.weight_bytes + kv_bytes) / len(llm._engine.replicas.threads)
+    weight_bytes = traffic.weight_bytes.in_step(workload.num_requests * contexts[-1] / steps)
+    read = (steps * weight_bytes + kv_bytes) / len(llm._engine.replicas.threads)
     return Figures(
         time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
         time_per_token_ms=1e3 * float(np.diff(arrivals).mean()) if len(contexts) > 1 else None,

@@ -168,6 +168,8 @@ class KVCacheManager:
         its length in pages, those pages for each table, and `Allocation.num_matched`."""
         page_size, num_full = self._limits.page_size, self.num_tables - len(self._windows)
         end = sequence.num_reusable_tokens // page_size if self._prefix_caching else 0
+        if sequence.returns_experts and not num_full:  # they lie with the first table's pages
+            end = min(end, sequence.num_routed // page_size)
         cached: list[list[int]] = []
         while len(cached) < self.num_tables:
             table = len(cached)

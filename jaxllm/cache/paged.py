@@ -12,10 +12,13 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxllm.cache.layout import CacheLayout
+from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.sharding import sharding, tensor_parallel_size
 from jaxllm.quantization.kv_cache import scale_for_normed_keys
 from jaxllm.scheduler.plan import NULL_PAGE
-from pallas_kernels.kv_pool import CacheLayer
+from pallas_kernels import float8
+from pallas_kernels.epilogue.reference import scaled
+from pallas_kernels.kv_pool import CacheLayer, write_kv
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.paged_attention import AttentionPlan, paged_attention
 from pallas_kernels.rope_and_cache import QKNorm, Rotation, rope_and_cache
@@ -45,7 +48,7 @@ class PagedKVCache:
 
     pool: jax.Array
     slot_mapping: jax.Array  # [tables, tokens] entries, which repeat only within the null page
-    plans: dict[tuple[int, int], AttentionPlan]  # by query heads for each KV head, and head size
+    plans: dict[tuple[int, int], AttentionPlan]  # by `LayerKV.tile_shape`
     rope_amplitude: float = field(metadata={"static": True})
 
     # The first layer is often traced apart from the others, and then still shares this with them.
@@ -57,6 +60,7 @@ class PagedKVCache:
         layer: CacheLayer,
         qk_norm: QKNorm | None,
         kv_scale: jax.Array | None,
+        sinks: jax.Array | None,
         *,
         window: int | None,
         kv_projections: int,
@@ -87,5 +91,23 @@ class PagedKVCache:
             factor,
             kv_projections,
         )
-        attended = paged_attention(q, pool, layer, plan, window, softcap)
+        attended = paged_attention(q, pool, layer, plan, window, softcap, sinks)
         return attended if kv_scale is None else attended * kv_scale[1], pool
+
+    @partial(jax.jit, static_argnames=("kv", "scale"))
+    def attend_to_latents(
+        self, q: jax.Array, key: jax.Array, layer: CacheLayer, *, kv: LayerKV, scale: float
+    ) -> tuple[jax.Array, jax.Array]:
+        """Like `attend`, for `Context.latent_attention`. As in `rope_and_cache`, a value that has
+        overflowed is stored as zero, and the rest of its key as NaN."""
+        (num_tokens, num_heads, size), (latent, rest) = q.shape, jnp.split(key, [kv.latent_size], 1)
+        is_finite = jnp.isfinite(latent).all(1, keepdims=True)
+        key = jnp.hstack([jnp.where(is_finite, latent, 0), jnp.where(is_finite, rest, jnp.nan)])
+        key = float8.to_bits(key) if self.pool.dtype == jnp.uint8 else key
+        entries = self.slot_mapping[layer.table]
+        pool = write_kv(self.pool, layer, entries, key.reshape(num_tokens, 1, 2, -1))
+        group, _ = shape = kv.tile_shape(num_heads, 1)
+        q = scaled(q, scale * size**0.5).reshape(num_tokens, -1, group, size)
+        plan = self.plans[shape]
+        attended = paged_attention(q, pool, layer, plan, kv.window, latent_size=kv.latent_size)
+        return attended.reshape(num_tokens, num_heads, -1), pool

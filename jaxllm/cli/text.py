@@ -20,7 +20,13 @@ from jaxllm.errors import RequestError
 from jaxllm.outputs import EngineStats, RequestOutput
 
 _log = logging.getLogger(__name__)
-_SCORES = ("logprobs", "prompt_logprobs", "return_context_logits", "return_generation_logits")
+_SCORES = (
+    "logprobs",
+    "prompt_logprobs",
+    "return_context_logits",
+    "return_generation_logits",
+    "return_routed_experts",
+)
 
 Adapter = Annotated[str | None, typer.Option(help="Hub id or folder of a PEFT adapter.")]
 

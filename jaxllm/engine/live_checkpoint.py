@@ -37,7 +37,7 @@ class LiveCheckpoint:
             model.config.within_window(options.max_attention_window),
             stored_dtype=str(model.embedding.dtype),
             vision=None,  # `load_model` leaves the tower out
-        )
+        ).with_expert_parallelism(options.enable_expert_parallel)
         scheme = None
         if options.quantization:
             scheme = own_scheme(options.quantization, config.build_sample(SHAPES_ONLY).weight_map())

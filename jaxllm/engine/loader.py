@@ -70,7 +70,11 @@ def open_model(name: str, options: EngineOptions) -> tuple[Checkpoint, list[Plac
     """Returns the checkpoint, and a placement for each replica. No weight is read."""
     source = Source.find(name, options.revision, dummy=options.load_format == "dummy")
     checkpoint = Checkpoint.open(
-        source, options.quantization, options.kv_cache_dtype, options.max_attention_window
+        source,
+        options.quantization,
+        options.kv_cache_dtype,
+        options.max_attention_window,
+        options.enable_expert_parallel,
     )
     return checkpoint, place(checkpoint, options)
 

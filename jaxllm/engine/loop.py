@@ -60,9 +60,8 @@ class EngineLoop:
             pending.read()
 
     def add(self, request: Request, streaming: bool) -> None:
-        vocab_size = self.runner.spec.config.vocab_size
         try:
-            req_state = RequestState(request, streaming, vocab_size, self._tokenizer)
+            req_state = RequestState(request, streaming, self.runner.spec.config, self._tokenizer)
         except BaseException as error:
             self._outputs.refuse(request.request_id, error)
         else:

@@ -36,7 +36,7 @@ from jaxllm.models.model import Model
 from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
 from jaxllm.runner.contract import check_contract
-from jaxllm.runner.costs import estimate_costs, weight_bytes_per_step
+from jaxllm.runner.costs import WeightBytes, estimate_costs
 from jaxllm.runner.program_cache import code_digest
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.state import StepSpec, Weights, make_constants
@@ -59,7 +59,7 @@ class Engine:
     control: EngineControl
     spec: StepSpec  # the first replica's
     load_seconds: float  # spent on the weights
-    weight_bytes: int  # that a step reads on each device
+    weight_bytes: WeightBytes
 
     def warm_up(self) -> None:
         self.control.warm_up()
@@ -101,7 +101,7 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
     router = Router(len(loops), spec.limits, options.enable_prefix_caching)
     replicas = Replicas(loops, router, process_group)
     control = EngineControl(replicas, process_group, tower, options)
-    weight_bytes = weight_bytes_per_step(loops[0].runner.programs.weights.model)
+    weight_bytes = WeightBytes.of(loops[0].runner.programs.weights.model)
     return Engine(requests, replicas, process_group, control, spec, load_seconds, weight_bytes)
 
 

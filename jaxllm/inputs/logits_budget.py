@@ -44,7 +44,7 @@ class _Account:
 
 
 class LogitsBudget:
-    """Counts logits as they arrive.
+    """Counts logits, and routed experts, as they arrive.
 
     A request's count lasts until the request fails or nothing refers to it any more. So it
     outlasts the request's end while a call is still collecting the results of its other prompts.
@@ -55,7 +55,7 @@ class LogitsBudget:
         self._accounts: dict[int, _Account] = {}  # by the request's `id`
         self._lock = threading.RLock()  # the garbage collector may call `_close` under it
 
-    def charge(self, request: Request, logits: np.ndarray | None) -> None:
+    def charge(self, request: Request, logits: np.ndarray | None, fields: str = _FIELDS) -> None:
         """Raises `TooManyLogitsError` if these pass the limit."""
         if logits is None:
             return
@@ -67,7 +67,7 @@ class LogitsBudget:
             self.num_bytes += logits.nbytes
             if self.num_bytes > account.memory // 2:
                 raise TooManyLogitsError.about(
-                    _FIELDS,
+                    fields,
                     "of the open requests take over half of the host's "
                     f"{account.memory / 2**30:.1f} GiB; {_ADVICE}",
                 )

@@ -156,7 +156,7 @@ def _pack(spec: StepSpec, lora: Lora) -> PackedLora:
         raise RequestError.about(
             "adapter", "is a LoRA, but this engine was started with max_loras=0"
         )
-    return pack(lora, spec.config, spec.limits.lora_rank, spec.placement)
+    return pack(lora, spec.config, spec.bank_shapes(1), spec.placement)
 
 
 def _optional_text(given: Mapping[str, object], key: str) -> str | None:

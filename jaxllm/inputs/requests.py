@@ -157,6 +157,8 @@ class RequestBuilder:
                 _check.token_ids(f"{name}[{at}]", () if isinstance(phrase, str) else phrase, size)
         _check.integer("logit_bias: each key", max(params.logit_bias or [0]), 0, size - 1)
         _check.integer("top_p_reset_id", params.top_p_reset_id or 0, 0, size - 1)
+        if params.return_routed_experts and not self.prompts.spec.config.moe:
+            raise RequestError.about("return_routed_experts", "needs a model that has experts")
         if params.beam_width > most_beams:
             _check.refuse("beam_width", f"at most max_num_seqs={most_beams}", params.beam_width)
         return params

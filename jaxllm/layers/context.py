@@ -12,15 +12,19 @@ from flax import nnx
 
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
+from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import MatmulInput
 from pallas_kernels.matmul.reference import einsum
 from pallas_kernels.paged_attention.reference import soft_capped
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
 from pallas_kernels.rope_and_cache.reference import split_and_rotate
+from pallas_kernels.routing import Choice
+from pallas_kernels.routing.reference import choose, weigh
 from pallas_kernels.target import Target
 
 if TYPE_CHECKING:
     from jaxllm.layers.linear import Linear
+    from jaxllm.layers.moe import MoE
 
 _OWN = -1  # within a layer, the key in `shared_kv` of what it reads, or must leave there
 
@@ -64,6 +68,9 @@ class Context(Protocol):
     def linear(self, layer: "Linear", x: Activation) -> Activation:
         """Applies a linear layer, with its quantisation, any LoRA, and its all-reduce."""
 
+    def lora(self, layer: "Linear", x: jax.Array) -> Lora | None:
+        """Returns the adapters of a linear layer whose weight is used in another way."""
+
     def attention(
         self,
         qkv: Activation,
@@ -72,13 +79,26 @@ class Context(Protocol):
         qk_norm: QKNorm | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         """Applies any RoPE, and causal attention to the output of a `QKVParallelLinear`.
 
         Returns `[..., tokens, heads * head_dim]`. The config's `layer_kvs` say what the layer sees.
         Scores are multiplied by `scale`, which defaults to `head_dim**-0.5`,
-        and then a score `s` becomes `softcap * tanh(s / softcap)`.
+        and then a score `s` becomes `softcap * tanh(s / softcap)`. `sinks` has a logit for each
+        query head, which joins the softmax but has no value.
         """
+
+    def latent_attention(self, q: jax.Array, key: jax.Array, scale: float) -> jax.Array:
+        """Attends with `[..., tokens, heads, size]` to `[..., tokens, size]`, shared by heads.
+
+        A key's first `latent_size` values are its value. Returns `[..., heads, latent_size]`.
+        """
+
+    def experts(
+        self, layer: "MoE", x: Activation, logits: Activation, shared: Activation | None
+    ) -> Activation:
+        """Routes by `logits`, and adds up the chosen experts and `layer.shared_down(shared)`."""
 
     def shard(self, x: jax.Array, axis: int = 0) -> jax.Array:
         """Returns this device's share of an axis of a replicated array."""
@@ -105,6 +125,8 @@ class TrainingContext:
     kv: LayerKV | None = field(default=None, metadata={"static": True})  # the running layer's
     # Keys and values by layer, if later layers read them.
     shared_kv: dict[int, Any] = field(default_factory=dict)
+    # [..., tokens, layers, top-k] experts to replay, and within a layer without that axis.
+    routed_experts: jax.Array | None = None
     # JAX would reuse a trace of a user's layer even after its code had been edited.
     reuses_traces: bool = field(default=True, metadata={"static": True})
 
@@ -122,6 +144,8 @@ class TrainingContext:
         is_source = any(other.source == index for other in self.layer_kvs)
         own = {_OWN: self.shared_kv[kv.source]} if kv and kv.source is not None else {}
         ctx = replace(self, kv=kv, shared_kv={_OWN: None} if is_source else own)
+        if self.routed_experts is not None:
+            ctx = replace(ctx, routed_experts=self.routed_experts[..., index, :])
         x, own = (_jitted_call if self.reuses_traces else _call)(layer, x, shared, ctx)
         if is_source:
             self.shared_kv[index] = own[_OWN]
@@ -137,6 +161,9 @@ class TrainingContext:
         y = layer.matmul(inputs, x.dtype, self.target).total()
         return y.reshape(*x.shape[:-1], *y.shape[1:])
 
+    def lora(self, layer: "Linear", x: jax.Array) -> None:
+        return None
+
     def attention(
         self,
         qkv: Activation,
@@ -145,25 +172,35 @@ class TrainingContext:
         qk_norm: QKNorm | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         rotation = rotation or Rotation.none(qkv.shape)
-        window, count = (self.kv.window, self.kv.num_projections) if self.kv else (None, 2)
+        count = self.kv.num_projections if self.kv else 2
         q, k, v = split_and_rotate(jnp.asarray(qkv), rotation, qk_norm, 1.0, count)
         if not count:
             k, v = self.shared_kv[_OWN]
         elif _OWN in self.shared_kv:
             self.shared_kv[_OWN] = k, v
-        index = jnp.arange(q.shape[-4])
-        distance = index[:, None] - index
-        visible = (distance >= 0) & (distance < (window or len(index)))
-        if self.segment is not None:
-            is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
-            visible = (visible & is_same_text)[..., None, None, :, :]
-        scores = einsum("...qhgd,...khd->...hgqk", q, k[..., 0, :], jnp.float32)
-        scores = soft_capped(scores * (scale or q.shape[-1] ** -0.5), softcap)
-        weights = jax.nn.softmax(scores, where=visible)
-        attended = einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v[..., 0, :])
+        attended = self._attend(q, k[..., 0, :], v[..., 0, :], scale, softcap, sinks)
         return attended.reshape(*attended.shape[:-3], -1)
+
+    def latent_attention(self, q: jax.Array, key: jax.Array, scale: float) -> jax.Array:
+        assert self.kv is not None
+        q, key = q[..., None, :, :], key[..., None, :]
+        return self._attend(q, key, key[..., : self.kv.latent_size], scale)[..., 0, :, :]
+
+    def experts(
+        self, layer: "MoE", x: Activation, logits: Activation, shared: Activation | None
+    ) -> Activation:
+        logits = jnp.asarray(logits).reshape(-1, logits.shape[-1])
+        experts = choose(logits, layer.routing)
+        if self.routed_experts is not None:
+            given = self.routed_experts.reshape(experts.shape)
+            experts = jnp.where((given >= 0).all(1, keepdims=True), given, experts)
+        choice = Choice(experts, weigh(logits, experts, layer.routing))
+        y = layer.run(jnp.asarray(x).reshape(len(logits), -1), choice, self).total()
+        y = y.reshape(x.shape)
+        return y if shared is None else y + self.linear(layer.shared_down, shared)
 
     def shard(self, x: jax.Array, axis: int = 0) -> jax.Array:
         return x
@@ -173,6 +210,30 @@ class TrainingContext:
 
     def all_gather(self, x: jax.Array) -> jax.Array:
         return x
+
+    def _attend(
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        scale: float | None,
+        softcap: float | None = None,
+        sinks: jax.Array | None = None,
+    ) -> jax.Array:
+        index, window = jnp.arange(q.shape[-4]), self.kv and self.kv.window
+        distance = index[:, None] - index
+        visible = (distance >= 0) & (distance < (window or len(index)))
+        if self.segment is not None:
+            is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
+            visible = (visible & is_same_text)[..., None, None, :, :]
+        scores = einsum("...qhgd,...khd->...hgqk", q, k, jnp.float32)
+        scores = soft_capped(scores * (scale or q.shape[-1] ** -0.5), softcap)
+        weights = jax.nn.softmax(scores, where=visible)
+        if sinks is not None:
+            total = jax.nn.logsumexp(scores, axis=-1, keepdims=True, where=visible)
+            sinks = jnp.broadcast_to(sinks.reshape(*q.shape[-3:-1], 1, 1), total.shape)
+            weights *= jax.nn.sigmoid(total - sinks.astype(jnp.float32))
+        return einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v)
 
 
 def _call(layer: Any, x: Activation, shared: tuple[Any, ...], ctx: TrainingContext) -> Any:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_MOST_LATENT_QUERIES = 32  # a program's sums for this many heads fill its registers
+
 
 @dataclass(frozen=True)
 class LayerKV:
@@ -12,6 +14,13 @@ class LayerKV:
     head_dim: int
     is_key_also_value: bool = False  # one projection gives both, before the norms and RoPE
     source: int | None = None  # the earlier layer whose KV it reads, if it has none of its own
+    # In latent attention, a token has one key for all heads, whose first values are the value too.
+    # It lies in the pool like the key and the value of a single head.
+    latent_size: int = 0
+
+    @classmethod
+    def of_latent(cls, window: int | None, latent_size: int, rope_dim: int) -> "LayerKV":
+        return cls(window, 1, (latent_size + rope_dim) // 2, latent_size=latent_size)
 
     @property
     def num_projections(self) -> int:
@@ -21,3 +30,10 @@ class LayerKV:
     def width(self, num_shards: int) -> int:
         """Counts one token's values on one device. Heads are repeated if they are too few."""
         return max(1, self.num_heads // num_shards) * 2 * self.head_dim
+
+    def tile_shape(self, num_queries: int, num_shards: int) -> tuple[int, int]:
+        """Returns how many of a device's query heads read their KV together, and a value's size."""
+        if not self.latent_size:
+            return num_queries // max(1, self.num_heads // num_shards), self.head_dim
+        sizes = range(_MOST_LATENT_QUERIES, 0, -1)
+        return next(size for size in sizes if num_queries % size == 0), self.latent_size

@@ -32,6 +32,7 @@ class Linear(nnx.Module):
     `outputs` and `inputs` give each axis's logical name, which decides its sharding, and its size.
     """
 
+    is_quantizable, is_router = True, False
     input_shards = 1  # how many shards of a token's input are quantised, each with its own scale
 
     def __init__(
@@ -56,6 +57,11 @@ class Linear(nnx.Module):
     def is_row_parallel(self) -> bool:
         return self.input_axis == "sharded_inputs"
 
+    @property
+    def has_experts(self) -> bool:
+        """Whether its first axis holds a matrix for each expert. Only `ctx.experts` runs those."""
+        return self.output_axes[0] in ("experts", "sharded_experts")
+
     def input_quant(self, num_tokens: int, target: Target) -> Fp8Quant | None:
         """Returns how the input of `matmul` must be quantised, if at all."""
         return None
@@ -63,18 +69,25 @@ class Linear(nnx.Module):
     def matmul(
         self, x: MatmulInput, dtype: DTypeLike, target: Target, lora: Lora | None = None
     ) -> SplitKOutput:
-        output = matmul(*self.operands(x), dtype, target, lora)
+        output = matmul(self.reordered(x), self.operands, dtype, target, lora)
         return replace(output, bias=None if self.bias is None else self.bias[...])
 
-    def operands(self, x: MatmulInput) -> tuple[MatmulInput, MatmulWeight]:
-        return x, MatmulWeight(self.weight[...])
+    def reordered(self, x: MatmulInput) -> MatmulInput:
+        """Puts the inputs in the order of the weight's columns."""
+        return x
+
+    @property
+    def operands(self) -> MatmulWeight:
+        return MatmulWeight(self.weight[...])
 
 
 class ReplicatedLinear(Linear):
     """Every device computes it whole. For a small layer, that costs less than an all-reduce."""
 
-    def __init__(self, num_inputs: int, num_outputs: int, placement: Placement) -> None:
-        super().__init__({"features": num_outputs}, {"hidden": num_inputs}, False, placement)
+    def __init__(
+        self, num_inputs: int, num_outputs: int, placement: Placement, bias: bool = False
+    ) -> None:
+        super().__init__({"features": num_outputs}, {"hidden": num_inputs}, bias, placement)
 
 
 class QKVParallelLinear(Linear):

@@ -13,7 +13,13 @@ from jax.typing import DTypeLike
 from pallas_kernels.target import Target
 
 _TENSOR = "tensor"
-_SHARDED_AXES = ("heads", "ffn", "vocab", "sharded_inputs")  # all others are replicated
+_SHARDED_AXES = (
+    "heads",
+    "ffn",
+    "vocab",
+    "sharded_inputs",
+    "sharded_experts",
+)  # all others are replicated
 
 
 @dataclass(frozen=True)
@@ -88,9 +94,9 @@ def paced[T](result: T, mesh: Mesh) -> T:
 
 
 def by_compiler[M](
-    function: Callable[[M, jax.Array], jax.Array], model: M, x: jax.Array
+    function: Callable[..., jax.Array], model: M, x: jax.Array, *others: Any
 ) -> jax.Array:
-    """Calls `function(model, x)`, and leaves the sharding of all that it computes to XLA.
+    """Calls `function(model, x, *others)`, and leaves the sharding of all its work to XLA.
 
     A trainer's mesh may have explicit axes, on which every gather and matmul would otherwise have
     to name its result's sharding. The result's batch is sharded like that of `x`.
@@ -98,9 +104,10 @@ def by_compiler[M](
     layouts = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves((x, model)))
     mesh = next((layout.mesh for layout in layouts if layout.mesh.explicit_axes), None)
     if mesh is None:
-        return function(model, x)
+        return function(model, x, *others)
     result = NamedSharding(mesh, PartitionSpec(*jax.typeof(x).sharding.spec[:-1]))
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(model, x)
+    automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)
+    return automatic(model, x, *others)
 
 
 # The rest is for use within a step's `shard_map`.

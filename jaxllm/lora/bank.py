@@ -2,7 +2,8 @@
 
 Linear layers that have the same name and shape in their decoder layers form a *stack*. For each,
 the bank has an A and a B, stacked over those layers and the slots, and sharded like their weights.
-So each device adds its own share, and LoRA needs no collective.
+So each device adds its own share, and LoRA needs no collective. The experts' stacks come last, since
+a bank may leave them out.
 """
 
 import re
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxllm.errors import CheckpointError
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.sharding import Placement, sharding
 from jaxllm.lora.adapter import Lora
@@ -54,7 +56,8 @@ class ActiveLoras:
     def of(
         cls, bank: Bank[jax.Array], slot: jax.Array, config: ModelConfig, placement: Placement
     ) -> Self:
-        stacks = tuple((s.path, tuple(s.layers)) for s in find_stacks(config, placement))
+        held = find_stacks(config, placement)[: len(bank)]
+        stacks = tuple((stack.path, tuple(stack.layers)) for stack in held)
         return cls(bank, slot, stacks).in_layer(None)
 
     def in_layer(self, index: int | None) -> Self:
@@ -82,34 +85,49 @@ def bank_rank(max_rank: int) -> int:
 
 
 def bank_shapes(
-    config: ModelConfig, count: int, rank: int, placement: Placement
+    config: ModelConfig, count: int, rank: int, placement: Placement, with_experts: bool
 ) -> Bank[jax.ShapeDtypeStruct]:
-    def stacked(stack: Stack, shape: tuple[int, ...], *axes: str) -> jax.ShapeDtypeStruct:
-        layout = sharding(placement.mesh, "layers", "slots", "rank", *axes)
-        full = len(stack.layers), count, *shape
-        return jax.ShapeDtypeStruct(full, placement.dtype, sharding=layout)
+    def stacked(stack: Stack, axes: dict[str, int]) -> jax.ShapeDtypeStruct:
+        layout = sharding(placement.mesh, "layers", "slots", *axes)
+        shape = len(stack.layers), count, *axes.values()
+        return jax.ShapeDtypeStruct(shape, placement.dtype, sharding=layout)
 
-    return [
-        (
-            stacked(s, (len(s.parts) * rank, s.linear.num_inputs), s.linear.input_axis),
-            stacked(s, (rank, *s.linear.output_shape), *s.linear.output_axes),
-        )
-        for s in find_stacks(config, placement)
-    ]
+    def factors(stack: Stack) -> tuple[jax.ShapeDtypeStruct, ...]:
+        linear = stack.linear
+        outputs = dict(zip(linear.output_axes, linear.output_shape, strict=True))
+        inputs = {linear.input_axis: linear.num_inputs}
+        if not linear.has_experts:
+            a, b = {"low": len(stack.parts) * rank} | inputs, {"low": rank} | outputs
+        else:  # gate and up share one A and one B, of twice the rank
+            low = {"low": outputs.get("gate_up", 1) * rank}
+            a, b = {linear.output_axes[0]: linear.output_shape[0]} | low | inputs, outputs | low
+        return stacked(stack, a), stacked(stack, b)
+
+    stacks = find_stacks(config, placement)
+    return [factors(stack) for stack in stacks if with_experts or not stack.linear.has_experts]
 
 
-def pack(lora: Lora, config: ModelConfig, rank: int, placement: Placement) -> PackedLora:
+def pack(
+    lora: Lora, config: ModelConfig, shapes: Bank[jax.ShapeDtypeStruct], placement: Placement
+) -> PackedLora:
     """Lays an adapter out as a bank of one slot. Missing modules and ranks are zeros."""
-    shapes = bank_shapes(config, 1, rank, placement)
     bank = [tuple(np.zeros(s.shape, s.dtype) for s in pair) for pair in shapes]
     places = defaultdict(list)  # several, if checkpoints fuse projections. Each gets a copy of A
-    for pair, stack in zip(bank, find_stacks(config, placement), strict=True):
+    for pair, stack in zip(bank, find_stacks(config, placement), strict=False):
         for (row, layer), (index, part) in product(enumerate(stack.layers), enumerate(stack.parts)):
             places[layer, projection_name(part.name)].append((pair, row, index, part))
     for key, (a, b) in lora.factors.items():
+        if key not in places:
+            raise CheckpointError(
+                "it adapts the experts, whose adapters are so large that the engine has room for "
+                "them only if max_loras is given; start it with max_loras=1 or more"
+            )
         for pair, row, index, part in places[key]:
             all_a, all_b = (array[row, 0] for array in pair)
-            all_a[index * rank :][: len(a)] = a
+            if a.ndim > 2:
+                all_a[:, : a.shape[1]], all_b[..., : a.shape[1]] = a, b
+                continue
+            all_a[index * len(all_b) :][: len(a)] = a
             target = all_b[slice(len(a)), *part.place]
             outputs = part.rows_of(b).T.reshape(len(a), *part.view[:-1])
             target[...] = outputs.repeat(target.shape[1] // part.view[0], axis=1)  # for KV heads
@@ -145,4 +163,4 @@ def find_stacks(config: ModelConfig, placement: Placement) -> list[Stack]:
         stands_for_all = layer is not None and len(sample.layers) == 1
         layers = stacks.setdefault(kind, Stack(name, linear, parts, [])).layers
         layers += range(config.num_layers) if stands_for_all else [layer]
-    return list(stacks.values())
+    return sorted(stacks.values(), key=lambda stack: stack.linear.has_experts)

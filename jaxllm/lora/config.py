@@ -5,7 +5,7 @@ import reprlib
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import regex  # type: ignore[import-untyped]
 
@@ -13,6 +13,7 @@ from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError
 from jaxllm.models.config import ModelConfig
 
+PREFIX = "base_model.model."  # of the tensors' names
 _check = Checks(CheckpointError)
 
 # The fields that may be set. Any other must be null, false or empty, so that a variant from a later
@@ -25,6 +26,7 @@ _KNOWN = {
     "LORA": {
         *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        "target_parameters",
         *("bias", "init_lora_weights"),
         "fan_in_fan_out",  # it changes the shape of neither A nor B
         # These matter only in training, or together with a setting that is refused.
@@ -51,6 +53,10 @@ class Targets:
     included: str | tuple[str, ...]
     excluded: str | tuple[str, ...]
     layers: frozenset[int]  # empty for all
+    parameters: tuple[str, ...]  # the ends of names, which is how PEFT targets fused experts
+
+    def selects_parameter(self, name: str) -> bool:
+        return _is_among("target_parameters", self.parameters, name)
 
     def selects(self, module: str, layer: int | None, is_linear: bool = True) -> bool:
         if _is_among("exclude_modules", self.excluded, module):
@@ -62,6 +68,13 @@ class Targets:
         if is_filtered and self.layers and layer not in self.layers:
             return False
         return _is_among("target_modules", self.included, module)
+
+
+class Pair(NamedTuple):
+    a: str  # tensor names
+    b: str
+    rank: int
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,17 @@ class LoraSettings:
         rank = by_pattern("rank_pattern", self.ranks, module, self.rank)
         alpha = by_pattern("alpha_pattern", self.alphas, module, self.alpha)
         return rank, alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
+
+    def pair(self, module: str, target: str) -> Pair:
+        """Names a module's factors. `target` is its name, or its parameter's, as PEFT saw it."""
+        a, b = (f"{PREFIX}{module}.lora_{factor}.weight" for factor in "AB")
+        return Pair(a, b, *self.rank_and_scale(target))
+
+
+def peft_name(module: str, given_names: Mapping[str, str]) -> str:
+    """Returns a module's name as the adapter spelled it, before `ModelConfig.renamed`."""
+    given = given_names.get(f"{PREFIX}{module}.lora_A.weight", module)
+    return given.removeprefix(PREFIX).removesuffix(".lora_A.weight")
 
 
 def read_kind(raw: dict[str, Any]) -> str:
@@ -156,8 +180,11 @@ def read_targets(raw: dict[str, Any]) -> Targets:
     names("layers_pattern", ())
     layers = [] if raw.get("layers_to_transform") is None else raw["layers_to_transform"]
     layers = layers if isinstance(layers, list) else [layers]
+    if isinstance(parameters := names("target_parameters", ()), str):
+        _check.refuse("target_parameters", "a list of names", parameters)
     return Targets(
-        included=names("target_modules", _DEFAULT_MODULES),
+        parameters=parameters,
+        included=names("target_modules", () if parameters else _DEFAULT_MODULES),
         excluded=names("exclude_modules", ()),
         layers=frozenset(_check.integer("each of layers_to_transform", n, 0) for n in layers),
     )

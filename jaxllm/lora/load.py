@@ -14,17 +14,28 @@ from jaxllm.errors import CheckpointError
 from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.lora.adapter import Lora, SoftPrompt
 from jaxllm.lora.bank import LAYER_NUMBER, is_adaptable, layer_of, projection_name
-from jaxllm.lora.config import LoraSettings, read_kind, read_lora_settings, read_soft_prompt_shape
+from jaxllm.lora.config import (
+    PREFIX,
+    LoraSettings,
+    Pair,
+    peft_name,
+    read_kind,
+    read_lora_settings,
+    read_soft_prompt_shape,
+)
+from jaxllm.lora.experts import ExpertPairs, pair_experts
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.multimodal import decoder_prefix
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.tensors import check_complete, list_tensors, some
-from jaxllm.weights.weight_map import stored_shapes
+from jaxllm.weights.weight_map import MappedParam, stored_shapes
 
 CONFIG_FILE = "adapter_config.json"
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
 _EMBEDDINGS = "prompt_embeddings"
+
+type _Key = tuple[int | None, str]  # a layer and a projection
 
 
 def read_adapter(
@@ -39,9 +50,12 @@ def read_adapter(
         check_complete("it", tensors, {_EMBEDDINGS: shape}, CONFIG_FILE)
         return SoftPrompt(_read(tensors, _EMBEDDINGS, dtype))
 
-    settings, tensors = read_lora_settings(raw), config.without_unused(_list_tensors(folder))
-    pairs = pair_factors(tensors, settings, config)
-    if (rank := max(pair.rank for pair in pairs.values())) > max_rank:
+    settings, given = read_lora_settings(raw), _list_tensors(folder)
+    given_names = config.without_unused({name: name for name in given})
+    tensors = {name: given[spelled] for name, spelled in given_names.items()}
+    pairs, experts = pair_factors(tensors, settings, config, given_names)
+    ranks = [pair.rank for pair in pairs.values()] + [pair.rank for pair in experts.values()]
+    if (rank := max(ranks)) > max_rank:
         raise CheckpointError(
             f"its rank of {rank} is above max_lora_rank={max_rank}; start the engine with "
             f"max_lora_rank={rank} or more"
@@ -50,6 +64,8 @@ def read_adapter(
         key: (_read(tensors, pair.a, dtype), _read(tensors, pair.b, dtype, pair.scale))
         for key, pair in pairs.items()
     }
+    for key, own in experts.items():
+        factors[key] = own.read(lambda name, scale: _read(tensors, name, dtype, scale))
     return Lora(_digest(factors), MappingProxyType(factors))
 
 
@@ -85,7 +101,6 @@ def _digest(factors: Mapping[tuple[int | None, str], tuple[np.ndarray, np.ndarra
     return digest.digest()
 
 
-_PREFIX = "base_model.model."
 _FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight", re.DOTALL)
 # What a tensor is for, by a part of its name.
 _FOREIGN = {
@@ -98,35 +113,41 @@ _FOREIGN = {
 }
 
 
-class Pair(NamedTuple):
-    a: str  # tensor names
-    b: str
-    rank: int
-    scale: float
-
-
 def pair_factors(
-    tensors: Mapping[str, StoredTensor], settings: LoraSettings, config: ModelConfig
-) -> dict[tuple[int | None, str], Pair]:
+    tensors: Mapping[str, StoredTensor],
+    settings: LoraSettings,
+    config: ModelConfig,
+    given_names: Mapping[str, str],
+) -> tuple[dict[_Key, Pair], dict[_Key, ExpertPairs]]:
     """Names each A and B, by layer and projection, in a fixed order. No weight is read."""
     # An adapter for a vision model's decoder may have been trained with the tower, or without it.
-    prefix = decoder_prefix(name.removeprefix(_PREFIX) for name in tensors)
-    embedding, projections = _modules(config, prefix)
-    stored = _stored_modules(tensors, projections.keys(), config.num_layers)
+    prefix = decoder_prefix(name.removeprefix(PREFIX) for name in tensors)
+    embedding, projections, expert_weights = _modules(config, prefix)
+    experts: dict[_Key, ExpertPairs] = {
+        (layer_of(own.weight.path), projection_name(own.weight.parts[0].name)): own
+        for gate_up, down in expert_weights
+        for own in pair_experts(gate_up, down, settings, given_names)
+    }
+    shapes = {name: shape for own in experts.values() for name, shape in own.shapes.items()}
+    if not tensors:
+        raise CheckpointError("it has no tensors")
+    stored = _stored_modules(tensors.keys() - shapes.keys(), projections.keys(), config.num_layers)
     for module in embedding, "lm_head":
         if settings.targets.selects(module, None, is_linear=False):
             raise CheckpointError(f"target_modules selects {module}, which is not supported")
 
-    shapes: dict[str, tuple[int, ...]] = {}
     pairs, missing = {}, set()
-    for module, (layer, (outputs, inputs)) in projections.items():
-        if not settings.targets.selects(module, layer):
+    for module, (layer, (outputs, inputs), is_router) in projections.items():
+        target = peft_name(module, given_names)
+        if settings.targets.selects_parameter(f"{target}.weight"):
+            target += ".weight"
+        # Whether `target_modules` reach a router depends on the release of `transformers`.
+        elif not (module in stored if is_router else settings.targets.selects(target, layer)):
             continue
         if module not in stored:
             missing.add(module)
             continue
-        a, b = (f"{_PREFIX}{module}.lora_{factor}.weight" for factor in "AB")
-        pair = Pair(a, b, *settings.rank_and_scale(module))
+        a, b, *_ = pair = settings.pair(module, target)
         _check_pair(module, pair, tensors, outputs, inputs)
         pairs[layer, projection_name(module)] = pair
         shapes |= {a: (pair.rank, inputs), b: (outputs, pair.rank)}
@@ -136,38 +157,39 @@ def pair_factors(
             f"targets in this model's {config.num_layers} layers: {some(missing)}"
         )
     check_complete("it", tensors, shapes, "adapter_config.json")
-    return pairs
+    return pairs, experts
+
+
+class _Modules(NamedTuple):
+    embedding: str
+    projections: dict[str, tuple[int | None, tuple[int, ...], bool]]  # layer, shape, is a router
+    experts: list[tuple[MappedParam, MappedParam]]  # each layer's gate and up, and its down
 
 
 @lru_cache  # it takes a large model half a second, under the interpreter lock
-def _modules(
-    config: ModelConfig, prefix: str
-) -> tuple[str, dict[str, tuple[int | None, tuple[int, ...]]]]:
-    """Returns the embedding's name, and each projection's layer and shape by its name."""
+def _modules(config: ModelConfig, prefix: str) -> _Modules:
     weight_map = config.build(SHAPES_ONLY).weight_map(prefix)
     projections = {
-        name.removesuffix(".weight"): (layer_of(path), shape)
-        for path, (_, parts) in weight_map.linears.items()
-        if is_adaptable(path, config)
+        name.removesuffix(".weight"): (layer_of(path), shape, linear.is_router)
+        for path, (linear, parts) in weight_map.linears.items()
+        if not linear.has_experts and is_adaptable(path, config)
         for name, shape in stored_shapes(parts).items()
     }
-    return weight_map.embedding_name.removesuffix(".weight"), projections
+    weights = {m.path[:-1]: m for m in weight_map if m.linear and m.linear.has_experts}
+    experts = [(m, weights[*path[:-1], "down"]) for path, m in weights.items() if "gate_up" in path]
+    return _Modules(weight_map.embedding_name.removesuffix(".weight"), projections, experts)
 
 
-def _stored_modules(
-    tensors: Mapping[str, StoredTensor], known: Set[str], num_layers: int
-) -> set[str]:
+def _stored_modules(tensors: Set[str], known: Set[str], num_layers: int) -> set[str]:
     """Returns the name of each projection that has a factor."""
     modules = {name: match["module"] for name in tensors if (match := _FACTOR.fullmatch(name))}
     in_any_layer = {LAYER_NUMBER.sub("0", module, 1) for module in known}
     found = {n: m for n, m in modules.items() if LAYER_NUMBER.sub("0", m, 1) in in_any_layer}
-    if unknown := tensors.keys() - found.keys():
+    if unknown := tensors - found.keys():
         for part, purpose in _FOREIGN.items():
             if names := [name for name in unknown if part in name]:
                 raise CheckpointError(f"tensors for {purpose} are not supported: {some(names)}")
         raise CheckpointError(f"it has unknown tensors: {some(unknown)}")
-    if not found:
-        raise CheckpointError("it has no tensors")
     numbers = (number for module in found.values() for number in LAYER_NUMBER.findall(module)[:1])
     last = max(map(int, numbers), default=0)
     if last >= num_layers:

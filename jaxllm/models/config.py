@@ -1,19 +1,23 @@
 """The sizes that every decoder has. A family subclasses `ModelConfig` for settings of its own."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxllm.checks import Checks
-from jaxllm.errors import ConfigError
+from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.layers.layer_kv import LayerKV
+from jaxllm.layers.moe import MoEConfig
 from jaxllm.layers.rope import Rope, read_rope
 from jaxllm.layers.sharding import Placement
 from jaxllm.models.model import Model
 from jaxllm.models.multimodal import is_of_unused_tower
 from jaxllm.models.user_model import build_abstract
 from jaxllm.weights.formats.json_file import ConfigSection
+from jaxllm.weights.tensors import some
 
 if TYPE_CHECKING:
     from jaxllm.models.idefics3 import VisionConfig
@@ -36,6 +40,9 @@ class ModelConfig:
     stored_dtype: str | None
     vision: "VisionConfig | None" = None  # the tower of a checkpoint that also reads images
     has_unused_towers: bool = False  # a multimodal checkpoint that is loaded for text alone
+    num_draft_layers: int = 0  # which a checkpoint has after its last layer, and are not loaded
+    moe: MoEConfig | None = None
+    is_expert_parallel: bool = False
 
     @classmethod
     def of(
@@ -130,6 +137,11 @@ class ModelConfig:
         return tuple(LayerKV(window, self.num_kv_heads, self.head_dim) for window in self.windows)
 
     @property
+    def routed_shape(self) -> tuple[int, ...]:
+        """The shape of one token's `routed_experts`. It is empty if the model has no experts."""
+        return (self.num_layers, self.moe.routing.top_k) if self.moe else ()
+
+    @property
     def short_context(self) -> int | None:
         """The length past which LongRoPE takes other factors, for all of a sequence's tokens."""
         return next((rope.original_length for rope in self.ropes if rope.kind == "longrope"), None)
@@ -141,12 +153,30 @@ class ModelConfig:
         ropes = tuple(local if window else rope for window, rope in pairs)
         return replace(self, ropes=ropes, max_positions=min(self.max_positions, max_positions))
 
+    def renamed[T](self, tensors: Mapping[str, T]) -> dict[str, T]:
+        """Gives tensors the names that the family's `weight_names` have."""
+        names = list(tensors)
+        for pattern, usual in self.family.other_names.items():
+            names = [re.sub(pattern, usual, name) for name in names]
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise CheckpointError(f"these tensors are given under two names: {some(twice)}")
+        return dict(zip(names, tensors.values(), strict=True))
+
     def without_unused[T](self, tensors: Mapping[str, T]) -> dict[str, T]:
+        """Returns the tensors that are loaded, `renamed`."""
+
         def is_unused(name: str) -> bool:
             is_ignored = any(fnmatchcase(name, each) for each in self.family.ignored_tensors)
             return is_ignored or (self.has_unused_towers and is_of_unused_tower(name))
 
-        return {name: tensor for name, tensor in tensors.items() if not is_unused(name)}
+        drafts = tuple(f"model.layers.{self.num_layers + i}." for i in range(self.num_draft_layers))
+        return self.renamed(
+            {n: t for n, t in tensors.items() if not is_unused(n) and not n.startswith(drafts)}
+        )
+
+    def of_layer(self, index: int) -> Self:
+        """Returns the config as this layer sees it, which has no experts if it is dense."""
+        return replace(self, moe=None) if self.moe and index in self.moe.dense_layers else self
 
     def build(self, placement: Placement) -> Model:
         """Returns the abstract, unquantised model."""
@@ -157,9 +187,15 @@ class ModelConfig:
     def build_sample(self, placement: Placement) -> Model:
         """Builds enough of the model to show all its shapes. If the layers are alike that is only
         the first, which is quick. A user's model may have any layers, and is built whole."""
-        if not self.family.is_built_in() or not self.family.has_equal_layers:
+        are_equal = self.family.has_equal_layers and not (self.moe and self.moe.dense_layers)
+        if not self.family.is_built_in() or not are_equal:
             return self.build(placement)
         return replace(self, windows=self.windows[:1], ropes=self.ropes[:1]).build(placement)
+
+    def with_expert_parallelism(self, is_enabled: bool) -> Self:
+        if is_enabled and self.moe is None:
+            raise ConfigError("enable_expert_parallel is set, but this model has no experts")
+        return replace(self, is_expert_parallel=is_enabled)
 
     def within_window(self, limit: int | None) -> Self:
         if limit is None:

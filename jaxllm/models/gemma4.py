@@ -1,5 +1,6 @@
-"""Gemma 4 without experts. Its global layers have larger heads than its windowed ones. The E2B and
-E4B forms also share KV between layers, and give each layer an embedding of the token."""
+"""Gemma 4. Its global layers have larger heads than its windowed ones. The E2B and E4B forms also
+share KV between layers, and give each layer an embedding of the token. In 26B-A4B, experts run
+beside each MLP."""
 
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxllm.layers.linear import (
     ReplicatedLinear,
     RowParallelLinear,
 )
+from jaxllm.layers.moe import MoE
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.rope import Rotation, rotation_at
 from jaxllm.layers.sharding import Placement
@@ -23,6 +25,7 @@ from jaxllm.models.gemma2 import DEFAULTS
 from jaxllm.models.gemma3 import Gemma3
 from jaxllm.models.gemma4_config import Gemma4Config
 from jaxllm.models.model import Model
+from jaxllm.models.moe_config import expert_names
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.weight_map import Buffer
 from pallas_kernels.epilogue import Norm
@@ -56,6 +59,10 @@ class Gemma4Layer(nnx.Module):
         self.mlp_norm, self.post_mlp_norm = norm(hidden), norm(hidden)
         self.gate_up = GateUpParallelLinear(hidden, ffn, False, placement)
         self.down = RowParallelLinear(ffn, hidden, False, placement)
+        if config.moe:
+            self.moe = MoE(hidden, config.moe, config.is_expert_parallel, placement)
+            self.router_norm, self.moe_norm = norm(hidden), norm(hidden)
+            self.post_dense_norm, self.post_moe_norm = norm(hidden), norm(hidden)
         if config.per_layer_size:
             self.input_gate = ReplicatedLinear(hidden, config.per_layer_size, placement)
             self.input_projection = ReplicatedLinear(config.per_layer_size, hidden, placement)
@@ -70,8 +77,12 @@ class Gemma4Layer(nnx.Module):
         qk_norm = QKNorm(self.q_norm.operands, k_norm, norms_values=True)
         attended = ctx.attention(qkv, rotation, qk_norm=qk_norm, scale=1.0)
         x = x + self.post_attention_norm(self.out(attended, ctx))
-        gated = gelu_and_mul(self.gate_up(self.mlp_norm(x), ctx))
-        x = x + self.post_mlp_norm(self.down(gated, ctx))
+        y = self.down(gelu_and_mul(self.gate_up(self.mlp_norm(x), ctx)), ctx)
+        if hasattr(self, "moe"):
+            router_input = scaled(self.router_norm(x), x.shape[-1] ** -0.5)
+            routed = self.moe(self.moe_norm(x), ctx, router_input)
+            y = self.post_dense_norm(y) + self.post_moe_norm(routed)
+        x = x + self.post_mlp_norm(y)
         if own is not None:
             gate = jax.nn.gelu(self.input_gate(x, ctx).astype(jnp.float32)).astype(own.dtype)
             x = x + self.post_input_norm(self.input_projection(gate * own, ctx))
@@ -92,6 +103,13 @@ class Gemma4(Model):
         "layers.{}.input_projection": "model.layers.{}.per_layer_projection",
         "layers.{}.post_input_norm": "model.layers.{}.post_per_layer_input_norm",
         "layers.{}.scalar": Buffer("model.layers.{}.layer_scalar"),
+        **expert_names("model.layers.{}.experts"),
+        "layers.{}.moe.router": "model.layers.{}.router.proj",
+        "layers.{}.moe.expert_scalar": Buffer("model.layers.{}.router.per_expert_scale"),
+        "layers.{}.router_norm": Buffer("model.layers.{}.router.scale"),
+        "layers.{}.moe_norm": "model.layers.{}.pre_feedforward_layernorm_2",
+        "layers.{}.post_dense_norm": "model.layers.{}.post_feedforward_layernorm_1",
+        "layers.{}.post_moe_norm": "model.layers.{}.post_feedforward_layernorm_2",
     }
     config: Gemma4Config
 
@@ -144,5 +162,6 @@ class Gemma4Unified(Gemma4):
 
     @classmethod
     def read_config(cls, hf: ConfigSection) -> Gemma4Config:
+        hf.forbid("enable_moe_block")
         hf = hf.with_defaults(max_position_embeddings=262144, sliding_window=1024)
         return super().read_config(hf.with_values(hidden_size_per_layer_input=0))

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from jaxllm.layers.layer_kv import LayerKV
+from jaxllm.layers.moe import MoEConfig
 from jaxllm.models.config import ModelConfig, check_heads, split_ropes, with_full_attention_every
 from jaxllm.models.model import Model
+from jaxllm.models.moe_config import read_moe
 from jaxllm.weights.formats.json_file import ConfigSection
+from pallas_kernels.experts import Glu
 
 _ROPES = {
     "full_attention": {
@@ -37,7 +40,7 @@ class Gemma4Config(ModelConfig):
     def read(cls, family: type[Model], hf: ConfigSection) -> Self:
         hf.among("hidden_activation", "gelu_pytorch_tanh", "gelu_new", None)
         hf.among("use_bidirectional_attention", "vision", None)
-        hf.forbid("enable_moe_block", "attn_logit_softcapping")
+        hf.forbid("attn_logit_softcapping")
         hf = with_full_attention_every(hf, 6)
         if isinstance(kinds := hf.get("layer_types"), list):  # `transformers` does so too
             hf = hf.with_values(layer_types=[*kinds[:-1], "full_attention"])
@@ -74,6 +77,7 @@ class Gemma4Config(ModelConfig):
             pad_token_id=count("pad_token_id", vocab_size - 1) if per_layer_size else 0,
             attention_bias=hf.flag("attention_bias"),
             logit_cap=None if hf.get(cap) is None else hf.positive(cap),
+            moe=_read_moe(hf) if hf.flag("enable_moe_block") else None,
         ).with_local_rope(local)
 
     @property
@@ -96,6 +100,11 @@ class Gemma4Config(ModelConfig):
             return match is not None and self.first_sharing <= int(match[1]) < self.num_layers
 
         return super().without_unused({n: t for n, t in tensors.items() if not is_unused(n)})
+
+
+def _read_moe(hf: ConfigSection) -> MoEConfig:
+    sizes, glu = ("num_experts", "moe_intermediate_size"), Glu("gelu_tanh")
+    return read_moe(hf, *sizes, top_k="top_k_experts", glu=glu, scales_experts=True)
 
 
 def _read_global_heads(hf: ConfigSection, is_global: tuple[bool, ...]) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from jaxllm.layers.activation import silu_and_mul
 from jaxllm.layers.context import Context
 from jaxllm.layers.lazy import Activation
 from jaxllm.layers.linear import GateUpParallelLinear, QKVParallelLinear, RowParallelLinear
+from jaxllm.layers.moe import MoE
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.rope import Rotation, rotation_at
 from jaxllm.layers.sharding import Placement
@@ -36,15 +37,22 @@ class LlamaLayer(nnx.Module):
     norm_class: ClassVar[type[RMSNorm]] = RMSNorm
 
     def __init__(self, config: LlamaConfig, placement: Placement) -> None:
-        hidden, ffn, heads = config.hidden_size, config.ffn_size, config.num_heads
+        hidden, ffn = config.hidden_size, config.ffn_size
         self.attention_norm = self.norm_class(hidden, config.norm_eps, placement)
+        self.build_attention(config, placement)
+        self.mlp_norm = self.norm_class(hidden, config.norm_eps, placement)
+        if config.moe:
+            self.moe = MoE(hidden, config.moe, config.is_expert_parallel, placement)
+        else:
+            self.gate_up = GateUpParallelLinear(hidden, ffn, config.mlp_bias, placement)
+            self.down = RowParallelLinear(ffn, hidden, config.mlp_bias, placement)
+
+    def build_attention(self, config: Any, placement: Placement) -> None:
+        hidden, heads = config.hidden_size, config.num_heads
         self.qkv = QKVParallelLinear(
             hidden, heads, config.num_kv_heads, config.head_dim, config.qkv_bias, placement
         )
         self.out = RowParallelLinear(heads * config.head_dim, hidden, config.out_bias, placement)
-        self.mlp_norm = self.norm_class(hidden, config.norm_eps, placement)
-        self.gate_up = GateUpParallelLinear(hidden, ffn, config.mlp_bias, placement)
-        self.down = RowParallelLinear(ffn, hidden, config.mlp_bias, placement)
 
     def __call__(self, x: Activation, rotation: Rotation, ctx: Context) -> Activation:
         x = x + self.attention(self.attention_norm(x), rotation, ctx)
@@ -54,6 +62,8 @@ class LlamaLayer(nnx.Module):
         return self.out(ctx.attention(self.qkv(x, ctx), rotation), ctx)
 
     def mlp(self, x: Activation, ctx: Context) -> Activation:
+        if hasattr(self, "moe"):
+            return self.moe(x, ctx)
         return self.down(silu_and_mul(self.gate_up(x, ctx)), ctx)
 
 
@@ -86,7 +96,7 @@ class Llama(Model):
 
     def __init__(self, config: LlamaConfig, placement: Placement) -> None:
         super().__init__(config, placement)
-        layers = [self.layer_class(config, placement) for _ in range(config.num_layers)]
+        layers = [self.layer_class(config.of_layer(i), placement) for i in range(config.num_layers)]
         self.layers = nnx.List(layers)
         self.norm = self.layer_class.norm_class(config.hidden_size, config.norm_eps, placement)
 

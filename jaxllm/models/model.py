@@ -1,5 +1,6 @@
 """`Model` is what the engine needs of a family. `llama.py` is the example to follow."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -13,6 +14,7 @@ from jaxllm.layers.sharding import Placement, by_compiler, padded_vocab_size, te
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.weight_map import WeightMap, WeightNames
 from pallas_kernels.matmul import matmul_to_float32
+from pallas_kernels.routing import NO_EXPERT
 
 if TYPE_CHECKING:
     from jaxllm.models.config import ModelConfig
@@ -33,6 +35,8 @@ class Model(nnx.Module):
     model_types: ClassVar[tuple[str, ...]] = ()
     weight_names: ClassVar[WeightNames] = {}
     ignored_tensors: ClassVar[tuple[str, ...]] = ()  # in checkpoints; `*` matches any text
+    # Regular expressions for other spellings of tensors' names, and what `weight_names` has there.
+    other_names: ClassVar[Mapping[str, str]] = {}
     has_partial_rope: ClassVar[bool] = False  # whether it honours `partial_rotary_factor`
     overflows_float16: ClassVar[bool] = False
     has_equal_layers: ClassVar[bool] = True  # in their parameters' shapes
@@ -68,7 +72,7 @@ class Model(nnx.Module):
         """Maps normed `[..., hidden]` to float32 `[..., vocab]`. Nothing else computes logits."""
         logits = matmul_to_float32(
             hidden.reshape(-1, hidden.shape[-1]), self.projection, ctx.target
-        )
+        ).total()
         return ctx.all_gather(logits)[:, : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)
 
     @property
@@ -92,33 +96,71 @@ class Model(nnx.Module):
         unpadded = {path: (rows, t.shape[1]) for path, t in tables.items() if t is not None}
         return WeightMap.of(self, names, unpadded)
 
-    def __call__(self, token_ids: jax.Array) -> jax.Array:
-        """Maps `[..., tokens]` to float32 logits `[..., tokens, vocab]`, with no KV cache."""
-        return by_compiler(_logits, self, jnp.asarray(token_ids))
+    def __call__(self, token_ids: jax.Array, routed_experts: jax.Array | None = None) -> jax.Array:
+        """Maps `[..., tokens]` to float32 logits `[..., tokens, vocab]`, with no KV cache.
 
-    def hidden_states(self, token_ids: jax.Array) -> jax.Array:
+        `routed_experts`, `[..., tokens, layers, top-k]`, replace the routers' choices. Where they
+        are negative, or past their end, the routers choose.
+        """
+        return by_compiler(_logits, self, *self._inputs(token_ids, routed_experts))
+
+    def hidden_states(
+        self, token_ids: jax.Array, routed_experts: jax.Array | None = None
+    ) -> jax.Array:
         """Maps `[..., tokens]` to `[..., tokens, hidden]`, after the final norm.
 
-        An id outside the vocabulary gives NaN, since traced code cannot raise.
+        An id outside the vocabulary, or of no expert, gives NaN, since traced code cannot raise.
         """
-        return by_compiler(_hidden_states, self, jnp.asarray(token_ids))
+        return by_compiler(_hidden_states, self, *self._inputs(token_ids, routed_experts))
+
+    def _inputs(self, token_ids: jax.Array, experts: jax.Array | None) -> tuple[jax.Array, ...]:
+        token_ids = jnp.asarray(token_ids)
+        if experts is None:
+            return (token_ids,)
+        if self.config.moe is None:
+            raise ValueError("routed_experts were given, but this model has no experts")
+        experts, (*batch, length) = jnp.asarray(experts), token_ids.shape
+        each = self.config.routed_shape
+        given = experts.shape[-3] if experts.ndim > 2 else 0
+        is_integer = jnp.issubdtype(experts.dtype, jnp.integer)
+        if experts.shape != (*batch, min(given, length), *each) or not is_integer:
+            raise ValueError(
+                f"routed_experts must be integers of shape {(*batch, length, *each)}, or have "
+                f"fewer tokens, not {experts.dtype} of shape {experts.shape}"
+            )
+        return token_ids, experts
 
 
-def _logits(model: Model, token_ids: jax.Array) -> jax.Array:
-    return model.logits(_hidden_states(model, token_ids), TrainingContext())
+def _logits(model: Model, *inputs: jax.Array) -> jax.Array:
+    return model.logits(_hidden_states(model, *inputs), TrainingContext())
 
 
-def _hidden_states(model: Model, token_ids: jax.Array) -> jax.Array:
+def _hidden_states(
+    model: Model, token_ids: jax.Array, experts: jax.Array | None = None
+) -> jax.Array:
     positions = jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape)
-    return hidden_states_at(model, token_ids, positions)
+    if experts is not None:
+        padding = [(0, 0)] * experts.ndim
+        padding[-3] = 0, token_ids.shape[-1] - experts.shape[-3]
+        experts = jnp.pad(experts.astype(jnp.int32), padding, constant_values=NO_EXPERT)
+    return hidden_states_at(model, token_ids, positions, routed_experts=experts)
 
 
 def hidden_states_at(
-    model: Model, token_ids: jax.Array, positions: jax.Array, segment: jax.Array | None = None
+    model: Model,
+    token_ids: jax.Array,
+    positions: jax.Array,
+    segment: jax.Array | None = None,
+    routed_experts: jax.Array | None = None,
 ) -> jax.Array:
     """Runs a model with no KV cache. `segment` numbers the texts that share a row."""
     ctx = TrainingContext(
-        positions, segment, token_ids, model.config.layer_kvs, reuses_traces=model.is_built_in()
+        positions,
+        segment,
+        token_ids,
+        model.config.layer_kvs,
+        routed_experts=routed_experts,
+        reuses_traces=model.is_built_in(),
     )
     is_valid = (token_ids >= 0) & (token_ids < model.config.vocab_size)
     x = jnp.where(is_valid[..., None], model.embed(token_ids, ctx), jnp.nan)

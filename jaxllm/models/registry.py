@@ -6,37 +6,51 @@ from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.models import idefics3, multimodal
 from jaxllm.models.config import ModelConfig
+from jaxllm.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite
 from jaxllm.models.gemma2 import Gemma2
 from jaxllm.models.gemma3 import Gemma3
 from jaxllm.models.gemma4 import Gemma4, Gemma4Unified
+from jaxllm.models.glm4_moe import Glm4Moe
+from jaxllm.models.gpt_oss import GptOss
 from jaxllm.models.granite import Granite
+from jaxllm.models.granite_moe import GraniteMoe
 from jaxllm.models.llama import Llama
 from jaxllm.models.ministral3 import Ministral3
 from jaxllm.models.mistral import Mistral
+from jaxllm.models.mixtral import Mixtral
 from jaxllm.models.model import Model
 from jaxllm.models.olmo2 import Olmo2
 from jaxllm.models.olmo3 import Olmo3
 from jaxllm.models.phi3 import Phi3
 from jaxllm.models.qwen2 import Qwen2
 from jaxllm.models.qwen3 import Qwen3
+from jaxllm.models.qwen3_moe import Qwen3Moe
 from jaxllm.models.smollm3 import SmolLM3
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.source import Source
 
 FAMILIES = (
+    DeepseekV2,
+    DeepseekV3,
     Gemma2,
     Gemma3,
     Gemma4,
     Gemma4Unified,
+    Glm4Moe,
+    Glm4MoeLite,
+    GptOss,
     Granite,
+    GraniteMoe,
     Llama,
     Ministral3,
     Mistral,
+    Mixtral,
     Olmo2,
     Olmo3,
     Phi3,
     Qwen2,
     Qwen3,
+    Qwen3Moe,
     SmolLM3,
 )
 _BY_ARCHITECTURE: dict[str, type[Model]] = {}

@@ -58,7 +58,10 @@ def fill_quantized(
     stored_group = np.arange(0, num_inputs, group_size) // (linear.scheme.group_size or num_inputs)
 
     def fill(param: Any, arrays: Mapping[str, np.ndarray]) -> None:
-        resized = [part._replace(view=(*part.view[:-1], -1)) for part in parts]
+        resized = [
+            part._replace(shape=(math.prod(part.shape[:-1]), -1), view=(*part.view[:-1], -1))
+            for part in parts
+        ]
         write(param, resized, arrays.__getitem__)
 
     def packed(name: str, weight: QuantizedWeight) -> np.ndarray:

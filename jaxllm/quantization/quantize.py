@@ -24,13 +24,13 @@ _RANGES = np.linspace(1, 0.7, 7, dtype=np.float32)
 def own_scheme(kind: str, weight_map: WeightMap) -> Scheme:
     if kind != "int4":
         return Scheme(kind, activations="dynamic" if kind == "fp8" else None)
-    inputs = (linear.num_inputs for linear, _ in weight_map.linears.values())
+    inputs = (linear.num_inputs for linear, _ in weight_map.quantizable.values())
     return Scheme(kind, math.gcd(_INT4_GROUP, *inputs))
 
 
 def can_quantize(scheme: Scheme, num_inputs: int) -> bool:
     """Whether `quantize` gives weights of this scheme, which may be a published one."""
-    if scheme.is_reordered or scheme.activations == "static":
+    if scheme.is_reordered or scheme.activations == "static" or scheme.kind == "mxfp4":
         return False
     if scheme.kind == "int4":
         return scheme.group_size > 0 and num_inputs % scheme.group_size == 0
@@ -42,6 +42,7 @@ def quantize(weight: Any, scheme: Scheme) -> QuantizedWeight:
     if isinstance(weight, jax.Array):
         whole = take(weight, (), weight.addressable_shards[0].device)
         return QuantizedWeight(*_quantize(whole, scheme))
+    weight = weight.reshape(-1, weight.shape[-1])
     starts = range(0, len(weight), _ROWS)
     blocks = jax.device_get([_quantize(weight[start : start + _ROWS], scheme) for start in starts])
     values, scale, *zero = map(np.concatenate, zip(*blocks, strict=True))
@@ -50,6 +51,14 @@ def quantize(weight: Any, scheme: Scheme) -> QuantizedWeight:
 
 @partial(jax.jit, static_argnames="scheme", compiler_options=UNTUNED)
 def _quantize(weight: jax.Array, scheme: Scheme) -> tuple[jax.Array, ...]:
+    if weight.ndim > 2:  # one expert at a time, since the float32 copies of all might not fit
+        experts = weight.reshape(len(weight), -1, weight.shape[-1])
+        arrays = jax.lax.map(partial(_quantize_matrix, scheme=scheme), experts)
+        return tuple(array.reshape(-1, array.shape[-1]) for array in arrays)
+    return _quantize_matrix(weight, scheme)
+
+
+def _quantize_matrix(weight: jax.Array, scheme: Scheme) -> tuple[jax.Array, ...]:
     weight = weight.astype(jnp.float32)
     weight = jnp.where(jnp.isnan(weight), jnp.inf, weight)  # a CPU's `max` may skip NaN
     if scheme.kind == "int4":

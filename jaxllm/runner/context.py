@@ -17,11 +17,14 @@ from jaxllm.layers import sharding
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
 from jaxllm.layers.linear import Linear
+from jaxllm.layers.moe import MoE
 from jaxllm.lora.bank import ActiveLoras
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.kv_pool import CacheLayer
+from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
+from pallas_kernels.routing import route
 from pallas_kernels.target import Target
 
 
@@ -37,6 +40,8 @@ class StepContext:
     loras: ActiveLoras | None = None
     dtype: Any = field(default=None, metadata={"static": True})  # the model's
     token_ids: Any = None
+    is_real: Any = None  # [tokens] int32, which is 0 for padding; only experts need it
+    routed_experts: dict[int, jax.Array] = field(default_factory=dict)  # by layer, so far
     layer_kvs: tuple[LayerKV, ...] = field(default=(), metadata={"static": True})
     cache_places: tuple[tuple[int, int], ...] = field(default=(), metadata={"static": True})
     # JAX would reuse a trace of a user's layer even after its code had been edited. So each of
@@ -46,6 +51,7 @@ class StepContext:
     layer: Any = None
     place: Any = None
     kv: Any = field(default=None, metadata={"static": True})
+    chosen: jax.Array | None = None  # [tokens, top-k] its experts
 
     @property
     def num_shards(self) -> int:
@@ -66,21 +72,20 @@ class StepContext:
         place = CacheLayer._make(map(np.int32, self.cache_places[index]))
         loras = self.loras and self.loras.in_layer(index)
         ctx = replace(self, layer=layer, place=place, kv=self.layer_kvs[index], loras=loras)
-        output, epilogue, pool = _run_layer(ctx, x.output, x.epilogue, *shared)
+        ctx.routed_experts = {}
+        output, epilogue, pool, chosen = _run_layer(ctx, x.output, x.epilogue, *shared)
+        if chosen is not None:
+            self.routed_experts[index] = chosen
         assert self.cache is not None
         self.cache = replace(self.cache, pool=pool)
         return LazyArray(output, epilogue)
 
     def linear(self, layer: Linear, x: Activation) -> LazyArray:
-        x, lora = self._in_model_type(x), None
-        if self.loras:  # an adapter takes the input before it is quantised
-            lora = self.loras.operands(layer, self.layer, x.evaluate(self.target).values)
-        inputs = x.evaluate(self.target, layer.input_quant(len(x), self.target))
-        output = layer.matmul(inputs, x.dtype, self.target, lora)
-        if layer.is_row_parallel and sharding.shard_count() > 1:
-            share = LazyArray(replace(output, bias=None)).evaluate(self.target).values
-            output = replace(SplitKOutput.of(self.all_reduce(share)), bias=output.bias)
-        return LazyArray(output)
+        output = self._matmul(layer, x)
+        return self._summed_over_devices(output) if layer.is_row_parallel else LazyArray(output)
+
+    def lora(self, layer: Linear, x: jax.Array) -> Lora | None:
+        return self.loras.operands(layer, self.layer, x) if self.loras else None
 
     def attention(
         self,
@@ -90,6 +95,7 @@ class StepContext:
         qk_norm: QKNorm | None = None,
         scale: float | None = None,
         softcap: float | None = None,
+        sinks: jax.Array | None = None,
     ) -> jax.Array:
         assert self.cache is not None
         kv_scale = self.layer.kv_scale[...] if hasattr(self.layer, "kv_scale") else None
@@ -100,6 +106,7 @@ class StepContext:
             self.place,
             qk_norm,
             kv_scale,
+            sinks,
             window=self.kv.window,
             kv_projections=self.kv.num_projections,
             scale=scale,
@@ -107,6 +114,24 @@ class StepContext:
         )
         self.cache = replace(self.cache, pool=pool)
         return attended.reshape(len(attended), -1)
+
+    def latent_attention(self, q: jax.Array, key: jax.Array, scale: float) -> jax.Array:
+        assert self.cache is not None
+        attended, pool = self.cache.attend_to_latents(q, key, self.place, kv=self.kv, scale=scale)
+        self.cache = replace(self.cache, pool=pool)
+        return attended
+
+    def experts(
+        self, layer: MoE, x: Activation, logits: Activation, shared: Activation | None
+    ) -> LazyArray:
+        choice = route(LazyArray.of(logits).as_output(), layer.routing, self.is_real, self.target)
+        shard = sharding.shard_index() if self.num_shards > 1 else None
+        output = layer.run(LazyArray.of(x).evaluate(self.target).values, choice, self, shard)
+        if shared is not None:
+            own = LazyArray(self._matmul(layer.shared_down, shared)).evaluate(self.target)
+            output = replace(output, lora=own.values)
+        self.chosen = choice.experts
+        return self._summed_over_devices(output)
 
     def shard(self, x: jax.Array, axis: int = 0) -> jax.Array:
         size = x.shape[axis] // self.num_shards
@@ -118,6 +143,19 @@ class StepContext:
     def all_gather(self, x: jax.Array) -> jax.Array:
         return sharding.all_gather(x)
 
+    def _matmul(self, layer: Linear, x: Activation) -> SplitKOutput:
+        x, lora = self._in_model_type(x), None
+        if self.loras:  # an adapter takes the input before it is quantised
+            lora = self.lora(layer, x.evaluate(self.target).values)
+        inputs = x.evaluate(self.target, layer.input_quant(len(x), self.target))
+        return layer.matmul(inputs, x.dtype, self.target, lora)
+
+    def _summed_over_devices(self, output: SplitKOutput) -> LazyArray:
+        if self.num_shards == 1:
+            return LazyArray(output)
+        share = LazyArray(replace(output, bias=None)).evaluate(self.target).values
+        return LazyArray(replace(SplitKOutput.of(self.all_reduce(share)), bias=output.bias))
+
     def _in_model_type(self, x: Activation) -> LazyArray:
         """A user's own code between the layers may have promoted `x` to float32."""
         is_right = self.dtype is None or x.dtype == self.dtype
@@ -127,8 +165,8 @@ class StepContext:
 @jax.jit
 def _run_layer(
     ctx: StepContext, output: SplitKOutput, epilogue: Epilogue, *shared: Any
-) -> tuple[SplitKOutput, Epilogue, jax.Array]:
+) -> tuple[SplitKOutput, Epilogue, jax.Array, jax.Array | None]:
     """Takes and returns a `LazyArray` as its fields, since `jit` would evaluate the array."""
     x = LazyArray.of(ctx.layer(LazyArray(output, epilogue), *shared, ctx))
     assert ctx.cache is not None
-    return x.output, x.epilogue, ctx.cache.pool
+    return x.output, x.epilogue, ctx.cache.pool, ctx.chosen

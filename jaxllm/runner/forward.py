@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.cache.paged import PagedKVCache, slot_mapping
-from jaxllm.layers.sharding import stored_kv_heads
+from jaxllm.layers.sharding import shard_count
 from jaxllm.lora.bank import ActiveLoras
 from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import locate
@@ -13,6 +13,7 @@ from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
 from jaxllm.scheduler.plan import NO_ADAPTER
 from pallas_kernels.paged_attention import RaggedBatch, plan_attention
+from pallas_kernels.routing import NO_EXPERT
 
 # Plans and results come and go in a gap of this size (`allocation.leave_gap`). On a GPU, `forward`
 # pads its working memory to more than that, or it would land among them and move in every step.
@@ -62,9 +63,9 @@ def forward(
         ancestors=constants.ancestors if has_trees else constants.ancestors[:1, :1],
         depth=constants.depth if has_trees else constants.depth[:1],
     )
+    num_queries = spec.config.num_heads // shard_count()
     head_shapes = dict.fromkeys(
-        (spec.config.num_heads // stored_kv_heads(kv.num_heads, spec.mesh), kv.head_dim)
-        for kv in spec.config.layer_kvs
+        kv.tile_shape(num_queries, shard_count()) for kv in spec.config.layer_kvs
     )
     plans = {
         (group, head_dim): plan_attention(
@@ -93,10 +94,12 @@ def forward(
     if spec.target.compute_capability:
         positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
     # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
-    x, cache, lora_slot, positions = lax.optimization_barrier((x, cache, lora_slot, positions))
+    routes = is_real.astype(jnp.int32) if spec.config.moe else None
+    shared = lax.optimization_barrier((x, cache, lora_slot, positions, routes))
+    x, cache, lora_slot, positions, routes = shared
 
     ctx = StepContext(spec.target, positions[:num_tokens], cache, settings.known_length[row])
-    ctx.dtype, ctx.token_ids = jnp.dtype(spec.dtype), token_ids
+    ctx.dtype, ctx.token_ids, ctx.is_real = jnp.dtype(spec.dtype), token_ids, routes
     ctx.layer_kvs, ctx.cache_places = spec.config.layer_kvs, spec.cache_layout.places
     ctx.trace_key = None if model.is_built_in() else object()
     if lora_slot is not None and state.adapters is not None:
@@ -104,4 +107,9 @@ def forward(
         ctx.loras = ActiveLoras.of(state.adapters, lora_slot, spec.config, spec.placement)
     hidden = state.hidden.at[:num_tokens].set(jnp.asarray(model.forward(x, ctx), spec.dtype))
     assert ctx.cache is not None
+    if state.entry_experts is not None:
+        dense = jnp.full((num_tokens, state.entry_experts.shape[2]), NO_EXPERT, jnp.int32)
+        layers = [ctx.routed_experts.get(i, dense) for i in range(spec.config.num_layers)]
+        experts = jnp.stack(layers, axis=1).astype(jnp.int16)
+        state = state._replace(entry_experts=state.entry_experts.at[entries[0]].set(experts))
     return state._replace(pool=ctx.cache.pool, hidden=hidden)

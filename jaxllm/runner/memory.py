@@ -13,7 +13,8 @@ from jaxllm.cache.layout import CacheLayout
 from jaxllm.config import EngineOptions
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.errors import ConfigError
-from jaxllm.lora.bank import bank_rank
+from jaxllm.layers.sharding import Placement, abstract_mesh
+from jaxllm.lora.bank import bank_rank, bank_shapes
 from jaxllm.models.config import ModelConfig
 from jaxllm.runner import logits_requests
 from jaxllm.runner.allocation import empty_state
@@ -28,6 +29,7 @@ _GIB = 2**30
 _SLACK_BYTES = _GIB  # for gaps between allocations
 _RESULT_BYTES = 2**25
 _CPU_POOL_BYTES = _GIB
+_MOST_UNASKED_LORA_BYTES = _GIB // 2
 _ROOM_FOR_MORE_SEQS = 40 * _GIB  # more slots and their logits take a few GiB from the pool
 # Nodes in a step beyond which the default tree cannot pay. Logits are computed for this many.
 _MAX_GPU_NODES, _MAX_CPU_NODES = 256, 8
@@ -64,7 +66,17 @@ def requested_limits(
         short_context=config.short_context,
         max_loras=1 if options.max_loras is None else options.max_loras,
         lora_rank=bank_rank(options.max_lora_rank),
+        adapts_experts=_adapts_experts(options, config, num_shards),
     )
+
+
+def _adapts_experts(options: EngineOptions, config: ModelConfig, num_shards: int) -> bool:
+    """One such adapter can take gigabytes from the KV pool, which most engines would waste."""
+    if config.moe is None or options.max_loras is not None:
+        return config.moe is not None
+    placement = Placement("bfloat16", abstract_mesh(num_shards))
+    bank = bank_shapes(config, 1, bank_rank(options.max_lora_rank), placement, with_experts=True)
+    return bytes_per_device(bank) <= _MOST_UNASKED_LORA_BYTES
 
 
 def note_jax_limit(device: jax.Device, options: EngineOptions) -> None:
@@ -151,7 +163,8 @@ def _longest_context(spec: StepSpec, num_pages: int) -> int:
 
 def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: EngineOptions) -> int:
     limits, state, devices = spec.limits, state_shapes(spec), spec.mesh.local_devices
-    page_bytes = bytes_per_device((state.pool, state.entry_tokens)) // (limits.num_pages + 1)
+    by_entry = state.pool, state.entry_tokens, state.entry_experts
+    page_bytes = bytes_per_device(by_entry) // (limits.num_pages + 1)
     num_tables = len(limits.windows)
     context_pages = -(-limits.max_model_len // limits.page_size) * num_tables
     available = min(_available_bytes(device, options, weight_bytes) for device in devices)

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
 from jaxllm.jax_settings import FOR_STEPS, own_settings
-from jaxllm.runner import logits_requests, uploads
+from jaxllm.runner import logits_requests, routed_experts, uploads
 from jaxllm.runner.forward import forward, stage
 from jaxllm.runner.program_cache import open_program_cache
 from jaxllm.runner.sample_and_draft import sample_and_draft
@@ -65,7 +65,12 @@ class ComputeLogits:
     is_beam: bool
 
 
-type Key = Stage | Forward | SampleAndDraft | Write | ComputeLogits
+@dataclass(frozen=True)
+class ReadExperts:
+    pass
+
+
+type Key = Stage | Forward | SampleAndDraft | Write | ComputeLogits | ReadExperts
 
 
 class Programs:
@@ -146,7 +151,10 @@ class Programs:
             for has_trees in (False, True)
         )
         writes = [Write(field) for field in uploads.ROWS if with_adapters or field != "adapters"]
-        reads = [ComputeLogits(*key) for key in product(logits_requests.BLOCK_SIZES, (False, True))]
+        reads: list[Key] = [
+            ComputeLogits(*key) for key in product(logits_requests.BLOCK_SIZES, (False, True))
+        ]
+        reads += [ReadExperts()] if self._spec.config.moe else []
         return [*dict.fromkeys(forwards), *samplers, *reads, *writes, Stage(False), Stage(True)]
 
     def compile(self, keys: Iterable[Key]) -> None:
@@ -195,6 +203,10 @@ class Programs:
             case ComputeLogits(size, is_beam):
                 function = with_weights(logits_requests.compute_logits, is_beam=is_beam)
                 arguments += (logits_requests.blank_block(size),)
+                options = {"out_shardings": shardings.packed}
+            case ReadExperts():
+                function = partial(routed_experts.read_experts, spec)
+                arguments = (routed_experts.blank_block(),)
                 options = {"out_shardings": shardings.packed}
         # The inner `jit` keeps constants out of the operands, where an empty one crashes XLA.
         sharded = jax.shard_map(

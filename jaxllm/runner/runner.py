@@ -3,6 +3,7 @@ logits; on a GPU, nothing else here does."""
 
 import gc
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.errors import EngineError
 from jaxllm.layers.sharding import paced, sharding
-from jaxllm.runner import uploads
+from jaxllm.runner import routed_experts, uploads
 from jaxllm.runner.allocation import allocate, leave_gap
 from jaxllm.runner.input_batch import InputBuilder, StepInputs
 from jaxllm.runner.logits_requests import PendingLogits, blank_block
@@ -21,6 +22,7 @@ from jaxllm.runner.programs import (
     Forward,
     Key,
     Programs,
+    ReadExperts,
     SampleAndDraft,
     Stage,
     Write,
@@ -40,6 +42,7 @@ class HalfStep(NamedTuple):
 class PendingResult(NamedTuple):
     sampled: Sampled
     logits_results: PendingLogits
+    experts: routed_experts.PendingExperts
 
     def read(self) -> StepResult:
         token_ids, scores, nodes, draft_tokens = self.sampled
@@ -49,6 +52,7 @@ class PendingResult(NamedTuple):
             None if nodes is None else np.asarray(nodes).tolist(),
             None if draft_tokens is None else np.asarray(draft_tokens),
             self.logits_results.read(),
+            self.experts.read(),
         )
 
 
@@ -92,7 +96,11 @@ class Runner:
         for array in jax.tree.leaves(sampled):
             array.copy_to_host_async()
         return PendingResult(
-            sampled, PendingLogits(plan.logits_requests, inputs, self._compute_logits)
+            sampled,
+            PendingLogits(plan.logits_requests, inputs, self._compute_logits),
+            routed_experts.PendingExperts(
+                plan.experts_requests, partial(self.launch, ReadExperts())
+            ),
         )
 
     def launch(self, key: Key, *arguments: Any) -> Any:
@@ -107,6 +115,8 @@ class Runner:
                 self.state, result = program(self.state, leaves)
             case ComputeLogits():
                 result = paced(program(self.state, leaves, *arguments), self.spec.mesh)
+            case ReadExperts():
+                result = paced(program(self.state, *arguments), self.spec.mesh)
         return result
 
     def compile(self, keys: list[Key]) -> None:
@@ -129,6 +139,8 @@ class Runner:
                     self._upload([uploads.blank(self.spec, field)])
                 case ComputeLogits(size, is_beam):
                     jax.block_until_ready(self._compute_logits(blank_block(size), is_beam))
+                case ReadExperts():
+                    jax.block_until_ready(self.launch(key, routed_experts.blank_block()))
         gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
 
     def free_pool(self) -> None:

@@ -162,10 +162,14 @@ def _compact[T](
         for at in (jnp.where(accepted, path.nodes[:, 1:], level), level)
     )
     moves = -1, level.shape[1]  # a row for each table and sequence
+    experts = state.entry_experts
     tokens, sampled = state.entry_tokens, jnp.maximum(path.tokens[:, :-1], 0)
     return state._replace(
         pool=compact_kv(state.pool, source.reshape(moves), destination.reshape(moves), spec.target),
         entry_tokens=None if tokens is None else tokens.at[destination[0]].set(sampled),
+        entry_experts=None
+        if experts is None
+        else experts.at[destination[0]].set(experts[source[0]]),
     )
 
 

@@ -54,7 +54,8 @@ class StepSpec:
         return CacheLayout.of(self.config.layer_kvs, tensor_parallel_size(self.mesh))
 
     def bank_shapes(self, count: int) -> Bank[jax.ShapeDtypeStruct]:
-        return bank_shapes(self.config, count, self.limits.lora_rank, self.placement)
+        rank, with_experts = self.limits.lora_rank, self.limits.adapts_experts
+        return bank_shapes(self.config, count, rank, self.placement, with_experts)
 
     def pool_shape(self, num_entries: int) -> jax.ShapeDtypeStruct:
         dtype = jnp.uint8 if self.has_fp8_kv else self.dtype  # Triton has no FP8 type before Ada
@@ -85,6 +86,7 @@ class State(NamedTuple):
     hidden: jax.Array
     # [entries] the token behind each entry of the first table's pages, so a prefix hit brings them.
     entry_tokens: jax.Array | None
+    entry_experts: jax.Array | None  # [entries, layers, top-k] int16 that token's experts
     penalties: PenaltyTables[jax.Array]
     masks: Masks[jax.Array]
     adapters: Bank[jax.Array] | None
@@ -121,6 +123,7 @@ def state_shapes(spec: StepSpec) -> State:
     slots, num_entries = limits.max_num_seqs, (limits.num_pages + 1) * limits.page_size
     vocab, num_masks = spec.config.vocab_size, slots + spec.max_logits(slots)
     bank = spec.bank_shapes(limits.max_loras) if limits.max_loras else None
+    per_token = spec.config.routed_shape
     return State._make(
         [
             spec.pool_shape(num_entries),
@@ -132,6 +135,7 @@ def state_shapes(spec: StepSpec) -> State:
             whole(slots, tree.max_depth + 1, tree.num_ranks),
             whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype),
             whole(num_entries) if spec.keeps_history else None,
+            whole(num_entries, *per_token, dtype=jnp.int16) if per_token else None,
             PenaltyTables(
                 whole(slots, vocab), whole(slots, vocab, dtype=jnp.float32), whole(slots)
             ),

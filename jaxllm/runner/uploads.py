@@ -102,8 +102,9 @@ def _copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: ja
     source, destination = (
         pages * spec.limits.page_size + offset for pages in (source, destination)
     )
-    tokens = state.entry_tokens
-    return state._replace(
-        pool=compact_kv(state.pool, source, destination, spec.target),
-        entry_tokens=None if tokens is None else tokens.at[destination].set(tokens[source]),
+    tokens, experts = jax.tree.map(
+        lambda array: array.at[destination].set(array[source]),
+        (state.entry_tokens, state.entry_experts),
     )
+    pool = compact_kv(state.pool, source, destination, spec.target)
+    return state._replace(pool=pool, entry_tokens=tokens, entry_experts=experts)

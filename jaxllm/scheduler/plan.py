@@ -29,6 +29,7 @@ class Limits:
     windows: tuple[int | None, ...] = (None,)  # for each page table, that of its layers
     max_loras: int = 0
     lora_rank: int = 0  # the LoRA bank's; adapters of lower rank are padded
+    adapts_experts: bool = False  # whether that bank has room for the experts' adapters
     # With LongRoPE, a sequence that grows past this length needs all its KV computed anew.
     short_context: int | None = None
 
@@ -40,11 +41,17 @@ class Limits:
 
 @dataclass(frozen=True)
 class StepCosts:
-    """What a step costs on top of reading the weights, which costs 1."""
+    """What a step costs on top of reading one token's weights, which costs 1."""
 
     per_token: float
     drafting: float
     token_buckets: tuple[int, ...]  # a step is padded to one of these sizes
+    other_experts: float = 0.0  # reading all that the first token has not chosen
+    expert_share: float = 0.0  # of the experts, that a token chooses
+
+    def of_experts(self, num_tokens: int) -> float:
+        """The cost of the experts that more tokens add, if they choose at random."""
+        return self.other_experts * (1 - (1 - self.expert_share) ** (num_tokens - 1))
 
 
 class SlotSetup(NamedTuple):
@@ -79,6 +86,13 @@ class LogitsRequest(NamedTuple):
     wants_logits: bool
 
 
+class ExpertsRequest(NamedTuple):
+    """Asks for the experts of a sequence's tokens at these positions, once the step has ended."""
+
+    slot: int
+    positions: range
+
+
 class Mask(NamedTuple):
     """The tokens that may be sampled at one node of a slot's tree. Without a mask, all may."""
 
@@ -99,6 +113,7 @@ class StepPlan:
     decodes: dict[int, int] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
     logits_requests: list[LogitsRequest] = field(default_factory=list)
+    experts_requests: list[ExpertsRequest] = field(default_factory=list)
     drafts: bool = False  # whether the step is speculative; if not, every decode is one node
 
     @property
@@ -133,3 +148,4 @@ class StepResult(NamedTuple):
     nodes: list[list[int]] | None  # if trees were verified: the node where each token was sampled
     draft_tokens: np.ndarray | None  # [rows, nodes]: the next trees' tokens, if masks may need them
     logits_results: list[LogitsResult[np.ndarray]]
+    routed_experts: list[np.ndarray]  # for each `ExpertsRequest`, [positions, layers, top-k]

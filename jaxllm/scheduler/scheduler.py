@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from jaxllm.cache.manager import KVCacheManager
-from jaxllm.scheduler.plan import Chunk, Limits, LogitsRequest, SlotSetup, StepPlan
+from jaxllm.scheduler.plan import Chunk, ExpertsRequest, Limits, LogitsRequest, SlotSetup, StepPlan
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.slots import SlotManager
 from jaxllm.speculative.tree_size import TreeSizer
@@ -36,6 +36,7 @@ class Step(NamedTuple):
     scheduled_sequences: list[ScheduledSequence]
     logits_owners: list[Sequence]  # for each of the plan's `logits_requests`
     masked: list[ScheduledSequence]  # those whose rows need masks
+    experts_owners: list[Sequence]  # for each of the plan's `experts_requests`
 
 
 class Scheduler:
@@ -52,7 +53,7 @@ class Scheduler:
         pages that it will fill."""
         self.slots.begin_step()
         slots, tree_size = self.slots, self._choose_tree_size()
-        step = Step(StepPlan(drafts=tree_size > 1), [], [], [])
+        step = Step(StepPlan(drafts=tree_size > 1), [], [], [], [])
         preemptions_before = slots.num_preemptions
         withdrawn = []
         for sequence in list(slots.running):
@@ -91,6 +92,8 @@ class Scheduler:
             self._sizer.record(scheduled.num_nodes, max(0, len(token_ids) - 1))
         sequence.token_ids += token_ids
         with_kv = len(sequence.token_ids) - 1  # the newest has none yet
+        if sequence.returns_experts:
+            sequence.num_routed = max(sequence.num_routed, with_kv)
         if with_kv // self._limits.page_size > sequence.num_hashed_pages and scheduled.is_valid:
             self._cache.cache_full_pages(sequence, with_kv)
 
@@ -158,6 +161,8 @@ class Scheduler:
         if end <= sequence.num_pages * limits.page_size or self._grow(sequence, end, step):
             step.plan.decodes[sequence.slot] = num_nodes
             self._add_result_row(sequence, num_nodes, 0, step)
+            if sequence.returns_experts:  # those of tokens that turn out not to exist are dropped
+                _request_experts(sequence, length - 1 + sequence.max_tokens_in_flight, step)
 
     def _grow(self, sequence: Sequence, end: int, step: Step) -> bool:
         """Allocates pages for `end` tokens. Returns False if it preempted `sequence` instead."""
@@ -212,6 +217,9 @@ class Scheduler:
             targets = [*ids[scored.start + 1 : scored.stop + 1], 0][: len(scored)]
             _request_logits("prompt", sequence, scored.start - start, targets, step)
             sequence.unscored = unscored[len(scored) :]
+        if sequence.returns_experts and end > sequence.num_routed:
+            _request_experts(sequence, end, step)
+            sequence.num_routed = end
         if samples:
             self._add_result_row(sequence, 1, end - start - 1, step)
         elif is_last:
@@ -261,6 +269,12 @@ class Scheduler:
 def _slot_setup(sequence: Sequence) -> SlotSetup:
     known = sequence.request, sequence.token_ids, sequence.noise_key(), sequence.adapter
     return SlotSetup(sequence.slot, *known)
+
+
+def _request_experts(sequence: Sequence, end: int, step: Step) -> None:
+    positions = range(sequence.num_routed, end)
+    step.plan.experts_requests.append(ExpertsRequest(sequence.slot, positions))
+    step.experts_owners.append(sequence)
 
 
 def _request_logits(

@@ -24,6 +24,8 @@ class Sequence:
         # Copied from the request, which each step would otherwise miss in the CPU's cache.
         self.request_id, self.has_masks = request.request_id, request.has_masks
         self.returns_logits = request.params.return_generation_logits
+        self.returns_experts = request.params.return_routed_experts
+        self.num_routed = 0  # tokens whose experts a step has been asked for
         self.is_parked = False  # a beam that has run, and waits for the others of its search
         self.has_grammar = request.grammar is not None
         self.awaits_grammar = False  # it sits steps out until its newest tokens are committed

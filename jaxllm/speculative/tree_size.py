@@ -61,8 +61,9 @@ class TreeSizer:
             if bucket < rows:
                 continue
             cost = 1 + bucket * costs.per_token
-            best_rate = best_rate or 1 / cost  # plain decoding, in the first bucket that fits
+            best_rate = best_rate or 1 / (cost + costs.of_experts(rows))  # plain decoding
             size = min(largest, bucket // rows)
+            cost += costs.of_experts(rows * size)
             rate = (1 + skill * self._expected[size]) / (cost + costs.drafting)
             if rate > best_rate:
                 best_size, best_rate = size, rate

@@ -1,5 +1,6 @@
 """Random weights made on the devices, for benchmarks."""
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -27,7 +28,12 @@ def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
             if any(str(name).endswith(("norm", "scalar")) for name in path)
             else str(path[-1])
         )
-        if name == "weight" and isinstance(linear := nodes[path[:-1]], QuantizedLinear):
+        if (
+            isinstance(linear := nodes[path[:-1]], QuantizedLinear)
+            and linear.scheme.kind == "mxfp4"
+        ):
+            name = {"weight": "mxfp4", "scale": "exponent"}.get(name, name)
+        elif name == "weight" and isinstance(linear, QuantizedLinear):
             name = (
                 "fp8 bits"
                 if param.dtype == jnp.uint8 and linear.zero is None
@@ -72,6 +78,11 @@ def _values(name: str, noise: jax.Array, scale: float) -> jax.Array:
             return 8 + steps + 16 * (8 + jnp.flip(steps, -1))
         case "scale" | "input_scale" | "zero":
             return jnp.full_like(noise, 8 if name == "zero" else scale / _STEPS)
+        case "mxfp4":  # each nibble has a sign, and a magnitude of at most 4
+            nibbles = jnp.minimum(jnp.abs(steps), 6) + 8 * (steps < 0)
+            return nibbles + 16 * jnp.flip(nibbles, -1)
+        case "exponent":
+            return jnp.full_like(noise, 127 + round(math.log2(scale or 1)))
         case "order":
             return jnp.argsort(noise)
     return (name == "norm") + scale * noise

@@ -53,11 +53,12 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
     shapes = {dotted(mapped.path): mapped.param.shape for mapped in as_loaded}
     check_complete("the update", given, shapes, "its config")
     tensors = {}
-    for path, _, parts, *_ in as_loaded:
+    for path, _, parts, *_, experts in as_loaded:
         array = given[dotted(path)]
         for name, shape in stored_shapes(parts).items():
             own = [part for part in parts if part.name == name]
-            is_as_stored = len(parts) == 1 and array.ndim == len(shape)
+            # Experts stay in their parameter's shape, since a reshaped copy of them may not fit.
+            is_as_stored = experts or (len(parts) == 1 and array.ndim == len(shape))
             read = _in_this_process if is_as_stored else partial(_as_stored, own)
             tensors[name] = ArrayTensor(shape, array.dtype, partial(read, array))
     return tensors

@@ -19,7 +19,7 @@ from jaxllm.models.registry import read_config
 from jaxllm.quantization import kv_cache
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.formats.config import Quantization, read_quantization
-from jaxllm.quantization.linear import QuantizedLinear, quantize_linears
+from jaxllm.quantization.linear import QuantizedLinear, linears_to_quantize, quantize_linears
 from jaxllm.quantization.load import common_scheme, fill_quantized, to_be_quantized, with_quantized
 from jaxllm.quantization.quantize import own_scheme
 from jaxllm.quantization.weight import StoredQuantized
@@ -59,9 +59,11 @@ class Checkpoint:
         quantization: str | None = None,
         kv_cache_dtype: str | None = None,
         max_attention_window: int | None = None,
+        enable_expert_parallel: bool = False,
     ) -> "Checkpoint":
-        """Reads the settings, but no weight. The last three arguments are those of `LLM`."""
+        """Reads the settings, but no weight. The other arguments are those of `LLM`."""
         config = read_config(source).within_window(max_attention_window)
+        config = config.with_expert_parallelism(enable_expert_parallel)
         stored, scheme = read_quantization(source), None
         if stored and quantization not in (None, stored.scheme.kind):
             raise ConfigError(
@@ -108,10 +110,12 @@ class Checkpoint:
             _log.warning("tie_word_embeddings is set, but %s differs; using it", LM_HEAD)
             model = replace(self.config, tied_embeddings=False).build(placement)
             weight_map = model.weight_map(prefix)
+        weight_map = weight_map.in_layout_of(tensors)
         kv_scales = kv_cache.take_kv_scales(where, tensors, prefix, self.config.layer_kvs)
         tensors = _oriented(where, tensors, weight_map)
 
-        names = {path: {p.name for p in parts} for path, (_, parts) in weight_map.linears.items()}
+        linears = weight_map.quantizable
+        names = {path: {part.name for part in parts} for path, (_, parts) in linears.items()}
         if self.scheme and not self.stored:
             for own in names.values():
                 tensors |= {name: to_be_quantized(name, tensors[name], self.scheme) for name in own}
@@ -128,7 +132,8 @@ class Checkpoint:
         has_fp8_kv = self._allows_fp8_kv(tensors)
         if has_fp8_kv and (kv_scales != 1).any():
             kv_cache.add_kv_scales(model.layers, placement)
-        return LoadPlan(model, model.weight_map(prefix), tensors, kv_scales, has_fp8_kv)
+        weight_map = model.weight_map(prefix).in_layout_of(tensors)
+        return LoadPlan(model, weight_map, tensors, kv_scales, has_fp8_kv)
 
     def is_of_tower(self, name: str) -> bool:
         return self.config.vision is not None and self.config.vision.owns(name)
@@ -152,14 +157,14 @@ class Checkpoint:
 def abstract_model(config: ModelConfig, scheme: Scheme | None, placement: Placement) -> Model:
     model = config.build(placement)
     if scheme:
-        if not (linears := model.weight_map().linears):
+        if not (linears := linears_to_quantize(model.weight_map(), scheme)):
             raise ConfigError(f"{type(model).__name__} has no layer of jaxllm.layers to quantise")
         quantize_linears(model, dict.fromkeys(linears, scheme), placement)
     return model
 
 
 def fill(weight_map: WeightMap, tensors: Mapping[str, Tensor], write: Writer = load) -> None:
-    for _, param, parts, linear, _ in weight_map:
+    for _, param, parts, linear, *_ in weight_map:
         if isinstance(linear, QuantizedLinear):
             fill_quantized(linear, parts, tensors, write)
         else:
@@ -172,7 +177,7 @@ def _oriented(
     """Checks the tensors against the map, and gives each the orientation of its parameter."""
     # Every quantised format is read as `[outputs, inputs]`, which is how our own layers hold it.
     ready = {
-        part.name: tensor
+        part.name: tensor.with_rows_split(part.shape[0]) if len(part.shape) > 2 else tensor
         for _, parts in weight_map.linears.values()
         for part in parts
         if isinstance(tensor := tensors.get(part.name), StoredQuantized)

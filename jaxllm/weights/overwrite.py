@@ -99,8 +99,8 @@ def are_equal(a: Any, b: Any, like: jax.Array) -> bool:
 
 
 def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> Iterator[_Block]:
-    """Yields each part in blocks, on the devices that need them. Parameters are sharded on their
-    view's first axis or their last, so a block is a range of rows and one of columns."""
+    """Yields each part in blocks, on the devices that need them. A block is a range of rows, and
+    of a matrix also one of columns. Any other axis is cut on the device."""
     read = lru_cache(1)(read)  # neighbouring parts may be rows of one tensor
     for part in parts:
         tensor, offset = read(part.name), part.first_row or 0
@@ -115,13 +115,21 @@ def _blocks(old: jax.Array, parts: list[Part], read: Callable[[str], Any]) -> It
             (first, *others), target = share.source, list(share.target)
             axis = len(target) - len(share.source)
             shift = target[axis].start - first.start
-            step = max(1, _BLOCK_SIZE // math.prod(s.stop - s.start for s in others))
+            step = max(1, _BLOCK_SIZE // (rows_each * math.prod(tensor.shape[1:])))
+            columns = others[-1:] if tensor.shape[1:] == old.shape[-1:] else []
             for start in range(first.start, first.stop, step):
                 stop = min(start + step, first.stop)
                 rows = slice(offset + start * rows_each, offset + stop * rows_each)
-                source = [rows, *others[-1:]][: tensor.ndim]
+                values = take(tensor, [rows, *columns], device)
+                if values.size > (stop - start) * math.prod(s.stop - s.start for s in others):
+                    values = _cut(values, (stop - start, *part.view[1:]), (slice(None), *others))
                 target[axis] = slice(start + shift, stop + shift)
-                yield _Block(part.name, device, take(tensor, source, device), tuple(target))
+                yield _Block(part.name, device, values, tuple(target))
+
+
+@jax.jit(static_argnames=("view", "index"), compiler_options=UNTUNED)
+def _cut(values: jax.Array, view: tuple[int, ...], index: Index) -> jax.Array:
+    return values.reshape(view)[index]
 
 
 @jax.jit(static_argnames="dtype", compiler_options=UNTUNED)

@@ -28,7 +28,7 @@ class Tensor(Protocol):
 
     @property
     def read(self) -> Callable[[], Any]:
-        """Returns a NumPy or a JAX array, which may have rows of padding."""
+        """Returns a NumPy or a JAX array, which may have rows of padding, or split inner axes."""
 
 
 class ArrayTensor(NamedTuple):

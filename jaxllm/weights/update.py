@@ -34,7 +34,14 @@ from jaxllm.weights.weight_map import WeightMap
 
 type NewWeights = Mapping[str, Any] | Model | str | os.PathLike[str]
 
-_FREE_TO_DIFFER = ("family", "stored_dtype", "vision", "has_unused_towers")
+_FREE_TO_DIFFER = (
+    "family",
+    "stored_dtype",
+    "vision",
+    "has_unused_towers",
+    "num_draft_layers",
+    "is_expert_parallel",
+)
 
 
 class WeightUpdate:
@@ -155,7 +162,9 @@ class WeightUpdate:
         source, kv_cache_dtype = Source.find(self._where), "fp8" if self._has_fp8_kv else "model"
         self._version = source.version
         with self._version.unchanged():
-            checkpoint = Checkpoint.open(source, None, kv_cache_dtype, window)
+            checkpoint = Checkpoint.open(
+                source, None, kv_cache_dtype, window, model.config.is_expert_parallel
+            )
             try:
                 plan = checkpoint.plan(Placement.of(model.embedding))
             except ConfigError as error:
@@ -176,7 +185,7 @@ class WeightUpdate:
         if isinstance(tensor, StoredQuantized):
             if replace(tensor.scheme, activations=None) == replace(scheme, activations=None):
                 return tensor
-        elif can_quantize(scheme, tensor.shape[1]):
+        elif can_quantize(scheme, tensor.shape[-1]):
             return StoredQuantized(scheme, tensor.shape, partial(_quantize_tensor, tensor, scheme))
         raise CheckpointError(
             f"{self._where}: the engine holds {name} as {scheme.in_words}; give a folder in that "

@@ -5,12 +5,13 @@ Loading, converting, quantising, LoRA and weight updates all read it.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxllm.errors import ConfigError
@@ -23,7 +24,8 @@ type ModulePath = tuple[str | int, ...]
 # From a module's path, with `{}` for a layer's number, to its name in Hugging Face checkpoints.
 # A fused linear layer has a name for each projection, or one if checkpoints hold them one after
 # another in a single tensor. A bare parameter is stored as a `weight`. A module with no entry is
-# stored under its own path.
+# stored under its own path. Experts have the name of the tensor that holds them all, and then a
+# name for each projection of separate experts, with `*` for the expert's number.
 type WeightNames = Mapping[str, str | tuple[str, ...]]
 
 
@@ -39,12 +41,18 @@ class Buffer(str):
     """Names a bare parameter whose tensor has just this name, with no `.weight` after it."""
 
 
+class InputsFirstBuffer(InputsFirst, Buffer):
+    """Both at once, as for gpt-oss's experts."""
+
+
 class MappedParam(NamedTuple):
     path: ModulePath
     param: nnx.Param[Any]
     parts: list[Part]  # as they are stored unquantised
     linear: Linear | None  # whose weight it is
-    transposed: frozenset[str]  # the tensors whose axes are stored the other way round
+    transposed: frozenset[str]  # the tensors whose last two axes are stored the other way round
+    # If it holds experts, this lists its parts in a checkpoint that stores each expert separately.
+    separate: Callable[[], list[Part]] | None = None
 
 
 @dataclass(frozen=True)
@@ -69,8 +77,8 @@ class WeightMap:
             )
             is_bare = len(path) == 1 or kind not in (weight, "bias")
             modules = _names_of(path if is_bare else path[:-1], names)
-            suffix = ".bias" if kind == "bias" else ".weight"
-            stored = [name + ("" if isinstance(name, Buffer) else suffix) for name in modules]
+            suffix, bare_suffix = (".bias", "_bias") if kind == "bias" else (".weight", "")
+            stored = [n + (bare_suffix if isinstance(n, Buffer) else suffix) for n in modules]
             is_matrix = kind in ("weight", "kernel") and (
                 isinstance(owner, Linear) or param.ndim == 2
             )
@@ -79,15 +87,21 @@ class WeightMap:
                 for name, module in zip(stored, modules, strict=True)
                 if is_matrix and isinstance(module, InputsFirst) != (kind == "kernel")
             )
+            separate = None
             if shape := odd_shapes.get(dotted(path)):
                 view = shape[0], *param.shape[1:]
                 parts = [Part(stored[0], shape, view, (slice(shape[0]),))]
+            elif isinstance(owner, Linear) and owner.has_experts:
+                count, *outputs = owner.output_shape
+                shape = count, math.prod(outputs), *param.shape[1 + len(outputs) :]
+                parts = [Part(stored[0], shape, param.shape, ())]
+                separate = partial(_separate_parts, stored[1:], owner.output_axes, param.shape)
             elif isinstance(owner, Linear):
                 parts = _parts_of(owner, stored, (owner.num_inputs,) if kind == "weight" else ())
             else:
                 parts = [Part(stored[0], param.shape, param.shape, ())]
             linear = owner if isinstance(owner, Linear) and kind == "weight" else None
-            params.append(MappedParam(path, param, parts, linear, transposed))
+            params.append(MappedParam(path, param, parts, linear, transposed, separate))
         counts = Counter(name for mapped in params for name in {part.name for part in mapped.parts})
         if repeated := [name for name, count in counts.items() if count > 1]:
             raise ConfigError(f"weight_names gives several parameters the name {some(repeated)}")
@@ -100,7 +114,7 @@ class WeightMap:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor that a checkpoint must have, by name."""
         return {
-            name: shape[::-1] if name in mapped.transposed else shape
+            name: _swapped(shape) if name in mapped.transposed else shape
             for mapped in self
             for name, shape in stored_shapes(mapped.parts).items()
         }
@@ -116,12 +130,28 @@ class WeightMap:
 
     @property
     def linears(self) -> dict[ModulePath, tuple[Linear, list[Part]]]:
-        """The linear layers and their weights' parts. These are what is quantised and adapted."""
+        """The linear layers and their weights' parts. These are what is adapted."""
         return {m.path[:-1]: (m.linear, m.parts) for m in self if m.linear is not None}
+
+    @property
+    def quantizable(self) -> dict[ModulePath, tuple[Linear, list[Part]]]:
+        return {path: pair for path, pair in self.linears.items() if pair[0].is_quantizable}
+
+    def in_layout_of(self, names: Mapping[str, object]) -> "WeightMap":
+        """Returns the map with separate experts wherever these tensors have those."""
+
+        def chosen(mapped: MappedParam) -> MappedParam:
+            if mapped.separate is None or mapped.parts[0].name in names:
+                return mapped
+            is_separate = any(part.name in names for part in (mapped.separate()))
+            return mapped._replace(parts=mapped.separate()) if is_separate else mapped
+
+        return WeightMap(list(map(chosen, self)))
 
     def only(self, names: Mapping[str, object]) -> "WeightMap":
         """Returns the map of just these tensors."""
-        kept = (m._replace(parts=[part for part in m.parts if part.name in names]) for m in self)
+        params = self.in_layout_of(names)
+        kept = (m._replace(parts=[part for part in m.parts if part.name in names]) for m in params)
         return WeightMap([mapped for mapped in kept if mapped.parts])
 
 
@@ -143,12 +173,32 @@ def dotted(path: ModulePath) -> str:
 def _transposed(tensor: Tensor) -> ArrayTensor:
     def read() -> Any:
         array = tensor.read()
-        return _transpose_on_device(array) if isinstance(array, jax.Array) else array.T
+        return (_transpose_on_device if isinstance(array, jax.Array) else _transpose)(array)
 
-    return ArrayTensor(tensor.shape[::-1], tensor.dtype, read)
+    return ArrayTensor(_swapped(tensor.shape), tensor.dtype, read)
 
 
-_transpose_on_device = jax.jit(jnp.transpose, compiler_options=UNTUNED)
+def _swapped(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return *shape[:-2], *reversed(shape[-2:])
+
+
+def _transpose(array: Any) -> Any:
+    return array.swapaxes(-1, -2)
+
+
+_transpose_on_device = jax.jit(_transpose, compiler_options=UNTUNED)
+
+
+def _separate_parts(names: list[str], axes: tuple[str, ...], shape: tuple[int, ...]) -> list[Part]:
+    """`axes` name the outputs of a parameter of this shape, whose first axis is the expert."""
+    view = 1, *(1 if axis == "gate_up" else n for axis, n in zip(axes[1:], shape[1:], strict=False))
+    inputs, parts = shape[len(axes) :], []
+    for expert, (half, name) in product(range(shape[0]), enumerate(names)):
+        place = {axes[0]: slice(expert, expert + 1), "gate_up": slice(half, half + 1)}
+        index = tuple(place.get(axis, slice(None)) for axis in axes)
+        stored = math.prod(view), *inputs
+        parts.append(Part(name.replace("*", str(expert)), stored, (*view, *inputs), index))
+    return parts
 
 
 def _parts_of(linear: Linear, names: list[str], inputs: tuple[int, ...]) -> list[Part]:

@@ -23,7 +23,7 @@ def fused_epilogue(sums: SplitKOutput, epilogue: Epilogue) -> tuple[MatmulInput,
         x = stream = x * epilogue.stream_scale[0]
     if epilogue.norm is not None:
         x = rms_norm(x, epilogue.norm)
-    return MatmulInput(x) if epilogue.quant is None else _quantized(x, epilogue.quant), stream
+    return MatmulInput(x) if epilogue.quant is None else quantized(x, epilogue.quant), stream
 
 
 def gated(x: jax.Array, activation: Gate) -> jax.Array:
@@ -52,7 +52,7 @@ def rms_norm(x: jax.Array, norm: Norm) -> jax.Array:
     return unit.astype(x.dtype) * jnp.broadcast_to(norm.gain, x.shape)
 
 
-def _quantized(x: jax.Array, quant: Fp8Quant) -> MatmulInput:
+def quantized(x: jax.Array, quant: Fp8Quant) -> MatmulInput:
     wide = x.astype(jnp.float32)
     if quant.scale is None:
         scale = jnp.maximum(jnp.abs(wide).max(1), SMALLEST_PEAK) / float8.LARGEST

@@ -111,7 +111,7 @@ def epilogue_kernel(
         x = load_total(sums, token, column, masks[i], SPLITS, OUTPUTS)
         if GATE != "":
             up = load_total(sums, token, WIDTH + column, masks[i], SPLITS, OUTPUTS)
-            x = _activated(x, GATE) * up
+            x = activated(x, GATE) * up
         if residual_ptr is not None:
             residuals += (tl.load(residual_ptr + row + i * BLOCK, masks[i], 0.0),)
         if post_gain_ptr is not None:
@@ -143,7 +143,7 @@ def epilogue_kernel(
 
 
 @triton.jit
-def _activated(x: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
+def activated(x: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     """GELU's `(1 + tanh(y)) / 2` is the sigmoid of `2 * y`."""
     return x * tl.sigmoid(x if GATE == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x))
 

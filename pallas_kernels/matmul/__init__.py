@@ -97,15 +97,17 @@ def matmul(
     return replace(output, lora=expand(shrink(lora, target) if low is None else low, lora, target))
 
 
-def matmul_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> jax.Array:
-    """Computes float32 logits `[tokens, vocab]` from `[tokens, hidden]` and `[vocab, hidden]`."""
+def matmul_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> SplitKOutput:
+    """Multiplies `[tokens, hidden]` by `[outputs, hidden]`, and gives float32 logits."""
     if not (target.is_hopper and x.itemsize == 2 and len(x) <= _MAX_LOGITS_TOKENS):
-        return reference.matmul_to_float32(x, weight)
+        return SplitKOutput.of(reference.matmul_to_float32(x, weight))
     from pallas_kernels.matmul import triton_launch
 
     if choose_kernel(x, plain := MatmulWeight(weight), x.dtype, target) == "gemv":
-        return triton_launch.gemv(x, plain, jnp.float32, target)[0].sum(0)
-    return triton_launch.split_k(x, plain, jnp.float32, target).sum(0)
+        parts, _ = triton_launch.gemv(x, plain, jnp.float32, target)
+    else:
+        parts = triton_launch.split_k(x, plain, jnp.float32, target)
+    return SplitKOutput(parts.dtype, parts)
 
 
 def _cublas_fp8(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:

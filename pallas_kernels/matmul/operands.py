@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-RUN = 32  # INT4 weights are packed in runs of this many inputs
+RUN = 32  # 4-bit weights are packed in runs of this many inputs
+FP4_VALUES = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+LARGEST_FP4_EXPONENT = 192  # as stored. The kernel has no room for scales above 2**65
 
 
 class MatmulInput(NamedTuple):
@@ -19,16 +21,18 @@ class MatmulInput(NamedTuple):
 
 class MatmulWeight(NamedTuple):
     """A weight as the device holds it. If it is quantised, it stands for `(values - zero) * scale`,
-    with a scale for each group of consecutive inputs."""
+    with a scale for each group of consecutive inputs. In MXFP4, which only experts have, values
+    are indices into `FP4_VALUES`, and a scale is the uint8 exponent field of a float32."""
 
-    # [*outputs, inputs] floats, int8, or FP8's bits as uint8. With `zero`, from `pack_nibbles`.
+    # [*outputs, inputs] floats, int8, or FP8's bits as uint8. In 4 bits, from `pack_nibbles`.
     values: jax.Array
     scale: jax.Array | None = None  # [*outputs, groups] float32
     zero: jax.Array | None = None  # [*outputs, groups] uint8
 
     @property
     def bits(self) -> int:
-        return 4 if self.zero is not None else 8 * self.values.itemsize
+        is_mxfp4 = self.scale is not None and self.scale.dtype == jnp.uint8
+        return 4 if self.zero is not None or is_mxfp4 else 8 * self.values.itemsize
 
     def group_size(self, num_inputs: int) -> int:
         return num_inputs // (1 if self.scale is None else self.scale.shape[-1])
@@ -43,10 +47,10 @@ class SplitKOutput:
     """
 
     dtype: DTypeLike = field(metadata={"static": True})  # of the result
-    parts: jax.Array  # [splits, tokens, *outputs], each from a share of the inputs
+    parts: jax.Array  # [splits, tokens, *outputs], each from a share of the inputs, or an expert
     token_scale: jax.Array | None = None  # [tokens] float32
     output_scale: jax.Array | None = None  # [*outputs] float32
-    lora: jax.Array | None = None  # [tokens, *outputs]
+    lora: jax.Array | None = None  # [tokens, *outputs]; also what shared experts add
     bias: jax.Array | None = None  # [*outputs]
 
     @classmethod

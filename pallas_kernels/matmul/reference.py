@@ -6,17 +6,23 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from pallas_kernels import float8
-from pallas_kernels.matmul.operands import MatmulInput, MatmulWeight, SplitKOutput, run_length
+from pallas_kernels.matmul.operands import (
+    FP4_VALUES,
+    MatmulInput,
+    MatmulWeight,
+    SplitKOutput,
+    run_length,
+)
 
 
 def matmul(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:
     if weight.scale is None:
-        return SplitKOutput.of(_dense(x.values, weight.values))
+        return SplitKOutput.of(dense(x.values, weight.values))
     # Without the barrier, XLA could dequantise every layer's weight at the start of the step.
     x, weight = lax.optimization_barrier((x, weight))
     if x.scale is None:
-        return SplitKOutput.of(_dense(x.values, dequantize(weight, x.values.shape[1], dtype)))
-    y = _dense(x.values.astype(dtype), weight.values.astype(dtype), jnp.float32)
+        return SplitKOutput.of(dense(x.values, dequantize(weight, x.values.shape[1], dtype)))
+    y = dense(x.values.astype(dtype), weight.values.astype(dtype), jnp.float32)
     assert weight.scale is not None
     return SplitKOutput(dtype, y[None], x.scale, weight.scale[..., 0])
 
@@ -35,12 +41,15 @@ def dequantize(weight: MatmulWeight, num_inputs: int, dtype: DTypeLike) -> jax.A
     values, scale, zero = weight
     assert scale is not None
     outputs = values.shape[:-1]
-    if zero is not None:
+    if weight.bits == 4:
         runs = values.reshape(*outputs, -1, 1, run_length(weight.group_size(num_inputs)) // 2)
         shifts = 4 * lax.broadcasted_iota(jnp.uint8, (1,) * (runs.ndim - 2) + (2, 1), runs.ndim - 2)
         values = runs >> shifts & 15
     elif values.dtype == jnp.uint8:
         values = float8.from_bits(values)
+    if scale.dtype == jnp.uint8:
+        values = jnp.asarray(FP4_VALUES, jnp.float32)[values]
+        scale = lax.bitcast_convert_type(scale.astype(jnp.uint32) << 23, jnp.float32)
     groups = values.reshape(*scale.shape, -1).astype(jnp.float32)
     groups = groups if zero is None else groups - zero[..., None].astype(jnp.float32)
     return (groups * scale[..., None]).reshape(*outputs, num_inputs).astype(dtype)
@@ -52,7 +61,7 @@ def einsum(subscripts: str, a: jax.Array, b: jax.Array, out: DTypeLike | None = 
     return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=out)
 
 
-def _dense(x: jax.Array, weight: jax.Array, out: DTypeLike | None = None) -> jax.Array:
+def dense(x: jax.Array, weight: jax.Array, out: DTypeLike | None = None) -> jax.Array:
     outputs = "abc"[: weight.ndim - 1]
     # Given the weight second, XLA's CPU back end transposes all of it on every call.
     return lax.platform_dependent(

@@ -13,6 +13,7 @@ from pallas_kernels.paged_attention.tiles import (
     SMALL_STEP,
     AttentionPlan,
     RaggedBatch,
+    Variant,
     cut_into_tiles,
     lone_tiles,
     set_long_rows_apart,
@@ -67,6 +68,8 @@ def paged_attention(
     plan: AttentionPlan,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: jax.Array | None = None,
+    latent_size: int = 0,
 ) -> jax.Array:
     """Attends to keys and values that are already in the pool, the new tokens' included.
 
@@ -77,23 +80,27 @@ def paged_attention(
             holds FP8's bits as uint8 if the plan was made for that.
         window: a query sees the keys less than this many positions behind it.
         softcap: a scaled score `s` becomes `softcap * tanh(s / softcap)`.
+        sinks: `[kv_heads * group]` logits that join the softmax's denominator.
+        latent_size: if given, a token's whole entry is one key that all of `q` reads, and its value
+            is that many of the key's first numbers.
 
     Returns:
-        An array like `q`, with zeros for padding tokens.
+        An array like `q`, but as wide as a value, with zeros for padding tokens.
     """
+    variant = Variant(window, softcap, sinks, latent_size)
     if not plan.target.uses_triton:
-        return reference.attend(q, pool, layer, plan, window, softcap)
+        return reference.attend(q, pool, layer, plan, variant)
     from pallas_kernels.paged_attention import triton_launch
 
     out = None
     if plan.lone_tiles is not None:
         lone = replace(plan, tiles=plan.lone_tiles, tokens_per_tile=1, depth=plan.depth[:1])
-        out = triton_launch.attend(q, pool, layer, lone, window, softcap)
+        out = triton_launch.attend(q, pool, layer, lone, variant)
     if plan.long_rows is not None:
         from pallas_kernels.paged_attention import mosaic_kernel
 
-        if mosaic_kernel.suits(q, plan.page_size):
+        if not latent_size and mosaic_kernel.suits(q, plan.page_size):
             others = replace(plan, tiles=plan.long_rows.other_tiles)
-            out = triton_launch.attend(q, pool, layer, others, window, softcap, out)
-            return mosaic_kernel.attend(q, pool, layer, plan, window, softcap, out)
-    return triton_launch.attend(q, pool, layer, plan, window, softcap, out)
+            out = triton_launch.attend(q, pool, layer, others, variant, out)
+            return mosaic_kernel.attend(q, pool, layer, plan, variant, out)
+    return triton_launch.attend(q, pool, layer, plan, variant, out)

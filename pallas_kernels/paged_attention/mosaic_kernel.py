@@ -22,7 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.float8 import from_bits
 from pallas_kernels.kv_pool import CacheLayer, own_part
 from pallas_kernels.mosaic import SWIZZLED, TILED, kernel
-from pallas_kernels.paged_attention.tiles import LONG_TILE, AttentionPlan, LongTile
+from pallas_kernels.paged_attention.tiles import LONG_TILE, AttentionPlan, LongTile, Variant
 
 _ROWS = LONG_TILE // 2  # of one warpgroup
 _KEYS_PER_COPY = 64
@@ -88,8 +88,7 @@ def attend(
     pool: jax.Array,
     layer: CacheLayer,
     plan: AttentionPlan,
-    window: int | None,
-    softcap: float | None,
+    variant: Variant,
     out: jax.Array,
 ) -> jax.Array:
     """Returns `out` with the tokens of `plan.long_rows` filled in."""
@@ -106,14 +105,12 @@ def attend(
         index, layer = jnp.arange(pages.shape[1]), CacheLayer(jnp.int32(0), jnp.int32(0))
         table = (index[:, None] + index[None])[None]
     sizes = group, head_dim, plan.page_size, pool.shape[4]
-    problem = _Problem(*sizes, window, softcap, *_PIPELINES[head_dim])
+    problem = _Problem(*sizes, variant.window, variant.softcap, *_PIPELINES[head_dim])
     items_per_tile = kv_heads * group * head_dim // problem.value_dim
     num_programs = min(plan.target.num_multiprocessors, len(plan.long_rows.tiles) * items_per_tile)
 
-    def program(
-        q: Any, pool: Any, which: Any, number: Any, tiles: Any, count: Any, table: Any, scratch: Any
-    ) -> None:
-        queries, keys, values, results, turns = scratch
+    def program(q: Any, pool: Any, which: Any, number: Any, tiles: Any, *others: Any) -> None:
+        count, table, *sinks, (queries, keys, values, results, turns) = others
         me, resident = lax.axis_index("warpgroup"), None
         if problem.is_wide:
             results, resident = queries.buffers
@@ -138,7 +135,10 @@ def attend(
                 for stage in range(ring.buffers.shape[0]):
                     plgpu.barrier_arrive(ring.is_free.at[stage])
             pl.when(me == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
-            each_item(partial(_compute, problem, out_ref, *rings, resident, results, turns, me))
+            buffers = *rings, resident, results, turns
+            each_item(
+                partial(_compute, problem, out_ref, sinks[0] if sinks else None, *buffers, me)
+            )
             pl.when(me == 0)(lambda: plgpu.barrier_wait(turns.at[0]))
             plgpu.wait_smem_to_gmem(0)
 
@@ -157,6 +157,7 @@ def attend(
         plan.long_rows.tiles,
         plan.long_rows.num_tiles,
         table,
+        *(() if variant.sinks is None else (variant.sinks.astype(jnp.float32),)),
     )
     return jax.freeze(out_ref).reshape(q.shape)
 
@@ -269,6 +270,7 @@ def _fetch(
 def _compute(
     problem: _Problem,
     out: Any,
+    sinks: Any,
     queries: _Ring,
     keys: _Ring,
     values: _Ring,
@@ -364,7 +366,9 @@ def _compute(
     if window is not None:
         state = lax.fori_loop(clear_end, item.num_blocks, partial(advance, is_masked=True), state)
 
-    weights, _, total, weighted = state
+    weights, best, total, weighted = state
+    if sinks is not None:
+        total += jnp.exp2(sinks[lax.div(item.column, head_dim)] * math.log2(math.e) - best)
     stage = lax.rem(num_done + item.num_blocks - 1, num_stages)
     plgpu.barrier_wait(values.is_full.at[stage])
 

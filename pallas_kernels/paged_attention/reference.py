@@ -12,7 +12,7 @@ from jax import lax
 
 from pallas_kernels import float8
 from pallas_kernels.kv_pool import CacheLayer, read_kv
-from pallas_kernels.paged_attention.tiles import AttentionPlan, Tile
+from pallas_kernels.paged_attention.tiles import AttentionPlan, Tile, Variant
 from pallas_kernels.tree_mask import sees
 
 TOKENS_PER_TILE = 32
@@ -27,14 +27,13 @@ def attend(
     pool: jax.Array,
     layer: CacheLayer,
     plan: AttentionPlan,
-    window: int | None,
-    softcap: float | None,
+    variant: Variant,
 ) -> jax.Array:
     def run(width: int, tile: Tile, out: jax.Array) -> jax.Array:
         lane = jnp.arange(width)
         tokens = jnp.where(lane < tile.num_tokens, tile.first_token + lane, len(q))
         queries = q.at[tokens].get(mode="clip").astype(jnp.float32)
-        result = _attend_tile(queries, pool, layer, plan, tile, window, softcap)
+        result = _attend_tile(queries, pool, layer, plan, tile, variant)
         return out.at[tokens].set(result, mode="drop")
 
     def visit(index: jax.Array, out: jax.Array) -> jax.Array:
@@ -46,7 +45,8 @@ def attend(
         return lax.cond(tile.num_tokens == 1, narrow, wide, tile, out)
 
     num_real_tiles = (Tile(*plan.tiles.T).num_keys > 0).sum()
-    return lax.fori_loop(0, num_real_tiles, visit, jnp.zeros(q.shape, jnp.float32)).astype(q.dtype)
+    zeros = jnp.zeros((*q.shape[:-1], variant.latent_size or q.shape[-1]), jnp.float32)
+    return lax.fori_loop(0, num_real_tiles, visit, zeros).astype(q.dtype)
 
 
 def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
@@ -59,11 +59,11 @@ def _attend_tile(
     layer: CacheLayer,
     plan: AttentionPlan,
     tile: Tile,
-    window: int | None,
-    softcap: float | None,
+    variant: Variant,
 ) -> jax.Array:
     """Online softmax over blocks of keys. `q` is `[width, kv_heads, group, head_dim]`."""
     einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+    window, softcap, sinks, latent_size = variant
     query = tile.past + tile.offset + jnp.arange(len(q))
     first_key = jnp.int32(0)
     if window is not None:
@@ -76,9 +76,14 @@ def _attend_tile(
         stored = jnp.minimum(key, tile.num_keys - 1)
         page = plan.page_table[layer.table, tile.slot, stored // plan.page_size]
         entries = page * plan.page_size + stored % plan.page_size
-        kv = read_kv(pool, layer, entries, q.shape[1], q.shape[-1])
+        heads = (1, q.shape[-1] // 2) if latent_size else (q.shape[1], q.shape[-1])
+        kv = read_kv(pool, layer, entries, *heads)
         kv = (float8.from_bits(kv) if kv.dtype == jnp.uint8 else kv).astype(jnp.float32)
-        scores = einsum("qhgd,khd->hqgk", q, kv[:, :, 0]) / math.sqrt(q.shape[-1])
+        k, v = kv[:, :, 0], kv[:, :, 1]
+        if latent_size:
+            k = kv.reshape(len(kv), 1, -1).repeat(q.shape[1], axis=1)
+            v = k[..., :latent_size]
+        scores = einsum("qhgd,khd->hqgk", q, k) / math.sqrt(q.shape[-1])
         scores = soft_capped(scores, softcap)
         visible = _visible(query[:, None], key[None, :], plan, tile, window)
         scores = jnp.where(visible[None, :, None, :], scores, -jnp.inf)
@@ -87,11 +92,13 @@ def _attend_tile(
         return (
             new_best,
             total * decay + weights.sum(-1, keepdims=True),
-            weighted * decay + einsum("hqgk,khd->hqgd", weights, kv[:, :, 1]),
+            weighted * decay + einsum("hqgk,khd->hqgd", weights, v),
         )
 
-    zeros = jnp.zeros_like(q).swapaxes(0, 1)
+    zeros = jnp.zeros_like(q[..., : latent_size or None]).swapaxes(0, 1)
     start = (zeros[..., :1] + _LOWEST, zeros[..., :1], zeros)
+    if sinks is not None:
+        start = zeros[..., :1] + sinks.reshape(len(zeros), 1, -1, 1), zeros[..., :1] + 1, zeros
     num_blocks = -(-(tile.num_keys - first_key) // _KEYS_PER_BLOCK)
     _, total, weighted = lax.fori_loop(0, num_blocks, visit, start)
     return (weighted / total).swapaxes(0, 1)

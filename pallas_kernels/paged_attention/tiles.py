@@ -77,6 +77,15 @@ class AttentionPlan:
     target: Target = field(metadata={"static": True})
 
 
+class Variant(NamedTuple):
+    """How a layer's attention differs from the plain kind. See `paged_attention`."""
+
+    window: int | None
+    softcap: float | None
+    sinks: jax.Array | None
+    latent_size: int
+
+
 def cut_into_tiles(
     batch: RaggedBatch, num_tokens: int, tokens_per_tile: int, is_left_out: jax.Array | None = None
 ) -> jax.Array:

@@ -6,6 +6,8 @@ import triton.language as tl
 from pallas_kernels.float8.triton_kernel import dequantize
 from pallas_kernels.kv_pool.triton_kernel import first_key_at
 
+_LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def attention_kernel(
@@ -17,6 +19,7 @@ def attention_kernel(
     table_ptr: tl.tensor,
     ancestors_ptr: tl.tensor,
     depth_ptr: tl.tensor,
+    sinks_ptr: tl.tensor | None,
     num_tiles: tl.tensor,
     pool_tokens: tl.tensor,
     num_slots: tl.tensor,
@@ -31,10 +34,12 @@ def attention_kernel(
     PAGE: tl.constexpr,
     WINDOW: tl.constexpr,  # 0: none
     SOFTCAP: tl.constexpr,  # 0: none
+    ROPE_DIM: tl.constexpr,  # in latent attention, what a key has after its value; otherwise 0
     TREE_WORDS: tl.constexpr,  # of an ancestor set; 0: the tree is one node, so all is causal
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    BLOCK_R: tl.constexpr,
     SKIP_MASKS: tl.constexpr,  # run the blocks that need no mask in a loop of their own
     READ_WHOLE: tl.constexpr,  # load blocks with no mask; each must lie within a page
     SPLIT: tl.constexpr,
@@ -63,10 +68,13 @@ def attention_kernel(
         row = (((first_token + lane // GROUP) * KV_HEADS + head) * GROUP + lane % GROUP).to(
             tl.int64
         )
-        q = tl.load(q_ptr + row[:, None] * HEAD_DIM + dim[None, :], live[:, None] & in_head, 0.0)
         IS_FP8: tl.constexpr = pool_ptr.dtype.element_ty == tl.uint8
-        if IS_FP8 and q.dtype == tl.bfloat16:  # FP8 converts to float16 in one step, not to this
-            q = q.to(tl.float32).to(tl.float16)  # see `launch.py`
+        query_ptr = q_ptr + row[:, None] * (HEAD_DIM + ROPE_DIM)
+        q = _load_queries(query_ptr + dim[None, :], live[:, None] & in_head, IS_FP8)
+        if ROPE_DIM > 0:
+            rope_dim = HEAD_DIM + tl.arange(0, BLOCK_R)[None, :]
+            in_rope = (rope_dim < HEAD_DIM + ROPE_DIM) | (ROPE_DIM == BLOCK_R)
+            q_rope = _load_queries(query_ptr + rope_dim, live[:, None] & in_rope, IS_FP8)
         node = offset + lane // GROUP
         position = past + node
         if TREE_WORDS > 0:
@@ -96,12 +104,21 @@ def attention_kernel(
             clear_end = tl.minimum(tl.maximum(shared_to // BLOCK_K, clear_begin), end)
         num_clear = clear_end - clear_begin
 
-        SCALE: tl.constexpr = 1.4426950408889634 / HEAD_DIM**0.5  # log2(e), for a base-2 softmax
-        head_ptr = first_key_at(pool_ptr, pool_tokens, layer, head, KV_HEADS, HEAD_DIM, STRIDE, RUN)
+        SCALE: tl.constexpr = _LOG2_E / (HEAD_DIM + ROPE_DIM) ** 0.5  # for a base-2 softmax
+        if ROPE_DIM > 0:
+            head_ptr = first_key_at(pool_ptr, pool_tokens, layer, 0, 1, RUN, STRIDE, RUN)
+        else:
+            head_ptr = first_key_at(
+                pool_ptr, pool_tokens, layer, head, KV_HEADS, HEAD_DIM, STRIDE, RUN
+            )
         pages_ptr = table_ptr + (table * num_slots + slot) * table_width
         best = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, or a fully masked block gives NaN
         total = tl.zeros([BLOCK_Q], tl.float32)
         weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
+        if sinks_ptr is not None:  # a sink is like a first key whose value is zero
+            sink = tl.load(sinks_ptr + head * GROUP + lane % GROUP).to(tl.float32)
+            best = tl.where(split == 0, sink * _LOG2_E, best)
+            total += (split == 0).to(tl.float32)
 
         # A loop for each kind of mask, so that no block pays for more than it needs.
         for masked in tl.static_range(0 if SKIP_MASKS else 1, 3 if TREE_WORDS > 0 else 2):
@@ -128,11 +145,17 @@ def attention_kernel(
                     pages = tl.load(pages_ptr + key // PAGE, owned, 0).to(tl.int64)
                     k_ptr = head_ptr + (pages * PAGE + key % PAGE)[:, None] * STRIDE
                 k = tl.load(k_ptr + dim[None, :], readable, 0.0)
-                v = tl.load(k_ptr + RUN + dim[None, :], readable, 0.0)
+                v = k if ROPE_DIM > 0 else tl.load(k_ptr + RUN + dim[None, :], readable, 0.0)
                 if IS_FP8:
                     k, v = dequantize(k, HAS_FP8).to(q.dtype), dequantize(v, HAS_FP8).to(q.dtype)
 
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+                if ROPE_DIM > 0:
+                    readable = owned[:, None] & in_rope if masked and not READ_WHOLE else in_rope
+                    k_rope = tl.load(k_ptr + rope_dim, readable, 0.0)
+                    if IS_FP8:
+                        k_rope = dequantize(k_rope, HAS_FP8).to(q.dtype)
+                    scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
                 if SOFTCAP > 0:
                     scores = _soft_capped(scores, SOFTCAP * HEAD_DIM**0.5, USE_PTX)
                 if masked:
@@ -169,6 +192,14 @@ def attention_kernel(
 
 
 @triton.jit
+def _load_queries(at: tl.tensor, mask: tl.tensor, FOR_FP8: tl.constexpr) -> tl.tensor:
+    q = tl.load(at, mask, 0.0)
+    if FOR_FP8 and q.dtype == tl.bfloat16:  # FP8 converts to float16 in one step, not to this
+        q = q.to(tl.float32).to(tl.float16)  # see `launch.py`
+    return q
+
+
+@triton.jit
 def _exp2(x: tl.tensor, USE_PTX: tl.constexpr) -> tl.tensor:
     """`exp2` as Triton compiles it. XLA would add three instructions, to keep subnormal results."""
     if USE_PTX:
@@ -182,7 +213,7 @@ def _exp2(x: tl.tensor, USE_PTX: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _soft_capped(x: tl.tensor, CAP: tl.constexpr, USE_PTX: tl.constexpr) -> tl.tensor:
     """`CAP * tanh(x / CAP)`. The GPU's own `tanh` has only 11 bits."""
-    return CAP - 2 * CAP / (1 + _exp2(x * (2 * 1.4426950408889634 / CAP), USE_PTX))
+    return CAP - 2 * CAP / (1 + _exp2(x * (2 * _LOG2_E / CAP), USE_PTX))
 
 
 @triton.jit

@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 
 from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.launch import launch
-from pallas_kernels.paged_attention.tiles import SMALL_STEP, AttentionPlan
+from pallas_kernels.paged_attention.tiles import SMALL_STEP, AttentionPlan, Variant
 from pallas_kernels.paged_attention.triton_kernel import attention_kernel, merge_kernel
 from pallas_kernels.target import Target
 from pallas_kernels.tuning import block_sizes
@@ -31,13 +31,12 @@ def attend(
     pool: jax.Array,
     layer: CacheLayer,
     plan: AttentionPlan,
-    window: int | None,
-    softcap: float | None,
+    variant: Variant,
     out: jax.Array | None = None,
 ) -> jax.Array:
     """Fills in the tokens of `plan.tiles`. A large step can give `out` with others filled in."""
-    num_tokens, kv_heads, group, head_dim = q.shape
-    target = plan.target
+    num_tokens, kv_heads, group, key_size = q.shape
+    target, head_dim = plan.target, variant.latent_size or key_size
     block_q = max(_NARROW_ROWS, next_power_of_2(plan.tokens_per_tile * group))
     block_d = max(16, next_power_of_2(head_dim))
     blocks = block_sizes(
@@ -64,7 +63,7 @@ def attend(
         most = _MAX_WARPS_PER_MULTIPROCESSOR // num_warps * target.num_multiprocessors
         num_programs = min(len(plan.tiles), cdiv(most, kv_heads)) * kv_heads
     split = num_splits > 1
-    whole = jax.ShapeDtypeStruct(q.shape, q.dtype)
+    whole = jax.ShapeDtypeStruct((*q.shape[:-1], head_dim), q.dtype)
     parts = jax.ShapeDtypeStruct((*q.shape[:-1], num_splits, head_dim), jnp.float32)
     lse = jax.ShapeDtypeStruct(parts.shape[:-1] if split else (1,), jnp.float32)
     given = () if out is None else (jax.new_ref(out),)
@@ -72,7 +71,7 @@ def attend(
     results = launch(
         attention_kernel,
         *(q, pool, *layer.arrays, plan.tiles, plan.page_table, plan.ancestors, plan.depth),
-        *(len(plan.tiles), pool.shape[1], *plan.page_table.shape[1:], *given),
+        *(variant.sinks, len(plan.tiles), pool.shape[1], *plan.page_table.shape[1:], *given),
         target=target,
         name="paged_attention",
         out_type=(lse,) if given else (parts if split else whole, lse),
@@ -85,12 +84,14 @@ def attend(
         STRIDE=pool.shape[2] * 2 * pool.shape[4],
         RUN=pool.shape[4],
         PAGE=plan.page_size,
-        WINDOW=window or 0,
-        SOFTCAP=softcap or 0,
+        WINDOW=variant.window or 0,
+        SOFTCAP=variant.softcap or 0,
+        ROPE_DIM=key_size - head_dim,
         TREE_WORDS=plan.ancestors.shape[1] if len(plan.depth) > 1 else 0,
         BLOCK_Q=block_q,
         BLOCK_K=block_k,
         BLOCK_D=block_d,
+        BLOCK_R=max(16, next_power_of_2(key_size - head_dim)),
         SKIP_MASKS=not is_narrow,
         # With half the bytes for as many instructions, masking costs more than a few spare keys.
         READ_WHOLE=is_narrow and pool.itemsize == 1 and plan.page_size % block_k == 0,

@@ -38,6 +38,7 @@ class ModelInfo(NamedTuple):
     defaults: SamplingParams
     tokenizer: Tokenizer | None
     end_token_ids: frozenset[int]
+    experts_per_token: int  # over all layers
 
 
 class Accepted(NamedTuple):

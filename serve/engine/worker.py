@@ -1,6 +1,7 @@
 """The engine's process: serves an `LLM` until the server closes its connection."""
 
 import logging
+import math
 import os
 import signal
 import threading
@@ -195,4 +196,5 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:
     sizes = config.vocab_size, config.hidden_size, limits.max_model_len, num_slots
     reads_images = requests.prompts.images is not None
     end_ids = requests.from_prompts([0], SamplingParams())[0].end_token_ids
-    return llm, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer, end_ids)
+    experts = math.prod(config.routed_shape) if config.moe else 0
+    return llm, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer, end_ids, experts)

@@ -35,11 +35,12 @@ class ResponseBuilder:
 
     async def events(self) -> AsyncGenerator[bytes]:
         generation, params = self._generation, self._request.params
-        has_logits = params.return_context_logits or params.return_generation_logits
+        has_arrays = params.return_context_logits or params.return_generation_logits
+        has_arrays = has_arrays or params.return_routed_experts
         async for pieces, is_last in generation.stream():
             # Any output's first chunk may have to carry its whole prompt.
             has_prompt = len(self._writers) < generation.num_outputs and self._request.shows_prompt
-            if has_logits or has_prompt or generation.num_tokens - self._num_tokens > _MANY_TOKENS:
+            if has_arrays or has_prompt or generation.num_tokens - self._num_tokens > _MANY_TOKENS:
                 yield await asyncio.to_thread(self._chunks, pieces, is_last)
             else:
                 yield self._chunks(pieces, is_last)
@@ -90,6 +91,8 @@ class ResponseBuilder:
             choice["beam_score"] = output.beam_score
         if output.generation_logits is not None:
             choice["generation_logits"] = output.generation_logits.tolist()
+        if output.routed_experts is not None:
+            choice["routed_experts"] = output.routed_experts.tolist()
         return choice
 
     def _usage(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ def test_traffic(llm):
     tensors = make_tensors(BASE | {"attention_bias": True})
     del tensors["model.embed_tokens.weight"]
     traffic = Traffic.of(llm)
-    assert traffic.weight_bytes == sum(tensor.nbytes for tensor in tensors.values())
+    assert traffic.weight_bytes.in_step(1) == sum(tensor.nbytes for tensor in tensors.values())
     assert traffic.kv_bytes(np.array([3])) == [3 * TOKEN_BYTES]
     layers = LayerKV(None, 1, 2), LayerKV(4, 4, 1)  # four values each, on one of two devices
     assert Traffic(0, layers, 2, 1).kv_bytes(np.array([3, 9])).tolist() == [4 * 6, 4 * 13]
@@ -28,7 +28,7 @@ def test_figures_from_given_arrival_times(llm, monkeypatch):
     # The second request starts late and ends alone; between 5 and 9 s both decode.
     arrivals = np.array([[1.0, 4, 5, 7, 9], [5, 7, 9, 9.5, 10]])
     monkeypatch.setattr(timing, "_arrivals", lambda *args: arrivals)
-    step_bytes = Traffic.of(llm).weight_bytes + 2 * 12.5 * TOKEN_BYTES
+    step_bytes = Traffic.of(llm).weight_bytes.in_step(2) + 2 * 12.5 * TOKEN_BYTES
     assert timing.latency(llm, WORKLOAD, SamplingParams()) == timing.Figures(
         3000, 2000, 1, 1, 12.5, pytest.approx(step_bytes / 2e9)
     )

@@ -18,8 +18,13 @@ CRAMPED = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4, "kv
 # Windowed layers free their pages, so such models need less to be as cramped.
 WINDOWED = dict.fromkeys(["gemma2", "gemma3", "gemma4", "gemma4 E", "olmo3"], 104) | {
     "mistral": 40,
+    "mixtral": 40,
+    "gemma4 moe": 104,
+    "gpt-oss": 104,
 }
 PER_LAYER = ["per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"]
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]
+OF_EXPERTS = ["w1", "w2", "w3", "gate", "router", "router.layer", "router.proj"]
 IDS = np.arange(40, 60)
 
 
@@ -45,7 +50,16 @@ def test_crowded_chunked_cached_drafted_preempted_sharded_adapted_and_updated(na
     short, long = recorded(name)
     records, params = [short, short, long, long, short], greedy(24, logprobs=5)
     prompts = [record["prompt"] for record in records]
-    targets = {"target_modules": [*PROJECTIONS, "qkv_proj", "gate_up_proj", *PER_LAYER]}
+    targets = {
+        "target_modules": [
+            *PROJECTIONS,
+            "qkv_proj",
+            "gate_up_proj",
+            *PER_LAYER,
+            *LATENT,
+            *OF_EXPERTS,
+        ]
+    }
     factors = make_lora(config, **targets)
     adapter = write_adapter(tmp_path / "lora", LORA | targets, factors)
     options = CRAMPED | {"kv_cache_tokens": WINDOWED.get(name, CRAMPED["kv_cache_tokens"])}

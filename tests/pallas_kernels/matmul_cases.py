@@ -102,7 +102,7 @@ class Logits(Matmul):
     """16-bit operands, held to the tolerance of float32."""
 
     def function(self, target):
-        return jax.jit(lambda x, weight, _: matmul_to_float32(x, weight.values, target))
+        return jax.jit(lambda x, weight, _: matmul_to_float32(x, weight.values, target).total())
 
     @property
     def result_type(self):

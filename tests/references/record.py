@@ -19,6 +19,7 @@ from tests.support.tiny_models import BASE, MICRO, VARIANTS, make_tensors, write
 HERE = Path(__file__).parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GPT2 = "openai-community/gpt2"
 QUESTIONS = [
     "Why is the sky blue?",
@@ -56,7 +57,7 @@ def record_outputs():
             model = load(write_model(Path(folder), **changes))
             prompts = [np.random.RandomState(n).randint(320, size=n).tolist() for n in (3, 150)]
             outputs[name] = [greedy(model, prompt, 24) for prompt in prompts]
-    for name, questions in (SMOL, QUESTIONS), (OLMO, QUESTIONS[:2]):
+    for name, questions in (SMOL, QUESTIONS), (OLMO, QUESTIONS[:2]), (GRANITE, QUESTIONS[:2]):
         model, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
         outputs[name] = []
         for question in questions:

@@ -237,7 +237,12 @@ def _holds(body, path):
 
 def _openai_fields(folder):
     info = dict.fromkeys(ModelInfo._fields) | {"vocab_size": 320, "hidden_size": 64}
-    info |= {"max_model_len": 256, "num_slots": 1, "defaults": SamplingParams()}
+    info |= {
+        "max_model_len": 256,
+        "num_slots": 1,
+        "experts_per_token": 0,
+        "defaults": SamplingParams(),
+    }
     engine = Mock(info=ModelInfo(**info | {"tokenizer": Tokenizer.load(folder)}), failure=None)
     engine.num_open_outputs, engine.submit.side_effect = 0, RequestError
     settings = dict.fromkeys(field.name for field in fields(Settings))

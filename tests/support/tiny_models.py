@@ -52,7 +52,110 @@ GEMMA4 = {
     "hidden_size_per_layer_input": 0,
 }
 LOCAL, GLOBAL = "sliding_attention", "full_attention"
-VARIANTS = {
+DEEPSEEK = {
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+MOE_VARIANTS = {
+    "qwen3 moe": {
+        "model_type": "qwen3_moe",
+        "head_dim": 16,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 64,
+        "norm_topk_prob": True,
+    },
+    "qwen3 moe, dense layers": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 4,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+    },
+    "mixtral": {
+        "model_type": "mixtral",
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 20,
+    },
+    "granite moe": {
+        "model_type": "granitemoe",
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 6.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.125,
+        "logits_scaling": 0.4,
+    },
+    "gemma4 moe": {
+        **GEMMA4,
+        "layer_types": [LOCAL, GLOBAL],
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 32,
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "head_dim": 16,
+        "intermediate_size": 64,
+        "attention_bias": True,
+        "sliding_window": 12,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+        "rope_scaling": YARN | {"truncate": False},
+    },
+    "glm4 moe": {
+        "model_type": "glm4_moe",
+        "head_dim": 16,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "moe_intermediate_size": 32,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 2,
+        "first_k_dense_replace": 1,
+    },
+    "deepseek v2": {
+        **DEEPSEEK,
+        "model_type": "deepseek_v2",
+        "topk_method": "group_limited_greedy",
+        "q_lora_rank": None,
+        "n_shared_experts": 2,
+        "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek v3": {
+        **DEEPSEEK,
+        "model_type": "deepseek_v3",
+        "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "glm4 moe lite": {
+        **DEEPSEEK,
+        "model_type": "glm4_moe_lite",
+        "attention_bias": True,
+        "rope_interleave": False,
+        "mlp_layer_types": ["sparse", "dense", "sparse"],
+        "n_group": 1,
+        "topk_group": 1,
+    },
+}
+VARIANTS = MOE_VARIANTS | {
     "llama": {},
     "vicuna": {"num_key_value_heads": None, "vocab_size": 321},
     "tied, ratio 3": {
@@ -181,7 +284,9 @@ ONE_A_FAMILY = [
     "olmo3",
     "phi4 mini",
     "smollm3",
+    *(name for name in MOE_VARIANTS if name not in ("qwen3 moe, dense layers", "glm4 moe lite")),
 ]
+ONES = ("norm.weight", "norm_1.weight", "norm_2.weight", "scalar", "scale")  # lie around 1
 # The model in the recorded torch.save files.
 MICRO = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 
@@ -202,7 +307,7 @@ def gemma4_shapes(config):
         if layer >= first_sharing:
             own["intermediate_size"] *= 1 + config["use_double_wide_mlp"]
             absent = "k_proj", "v_proj", "k_norm"
-        found = {n: s for n, s in tensor_shapes(own).items() if n.split(".")[-2] not in absent}
+        found = {n: s for n, s in dense_shapes(own).items() if n.split(".")[-2] not in absent}
         found["model.layers.0.layer_scalar"] = (1,)
         if size:
             found["model.layers.0.per_layer_input_gate.weight"] = size, hidden
@@ -216,7 +321,101 @@ def gemma4_shapes(config):
     return shapes
 
 
+def has_experts(config, layer):
+    if kinds := config.get("mlp_layer_types"):
+        return kinds[layer] == "sparse"
+    is_dense = layer in config.get("mlp_only_layers", ()) or layer < config.get(
+        "first_k_dense_replace", 0
+    )
+    return not is_dense and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
+
+
+def moe_shapes(config, count):
+    """One layer's experts and router, as the family's published files have them."""
+    hidden, family = config["hidden_size"], config["model_type"]
+    width = config.get("moe_intermediate_size", config["intermediate_size"])
+    gate_up, down, router = (count, 2 * width, hidden), (count, hidden, width), (count, hidden)
+    if family == "granitemoe":
+        shapes = {"input_linear": gate_up, "output_linear": down, "router.layer": router}
+        return {f"block_sparse_moe.{name}.weight": shape for name, shape in shapes.items()}
+    if family == "gemma4_text":
+        norms = "pre_feedforward_layernorm_2", *(f"post_feedforward_layernorm_{i}" for i in "12")
+        return {f"{name}.weight": (hidden,) for name in norms} | {
+            "experts.gate_up_proj": gate_up,
+            "experts.down_proj": down,
+            "router.proj.weight": router,
+            "router.scale": (hidden,),
+            "router.per_expert_scale": (count,),
+        }
+    if family == "gpt_oss":
+        return {
+            "mlp.experts.gate_up_proj": (count, hidden, 2 * width),
+            "mlp.experts.gate_up_proj_bias": gate_up[:2],
+            "mlp.experts.down_proj": (count, width, hidden),
+            "mlp.experts.down_proj_bias": down[:2],
+            "mlp.router.weight": router,
+            "mlp.router.bias": (count,),
+            "self_attn.sinks": (config["num_attention_heads"],),
+        }
+    module, names = "mlp", ("gate_proj", "up_proj", "down_proj")
+    if family == "mixtral":
+        module, names = "block_sparse_moe", ("w1", "w3", "w2")
+    mlps = {f"experts.{expert}": width for expert in range(count)}
+    if shared := config.get("n_shared_experts"):
+        mlps["shared_experts"] = shared * width
+    shapes = {f"{module}.gate.weight": router}
+    if shared and family != "deepseek_v2":
+        shapes["mlp.gate.e_score_correction_bias"] = (count,)
+    for mlp, size in mlps.items():
+        for name, shape in zip(
+            names, [(size, hidden), (size, hidden), (hidden, size)], strict=True
+        ):
+            shapes[f"{module}.{mlp}.{name}.weight"] = shape
+    return shapes
+
+
+def latent_shapes(config):
+    hidden, heads, latent = (
+        config[n] for n in ("hidden_size", "num_attention_heads", "kv_lora_rank")
+    )
+    plain, rope, value = (config[f"{n}_head_dim"] for n in ("qk_nope", "qk_rope", "v"))
+    shapes = {
+        "kv_a_proj_with_mqa.weight": (latent + rope, hidden),
+        "kv_a_layernorm.weight": (latent,),
+        "kv_b_proj.weight": (heads * (plain + value), latent),
+        "o_proj.weight": (hidden, heads * value),
+    }
+    if rank := config["q_lora_rank"]:
+        shapes["q_a_proj.weight"], shapes["q_a_layernorm.weight"] = (rank, hidden), (rank,)
+    shapes["q_b_proj.weight" if rank else "q_proj.weight"] = heads * (plain + rope), rank or hidden
+    if config.get("attention_bias"):
+        shapes |= {
+            f"{n}.bias": shapes[f"{n}.weight"][:1]
+            for n in ("q_a_proj", "kv_a_proj_with_mqa", "o_proj")
+        }
+    return {f"self_attn.{name}": shape for name, shape in shapes.items()}
+
+
 def tensor_shapes(config):
+    shapes = dense_shapes(config)
+    count = sum(config.get(n, 0) for n in ("num_experts", "num_local_experts", "n_routed_experts"))
+    for layer in range(config["num_hidden_layers"]):
+        prefix, own, replaced = f"model.layers.{layer}.", {}, []
+        if count and has_experts(config, layer):
+            own, replaced = (
+                moe_shapes(config, count),
+                [] if "enable_moe_block" in config else ["mlp."],
+            )
+        if "kv_lora_rank" in config:
+            own, replaced = own | latent_shapes(config), [*replaced, "self_attn."]
+        replaced += ["self_attn.o_proj.bias"] * (config["model_type"] == "glm4_moe")
+        gone = tuple(prefix + name for name in replaced)
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith(gone)}
+        shapes |= {prefix + name: shape for name, shape in own.items()}
+    return shapes
+
+
+def dense_shapes(config):
     if config["model_type"].startswith("gemma4"):
         return gemma4_shapes(config)
     hidden, ffn, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
@@ -243,7 +442,7 @@ def tensor_shapes(config):
     if family.startswith("olmo"):
         norms = {"post_attention_layernorm": hidden, "post_feedforward_layernorm": hidden}
         norms |= {"self_attn.q_norm": q, "self_attn.k_norm": kv}
-    if family in ("qwen3", "gemma3_text"):
+    if family in ("qwen3", "qwen3_moe", "gemma3_text") or config.get("use_qk_norm"):
         norms |= {"self_attn.q_norm": head_dim, "self_attn.k_norm": head_dim}
 
     table = config["vocab_size"], hidden
@@ -264,8 +463,9 @@ def make_tensors(config):
     tensors, gain = {}, config["model_type"] not in ("gemma2", "gemma3_text")  # stored less one
     for name, shape in tensor_shapes(config).items():
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-        scale = 1.5 / shape[-1] ** 0.5 if len(shape) == 2 else 0.3
-        values = noise * scale + gain * name.endswith(("norm.weight", "scalar"))
+        scale = 1.5 / shape[-1] ** 0.5 if len(shape) > 1 else 0.3
+        values = noise * scale + gain * name.endswith(ONES)
+        values *= 8 if name.endswith(("sinks", "router.scale")) else 1
         if "global_head_dim" in config and name.endswith("q_norm.weight"):
             values /= (config["head_dim"] / 2) ** 0.5  # Gemma 4 does not scale its scores
         tensors[name] = values.astype(np.float32)

@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from jaxllm.engine.output.logprobs import logprob_entry
+from jaxllm.engine.output.routed_experts import RoutedExperts
 from jaxllm.engine.output.text import TextWriter
 from jaxllm.outputs import CompletionOutput, FinishReason, Logprob
 from jaxllm.sampling.grammar.state import GrammarState
@@ -17,7 +18,12 @@ from jaxllm.tokenizer.tokenizer import Tokenizer
 
 class Completion:
     def __init__(
-        self, request: Request, index: int, vocab_size: int, tokenizer: Tokenizer | None
+        self,
+        request: Request,
+        index: int,
+        vocab_size: int,
+        tokenizer: Tokenizer | None,
+        routed_shape: tuple[int, ...] = (),
     ) -> None:
         params = self._params = request.params
         self.grammar_state = GrammarState(request, vocab_size) if request.has_masks else None
@@ -42,6 +48,9 @@ class Completion:
         self._token_ids: list[int] = []
         self._logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
         self._logits: list[np.ndarray] | None = [] if params.return_generation_logits else None
+        self.experts = (
+            RoutedExperts(request.prompt, routed_shape) if params.return_routed_experts else None
+        )
 
     @property
     def has_news(self) -> bool:
@@ -103,12 +112,15 @@ class Completion:
                 piece = self._logits.pop()
                 news.generation_logits[end - len(piece) : end] = piece
                 end -= len(piece)
+        if self.experts and reason:
+            news.routed_experts = self.experts.result(self.num_tokens)
         return news
 
     def fork(self) -> Self:
         other = copy.copy(self)
         other.grammar_state = self.grammar_state and self.grammar_state.fork()
         other._writer = self._writer and self._writer.fork()
+        other.experts = self.experts and self.experts.fork()
         other._token_ids = list(self._token_ids)
         other._logprobs, other._logits = copy.copy(self._logprobs), copy.copy(self._logits)
         return other

@@ -55,8 +55,10 @@ class OutputProcessor:
         self._to_report: dict[str, RequestState] = {}
 
     def open(self, req_state: RequestState) -> None:
-        self.req_states[req_state.request_id] = req_state
-        if req_state.request.max_tokens == 0 and not req_state.request.scores_prompt:
+        self.req_states[req_state.request_id], request = req_state, req_state.request
+        if request.max_tokens == 0 and not (
+            request.scores_prompt or request.params.return_routed_experts
+        ):
             self.end(req_state, "length")
         else:
             for sequence in req_state.sequences:
@@ -75,7 +77,14 @@ class OutputProcessor:
     def commit(self, step: Step, result: StepResult, following: Step) -> None:
         """Commits a step's result, except for the rows and beams that must first ask their grammar.
         `resume` goes on with those, and `report` then makes the updates."""
-        # A prompt's or a beam's logits are valid even if its sequence has been preempted since.
+        # Experts, and a prompt's or a beam's logits, are valid even after a preemption.
+        for (_, positions), sequence, experts in zip(
+            step.plan.experts_requests, step.experts_owners, result.routed_experts, strict=True
+        ):
+            if req_state := self.req_states.get(sequence.request_id):
+                self.guarded(
+                    req_state, self._commit_experts, req_state, sequence, positions, experts
+                )
         path_logits = {}
         logits_requests = zip(
             step.plan.logits_requests, step.logits_owners, result.logits_results, strict=True
@@ -163,6 +172,13 @@ class OutputProcessor:
             self.updates.append(Failure(req_state.request_id, str(error), cause, True))
         else:
             self.refuse(req_state.request_id, error)
+
+    def _commit_experts(
+        self, req_state: RequestState, sequence: Sequence, positions: range, experts: np.ndarray
+    ) -> None:
+        self._logits_budget.charge(req_state.request, experts, "return_routed_experts")
+        if collected := req_state.completion(sequence.index).experts:
+            collected.add(positions.start, experts)
 
     def _commit_prompt(
         self, req_state: RequestState, sequence: Sequence, logits_result: LogitsResult[np.ndarray]

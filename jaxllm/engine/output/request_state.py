@@ -8,6 +8,7 @@ from jaxllm.engine.output.beam_search import BeamSearch
 from jaxllm.engine.output.completion import Completion
 from jaxllm.engine.output.logprobs import PromptScores
 from jaxllm.errors import EngineError, RequestError
+from jaxllm.models.config import ModelConfig
 from jaxllm.outputs import FinishReason, RequestOutput
 from jaxllm.sampling.grammar.state import GrammarState
 from jaxllm.scheduler.plan import Logprobs
@@ -41,7 +42,7 @@ class RequestState:
     """Pairs each of the request's sequences with its completion, or with its beam."""
 
     def __init__(
-        self, request: Request, streaming: bool, vocab_size: int, tokenizer: Tokenizer | None
+        self, request: Request, streaming: bool, config: ModelConfig, tokenizer: Tokenizer | None
     ) -> None:
         self.request = request
         self.request_id, self._prompt_text = request.request_id, request.prompt.text
@@ -50,14 +51,17 @@ class RequestState:
         indices = range(request.params.n if request.beam_width == 1 else 1)
         self.sequences = [Sequence(request, index) for index in indices]
         self._first, self._first_shown = self.sequences[0], request.prompt.first_shown
-        self._completions = [Completion(request, i, vocab_size, tokenizer) for i in indices]
+        self._completions = [
+            Completion(request, i, config.vocab_size, tokenizer, config.routed_shape)
+            for i in indices
+        ]
         self._num_open = len(indices)
         self._unreported = self._completions  # whose end `take` has not given out
         self.search = BeamSearch(request, self._completions[0]) if request.beam_width > 1 else None
         self.prompt_scores = None
         if request.scores_prompt:
             speller = tokenizer if request.params.detokenize else None
-            self.prompt_scores = PromptScores(request, vocab_size, speller)
+            self.prompt_scores = PromptScores(request, config.vocab_size, speller)
         self.draft_tokens: dict[int, np.ndarray] = {}  # each output's next tree, if it has masks
 
     @property
@@ -69,10 +73,11 @@ class RequestState:
         count = self._first.num_cached_tokens
         return max(0, count - self._first_shown) if count else 0
 
+    def completion(self, index: int) -> Completion:
+        return self.search.live[index].completion if self.search else self._completions[index]
+
     def grammar_state(self, index: int) -> GrammarState | None:
-        return (
-            self.search.live[index].completion if self.search else self._completions[index]
-        ).grammar_state
+        return self.completion(index).grammar_state
 
     def commit(
         self,

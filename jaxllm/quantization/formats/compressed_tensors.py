@@ -82,8 +82,9 @@ def _read_group(group: ConfigSection) -> Rule:
         size = weights.group_size(-1)
     scheme = Scheme(kind, size)
     quantizes_inputs = inputs.get("type") == "float" and inputs.get("num_bits", 8) == 8
-    if kind == "fp8" and not size and quantizes_inputs and inputs.get("symmetric", True):
-        scheme = replace(scheme, activations="dynamic" if inputs.get("dynamic") else "static")
+    if kind == "fp8" and quantizes_inputs and inputs.get("symmetric", True):
+        static: Any = None if size else "static"
+        scheme = replace(scheme, activations="dynamic" if inputs.get("dynamic") else static)
     return Rule(scheme, block_rows=rows, is_symmetric=is_symmetric)
 
 
@@ -107,7 +108,8 @@ def fold_layer(layer: Layer, rule: Rule) -> StoredQuantized:
     input_name = "activation_scale" if layer.has("activation_scale") else "input_scale"
     input_scale = None
     if scheme.activations:
-        input_scale = layer.take_number(input_name) if layer.has(input_name) else None
+        is_static = layer.has(input_name) and not scheme.group_size
+        input_scale = layer.take_number(input_name) if is_static else None
         scheme = replace(scheme, activations="static" if input_scale else "dynamic")
     layer.drop(input_name, "input_zero_point", "output_scale", "output_zero_point")
 

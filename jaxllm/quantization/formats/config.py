@@ -6,11 +6,13 @@ from pathlib import Path
 
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.formats import compressed_tensors
+from jaxllm.quantization.formats.fused_experts import MXFP4
 from jaxllm.quantization.formats.layer import Rule
 from jaxllm.weights.formats.json_file import ConfigSection, read_json
 from jaxllm.weights.source import Source
 
 MODELOPT_FILE, GPTQ_FILE = "hf_quant_config.json", "quantize_config.json"
+_METHODS = ("compressed-tensors", "modelopt", "fp8", "awq", "gptq", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Quantization:
 def read_quantization(source: Source) -> Quantization | None:
     if (settings := _find(source.folder, source.config)) is None:
         return None
-    method = settings.among("quant_method", "compressed-tensors", "modelopt", "fp8", "awq", "gptq")
+    method = settings.among("quant_method", *_METHODS)
     match method:
         case "compressed-tensors":
             rules = tuple(compressed_tensors.read_rules(settings))
@@ -46,6 +48,8 @@ def read_quantization(source: Source) -> Quantization | None:
         case "fp8":
             has_fp8_kv = bool(settings.among("kv_cache_scheme", "static", None))
             return Quantization(method, (_fp8_rule(settings),), has_fp8_kv)
+        case "mxfp4":
+            return Quantization(method, (Rule(MXFP4),))
     return Quantization(method, _integer_rules(settings, method))
 
 
@@ -76,7 +80,9 @@ def _fp8_rule(settings: ConfigSection) -> Rule:
     if settings.get("weight_block_size") is None:
         return Rule(Scheme("fp8", activations=activations))
     rows, columns = settings.block("weight_block_size")
-    return Rule(Scheme("fp8", columns), block_rows=rows)
+    return Rule(
+        Scheme("fp8", columns, "dynamic" if activations == "dynamic" else None), block_rows=rows
+    )
 
 
 def _integer_rules(settings: ConfigSection, method: str) -> tuple[Rule, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxllm.quantization.formats import awq_gptq, compressed_tensors
 from jaxllm.quantization.formats.config import Quantization
+from jaxllm.quantization.formats.fused_experts import fold_experts
 from jaxllm.quantization.formats.layer import Layer, Part
 from jaxllm.weights.tensors import FLOATS, Tensor
 
@@ -31,10 +32,15 @@ def fold(
     model's tensors."""
     rest = {name: tensor for name, tensor in tensors.items() if not _UNUSED.fullmatch(name)}
     folded = _take_kv_scales(where, rest)
+    if quantization.method in ("mxfp4", "fp8"):
+        folded |= fold_experts(where, rest, quantization.rules[-1])
+    if quantization.method == "mxfp4":
+        return rest | folded
     fold_layer = _BY_INPUTS.get(quantization.method, compressed_tensors.fold_layer)
     for name in _quantized_layers(rest, quantization.method):
         layer = Layer(where, name, rest)
-        stored = folded[f"{name}.weight"] = fold_layer(layer, quantization.rule_for(name))
+        stored = fold_layer(layer, quantization.rule_for(name))
+        folded[name if name in expected else f"{name}.weight"] = stored  # experts have no suffix
         if layer.has("weight"):
             layer.refuse("weight", "stands beside a packed weight")
         if quantization.method == "gptq":
