@@ -2,8 +2,8 @@
 
 Linear layers that have the same name and shape in their decoder layers form a *stack*. For each,
 the bank has an A and a B, stacked over those layers and the slots, and sharded like their weights.
-So each device adds its own share, and LoRA needs no collective. The experts' stacks come last, since
-a bank may leave them out.
+So each device adds its own share, and LoRA needs no collective. The experts' stacks come last,
+since a bank may leave them out.
 """
 
 import re

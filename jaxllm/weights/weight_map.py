@@ -93,9 +93,10 @@ class WeightMap:
                 parts = [Part(stored[0], shape, view, (slice(shape[0]),))]
             elif isinstance(owner, Linear) and owner.has_experts:
                 count, *outputs = owner.output_shape
-                shape = count, math.prod(outputs), *param.shape[1 + len(outputs) :]
-                parts = [Part(stored[0], shape, param.shape, ())]
-                separate = partial(_separate_parts, stored[1:], owner.output_axes, param.shape)
+                inputs = (owner.num_inputs,) if kind == "weight" else ()
+                view = count, *outputs, *inputs
+                parts = [Part(stored[0], (count, math.prod(outputs), *inputs), view, ())]
+                separate = partial(_separate_parts, stored[1:], owner.output_axes, view)
             elif isinstance(owner, Linear):
                 parts = _parts_of(owner, stored, (owner.num_inputs,) if kind == "weight" else ())
             else:

@@ -28,7 +28,7 @@ class ExpertMatmul(NamedTuple):
     weight: MatmulWeight  # [experts, *outputs, inputs]
     bias: jax.Array | None = None  # [experts, *outputs]
     quant: Fp8Quant | None = None  # of the inputs
-    # A is `[layers, slots, experts, rank, inputs]`, and B `[layers, slots, experts, *outputs, rank]`.
+    # A is [layers, slots, experts, rank, inputs], and B [layers, slots, experts, *outputs, rank].
     lora: Lora | None = None
     layer: jax.Array | None = None  # if given, the weight has one more axis in front, for this
 

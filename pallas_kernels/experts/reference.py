@@ -25,7 +25,7 @@ class Tiles(NamedTuple):
 
 
 def sort(experts: jax.Array, num_experts: int, target: Target) -> tuple[Tiles, int]:
-    """Returns the tiles and the number of pairs. A tile is about as large as an average expert's."""
+    """Returns the tiles and the number of pairs. A tile holds about an average expert's pairs."""
     size = min(max(experts.size // num_experts, _SMALLEST_TILE), _LARGEST_TILE, len(experts))
     flat = jnp.where(experts < 0, num_experts, experts).T.ravel()
     counts = jnp.zeros(num_experts, jnp.int32).at[flat].add(1, mode="drop")

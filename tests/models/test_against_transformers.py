@@ -5,9 +5,11 @@ import pytest
 
 from jaxllm import LLM, load_model
 from tests.support.engines import SMOL, assert_equals_recording, greedy, recorded
+from tests.support.marks import slow_but_for
 from tests.support.tiny_models import ONE_A_FAMILY, VARIANTS, write_model
 
 OPTIONS = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024}
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 OLMO = "allenai/OLMo-2-0425-1B-Instruct"
 
 
@@ -62,6 +64,15 @@ def test_published_model(name):
     assert [result.outputs[0].text for result in results] == texts
 
 
+@pytest.mark.large
+def test_published_granite_with_experts():
+    """Its chat template writes today's date, so the prompts are the recorded ids."""
+    records = recorded(GRANITE)
+    with LLM(GRANITE, max_num_seqs=2, max_model_len=256) as llm:
+        results = llm.generate([record["prompt"] for record in records], greedy(48, logprobs=5))
+    assert_equals_recording(results, records)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.2), ("float16", 0.03)])
 @pytest.mark.real_compiler
 def test_16_bit_types(dtype, tolerance, tmp_path):
@@ -78,13 +89,19 @@ def test_16_bit_types(dtype, tolerance, tmp_path):
         assert max(abs(found[int(i)].logprob - value) for i, value in top.items()) < tolerance
 
 
-def test_gradient_matches_finite_differences(tmp_path):
-    model = load_model(write_model(tmp_path, **VARIANTS["qwen3 bias"]), tensor_parallel_size=2)
-    ids = jnp.arange(24).reshape(2, 12)
+@pytest.mark.parametrize(
+    "name", slow_but_for(["qwen3 bias"], ["qwen3 bias", "gpt-oss", "deepseek v2"])
+)
+def test_gradient_matches_finite_differences(name, tmp_path):
+    model = load_model(write_model(tmp_path, **VARIANTS[name]), tensor_parallel_size=2)
+    ids, experts = jnp.arange(24).reshape(2, 12), None
+    if moe := model.config.moe:  # a step must not change them
+        shape = 2, 11, *model.config.routed_shape
+        experts = np.arange(np.prod(shape)).reshape(shape) % moe.num_experts
 
     @jax.jit
     def loss(model):
-        logprobs = jax.nn.log_softmax(model(ids[:, :-1]))
+        logprobs = jax.nn.log_softmax(model(ids[:, :-1], experts))
         return -jnp.take_along_axis(logprobs, ids[:, 1:, None], axis=-1).mean()
 
     gradient = jax.grad(loss)(model)

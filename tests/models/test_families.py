@@ -30,7 +30,11 @@ IDS = np.arange(40, 60)
 
 @jax.jit
 def logits(model):
-    return model(IDS)
+    """Experts are given, since rounding may change a router's choice."""
+    if not (moe := model.config.moe):
+        return model(IDS)
+    shape = len(IDS), *model.config.routed_shape
+    return model(IDS, np.arange(np.prod(shape)).reshape(shape) % moe.num_experts)
 
 
 def merged(tensors, factors):
@@ -43,7 +47,9 @@ def merged(tensors, factors):
     return updates
 
 
-@pytest.mark.parametrize("name", slow_but_for(["gemma4 E", "phi4 mini"], ONE_A_FAMILY))
+@pytest.mark.parametrize(
+    "name", slow_but_for(["gemma4 E", "phi4 mini", "deepseek v3"], ONE_A_FAMILY)
+)
 def test_crowded_chunked_cached_drafted_preempted_sharded_adapted_and_updated(name, tmp_path):
     config, folder = BASE | VARIANTS[name], write_model(tmp_path / "model", **VARIANTS[name])
     size = {"qwen2, ratio 7": 1, "olmo2": 4}.get(name, 2)  # OLMo's norm then spans repeated heads
@@ -63,6 +69,8 @@ def test_crowded_chunked_cached_drafted_preempted_sharded_adapted_and_updated(na
     factors = make_lora(config, **targets)
     adapter = write_adapter(tmp_path / "lora", LORA | targets, factors)
     options = CRAMPED | {"kv_cache_tokens": WINDOWED.get(name, CRAMPED["kv_cache_tokens"])}
+
+    options["enable_expert_parallel"] = name in ("granite moe", "deepseek v3", "gemma4 moe")
 
     with LLM(folder, drafter=NGram(), tensor_parallel_size=size, **options) as llm:
         results = llm.generate(prompts, params)
@@ -93,3 +101,12 @@ def test_quantised_and_converted(name, tmp_path):
 def test_published_formats_with_fused_projections(kind, tmp_path):
     folder, twin = write_quantized_model(tmp_path / "model", kind, **VARIANTS["phi4 mini"])
     assert distance(logits(load_model(folder)), logits(load_model(twin))) < 1e-5
+
+
+@pytest.mark.parametrize("kind", slow_but_for(["awq"], ["awq", "compressed-int8", "fp8-block"]))
+def test_published_formats_with_experts(kind, tmp_path):
+    folder, twin = write_quantized_model(tmp_path / "model", kind, **VARIANTS["deepseek v3"])
+    error = distance(logits(model := load_model(folder)), logits(load_model(twin)))
+    assert 1e-3 < error < 0.1 if kind == "fp8-block" else error < 1e-5  # it rounds activations
+    moe = model.layers[1].moe
+    assert (moe.gate_up.weight.dtype.itemsize, moe.router.weight.dtype.name) == (1, "float32")

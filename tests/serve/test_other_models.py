@@ -13,9 +13,9 @@ from PIL import Image
 from jaxllm import LLM
 from tests.support import vision
 from tests.support.commands import run
-from tests.support.engines import SMALL, greedy
+from tests.support.engines import SMALL, greedy, recorded
 from tests.support.servers import CHAT, COMPLETIONS, GENERATE, KEY, SMALL_FLAGS, both_ways, serving
-from tests.support.tiny_models import write_model
+from tests.support.tiny_models import VARIANTS, write_model
 from tests.support.tokenizers import sentencepiece_like, write_tokenizer
 
 
@@ -150,3 +150,28 @@ def test_replicas_share_one_port(llm, tiny_folder):
         assert server.metric("generated_tokens_total") == 6 * 12
     expected = llm.generate(prompts, greedy(12))
     assert [choice["text"] for choice in choices] == [r.outputs[0].text for r in expected]
+
+
+@pytest.mark.slow
+def test_routed_experts(tmp_path):
+    folder, [record, _] = write_model(tmp_path, **VARIANTS["glm4 moe"]), recorded("glm4 moe")
+    request = {"prompt": record["prompt"], "temperature": 0, "max_tokens": 6}
+    request |= {"return_token_ids": True, "return_routed_experts": True}
+    with LLM(write_tokenizer(folder), **SMALL) as llm:
+        [output] = llm.generate([record["prompt"]], greedy(6, return_routed_experts=True))[
+            0
+        ].outputs
+    with serving(folder, *SMALL_FLAGS) as server:
+        [choice] = both_ways(server, COMPLETIONS, **request)["choices"]
+    assert choice["token_ids"] == output.token_ids
+    assert choice["routed_experts"] == output.routed_experts.tolist()
+
+
+@pytest.mark.large
+def test_published_granite_with_experts():
+    """Its chat template writes today's date, so the prompts are the recorded ids."""
+    records = recorded(name := "ibm-granite/granite-3.1-1b-a400m-instruct")
+    request = {"temperature": 0, "max_tokens": 48, "ignore_eos": True, "return_token_ids": True}
+    with serving(name, "--max-num-seqs=2", "--max-model-len=256") as server:
+        answer = both_ways(server, COMPLETIONS, prompt=[r["prompt"] for r in records], **request)
+    assert [choice["token_ids"] for choice in answer["choices"]] == [r["tokens"] for r in records]

@@ -32,7 +32,9 @@ def make_lora(config=BASE, seed=0, **changes):
     layers = [layers] if isinstance(layers, int) else layers
     for name, shape in tensor_shapes(config).items():
         module = name.removesuffix(".weight")
-        if not module.endswith(tuple(f".{end}" for end in settings["target_modules"])):
+        if len(shape) != 2 or not module.endswith(
+            tuple(f".{end}" for end in settings["target_modules"])
+        ):
             continue
         if layers and int(module.split(".")[2]) not in layers:
             continue
@@ -43,6 +45,10 @@ def make_lora(config=BASE, seed=0, **changes):
         tensors[a] = noise(a, seed, (rank, inputs)) / inputs**0.5
         tensors[b] = noise(b, seed, (outputs, rank)) * 0.15
     return tensors
+
+
+def seeded_factors(shapes):
+    return {name: noise(name, 0, shape) * 0.12 for name, shape in shapes.items()}
 
 
 def write_adapter(folder, settings, tensors):

@@ -16,7 +16,7 @@ INPUT_SCALE = 1 / 16  # inputs up to 28 fit
 KV_SCALES = {"k": 0.03, "v": 0.02}
 LEFT_OUT = "model.layers.0.mlp.down_proj"  # unquantised in "compressed-mixed"
 _CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
-_CODES |= {"int8": "I8", "int32": "I32", "int64": "I64"}
+_CODES |= {"int8": "I8", "uint8": "U8", "int32": "I32", "int64": "I64"}
 
 
 def save(tensors, path):

@@ -1,6 +1,7 @@
 """Tiny checkpoints with seeded weights. NumPy only: the recording script imports this too."""
 
 import json
+import re
 import shutil
 import zlib
 
@@ -287,6 +288,18 @@ ONE_A_FAMILY = [
     *(name for name in MOE_VARIANTS if name not in ("qwen3 moe, dense layers", "glm4 moe lite")),
 ]
 ONES = ("norm.weight", "norm_1.weight", "norm_2.weight", "scalar", "scale")  # lie around 1
+# Smaller ones, whose quantised experts are recorded whole.
+_FEW_EXPERTS = {"num_hidden_layers": 1, "num_experts_per_tok": 2}
+_BLOCK_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 32]}
+_QWEN = VARIANTS["qwen3 moe"] | _FEW_EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}
+QUANTIZED_EXPERTS = {
+    "mxfp4": (
+        VARIANTS["gpt-oss"] | _FEW_EXPERTS | {"num_local_experts": 4},
+        {"quant_method": "mxfp4"},
+    ),
+    "fp8 separate": (_QWEN, _BLOCK_FP8),
+    "fp8 fused": (_QWEN, _BLOCK_FP8),
+}
 # The model in the recorded torch.save files.
 MICRO = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
 
@@ -470,6 +483,21 @@ def make_tensors(config):
             values /= (config["head_dim"] / 2) ** 0.5  # Gemma 4 does not scale its scores
         tensors[name] = values.astype(np.float32)
     return tensors
+
+
+def with_fused_experts(tensors):
+    """Returns the tensors with their experts as `transformers` holds them in memory."""
+    fused = {name: t for name, t in tensors.items() if not re.search(r"\.experts\.\d", name)}
+    for module in {
+        name.split(".0.gate_proj")[0] for name in tensors if "experts.0.gate_proj" in name
+    }:
+        count = len(tensors[module.replace("experts", "gate.weight")])
+        gate, up, down = (
+            np.stack([tensors[f"{module}.{expert}.{name}_proj.weight"] for expert in range(count)])
+            for name in ("gate", "up", "down")
+        )
+        fused |= {f"{module}.gate_up_proj": np.hstack([gate, up]), f"{module}.down_proj": down}
+    return fused
 
 
 def write_config(folder, **changes):
