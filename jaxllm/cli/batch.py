@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from jaxllm.cli.answer_text import AnswerText, hides_reasoning_marks
 from jaxllm.cli.log import pace
 from jaxllm.cli.output_file import OutputFile, as_json_line
 from jaxllm.cli.records import Record, naming
@@ -17,7 +18,7 @@ from jaxllm.engine.client import BlockingCall
 from jaxllm.engine.output.request_state import Failure
 from jaxllm.errors import EngineError, RequestError
 from jaxllm.llm import LLM
-from jaxllm.outputs import RequestOutput
+from jaxllm.outputs import ChatOutput, RequestOutput
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.scheduler.request import Request
 
@@ -30,6 +31,20 @@ _OPEN_PER_SLOT = 2  # enough that a free slot always finds a request waiting
 def check_flags(llm: LLM, params: SamplingParams, adapter: str | None) -> None:
     """Checks the flags against the model. A stream that is never read runs nothing."""
     llm.stream({"prompt_token_ids": [0], "adapter": adapter}, params).close()
+
+
+def echo(llm: LLM, request: Request) -> dict[str, str]:
+    """Prints a request's only output as it is written. Returns a chat's answer as a message."""
+    text, content, reasoning = AnswerText(hides_reasoning_marks(request)), "", ""
+    with closing(llm._stream([request])) as stream:
+        for delta in stream:
+            output = delta.outputs[0]
+            print(text.of(output), end="", flush=True)
+            if isinstance(output, ChatOutput):
+                content, reasoning = content + output.content, reasoning + output.reasoning_content
+    print(flush=True)
+    message = {"role": "assistant", "content": content}
+    return message | {"reasoning_content": reasoning} if reasoning else message
 
 
 class Batch:
@@ -45,6 +60,7 @@ class Batch:
         """Checks every record before any runs. A request is built again when its turn comes."""
         self._llm, self._records, self._params = llm, records, params
         self._raw, self._images, self._adapter = raw, images, adapter
+        self._is_parsed: dict[int, bool] = {}  # by record: whether to print its parsed fields
         check_flags(llm, params, adapter)
         if images and not llm._engine.requests.prompts.images:
             raise RequestError("--image needs a model that reads images; this one reads only text")
@@ -54,9 +70,13 @@ class Batch:
             with naming(record.where):
                 self._request(record, params if record.body else neutral)
 
-    def stream(self) -> Generator[RequestOutput]:
-        """Streams the only record's result."""
-        return self._llm._stream([self._request(self._records[0], self._params)])
+    def echo(self) -> None:
+        """Prints the only record's output as it is written."""
+        echo(self._llm, self._request(self._records[0], self._params))
+
+    def text_of(self, index: int, result: RequestOutput) -> str:
+        """Returns what to print for a result of `run`."""
+        return "\n\n".join(AnswerText(self._is_parsed[index]).of(each) for each in result.outputs)
 
     def run(self) -> Generator[tuple[int, Outcome]]:
         """Yields each record's index and outcome as it ends. A failure costs no other its result.
@@ -77,6 +97,7 @@ class Batch:
                     if len(requests) == room:
                         break
                 if requests:
+                    self._is_parsed |= {at: hides_reasoning_marks(each) for at, each in requests}
                     call.submit(requests)
                 if not call.num_unfinished:
                     break
@@ -124,7 +145,7 @@ def deliver(batch: Batch, records: list[Record], file: OutputFile | None, as_jso
                     _log.error("%s failed: %s", record.where, outcome)
                     line, text = as_json_line({"id": record.id, "error": outcome}), ""
                 else:
-                    text = "\n\n".join(output.text for output in outcome.outputs)
+                    text = batch.text_of(index, outcome)
                     if file:
                         line = file.append(record, asdict(outcome))
                     elif as_json:

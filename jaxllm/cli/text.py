@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Generator, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -17,7 +17,7 @@ from jaxllm.cli.running import run_worker_unless_first, running
 from jaxllm.config import EngineOptions
 from jaxllm.distributed.cluster import Cluster
 from jaxllm.errors import RequestError
-from jaxllm.outputs import EngineStats, RequestOutput
+from jaxllm.outputs import EngineStats
 
 _log = logging.getLogger(__name__)
 _SCORES = (
@@ -94,7 +94,7 @@ def generate(
         batch = Batch(llm, records, params, raw, image or [], adapter)
         is_one_text = len(records) == params.n == params.beam_width == 1 and not records[0].body
         if is_one_text and not (as_json or file):
-            _echo(batch.stream())
+            batch.echo()
         else:
             deliver(batch, records, file, as_json)
         _report_drafts(llm.stats())
@@ -131,7 +131,7 @@ def chat(
         raise RequestError("--n does not apply to chat; use generate")
     _refuse_scores(sampling, "does not apply to chat; use generate")
     run_worker_unless_first(model, engine)
-    from jaxllm.cli.batch import check_flags
+    from jaxllm.cli.batch import check_flags, echo
 
     with running(model, engine) as llm:
         if not llm.get_tokenizer().chat_template:
@@ -142,13 +142,17 @@ def chat(
         while (line := _read_turn()) is not None:
             turn = [*messages, {"role": "user", "content": line}]
             try:
-                answer = _echo(llm.stream_chat(turn, params, adapter=adapter))
+                [request] = llm._engine.requests.from_chats([turn], params, adapter=adapter)
+                answer = echo(llm, request)
             except RequestError as error:
                 print(f"error: {error}", file=sys.stderr)
             except KeyboardInterrupt:
                 print()
             else:
-                messages = [*turn, {"role": "assistant", "content": answer}]
+                if answer["content"]:
+                    messages = [*turn, answer]
+                else:  # some templates refuse an empty message, which would fail every later turn
+                    print("(no answer, so this turn is left out of the history)", file=sys.stderr)
 
 
 def _refuse_scores(sampling: Given, reason: str) -> None:
@@ -181,13 +185,3 @@ def _read_turn() -> str | None:
             if (line := input()).strip():
                 return line
     return None
-
-
-def _echo(stream: Generator[RequestOutput]) -> str:
-    pieces = []
-    with closing(stream):
-        for delta in stream:
-            pieces.append(delta.outputs[0].text)
-            print(pieces[-1], end="", flush=True)
-    print(flush=True)
-    return "".join(pieces)
