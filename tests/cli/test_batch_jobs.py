@@ -136,7 +136,7 @@ def test_a_finished_job_loads_no_model_and_takes_new_records(job, monkeypatch, t
     job.model = shutil.copytree(job.model, tmp_path / "moved")
     with monkeypatch.context() as patch:
         patch.setattr("jaxllm.LLM", None)
-        assert "has 2 of 2 records" in job.run("--max-num-seqs=2").err
+        assert "has 2 of 2 records" in job.run("--max-num-seqs=2", "--enable-expert-parallel").err
     job.write("A", "B", "C")
     assert json.loads(job.run("--json").out)["id"] == 2
 

@@ -36,7 +36,7 @@ def test_the_workflow(tiny_folder, llm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     heads = write_heads(tmp_path / "heads", make_heads())
     flags = "--medusa_model_dir", heads, "--fixed_num_medusa_heads", 2, "--tp_size", 2
-    done = run("convert", "--model_dir", tiny_folder, *flags)
+    done = run("convert", "--model_dir", tiny_folder, *flags, "--moe_tp_size=1", "--moe_ep_size=2")
     assert re.fullmatch(r"Total time of converting checkpoints: \d\d:\d\d:\d\d\n", done.out)
     assert "--tp_size is not needed" in done.err
     flags = "--input_text", "a b", "c", "--max_output_len=8", "--medusa_choices", "[(0, 0), (1,)]"

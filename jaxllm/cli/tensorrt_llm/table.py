@@ -57,6 +57,8 @@ _BOTH = {
 CONVERT = _BOTH | {
     "output_dir": Flag(_TEXT),
     "tp_size": Flag(_INT, note=_AT_LOAD),
+    "moe_tp_size": Flag(_INT, note=_AT_LOAD),
+    "moe_ep_size": Flag(_INT, note="run with --tensor-parallel-size and --enable-expert-parallel"),
     "workers": Flag(_INT, note="there is one set of weights to write, not one for each rank"),
     "load_by_shard": Flag(_SWITCH, note="one tensor is read at a time"),
     "load_model_on_cpu": Flag(_SWITCH, note="converting uses no GPU"),
