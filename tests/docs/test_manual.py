@@ -23,7 +23,7 @@ from tests.support.commands import run
 from tests.support.engines import SMALL, SMOL, assert_same, distance, greedy, runner_of
 from tests.support.heads import make_heads, without_projections, write_heads
 from tests.support.servers import CHAT, KEY, ROOT, SMALL_FLAGS, serving
-from tests.support.tiny_models import BASE, write_model
+from tests.support.tiny_models import BASE, VARIANTS, write_model
 from tests.support.tokenizers import write_tokenizer
 from tests.support.vision import picture, write_vision_model
 
@@ -31,12 +31,13 @@ PAGES = {page.name: page for page in (*sorted(ROOT.glob("*.md")), *sorted(ROOT.g
 # Of these commands, only the flags of our own are checked.
 NOT_QUICK = {
     "the tests and their references": r"scripts/test|pytest|tests\.references",
-    "measurements": r"benchmarks|bench \w+ (llama|vicuna|my-model)",
+    "measurements": r"benchmarks|bench \w+ (llama|vicuna|my-model|.*--load-format dummy)",
     "several machines": r"--tensor-parallel-size 16",
     "another environment": r"^pip install|^lm_eval",
     "the fixture starts the server": r"jaxllm serve",
 }
 QUANTIZING = "quantization", "kv_cache_dtype"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 WIDE = {"vocab_size": 49152, "hidden_size": 576, "tie_word_embeddings": True, "head_dim": 8}
 
 
@@ -59,6 +60,7 @@ def python_folder(tmp_path_factory, tiny_folder):
     """A folder that is named like a hub id is taken in its place."""
     with chdir(folder := tmp_path_factory.mktemp("python")):
         write_tokenizer(write_model(Path(SMOL), **WIDE, max_position_embeddings=512))
+        write_tokenizer(write_model(Path(GRANITE), **VARIANTS["granite moe"]))
         write_vision_model(Path("HuggingFaceTB/SmolVLM-256M-Instruct"))
         write_heads(Path("heads"), without_projections(make_heads(hidden=576)))
         Image.fromarray(picture(40, 30)).save("cat.jpg")
@@ -130,8 +132,13 @@ def check_python(page):
 
 
 def check_training(page):
-    assert len(page.results) == page.steps
-    for outputs in (result.outputs for result in page.results):
+    *sampled, replayed = page.results
+    [output] = replayed.outputs
+    assert len(output.routed_experts) == len(page.ids) - 1
+    assert page.logprob == pytest.approx(output.cumulative_logprob, abs=1e-3)
+    assert np.abs(page.gradient.layers[0].moe.router.weight[...]).max() > 0
+    assert len(sampled) == page.steps
+    for outputs in (result.outputs for result in sampled):
         assert [len(o.logprobs) for o in outputs] == [len(o.token_ids) for o in outputs]
         assert len({tuple(output.token_ids) for output in outputs}) == 8
 
