@@ -1,6 +1,7 @@
 """The whole engine beside the baseline and published figures, on one GPU in one run.
 
-Prints the table of docs/performance.md. Llama-3.1-8B's shape, random weights, default settings.
+Prints the table of docs/performance.md. Random weights and default settings, and Llama-3.1-8B's
+shape unless a row names another.
 """
 
 import argparse
@@ -17,14 +18,21 @@ from benchmarks import workloads
 type Results = dict[str, dict[str, float]]
 
 # Output tokens a second on one H100, from the performance overviews of TensorRT-LLM 0.12
-# (Llama-3-8B in 16 bits) and 0.20 (Llama-3.1-8B in FP8).
+# (Llama-3-8B in 16 bits) and 0.20 (Llama-3.1-8B in FP8), and its figure for gpt-oss.
 PUBLISHED = {
     "bf16": {"128/128": 15567, "2048/128": 1852},
     "fp8-kv": {"128/128": 27688, "1000/1000": 15271, "2048/128": 3415},
+    "gpt-oss-20b": {"1000/1000": 11557},
 }
 TITLES = {"bf16": "bf16", "fp8": "FP8", "int8": "INT8", "int4": "INT4", "fp8-kv": "FP8 and FP8 KV"}
 TITLES |= {"tree": "Medusa, 63 paths", "useless-heads": "Medusa's default, useless heads"}
 TITLES |= {"vicuna-tree": "Vicuna-7B, Medusa, 63 paths"}
+MODELS = {
+    "qwen3-moe": "Qwen3-30B-A3B",
+    "gpt-oss-20b": "gpt-oss-20b",
+    "gpt-oss-120b": "gpt-oss-120b",
+}
+TITLES |= MODELS
 # What an engine's step is compared with: its name in the results, and in the table.
 _BASELINE, _PLAIN = ("baseline", "baseline"), ("bf16", "our bf16")
 REFERENCES = {"bf16": _BASELINE, "tree": _BASELINE, "vicuna-tree": ("vicuna", "our plain step")}
@@ -54,7 +62,7 @@ class Row(NamedTuple):
 
 def rows(results: Results) -> Iterator[Row]:
     for name, title in TITLES.items():
-        reference, whose = REFERENCES.get(name, _PLAIN)
+        reference, whose = REFERENCES.get(name, ("", "") if name in MODELS else _PLAIN)
         for key, value in results.get(name, {}).items():
             if key.startswith("batch"):
                 work = key.removesuffix(" at 1024").replace(" at ", ", context ")

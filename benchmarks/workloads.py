@@ -42,7 +42,7 @@ class Engine:
 
     def measure(self) -> Figures:
         with tempfile.TemporaryDirectory() as folder, self.start(Path(folder)) as llm:
-            if any(batch > 1 for batch, _ in self.steps):
+            if self.queues or any(batch > 1 for batch, _ in self.steps):
                 llm.warmup()
             for batch, context in self.steps:
                 yield f"batch {batch} at {context}", step_milliseconds(llm, batch, context)
@@ -68,6 +68,9 @@ ENGINES = {
     "vicuna-tree": Engine(shape="vicuna-7b", heads={}, is_whole_tree=True),
     "vicuna": Engine(shape="vicuna-7b"),
     "int8": Engine({"quantization": "int8"}),
+    "qwen3-moe": Engine(shape="qwen3-30b-a3b"),
+    "gpt-oss-20b": Engine(queues=(Workload(1536, 1000, 1000),), shape="gpt-oss-20b"),
+    "gpt-oss-120b": Engine(steps=((1, 1024), (32, 3872)), shape="gpt-oss-120b"),
 }
 
 

@@ -34,7 +34,7 @@ class QuantizedLinear(Linear):
         # A group that would straddle two devices is cut into smaller ones of the same scale.
         self.group_size = math.gcd(scheme.group_size, size // shards)
         is_old_gpu = target.compute_capability and not target.has_fp8
-        # Only the experts' kernel takes FP8 inputs that have a scale for each group.
+        # Only the experts' kernel multiplies FP8 inputs by a weight that has groups.
         is_weight_only = is_old_gpu or (scheme.group_size and not plain.has_experts)
         self.scheme = replace(scheme, activations=None) if is_weight_only else scheme
 

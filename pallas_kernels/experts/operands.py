@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from pallas_kernels.epilogue import Fp8Quant, Gate
-from pallas_kernels.epilogue.reference import quantized
+from pallas_kernels.epilogue import Epilogue, Fp8Quant, Gate, fused_epilogue
 from pallas_kernels.lora import Lora
-from pallas_kernels.matmul import MatmulInput, MatmulWeight
+from pallas_kernels.matmul import MatmulInput, MatmulWeight, SplitKOutput
+from pallas_kernels.target import Target
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Glu:
 class ExpertMatmul(NamedTuple):
     weight: MatmulWeight  # [experts, *outputs, inputs]
     bias: jax.Array | None = None  # [experts, *outputs]
-    quant: Fp8Quant | None = None  # of the inputs
+    quant: Fp8Quant | None = None  # of the inputs, each row as a whole
     # A is [layers, slots, experts, rank, inputs], and B [layers, slots, experts, *outputs, rank].
     lora: Lora | None = None
     layer: jax.Array | None = None  # if given, the weight has one more axis in front, for this
@@ -37,12 +36,8 @@ class ExpertMatmul(NamedTuple):
         """`[experts, *outputs]`."""
         return self.weight.values.shape[self.layer is not None : -1]
 
-    def quantize_inputs(self, x: jax.Array) -> MatmulInput:
-        """Gives `[rows, inputs]` a scale for each group of inputs that has one in the weight."""
-        if self.quant is None:
-            return MatmulInput(x)
-        values, scale = quantized(x.reshape(-1, self.weight.group_size(x.shape[1])), self.quant)
-        return MatmulInput(values.reshape(x.shape), jnp.reshape(jnp.asarray(scale), (len(x), -1)))
+    def inputs(self, x: jax.Array, target: Target) -> MatmulInput:
+        return fused_epilogue(SplitKOutput.of(x), Epilogue(quant=self.quant), target)[0]
 
 
 class Finish(NamedTuple):

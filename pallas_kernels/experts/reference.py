@@ -43,10 +43,9 @@ def grouped_matmul(
     x: jax.Array, matmul: ExpertMatmul, pairs: tuple[Tiles, int], finish: Finish, target: Target
 ) -> jax.Array:
     (tiles, num_pairs), weight = pairs, matmul.weight
-    values, scale = matmul.quantize_inputs(x)
+    values, scale = matmul.inputs(x, target)
     if scale is not None:
-        groups = values.reshape(*scale.shape, -1).astype(jnp.float32)
-        x = (groups * scale[..., None]).astype(x.dtype).reshape(x.shape)
+        x = (values.astype(jnp.float32) * scale[:, None]).astype(x.dtype)
     if matmul.layer is not None:
         weight = MatmulWeight(lax.collapse(weight.values, 0, 2))
         tiles = tiles._replace(expert=tiles.expert + matmul.layer * matmul.shape[0])

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from pallas_kernels.epilogue.triton_kernel import activated
 from pallas_kernels.matmul.triton_kernel import below, multiply
+from pallas_kernels.matmul.triton_mxfp4 import multiply_mxfp4
 
 
 @triton.jit
@@ -98,20 +99,28 @@ def grouped_matmul_kernel(
             output = below(column, WIDTH, WIDTH % COLUMNS != 0)
         matrix = expert if layer_ptr is None else tl.load(layer_ptr) * EXPERTS + expert
         row = (matrix * OUTPUTS + output)[:, None]
-        y = multiply(
-            (x_ptr, x_scale_ptr, (pair % num_x_rows)[None, :], is_pair[None, :]),
-            (values_ptr, scale_ptr, zero_ptr, row),
-            0,
-            (INPUTS + BLOCK_K - 1) // BLOCK_K,
-            EXPERTS * OUTPUTS,
-            INPUTS,
-            GROUP,
-            SPAN,
-            PER_BYTE,
-            HAS_FP8,
-            USE_PTX,
-            BLOCK_K,
-        )
+        x_row = (pair % num_x_rows)[None, :]
+        operands = (x_ptr, x_row, is_pair[None, :]), (values_ptr, scale_ptr, zero_ptr, row)
+        ROWS: tl.constexpr = EXPERTS * OUTPUTS
+        if PER_BYTE == 2 and zero_ptr is None:
+            y = multiply_mxfp4(*operands, ROWS, INPUTS, USE_PTX, BLOCK_K)
+        else:
+            y = multiply(
+                *operands,
+                0,
+                (INPUTS + BLOCK_K - 1) // BLOCK_K,
+                ROWS,
+                INPUTS,
+                GROUP,
+                SPAN,
+                PER_BYTE,
+                HAS_FP8,
+                USE_PTX,
+                BLOCK_K,
+                SCALES_BLOCKS=PER_BYTE == 1 and SPAN == BLOCK_K,
+            )
+        if x_scale_ptr is not None:
+            y *= tl.load(x_scale_ptr + x_row)
         if bias_ptr is not None:
             y += tl.load(bias_ptr + row).to(tl.float32)
         if addend_ptr is not None:

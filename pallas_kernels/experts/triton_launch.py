@@ -48,7 +48,7 @@ def grouped_matmul(
 ) -> jax.Array:
     (num_tokens, top_k), weight, num_inputs = pairs.experts.shape, matmul.weight, x.shape[1]
     num_experts, num_outputs, glu = matmul.shape[0], math.prod(matmul.shape[1:]), finish.glu
-    inputs, num_pairs = matmul.quantize_inputs(x), num_tokens * top_k
+    inputs, num_pairs = matmul.inputs(x, target), num_tokens * top_k
     blocks = block_sizes(
         "grouped_matmul",
         target,
@@ -66,15 +66,8 @@ def grouped_matmul(
     return launch(
         grouped_matmul_kernel,
         *(*inputs, *weight, None if matmul.layer is None else matmul.layer.reshape(1)),
-        *(
-            matmul.bias,
-            finish.addend,
-            finish.weights,
-            pairs.lists,
-            pairs.counts,
-            num_tokens,
-            len(x),
-        ),
+        *(matmul.bias, finish.addend, finish.weights),
+        *(pairs.lists, pairs.counts, num_tokens, len(x)),
         target=target,
         name="grouped_matmul",
         out_type=jax.ShapeDtypeStruct((num_pairs, num_outputs // (2 if glu else 1)), x.dtype),
@@ -98,5 +91,5 @@ def grouped_matmul(
         BLOCK_E=next_power_of_2(num_experts + 1),
         BLOCK_T=blocks["tokens"],
         BLOCK_O=blocks["outputs"],
-        BLOCK_K=span if span and inputs.scale is not None else block_k,
+        BLOCK_K=span if span and weight.bits == 8 else block_k,
     )

@@ -24,7 +24,8 @@ class MatmulWeight(NamedTuple):
     with a scale for each group of consecutive inputs. In MXFP4, which only experts have, values
     are indices into `FP4_VALUES`, and a scale is the uint8 exponent field of a float32."""
 
-    # [*outputs, inputs] floats, int8, or FP8's bits as uint8. In 4 bits, from `pack_nibbles`.
+    # [*outputs, inputs] floats, int8, or FP8's bits as uint8. In 4 bits, from `pack_nibbles`
+    # or `pack_mxfp4`.
     values: jax.Array
     scale: jax.Array | None = None  # [*outputs, groups] float32
     zero: jax.Array | None = None  # [*outputs, groups] uint8
@@ -93,3 +94,17 @@ def pack_nibbles(values: np.ndarray, group_size: int) -> np.ndarray:
     piece."""
     runs = values.reshape(len(values), -1, 2, run_length(group_size) // 2)
     return (runs[:, :, 0] | runs[:, :, 1] << 4).reshape(len(values), -1)
+
+
+def pack_mxfp4(published: np.ndarray) -> np.ndarray:
+    """Reorders `[..., 16]` bytes that each hold two neighbours, the first in the low nibble.
+
+    Input `8 * i + j` of a run moves to nibble `4 * j + i`. A 32-bit word then holds just the eight
+    inputs that one thread gives the tensor cores, and each pair of them lies 16 bits apart.
+    """
+    words = np.ascontiguousarray(published).view("<u4").reshape(-1, 2, 2)
+    first, second = words[..., 0], words[..., 1]
+    even = first & 0x0F0F0F0F | (second & 0x0F0F0F0F) << 4
+    odd = first >> 4 & 0x0F0F0F0F | second & 0xF0F0F0F0
+    columns = [half[:, i].copy().view(np.uint8) for half in (even, odd) for i in range(2)]
+    return np.stack(columns, axis=-1).reshape(published.shape)

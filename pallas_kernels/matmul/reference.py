@@ -41,15 +41,16 @@ def dequantize(weight: MatmulWeight, num_inputs: int, dtype: DTypeLike) -> jax.A
     values, scale, zero = weight
     assert scale is not None
     outputs = values.shape[:-1]
-    if weight.bits == 4:
+    if scale.dtype == jnp.uint8:
+        nibbles = jnp.stack([values & 15, values >> 4], axis=-1).reshape(*scale.shape, 8, 4)
+        values = jnp.asarray(FP4_VALUES, jnp.float32)[nibbles.swapaxes(-1, -2)]  # see `pack_mxfp4`
+        scale = lax.bitcast_convert_type(scale.astype(jnp.uint32) << 23, jnp.float32)
+    elif weight.bits == 4:
         runs = values.reshape(*outputs, -1, 1, run_length(weight.group_size(num_inputs)) // 2)
         shifts = 4 * lax.broadcasted_iota(jnp.uint8, (1,) * (runs.ndim - 2) + (2, 1), runs.ndim - 2)
         values = runs >> shifts & 15
     elif values.dtype == jnp.uint8:
         values = float8.from_bits(values)
-    if scale.dtype == jnp.uint8:
-        values = jnp.asarray(FP4_VALUES, jnp.float32)[values]
-        scale = lax.bitcast_convert_type(scale.astype(jnp.uint32) << 23, jnp.float32)
     groups = values.reshape(*scale.shape, -1).astype(jnp.float32)
     groups = groups if zero is None else groups - zero[..., None].astype(jnp.float32)
     return (groups * scale[..., None]).reshape(*outputs, num_inputs).astype(dtype)

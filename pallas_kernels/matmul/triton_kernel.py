@@ -36,7 +36,7 @@ def matmul_kernel(
     BLOCKS: tl.constexpr = (INPUTS + BLOCK_K - 1) // BLOCK_K
     share = tl.cdiv(BLOCKS, tl.num_programs(2))
     total = multiply(
-        (x_ptr, None, token[None, :], is_token),
+        (x_ptr, token[None, :], is_token),
         (values_ptr, scale_ptr, zero_ptr, row),
         split * share,
         tl.minimum(split * share + share, BLOCKS),
@@ -55,28 +55,28 @@ def matmul_kernel(
 
 @triton.jit
 def multiply(
-    inputs: tl.tuple,  # their address and any scales', then `[1, tokens]` rows, and which are real
+    inputs: tl.tuple,  # their address, `[1, tokens]` rows, and which of those are real
     weights: tl.tuple,  # the addresses of a `MatmulWeight`, then `[outputs, 1]` rows
     first_block: tl.tensor,
     end_block: tl.tensor,
     ROWS: tl.constexpr,  # of the whole weight
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
-    SPAN: tl.constexpr,  # with scales for groups of inputs, a whole block
+    SPAN: tl.constexpr,
     PER_BYTE: tl.constexpr,
     HAS_FP8: tl.constexpr,
     USE_PTX: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SCALES_BLOCKS: tl.constexpr = False,  # a block is one span, and its sums are scaled
 ) -> tl.tensor:
     """Returns float32 `[outputs, tokens]`, summed over some blocks of the inputs.
 
     The weight is the left operand, which tensor cores can take straight from registers.
     """
-    token, is_token, row = inputs[2], inputs[3], weights[3]
+    token, is_token, row = inputs[1], inputs[2], weights[3]
     BYTES: tl.constexpr = INPUTS // PER_BYTE
     BLOCK_B: tl.constexpr = BLOCK_K // PER_BYTE
     GROUPS: tl.constexpr = INPUTS // GROUP
-    IS_MXFP4: tl.constexpr = PER_BYTE == 2 and weights[2] is None
     dtype = inputs[0].dtype.element_ty
     row_ptr = weights[0] + row.to(tl.int64) * BYTES
     token_ptr = inputs[0] + token.to(tl.int64) * INPUTS
@@ -90,12 +90,8 @@ def multiply(
             span = block * (BLOCK_K // SPAN) + tl.arange(0, BLOCK_K // SPAN)
             group = below(span // (GROUP // SPAN), GROUPS, BYTES % BLOCK_B != 0)
             group = row * GROUPS + group[None, :]
-            if not IS_MXFP4:
-                scale = tl.load(weights[1] + group)
-        if IS_MXFP4:
-            exponent = _load_bytes(weights[1], group, ROWS * GROUPS)
-            low, high = _from_mxfp4(stored, exponent, dtype)
-        elif PER_BYTE == 2:
+            scale = tl.load(weights[1] + group)
+        if PER_BYTE == 2:
             zero = _load_bytes(weights[2], group, ROWS * GROUPS)
             zero = _spread(_offset_float(zero, dtype), BLOCK_B)
             factor = _spread(scale.to(dtype), BLOCK_B)
@@ -108,25 +104,30 @@ def multiply(
             else:
                 at = byte
                 weight = dequantize(stored, HAS_FP8) if stored.dtype == tl.uint8 else stored
-                if SPAN > 0 and inputs[1] is None:
+                if SPAN > 0 and not SCALES_BLOCKS:
                     weight = weight.to(tl.float32) * _spread(scale, BLOCK_B)
                 elif weight.dtype == tl.float16 and dtype == tl.bfloat16:
                     weight = weight.to(tl.float32)  # see `launch.py`
             x = tl.load(token_ptr + at[:, None], is_token & in_row[:, None], 0.0)
-            if SPAN > 0 and inputs[1] is not None:
-                x_scale = tl.load(inputs[1] + token * GROUPS + block // (GROUP // SPAN))
-                total = tl.fma(tl.dot(weight, x), scale * x_scale, total)
+            if SCALES_BLOCKS:
+                total = tl.fma(tl.dot(weight.to(dtype), x, input_precision="ieee"), scale, total)
             elif dtype == tl.float8e4nv:  # the tensor cores' own sums have too few digits
                 total = tl.dot(weight, x, total, max_num_imprecise_acc=BLOCK_K)
             else:
                 total = tl.dot(weight.to(dtype), x, total, input_precision="ieee")
+                total = awaited(total, USE_PTX and stored.dtype != dtype)
 
-    if IS_MXFP4 and dtype == tl.bfloat16:
-        total *= 2.0**64  # see `_from_mxfp4`
     if SPAN == 0 and weights[1] is not None:
         total *= tl.load(weights[1] + row)
-    if SPAN == 0 and inputs[1] is not None:
-        total *= tl.load(inputs[1] + token)
+    return total
+
+
+@triton.jit
+def awaited(total: tl.tensor, IS_NEEDED: tl.constexpr) -> tl.tensor:
+    """Makes Triton wait for a matmul whose weight is in registers. From four warps on, Hopper's
+    would run on into the next iteration, and the sums then differ from run to run."""
+    if IS_NEEDED:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     return total
 
 
@@ -147,52 +148,6 @@ def _load_bytes(bytes_ptr: tl.tensor, index: tl.tensor, COUNT: tl.constexpr) -> 
     else:
         loaded = tl.load(bytes_ptr + index).to(tl.int32)
     return loaded
-
-
-@triton.jit
-def _from_mxfp4(
-    stored: tl.tensor, exponent: tl.tensor, dtype: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Dequantises the low and the high nibbles, by moving their bits into a wider float's fields.
-
-    That float is too small by a power of two, which the scale makes up for. In bfloat16 it has
-    room for only some of that, and the result stays 2**64 times too small.
-    """
-    if dtype == tl.bfloat16:
-        low, high = tl.inline_asm_elementwise(
-            """{
-            .reg .b32 low, high, a, b, c, d;
-            and.b32 low, $4, 0x0f0f0f0f;
-            shr.u32 high, $4, 4;
-            and.b32 high, high, 0x0f0f0f0f;
-            prmt.b32 a, low, 0, 0x4140; prmt.b32 b, low, 0, 0x4342;
-            prmt.b32 c, high, 0, 0x4140; prmt.b32 d, high, 0, 0x4342;
-            mul.lo.u32 a, a, 0x1040; mul.lo.u32 b, b, 0x1040;
-            mul.lo.u32 c, c, 0x1040; mul.lo.u32 d, d, 0x1040;
-            and.b32 $0, a, 0x81c081c0; and.b32 $1, b, 0x81c081c0;
-            and.b32 $2, c, 0x81c081c0; and.b32 $3, d, 0x81c081c0;
-            }""",
-            constraints="=r,=r,=r,=r,r",
-            args=[stored],
-            dtype=(tl.uint16, tl.uint16),
-            is_pure=True,
-            pack=4,
-        )
-        low, high = low.to(dtype, bitcast=True), high.to(dtype, bitcast=True)
-        scale = (exponent + (126 - 64) << 7).to(tl.uint16).to(dtype, bitcast=True)
-    else:
-        low, high = _fp4_as_float32(stored & 15), _fp4_as_float32(stored >> 4)
-        scale = (exponent + 14 << 23).to(tl.float32, bitcast=True)
-    scale = _spread(scale, stored.shape[1])
-    return low * scale, high * scale
-
-
-@triton.jit
-def _fp4_as_float32(nibbles: tl.tensor) -> tl.tensor:
-    """The result is 2**14 times too small."""
-    bits = nibbles.to(tl.uint16)
-    bits = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.uint16)
-    return bits.to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit

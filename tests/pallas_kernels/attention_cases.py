@@ -32,6 +32,8 @@ class Case:
     is_fp8: bool = False
     softcap: float | None = None
     per_plane: int = 1  # layers that lie side by side in the pool
+    has_sinks: bool = False
+    latent_size: int = 0  # a token's whole entry is then one key, of `2 * head_dim` values
 
 
 CASES = {
@@ -62,6 +64,11 @@ CASES = {
     "fp8, long prompt": Case(LONG_PROMPT, 280, 1, 4, 128, 64, is_fp8=True),
     "fp8, trees, head 80": Case(TREES, 80, head_dim=80, tree_nodes=40, window=30, is_fp8=True),
     "more tiles than programs": Case((*[(9, 1, True)] * 11, *MIXED, *LONG_PROMPT), 330),
+    "sinks": Case(kv_heads=2, group=2, window=17, has_sinks=True),
+    "sinks, split": Case(MIXED[:3], 24, 1, has_sinks=True, multiprocessors=8),
+    "latent": Case(MIXED, 40, 1, 5, 40, latent_size=64, multiprocessors=8),
+    "latent, fp8, trees": Case(TREES, 80, 1, 2, 36, 64, None, 40, is_fp8=True, latent_size=48),
+    "latent 512": Case(((300, 1, True),), 1, 1, 20, 288, 64, multiprocessors=4, latent_size=512),
     "no rows": Case((), 4, multiprocessors=132),
 }
 TO_COMPILE = [
@@ -75,6 +82,8 @@ TO_COMPILE = [
     ("soft cap", "bfloat16"),
     ("head 512", "float32"),
     ("fp8", "bfloat16"),
+    ("sinks, split", "bfloat16"),
+    ("latent 512", "bfloat16"),
     ("fp8, long prompt", "bfloat16"),
 ]
 # In 16 bits, Hopper gives the causal rows of 128 tokens or more to its Mosaic kernel.
@@ -94,6 +103,7 @@ LONG_ROW_CASES = {
     "narrow window": Case(((200, 130, False),), 260, 1, 1, 128, 64, 3, per_plane=2),
     "head 256, window": Case(((330, 130, False),), 260, 1, 2, 256, 64, 270, multiprocessors=3),
     "head 512": Case(((90, 130, False),), 260, 1, 1, 512, 64, multiprocessors=3, per_plane=2),
+    "sinks": Case(((200, 130, False), (0, 128, False)), 260, 2, 2, 64, 64, 128, has_sinks=True),
     "no long row": Case(padded_to=260, page_size=64),
     # The second row alone has too many pages to copy, and the fifth has after the others.
     "fp8, some rows copied": Case(
@@ -128,10 +138,12 @@ class Inputs:
         num_slots = len(case.rows) + 2
         table = 1 + rng.permutation(num_slots * width).reshape(num_slots, width)
         slots = rng.permutation(num_slots)
-        self.q = normal(case.padded_to, case.kv_heads, case.group, case.head_dim)
+        key_size = case.head_dim * (2 if case.latent_size else 1)
+        self.q = normal(case.padded_to, case.kv_heads, case.group, key_size)
         entry_shape = case.kv_heads, 2, case.head_dim
         self.pool = np.full((2, (table.size + 1) * size, *entry_shape), np.nan, self.q.dtype)
         self.kv = [normal(past + count, *entry_shape) for past, count, _ in case.rows]
+        self.sinks = 2 + 2 * normal(case.kv_heads * case.group) if case.has_sinks else None
         if case.is_fp8:
             self.kv, self.pool = [kv.astype(FP8) for kv in self.kv], self.pool.astype(FP8)
         for slot, kv, (past, count, _) in zip(slots, self.kv, case.rows, strict=False):
@@ -142,7 +154,8 @@ class Inputs:
             elif count >= LONG_TILE and dtype != "float32":
                 spare = np.arange(index[0] // size * size, len(kv) + -len(kv) % size)
             entries = table[slot, spare // size] * size + spare % size
-            self.pool[1, entries, :, 1] = 448 if case.is_fp8 else 6e4
+            values = slice(0 if case.latent_size else 1, 2)
+            self.pool[1, entries, :, values] = 448 if case.is_fp8 else 6e4
             self.pool[1, table[slot, index // size] * size + index % size] = kv[index]
         self.pool = np.concatenate([self.pool[[0, 0]]] * (case.per_plane - 1) + [self.pool], axis=2)
         if case.per_plane > 1 and case.head_dim != 128:  # as if other layers had other heads
@@ -169,13 +182,16 @@ class Inputs:
                 batch,
                 num_tokens=len(q),
                 group=case.group,
-                head_dim=case.head_dim,
+                head_dim=case.latent_size or case.head_dim,
                 page_size=case.page_size,
                 target=target,
                 is_fp8=case.is_fp8,
             )
             layer = CacheLayer(jnp.int32(1), jnp.int32(2 * case.per_plane - 1))
-            return paged_attention(q, pool, layer, plan, case.window, case.softcap)
+            sinks = None if self.sinks is None else jnp.asarray(self.sinks)
+            return paged_attention(
+                q, pool, layer, plan, case.window, case.softcap, sinks, case.latent_size
+            )
 
         return jax.jit(attend)
 
@@ -183,7 +199,8 @@ class Inputs:
         return np.asarray(self.function(target)(self.q, self.pool, self.batch), np.float64)
 
     def dense(self):
-        out, token, parent = np.zeros(self.q.shape), 0, self.tree.parent
+        token, parent, latent_size = 0, self.tree.parent, self.case.latent_size
+        out = np.zeros(self.q.shape)[..., : latent_size or None]
         for (past, count, is_tree), kv in zip(self.case.rows, self.kv, strict=True):
             for new in range(count):
                 path = [new] if is_tree else list(range(new + 1))
@@ -191,10 +208,15 @@ class Inputs:
                     path.insert(0, parent[path[0]])
                 keys = [*range(past), *(past + i for i in path)][-(self.case.window or 0) :]
                 k, v = kv[keys].astype(np.float64).transpose(2, 1, 0, 3)
+                if latent_size:
+                    k = np.concatenate([k, v], axis=-1)
+                    v = k[..., :latent_size]
                 scores = self.q[token].astype(np.float64) @ k.swapaxes(1, 2) / k.shape[-1] ** 0.5
                 if cap := self.case.softcap:
                     scores = cap * np.tanh(scores / cap)
-                weights = np.exp(scores - scores.max(-1, keepdims=True))
-                out[token] = weights @ v / weights.sum(-1, keepdims=True)
+                total = np.logaddexp.reduce(scores, -1, keepdims=True)
+                if self.sinks is not None:
+                    total = np.logaddexp(total, self.sinks.astype(float).reshape(total.shape))
+                out[token] = np.exp(scores - total) @ v
                 token += 1
         return out

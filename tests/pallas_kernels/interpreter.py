@@ -19,9 +19,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from pallas_kernels import launch
+from pallas_kernels.float8 import FP8
 from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
 from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES
+from tests.pallas_kernels.expert_cases import EXPERT_CASES
 from tests.pallas_kernels.lora_cases import LORA_CASES
 from tests.pallas_kernels.matmul_cases import LOGITS_CASES, MATMUL_CASES
 from tests.pallas_kernels.topk_topp_cases import THRESHOLD_CASES
@@ -40,7 +42,7 @@ def skip_needless_work():
 
 
 def pointer(array):
-    kind = tl.pointer_type(getattr(tl, array.dtype.name))
+    kind = tl.pointer_type(tl.float8e4nv if array.dtype == FP8 else getattr(tl, array.dtype.name))
     return tl.tensor(interpreter.TensorHandle(np.array([array.ctypes.data], np.uint64), kind), kind)
 
 
@@ -80,6 +82,7 @@ if __name__ == "__main__":
         cases = {
             "tree": TREE_CASES,
             "topk_topp": THRESHOLD_CASES,
+            "experts": EXPERT_CASES,
             "lora": LORA_CASES,
             "epilogue": EPILOGUE_CASES,
         }

@@ -88,6 +88,9 @@ def steps():
         own = {"architectures": None, "rope_parameters": None, "tie_word_embeddings": False}
         programs = programs_of("llama-3.1-8b", 1, **own | FAMILIES[family])
         yield family, programs, programs.forward_for(1, 1)
+    for shape, tokens in ("qwen3-30b-a3b", 1), ("gpt-oss-20b", 64):
+        programs = programs_of(shape, 1)
+        yield shape, programs, programs.forward_for(tokens, tokens)
 
 
 def large_steps():

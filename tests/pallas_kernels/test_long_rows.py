@@ -25,8 +25,8 @@ TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3}
 OTHER_ROWS = "pallas_kernels.paged_attention.triton_launch.attend"
 
 
-def other_rows(q, pool, layer, plan, window, softcap, out=0):
-    return out + reference.attend(q, pool, layer, plan, window, softcap)
+def other_rows(q, pool, layer, plan, variant, out=0):
+    return out + reference.attend(q, pool, layer, plan, variant)
 
 
 def check_each_token(result, expected, tolerance):

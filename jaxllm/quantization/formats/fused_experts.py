@@ -1,5 +1,6 @@
 """Reads quantised experts that a checkpoint fuses into one tensor: MXFP4, and block FP8."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +11,9 @@ from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.formats.layer import Layer, Rule, num_groups
 from jaxllm.quantization.weight import QuantizedWeight, StoredQuantized
 from jaxllm.weights.tensors import FLOATS
-from pallas_kernels.matmul.operands import LARGEST_FP4_EXPONENT, RUN
+from pallas_kernels.matmul.operands import LARGEST_FP4_EXPONENT, RUN, pack_mxfp4
 
 MXFP4 = Scheme("mxfp4", RUN)
-_LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
 
 def fold_experts(where: object, tensors: dict[str, Any], rule: Rule) -> dict[str, StoredQuantized]:
@@ -37,20 +37,11 @@ def _fold_mxfp4(layer: Layer, name: str, rule: Rule) -> StoredQuantized:
     def read() -> QuantizedWeight:
         if (exponents := scales.read()).max() > LARGEST_FP4_EXPONENT:
             scales.refuse("holds a scale that is not a number, or is above 2**65")
-        values = np.empty((outputs[0], outputs[1], groups * RUN // 2), np.uint8)
-        for expert, stored in enumerate(blocks.read()):
-            values[expert] = _repacked(stored).reshape(outputs[1], -1)
-        return QuantizedWeight(values.reshape(-1, values.shape[-1]), exponents.reshape(-1, groups))
+        with ThreadPoolExecutor() as threads:
+            values = np.concatenate(list(threads.map(pack_mxfp4, blocks.read())))
+        return QuantizedWeight(values.reshape(len(values), -1), exponents.reshape(-1, groups))
 
     return StoredQuantized(rule.scheme, (*outputs, groups * RUN), read)
-
-
-def _repacked(blocks: np.ndarray) -> np.ndarray:
-    """Turns `[..., 16]` bytes that each hold two neighbours into the layout of `pack_nibbles`."""
-    first, second = np.moveaxis(np.ascontiguousarray(blocks).view("<u8"), -1, 0)
-    even = first & _LOW_NIBBLES | (second & _LOW_NIBBLES) << np.uint64(4)
-    odd = first >> np.uint64(4) & _LOW_NIBBLES | second & ~_LOW_NIBBLES
-    return (even.view(np.uint8) | odd.view(np.uint8).astype("<u2") << 8).view(np.uint8)
 
 
 def _fold_fp8(layer: Layer, name: str, rule: Rule) -> StoredQuantized:
