@@ -38,6 +38,8 @@ def shard_shapes(model: str, size: int) -> Iterator[tuple[int, int]]:
     config = read_config(Source.find(model, dummy=True))
     sample = config.build_sample(Placement("bfloat16", abstract_mesh(size)))
     for linear, _ in sample.weight_map().linears.values():
+        if linear.has_experts:  # see `tune_experts.py`
+            continue
         weight = linear.weight.get_value()
         *outputs, inputs = weight.sharding.shard_shape(weight.shape)
         yield math.prod(outputs), inputs

@@ -83,6 +83,7 @@ class EngineOptions:
     )
     max_loras: int | None = setting(None, "Most LoRA adapters on the device at once.", ge=0, le=64)
     max_lora_rank: int = setting(16, "Highest rank of a LoRA adapter.", ge=1, le=256)
+    enable_expert_lora: bool = setting(False, "Make room for LoRA on experts, however large.")
     tensor_parallel_size: int = setting(1, "Number of devices to shard the model over.", ge=1)
     enable_expert_parallel: bool = setting(False, "Give each of those devices some whole experts.")
     data_parallel_size: int = setting(1, "Number of replicas, each on devices of its own.", ge=1)

@@ -120,7 +120,7 @@ def pack(
         if key not in places:
             raise CheckpointError(
                 "it adapts the experts, whose adapters are so large that the engine has room for "
-                "them only if max_loras is given; start it with max_loras=1 or more"
+                "them only on request; start it with enable_expert_lora=True"
             )
         for pair, row, index, part in places[key]:
             all_a, all_b = (array[row, 0] for array in pair)

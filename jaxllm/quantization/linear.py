@@ -107,5 +107,10 @@ def obstacle(scheme: Scheme, linear: Linear, shards: int, target: Target) -> str
             f"{scheme.kind} weights need groups that are a multiple of {multiple} on this device, "
             f"but group size {scheme.group_size or num_inputs} and {local} inputs on each device "
             f"leave {group_size}"
+            + (
+                "; enable_expert_parallel keeps experts whole"
+                if linear.has_experts and shards > 1
+                else ""
+            )
         )
     return None

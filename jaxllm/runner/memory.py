@@ -72,10 +72,11 @@ def requested_limits(
 
 def _adapts_experts(options: EngineOptions, config: ModelConfig, num_shards: int) -> bool:
     """One such adapter can take gigabytes from the KV pool, which most engines would waste."""
-    if config.moe is None or options.max_loras is not None:
+    if config.moe is None or options.enable_expert_lora:
         return config.moe is not None
     placement = Placement("bfloat16", abstract_mesh(num_shards))
-    bank = bank_shapes(config, 1, bank_rank(options.max_lora_rank), placement, with_experts=True)
+    slots, rank = options.max_loras or 1, bank_rank(options.max_lora_rank)
+    bank = bank_shapes(config, slots, rank, placement, with_experts=True)
     return bytes_per_device(bank) <= _MOST_UNASKED_LORA_BYTES
 
 

@@ -230,8 +230,10 @@ def test_adapters_that_peft_wrote(name, tmp_path):
 def test_an_engine_with_no_room_for_the_experts_adapters_says_so(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxllm.runner.memory._MOST_UNASKED_LORA_BYTES", 0)
     adapter = write_lora(tmp_path / "lora", BASE | QWEN)
-    with LLM(write_model(tmp_path, **QWEN), **SMALL) as llm:
-        with pytest.raises(RequestError, match=r"adapts the experts.*max_loras=1"):
+    with LLM(write_model(tmp_path, **QWEN), enable_expert_lora=True, **SMALL) as llm:
+        assert in_engine(llm, adapter=adapter).shape == (2, 320)
+    with LLM(tmp_path, max_loras=2, **SMALL) as llm:
+        with pytest.raises(RequestError, match=r"adapts the experts.*enable_expert_lora"):
             llm.generate({"prompt_token_ids": PROMPT, "adapter": adapter})
         factors = load_file(adapter / "adapter_model.safetensors")
         del factors[f"base_model.model.{EXPERTS}.3.up_proj.lora_B.weight"]

@@ -103,9 +103,15 @@ def test_published_formats_with_fused_projections(kind, tmp_path):
     assert distance(logits(load_model(folder)), logits(load_model(twin))) < 1e-5
 
 
-@pytest.mark.parametrize("kind", slow_but_for(["awq"], ["awq", "compressed-int8", "fp8-block"]))
-def test_published_formats_with_experts(kind, tmp_path):
-    folder, twin = write_quantized_model(tmp_path / "model", kind, **VARIANTS["deepseek v3"])
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("gptq", "mixtral"),
+        *((kind, "deepseek v3") for kind in ("gptq", "awq", "compressed-int8", "fp8-block")),
+    ],
+)
+def test_published_formats_with_experts(kind, name, tmp_path):
+    folder, twin = write_quantized_model(tmp_path / "model", kind, **VARIANTS[name])
     error = distance(logits(model := load_model(folder)), logits(load_model(twin)))
     assert 1e-3 < error < 0.1 if kind == "fp8-block" else error < 1e-5  # it rounds activations
     moe = model.layers[1].moe

@@ -1,9 +1,14 @@
+from functools import partial
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.experts import reference
+from pallas_kernels.routing import Choice
 from pallas_kernels.target import Target
-from tests.pallas_kernels.expert_cases import EXPERT_CASES, FP8_CASES, WIDE_CASES
+from tests.pallas_kernels.expert_cases import EXPERT_CASES, FP8_CASES, WIDE_CASES, Experts
 
 KIND = "experts"
 CASES = EXPERT_CASES | FP8_CASES | WIDE_CASES
@@ -17,6 +22,68 @@ def test_reference(name):
 @pytest.mark.parametrize("name", EXPERT_CASES)
 def test_interpreted_kernels(name, interpreted):
     CASES[name].check(interpreted[name])
+
+
+@pytest.mark.slow
+def test_kernels_compile_within_shared_memory(compile_kernels):
+    """The widest weights and the largest tiles need the most."""
+    for name in "sigmoid", "bfloat16, 1500 tokens", "mxfp4, 32 tokens":
+        names = compile_kernels(CASES[name].function, CASES[name].arguments(), 132)
+    assert set(names) == {"route_kernel", "sort_kernel", "grouped_matmul_kernel"}
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_work_on_a_cpu_follows_top_k_and_not_the_number_of_experts(tokens, monkeypatch):
+    """Counts the rows that are multiplied, forwards and backwards, padding included."""
+    rows = []
+
+    def counting(function, operand):
+        def counted(*arguments):
+            jax.debug.callback(lambda: rows.append(len(arguments[operand])))
+            return function(*arguments)
+
+        return counted
+
+    monkeypatch.setattr(reference, "dense", counting(reference.dense, 0))
+    monkeypatch.setattr(reference, "einsum", counting(reference.einsum, 1))
+
+    def work(experts, top_k):
+        case = Experts(tokens=tokens, hidden=8, width=8, experts=experts, top_k=top_k)
+        x, choice, *weights = case.arguments()
+        choice = choice._replace(experts=np.tile(np.int32(np.arange(top_k)), (tokens, 1)))
+        rows.clear()
+        loss = jax.grad(
+            lambda x, weights: case.function(Target())(x, choice, *weights).sum(), (0, 1)
+        )
+        jax.block_until_ready(loss(x, weights))
+        jax.effects_barrier()
+        return sum(rows)
+
+    # Each of the two matmuls has one forward pass and two backward ones.
+    assert [work(8, 2), work(256, 2), work(256, 4)] == [6 * tokens * k for k in (2, 2, 4)]
+
+
+def test_gradients_equal_those_of_multiplying_by_every_expert():
+    case = Experts(tokens=40, hidden=16, width=8, has_bias=True)
+    x, (experts, weights), gate_up, down = jax.tree.map(np.nan_to_num, case.arguments())
+
+    def ours(x, weights, gate_up, down):
+        return case.function(Target())(x, Choice(experts, weights), gate_up, down)
+
+    def plain(x, weights, gate_up, down):
+        y = jnp.einsum("th,egwh->tegw", x, gate_up.weight.values) + gate_up.bias[None]
+        y = jnp.einsum("tew,ehw->teh", jax.nn.silu(y[:, :, 0]) * y[:, :, 1], down.weight.values)
+        return jnp.einsum(
+            "tk,tke,teh->th", weights, jax.nn.one_hot(experts, 5), y + down.bias[None]
+        )
+
+    found, expected = (
+        jax.jit(jax.grad(lambda operands, f=f: jnp.sin(f(*operands)).sum()))(
+            (x, weights, gate_up, down)
+        )
+        for f in (ours, plain)
+    )
+    jax.tree.map(partial(np.testing.assert_allclose, atol=2e-5), found, expected)
 
 
 @pytest.mark.gpu

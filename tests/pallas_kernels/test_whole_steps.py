@@ -57,6 +57,15 @@ def test_olmo_adds_only_its_qk_norm(kernels):
     assert in_layers(kernels["OLMo 2"])[-len(expected) :] == expected
 
 
+def test_experts_take_the_place_of_the_mlp(kernels):
+    experts = ["route", "grouped_matmul", "grouped_matmul"]
+    one = [EPILOGUE, "gemv", *ATTENTION, "gemv", EPILOGUE, "gemv", *experts]
+    assert in_layers(kernels["qwen3-30b-a3b"]) == 2 * one
+    experts.insert(1, "sort_by_expert")
+    many = [EPILOGUE, "split_k_matmul", *ATTENTION[:2], "split_k_matmul", EPILOGUE, "cublas"]
+    assert in_layers(kernels["gpt-oss-20b"]) == 2 * [*many, *experts]
+
+
 def test_features_together_stay_on_the_tuned_kernels(kernels):
     found = in_layers(kernels["4 GPUs, a tree, Qwen3, FP8, LoRA"])
     counts = {"split_k_matmul": 4, "lora_shrink": 4, "lora_expand": 4, "all-reduce": 2}

@@ -76,7 +76,8 @@ def _take_kv_scales(where: object, tensors: dict[str, Any]) -> dict[str, Any]:
 
 def _drop_placeholder_bias(layer: Layer, outputs: int, expected: Container[str]) -> None:
     """Drops the zeros that AutoGPTQ stores for each layer that has no bias."""
-    has_none = layer.name.endswith(("_proj", "lm_head")) and f"{layer.name}.bias" not in expected
+    is_known = ".layers." in layer.name or layer.name.endswith(("_proj", "lm_head"))  # not Medusa's
+    has_none = is_known and f"{layer.name}.bias" not in expected
     if has_none and layer.has("bias"):
         bias = layer.take("bias", FLOATS, (outputs,))
         if bias.read().any():
