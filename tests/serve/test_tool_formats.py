@@ -1,4 +1,4 @@
-"""The formats of Gemma, Granite, OLMo and Phi through a real server, streamed and not."""
+"""The formats of Gemma, Granite, OLMo, Phi and Qwen through a real server, streamed and not."""
 
 import json
 
@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from tests.serve.test_tools import BOTH, CITY, STRICT, ask, calls
+from tests.support.chat_templates import XML_PARAMETERS
 from tests.support.scripted_model import write_scripted_model
 from tests.support.servers import SMALL_FLAGS, serving
 
@@ -52,6 +53,17 @@ FORMATS = {
         ["<think>", "So</think>", "<|tool_call|>", "[", *JSON_CALLS, "]", "<|/tool_call|>"],
         ["<think>So</think>", "Yes"],
         ["<|tool_call|>[", "weather]"],
+    ),
+    "qwen3_xml": (
+        "<tool_call> <function= <parameter= </think>",
+        ["<tool_call>", "</tool_call>"],
+        [
+            *("<think>", "So</think>", "<tool_call>", "\n<function=weather", ">\n<parameter=ci"),
+            *("ty>\nŁódź\n</", "parameter>\n</function>\n", "</tool_call>", "\n<tool_call>\n<fun"),
+            *("ction=now>\n</func", "tion>\n</tool_", "call>"),
+        ],
+        ["<think>So</think>", "Yes"],
+        ["<tool_call>\n<function=weather>", "\n<parameter=city\nOslo"],
     ),
     "functools": (  # chosen by the flag, and with Granite 3.2's reasoning
         "Here is my response:",
@@ -103,3 +115,30 @@ def test_a_format_goes_through_the_server_and_back(name, tmp_path):
         assert "Cold" in prompt and prompt.endswith("Noon")
         ids = server.post("/tokenize", messages=history[:1], reasoning_effort="none")["tokens"]
         assert server.post("/detokenize", tokens=ids)["prompt"] == "FalsenullA"
+
+
+def test_xml_within_reasoning_that_the_prompt_opened(tmp_path):
+    types = {"id": "string", "text": "string", "lines": "array", "force": "boolean"}
+    schema = {"properties": {key: {"type": name} for key, name in types.items()}}
+    tool = {"type": "function", "function": {"name": "edit", "parameters": schema}}
+    arguments = {"id": "12", "text": "\n  {}\n", "lines": [1, 2], "force": True}
+    call = ["<tool_call>", "\n<function=edit>\n<para", "meter=id>\n12\n</parameter>\n<parameter="]
+    call += ["text>\n\n  {}\n", "\n</parameter>\n<parameter=lines>\n[1, 2]\n</param"]
+    call += ["eter>\n<parameter=force>\nTrue", "\n</parameter>\n</function>\n", "</tool_call>"]
+    added = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    model, _ = write_scripted_model(tmp_path, {"\n": ["So\n\n", *call]}, XML_PARAMETERS, added)
+    with serving(model, *SMALL_FLAGS) as server:
+        for tool_choice in "auto", "required", tool:
+            choice = ask(server, "Hi", tools=[tool], tool_choice=tool_choice)
+            message = choice["message"]
+            assert (calls(choice), choice["finish_reason"]) == ([("edit", arguments)], "tool_calls")
+            assert (message["reasoning_content"], message["content"]) == ("So", None)
+
+        cut = ask(server, "Hi", tools=[tool], max_tokens=5)
+        assert (calls(cut), cut["finish_reason"]) == ([], "length")
+        assert cut["message"]["reasoning_content"] == "So\n\n" + "".join(call[:4])
+
+        history = [{"role": "user", "content": "Hi"}, message, {"role": "tool", "content": "Done"}]
+        ids = server.post("/tokenize", messages=history, tools=[tool])["tokens"]
+        prompt = server.post("/detokenize", tokens=ids)["prompt"]
+        assert prompt == f"edit<user>Hi<assistant>{''.join(call)}<tool>Done<think>\n"

@@ -79,6 +79,16 @@ ARGUMENT_TAGS = (
     "<arg_key>{{ pair | join('=') }}{% endfor %}{% endfor %}{% endfor %}"
 )
 
+# As Qwen3.5's: it iterates over the arguments, writes a value that is no container as Python
+# does, and opens the reasoning.
+XML_PARAMETERS = _NAMES + (
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% for c in m.tool_calls %}"
+    "<tool_call>\n<function={{ c.function.name }}>\n"
+    "{% for key, v in c.function.arguments | items %}<parameter={{ key }}>\n"
+    "{{ v | tojson if v is iterable and v is not string else v }}\n</parameter>\n{% endfor %}"
+    "</function>\n</tool_call>{% endfor %}{% endfor %}{{ '<think>\n' if add_generation_prompt }}"
+)
+
 # As DeepSeek-V3.1's: it shows no tools, and the arguments must be text.
 JOINED_ARGUMENTS = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% if m.tool_calls %}"

@@ -91,7 +91,8 @@ def _calls(rules: Rules, style: ToolFormat, use: ToolUse) -> str:
 
 def _call(rules: Rules, style: ToolFormat, tool: Tool) -> str:
     if marks := PUNCTUATION.get(style.syntax):
-        return f"{json.dumps(marks.before_name + tool.name)} {arguments_rule(rules, tool, style)}"
+        head = rules.literal(marks.before_name + tool.name, style.other_marks)
+        return f"{head} {arguments_rule(rules, tool, style)}"
     arguments = rules.add(json_expression(f"tools: the parameters of {tool.name}", tool.schema))
     if style.syntax == "named":
         before, between, after = style.frame

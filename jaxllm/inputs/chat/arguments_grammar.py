@@ -1,8 +1,8 @@
 """Turns a tool's JSON schema into Lark rules, for the formats whose arguments are not JSON.
 
 llguidance enforces whatever is still spelled as JSON: all values of a Python call, Gemma's
-numbers, and all but GLM's strings. Elsewhere, a keyword with no rule here is refused in a strict
-tool and skipped in others.
+numbers, and all but the strings of GLM and of Qwen's XML. Elsewhere, a keyword with no rule here is
+refused in a strict tool and skipped in others.
 """
 
 import json
@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from jaxllm.errors import RequestError
 from jaxllm.inputs.chat.formats import GEMMA_QUOTE, ToolFormat
 from jaxllm.inputs.chat.lark import ANY_TEXT, Rules
-from jaxllm.inputs.chat.raw_values import CLASSES, cases
+from jaxllm.inputs.chat.literals import PYTHON_WORDS
+from jaxllm.inputs.chat.raw_values import CLASSES, Case, cases
 from jaxllm.inputs.chat.spelling import (
     BARE_KEY,
     PUNCTUATION,
@@ -21,6 +22,7 @@ from jaxllm.inputs.chat.spelling import (
     spell_value,
 )
 from jaxllm.inputs.chat.tools import Tool
+from jaxllm.inputs.chat.xml_calls import KEY, VALUE_ENDS
 from jaxllm.sampling.grammar.compiler import prepared_schema
 from jaxllm.sampling.grammar.schema import Schema
 
@@ -29,6 +31,9 @@ _OF_NUMBERS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "mul
 # A string without quotes must not look like a value of another type that its parameter allows.
 _LOOKS = {"object": r"\{(?s:.*)", "array": r"\[(?s:.*)", "boolean": "true|false"}
 _LOOKS |= dict.fromkeys(("integer", "number"), "-?[0-9][0-9.eE+-]*")
+# In XML, nor must its first line: the lexer would read on in the string, and never end the value.
+_XML_LOOKS = _LOOKS | {"boolean": "[Tt]rue|[Ff]alse", "null": "null|None"}
+_XML_LOOKS = {name: rf"({look})([\n<](?s:.*))?" for name, look in _XML_LOOKS.items()}
 _ANY_OTHER_KEY = {"^": True}  # how a prepared schema's `patternProperties` allow any
 _MAX_COUNT = 2**20  # of characters or items; no output is that long
 _MAX_SIZE = 2**24  # in characters. Each value that refers to a definition has a copy of them all
@@ -43,6 +48,20 @@ def arguments_rule(rules: Rules, tool: Tool, style: ToolFormat) -> str:
         raise RequestError.about(
             f"tools: the parameters of {tool.name}", f"cannot be used: {error!s:.500}"
         ) from error
+
+
+def _python_words(found: list[Case]) -> list[str]:
+    """Lists those of `True`, `False` and `None` that surely fit a schema with these cases."""
+    for case in found:
+        if len(case.schema.keys() & _CHOICES) > 1 or len(case.schema.get("allOf", ())) > 1:
+            return []  # a value must fit several cases at once
+
+    def fits(case: Case, value: bool | None) -> bool:
+        is_listed = case.constants is None or any(each is value for each in case.constants)
+        return case.is_leaf and is_listed and ("null" if value is None else "boolean") in case.types
+
+    values = {word: json.loads(spelling) for word, spelling in PYTHON_WORDS.items()}
+    return [word for word, value in values.items() if any(fits(case, value) for case in found)]
 
 
 class _Run(NamedTuple):
@@ -60,6 +79,7 @@ class _Translator:
         self._rules, self._style, self._is_strict = rules, style, tool.is_strict
         self._options, self._definitions = root.pop("x-guidance"), root.pop("$defs")
         self._marks = PUNCTUATION[style.syntax]
+        self._is_xml = style.syntax == "xml"
         self._comma = self._punctuation(self._marks.comma)
         self._named: dict[object, str] = {}
 
@@ -136,6 +156,9 @@ class _Translator:
         keys = [key for key in listed if listed[key] is not False or key in required]
         if self._style.syntax == "gemma":  # its template sorts them
             keys.sort(key=str.lower)
+        if self._is_xml and not all(map(KEY.fullmatch, keys)):
+            self._skip("a property name with <, > or a line break")
+            keys = list(filter(KEY.fullmatch, keys))
 
         runs = []
         for key in keys:
@@ -155,7 +178,7 @@ class _Translator:
     def _pair(self, key: str, schema: Schema) -> str:
         before, after = map(self._punctuation, (self._marks.before_key, self._marks.after_key))
         value = self._raw_value(schema) if self._marks.after_value else self.value(schema)
-        return f"{before} {key} {after} {value}"
+        return f"{before} {key} {after} {self._literal(self._marks.padding)} {value}"
 
     def _raw_value(self, schema: Schema) -> str:
         """A string without quotes or other JSON, and the mark after it."""
@@ -165,10 +188,14 @@ class _Translator:
             self._skip("a schema that nothing fits")
             return self._raw_value(True)
         options, others = [], sorted(types - {"string"})
+        ending = self._punctuation(self._marks.padding + end)
         if others:
             narrowed = {"allOf": [schema], "type": others} if "string" in types else schema
-            options.append(f"{self._json(narrowed)} {self._literal(end)}")
-        unlike = "".join(f" & ~/{_LOOKS[name]}/" for name in others if name in _LOOKS)
+            options.append(f"{self._json(narrowed)} {ending}")
+        if self._is_xml:
+            options += [f"{json.dumps(word)} {ending}" for word in _python_words(found)]
+        looks, ends = (_XML_LOOKS, VALUE_ENDS) if self._is_xml else (_LOOKS, (end,))
+        unlike = "".join(f" & ~/{looks[name]}/" for name in others if name in looks)
         for case in (case for case in found if "string" in case.types & types):
             if choice := next((keyword for keyword in _CHOICES if keyword in case.schema), None):
                 if beside := sorted(case.schema.keys() - {choice, "type"}):
@@ -177,14 +204,20 @@ class _Translator:
                     self._skip(choice)
             if case.constants is not None:
                 texts = [value for value in case.constants if isinstance(value, str)]
-                if any(end in text for text in texts):
-                    self._skip(f"a constant that contains {end}")
-                options += [self._literal(text + end) for text in texts]
+                for mark in (mark for mark in ends if any(mark in text for text in texts)):
+                    self._skip(f"a constant that contains {mark}")
+                options += [self._literal(text + self._marks.padding + end) for text in texts]
             elif case.is_leaf:
-                options.append(
-                    self._rules.text_through(end, among=self._string(case.schema) + unlike)
-                )
+                among = self._padded(self._string(case.schema) + unlike)
+                options.append(self._rules.text_through(end, *ends, among=among))
         return self._rules.add(" | ".join(options))
+
+    def _padded(self, string: str) -> str:
+        """Adds the padding after a string. It is optional unless the string itself ends so."""
+        if not self._marks.padding:
+            return string
+        text, pad = self._rules.terminal(string), json.dumps(self._marks.padding)
+        return self._rules.terminal(f"{text} {pad} | ({text} & ~({ANY_TEXT} {pad}))")
 
     def _joined(self, runs: list[_Run]) -> _Run:
         """Joins by halves, since llguidance cannot compile a long chain of rules."""

@@ -11,12 +11,14 @@ GEMMA_CALL, GEMMA_QUOTE = "call:", '<|"|>'
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"  # each ends a message of Harmony
 ARG_KEY, ARG_VALUE = ("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>")
+FUNCTION, PARAMETER = ("<function=", "</function>"), ("<parameter=", "</parameter>")
 TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 type Thinking = Literal["may begin", "has begun", "is over"]
 # One call: `{"name": "f", ...}`, `f[ARGS]{"a": 1}`, `f(a=1)`, `call:f{a:1}`,
-# `f<arg_key>a</arg_key><arg_value>1</arg_value>`, or a message.
-type Syntax = Literal["json", "named", "python", "gemma", "glm", "harmony"]
+# `f<arg_key>a</arg_key><arg_value>1</arg_value>`, `<function=f><parameter=a>1</parameter>...`,
+# or a message.
+type Syntax = Literal["json", "named", "python", "gemma", "glm", "xml", "harmony"]
 
 
 class ToolFormat(NamedTuple):
@@ -76,6 +78,14 @@ _DEEPSEEK_V3 = _DEEPSEEK_V31._replace(
 HARMONY = ToolFormat(
     "harmony", CHANNEL, CALL, "harmony", other_marks=(START, CONSTRAIN, MESSAGE, END, RETURN)
 )
+QWEN3_XML = ToolFormat(
+    "qwen3_xml",
+    "<tool_call>",
+    "</tool_call>",
+    "xml",
+    padding="\n",
+    other_marks=FUNCTION + PARAMETER,
+)
 TOOL_FORMATS = {
     each.name: each
     for each in (
@@ -92,6 +102,7 @@ TOOL_FORMATS = {
         ToolFormat(
             "glm", "<tool_call>", "</tool_call>", "glm", lead="\n", other_marks=ARG_KEY + ARG_VALUE
         ),
+        QWEN3_XML,
         _DEEPSEEK_V3,
         _DEEPSEEK_V31,
         HARMONY,
@@ -101,7 +112,8 @@ PLAIN_JSON = TOOL_FORMATS["llama3"]  # for a model that has no format
 # The first format whose texts are all in a chat template is its format.
 _SIGNS = (
     ("harmony", START, CHANNEL, MESSAGE),
-    ("", "<tool_call>", "<function="),  # Qwen3-Coder's, which is not supported
+    ("qwen3_xml", "<tool_call>", FUNCTION[0], PARAMETER[0]),
+    ("", "<tool_call>", FUNCTION[0]),  # neither that format nor Hermes
     ("glm", "<tool_call>", "<arg_key>"),
     ("hermes", "<tool_call>"),
     ("mistral", "[TOOL_CALLS]"),

@@ -17,7 +17,7 @@ _PLAIN = re.compile(r"""[^\\"'<]*""")
 _KEY = re.compile(r"""[^\n:=,(){}\[\]<"']*""")
 _WORD = re.compile(r"[\w.+-]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[0-7]{1,3}|.)", re.DOTALL)
 _ESCAPED = dict(zip("avbfnrt\\/\"'", "\a\v\b\f\n\r\t\\/\"'", strict=True)) | {"\n": ""}
 
@@ -26,6 +26,17 @@ def read_arguments(text: Scanner, marks: Punctuation) -> Waits[str | None]:
     if not (yield from text.take(marks.begin)):
         return None
     return (yield from _items(text, marks.after_key, marks.end, 0))
+
+
+def literal_as_json(literal: str) -> str | None:
+    """Converts a text that is one whole value."""
+    text = Scanner()
+    text.text, text.is_complete = literal, True
+    try:
+        next(_value(text, 0))  # which never waits, as the text is complete
+    except StopIteration as result:
+        return result.value if text.at == len(literal) else None
+    return None
 
 
 def _items(text: Scanner, after_key: str, end: str, depth: int) -> Waits[str | None]:
@@ -58,7 +69,7 @@ def _value(text: Scanner, depth: int) -> Waits[str | None]:
     if depth < _MAX_DEPTH and (yield from text.take("[")):
         return (yield from _items(text, "", "]", depth + 1))
     if word := (yield from text.run(_WORD)):
-        return word if _SCALAR.fullmatch(word) else _PYTHON_WORDS.get(word)
+        return word if _SCALAR.fullmatch(word) else PYTHON_WORDS.get(word)
     return (yield from _string(text))
 
 

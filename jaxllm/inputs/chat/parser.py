@@ -11,9 +11,11 @@ from jaxllm.inputs.chat.formats import (
     ARGS,
     CALL_ID,
     CONSTRAIN,
+    FUNCTION,
     HARMONY,
     MESSAGE,
     PLAIN_JSON,
+    QWEN3_XML,
     TOOL_NAME,
     ReasoningFormat,
     Thinking,
@@ -25,6 +27,7 @@ from jaxllm.inputs.chat.raw_values import Parameters, read_pairs
 from jaxllm.inputs.chat.scanner import SPACE, Scanner, Sink, Waits, words
 from jaxllm.inputs.chat.spelling import PUNCTUATION, Punctuation
 from jaxllm.inputs.chat.tools import ToolUse
+from jaxllm.inputs.chat.xml_calls import read_parameters
 from jaxllm.outputs import FinishReason
 
 _LINE_BREAKS = re.compile(r"\n*")
@@ -74,6 +77,9 @@ class AnswerParser:
         self._num_long_misses = 0
         self._has_stopped = False  # the output ended by itself, and was not cut off
         self._use, self._style = answer.use, answer.style
+        # Qwen3-Coder at times leaves out the opener. No grammar would check such a call.
+        is_free = self._use and not (self._use.is_enforced or answer.is_formatted)
+        self._unmarked_starts = (FUNCTION[0],) if self._style == QWEN3_XML and is_free else ()
         self._text, self._parts = Scanner(), Parts()
         self._parameters: dict[str, Parameters] = {}  # by the text of a tool's schema
         self._reading = self._messages(answer) if self._style == HARMONY else self._answer(answer)
@@ -168,15 +174,15 @@ class AnswerParser:
             text.at = 0
             return False
         yield from text.run(SPACE)
-        stops = (end, *self._style.call_starts) if self._use else (end,)
+        stops = (end, *self._style.call_starts, *self._unmarked_starts) if self._use else (end,)
         held: list[str] = []
         if (yield from text.until(stops, self._add_reasoning)) not in (end, None):
             yield from text.until((end,), held.append)
         yield from text.run(SPACE)
-        yield from text.take(end)
+        is_closed = yield from text.take(end)
         yield from text.run(SPACE if end.endswith(":") else _LINE_BREAKS)  # a phrase has a space
         if held:
-            yield from self._call_in_reasoning("".join(held))
+            yield from self._call_in_reasoning("".join(held), is_closed)
         return True
 
     def _marked_answer(self, begin: str, end: str) -> Waits[None]:
@@ -193,13 +199,15 @@ class AnswerParser:
             yield from text.run(SPACE)
             yield from text.take(end)
 
-    def _call_in_reasoning(self, held: str) -> Waits[None]:
+    def _call_in_reasoning(self, held: str, is_closed: bool) -> Waits[None]:
         """Qwen's models at times call a tool while they reason, and then stop. If an answer
-        follows, or the output was cut off, the model was only thinking about that call."""
+        follows, or the output was cut off, the model was only thinking about that call. In XML,
+        the same goes for a model that reasons on after the call and then closes its reasoning."""
         text, start = self._text, self._text.at
         yield from text.run(SPACE)
         has_answer, text.at = bool((yield from text.peek())), start
-        if has_answer or not self._has_stopped or not self._use:
+        went_on = self._style == QWEN3_XML and is_closed and not held.endswith(self._style.closer)
+        if has_answer or went_on or not self._has_stopped or not self._use:
             self._add_reasoning(held)
             return
         text.text, text.at = held, 0
@@ -209,7 +217,7 @@ class AnswerParser:
     def _calls_among(self, starts: tuple[str, ...], sink: Sink, *ends: str) -> Waits[None]:
         """Reads the calls that begin with one of `starts`, up to any of `ends`, and gives the text
         between them to `sink`."""
-        text, use = self._text, self._use
+        text, use, starts = self._text, self._use, starts + self._unmarked_starts
         while use and self._num_long_misses < _MAX_LONG_MISSES:
             if not (start := (yield from text.until((*starts, *ends), sink))) or start in ends:
                 return
@@ -227,9 +235,11 @@ class AnswerParser:
             is_marked = is_marked or (yield from text.take(opener))
         yield from text.run(SPACE)
         is_list = is_marked and (yield from text.take("["))
-        while is_marked or self._style.is_bare:
+        while is_marked or self._style.is_bare or self._unmarked_starts:
             yield from text.run(_SEPARATORS if found else SPACE)
-            if marks := PUNCTUATION.get(self._style.syntax):
+            if self._style == QWEN3_XML:
+                is_call = yield from self._xml_call(use, is_marked)
+            elif marks := PUNCTUATION.get(self._style.syntax):
                 is_call = yield from self._keyword_call(use, marks)
             elif (yield from text.take("{")):
                 is_call = yield from self._json_call(use, is_marked)
@@ -321,27 +331,46 @@ class AnswerParser:
             arguments = yield from self._raw_arguments(use, name, marks)
         else:
             arguments = yield from read_arguments(text, marks)
-        if arguments is None:
+        return arguments is not None and self._add_whole_call(use, name, arguments)
+
+    def _xml_call(self, use: ToolUse, is_marked: bool) -> Waits[bool]:
+        """Reads a call in Qwen's XML, which counts only once it is whole. With no opener, it needs
+        a known name, and the closer or the end of the turn after it."""
+        text = self._text
+        if not (yield from text.take(FUNCTION[0])):
             return False
-        self._open(use, name)
-        self._add_arguments(arguments)
-        self.is_in_call = False
-        return True
+        name = yield from text.run(_NAME)
+        is_known = any(name == tool.name for tool in use.allowed)
+        if not (is_known or (is_marked and TOOL_NAME.fullmatch(name))):
+            return False
+        parameters = self._parameters_of(use, name)
+        if (pairs := (yield from read_parameters(text, parameters.names))) is None:
+            return False
+        is_closed = yield from text.take_words(FUNCTION[1])
+        if not (is_closed and is_marked) and not (
+            yield from self._call_ends(bool(is_closed or pairs))
+        ):
+            return False
+        return self._add_whole_call(use, name, parameters.as_json(pairs))
 
     def _raw_arguments(self, use: ToolUse, name: str, marks: Punctuation) -> Waits[str | None]:
+        pairs = yield from read_pairs(self._text, marks)
+        if pairs is None or not (yield from self._call_ends(bool(pairs))):
+            return None
+        return self._parameters_of(use, name).as_json(pairs)
+
+    def _call_ends(self, may_be_unclosed: bool) -> Waits[bool]:
         """Only the closer, or the end of the turn, shows that no more arguments were to come."""
         text = self._text
-        if (pairs := (yield from read_pairs(text, marks))) is None:
-            return None
         yield from text.run(SPACE)
-        end, is_last = text.at, not (yield from text.peek()) and self._has_stopped
-        if not ((pairs and is_last) or (yield from text.take(self._style.closer))):
-            return None
-        text.at = end
+        is_last = not (yield from text.peek()) and self._has_stopped
+        return (may_be_unclosed and is_last) or (yield from text.sees(self._style.closer))
+
+    def _parameters_of(self, use: ToolUse, name: str) -> Parameters:
         schema = next((tool.schema for tool in use.allowed if tool.name == name), "{}")
         if schema not in self._parameters:
-            self._parameters[schema] = Parameters(schema)
-        return self._parameters[schema].as_json(pairs)
+            self._parameters[schema] = Parameters(schema, reads_python=self._style == QWEN3_XML)
+        return self._parameters[schema]
 
     def _key(self) -> Waits[str | None]:
         text = self._text
@@ -373,6 +402,12 @@ class AnswerParser:
             }
             self.num_calls += 1
             self.is_in_call = True
+        return True
+
+    def _add_whole_call(self, use: ToolUse, name: str, arguments: str) -> bool:
+        self._open(use, name)
+        self._add_arguments(arguments)
+        self.is_in_call = False
         return True
 
     def _add_arguments(self, text: str) -> None:

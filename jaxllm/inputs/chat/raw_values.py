@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
+from jaxllm.inputs.chat.literals import PYTHON_WORDS, literal_as_json
 from jaxllm.inputs.chat.scanner import Scanner, Waits, words
 from jaxllm.inputs.chat.spelling import Punctuation
 from jaxllm.sampling.grammar.compiler import prepared_schema
@@ -64,9 +65,10 @@ def read_pairs(text: Scanner, marks: Punctuation) -> Waits[dict[str, str] | None
 
 
 class Parameters:
-    """Gives a tool's arguments their types."""
+    """Gives a tool's arguments their types. With `reads_python`, values may be Python's too."""
 
-    def __init__(self, schema_text: str) -> None:
+    def __init__(self, schema_text: str, reads_python: bool) -> None:
+        self._reads_python = reads_python
         try:
             root = prepared_schema(schema_text)
         except (ValueError, RecursionError):  # a tool that is not enforced may have any schema
@@ -75,6 +77,7 @@ class Parameters:
         self._objects = [case.schema for case in cases(root, self._definitions)]
         others = (each.get("additionalProperties") for each in self._objects)
         self._others: list[Schema] = list(filter(None, others)) or [True]  # for unlisted keys
+        self.names = {key for each in self._objects for key in each.get("properties", ())}
 
     def as_json(self, pairs: dict[str, str]) -> str:
         items = (f"{_quoted(key)}: {self._value(key, text)}" for key, text in pairs.items())
@@ -83,17 +86,27 @@ class Parameters:
     def _value(self, key: str, text: str) -> str:
         """Text that is not JSON is a string. Where a string is allowed, so is any text but JSON of
         another type that is allowed."""
-        try:
-            kind = _TYPE_NAMES[type(json.loads(text, parse_constant=_refuse))]
-        except (ValueError, RecursionError):
-            return _quoted(text)
+        bare = text.strip()
+        value = PYTHON_WORDS.get(bare, bare) if self._reads_python else bare
+        kind = _json_type(value)
         schemas = [o["properties"][key] for o in self._objects if key in o.get("properties", ())]
         schemas = schemas or self._others
         leaves = [case for s in schemas for case in cases(s, self._definitions) if case.is_leaf]
         types = {name for case in leaves for name in case.types}
-        is_other = kind in types - {"string"} and text == text.strip()
+        is_other = kind in types - {"string"} and text == bare
         is_listed = any(text in (case.constants or ()) for case in leaves)
-        return _quoted(text) if is_listed or ("string" in types and not is_other) else text.strip()
+        if is_listed or ("string" in types and not is_other):
+            return _quoted(text)
+        if not kind and self._reads_python and bare.startswith(("[", "{")):
+            return literal_as_json(bare) or _quoted(text)
+        return value if kind else _quoted(text)
+
+
+def _json_type(text: str) -> str | None:
+    try:
+        return _TYPE_NAMES[type(json.loads(text, parse_constant=_refuse))]
+    except (ValueError, RecursionError):
+        return None
 
 
 def _quoted(text: str) -> str:

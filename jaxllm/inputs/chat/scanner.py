@@ -53,14 +53,31 @@ class Scanner:
         """Consumes text up to and including `mark`, and returns what came before it. If there is
         no such mark, it consumes all and returns `None`."""
         start = self.at
-        while (end := self.text.find(mark, self.at)) < 0:
+        if not (yield from self.past(mark)):
+            return None
+        return self.text[start : self.at - len(mark)]
+
+    def past(self, *marks: str) -> Waits[str | None]:
+        """Consumes text up to and including the first of `marks`, and returns that mark. If there
+        is none, it consumes all. No mark may contain another."""
+        start, pattern = self.at, re.compile("|".join(map(re.escape, marks)))
+        while not (found := pattern.search(self.text, self.at)):
             if self.is_complete:
                 self.at = len(self.text)
                 return None
-            self.at = max(start, len(self.text) - len(mark))
+            self.at = max(start, len(self.text) - max(map(len, marks)))
             yield
-        self.at = end + len(mark)
-        return self.text[start:end]
+        self.at = found.end()
+        return found[0]
+
+    def sees(self, *options: str) -> Waits[bool]:
+        """Returns whether one of `options` comes next, after any white space. Consumes nothing."""
+        start, found = self.at, False
+        yield from self.run(SPACE)
+        for option in options:
+            found = found or (yield from self.take(option))
+        self.at = start
+        return found
 
     def run(self, pattern: re.Pattern[str]) -> Waits[str]:
         """Consumes a run of `pattern`, which matches any number of characters from a set."""

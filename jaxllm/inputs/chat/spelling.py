@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 from jaxllm.inputs.chat.formats import (
     ARG_KEY,
     ARG_VALUE,
+    FUNCTION,
     GEMMA_CALL,
     GEMMA_QUOTE,
     MESSAGE,
+    PARAMETER,
     Syntax,
     ToolFormat,
 )
 
-BARE_KEY = r"""[^\s\x00-\x1f:=,(){}\[\]<"']+"""  # valid in Python and in a grammar
+BARE_KEY = r"""[^\s\x00-\x1f:=,(){}\[\]<>"']+"""  # valid in Python and in a grammar
 
 
 class Punctuation(NamedTuple):
@@ -27,6 +29,7 @@ class Punctuation(NamedTuple):
     end: str
     before_key: str = ""
     after_value: str = ""  # if there is one, strings have no quotes and other values are JSON
+    padding: str = ""  # on each side of such a value, and no part of it
 
 
 PUNCTUATION: dict[Syntax, Punctuation] = {
@@ -34,6 +37,9 @@ PUNCTUATION: dict[Syntax, Punctuation] = {
     "gemma": Punctuation(GEMMA_CALL, "{", ":", ",", "}"),
     "glm": Punctuation(
         "", "", f"{ARG_KEY[1]}\n{ARG_VALUE[0]}", "", "\n", f"\n{ARG_KEY[0]}", ARG_VALUE[1]
+    ),
+    "xml": Punctuation(
+        FUNCTION[0], ">", ">", "", f"\n{FUNCTION[1]}", f"\n{PARAMETER[0]}", PARAMETER[1], "\n"
     ),
 }
 
@@ -50,7 +56,8 @@ def spell_calls(functions: list[dict[str, Any]], style: ToolFormat) -> str:
 
 
 def spell_arguments(arguments: dict[str, Any], syntax: Syntax) -> str:
-    _, begin, after_key, comma, end, before_key, after_value = PUNCTUATION[syntax]
+    _, begin, after_key, comma, end, before_key, after_value, pad = PUNCTUATION[syntax]
+    after_key, after_value = after_key + pad, pad + after_value
     pairs = ((spell_key(k, syntax), spell_value(v, syntax)) for k, v in arguments.items())
     return begin + comma.join(before_key + after_key.join(p) + after_value for p in pairs) + end
 

@@ -201,8 +201,8 @@ class ChatTemplate:
                 needed.append(rewrites.with_mistral_ids)
             elif style and style.name == "gemma4":  # which ends the turn after text beside a call
                 needed.append(rewrites.text_before_calls)
-            elif style and style.name == "glm" and _has_broken_arguments(chat):  # which it fails on
-                needed.append(partial(as_text, keeps_results=True))
+            elif style and style.syntax in ("glm", "xml") and _has_broken_arguments(chat):
+                needed.append(partial(as_text, keeps_results=True))  # as it needs a mapping
         if lists_tools:
             needed.append(partial(rewrites.tools_as_text, style=self._style))
         elif not self.shows_tools and self._tools_key:

@@ -4,13 +4,17 @@ import pytest
 
 from jaxllm.inputs.chat.formats import TOOL_FORMATS, ChatFormat
 from jaxllm.inputs.chat.parser import AnswerFormat, AnswerParser
-from jaxllm.inputs.chat.tools import ToolUse
+from jaxllm.inputs.chat.tools import Tool, ToolUse
 from tests.support.answers import THINK, F, parse
 
 CALL = ("f", '{"a": 1}')
 OLMO, GEMMA = "<function_calls>", "<|tool_call>call:"
 KEY = "<arg_key>a</arg_key>"
 GLM = f"<tool_call>f{KEY}<arg_value>1</arg_value>"
+OPEN, CLOSE = "<tool_call>\n<function=f>\n", "</function>\n</tool_call>"
+PAIR = "<parameter=a>\n1\n</parameter>\n"
+XML = OPEN + PAIR + CLOSE
+UNMARKED = XML.removeprefix("<tool_call>\n")
 
 
 def deepseek(text):
@@ -132,6 +136,32 @@ CASES = [
     ("glm", f"{GLM}{KEY}</tool_call>", None),
     ("glm", f"{GLM}<arg_", None),
     ("glm", GLM[:-1], None),
+    ("qwen3_xml", f"So\n\n{XML}\n{OPEN}{CLOSE}\n", ("", "So", [CALL, ("f", "{}")])),
+    ("qwen3_xml", XML.replace("\n", "") + " Done", ("", "Done", [CALL])),
+    ("qwen3_xml", XML.replace("=f", "=other"), ("", "", [("other", CALL[1])])),
+    ("qwen3_xml", f"{OPEN}{PAIR}</function>\n{UNMARKED}", ("", "", [CALL] * 2)),
+    ("qwen3_xml", f"{OPEN}{PAIR}</function> Done", ("", "Done", [CALL])),
+    *[
+        ("qwen3_xml", XML.replace(tag, "") + f"\n{XML}", ("", "", [CALL] * 2))
+        for tag in ["<tool_call>", "</parameter>\n", "</function>", "</tool_call>"]
+    ],
+    ("qwen3_xml", OPEN + PAIR, ("", "", [CALL])),
+    ("qwen3_xml", f"So\n\n{UNMARKED}", ("", "So", [CALL])),
+    ("qwen3_xml", UNMARKED.replace("=f", "=other"), None),
+    ("qwen3_xml", "Write <function=f></function> or <tool_call> first", None),
+    ("qwen3_xml", f"<tool_call>{F}</tool_call>", None),
+    ("qwen3_xml", XML.replace("=a>", "=a"), None),
+    ("qwen3_xml", XML.replace("=f>", "=f"), None),
+    ("qwen3_xml", XML.replace("<function", "<parameter"), None),
+    ("qwen3_xml", f"{OPEN}{F}\n{CLOSE}", None),
+    ("qwen3_xml", f"{OPEN}<parameter=a>\n1", None),
+    ("qwen3_xml", OPEN, None),
+    ("qwen3_xml", f"<think>\nSo\n\n{XML}\n{XML}", ("So", "", [CALL] * 2)),
+    ("qwen3_xml", f"<think>So\n{UNMARKED}", ("So", "", [CALL])),
+    ("qwen3_xml", f"<think>So\n{XML}\n</think>\n\n", ("So", "", [CALL])),
+    ("qwen3_xml", f"<think>Not {XML}\n</think>\n\nNo", (f"Not {XML}", "No", [])),
+    ("qwen3_xml", f"<think>{XML} is wrong</think>", (f"{XML} is wrong", "", [])),
+    ("qwen3_xml", f"<think>Say {OPEN}so</think>{XML}", (f"Say {OPEN}so", "", [CALL])),
     ("deepseek_v3", deepseek(f"So<calls_begin>{V3}\n{V3}<calls_end>"), ("", "So", [CALL] * 2)),
     ("deepseek_v3", deepseek("<calls_begin>" + V3.replace("\n```<", "<")), ("", "", [CALL])),
     ("deepseek_v3", deepseek("<calls_begin><call_begin>function<sep>f\n```js"), None),
@@ -187,6 +217,18 @@ def test_reasoning_that_was_cut_off_makes_no_call():
 
 def test_a_call_that_was_cut_off_between_arguments_stays_text():
     assert parse([GLM], "glm", finish_reason="length") == ("", GLM, [])
+
+
+def test_xml_that_is_cut_off_anywhere_is_a_whole_call_or_text():
+    for length in range(XML.index("</function>") + len("</function>")):
+        assert parse([XML[:length]], "qwen3_xml", finish_reason="length") == ("", XML[:length], [])
+    assert parse([XML[:-3]], "qwen3_xml", finish_reason="length") == ("", "</tool_ca", [CALL])
+
+
+def test_a_call_with_no_opener_cannot_get_around_a_grammar():
+    use = ToolUse([], (Tool("f", "{}", True),))
+    parser = AnswerParser(AnswerFormat(None, "is over", use, TOOL_FORMATS["qwen3_xml"]))
+    assert parser.feed(UNMARKED, "stop").content == UNMARKED
 
 
 def test_nothing_is_held_back_without_need():

@@ -1,6 +1,7 @@
 """What each format's grammar allows is read back as calls that fit their schemas."""
 
 import json
+from contextlib import closing
 
 import jsonschema
 import pytest
@@ -21,7 +22,7 @@ from tests.support.tokenizers import byte_level, write_tokenizer
 MARKS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_call|>"]
 MARKS += ["<|/tool_call|>", "<function_calls>", "</function_calls>"]
 MARKS += [*TOOL_FORMATS["glm"].marks, *TOOL_FORMATS["deepseek_v3"].marks, "<think>", "</think>"]
-KEYWORD_FORMATS = "olmo3", "gemma4", "glm"
+KEYWORD_FORMATS = "olmo3", "gemma4", "glm", "qwen3_xml"
 
 
 class Model:
@@ -97,6 +98,7 @@ def test_choices_of_tools(models, tool_format):
     [
         ("gemma4", "<|channel>thought\n", "<channel|>"),
         ("glm", "\n<think>", "</think>"),
+        ("qwen3_xml", "<think>\n", "</think>"),
         ("granite3", "Here is my thought process:", "Here is my response:"),
     ],
 )
@@ -171,9 +173,75 @@ def test_glm_may_write_line_breaks_or_none(models):
     ],
     ids=lambda value: f"{value!s:.20}",
 )
-def test_a_schema_says_which_of_glms_values_are_strings(schema, text, expected):
+@pytest.mark.parametrize("tool_format", ["glm", "qwen3_xml"])
+def test_a_schema_says_which_values_are_strings(tool_format, schema, text, expected):
     whole = closed(a=schema) | {"$defs": {"text": {"type": "string"}}}
-    assert read_back("glm", whole, spelled("glm", {"a": text})) == {"a": expected}
+    assert read_back(tool_format, whole, spelled(tool_format, {"a": text})) == {"a": expected}
+
+
+STRING = {"type": "string"}
+KEPT = ["", "\n", "\n\n  a\n\n", "True", "None", "['a']", "<a>\n</function>\n</tool_", "a\r"]
+WITH_TAGS = ["<parameter>\n</parameter>\n</a>", "a\n<parameter=z>", "grep <parameter=b>"]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "expected"),
+    [
+        *[(STRING, text, text) for text in KEPT + WITH_TAGS],
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"enum": ["None", None]}, "None", "None"),
+        ({"type": "object"}, "{'b': [False, None, \"'\"]}", {"b": [False, None, "'"]}),
+        ({"type": "array"}, "['a'] * 2", "['a'] * 2"),
+        ({}, "{b: 1}", "{b: 1}"),
+    ],
+)
+def test_values_in_xml(schema, text, expected):
+    arguments = read_back("qwen3_xml", closed(a=schema, b={}), spelled("qwen3_xml", {"a": text}))
+    assert arguments == {"a": expected}
+
+
+def test_the_next_parameter_ends_a_value_that_was_not_closed():
+    text = spelled("qwen3_xml", {"a": "x\n", "b": "y"}).replace("</parameter>\n", "")
+    assert read_back("qwen3_xml", closed(a=STRING, b=STRING), text) == {"a": "x\n", "b": "y"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (STRING, KEPT, WITH_TAGS),
+        ({"type": "boolean"}, ["True", "False", "true"], ["None"]),
+        ({"enum": [False, 1, None]}, ["False", "None"], ["True"]),
+        ({"allOf": [{"type": "boolean"}, {"const": False}]}, ["false"], ["True"]),
+        ({"type": ["string", "null"], "minLength": 5}, ["None", "null", "Nones"], ["Non"]),
+        ({"anyOf": [STRING, {"const": False}]}, ["False", "Truer"], ["True", "true"]),
+    ],
+)
+def test_spellings_that_are_enforced_in_xml(models, schema, good, bad):
+    for model in models:
+        request = model.request("qwen3_xml", closed(a=schema))
+        texts = good + bad
+        assert [t for t in texts if model.accepts(request, spelled("qwen3_xml", {"a": t}))] == good
+
+
+def test_the_line_break_after_a_value_is_optional_and_no_part_of_it(models):
+    request = models[0].request("qwen3_xml", closed(a=STRING | {"minLength": 2}))
+    for value, is_valid in ("xy", True), ("x\n", False), ("x\n\n", True):
+        text = spelled("qwen3_xml", {"a": value}).replace("\n</parameter>", "</parameter>")
+        assert models[0].accepts(request, text) == is_valid
+
+
+def test_the_tags_of_xml_may_be_tokens(tmp_path):
+    model = Model(tmp_path, list(TOOL_FORMATS["qwen3_xml"].marks))
+    with closing(model.compiler):
+        request = model.request("qwen3_xml", closed(a=STRING, b={"const": "x"}, c={}))
+        assert model.accepts(request, spelled("qwen3_xml", {"a": "\n", "b": "x", "c": 1}))
+
+
+def test_an_enforced_call_in_xml_may_leave_the_reasoning_open(models):
+    request = models[0].request("qwen3_xml", closed(), source="</think>", choice="required")
+    assert models[0].accepts(request, "<think>So\n" + spelled("qwen3_xml", {}))
+    assert not models[0].accepts(request, "<think>So\n" + spelled("qwen3_xml", {"a": 1}))
 
 
 @pytest.mark.parametrize("tool_format", KEYWORD_FORMATS)
@@ -213,6 +281,8 @@ def test_whatever_the_grammar_allows_is_a_valid_call(models, tool_format):
         ("glm", closed(a={"format": "email"}), "the format 'email'"),
         ("glm", closed(a={"oneOf": [{"type": "array"}, {"minLength": 1}]}), "oneOf"),
         ("glm", closed(a={"enum": ["[]"], "minLength": 3}), "enum beside minLength"),
+        ("qwen3_xml", closed(a={"format": "email"}), "the format 'email'"),
+        ("qwen3_xml", {"properties": {"a>": {}}}, "or a line break"),
         ("olmo3", closed(a={}) | {"maxProperties": 1}, "maxProperties"),
         ("olmo3", {"patternProperties": {"a": {}}}, "patternProperties"),
     ],

@@ -206,6 +206,20 @@ def test_broken_arguments_reach_a_template_that_needs_a_mapping(render):
     assert prompt('{"a"') == '<assistant><tool_call>f{"a"\n</tool_call><tool>5'
 
 
+def test_calls_return_as_xml(render):
+    def prompt(arguments):
+        call = says("assistant", "", tool_calls=[{"name": "f", "arguments": arguments}])
+        rendered = render(templates.XML_PARAMETERS, [call, result("x", "5")], TOOLS)
+        assert rendered.thinking == "has begun"
+        return rendered.text
+
+    whole = "f<assistant><tool_call>\n<function=f>{}\n</function>\n</tool_call><tool>5<think>\n"
+    pairs = '\n<parameter=a>\n 1\n\n</parameter>\n<parameter=b>\n["c"]\n</parameter>'
+    assert prompt(json.dumps({"a": " 1\n", "b": ["c"]})) == whole.format(pairs)
+    assert prompt("") == whole.format("")
+    assert prompt('{"a"') == whole.format('{"a"')
+
+
 def test_calls_reach_a_template_that_needs_arguments_as_text(render):
     history = [HI, calls("x", text="So"), result("x", "5"), calls("y"), result("y", "6")]
     assert render(templates.JOINED_ARGUMENTS, history).text == (
@@ -333,6 +347,9 @@ def test_a_template_shows_what_turns_reasoning_off(template, switch):
     [
         ("<tool_call> </think>", "hermes", THINK),
         ("<tool_call><function=", None, None),
+        ("<tool_call><function=<parameter=", "qwen3_xml", None),
+        (templates.XML_PARAMETERS, "qwen3_xml", THINK),
+        ("<seed:tool_call><function=<parameter=", None, None),
         ("<tool_call><arg_key> </think>", "glm", THINK),
         ("<|start_header_id|> ipython", "llama3", None),
         ("<|start_header_id|>", None, None),
