@@ -52,15 +52,15 @@ def make_layers(work: Work) -> list[MoE]:
     placement = Placement("bfloat16", make_mesh(jax.devices()[:1]))
     layers = [MoE(work.hidden_size, config, False, placement) for _ in range(COPIES)]
     for layer in layers:
-        schemes = dict.fromkeys([("gate_up",), ("down",)], _SCHEMES[work.weights])
-        quantize_linears(layer, schemes, placement)
+        scheme = _SCHEMES[work.weights]
+        quantize_linears(layer, {("gate_up",): scheme, ("down",): scheme}, placement)
     return list(map(randomize, layers))
 
 
 def make_arguments(work: Work, layers: list[MoE], num_tokens: int) -> Arguments:
     x = np.random.default_rng(0).standard_normal((num_tokens, work.hidden_size), np.float32)
     logits = list(work.logits(num_tokens)[:, None])
-    return layers, *jax.device_put((x.astype(jnp.bfloat16), logits))
+    return layers, jax.device_put(x.astype(jnp.bfloat16)), jax.device_put(logits)
 
 
 def lower(arguments: Arguments, target: Target) -> jax.stages.Lowered:

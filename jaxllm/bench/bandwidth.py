@@ -10,6 +10,8 @@ import numpy as np
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.llm import LLM
 from jaxllm.runner.costs import WeightBytes
+from jaxllm.runner.memory import bytes_per_device
+from jaxllm.runner.state import state_shapes
 
 
 @dataclass(frozen=True)
@@ -20,17 +22,20 @@ class Traffic:
     layers: tuple[LayerKV, ...]
     num_shards: int
     bytes_per_value: int  # of the KV cache
+    state_bytes: int  # of a sequence's recurrent state, which a step reads and then writes
 
     @classmethod
     def of(cls, llm: LLM) -> "Traffic":
         spec = llm._engine.spec
         itemsize = spec.pool_shape(1).dtype.itemsize
-        return cls(llm._engine.weight_bytes, spec.config.layer_kvs, spec.mesh.size, itemsize)
+        layers, states = tuple(filter(None, spec.config.layer_kvs)), state_shapes(spec).states
+        state_bytes = bytes_per_device(states and states[:2]) // (spec.limits.num_states + 1)
+        return cls(llm._engine.weight_bytes, layers, spec.mesh.size, itemsize, state_bytes)
 
     def kv_bytes(self, contexts: np.ndarray) -> np.ndarray:
-        """Returns the KV bytes that one token reads at each of these context lengths."""
+        """Returns the bytes of KV and state that a token moves at each of these context lengths."""
         values = [contexts.clip(0, kv.window) * kv.width(self.num_shards) for kv in self.layers]
-        return np.sum(values, axis=0) * self.bytes_per_value
+        return np.sum(values, axis=0) * self.bytes_per_value + 2 * self.state_bytes
 
 
 def peak_gigabytes_per_second(device: jax.Device) -> float:

@@ -24,14 +24,15 @@ class CacheLayout:
     width: int  # of an entry, keys and values together
     run_size: int
     windows: tuple[int | None, ...]  # for each table. None comes first, then the widest
-    places: tuple[tuple[int, int], ...]  # for each layer, its table and its number within a page
+    # For each layer, its table and its number within a page, or else among the recurrent layers.
+    places: tuple[tuple[int, int], ...]
 
     @classmethod
     @lru_cache
-    def of(cls, layers: tuple[LayerKV, ...], num_shards: int) -> Self:
+    def of(cls, layers: tuple[LayerKV | None, ...], num_shards: int) -> Self:
         groups = defaultdict(list)
         for index, layer in enumerate(layers):
-            if layer.source is None:
+            if layer and layer.source is None:
                 groups[layer.window, layer.width(num_shards)].append(index)
         width = max(own for _, own in groups)
         needs = [-(-len(members) // (width // own)) for (_, own), members in groups.items()]
@@ -42,13 +43,14 @@ class CacheLayout:
         )
 
         windows: list[int | None] = []
-        places = {}
+        recurrent = (index for index, layer in enumerate(layers) if layer is None)
+        places = {index: (0, number) for number, index in enumerate(recurrent)}
         for window, own in sorted(groups, key=lambda group: -(group[0] or float("inf"))):
             members, per_page = groups[window, own], num_planes * (width // own)
             for number, index in enumerate(members):
                 places[index] = len(windows) + number // per_page, number % per_page
             windows += [window] * -(-len(members) // per_page)
-        owners = (i if layer.source is None else layer.source for i, layer in enumerate(layers))
-        head_dim, *others = {layer.head_dim for layer in layers}
+        owners = (kv.source if kv and kv.source is not None else i for i, kv in enumerate(layers))
+        head_dim, *others = {layer.head_dim for layer in layers if layer}
         run_size = width // 2 if others else head_dim
         return cls(num_planes, width, run_size, tuple(windows), tuple(places[i] for i in owners))

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from jaxllm.cache.page_pool import PagePool
+from jaxllm.cache.state_manager import StateManager
 from jaxllm.scheduler.plan import NULL_PAGE, Limits, StepPlan
 from jaxllm.scheduler.sequence import Sequence
 
@@ -24,12 +25,13 @@ class Allocation(NamedTuple):
     num_skipped: int  # the length of its hit in the prefix cache, in pages
     cached: list[list[int]]  # for each table, the last of those pages, as far as its window reaches
     num_new: int  # in each table
-    num_matched: int  # how long the hit would be, but for the tables with a window
+    num_matched: int  # how long the hit would be, but for windows and recurrent states
 
 
 class KVCacheManager:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
         self.pool = PagePool(limits.num_pages)
+        self.states = StateManager(limits, prefix_caching) if limits.num_states else None
         self.num_tables = len(limits.windows)
         self._limits = limits
         self._prefix_caching = prefix_caching
@@ -59,6 +61,10 @@ class KVCacheManager:
         limits = self._limits
         sequence.choose_context(limits.short_context)
         num_skipped, cached, num_matched = self._find_cached_prefix(sequence)
+        while self.states and (end := self.states.find(sequence, num_skipped)) < num_skipped:
+            num_skipped, cached, _ = self._find_cached_prefix(sequence, end)
+        if self.states and not self.states.has_room_for(sequence, num_skipped):
+            return None
         remaining = self.pages_for(len(sequence.token_ids)) - num_skipped
         chunk, shared = self.pages_for(limits.max_num_batched_tokens), list(chain(*cached))
         needed = sum(
@@ -80,12 +86,26 @@ class KVCacheManager:
         sequence.forks = num_skipped, num_matched, sequence.prompt_length // self._limits.page_size
         sequence.next_drop = 0
         self._append(sequence, num_new)
+        if self.states:
+            self.states.start(sequence, num_skipped)
 
     def inherit(self, child: Sequence, parent: Sequence) -> None:
         child.pages = [list(pages) for pages in parent.pages]
         child.num_dropped_pages = list(parent.num_dropped_pages)
         for pages, num_dropped in zip(child.pages, child.num_dropped_pages, strict=True):
             self.pool.share(pages[num_dropped:])
+        if self.states:
+            self.states.inherit(child, parent)
+
+    def must_wait(self, sequence: Sequence) -> bool:
+        """Whether `plan_allocation` has found that the next step would give it a longer hit."""
+        return self.states is not None and self.states.is_waiting(sequence)
+
+    def reset_prefix_cache(self) -> None:
+        self.pool.reset_prefix_cache()
+        if self.states:
+            self.states.begin_step()
+            self.states.pool.reset_prefix_cache()
 
     def send_page_tables(self, sequence: Sequence, plan: StepPlan, first: int = 0) -> None:
         """Has the plan write the sequence's pages, from index `first` on, to its slot."""
@@ -163,11 +183,17 @@ class KVCacheManager:
             for fork in sequence.forks
         )
 
-    def _find_cached_prefix(self, sequence: Sequence) -> tuple[int, list[list[int]], int]:
+    def _find_cached_prefix(
+        self, sequence: Sequence, most_pages: int = 2**40
+    ) -> tuple[int, list[list[int]], int]:
         """Finds the longest prefix whose next token finds all the pages that it attends to. Returns
         its length in pages, those pages for each table, and `Allocation.num_matched`."""
         page_size, num_full = self._limits.page_size, self.num_tables - len(self._windows)
-        end = sequence.num_reusable_tokens // page_size if self._prefix_caching else 0
+        end = (
+            min(most_pages, sequence.num_reusable_tokens // page_size)
+            if self._prefix_caching
+            else 0
+        )
         if sequence.returns_experts and not num_full:  # they lie with the first table's pages
             end = min(end, sequence.num_routed // page_size)
         cached: list[list[int]] = []

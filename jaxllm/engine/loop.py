@@ -72,7 +72,7 @@ class EngineLoop:
             self._outputs.end(req_state, "abort")
 
     def reset_prefix_cache(self) -> None:
-        self._scheduler.pool.reset_prefix_cache()
+        self._scheduler.reset_prefix_cache()
 
     def take_updates(self) -> list[EngineOutput]:
         updates, self._outputs.updates = self._outputs.updates, []
@@ -105,7 +105,7 @@ class EngineLoop:
         self._outputs.resume(partial(self._wait, len(step.masked)))
         for scheduled in step.masked:
             if scheduled.sequence.awaits_grammar and scheduled.is_valid:
-                self._scheduler.withdraw(scheduled)
+                self._scheduler.withdraw(scheduled, step.plan)
 
     def _wait(self, num_rows: int, matcher: Matcher) -> bool:
         if matcher.is_ready:

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
+from pallas_kernels.delta_rule.reference import whole_sequences
 from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import MatmulInput
 from pallas_kernels.matmul.reference import einsum
@@ -23,6 +24,7 @@ from pallas_kernels.routing.reference import choose, weigh
 from pallas_kernels.target import Target
 
 if TYPE_CHECKING:
+    from jaxllm.layers.delta_net import GatedDeltaNet
     from jaxllm.layers.linear import Linear
     from jaxllm.layers.moe import MoE
 
@@ -95,6 +97,12 @@ class Context(Protocol):
         A key's first `latent_size` values are its value. Returns `[..., heads, latent_size]`.
         """
 
+    def recurrent(self, layer: "GatedDeltaNet", qkv: jax.Array, gates: jax.Array) -> jax.Array:
+        """Runs a layer's causal convolution and recurrence over `[..., tokens, key heads, ...]`.
+
+        Returns `[..., tokens, key heads, group, value size]`.
+        """
+
     def experts(
         self, layer: "MoE", x: Activation, logits: Activation, shared: Activation | None
     ) -> Activation:
@@ -121,7 +129,7 @@ class TrainingContext:
     positions: Any = None
     segment: jax.Array | None = None  # [..., tokens] numbers the texts that share a row
     token_ids: Any = None
-    layer_kvs: tuple[LayerKV, ...] = field(default=(), metadata={"static": True})
+    layer_kvs: tuple[LayerKV | None, ...] = field(default=(), metadata={"static": True})
     kv: LayerKV | None = field(default=None, metadata={"static": True})  # the running layer's
     # Keys and values by layer, if later layers read them.
     shared_kv: dict[int, Any] = field(default_factory=dict)
@@ -141,7 +149,7 @@ class TrainingContext:
 
     def run_layer(self, index: int, layer: Any, x: Activation, *shared: Any) -> Activation:
         kv = self.layer_kvs[index] if self.layer_kvs else None
-        is_source = any(other.source == index for other in self.layer_kvs)
+        is_source = any(other and other.source == index for other in self.layer_kvs)
         own = {_OWN: self.shared_kv[kv.source]} if kv and kv.source is not None else {}
         ctx = replace(self, kv=kv, shared_kv={_OWN: None} if is_source else own)
         if self.routed_experts is not None:
@@ -188,6 +196,20 @@ class TrainingContext:
         assert self.kv is not None
         q, key = q[..., None, :, :], key[..., None, :]
         return self._attend(q, key, key[..., : self.kv.latent_size], scale)[..., 0, :, :]
+
+    def recurrent(self, layer: "GatedDeltaNet", qkv: jax.Array, gates: jax.Array) -> jax.Array:
+        def one_row(qkv: jax.Array, gates: jax.Array, text: jax.Array) -> jax.Array:
+            window, index = [], jnp.arange(len(text))
+            for back in reversed(range(layer.config.conv_size)):
+                is_own = (index >= back) & (jnp.roll(text, back) == text)
+                window.append(jnp.where(is_own[:, None, None], jnp.roll(qkv, back, 0), 0))
+            return whole_sequences(layer.inputs(window, gates, self), text != jnp.roll(text, 1))
+
+        run: Any = one_row
+        for _ in qkv.shape[:-3]:
+            run = jax.vmap(run)
+        segment = 0 if self.segment is None else self.segment
+        return run(qkv, gates, jnp.broadcast_to(segment, qkv.shape[:-2]))
 
     def experts(
         self, layer: "MoE", x: Activation, logits: Activation, shared: Activation | None

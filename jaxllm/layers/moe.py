@@ -30,6 +30,7 @@ class MoEConfig:
     routing: RoutingRule
     glu: Glu = field(default_factory=Glu)
     shared_size: int = 0  # the width of an MLP that every token passes too
+    gates_shared: bool = False  # that MLP's result, by a sigmoid of the token
     has_bias: bool = False  # in the router and the experts
     has_float32_router: bool = False
     scales_experts: bool = False  # each by a parameter
@@ -79,12 +80,17 @@ class MoE(nnx.Module):
         if shared := config.shared_size:
             self.shared_gate_up = GateUpParallelLinear(hidden_size, shared, False, placement)
             self.shared_down = RowParallelLinear(shared, hidden_size, False, placement)
+        if config.gates_shared:
+            self.shared_gate = RouterLinear({"logits": 1}, hidden, False, placement)
 
     def __call__(
         self, x: Activation, ctx: Context, router_input: Activation | None = None
     ) -> Activation:
         logits = self.router(x if router_input is None else router_input, ctx)
         shared = silu_and_mul(self.shared_gate_up(x, ctx)) if self.has_shared_mlp else None
+        if shared is not None and hasattr(self, "shared_gate"):
+            gate = jax.nn.sigmoid(jnp.asarray(self.shared_gate(x, ctx)))
+            shared = (shared.astype(gate.dtype) * gate).astype(shared.dtype)
         return ctx.experts(self, x, logits, shared)
 
     @property

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError, ConfigError
+from jaxllm.layers.delta_net import DeltaNetConfig
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.moe import MoEConfig
 from jaxllm.layers.rope import Rope, read_rope
@@ -43,6 +44,7 @@ class ModelConfig:
     num_draft_layers: int = 0  # which a checkpoint has after its last layer, and are not loaded
     moe: MoEConfig | None = None
     is_expert_parallel: bool = False
+    recurrent: DeltaNetConfig | None = None
 
     @classmethod
     def of(
@@ -133,8 +135,11 @@ class ModelConfig:
         return len(self.windows)
 
     @property
-    def layer_kvs(self) -> tuple[LayerKV, ...]:
-        return tuple(LayerKV(window, self.num_kv_heads, self.head_dim) for window in self.windows)
+    def layer_kvs(self) -> tuple[LayerKV | None, ...]:
+        """A recurrent layer has none."""
+        recurrent = self.recurrent.layers if self.recurrent else ()
+        kvs = (LayerKV(window, self.num_kv_heads, self.head_dim) for window in self.windows)
+        return tuple(None if index in recurrent else kv for index, kv in enumerate(kvs))
 
     @property
     def routed_shape(self) -> tuple[int, ...]:
@@ -175,8 +180,10 @@ class ModelConfig:
         )
 
     def of_layer(self, index: int) -> Self:
-        """Returns the config as this layer sees it, which has no experts if it is dense."""
-        return replace(self, moe=None) if self.moe and index in self.moe.dense_layers else self
+        """Returns the config as this layer sees it, without what only other layers have."""
+        moe = self.moe if self.moe and index not in self.moe.dense_layers else None
+        recurrent = self.recurrent if self.recurrent and index in self.recurrent.layers else None
+        return replace(self, moe=moe, recurrent=recurrent)
 
     def build(self, placement: Placement) -> Model:
         """Returns the abstract, unquantised model."""

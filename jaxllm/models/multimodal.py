@@ -12,7 +12,7 @@ _PREFIXES = ("language_model.model", "model.language_model", "model.text_model")
 _NESTED_LM_HEAD = f"language_model.{LM_HEAD}"
 _TOWER = re.compile(
     r"(base_model\.model\.)?(model\.)?"
-    r"((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\."
+    r"((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector|visual)\."
 )
 
 
@@ -21,6 +21,7 @@ class Wrapper(NamedTuple):
 
     architecture: str
     decoder: str  # the `model_type` of a `text_config` that names none
+    is_tied: bool = True  # unless the config says
 
 
 TEXT_ONLY = {
@@ -28,6 +29,8 @@ TEXT_ONLY = {
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
     "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral"),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
 }
 
 
@@ -37,7 +40,7 @@ def wrapped_text_config(hf: ConfigSection) -> ConfigSection | None:
     if not wrapper or hf.get("architectures") not in (None, [], [wrapper.architecture]):
         return None
     text = hf.section("text_config")
-    is_tied = hf.get("tie_word_embeddings", text.get("tie_word_embeddings", True))
+    is_tied = hf.get("tie_word_embeddings", text.get("tie_word_embeddings", wrapper.is_tied))
     return text.with_values(
         model_type=text.get("model_type", wrapper.decoder),
         architectures=None,

@@ -1,5 +1,6 @@
 """Qwen3 with experts."""
 
+from jaxllm.layers.moe import MoEConfig
 from jaxllm.models.llama import LlamaConfig
 from jaxllm.models.moe_config import expert_names, read_moe
 from jaxllm.models.qwen3 import Qwen3
@@ -27,16 +28,20 @@ class Qwen3Moe(Qwen3):
     @classmethod
     def read_config(cls, hf: ConfigSection) -> LlamaConfig:
         hf, bias = hf.with_defaults(**_DEFAULTS), hf.flag("attention_bias")
-        if not isinstance(listed := hf.get("mlp_only_layers", []), list):
-            hf.check.refuse("mlp_only_layers", "a list of layers", listed)
-        step, layers = hf.size("decoder_sparse_step", 1), range(hf.size("num_hidden_layers"))
-        moe = read_moe(
-            hf,
-            "num_experts",
-            "moe_intermediate_size",
-            {"renormalizes": hf.flag("norm_topk_prob")},
-            dense_layers=tuple(i for i in layers if i in listed or (i + 1) % step),
-        )
+        moe = read_qwen_moe(hf)
         first_windowed = 0 if hf.flag("use_sliding_window") else None
         hf = hf.with_values(layer_types=None)
         return LlamaConfig.from_hf(cls, hf, first_windowed, qkv_bias=bias, out_bias=bias, moe=moe)
+
+
+def read_qwen_moe(hf: ConfigSection) -> MoEConfig:
+    if not isinstance(listed := hf.get("mlp_only_layers", []), list):
+        hf.check.refuse("mlp_only_layers", "a list of layers", listed)
+    step, layers = hf.size("decoder_sparse_step", 1), range(hf.size("num_hidden_layers"))
+    return read_moe(
+        hf,
+        "num_experts",
+        "moe_intermediate_size",
+        {"renormalizes": hf.flag("norm_topk_prob")},
+        dense_layers=tuple(i for i in layers if i in listed or (i + 1) % step),
+    )

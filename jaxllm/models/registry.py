@@ -24,6 +24,7 @@ from jaxllm.models.olmo3 import Olmo3
 from jaxllm.models.phi3 import Phi3
 from jaxllm.models.qwen2 import Qwen2
 from jaxllm.models.qwen3 import Qwen3
+from jaxllm.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from jaxllm.models.qwen3_moe import Qwen3Moe
 from jaxllm.models.smollm3 import SmolLM3
 from jaxllm.weights.formats.json_file import ConfigSection
@@ -51,6 +52,9 @@ FAMILIES = (
     Qwen2,
     Qwen3,
     Qwen3Moe,
+    Qwen3Next,
+    Qwen35,
+    Qwen35Moe,
     SmolLM3,
 )
 _BY_ARCHITECTURE: dict[str, type[Model]] = {}

@@ -12,7 +12,7 @@ def check_tensor_parallel_size(
     config: ModelConfig, scheme: Scheme | None, size: int, target: Target
 ) -> None:
     heads, ffn = config.num_heads, config.ffn_size
-    kv_heads = dict.fromkeys(kv.num_heads for kv in config.layer_kvs)
+    kv_heads = dict.fromkeys(kv.num_heads for kv in config.layer_kvs if kv)
     weight_map = config.build_sample(SHAPES_ONLY).weight_map()
     linears = linears_to_quantize(weight_map, scheme).values() if scheme else ()
     sizes = {}  # that must divide too, in words
@@ -22,6 +22,8 @@ def check_tensor_parallel_size(
         sizes[f"experts of width {moe.ffn_size}"] = moe.ffn_size
     if moe and moe.shared_size:
         sizes[f"shared experts of width {moe.shared_size}"] = moe.shared_size
+    if recurrent := config.recurrent:
+        sizes[f"{recurrent.num_key_heads} key heads of DeltaNet"] = recurrent.num_key_heads
 
     def problem_at(n: int) -> str | None:
         if heads % n or ffn % n or any(own % n and n % own for own in kv_heads):

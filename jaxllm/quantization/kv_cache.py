@@ -33,7 +33,7 @@ def fp8_kv_obstacle(tensors: Mapping[str, Tensor]) -> str | None:
 
 
 def take_kv_scales(
-    where: object, tensors: dict[str, Tensor], prefix: str, layers: tuple[LayerKV, ...]
+    where: object, tensors: dict[str, Tensor], prefix: str, layers: tuple[LayerKV | None, ...]
 ) -> np.ndarray:
     """Removes the scales of keys and values from `tensors`, and returns them as `[layers, 2]`."""
     scales = np.ones((len(layers), 2), np.float32)
@@ -43,7 +43,7 @@ def take_kv_scales(
             scales[layer, half] = values.item() if values.size == 1 else 0
             if not 0 < scales[layer, half] < np.inf:
                 raise CheckpointError(f"{where}: {name} is not one positive number")
-    return scales[[i if kv.source is None else kv.source for i, kv in enumerate(layers)]]
+    return scales[[kv.source if kv and kv.source is not None else i for i, kv in enumerate(layers)]]
 
 
 def add_kv_scales(layers: Any, placement: Placement) -> None:

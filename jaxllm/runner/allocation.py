@@ -16,9 +16,9 @@ from jaxllm.runner.state import State, StepSpec, state_shapes
 
 
 def empty_state(spec: StepSpec, spare_bytes: int) -> State | None:
-    pool, *rest = state_shapes(spec)
-    made = allocate([pool, rest], spare_bytes, spec.mesh)
-    return State(made[0], *made[1]) if made else None
+    pool, states, *rest = state_shapes(spec)
+    made = allocate([pool, states, rest], spare_bytes, spec.mesh)
+    return State(made[0], made[1], *made[2]) if made else None
 
 
 def allocate(groups: list[Any], spare_bytes: int, mesh: Mesh) -> list[Any] | None:
@@ -47,7 +47,8 @@ def allocate(groups: list[Any], spare_bytes: int, mesh: Mesh) -> list[Any] | Non
 
 def zeros(shapes: Any) -> Any:
     leaves, structure = jax.tree.flatten(shapes)
-    return jax.tree.unflatten(structure, jax.block_until_ready(_program(tuple(leaves))()))
+    arrays = _program(tuple(leaves))() if leaves else []
+    return jax.tree.unflatten(structure, jax.block_until_ready(arrays))
 
 
 def leave_gap(device: jax.Device, free_bytes: int) -> tuple[jax.Array, jax.Array]:

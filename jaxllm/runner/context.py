@@ -13,7 +13,9 @@ import numpy as np
 from flax import nnx
 
 from jaxllm.cache.paged import PagedKVCache
+from jaxllm.cache.recurrent import RecurrentCache, StatePool
 from jaxllm.layers import sharding
+from jaxllm.layers.delta_net import GatedDeltaNet
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
 from jaxllm.layers.linear import Linear
@@ -37,12 +39,13 @@ class StepContext:
     positions: Any = None
     cache: PagedKVCache | None = None  # replaced whenever a layer has written to it
     known_lengths: jax.Array | None = None
+    recurrent_cache: RecurrentCache | None = None  # like `cache`
     loras: ActiveLoras | None = None
     dtype: Any = field(default=None, metadata={"static": True})  # the model's
     token_ids: Any = None
     is_real: Any = None  # [tokens] int32, which is 0 for padding; only experts need it
     routed_experts: dict[int, jax.Array] = field(default_factory=dict)  # by layer, so far
-    layer_kvs: tuple[LayerKV, ...] = field(default=(), metadata={"static": True})
+    layer_kvs: tuple[LayerKV | None, ...] = field(default=(), metadata={"static": True})
     cache_places: tuple[tuple[int, int], ...] = field(default=(), metadata={"static": True})
     # JAX would reuse a trace of a user's layer even after its code had been edited. So each of
     # that model's programs has an object of its own here.
@@ -73,11 +76,13 @@ class StepContext:
         loras = self.loras and self.loras.in_layer(index)
         ctx = replace(self, layer=layer, place=place, kv=self.layer_kvs[index], loras=loras)
         ctx.routed_experts = {}
-        output, epilogue, pool, chosen = _run_layer(ctx, x.output, x.epilogue, *shared)
+        output, epilogue, pool, states, chosen = _run_layer(ctx, x.output, x.epilogue, *shared)
         if chosen is not None:
             self.routed_experts[index] = chosen
         assert self.cache is not None
         self.cache = replace(self.cache, pool=pool)
+        if self.recurrent_cache:
+            self.recurrent_cache = replace(self.recurrent_cache, pool=states)
         return LazyArray(output, epilogue)
 
     def linear(self, layer: Linear, x: Activation) -> LazyArray:
@@ -120,6 +125,13 @@ class StepContext:
         attended, pool = self.cache.attend_to_latents(q, key, self.place, kv=self.kv, scale=scale)
         self.cache = replace(self.cache, pool=pool)
         return attended
+
+    def recurrent(self, layer: GatedDeltaNet, qkv: jax.Array, gates: jax.Array) -> jax.Array:
+        assert self.recurrent_cache is not None
+        y, self.recurrent_cache = self.recurrent_cache.run(
+            layer, self.place.number, qkv, gates, self
+        )
+        return y
 
     def experts(
         self, layer: MoE, x: Activation, logits: Activation, shared: Activation | None
@@ -165,8 +177,9 @@ class StepContext:
 @jax.jit
 def _run_layer(
     ctx: StepContext, output: SplitKOutput, epilogue: Epilogue, *shared: Any
-) -> tuple[SplitKOutput, Epilogue, jax.Array, jax.Array | None]:
+) -> tuple[SplitKOutput, Epilogue, jax.Array, StatePool | None, jax.Array | None]:
     """Takes and returns a `LazyArray` as its fields, since `jit` would evaluate the array."""
     x = LazyArray.of(ctx.layer(LazyArray(output, epilogue), *shared, ctx))
     assert ctx.cache is not None
-    return x.output, x.epilogue, ctx.cache.pool, ctx.chosen
+    states = ctx.recurrent_cache.pool if ctx.recurrent_cache else None
+    return x.output, x.epilogue, ctx.cache.pool, states, ctx.chosen

@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxllm.cache.paged import PagedKVCache, slot_mapping
+from jaxllm.cache.recurrent import RecurrentCache
 from jaxllm.layers.sharding import shard_count
 from jaxllm.lora.bank import ActiveLoras
 from jaxllm.runner.context import StepContext
@@ -12,6 +14,7 @@ from jaxllm.runner.input_batch import locate
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
 from jaxllm.scheduler.plan import NO_ADAPTER
+from jaxllm.speculative.tree import Tree
 from pallas_kernels.paged_attention import RaggedBatch, plan_attention
 from pallas_kernels.routing import NO_EXPERT
 
@@ -29,6 +32,9 @@ def stage(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) ->
     table, slot, index, page = spec.layout.view(packed).page_edits
     page_table = state.page_table.at[table, slot, index].set(page, mode="drop")
     masks = state.masks._replace(is_set=jnp.zeros_like(state.masks.is_set))
+    if state.state_table is not None:  # it is numbered after the page tables
+        slot = jnp.where(table == len(page_table), slot, len(state.state_table))
+        state = state._replace(state_table=state.state_table.at[slot, index].set(page, mode="drop"))
     return state._replace(packed=packed, page_table=page_table, masks=masks)
 
 
@@ -65,7 +71,7 @@ def forward(
     )
     num_queries = spec.config.num_heads // shard_count()
     head_shapes = dict.fromkeys(
-        kv.tile_shape(num_queries, shard_count()) for kv in spec.config.layer_kvs
+        kv.tile_shape(num_queries, shard_count()) for kv in spec.config.layer_kvs if kv
     )
     plans = {
         (group, head_dim): plan_attention(
@@ -82,6 +88,13 @@ def forward(
     entries = slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size)
     amplitude = max(1, *(rope.amplitude for rope in spec.config.ropes))
     cache = PagedKVCache(state.pool, entries, plans, amplitude)
+    recurrent = None
+    if state.states is not None and state.state_table is not None:
+        paths = _node_paths(spec.tree if has_trees else Tree())
+        located = row, offset, is_real
+        recurrent = RecurrentCache.of(
+            state.states, state.state_table, ragged, located, paths, page_size
+        )
     if state.entry_tokens is not None:
         state = state._replace(entry_tokens=state.entry_tokens.at[entries[0]].set(token_ids))
 
@@ -95,12 +108,13 @@ def forward(
         positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
     # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
     routes = is_real.astype(jnp.int32) if spec.config.moe else None
-    shared = lax.optimization_barrier((x, cache, lora_slot, positions, routes))
-    x, cache, lora_slot, positions, routes = shared
+    shared = lax.optimization_barrier((x, cache, recurrent, lora_slot, positions, routes))
+    x, cache, recurrent, lora_slot, positions, routes = shared
 
     ctx = StepContext(spec.target, positions[:num_tokens], cache, settings.known_length[row])
     ctx.dtype, ctx.token_ids, ctx.is_real = jnp.dtype(spec.dtype), token_ids, routes
     ctx.layer_kvs, ctx.cache_places = spec.config.layer_kvs, spec.cache_layout.places
+    ctx.recurrent_cache = recurrent
     ctx.trace_key = None if model.is_built_in() else object()
     if lora_slot is not None and state.adapters is not None:
         ctx.layer = model  # for linear layers that lie outside its layers
@@ -112,4 +126,13 @@ def forward(
         layers = [ctx.routed_experts.get(i, dense) for i in range(spec.config.num_layers)]
         experts = jnp.stack(layers, axis=1).astype(jnp.int16)
         state = state._replace(entry_experts=state.entry_experts.at[entries[0]].set(experts))
-    return state._replace(pool=ctx.cache.pool, hidden=hidden)
+    states = ctx.recurrent_cache.pool if ctx.recurrent_cache else None
+    return state._replace(pool=ctx.cache.pool, states=states, hidden=hidden)
+
+
+def _node_paths(tree: Tree) -> jax.Array:
+    """Lists each node's ancestors from the root on, itself, and then -1."""
+    paths = np.full((len(tree), tree.max_depth + 1), -1, np.int32)
+    for node, (parent, depth) in enumerate(zip(tree.parent, tree.depth, strict=True)):
+        paths[node, : depth + 1] = *paths[parent, :depth], node
+    return jnp.asarray(paths)

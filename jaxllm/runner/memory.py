@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxllm.cache.layout import CacheLayout
+from jaxllm.cache.recurrent import StatePool
 from jaxllm.config import EngineOptions
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.errors import ConfigError
@@ -29,6 +30,7 @@ _GIB = 2**30
 _SLACK_BYTES = _GIB  # for gaps between allocations
 _RESULT_BYTES = 2**25
 _CPU_POOL_BYTES = _GIB
+_FEWEST_STATES, _AMPLE_SNAPSHOTS = 4, 64
 _MOST_UNASKED_LORA_BYTES = _GIB // 2
 _ROOM_FOR_MORE_SEQS = 40 * _GIB  # more slots and their logits take a few GiB from the pool
 # Nodes in a step beyond which the default tree cannot pay. Logits are computed for this many.
@@ -52,22 +54,51 @@ def requested_limits(
     seqs, tokens, page_size = (256, 4096, 64) if device.platform == "gpu" else (64, 256, 16)
     if device.platform == "gpu" and spare_bytes >= _ROOM_FOR_MORE_SEQS:
         seqs = 1024
-    seqs = options.max_num_seqs or seqs
+    seqs, num_states = options.max_num_seqs or seqs, 0
+    if config.recurrent:
+        seqs, num_states = _count_states(options, config, num_shards, device, seqs, spare_bytes)
     tokens = options.max_num_batched_tokens or max(tokens, seqs)
     nodes = _MAX_GPU_NODES if device.platform == "gpu" else _MAX_CPU_NODES
+    if whole_trees:  # recurrent layers log every node, at megabytes each
+        nodes = _MAX_GPU_NODES if config.recurrent else tokens
     return Limits(
         max_model_len=max_model_len,
         max_num_seqs=min(seqs, tokens),  # each running sequence needs a token in every step
         max_num_batched_tokens=tokens,
-        max_num_nodes=tokens if whole_trees else min(tokens, nodes),
+        max_num_nodes=min(tokens, nodes),
         page_size=options.block_size or page_size,
         num_pages=1,
+        num_states=num_states,
         windows=CacheLayout.of(config.layer_kvs, num_shards).windows,
         short_context=config.short_context,
         max_loras=1 if options.max_loras is None else options.max_loras,
         lora_rank=bank_rank(options.max_lora_rank),
         adapts_experts=_adapts_experts(options, config, num_shards),
     )
+
+
+def _count_states(
+    options: EngineOptions,
+    config: ModelConfig,
+    num_shards: int,
+    device: jax.Device,
+    seqs: int,
+    spare_bytes: int,
+) -> tuple[int, int]:
+    """Returns how many sequences can run, and the number of their states and snapshots together.
+
+    By default they get half of a GPU's spare memory, of which a third at least is for snapshots.
+    """
+    assert config.recurrent is not None
+    one = StatePool.shapes(config.recurrent, 1, 1, Placement("float32", abstract_mesh(num_shards)))
+    budget = (
+        spare_bytes // 2 if device.platform == "gpu" else min(spare_bytes // 4, _CPU_POOL_BYTES)
+    )
+    fit = max(0, budget // bytes_per_device(one))
+    fit -= fit % (1 << max(0, fit.bit_length() - 5))  # programs are cached by it
+    seqs = options.max_num_seqs or min(seqs, max(_FEWEST_STATES, fit * 2 // 3))
+    usual = max(_FEWEST_STATES, min(fit - seqs, max(2 * seqs, _AMPLE_SNAPSHOTS)))
+    return seqs, seqs + (options.num_state_snapshots or usual)
 
 
 def _adapts_experts(options: EngineOptions, config: ModelConfig, num_shards: int) -> bool:
@@ -141,6 +172,14 @@ def make_pools(
 
     pool_bytes = bytes_per_device(made[0][1].pool)
     _log.info("KV pool: %d tokens, %s on each device", num_tokens, _gib(pool_bytes))
+    if limits.num_states:
+        size = _gib(bytes_per_device(made[0][1].states))
+        numbers = limits.num_states, limits.max_num_seqs
+        _log.info(
+            "Recurrent states: %d, for %d sequences and snapshots, %s on each device",
+            *numbers,
+            size,
+        )
     if context < limits.max_model_len:
         level = logging.WARNING if options.max_model_len else logging.INFO
         _log.log(level, "max_model_len is cut to %d, the most that the KV pool holds", context)
@@ -187,6 +226,7 @@ def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: En
             f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
             f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
             "kv_cache_tokens, max_num_batched_tokens, max_num_seqs or max_loras"
+            f"{', or num_state_snapshots' if limits.num_states else ''}"
             f"{_advice(devices[0], options, weight_bytes)}"
         )
     return num_pages
@@ -204,6 +244,7 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
         ComputeLogits(logits_requests.BLOCK_SIZES[-1], is_beam=True),
         Write("pool"),  # copies the pages that beams share
     )
+    others += (programs.commit_for(limits.max_num_seqs),) if limits.num_states else ()
     programs.compile([*forwards, *others])
     reports: dict[Key, Any] = {key: programs[key].memory_analysis() for key in (*forwards, *others)}
     forward = max(reports.pop(key).temp_size_in_bytes for key in forwards)  # a step runs only one

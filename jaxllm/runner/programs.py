@@ -13,11 +13,13 @@ from itertools import product
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
 from jaxllm.jax_settings import FOR_STEPS, own_settings
 from jaxllm.runner import logits_requests, routed_experts, uploads
+from jaxllm.runner.commit_states import commit_states
 from jaxllm.runner.forward import forward, stage
 from jaxllm.runner.program_cache import open_program_cache
 from jaxllm.runner.sample_and_draft import sample_and_draft
@@ -55,6 +57,11 @@ class SampleAndDraft:
 
 
 @dataclass(frozen=True)
+class CommitStates:
+    num_rows: int
+
+
+@dataclass(frozen=True)
 class Write:
     field: str
 
@@ -70,7 +77,7 @@ class ReadExperts:
     pass
 
 
-type Key = Stage | Forward | SampleAndDraft | Write | ComputeLogits | ReadExperts
+type Key = Stage | Forward | SampleAndDraft | CommitStates | Write | ComputeLogits | ReadExperts
 
 
 class Programs:
@@ -138,6 +145,9 @@ class Programs:
             self._row_buckets[bisect_left(self._row_buckets, num_rows)], drafts, is_plain
         )
 
+    def commit_for(self, num_rows: int) -> CommitStates:
+        return CommitStates(self._row_buckets[bisect_left(self._row_buckets, num_rows)])
+
     def all_keys(self, with_adapters: bool = False) -> list[Key]:
         drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
         samplers = [
@@ -155,6 +165,7 @@ class Programs:
             ComputeLogits(*key) for key in product(logits_requests.BLOCK_SIZES, (False, True))
         ]
         reads += [ReadExperts()] if self._spec.config.moe else []
+        reads += map(CommitStates, self._row_buckets if self._spec.config.recurrent else ())
         return [*dict.fromkeys(forwards), *samplers, *reads, *writes, Stage(False), Stage(True)]
 
     def compile(self, keys: Iterable[Key]) -> None:
@@ -200,6 +211,9 @@ class Programs:
             case SampleAndDraft():
                 function = with_weights(sample_and_draft, **asdict(key))
                 options["out_shardings"] = shardings, shardings.packed
+            case CommitStates(num_rows):
+                function = partial(commit_states, spec)
+                arguments = (np.zeros(num_rows, np.int32),)
             case ComputeLogits(size, is_beam):
                 function = with_weights(logits_requests.compute_logits, is_beam=is_beam)
                 arguments += (logits_requests.blank_block(size),)

@@ -14,10 +14,12 @@ from jaxllm.errors import EngineError
 from jaxllm.layers.sharding import paced, sharding
 from jaxllm.runner import routed_experts, uploads
 from jaxllm.runner.allocation import allocate, leave_gap
+from jaxllm.runner.commit_states import deferred_rows
 from jaxllm.runner.input_batch import InputBuilder, StepInputs
 from jaxllm.runner.logits_requests import PendingLogits, blank_block
 from jaxllm.runner.memory import bytes_per_device
 from jaxllm.runner.programs import (
+    CommitStates,
     ComputeLogits,
     Forward,
     Key,
@@ -91,6 +93,9 @@ class Runner:
             self._upload(uploads.before_sampling(self.spec, masks, inputs))
         key = key or self.programs.sampler_for(inputs.num_results, plan.drafts, inputs.is_plain)
         sampled = self.launch(key)
+        if plan.deferred:
+            commit = self.programs.commit_for(len(plan.deferred))
+            self.launch(commit, deferred_rows(plan, commit.num_rows))
         if not inputs.has_logprobs:
             sampled = sampled._replace(scores=None)
         for array in jax.tree.leaves(sampled):
@@ -107,7 +112,7 @@ class Runner:
         self._process_group.broadcast("launch", key, *arguments)
         program, leaves, result = self.programs[key], self.programs.leaves_for(key), None
         match key:
-            case Stage() | Write():
+            case Stage() | Write() | CommitStates():
                 self.state = paced(program(self.state, *arguments), self.spec.mesh)
             case Forward():
                 self.state = program(self.state, leaves)
@@ -135,6 +140,8 @@ class Runner:
                     self.sample_and_draft(half, [], key).read()
                 case Stage(is_short=False):  # an empty plan is short
                     self.launch(key, self._input_builder.with_edits([]))
+                case CommitStates(num_rows):
+                    self.launch(key, deferred_rows(StepPlan(), num_rows))
                 case Write(field):
                     self._upload([uploads.blank(self.spec, field)])
                 case ComputeLogits(size, is_beam):
@@ -144,19 +151,21 @@ class Runner:
         gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
 
     def free_pool(self) -> None:
-        if not self.state.pool.is_deleted():
-            self.state.pool.block_until_ready().delete()
+        """Frees the KV pool and any recurrent states."""
+        for array in jax.tree.leaves((self.state.pool, self.state.states)):
+            if not array.is_deleted():
+                array.block_until_ready().delete()
 
     def restore_pool(self) -> None:
-        shape = state_shapes(self.spec).pool
-        if not (made := allocate([shape], self._step_bytes, self.spec.mesh)):
+        shapes = list(state_shapes(self.spec)[:2])
+        if not (made := allocate(shapes, self._step_bytes, self.spec.mesh)):
             raise EngineError(
                 "the engine stays asleep, since no piece of free memory holds its KV pool of "
-                f"{bytes_per_device(shape) / 2**30:.2f} GiB beside a step; delete the arrays that "
+                f"{bytes_per_device(shapes) / 2**30:.2f} GiB beside a step; delete the arrays that "
                 "were made since sleep(), or make them before the engine, which then takes only "
                 "what they leave"
             )
-        self.state = self.state._replace(pool=made[0])
+        self.state = self.state._replace(pool=made[0], states=made[1])
 
     def _upload(self, each: Iterable[uploads.Upload]) -> None:
         for field, index, values in each:

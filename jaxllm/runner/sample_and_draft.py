@@ -111,6 +111,10 @@ def sample_and_draft(
     state = state._replace(
         length=state.length.at[owner].set(length, mode="drop"), candidates=candidates
     )
+    if state.accepted is not None:
+        level = jnp.arange(state.accepted.shape[1])[None]
+        nodes = jnp.where(level < path.num_tokens[:, None], path.nodes, -1)
+        state = state._replace(accepted=state.accepted.at[:num_rows].set(nodes))
     next_trees = None
     if not is_plain:
         state = state._replace(

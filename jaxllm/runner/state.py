@@ -11,13 +11,14 @@ from jax.typing import DTypeLike
 
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import pool_shape
+from jaxllm.cache.recurrent import StatePool
 from jaxllm.layers.sharding import Placement, replicated, sharding, tensor_parallel_size
 from jaxllm.lora.bank import Bank, bank_shapes
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
 from jaxllm.runner.input_batch import Layout
 from jaxllm.sampling.penalties import PenaltyTables
-from jaxllm.scheduler.plan import Limits
+from jaxllm.scheduler.plan import Limits, StateColumn
 from jaxllm.speculative.drafter import Drafter
 from jaxllm.speculative.tree import Tree
 from pallas_kernels.target import Target
@@ -78,8 +79,11 @@ class State(NamedTuple):
     """The device arrays. They are donated to every program, so none is copied or moves."""
 
     pool: jax.Array
+    states: StatePool | None  # of the recurrent layers
     packed: jax.Array  # the current step's plan
     page_table: jax.Array  # [tables, slots, pages]
+    state_table: jax.Array | None  # [slots, `StateColumn`s]
+    accepted: jax.Array | None  # [rows, depth + 1] the last step's nodes, and then -1
     length: jax.Array  # [slots] tokens with KV, which is the position of the tree's root
     candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
     # [tokens, hidden] brings prompt embeddings to `forward`, and takes its output to sampling.
@@ -123,14 +127,19 @@ def state_shapes(spec: StepSpec) -> State:
     slots, num_entries = limits.max_num_seqs, (limits.num_pages + 1) * limits.page_size
     vocab, num_masks = spec.config.vocab_size, slots + spec.max_logits(slots)
     bank = spec.bank_shapes(limits.max_loras) if limits.max_loras else None
-    per_token = spec.config.routed_shape
+    per_token, recurrent = spec.config.routed_shape, spec.config.recurrent
+    # A sequence that ends with the context may have one more step in flight, which writes at
+    # index `max_model_len`. No page is put there, so it gets the null page.
+    num_pages = limits.max_model_len // limits.page_size + 1
+    sizes = limits.num_states + 1, spec.max_logits(slots)
     return State._make(
         [
             spec.pool_shape(num_entries),
+            recurrent and StatePool.shapes(recurrent, *sizes, spec.placement),
             whole(spec.layout.size),
-            # A sequence that ends with the context may have one more step in flight, which
-            # writes at index `max_model_len`. No page is put there, so it gets the null page.
-            whole(len(limits.windows), slots, limits.max_model_len // limits.page_size + 1),
+            whole(len(limits.windows), slots, num_pages),
+            recurrent and whole(slots, StateColumn.SNAPSHOTS + num_pages),
+            recurrent and whole(slots, tree.max_depth + 1),
             whole(slots),
             whole(slots, tree.max_depth + 1, tree.num_ranks),
             whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype),

@@ -1,6 +1,7 @@
 """A step's plan, which the scheduler gives to the runner, and the result that comes back."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,6 +15,16 @@ NO_CHOICE = -3  # in results, where the logits processors allowed no token
 NO_ADAPTER = -1
 
 type PageEdit = tuple[int, int, int, int]  # table, slot, index, page
+
+
+class StateColumn(IntEnum):
+    """The columns of a slot's row in the state table, which follows the page tables. The first two
+    and the snapshots are recurrent states."""
+
+    OWN = 0
+    SOURCE = 1  # what a chunk starts from. A decode starts from its own
+    DEFERS = 2  # 1 if even a decode of one token is deferred
+    SNAPSHOTS = 3  # and on: for each page, where the state at its end is stored
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class Limits:
     adapts_experts: bool = False  # whether that bank has room for the experts' adapters
     # With LongRoPE, a sequence that grows past this length needs all its KV computed anew.
     short_context: int | None = None
+    num_states: int = 0  # of the recurrent layers: one for each slot, and more for snapshots
 
     def pages_to_hold(self, length: int, margin: int = 0) -> int:
         """Counts a sequence's pages in all tables, if each window spans `margin` more tokens."""
@@ -114,6 +126,8 @@ class StepPlan:
     chunks: list[Chunk] = field(default_factory=list)
     logits_requests: list[LogitsRequest] = field(default_factory=list)
     experts_requests: list[ExpertsRequest] = field(default_factory=list)
+    # The slots of the decodes whose recurrent states are updated only after sampling.
+    deferred: set[int] = field(default_factory=set)
     drafts: bool = False  # whether the step is speculative; if not, every decode is one node
 
     @property

@@ -42,7 +42,7 @@ class Step(NamedTuple):
 class Scheduler:
     def __init__(self, limits: Limits, sizer: TreeSizer, prefix_caching: bool) -> None:
         self._cache = KVCacheManager(limits, prefix_caching)
-        self.pool = self._cache.pool
+        self.pool, self.states = self._cache.pool, self._cache.states
         self.slots = SlotManager(limits, self._cache)
         self._limits = limits
         self._sizer = sizer
@@ -52,6 +52,8 @@ class Scheduler:
         """Plans the next step. The caller must run it, since the prefix cache already lists the
         pages that it will fill."""
         self.slots.begin_step()
+        if self.states:
+            self.states.begin_step()
         slots, tree_size = self.slots, self._choose_tree_size()
         step = Step(StepPlan(drafts=tree_size > 1), [], [], [], [])
         preemptions_before = slots.num_preemptions
@@ -81,8 +83,13 @@ class Scheduler:
             slots.admit(sequence, allocation, step.plan)
             self._set_up(sequence, step.plan)
             budget -= self._plan_prefill(sequence, budget, step)
+        if self.states:
+            self.states.end_step(len(slots.running), step.plan)
         self._unblock_beams(step.plan)
         return step
+
+    def reset_prefix_cache(self) -> None:
+        self._cache.reset_prefix_cache()
 
     def advance(self, scheduled: ScheduledSequence, token_ids: list[int]) -> None:
         """Appends the tokens committed from a row, and caches the pages that they fill."""
@@ -96,12 +103,15 @@ class Scheduler:
             sequence.num_routed = max(sequence.num_routed, with_kv)
         if with_kv // self._limits.page_size > sequence.num_hashed_pages and scheduled.is_valid:
             self._cache.cache_full_pages(sequence, with_kv)
+        if sequence.snapshots and self.states and scheduled.is_valid:
+            self.states.cache_snapshots(sequence, with_kv // self._limits.page_size)
 
-    def withdraw(self, scheduled: ScheduledSequence) -> None:
+    def withdraw(self, scheduled: ScheduledSequence, plan: StepPlan) -> None:
         """Discards a row in flight whose grammar masks are late. Its sequence keeps its pages.
 
-        The row writes only beyond the KV of the tokens that came before it.
+        The row writes only beyond the KV of the tokens that came before it, and to no state.
         """
+        plan.deferred.discard(scheduled.sequence.slot)
         scheduled.admission = -1
         scheduled.sequence.max_tokens_in_flight -= scheduled.most_tokens
         scheduled.sequence.is_withdrawn = True
@@ -161,6 +171,8 @@ class Scheduler:
         if end <= sequence.num_pages * limits.page_size or self._grow(sequence, end, step):
             step.plan.decodes[sequence.slot] = num_nodes
             self._add_result_row(sequence, num_nodes, 0, step)
+            if self.states:
+                self.states.plan_decode(sequence, num_nodes, step.plan)
             if sequence.returns_experts:  # those of tokens that turn out not to exist are dropped
                 _request_experts(sequence, length - 1 + sequence.max_tokens_in_flight, step)
 
@@ -177,7 +189,12 @@ class Scheduler:
         cache, length = self._cache, len(beam.token_ids)
         cache.free_outside_windows(beam, length - 1, step.plan)
         missing = cache.pages_for(length) - beam.num_pages
-        if self._make_room(beam, lambda: missing + cache.must_copy(beam)):
+        states = self.states
+        while states and beam.admission and states.must_copy(beam) and not states.pool.num_free:
+            self.slots.preempt(next(reversed(self.slots.running)))
+        if beam.admission and self._make_room(beam, lambda: missing + cache.must_copy(beam)):
+            if states and states.must_copy(beam):
+                states.copy(beam)
             if cache.must_copy(beam):
                 cache.copy_last(beam, step.plan)
             self._set_up(beam, step.plan)
@@ -212,6 +229,8 @@ class Scheduler:
         is_last = end == len(ids)
         samples, blocks = is_last and not sequence.is_beam, sequence.request.prompt.blocks
         step.plan.chunks.append(Chunk(sequence.slot, start, ids[start:end], samples, blocks))
+        if self.states:
+            self.states.plan_chunk(sequence, end, step.plan)
         sequence.next_chunk_start = None if is_last else end
         if scored := range(unscored.start, min(end, unscored.stop)):
             targets = [*ids[scored.start + 1 : scored.stop + 1], 0][: len(scored)]

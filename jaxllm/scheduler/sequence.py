@@ -4,7 +4,7 @@ import copy
 import hashlib
 from array import array
 
-from jaxllm.scheduler.plan import NO_ADAPTER
+from jaxllm.scheduler.plan import NO_ADAPTER, NULL_PAGE
 from jaxllm.scheduler.request import Request
 
 
@@ -47,6 +47,11 @@ class Sequence:
         # the end of its prompt.
         self.forks: tuple[int, ...] = ()
         self.num_hashed_pages = 0
+        self.state = self.source_state = NULL_PAGE  # of recurrent layers; see `StateColumn`
+        self.num_planned_snapshots = 0  # pages whose column in the state table is set
+        self.snapshots: dict[int, int] = {}  # by page, those that decodes will store
+        self.last_snapshot: bytes | None = None  # the hash of the newest that a decode stored
+        self.waits_in_step = 0  # in which a snapshot that it can start from is being stored
         self.next_chunk_start: int | None = 0  # None once it decodes
         self.max_tokens_in_flight = 0  # the most that uncommitted steps can add
         self.has_drafts = False  # whether its last step leaves draft tokens on the device
@@ -72,7 +77,7 @@ class Sequence:
         child = copy.copy(self)
         child.token_ids, child._hashes = [*self.token_ids, token_id], list(self._hashes)
         child.index, child.is_parked, child.admission, child.pages = index, False, 0, []
-        child.awaits_grammar = False
+        child.awaits_grammar, child.snapshots = False, {}
         return child
 
     def page_hash(self, index: int, page_size: int) -> bytes:

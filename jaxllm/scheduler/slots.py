@@ -52,11 +52,15 @@ class SlotManager:
         """Yields, in order, each waiting sequence that could start if it were the next one."""
         slots = len(self._free_slots) - sum(self._promised_slots.values())
         for sequence in self._in_admission_order() if slots > 0 else ():
-            slots -= sequence.request.beam_width if sequence.is_fresh else 1
-            if slots < 0 or not (
-                allocation := self._cache.plan_allocation(sequence, self._spare(sequence))
-            ):
+            needed = sequence.request.beam_width if sequence.is_fresh else 1
+            if needed > slots:
                 return
+            allocation = self._cache.plan_allocation(sequence, self._spare(sequence))
+            if self._cache.must_wait(sequence):
+                continue
+            if not allocation:
+                return
+            slots -= needed
             yield sequence, allocation
 
     def admit(self, sequence: Sequence, allocation: Allocation, plan: StepPlan) -> None:
@@ -84,6 +88,8 @@ class SlotManager:
         if sequence.admission:
             del self.running[sequence]
             self._cache.free(sequence)
+            if self._cache.states:
+                self._cache.states.free(sequence)
             self._adapters.release(sequence.adapter)
             self._free_slots.append(sequence.slot)
             self._promised_slots.pop(sequence, None)
@@ -145,11 +151,11 @@ class SlotManager:
         self.waiting.move_to_end(sequence, last=False)
 
     def _in_admission_order(self) -> Iterator[Sequence]:
-        """Yields waiting sequences first come, first served. One that waits for its grammar or for
-        a LoRA slot does not block the others."""
+        """Yields waiting sequences first come, first served. One that waits for its grammar, a
+        snapshot or a LoRA slot does not block the others."""
         drain = None
         for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
-            if sequence.awaits_grammar:
+            if sequence.awaits_grammar or self._cache.must_wait(sequence):
                 continue
             lora = sequence.request.prompt.lora
             if self._adapters.has_room_for(lora):

@@ -21,7 +21,7 @@ def test_traffic(llm):
     assert traffic.weight_bytes.in_step(1) == sum(tensor.nbytes for tensor in tensors.values())
     assert traffic.kv_bytes(np.array([3])) == [3 * TOKEN_BYTES]
     layers = LayerKV(None, 1, 2), LayerKV(4, 4, 1)  # four values each, on one of two devices
-    assert Traffic(0, layers, 2, 1).kv_bytes(np.array([3, 9])).tolist() == [4 * 6, 4 * 13]
+    assert Traffic(0, layers, 2, 1, 0).kv_bytes(np.array([3, 9])).tolist() == [4 * 6, 4 * 13]
 
 
 def test_figures_from_given_arrival_times(llm, monkeypatch):

@@ -1,9 +1,11 @@
 """One tiny model of each family, with the engine's features. `transformers` is the reference."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, NGram, load_model
 from tests.support.adapters import LORA, PROJECTIONS, make_lora, write_adapter
@@ -11,7 +13,15 @@ from tests.support.commands import run
 from tests.support.engines import assert_equals_recording, assert_same, distance, greedy, recorded
 from tests.support.marks import slow_but_for
 from tests.support.quantized_models import write_quantized_model
-from tests.support.tiny_models import BASE, ONE_A_FAMILY, VARIANTS, changed, write_model
+from tests.support.tiny_models import (
+    BASE,
+    HYBRID_VARIANTS,
+    ONE_A_FAMILY,
+    VARIANTS,
+    changed,
+    write_config,
+    write_model,
+)
 
 # The longest request needs 174 tokens of this pool.
 CRAMPED = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "block_size": 4, "kv_cache_tokens": 184}
@@ -24,6 +34,11 @@ WINDOWED = dict.fromkeys(["gemma2", "gemma3", "gemma4", "gemma4 E", "olmo3"], 10
 }
 PER_LAYER = ["per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"]
 LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]
+DELTA_NET = [
+    "out_proj",
+    "shared_expert_gate",
+    *(f"in_proj_{n}" for n in ("qkv", "z", "a", "b", "qkvz", "ba")),
+]
 OF_EXPERTS = ["w1", "w2", "w3", "gate", "router", "router.layer", "router.proj"]
 IDS = np.arange(40, 60)
 
@@ -35,6 +50,13 @@ def logits(model):
         return model(IDS)
     shape = len(IDS), *model.config.routed_shape
     return model(IDS, np.arange(np.prod(shape)).reshape(shape) % moe.num_experts)
+
+
+def rounded_to_int8(tensors):
+    for name in filter(re.compile(r"(_proj|_qkv|_z|_qkvz)\.weight").search, tensors):
+        scale = abs(tensors[name]).max(1, keepdims=True) / 127
+        tensors[name] = np.rint(tensors[name] / scale) * scale
+    return tensors
 
 
 def merged(tensors, factors):
@@ -63,6 +85,7 @@ def test_crowded_chunked_cached_drafted_preempted_sharded_adapted_and_updated(na
             "gate_up_proj",
             *PER_LAYER,
             *LATENT,
+            *DELTA_NET,
             *OF_EXPERTS,
         ]
     }
@@ -92,7 +115,13 @@ def test_crowded_chunked_cached_drafted_preempted_sharded_adapted_and_updated(na
 def test_quantised_and_converted(name, tmp_path):
     folder = write_model(tmp_path / "model", **VARIANTS[name])
     quantized = logits(load_model(folder, quantization="int8"))
-    assert 1e-3 < distance(quantized, logits(load_model(folder))) < 0.06
+    assert (error := distance(quantized, logits(load_model(folder)))) > 1e-3
+    if name in HYBRID_VARIANTS:  # their tiny heads magnify rounding, so the twin is rounded too
+        twin = write_config(tmp_path / "twin", **VARIANTS[name]) / "model.safetensors"
+        save_file(rounded_to_int8(load_file(folder / "model.safetensors")), twin)
+        assert distance(quantized, logits(load_model(twin.parent))) < 1e-3
+    else:
+        assert error < 0.06
     run("convert", folder, out := tmp_path / "out", "--quantization", "int8")
     np.testing.assert_allclose(logits(load_model(out)), quantized, atol=1e-5)
 

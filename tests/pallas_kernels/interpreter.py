@@ -22,6 +22,7 @@ from pallas_kernels import launch
 from pallas_kernels.float8 import FP8
 from pallas_kernels.target import Target
 from tests.pallas_kernels.attention_cases import CASES, Inputs
+from tests.pallas_kernels.delta_cases import DELTA_CASES
 from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES
 from tests.pallas_kernels.expert_cases import EXPERT_CASES
 from tests.pallas_kernels.lora_cases import LORA_CASES
@@ -82,6 +83,7 @@ if __name__ == "__main__":
         cases = {
             "tree": TREE_CASES,
             "topk_topp": THRESHOLD_CASES,
+            "delta": DELTA_CASES,
             "experts": EXPERT_CASES,
             "lora": LORA_CASES,
             "epilogue": EPILOGUE_CASES,

@@ -20,6 +20,7 @@ def test_xla_compiles_every_kernel_that_hopper_hands_it(triton, request):
         *("fused_epilogue", "rope_and_cache", "paged_attention", "paged_attention_merge"),
         *("split_k_matmul", "gemv", "lora_shrink", "lora_expand", "tree_path"),
         *("route", "sort_by_expert", "grouped_matmul"),
+        *("delta_decode", "delta_prefill", "delta_commit"),
     }
 
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
 
@@ -9,7 +10,7 @@ from jaxllm import SamplingParams
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.page_pool import PagePool
 from jaxllm.models.registry import read_config
-from jaxllm.scheduler.plan import Limits, StepCosts
+from jaxllm.scheduler.plan import Limits, StateColumn, StepCosts
 from jaxllm.scheduler.request import PackedLora, Prompt, Request
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.scheduler.sequence import Sequence
@@ -38,6 +39,7 @@ class Device:
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
         self.kv, self.table, self.tokens, self.adapter, self.bank = {}, {}, {}, {}, {-1: None}
+        self.states, self.uses = {}, []  # a recurrent state is like the KV of its last token
 
     def entry(self, table, slot, index):
         page, offset = divmod(index, self.limits.page_size)
@@ -64,6 +66,26 @@ class Device:
             start = max(0, first - (window or first + 1) + 1)
             for index in range(start, min(last + 1, self.limits.max_model_len)):
                 assert self.kv[self.entry(table, slot, index)] == (table, self.value(slot, index))
+
+    def recur(self, slot, first, last, source):
+        """Takes a state over these positions, and notes which states the row reads and writes."""
+        if not self.limits.num_states:
+            return
+        size, table = self.limits.page_size, self.table[slot]
+        source, own = (table[len(self.limits.windows), c] for c in (source, StateColumn.OWN))
+        assert self.states.get(source) == (self.value(slot, first - 1) if first else None)
+        written = [(own, last)] + [
+            (table[len(self.limits.windows), StateColumn.SNAPSHOTS + index // size], index)
+            for index in range(first, min(last, self.limits.max_model_len) + 1)
+            if (index + 1) % size == 0
+        ]
+        self.states |= {state: self.value(slot, index) for state, index in written if state}
+        self.uses.append(({source} - {0}, {state for state, _ in written} - {0}))
+
+    def check_no_race(self):
+        for (reads, writes), (_, others) in permutations(self.uses, 2):
+            assert not (reads | writes) & others
+        self.uses = []
 
     def prepare(self, plan):
         self.bank |= {place: lora.digest for place, lora in plan.adapter_loads}
@@ -99,12 +121,15 @@ class Device:
                 self.write(slot, len(ids) - 1)
                 ids.append(next_token(ids))
             self.attend(slot, root, len(ids) - 2)
+            self.recur(slot, root, len(ids) - 2, StateColumn.OWN)
             results.append(ids[root + 1 :])
         for slot, start, token_ids, samples, _ in plan.chunks:
             self.attend(slot, start, start + len(token_ids) - 1)
+            self.recur(slot, start, start + len(token_ids) - 1, StateColumn.SOURCE)
             if samples:
                 self.tokens[slot].append(next_token(self.tokens[slot]))
                 results.append(self.tokens[slot][-1:])
+        self.check_no_race()
         return results
 
 
@@ -132,6 +157,7 @@ def random_world(rng):
     pages = limits.pages_to_hold(max_len, 2 * page_size + 6) + rng.choice([0, 3, 50])
     limits = replace(limits, num_pages=pages)
     limits = replace(limits, short_context=rng.choice([None, None, rng.randint(1, 30)]))
+    limits = replace(limits, num_states=rng.choice([0, 0, 0, seqs + 1, seqs + 4, seqs + 30]))
     todo = []
     for _ in range(12):
         prompt = rng.choices([0, 1], [5, 1], k=rng.randint(1, max_len - 1))
@@ -164,7 +190,7 @@ def simulate(seed):
             aborted.add(victim := id(rng.choice(live).request))
             for each in searches[victim].beams:
                 slots.release(each)
-        plan, scheduled_sequences, logits_owners, _ = scheduler.schedule()
+        plan, scheduled_sequences, logits_owners, *_ = scheduler.schedule()
         launched = list(zip(scheduled_sequences, device.run(plan), strict=True))
         copies += len(plan.page_copies)
         for logits_request, reader in logits_requests:
@@ -184,10 +210,11 @@ def simulate(seed):
             launched,
             list(zip(plan.logits_requests, logits_owners, strict=True)),
         )
-        if not (todo or slots.running or slots.waiting or logits_requests):
+        if not (todo or slots.running or slots.waiting or plan.num_rows):
             break
 
     assert (scheduler.pool.num_used, scheduler.pool.num_free) == (0, limits.num_pages)
+    assert not scheduler.states or scheduler.states.pool.num_free == limits.num_states
     for done in (each for each in sequences if id(each.request) not in aborted):
         ids = list(done.request.prompt.token_ids)
         assert scored[done][:-1] == (ids[1:] if done.request.scores_prompt else [])
@@ -270,7 +297,7 @@ def test_a_search_that_outgrows_the_pool_goes_on_beside_a_long_request():
     slots.add(long)
     slots.add(first)
     for _ in range(60):
-        _, scheduled_sequences, logits_owners, _ = scheduler.schedule()
+        _, scheduled_sequences, logits_owners, *_ = scheduler.schedule()
         for scheduled in scheduled_sequences:
             scheduler.advance(scheduled, [0])
         for beam in logits_owners:
@@ -374,3 +401,31 @@ def test_a_long_gemma_4_request_holds_only_its_windows_and_its_global_layers():
     _, num_pages = run_in_turn(scheduler, [1] * 32000, 8)
     in_global, in_windows = 10 * 4 * 512 * (32000 + 64), 50 * 16 * 256 * (1024 + 64)
     assert num_pages * 64 * layout.num_planes * layout.width == 2 * (in_global + in_windows)
+
+
+def hybrid_scheduler(num_states=24):
+    limits = Limits(4096, 8, 256, 1, 16, 2000, num_states=num_states)
+    return Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
+
+
+def test_a_second_request_with_a_shared_start_hits_a_snapshot_and_a_third_hits_all_of_it():
+    scheduler = hybrid_scheduler()
+    hits = [run_in_turn(scheduler, [1] * 2000 + [n] * 150)[0] for n in range(2, 5)]
+    assert (hits[0], hits[2]) == (0, 2000)
+    assert 2000 - hits[1] <= 150 + 16
+
+
+def test_outputs_wait_one_step_for_their_prompts_snapshot_and_hold_up_no_other():
+    scheduler = hybrid_scheduler()
+    sequences = [sequence([prompt] * 70, 5) for prompt in (1, 1, 1, 2, 2, 2)]
+    for each in sequences:
+        scheduler.slots.add(each)
+    steps = [[len(chunk.token_ids) for chunk in scheduler.schedule().plan.chunks] for _ in range(2)]
+    assert steps == [[70, 70], [6] * 4]
+
+
+def test_a_long_answer_does_not_evict_the_snapshots_of_other_conversations():
+    scheduler = hybrid_scheduler()
+    run_in_turn(scheduler, [1] * 100, 30)
+    run_in_turn(scheduler, [2] * 2000, 2000)
+    assert run_in_turn(scheduler, [1] * 100 + [0] * 30 + [5])[0] == 128

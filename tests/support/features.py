@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxllm import SamplingParams
 from tests.support.adapters import write_lora, write_soft_prompt
+from tests.support.tiny_models import BASE
 
 VOCAB, SOFT_ROWS = 320, 6
 SCHEMA = {
@@ -43,10 +44,10 @@ def table(seed, rows=10):
     return np.random.default_rng(seed).standard_normal((rows, 64), np.float32) / 4
 
 
-def write_adapters(folder):
+def write_adapters(folder, **settings):
     """Three LoRAs, then a soft prompt."""
-    loras = [write_lora(folder / str(seed), seed=seed) for seed in range(3)]
-    return [*loras, write_soft_prompt(folder / "soft", num_virtual_tokens=SOFT_ROWS)]
+    loras = [write_lora(folder / str(seed), seed=seed, **settings) for seed in range(3)]
+    return [*loras, write_soft_prompt(folder / "soft", settings.get("config", BASE), 0, SOFT_ROWS)]
 
 
 def one_of_each(adapters):

@@ -156,120 +156,183 @@ MOE_VARIANTS = {
         "topk_group": 1,
     },
 }
-VARIANTS = MOE_VARIANTS | {
-    "llama": {},
-    "vicuna": {"num_key_value_heads": None, "vocab_size": 321},
-    "tied, ratio 3": {
-        "tie_word_embeddings": True,
-        "num_attention_heads": 6,
-        "hidden_size": 48,
-        "rope_theta": 100000,
+_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "tie_word_embeddings": False,
+}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+HYBRID_VARIANTS = {
+    "qwen3.5": _HYBRID
+    | {
+        "model_type": "qwen3_5_text",
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [2, 1, 1],
+            "mrope_interleaved": True,
+        },
     },
-    "attention bias": {"attention_bias": True},
-    "mlp bias": {"mlp_bias": True, "head_dim": 32},
-    "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
-    "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 500000.0},
-    "yarn": {"rope_parameters": {**YARN, "rope_theta": 10000.0}, "head_dim": 32},
-    "yarn options": {
-        "head_dim": 32,
-        "rope_scaling": YARN
-        | {"beta_fast": 8, "beta_slow": 2, "truncate": False, "mscale": 2, "mscale_all_dim": 0.5},
+    "qwen3.5 moe": _HYBRID
+    | _SHARED_EXPERT
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "linear_value_head_dim": 12,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
     },
-    "yarn amplitude": {"rope_scaling": YARN | {"attention_factor": 0.8}},
-    "mistral": {"model_type": "mistral", "sliding_window": 20},
-    "mistral, no window": {"model_type": "mistral", "sliding_window": None},
-    "qwen2, ratio 7": {
-        "model_type": "qwen2",
-        "num_attention_heads": 7,
-        "num_key_value_heads": 1,
-        "hidden_size": 56,
-        "sliding_window": 8,
-    },
-    "qwen2 window": {
-        "model_type": "qwen2",
-        "use_sliding_window": True,
-        "sliding_window": 12,
-        "max_window_layers": 1,
-    },
-    "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
-    "qwen3 bias": {"model_type": "qwen3", "attention_bias": True},
-    "gemma2": {
-        "model_type": "gemma2",
-        **GEMMA,
-        "attn_logit_softcapping": 2.0,
-        "tie_word_embeddings": False,
-    },
-    "gemma3": {
-        "model_type": "gemma3_text",
-        **GEMMA,
-        "sliding_window_pattern": 2,
-        "rope_local_base_freq": 500.0,
-        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
-    },
-    # Its global layers are half as wide as the others, so they lie side by side in the pool.
-    "gemma4": {
-        **GEMMA4,
-        "num_hidden_layers": 4,
-        "layer_types": [LOCAL, GLOBAL] * 2,
-        "num_key_value_heads": 4,
-        "num_global_key_value_heads": 1,
-        "attention_k_eq_v": True,
-    },
-    "gemma4 E": {
-        **GEMMA4,
-        "num_hidden_layers": 5,
-        "layer_types": [LOCAL, LOCAL, GLOBAL, LOCAL, GLOBAL],
-        "num_key_value_heads": 1,
-        "num_kv_shared_layers": 2,
-        "use_double_wide_mlp": True,
-        "hidden_size_per_layer_input": 32,
-        "vocab_size": 321,
-        "vocab_size_per_layer_input": 321,
-    },
-    "gemma4 unified": {
-        **GEMMA4,
-        "model_type": "gemma4_unified_text",
-        "tie_word_embeddings": True,
+    "qwen3 next": _HYBRID
+    | _SHARED_EXPERT
+    | {
+        "model_type": "qwen3_next",
+        "layer_types": None,
+        "full_attention_interval": 2,
+        "mlp_only_layers": [1],
+        "linear_conv_kernel_dim": 3,
+        "linear_key_head_dim": 16,
         "attention_bias": True,
-        "per_layer_config": {"1": {"head_dim": 16}},
-    },
-    "granite": {
-        "model_type": "granite",
-        "attention_bias": True,
-        "embedding_multiplier": 6.0,
-        "residual_multiplier": 0.22,
-        "attention_multiplier": 0.125,
-        "logits_scaling": 0.4,
-    },
-    "ministral3": {
-        "model_type": "ministral3",
-        "head_dim": 16,
-        "rope_parameters": YARN
-        | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4},
-    },
-    "olmo2": {"model_type": "olmo2", "attention_bias": True},
-    "olmo3": {
-        "model_type": "olmo3",
-        "sliding_window": 12,
-        "layer_types": ["sliding_attention", "full_attention"],
-        "rope_scaling": YARN,
-    },
-    "phi3 window": {"model_type": "phi3", "sliding_window": 20, "pad_token_id": None},
-    "phi4 mini": {
-        "model_type": "phi3",
-        "num_attention_heads": 4,
-        "partial_rotary_factor": 0.75,
-        "tie_word_embeddings": True,
-        "pad_token_id": None,
-        **LONGROPE,
-    },
-    "smollm3": {
-        "model_type": "smollm3",
-        "no_rope_layer_interval": 2,
-        "tie_word_embeddings": True,
-        "pad_token_id": None,
     },
 }
+VARIANTS = (
+    MOE_VARIANTS
+    | HYBRID_VARIANTS
+    | {
+        "llama": {},
+        "vicuna": {"num_key_value_heads": None, "vocab_size": 321},
+        "tied, ratio 3": {
+            "tie_word_embeddings": True,
+            "num_attention_heads": 6,
+            "hidden_size": 48,
+            "rope_theta": 100000,
+        },
+        "attention bias": {"attention_bias": True},
+        "mlp bias": {"mlp_bias": True, "head_dim": 32},
+        "linear": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        "llama3": {"rope_scaling": {"rope_type": "llama3", **LLAMA3}, "rope_theta": 500000.0},
+        "yarn": {"rope_parameters": {**YARN, "rope_theta": 10000.0}, "head_dim": 32},
+        "yarn options": {
+            "head_dim": 32,
+            "rope_scaling": YARN
+            | {
+                "beta_fast": 8,
+                "beta_slow": 2,
+                "truncate": False,
+                "mscale": 2,
+                "mscale_all_dim": 0.5,
+            },
+        },
+        "yarn amplitude": {"rope_scaling": YARN | {"attention_factor": 0.8}},
+        "mistral": {"model_type": "mistral", "sliding_window": 20},
+        "mistral, no window": {"model_type": "mistral", "sliding_window": None},
+        "qwen2, ratio 7": {
+            "model_type": "qwen2",
+            "num_attention_heads": 7,
+            "num_key_value_heads": 1,
+            "hidden_size": 56,
+            "sliding_window": 8,
+        },
+        "qwen2 window": {
+            "model_type": "qwen2",
+            "use_sliding_window": True,
+            "sliding_window": 12,
+            "max_window_layers": 1,
+        },
+        "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
+        "qwen3 bias": {"model_type": "qwen3", "attention_bias": True},
+        "gemma2": {
+            "model_type": "gemma2",
+            **GEMMA,
+            "attn_logit_softcapping": 2.0,
+            "tie_word_embeddings": False,
+        },
+        "gemma3": {
+            "model_type": "gemma3_text",
+            **GEMMA,
+            "sliding_window_pattern": 2,
+            "rope_local_base_freq": 500.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
+        # Its global layers are half as wide as the others, so they lie side by side in the pool.
+        "gemma4": {
+            **GEMMA4,
+            "num_hidden_layers": 4,
+            "layer_types": [LOCAL, GLOBAL] * 2,
+            "num_key_value_heads": 4,
+            "num_global_key_value_heads": 1,
+            "attention_k_eq_v": True,
+        },
+        "gemma4 E": {
+            **GEMMA4,
+            "num_hidden_layers": 5,
+            "layer_types": [LOCAL, LOCAL, GLOBAL, LOCAL, GLOBAL],
+            "num_key_value_heads": 1,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size": 321,
+            "vocab_size_per_layer_input": 321,
+        },
+        "gemma4 unified": {
+            **GEMMA4,
+            "model_type": "gemma4_unified_text",
+            "tie_word_embeddings": True,
+            "attention_bias": True,
+            "per_layer_config": {"1": {"head_dim": 16}},
+        },
+        "granite": {
+            "model_type": "granite",
+            "attention_bias": True,
+            "embedding_multiplier": 6.0,
+            "residual_multiplier": 0.22,
+            "attention_multiplier": 0.125,
+            "logits_scaling": 0.4,
+        },
+        "ministral3": {
+            "model_type": "ministral3",
+            "head_dim": 16,
+            "rope_parameters": YARN
+            | {
+                "rope_theta": 1e4,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                "llama_4_scaling_beta": 0.4,
+            },
+        },
+        "olmo2": {"model_type": "olmo2", "attention_bias": True},
+        "olmo3": {
+            "model_type": "olmo3",
+            "sliding_window": 12,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_scaling": YARN,
+        },
+        "phi3 window": {"model_type": "phi3", "sliding_window": 20, "pad_token_id": None},
+        "phi4 mini": {
+            "model_type": "phi3",
+            "num_attention_heads": 4,
+            "partial_rotary_factor": 0.75,
+            "tie_word_embeddings": True,
+            "pad_token_id": None,
+            **LONGROPE,
+        },
+        "smollm3": {
+            "model_type": "smollm3",
+            "no_rope_layer_interval": 2,
+            "tie_word_embeddings": True,
+            "pad_token_id": None,
+        },
+    }
+)
 ONE_A_FAMILY = [
     "llama3",
     "mistral",
@@ -285,6 +348,7 @@ ONE_A_FAMILY = [
     "olmo3",
     "phi4 mini",
     "smollm3",
+    *HYBRID_VARIANTS,
     *(name for name in MOE_VARIANTS if name not in ("qwen3 moe, dense layers", "glm4 moe lite")),
 ]
 ONES = ("norm.weight", "norm_1.weight", "norm_2.weight", "scalar", "scale")  # lie around 1
@@ -377,6 +441,8 @@ def moe_shapes(config, count):
     if shared := config.get("n_shared_experts"):
         mlps["shared_experts"] = shared * width
     shapes = {f"{module}.gate.weight": router}
+    if size := config.get("shared_expert_intermediate_size"):
+        mlps["shared_expert"], shapes["mlp.shared_expert_gate.weight"] = size, (1, hidden)
     if shared and family != "deepseek_v2":
         shapes["mlp.gate.e_score_correction_bias"] = (count,)
     for mlp, size in mlps.items():
@@ -409,6 +475,31 @@ def latent_shapes(config):
     return {f"self_attn.{name}": shape for name, shape in shapes.items()}
 
 
+def hybrid_shapes(config, layer):
+    hidden, heads, size = (config[n] for n in ("hidden_size", "num_attention_heads", "head_dim"))
+    if layer == 1:
+        shapes = {
+            "q_proj.weight": (2 * heads * size, hidden),
+            "q_norm.weight": (size,),
+            "k_norm.weight": (size,),
+        }
+        shapes |= {"q_proj.bias": (2 * heads * size,)} if config.get("attention_bias") else {}
+        return {f"self_attn.{name}": shape for name, shape in shapes.items()}
+    heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+    outputs = {"qkv": channels, "z": heads * size, "b": heads, "a": heads}
+    if config["model_type"] == "qwen3_next":
+        outputs = {"qkvz": channels + heads * size, "ba": 2 * heads}
+    shapes = {f"in_proj_{name}.weight": (count, hidden) for name, count in outputs.items()} | {
+        "conv1d.weight": (channels, 1, config.get("linear_conv_kernel_dim", 4)),
+        "A_log": (heads,),
+        "dt_bias": (heads,),
+        "norm.weight": (size,),
+        "out_proj.weight": (hidden, heads * size),
+    }
+    return {f"linear_attn.{name}": shape for name, shape in shapes.items()}
+
+
 def tensor_shapes(config):
     shapes = dense_shapes(config)
     count = sum(config.get(n, 0) for n in ("num_experts", "num_local_experts", "n_routed_experts"))
@@ -421,6 +512,11 @@ def tensor_shapes(config):
             )
         if "kv_lora_rank" in config:
             own, replaced = own | latent_shapes(config), [*replaced, "self_attn."]
+        if "linear_num_key_heads" in config:
+            own, replaced = (
+                own | hybrid_shapes(config, layer),
+                replaced + ["self_attn."] * (layer != 1),
+            )
         replaced += ["self_attn.o_proj.bias"] * (config["model_type"] == "glm4_moe")
         gone = tuple(prefix + name for name in replaced)
         shapes = {name: shape for name, shape in shapes.items() if not name.startswith(gone)}
@@ -477,7 +573,12 @@ def make_tensors(config):
     for name, shape in tensor_shapes(config).items():
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
         scale = 1.5 / shape[-1] ** 0.5 if len(shape) > 1 else 0.3
-        values = noise * scale + gain * name.endswith(ONES)
+        is_hybrid = "linear_num_key_heads" in config  # these store most gains less one too
+        values = noise * scale + ("linear_attn" in name if is_hybrid else gain) * name.endswith(
+            ONES
+        )
+        if name.endswith("A_log"):  # some heads remember hundreds of tokens
+            values += np.linspace(-6, 0, len(values))
         values *= 8 if name.endswith(("sinks", "router.scale")) else 1
         if "global_head_dim" in config and name.endswith("q_norm.weight"):
             values /= (config["head_dim"] / 2) ** 0.5  # Gemma 4 does not scale its scores
