@@ -55,7 +55,7 @@ def programs_of(shape, size, quantization=None, **changes):
     checkpoint, options = Checkpoint.open(source, quantization), EngineOptions()
     config, mesh, tree = checkpoint.config, make_mesh(h100s(size)), usual_tree()
     placement = Placement("bfloat16", mesh)
-    limits = requested_limits(options, config, size, SimpleNamespace(platform="gpu"), False, 0)
+    limits = requested_limits(options, config, size, SimpleNamespace(platform="gpu"), False, 2**32)
     spec = StepSpec(config, "bfloat16", mesh, H100, replace(limits, num_pages=4096), tree, False)
     constants = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh)),
