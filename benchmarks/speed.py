@@ -32,10 +32,12 @@ MODELS = {
     "gpt-oss-20b": "gpt-oss-20b",
     "gpt-oss-120b": "gpt-oss-120b",
 }
-TITLES |= MODELS
+MODELS |= {"qwen3.5": "Qwen3.5-27B", "qwen3.5-moe": "Qwen3.5-35B-A3B, block FP8"}
+TITLES |= MODELS | {"qwen3.5-tree": "Qwen3.5-27B, 15 paths"}
 # What an engine's step is compared with: its name in the results, and in the table.
 _BASELINE, _PLAIN = ("baseline", "baseline"), ("bf16", "our bf16")
 REFERENCES = {"bf16": _BASELINE, "tree": _BASELINE, "vicuna-tree": ("vicuna", "our plain step")}
+REFERENCES |= {"qwen3.5-tree": ("qwen3.5", "our plain step")}
 
 
 class Row(NamedTuple):

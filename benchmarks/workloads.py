@@ -31,13 +31,15 @@ class Engine:
     queues: tuple[Workload, ...] = ()
     shape: str = "llama-3.1-8b"
     heads: dict[str, Any] | None = None  # the config of four random ones, which never draft right
-    is_whole_tree: bool = False
+    tree_size: int | None = None  # nodes that every step verifies; by default the engine chooses
 
     def start(self, folder: Path) -> LLM:
         drafter = None
         if self.heads is not None:
             (folder / "config.json").write_text(json.dumps({"medusa_num_heads": 4} | self.heads))
-            drafter = Medusa(folder, usual_tree().paths[1:] if self.is_whole_tree else None)
+            drafter = Medusa(
+                folder, usual_tree().paths[1 : self.tree_size] if self.tree_size else None
+            )
         return LLM(self.shape, load_format="dummy", drafter=drafter, **self.options)
 
     def measure(self) -> Figures:
@@ -63,14 +65,17 @@ ENGINES = {
         _LOADS[1:],
         (Workload(5120, 128, 128), Workload(900, 1000, 1000), Workload(900, 2048, 128)),
     ),
-    "tree": Engine(heads=_SHARED, is_whole_tree=True),
+    "tree": Engine(heads=_SHARED, tree_size=64),
     "useless-heads": Engine(steps=_LOADS, heads=_SHARED),
-    "vicuna-tree": Engine(shape="vicuna-7b", heads={}, is_whole_tree=True),
+    "vicuna-tree": Engine(shape="vicuna-7b", heads={}, tree_size=64),
     "vicuna": Engine(shape="vicuna-7b"),
     "int8": Engine({"quantization": "int8"}),
     "qwen3-moe": Engine(shape="qwen3-30b-a3b"),
     "gpt-oss-20b": Engine(queues=(Workload(1536, 1000, 1000),), shape="gpt-oss-20b"),
     "gpt-oss-120b": Engine(steps=((1, 1024), (32, 3872)), shape="gpt-oss-120b"),
+    "qwen3.5": Engine(steps=((1, 1024), (32, 1024)), shape="qwen3.5-27b"),
+    "qwen3.5-tree": Engine(shape="qwen3.5-27b", heads=_SHARED, tree_size=16),
+    "qwen3.5-moe": Engine(shape="qwen3.5-35b-a3b"),
 }
 
 

@@ -16,9 +16,8 @@ from jaxllm.cli.log import pace
 from jaxllm.config import EngineOptions
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.inputs.generation_config import read_generation_config
-from jaxllm.inputs.images.preprocessing import read_preprocessing
+from jaxllm.inputs.images.encoder import make_tiler
 from jaxllm.layers.sharding import Placement, make_mesh
-from jaxllm.models.idefics3 import VisionTower
 from jaxllm.quantization.config import Scheme
 from jaxllm.quantization.formats.compressed_tensors import quantization_config
 from jaxllm.quantization.formats.config import read_quantization
@@ -92,12 +91,13 @@ def _check_model(checkpoint: Checkpoint) -> WeightMap:
     """Checks all that loading would, but keeps no weight."""
     folder, config = checkpoint.source.folder, checkpoint.config
     read_generation_config(folder)
-    Tokenizer.load(folder)
+    tokenizer = Tokenizer.load(folder)
     placement = Placement(np.float32, make_mesh(jax.local_devices()[:1]))
     weight_map = checkpoint.plan(placement).weight_map
     if config.vision:
-        read_preprocessing(folder, config.vision)
-        checkpoint.tower_tensors(VisionTower(config.vision, config.hidden_size, placement))
+        if tokenizer:
+            make_tiler(config.vision, folder, tokenizer)
+        checkpoint.tower_tensors(config.vision.build(config.hidden_size, placement))
     return weight_map
 
 

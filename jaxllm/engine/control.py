@@ -10,7 +10,7 @@ from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.replicas import ASLEEP, Replicas
 from jaxllm.errors import CLOSED, CheckpointError, EngineError
 from jaxllm.jax_settings import own_settings
-from jaxllm.models.idefics3 import VisionTower
+from jaxllm.models.config import Tower
 from jaxllm.weights.update import NewWeights, WeightUpdate
 
 _POLL_SECONDS = 1
@@ -23,7 +23,7 @@ class EngineControl:
         self,
         replicas: Replicas,
         process_group: ProcessGroup,
-        tower: VisionTower | None,
+        tower: Tower | None,
         options: EngineOptions,
     ) -> None:
         self._replicas, self._process_group = replicas, process_group

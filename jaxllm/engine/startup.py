@@ -26,12 +26,12 @@ from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.router import Router
 from jaxllm.errors import ConfigError
-from jaxllm.inputs.images.encoder import open_images, tower_working_bytes
+from jaxllm.inputs.images.encoder import Images, open_images
 from jaxllm.inputs.prompts import PromptReader
 from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.jax_settings import own_settings
 from jaxllm.layers.sharding import Placement
-from jaxllm.models.idefics3 import VisionTower
+from jaxllm.models.config import Tower
 from jaxllm.models.model import Model
 from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
@@ -111,7 +111,7 @@ def _load(
     placements: list[Placement],
     options: EngineOptions,
     process_group: ProcessGroup,
-) -> tuple[RequestBuilder, list[EngineLoop], VisionTower | None, float]:
+) -> tuple[RequestBuilder, list[EngineLoop], Tower | None, float]:
     first, device = placements[0], placements[0].mesh.local_devices[0]
     source, config, dummy = checkpoint.source, checkpoint.config, options.load_format == "dummy"
     abstract, target = checkpoint.abstract_model(first), devices.choose_target(device)
@@ -134,9 +134,11 @@ def _load(
     if not config.family.is_built_in():
         check_contract(models[0])
     drafters = [drafting.load(config, placement) for placement in placements]
-    images, tower = None, None
+    images, tower, tower_bytes = Images()
     if isinstance(checkpoint, Checkpoint):
-        images, tower = open_images(checkpoint, first, tokenizer, dummy)
+        images, tower, tower_bytes = open_images(
+            checkpoint, first, tokenizer, dummy, limits.max_model_len
+        )
     load_seconds = time.perf_counter() - started
     _log.info("Loaded %s as %s in %.1f s", name, first.dtype, load_seconds)
 
@@ -154,8 +156,7 @@ def _load(
         (code_digest(), repr(replace(specs[0], mesh=cast(Any, None))), num_ids, arrays),
         ConfigError("the processes differ in their model, options, GPUs or packages"),
     )
-    step_bytes, loops = memory.working_bytes(specs[0], weights[0]), []
-    step_bytes += tower_working_bytes(tower) if tower else 0
+    step_bytes, loops = memory.working_bytes(specs[0], weights[0]) + tower_bytes, []
     weight_bytes = memory.bytes_per_device((weights[0], tower))
     pools = memory.make_pools(specs, weight_bytes, step_bytes, options, process_group)
     for own, (spec, state) in zip(weights, pools, strict=True):

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxllm.checks import Checks
 from jaxllm.errors import PromptTooLongError, RequestError
+from jaxllm.inputs.images.qwen import rope_offsets
 from jaxllm.inputs.images.reader import ImageReader
 from jaxllm.inputs.prompt_embeddings import RowCutter
 from jaxllm.lora.adapter import Lora, SoftPrompt
@@ -39,6 +40,8 @@ class PromptReader:
     ) -> None:
         self.spec, self.tokenizer, self.images = spec, tokenizer, images
         self._cutter = RowCutter(spec.config.hidden_size, spec.dtype, spec.mesh)
+        width = spec.config.hidden_size * (1 + spec.config.num_deepstack_layers)
+        self._image_cutter = RowCutter(width, spec.dtype, spec.mesh)
         self._adapters = AdapterStore(
             spec.config, jnp.dtype(spec.dtype), max_lora_rank, partial(_pack, spec)
         )
@@ -70,11 +73,14 @@ class PromptReader:
             if self.spec.config.has_unused_towers:
                 reason += f", since {self.spec.config.family.__name__}'s vision tower is not loaded"
             raise RequestError.about("images:", reason)
+        offsets = None
         if self.images and (has_images or self.images.token_id in ids):
             room = self.spec.limits.max_model_len - 1 - lead
-            ids, rows = self.images.expand(ids, images, room, lead, salt)
+            ids, rows, grids = self.images.expand(ids, images, room, lead, salt)
             at = np.flatnonzero(np.array(ids) == self.images.token_id)
             sources.append(("images", rows, np.arange(len(at)), lead + at))
+            if self.spec.config.has_mrope:
+                offsets = rope_offsets(lead + len(ids), lead + at, grids)
         if table is not None:
             at = np.flatnonzero((all_ids := np.array(ids)) >= vocab)
             sources.append(("prompt_table", table, all_ids[at] - vocab, lead + at))
@@ -83,13 +89,22 @@ class PromptReader:
         for name, source, rows, positions in sources:
             key = id(source), rows.tobytes(), positions.tobytes()
             if key not in shared:
-                shared[key] = source, self._cutter.cut(name, source, rows, positions)
+                shared[key] = source, self._cut(name, source, rows, positions)
             blocks += shared[key][1]
             for position in positions.tolist():
                 token_ids[position] = vocab
         if salt is not None:  # a digest is short, and the engine's thread reads it for each output
             salt = hashlib.sha256(salt.encode()).hexdigest()
-        return Prompt(text, ids, token_ids, tuple(blocks), lora, salt)
+        return Prompt(text, ids, token_ids, tuple(blocks), lora, salt, offsets)
+
+    def _cut(
+        self, name: str, table: Any, rows: np.ndarray, positions: np.ndarray
+    ) -> list[RowBlock]:
+        """An image's row is its embedding, and then any features for DeepStack."""
+        if table.shape[1] == (size := self.spec.config.hidden_size):
+            return self._cutter.cut(name, table, rows, positions)
+        blocks = self._image_cutter.cut(name, table, rows, positions)
+        return [b._replace(rows=b.rows[:, :size], deepstack=b.rows[:, size:]) for b in blocks]
 
     def _token_ids(self, text: str | None, given: object) -> list[Any]:
         if given is None and text is not None:

@@ -12,6 +12,7 @@ from flax import nnx
 
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
+from jaxllm.layers.sharding import by_tokens
 from pallas_kernels.delta_rule.reference import whole_sequences
 from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import MatmulInput
@@ -41,6 +42,14 @@ class Context(Protocol):
     @property
     def positions(self) -> jax.Array:
         """`[..., tokens]`. There are none where only logits or drafts are computed."""
+
+    @property
+    def rope_offsets(self) -> jax.Array | None:
+        """`[..., tokens, 3]` what M-RoPE adds to `positions`, in a model that reads images."""
+
+    @property
+    def deepstack(self) -> jax.Array | None:
+        """`[..., tokens, layers, hidden]` further features of images, and zeros for text."""
 
     @property
     def token_ids(self) -> jax.Array:
@@ -139,6 +148,7 @@ class TrainingContext:
     reuses_traces: bool = field(default=True, metadata={"static": True})
 
     target, num_shards = Target(), 1
+    rope_offsets = deepstack = None
 
     @property
     def known_lengths(self) -> jax.Array | None:
@@ -215,13 +225,10 @@ class TrainingContext:
         self, layer: "MoE", x: Activation, logits: Activation, shared: Activation | None
     ) -> Activation:
         logits = jnp.asarray(logits).reshape(-1, logits.shape[-1])
-        experts = choose(logits, layer.routing)
-        if self.routed_experts is not None:
-            given = self.routed_experts.reshape(experts.shape)
-            experts = jnp.where((given >= 0).all(1, keepdims=True), given, experts)
-        choice = Choice(experts, weigh(logits, experts, layer.routing))
-        y = layer.run(jnp.asarray(x).reshape(len(logits), -1), choice, self).total()
-        y = y.reshape(x.shape)
+        given = self.routed_experts
+        given = None if given is None else given.reshape(len(logits), -1)
+        rows = jnp.asarray(x).reshape(len(logits), -1)
+        y = by_tokens(_run_experts, layer, rows, logits, given).reshape(x.shape)
         return y if shared is None else y + self.linear(layer.shared_down, shared)
 
     def shard(self, x: jax.Array, axis: int = 0) -> jax.Array:
@@ -256,6 +263,16 @@ class TrainingContext:
             sinks = jnp.broadcast_to(sinks.reshape(*q.shape[-3:-1], 1, 1), total.shape)
             weights *= jax.nn.sigmoid(total - sinks.astype(jnp.float32))
         return einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v)
+
+
+def _run_experts(
+    layer: "MoE", x: jax.Array, logits: jax.Array, given: jax.Array | None
+) -> jax.Array:
+    experts = choose(logits, layer.routing)
+    if given is not None:
+        experts = jnp.where((given >= 0).all(1, keepdims=True), given, experts)
+    choice = Choice(experts, weigh(logits, experts, layer.routing))
+    return layer.run(x, choice, TrainingContext()).total()
 
 
 def _call(layer: Any, x: Activation, shared: tuple[Any, ...], ctx: TrainingContext) -> Any:

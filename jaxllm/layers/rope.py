@@ -33,6 +33,9 @@ class Rope:
     long_factors: tuple[float, ...] = ()
     # Queries are multiplied by `1 + query_growth * log(1 + position // original_length)`.
     query_growth: float = 0.0
+    # M-RoPE: how many frequencies turn with time, an image's rows and its columns. They alternate,
+    # and time has any that are left over. In text, all three positions are equal.
+    sections: tuple[int, ...] = ()
 
     def num_pairs(self, head_dim: int) -> int:
         """Proportional RoPE spans the whole head, and gives its last pairs a frequency of zero."""
@@ -44,6 +47,10 @@ def rotation_at(ctx: Context, rope: Rope, head_dim: int) -> Rotation:
     positions, frequencies = ctx.positions, _frequencies(rope, 2 * rope.num_pairs(head_dim))
     assert ctx.known_lengths is not None
     angles = positions[..., None].astype(jnp.float32) * frequencies
+    if rope.sections and ctx.rope_offsets is not None:
+        turn, axis = np.divmod(np.arange(len(frequencies)), 3)
+        offsets = ctx.rope_offsets[..., np.where(turn < np.array(rope.sections)[axis], axis, 0)]
+        angles = (positions[..., None] + offsets).astype(jnp.float32) * frequencies
     if rope.kind == "longrope":
         is_long = ctx.known_lengths[..., None] > rope.original_length
         short, long = np.array([rope.short_factors, rope.long_factors], np.float32)

@@ -1,5 +1,6 @@
 """Tensor parallelism: how logical axes map to the mesh. One device is the mesh of size one."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,6 +109,23 @@ def by_compiler[M](
     result = NamedSharding(mesh, PartitionSpec(*jax.typeof(x).sharding.spec[:-1]))
     automatic = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)
     return automatic(model, x, *others)
+
+
+def by_tokens[M](
+    function: Callable[..., jax.Array], module: M, x: jax.Array, *others: Any
+) -> jax.Array:
+    """Calls `function(module, x, *others)`, with a share of the tokens for each device along a
+    trainer's own mesh axes. XLA cannot split a sort or a loop over all tokens by itself."""
+    mesh = jax.typeof(x).sharding.mesh
+    axes = tuple(axis for axis in mesh.auto_axes if axis != _TENSOR and mesh.shape[axis] > 1)
+    if not axes or len(x) % math.prod(mesh.shape[axis] for axis in axes):
+        return function(module, x, *others)
+    tokens = PartitionSpec(axes)
+    specs = PartitionSpec(), *[tokens] * (1 + len(others))
+    sharded = jax.shard_map(
+        function, mesh=mesh, in_specs=specs, out_specs=tokens, axis_names=set(axes)
+    )
+    return sharded(module, x, *others)
 
 
 # The rest is for use within a step's `shard_map`.

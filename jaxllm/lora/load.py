@@ -105,6 +105,7 @@ _FACTOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight", re
 # What a tensor is for, by a part of its name.
 _FOREIGN = {
     "vision_": "a vision tower",
+    ".visual.": "a vision tower",
     ".connector.": "a vision tower's connector",
     "embed_tokens": "the embeddings",
     "lm_head": "lm_head",

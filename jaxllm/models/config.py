@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError, ConfigError
@@ -19,9 +19,17 @@ from jaxllm.models.multimodal import is_of_unused_tower
 from jaxllm.models.user_model import build_abstract
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.tensors import some
+from jaxllm.weights.weight_map import WeightMap
 
 if TYPE_CHECKING:
     from jaxllm.models.idefics3 import VisionConfig
+    from jaxllm.models.qwen_vision import QwenVisionConfig
+
+
+class Tower(Protocol):
+    """A vision tower, as loading and updating see it."""
+
+    def weight_map(self) -> WeightMap: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +47,7 @@ class ModelConfig:
     ropes: tuple[Rope, ...]  # for each layer
     tied_embeddings: bool
     stored_dtype: str | None
-    vision: "VisionConfig | None" = None  # the tower of a checkpoint that also reads images
+    vision: "VisionConfig | QwenVisionConfig | None" = None  # the tower, if it reads images
     has_unused_towers: bool = False  # a multimodal checkpoint that is loaded for text alone
     num_draft_layers: int = 0  # which a checkpoint has after its last layer, and are not loaded
     moe: MoEConfig | None = None
@@ -145,6 +153,16 @@ class ModelConfig:
     def routed_shape(self) -> tuple[int, ...]:
         """The shape of one token's `routed_experts`. It is empty if the model has no experts."""
         return (self.num_layers, self.moe.routing.top_k) if self.moe else ()
+
+    @property
+    def has_mrope(self) -> bool:
+        """Whether an image's tokens have positions for their row and column."""
+        return self.vision is not None and bool(self.ropes[0].sections)
+
+    @property
+    def num_deepstack_layers(self) -> int:
+        """How many of the first layers are followed by more of an image's features."""
+        return len(self.vision.deepstack_layers) if self.vision else 0
 
     @property
     def short_context(self) -> int | None:

@@ -41,6 +41,7 @@ _WEIGHT_NAMES = {
 class VisionConfig(siglip.SiglipConfig):
     merge_size: int  # the side, in patches, of the square that becomes one embedding
     token_id: int  # holds an embedding's place in a prompt
+    deepstack_layers = ()
 
     @property
     def rows_per_side(self) -> int:
@@ -49,6 +50,9 @@ class VisionConfig(siglip.SiglipConfig):
     def owns(self, tensor: str) -> bool:
         """Whether a checkpoint's tensor of this name belongs to the tower."""
         return tensor.startswith(("model.vision_model.", "model.connector."))
+
+    def build(self, row_size: int, placement: Placement) -> "VisionTower":
+        return VisionTower(self, row_size, placement)
 
 
 class VisionTower(siglip.SiglipEncoder):

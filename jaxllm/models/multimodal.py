@@ -17,26 +17,28 @@ _TOWER = re.compile(
 
 
 class Wrapper(NamedTuple):
-    """An architecture whose decoder is loaded alone."""
+    """An architecture that holds a decoder. Only Qwen's towers are loaded with it."""
 
     architecture: str
     decoder: str  # the `model_type` of a `text_config` that names none
     is_tied: bool = True  # unless the config says
 
 
-TEXT_ONLY = {
+WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text"),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text"),
     "gemma4_unified": Wrapper("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral"),
+    "qwen3_vl": Wrapper("Qwen3VLForConditionalGeneration", "qwen3_vl_text", False),
+    "qwen3_vl_moe": Wrapper("Qwen3VLMoeForConditionalGeneration", "qwen3_vl_moe_text", False),
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", False),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", False),
 }
 
 
 def wrapped_text_config(hf: ConfigSection) -> ConfigSection | None:
-    """Returns the decoder's config, if this is one of `TEXT_ONLY`."""
-    wrapper = TEXT_ONLY.get(str(hf.get("model_type")))
+    """Returns the decoder's config, if this is one of `WRAPPERS`."""
+    wrapper = WRAPPERS.get(str(hf.get("model_type")))
     if not wrapper or hf.get("architectures") not in (None, [], [wrapper.architecture]):
         return None
     text = hf.section("text_config")
@@ -65,5 +67,5 @@ def with_plain_lm_head(name: str) -> str:
 
 
 def is_of_unused_tower(name: str) -> bool:
-    """Whether a tensor of a `TEXT_ONLY` model, or of its adapter, serves only images or sound."""
+    """Whether a tensor of one of `WRAPPERS`, or of its adapter, serves only images or sound."""
     return bool(_TOWER.match(name))

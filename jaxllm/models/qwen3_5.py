@@ -18,6 +18,7 @@ from jaxllm.layers.sharding import Placement
 from jaxllm.models.llama import Llama, LlamaConfig, LlamaLayer
 from jaxllm.models.moe_config import read_moe
 from jaxllm.models.qwen3_moe import Qwen3Moe, read_qwen_moe
+from jaxllm.models.qwen3_vl import read_with_mrope
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.weight_map import Buffer
 
@@ -98,21 +99,12 @@ class Qwen35(Llama):
 
     @classmethod
     def _read(cls, hf: ConfigSection, moe: MoEConfig | None = None, **own: Any) -> LlamaConfig:
-        hf, bias = hf.with_defaults(**_DEFAULTS), hf.flag("attention_bias")
+        hf = hf.with_defaults(**_DEFAULTS)
         hf.among("attn_output_gate", True, None)
         if moe:
             shared = hf.size("shared_expert_intermediate_size")
             moe = replace(moe, shared_size=shared, gates_shared=True)
-        recurrent = _read_delta_net(hf, **own)
-        # For text, all three of M-RoPE's positions are equal, which makes it plain RoPE.
-        ropes = {
-            name: {k: v for k, v in hf.section(name).raw.items() if not k.startswith("mrope_")}
-            for name in ("rope_parameters", "rope_scaling")
-        }
-        hf = hf.with_values(layer_types=None, **ropes)
-        return LlamaConfig.from_hf(
-            cls, hf, qkv_bias=bias, out_bias=bias, moe=moe, recurrent=recurrent
-        )
+        return read_with_mrope(cls, hf, [11, 11, 10], moe=moe, recurrent=_read_delta_net(hf, **own))
 
 
 class Qwen35Moe(Qwen35):

@@ -1,7 +1,5 @@
 """The list of model families, and the choice among them by `config.json`."""
 
-from dataclasses import replace
-
 from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.models import idefics3, multimodal
@@ -26,6 +24,7 @@ from jaxllm.models.qwen2 import Qwen2
 from jaxllm.models.qwen3 import Qwen3
 from jaxllm.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from jaxllm.models.qwen3_moe import Qwen3Moe
+from jaxllm.models.qwen3_vl import Qwen3VL, Qwen3VLMoe, with_tower
 from jaxllm.models.smollm3 import SmolLM3
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.source import Source
@@ -53,6 +52,8 @@ FAMILIES = (
     Qwen3,
     Qwen3Moe,
     Qwen3Next,
+    Qwen3VL,
+    Qwen3VLMoe,
     Qwen35,
     Qwen35Moe,
     SmolLM3,
@@ -86,7 +87,7 @@ def read_config(source: Source) -> ModelConfig:
     if idefics3.matches(hf):
         return idefics3.read_config(hf, _read_decoder_config)
     if text := multimodal.wrapped_text_config(hf):
-        return replace(_read_decoder_config(text), has_unused_towers=True)
+        return with_tower(_read_decoder_config(text), hf, source.folder)
     return _read_decoder_config(hf)
 
 
@@ -100,7 +101,7 @@ def _read_decoder_config(hf: ConfigSection) -> ModelConfig:
     if family and is_named and all(other is family for other in others):
         return _checked(family, family.read_config(hf))
     supported = [name for name, f in _BY_ARCHITECTURE.items() if name not in f.architectures[1:]]
-    supported += [idefics3.ARCHITECTURE, *(w.architecture for w in multimodal.TEXT_ONLY.values())]
+    supported += [idefics3.ARCHITECTURE, *(w.architecture for w in multimodal.WRAPPERS.values())]
     raise CheckpointError(
         f"{hf.prefix}architecture {', '.join(architectures) or 'unnamed'} with "
         f"model_type={kind!r} is not supported; these are: {', '.join(supported)}. "

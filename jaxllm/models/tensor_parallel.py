@@ -37,6 +37,6 @@ def check_tensor_parallel_size(
     if problem := problem_at(size):
         valid = [str(n) for n in range(1, heads + 1) if not problem_at(n)]
         advice = f"the sizes that work are {', '.join(valid)}" if valid else "no size works"
-        if moe and not config.is_expert_parallel:
+        if moe and not config.is_expert_parallel and "enable_expert_parallel" not in problem:
             advice += ", and enable_expert_parallel may allow others"
         raise ConfigError(f"tensor_parallel_size={size}: {problem}; {advice}")

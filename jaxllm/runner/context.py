@@ -43,6 +43,8 @@ class StepContext:
     loras: ActiveLoras | None = None
     dtype: Any = field(default=None, metadata={"static": True})  # the model's
     token_ids: Any = None
+    rope_offsets: jax.Array | None = None
+    deepstack: jax.Array | None = None
     is_real: Any = None  # [tokens] int32, which is 0 for padding; only experts need it
     routed_experts: dict[int, jax.Array] = field(default_factory=dict)  # by layer, so far
     layer_kvs: tuple[LayerKV | None, ...] = field(default=(), metadata={"static": True})

@@ -115,6 +115,14 @@ def forward(
     ctx.dtype, ctx.token_ids, ctx.is_real = jnp.dtype(spec.dtype), token_ids, routes
     ctx.layer_kvs, ctx.cache_places = spec.config.layer_kvs, spec.cache_layout.places
     ctx.recurrent_cache = recurrent
+    if spec.config.has_mrope:
+        after_images = settings.rope_offset[row, None]
+        ctx.rope_offsets = jnp.where(
+            is_node[:, None], after_images, batch.rope_offsets[:num_tokens]
+        )
+    if state.deepstack is not None:
+        features = jnp.where(is_prompt_embedding[:, None], state.deepstack[:num_tokens], 0)
+        ctx.deepstack = features.reshape(num_tokens, -1, spec.config.hidden_size)
     ctx.trace_key = None if model.is_built_in() else object()
     if lora_slot is not None and state.adapters is not None:
         ctx.layer = model  # for linear layers that lie outside its layers

@@ -27,6 +27,7 @@ class ForwardBatch(NamedTuple):
     node_end: Any  # [rows] running sum of `num_nodes`
     settings: Any  # [rows, words of a settings record]
     token_ids: Any  # [tokens] those of chunks
+    rope_offsets: Any  # [tokens, 3] the same; without M-RoPE the last axis is empty
     page_edits: Any  # [4, edits] tables, slots, indices and pages
 
     @property
@@ -59,25 +60,29 @@ class Layout:
 
     max_rows: int
     max_tokens: int
+    num_rope_axes: int = 0
 
     @classmethod
     @cache
-    def of(cls, limits: Limits) -> "Layout":
-        return cls(limits.max_num_seqs, limits.max_num_batched_tokens)
+    def of(cls, limits: Limits, has_mrope: bool = False) -> "Layout":
+        return cls(limits.max_num_seqs, limits.max_num_batched_tokens, 3 * has_mrope)
 
     @property
     def size(self) -> int:
-        return (6 + RECORD.itemsize // 4) * self.max_rows + self.max_tokens + 4 * _EDITS_PER_BATCH
+        per_row, per_token = 6 + RECORD.itemsize // 4, 1 + self.num_rope_axes
+        return per_row * self.max_rows + per_token * self.max_tokens + 4 * _EDITS_PER_BATCH
 
     def view(self, packed: np.ndarray | jax.Array) -> ForwardBatch:
         rows = self.max_rows
         edits_at = self.size - 4 * _EDITS_PER_BATCH
-        tokens_at = edits_at - self.max_tokens
+        offsets_at = edits_at - self.num_rope_axes * self.max_tokens
+        tokens_at = offsets_at - self.max_tokens
         return ForwardBatch._make(
             [
                 *(packed[i * rows : (i + 1) * rows] for i in range(6)),
                 packed[6 * rows : tokens_at].reshape(rows, -1),
-                packed[tokens_at:edits_at],
+                packed[tokens_at:offsets_at],
+                packed[offsets_at:edits_at].reshape(self.max_tokens, self.num_rope_axes),
                 packed[edits_at:].reshape(4, -1),
             ]
         )
@@ -131,10 +136,15 @@ class InputBuilder:
         batch.num_tokens[decodes] = batch.num_nodes[decodes]
         chunks = sorted(plan.chunks, key=lambda chunk: not chunk.samples)  # results come first
         at = int(batch.num_tokens.sum())
-        for row, (slot, start, token_ids, samples, _) in enumerate(chunks, len(plan.decodes)):
+        for row, (slot, start, token_ids, samples, _, offsets) in enumerate(
+            chunks, len(plan.decodes)
+        ):
             batch.slot[row], batch.start[row] = slot, start
             batch.num_tokens[row], batch.num_nodes[row] = len(token_ids), samples
             batch.token_ids[at : at + len(token_ids)] = token_ids
+            if offsets is not None:
+                own = offsets.take(range(start, start + len(token_ids)), axis=0, mode="clip")
+                batch.rope_offsets[at : at + len(token_ids)] = own
             at += len(token_ids)
         np.cumsum(batch.num_tokens, out=batch.token_end)
         np.cumsum(batch.num_nodes, out=batch.node_end)

@@ -160,7 +160,8 @@ class Programs:
             for rows in (1, size)
             for has_trees in (False, True)
         )
-        writes = [Write(field) for field in uploads.ROWS if with_adapters or field != "adapters"]
+        is_used = {"adapters": with_adapters, "deepstack": self._spec.config.num_deepstack_layers}
+        writes = [Write(field) for field in uploads.ROWS if is_used.get(field, True)]
         reads: list[Key] = [
             ComputeLogits(*key) for key in product(logits_requests.BLOCK_SIZES, (False, True))
         ]

@@ -36,6 +36,7 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "score_top_k": ("i4", 0),
     "adapter": ("i4", NO_ADAPTER),
     "known_length": ("i4", 0),  # when the slot was set up; LongRoPE chooses its factors by it
+    "rope_offset": ("i4", 0),  # of the tokens after the prompt
     "is_plain": ("i4", 1),  # greedy, with no logits processors or log-probabilities
 }
 _NEUTRAL_VALUES = {name: value for name, (_, value) in _FIELDS.items()}
@@ -50,6 +51,7 @@ class RowSettings(NamedTuple):
     decay: TopPDecay
     adapter: jax.Array
     known_length: jax.Array
+    rope_offset: jax.Array
 
 
 def read_records(words: jax.Array) -> RowSettings:
@@ -67,6 +69,7 @@ def read_records(words: jax.Array) -> RowSettings:
         decay=TopPDecay(*map(field, TopPDecay._fields)),
         adapter=field("adapter"),
         known_length=field("known_length"),
+        rope_offset=field("rope_offset"),
     )
 
 
@@ -74,6 +77,8 @@ def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
     request, params = setup.request, setup.request.params
     record = _NEUTRAL_VALUES | {"noise_key": setup.noise_key, "adapter": setup.adapter}
     record["known_length"] = len(setup.token_ids)
+    if request.prompt.rope_offsets is not None:
+        record["rope_offset"] = request.prompt.rope_offsets[-1, 0]
     temperature = min(params.temperature, 1e30)  # stays finite in float32
     top_k = params.top_k if 0 < params.top_k < vocab_size else 0
     if params.logprobs is not None:

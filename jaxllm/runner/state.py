@@ -48,7 +48,7 @@ class StepSpec:
 
     @property
     def layout(self) -> Layout:
-        return Layout.of(self.limits)
+        return Layout.of(self.limits, self.config.has_mrope)
 
     @property
     def cache_layout(self) -> CacheLayout:
@@ -88,6 +88,7 @@ class State(NamedTuple):
     candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
     # [tokens, hidden] brings prompt embeddings to `forward`, and takes its output to sampling.
     hidden: jax.Array
+    deepstack: jax.Array | None  # [tokens, layers * hidden] comes with those embeddings
     # [entries] the token behind each entry of the first table's pages, so a prefix hit brings them.
     entry_tokens: jax.Array | None
     entry_experts: jax.Array | None  # [entries, layers, top-k] int16 that token's experts
@@ -131,6 +132,7 @@ def state_shapes(spec: StepSpec) -> State:
     # A sequence that ends with the context may have one more step in flight, which writes at
     # index `max_model_len`. No page is put there, so it gets the null page.
     num_pages = limits.max_model_len // limits.page_size + 1
+    deepstack = spec.config.num_deepstack_layers * spec.config.hidden_size
     sizes = limits.num_states + 1, spec.max_logits(slots)
     return State._make(
         [
@@ -143,6 +145,9 @@ def state_shapes(spec: StepSpec) -> State:
             whole(slots),
             whole(slots, tree.max_depth + 1, tree.num_ranks),
             whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype),
+            whole(limits.max_num_batched_tokens, deepstack, dtype=spec.dtype)
+            if deepstack
+            else None,
             whole(num_entries) if spec.keeps_history else None,
             whole(num_entries, *per_token, dtype=jnp.int16) if per_token else None,
             PenaltyTables(

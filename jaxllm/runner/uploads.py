@@ -21,6 +21,7 @@ from pallas_kernels.kv_compaction import compact_kv
 
 # The fields of `State` that can be written. "pool" gets no new values: its pages are copied.
 ROWS = {"penalties": 1, "masks": 16, "hidden": BLOCK_ROWS, "adapters": 1, "pool": 8}
+ROWS["deepstack"] = BLOCK_ROWS
 _NOWHERE = 2**30
 
 
@@ -73,11 +74,16 @@ def before_forward(spec: StepSpec, plan: StepPlan, inputs: StepInputs) -> Iterat
         for chunk in chunks:
             size = len(chunk.token_ids)
             first_token = inputs.batch.token_end[row_of[chunk.slot]] - size
-            for positions, rows, _ in chunk.blocks:
+            for positions, rows, _, deepstack in chunk.blocks:
                 if positions[-1] >= chunk.start and positions[0] < chunk.start + size:
                     at = positions - chunk.start
                     index = np.where((at >= 0) & (at < size), first_token + at, _NOWHERE)
                     yield Upload("hidden", _padded("hidden", index), rows)
+                    if spec.config.num_deepstack_layers:
+                        features = (
+                            blank(spec, "deepstack").values if deepstack is None else deepstack
+                        )
+                        yield Upload("deepstack", _padded("deepstack", index), features)
 
 
 def before_sampling(spec: StepSpec, masks: list[Mask], inputs: StepInputs) -> Iterator[Upload]:

@@ -84,6 +84,7 @@ class Chunk(NamedTuple):
     token_ids: list[int]
     samples: bool  # whether a token is sampled after it
     blocks: tuple[RowBlock, ...] = ()  # the prompt's embeddings
+    rope_offsets: np.ndarray | None = None  # the prompt's
 
 
 class LogitsRequest(NamedTuple):

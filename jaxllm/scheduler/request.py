@@ -18,6 +18,7 @@ class RowBlock(NamedTuple):
     positions: np.ndarray  # rising; one for each row that is used
     rows: Any  # [BLOCK_ROWS, hidden], on the host or on one of the engine's devices
     digests: np.ndarray  # [BLOCK_ROWS, words] a hash of each row, for the prefix cache
+    deepstack: np.ndarray | None = None  # [BLOCK_ROWS, layers * hidden], for an image's rows
 
 
 class PackedLora(NamedTuple):
@@ -54,6 +55,8 @@ class Prompt:
     blocks: tuple[RowBlock, ...] = ()
     lora: PackedLora | None = None
     cache_salt: str | None = None  # a digest of the user's salt
+    # [tokens + 1, 3] what M-RoPE adds to each token's index. The last holds for all later tokens.
+    rope_offsets: np.ndarray | None = None
 
     @property
     def first_shown(self) -> int:

@@ -227,8 +227,11 @@ class Scheduler:
     def _plan_chunk(self, sequence: Sequence, start: int, end: int, step: Step) -> None:
         ids, unscored = sequence.token_ids, sequence.unscored
         is_last = end == len(ids)
-        samples, blocks = is_last and not sequence.is_beam, sequence.request.prompt.blocks
-        step.plan.chunks.append(Chunk(sequence.slot, start, ids[start:end], samples, blocks))
+        samples, prompt = is_last and not sequence.is_beam, sequence.request.prompt
+        chunk = Chunk(
+            sequence.slot, start, ids[start:end], samples, prompt.blocks, prompt.rope_offsets
+        )
+        step.plan.chunks.append(chunk)
         if self.states:
             self.states.plan_chunk(sequence, end, step.plan)
         sequence.next_chunk_start = None if is_last else end

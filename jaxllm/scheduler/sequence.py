@@ -93,6 +93,9 @@ class Sequence:
             if prompt.blocks:
                 rows = prompt.row_digests
                 content += b"".join(rows.get(position, b"") for position in range(start, end))
+            if prompt.rope_offsets is not None:
+                offsets = prompt.rope_offsets.take(range(start, end), axis=0, mode="clip")
+                content += offsets.tobytes() if offsets.any() else b""
             self._hashes.append(hashlib.sha256(self._hashes[-1] + content).digest())
         return self._hashes[index + 1]
 

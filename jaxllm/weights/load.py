@@ -12,8 +12,7 @@ from flax import nnx
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.layers.sharding import SHAPES_ONLY, Placement
 from jaxllm.models import multimodal
-from jaxllm.models.config import ModelConfig
-from jaxllm.models.idefics3 import VisionTower
+from jaxllm.models.config import ModelConfig, Tower
 from jaxllm.models.model import LM_HEAD, Model
 from jaxllm.models.registry import read_config
 from jaxllm.quantization import kv_cache
@@ -138,7 +137,7 @@ class Checkpoint:
     def is_of_tower(self, name: str) -> bool:
         return self.config.vision is not None and self.config.vision.owns(name)
 
-    def tower_tensors(self, tower: VisionTower) -> dict[str, Tensor]:
+    def tower_tensors(self, tower: Tower) -> dict[str, Tensor]:
         """Accounts for all of the vision tower's tensors, and reads none."""
         tensors = {name: t for name, t in self.source.tensors.items() if self.is_of_tower(name)}
         check_complete(self.source.where, tensors, tower.weight_map().shapes, "config.json")

@@ -14,8 +14,7 @@ import numpy as np
 from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.layers.sharding import Placement
-from jaxllm.models.config import ModelConfig
-from jaxllm.models.idefics3 import VisionTower
+from jaxllm.models.config import ModelConfig, Tower
 from jaxllm.models.model import LM_HEAD, Model
 from jaxllm.models.multimodal import plain_name
 from jaxllm.quantization.config import Scheme
@@ -53,7 +52,7 @@ class WeightUpdate:
         self,
         given: object,
         model: Model,
-        tower: VisionTower | None,
+        tower: Tower | None,
         window: int | None,
         has_fp8_kv: bool,
     ) -> None:

@@ -45,6 +45,10 @@ class InputsFirstBuffer(InputsFirst, Buffer):
     """Both at once, as for gpt-oss's experts."""
 
 
+class EitherWayBuffer(Buffer):
+    """Names fused experts that checkpoints store either way round, which their shape shows."""
+
+
 class MappedParam(NamedTuple):
     path: ModulePath
     param: nnx.Param[Any]
@@ -53,6 +57,7 @@ class MappedParam(NamedTuple):
     transposed: frozenset[str]  # the tensors whose last two axes are stored the other way round
     # If it holds experts, this lists its parts in a checkpoint that stores each expert separately.
     separate: Callable[[], list[Part]] | None = None
+    is_either_way: bool = False
 
 
 @dataclass(frozen=True)
@@ -102,7 +107,10 @@ class WeightMap:
             else:
                 parts = [Part(stored[0], param.shape, param.shape, ())]
             linear = owner if isinstance(owner, Linear) and kind == "weight" else None
-            params.append(MappedParam(path, param, parts, linear, transposed, separate))
+            is_either_way = isinstance(modules[0], EitherWayBuffer)
+            params.append(
+                MappedParam(path, param, parts, linear, transposed, separate, is_either_way)
+            )
         counts = Counter(name for mapped in params for name in {part.name for part in mapped.parts})
         if repeated := [name for name, count in counts.items() if count > 1]:
             raise ConfigError(f"weight_names gives several parameters the name {some(repeated)}")
@@ -138,18 +146,25 @@ class WeightMap:
     def quantizable(self) -> dict[ModulePath, tuple[Linear, list[Part]]]:
         return {path: pair for path, pair in self.linears.items() if pair[0].is_quantizable}
 
-    def in_layout_of(self, names: Mapping[str, object]) -> "WeightMap":
+    def in_layout_of(self, names: Mapping[str, Tensor]) -> "WeightMap":
         """Returns the map with separate experts wherever these tensors have those."""
 
         def chosen(mapped: MappedParam) -> MappedParam:
-            if mapped.separate is None or mapped.parts[0].name in names:
+            name, shape, *_ = mapped.parts[0]
+            if (
+                mapped.is_either_way
+                and name in names
+                and names[name].shape == _swapped(shape) != shape
+            ):
+                return mapped._replace(transposed=frozenset([name]))
+            if mapped.separate is None or name in names:
                 return mapped
             is_separate = any(part.name in names for part in (mapped.separate()))
             return mapped._replace(parts=mapped.separate()) if is_separate else mapped
 
         return WeightMap(list(map(chosen, self)))
 
-    def only(self, names: Mapping[str, object]) -> "WeightMap":
+    def only(self, names: Mapping[str, Tensor]) -> "WeightMap":
         """Returns the map of just these tensors."""
         params = self.in_layout_of(names)
         kept = (m._replace(parts=[part for part in m.parts if part.name in names]) for m in params)

@@ -75,7 +75,7 @@ def delta_rule(
 
     carry = jnp.zeros_like(inputs.v), states, log
     out, states, log = lax.fori_loop(0, plan.num_decode_tokens[0], decode, carry)
-    out, states = lax.fori_loop(*plan.chunk_rows, chunk, (out, states))
+    out, states = lax.fori_loop(plan.chunk_rows[0], plan.chunk_rows[1], chunk, (out, states))
     return out.astype(dtype), states, log
 
 
@@ -110,7 +110,7 @@ def whole_sequences(inputs: DeltaInputs, is_start: jax.Array) -> jax.Array:
     def visit(state: jax.Array, tile: tuple[DeltaInputs, jax.Array]) -> Any:
         return _solve_tile(state, _prepared(tile[0]), jnp.cumsum(tile[1]))
 
-    empty = jnp.zeros((*heads, inputs.k.shape[-1], value_size), jnp.float32)
+    empty = jnp.zeros_like(inputs.v, jnp.float32, shape=(*heads, inputs.k.shape[-1], value_size))
     _, outputs = lax.scan(visit, empty, jax.tree.map(tiled, (inputs, is_start)))
     return outputs.reshape(-1, *outputs.shape[2:])[:length].astype(dtype)
 

@@ -25,8 +25,8 @@ def delta_rule(
     target: Target,
 ) -> tuple[jax.Array, jax.Array, Updates]:
     out, pool, *logs = map(jax.new_ref, (jnp.zeros_like(inputs.v), states, *log))
-    shared = *inputs, layer.reshape(1), plan.source, plan.destinations
-    shared += len(inputs.v), states.shape[1], out, pool
+    places = layer.reshape(1), plan.source, plan.destinations
+    shared = *inputs, *places, len(inputs.v), states.shape[1], out, pool
     num_programs, options = _sizes(states, block_sizes("delta_decode", target))
     launch(
         decode_kernel,

@@ -50,7 +50,8 @@ def grouped_matmul(
         weight = MatmulWeight(lax.collapse(weight.values, 0, 2))
         tiles = tiles._replace(expert=tiles.expert + matmul.layer * matmul.shape[0])
     source = jnp.where(tiles.pair < num_pairs, tiles.pair % len(x), len(x))
-    y = _multiply(x.at[source].get(mode="fill", fill_value=0), weight, tiles)
+    rows = x.at[source].get(mode="fill", fill_value=0)
+    y = _multiply(*_varying_alike((rows, weight, tiles)))
     y = y if matmul.bias is None else y + matmul.bias[tiles.expert, None]
     y = jnp.zeros((num_pairs, *y.shape[2:]), y.dtype).at[tiles.pair].add(y, mode="drop")
     if finish.addend is not None:
@@ -71,6 +72,15 @@ def _activated(gate_up: jax.Array, glu: Glu) -> jax.Array:
     return ((up + 1) * gate * jax.nn.sigmoid(glu.alpha * gate)).astype(gate_up.dtype)
 
 
+def _varying_alike[T](arrays: T) -> T:
+    """Within a trainer's `shard_map`, makes all vary over the mesh axes that any does. JAX then
+    adds up the weight's gradient over those, which it does not do for a `custom_vjp` by itself."""
+    axes = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(arrays)))
+    return jax.tree.map(
+        lambda x: lax.pcast(x, tuple(axes - jax.typeof(x).mat.varying), to="varying"), arrays
+    )
+
+
 @jax.custom_vjp
 def _multiply(rows: jax.Array, weight: MatmulWeight, tiles: Tiles) -> jax.Array:
     """Multiplies each tile of `[tiles, size, inputs]` by its expert. Unused tiles get zeros."""
@@ -78,7 +88,7 @@ def _multiply(rows: jax.Array, weight: MatmulWeight, tiles: Tiles) -> jax.Array:
     def visit(tile: jax.Array, y: jax.Array) -> jax.Array:
         return y.at[tile].set(dense(rows[tile], _matrix(weight, tiles.expert[tile], rows)))
 
-    zeros = jnp.zeros((*rows.shape[:2], *weight.values.shape[1:-1]), rows.dtype)
+    zeros = jnp.zeros_like(rows, shape=(*rows.shape[:2], *weight.values.shape[1:-1]))
     return lax.fori_loop(0, tiles.num_used, visit, zeros)
 
 

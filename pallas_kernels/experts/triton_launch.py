@@ -62,6 +62,7 @@ def grouped_matmul(
     block_k = min(blocks["inputs"], max(_FEWEST_INPUTS, next_power_of_2(num_inputs)))
     span = math.gcd(group, block_k) if group < num_inputs or weight.bits == 4 else 0
     num_tiles = most_tiles(num_pairs, num_experts + 1, blocks["tokens"])
+    num_tiles = num_pairs if pairs.counts is None else num_tiles
     together = 1 if num_tokens <= blocks["tokens"] else _TILES_TOGETHER
     return launch(
         grouped_matmul_kernel,

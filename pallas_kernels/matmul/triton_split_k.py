@@ -17,7 +17,9 @@ def load_total(
     at = token * OUTPUTS + output
     y = tl.load(sums[0] + at, mask, 0.0).to(tl.float32)
     for split in tl.static_range(1, SPLITS):
-        y += tl.load(sums[0] + at + split * sums[5] * OUTPUTS, mask, 0.0).to(tl.float32)
+        y += tl.load(sums[0] + (split * sums[5] + token) * OUTPUTS + output, mask, 0.0).to(
+            tl.float32
+        )
     if sums[1] is not None:  # the token's scale
         y *= tl.load(sums[1] + token)
     if sums[2] is not None:  # the outputs' scales

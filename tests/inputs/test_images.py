@@ -170,7 +170,7 @@ def test_images_and_places_must_pair_up(places, count, reader):
 
 
 def test_no_images_give_no_rows(reader):
-    ids, rows = reader.expand([5, 6], [], 512)
+    ids, rows, _ = reader.expand([5, 6], [], 512)
     assert (ids, rows.shape) == ([5, 6], (0, 64))
 
 
@@ -187,10 +187,10 @@ def test_too_long_a_prompt_is_refused_before_the_tower_runs(reader, tiles_read):
 
 def test_ids_that_are_expanded_already_stay_as_they_are(reader):
     pair = [PIXELS, picture(10, 10)]
-    ids, rows = reader.expand([IMAGE_ID, IMAGE_ID, 7], pair, 512)
-    half, _ = reader.expand([IMAGE_ID], PIXELS, 512)
+    ids, rows, _ = reader.expand([IMAGE_ID, IMAGE_ID, 7], pair, 512)
+    half, _, _ = reader.expand([IMAGE_ID], PIXELS, 512)
     for given in ids, [*half, IMAGE_ID, 7]:
-        again, same = reader.expand(given, pair, len(ids))
+        again, same, _ = reader.expand(given, pair, len(ids))
         assert again == ids
         np.testing.assert_array_equal(same, rows)
     with pytest.raises(RequestError, match="processor"):

@@ -1,11 +1,13 @@
 """Experts in each stored form, and with what only they have. `test_families.py` has the rest."""
 
 import json
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
@@ -271,3 +273,30 @@ def test_what_cannot_be_split(tmp_path, tiny_folder):
         LLM(folder, tensor_parallel_size=4, enable_expert_parallel=True)
     with pytest.raises(ConfigError, match="this model has no experts"):
         LLM(tiny_folder, enable_expert_parallel=True)
+
+
+@pytest.mark.parametrize("way", ["Auto", "Explicit", "shard_map"])
+def test_a_data_parallel_trainer_runs_only_its_own_tokens_experts(way, tmp_path):
+    model = load_model(write_model(tmp_path, **VARIANTS["qwen3.5 moe"]))
+    ids, kind = np.arange(320).reshape(4, 80), getattr(AxisType, way, AxisType.Auto)
+    mesh = jax.make_mesh((2, 2), ("data", "fsdp"), axis_types=(kind, kind))
+    batch = PartitionSpec(("data", "fsdp"))
+
+    def gradient(forward):
+        return jax.jit(jax.grad(lambda model, ids: jnp.sin(forward(model, ids)).mean()))
+
+    forward = type(model).__call__
+    expected = gradient(forward)(model, ids)
+    if way == "shard_map":
+        forward = jax.shard_map(
+            forward, mesh=mesh, in_specs=(PartitionSpec(), batch), out_specs=batch
+        )
+    model = jax.device_put(model, NamedSharding(mesh, PartitionSpec()))
+    ids = jax.device_put(ids, NamedSharding(mesh, batch))
+    with jax.set_mesh(mesh) if way == "Explicit" else nullcontext():
+        compiled = gradient(forward).lower(model, ids).compile()
+    assert " all-gather(" not in compiled.as_text()  # as a sort of all the tokens would need
+    for found, own in zip(
+        jax.tree.leaves(compiled(model, ids)), jax.tree.leaves(expected), strict=True
+    ):
+        np.testing.assert_allclose(found, own, atol=1e-5)

@@ -16,7 +16,7 @@ from tests.support.tiny_models import BASE, make_tensors, write_model
 from tests.support.vision import CASES, PROMPT, TEXT, VISION, picture, recorded, write_vision_model
 
 
-def check_rows(ids, rows, record):
+def check_rows(ids, rows, grids, record):
     assert ids == record["prompt"]
     np.testing.assert_allclose(vision.sample(rows), record["rows"], atol=1e-4, rtol=1e-4)
 
@@ -32,8 +32,8 @@ def test_a_chat_with_two_images_through_the_decoder(tmp_path):
     record = recorded("two images")
     reader, tokenizer = open_reader(write_vision_model(tmp_path))
     _, ids, images, _ = ChatTemplate(tokenizer, reads_images=True).render(vision.two_image_chat())
-    ids, rows = reader.expand(ids, images, 512)
-    check_rows(ids, rows, record)
+    ids, rows, _ = reader.expand(ids, images, 512)
+    check_rows(ids, rows, None, record)
 
     @jax.jit
     def logprobs(model, whole):
@@ -51,9 +51,9 @@ def test_a_chat_with_two_images_through_the_decoder(tmp_path):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.15), ("float16", 0.02)])
 def test_16_bit_types_on_the_first_of_two_devices(dtype, tolerance, tmp_path):
     reader, _ = open_reader(write_vision_model(tmp_path), dtype=dtype, tensor_parallel_size=2)
-    for leaf in jax.tree.leaves(reader._run_tower._tower):
+    for leaf in jax.tree.leaves(reader._run_tower.__wrapped__.args[1]):
         assert (leaf.dtype.name, leaf.devices()) == (dtype, {jax.devices()[0]})
-    _, rows = reader.expand([reader.token_id], picture(*CASES["wide"][0]), 512)
+    _, rows, _ = reader.expand([reader.token_id], picture(*CASES["wide"][0]), 512)
     assert rows.dtype == np.float32
     np.testing.assert_allclose(vision.sample(rows), recorded("wide")["rows"], atol=tolerance)
 
@@ -61,7 +61,7 @@ def test_16_bit_types_on_the_first_of_two_devices(dtype, tolerance, tmp_path):
 def test_dummy_weights_need_no_file(tmp_path):
     (write_vision_model(tmp_path) / "model.safetensors").unlink()
     reader, _ = open_reader(tmp_path, load_format="dummy")
-    _, rows = reader.expand([reader.token_id], picture(90, 25), 512)
+    _, rows, _ = reader.expand([reader.token_id], picture(90, 25), 512)
     assert rows.shape == (36, 64)
     assert 0 < rows.std() < 10
 

@@ -119,6 +119,7 @@ class Experts:
         x = rng.standard_normal((self.tokens, self.hidden)).astype(jnp.dtype(self.dtype))
         merit = rng.gumbel(size=(self.tokens, self.experts)) - np.log1p(np.arange(self.experts))
         experts = np.argsort(-merit)[:, : self.top_k].astype(np.int32)
+        experts = np.pad(experts, [(0, 0), (self.top_k - experts.shape[1], 0)], constant_values=-2)
         experts[experts == self.experts - 1], experts[1:2] = self.experts + 3, -1
         choice = Choice(experts, rng.uniform(0.2, 1, shape).astype(np.float32))
         slot = (np.arange(self.tokens, dtype=np.int32) + 3) % 4 - 1
@@ -187,6 +188,7 @@ EXPERT_CASES = ROUTING_CASES | {
     "float32": Experts(hidden=40, width=24, tokens=40),
     "one token": Experts(tokens=1, top_k=3, **_HALF),
     "one token, an expert that is elsewhere": Experts(tokens=1, top_k=5, has_bias=True, **_HALF),
+    "one token, more choices than experts here": Experts(tokens=1, experts=2, top_k=6, **_HALF),
     "GELU, odd sizes": Experts(hidden=70, width=21, tokens=17, glu=Glu("gelu_tanh"), **_HALF),
     "many tiles": Experts(tokens=300, has_bias=True, **_HALF),
     "int8": Experts("int8", 9, **_HALF),

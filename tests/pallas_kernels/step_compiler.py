@@ -91,6 +91,9 @@ def steps():
     for shape, tokens in ("qwen3-30b-a3b", 1), ("gpt-oss-20b", 64):
         programs = programs_of(shape, 1)
         yield shape, programs, programs.forward_for(tokens, tokens)
+    hybrid = programs_of("qwen3.5-27b", 1, layer_types=["linear_attention", "full_attention"])
+    yield "hybrid, a tree", hybrid, hybrid.forward_for(16, 1)
+    yield "hybrid, commit", hybrid, hybrid.commit_for(1)
 
 
 def large_steps():

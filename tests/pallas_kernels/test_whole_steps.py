@@ -66,6 +66,12 @@ def test_experts_take_the_place_of_the_mlp(kernels):
     assert in_layers(kernels["gpt-oss-20b"]) == 2 * [*many, *experts]
 
 
+def test_recurrent_states_are_updated_in_place(kernels):
+    found = kernels["hybrid, a tree"] + kernels["hybrid, commit"]
+    ours = [name for name in found if name.startswith(("delta", "copy"))]
+    assert ours == ["delta_decode", "delta_prefill", "delta_commit"]
+
+
 def test_features_together_stay_on_the_tuned_kernels(kernels):
     found = in_layers(kernels["4 GPUs, a tree, Qwen3, FP8, LoRA"])
     counts = {"split_k_matmul": 4, "lora_shrink": 4, "lora_expand": 4, "all-reduce": 2}

@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import Image
 
-from tests.support import vision
+from tests.support import qwen_vision, vision
 
 
 def load(name):
@@ -68,6 +68,31 @@ def record_chat(name, chat, count):
     return result | {"text": processor.decode(result["tokens"], skip_special_tokens=True)}
 
 
+@torch.no_grad()
+def record_qwen(folder, chat):
+    """No cache: each token comes from a whole forward pass, which works out its positions anew."""
+    model, report = transformers.AutoModelForImageTextToText.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    parts = [part for message in chat for part in message["content"]]
+    images = [Image.fromarray(part["image"]) for part in parts if part["type"] == "image"]
+    processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    inputs = processor(images, return_tensors="pt") if images else {}
+    counts, ids, top = (int(grid.prod()) // 4 for grid in inputs.get("image_grid_thw", ())), [], []
+    for token in tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]:
+        ids += [token] * (next(counts) if token == vision.IMAGE_ID else 1)
+    prompt = list(ids)
+    for _ in range(12):
+        kinds = (given := torch.tensor([ids])) == vision.IMAGE_ID
+        logits = model(given, mm_token_type_ids=kinds.int(), **inputs).logits[0, -1]
+        values, indices = logits.log_softmax(-1)[: vision.IMAGE_ID].topk(3)
+        top.append({i: round(v, 5) for i, v in zip(indices.tolist(), values.tolist(), strict=True)})
+        ids.append(int(indices[0]))
+    return {"prompt": vision.as_runs(prompt), "tokens": ids[len(prompt) :], "top": top}
+
+
 def record_all(scratch):
     outputs = {
         "recorded with": f"transformers {transformers.__version__}, torch {torch.__version__}"
@@ -79,6 +104,10 @@ def record_all(scratch):
     folder = vision.write_vision_model(scratch / "chat")
     outputs["two images"] = record_chat(folder, vision.two_image_chat(), 12)
     outputs[vision.SMOLVLM] = record_chat(vision.SMOLVLM, vision.shapes_chat(), 32)
+    for name in qwen_vision.MODELS:
+        folder = qwen_vision.write_qwen_vision_model(scratch / name, name)
+        for index, chat in enumerate(qwen_vision.chats()):
+            outputs[f"{name} {index}"] = record_qwen(folder, chat)
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in outputs.items())
     vision.RECORDING.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

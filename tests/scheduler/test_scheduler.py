@@ -123,7 +123,7 @@ class Device:
             self.attend(slot, root, len(ids) - 2)
             self.recur(slot, root, len(ids) - 2, StateColumn.OWN)
             results.append(ids[root + 1 :])
-        for slot, start, token_ids, samples, _ in plan.chunks:
+        for slot, start, token_ids, samples, *_ in plan.chunks:
             self.attend(slot, start, start + len(token_ids) - 1)
             self.recur(slot, start, start + len(token_ids) - 1, StateColumn.SOURCE)
             if samples:

@@ -11,7 +11,7 @@ def open_reader(name, **options):
     options = EngineOptions(**{"dtype": "float32"} | options)
     checkpoint, [placement] = open_model(str(name), options)
     tokenizer, dummy = Tokenizer.load(checkpoint.source.folder), options.load_format == "dummy"
-    return open_images(checkpoint, placement, tokenizer, dummy)[0], tokenizer
+    return open_images(checkpoint, placement, tokenizer, dummy, 512).reader, tokenizer
 
 
 def open_decoder(name):

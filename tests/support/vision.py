@@ -127,13 +127,14 @@ def vision_tensors():
     for name, shape in modules.items():
         shapes |= {f"vision_model.{name}.weight": shape, f"vision_model.{name}.bias": shape[:1]}
 
-    tensors = {}
-    for name, shape in shapes.items():
-        noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
-        scale = 1.2 / np.prod(shape[1:]) ** 0.5 if len(shape) > 1 else 0.3
-        is_gain = "norm" in name and name.endswith("weight")
-        tensors[f"model.{name}"] = (noise * scale + is_gain).astype(np.float32)
-    return tensors
+    return {f"model.{name}": seeded(name, shape) for name, shape in shapes.items()}
+
+
+def seeded(name, shape):
+    noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)
+    scale = 1.2 / np.prod(shape[1:]) ** 0.5 if len(shape) > 1 else 0.3
+    is_gain = "norm" in name and name.endswith("weight")
+    return (noise * scale + is_gain).astype(np.float32)
 
 
 def all_tensors():

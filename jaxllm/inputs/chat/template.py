@@ -149,6 +149,12 @@ class ChatTemplate:
         return not self._with_system and bool(self._try(Chat([_QUESTION])))
 
     @cached_property
+    def _refuses_late_system(self) -> bool:
+        """Whether the template fails on a second system message, as Qwen3.5's does."""
+        system = {"role": "system", "content": [text_part("the_rule")]}
+        return bool(self._with_system) and not self._try(Chat([system, system, _QUESTION]))
+
+    @cached_property
     def _escaper(self) -> Escaper:
         # A template may put a token together from a role's name, so its source is not enough.
         answer = {"role": "assistant", "content": [text_part("Hello")]}
@@ -183,6 +189,9 @@ class ChatTemplate:
             needed.append(rewrites.developer_as_system)
         if roles & {"system", "developer"} and self._refuses_system:
             needed.append(partial(rewrites.system_in_user_message, which=0))
+        is_late = any(m["role"] in ("system", "developer") for m in chat.messages[1:])
+        if is_late and self._refuses_late_system:
+            needed.append(rewrites.one_system_message)
         style, knows_tools = self.format.tools, self.shows_tools or bool(self._tools_key)
         lists_tools = chat.tools and not knows_tools
         if "tool" in roles or any("tool_calls" in message for message in chat.messages):

@@ -1,75 +1,58 @@
-"""Reads how a checkpoint wants its images resized, cut and scaled."""
+"""Reads how a checkpoint wants its images resized and scaled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError
-from jaxllm.models.idefics3 import VisionConfig
 from jaxllm.weights.formats.json_file import read_json
 
-_DEFAULTS: dict[str, Any] = {
-    "image_processor_type": "Idefics3ImageProcessor",
-    "size": {"longest_edge": 1456},
-    "max_image_size": {"longest_edge": 364},
-    "resample": 1,  # Lanczos
-    "rescale_factor": 1 / 255,
-    "image_mean": 0.5,
-    "image_std": 0.5,
-}
-_KINDS = [f"Idefics3ImageProcessor{backend}" for backend in ("", "Fast", "Pil")]
+PROCESSOR_FILE = "processor_config.json"
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """A byte of channel c reaches the tower as `(byte * scale - mean[c]) / std[c]`."""
+    """The settings of an image processor in `transformers`."""
 
-    tiling: dict[str, Any]  # arguments of the image processor in `transformers`
-    scale: float
-    mean: list[float]
-    std: list[float]
+    raw: dict[str, Any]
+    check: Checks
 
+    @classmethod
+    def read(cls, folder: Path, kinds: list[str], defaults: dict[str, Any]) -> Self:
+        """`kinds` are the classes that may be named, the usual one first."""
+        processor = read_json(path) if (path := folder / PROCESSOR_FILE).is_file() else {}
+        # `transformers` 5 nests these settings; before that they had a file of their own.
+        if not isinstance(given := processor.get("image_processor"), dict):
+            given = read_json(path := folder / "preprocessor_config.json")
+        raw = defaults | {name: value for name, value in given.items() if value is not None}
+        check = Checks(CheckpointError, f"{path}: ")
+        names = [kind + backend for kind in kinds for backend in ("", "Fast", "Pil")]
+        check.choice("image_processor_type", raw.get("image_processor_type", kinds[0]), names)
+        return cls(raw, check)
 
-def read_preprocessing(folder: Path, config: VisionConfig) -> Preprocessing:
-    path = folder / "processor_config.json"
-    processor = read_json(path) if path.is_file() else {}
-    if (length := processor.get("image_seq_len")) not in (None, rows := config.rows_per_side**2):
-        wanted = f"{rows}, the rows that config.json gives a tile"
-        Checks(CheckpointError, f"{path}: ").refuse("image_seq_len", wanted, length)
-    # `transformers` 5 nests these settings; before that they had a file of their own.
-    if not isinstance(given := processor.get("image_processor"), dict):
-        given = read_json(path := folder / "preprocessor_config.json")
-    raw = _DEFAULTS | {name: value for name, value in given.items() if value is not None}
-    check = Checks(CheckpointError, f"{path}: ")
-    check.choice("image_processor_type", raw["image_processor_type"], _KINDS)
+    def flag(self, name: str) -> bool:
+        return self.check.flag(name, self.raw.get(name, True))
 
-    def flag(name: str) -> bool:
-        return check.flag(name, raw.get(name, True))
+    @property
+    def resample(self) -> int:
+        return self.check.integer("resample", self.raw["resample"], 0, 5)
 
-    def edge(name: str) -> dict[str, int]:
-        size = raw[name] if isinstance(raw[name], dict) else {}
-        if [key for key, value in size.items() if value is not None] != ["longest_edge"]:
-            check.refuse(name, "an object with only a longest_edge", raw[name])
-        return {"longest_edge": check.integer(f"{name}.longest_edge", size["longest_edge"], 1)}
+    def normalizer(self) -> Callable[[np.ndarray], np.ndarray]:
+        """Returns what turns bytes `[3, height, width]` into the tower's input."""
+        check, scale = self.check, 1.0
+        if self.flag("do_rescale"):
+            scale = check.positive("rescale_factor", self.raw.get("rescale_factor", 1 / 255))
+        means = [check.number("image_mean", value, 0) for value in self._channels("image_mean", 0)]
+        stds = [check.positive("image_std", value) for value in self._channels("image_std", 1)]
+        mean, std = np.array([means, stds], np.float32)[..., None, None]
+        return lambda tile: ((tile * float(scale)).astype(np.float32) - mean) / std
 
-    def channels(name: str, neutral: float) -> list[Any]:
-        values = raw[name] if flag("do_normalize") else neutral
+    def _channels(self, name: str, neutral: float) -> list[Any]:
+        values = self.raw[name] if self.flag("do_normalize") else neutral
         if isinstance(values, list) and len(values) != 3:
-            check.refuse(name, "one number or three", values)
+            self.check.refuse(name, "one number or three", values)
         return values if isinstance(values, list) else [values] * 3
-
-    if (tile := edge("max_image_size"))["longest_edge"] != config.tile_size:
-        check.refuse("max_image_size", f"the vision model's image_size, {config.tile_size}", tile)
-    return Preprocessing(
-        tiling={
-            "do_resize": flag("do_resize"),
-            "size": edge("size"),
-            "resample": check.integer("resample", raw["resample"], 0, 5),
-            "do_image_splitting": flag("do_image_splitting"),
-            "max_image_size": tile,
-        },
-        scale=check.positive("rescale_factor", raw["rescale_factor"]) if flag("do_rescale") else 1,
-        mean=[check.number("image_mean", value, 0) for value in channels("image_mean", 0)],
-        std=[check.positive("image_std", value) for value in channels("image_std", 1)],
-    )

@@ -5,15 +5,36 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from cachetools import LRUCache
+from PIL import Image
 
 from jaxllm.errors import CLOSED, EngineError, PromptTooLongError, RequestError
 from jaxllm.inputs.images.files import read_image
-from jaxllm.inputs.images.tiles import Tiler
 
 _CACHE_BYTES = 64 * 2**20
+
+
+class Cut(NamedTuple):
+    """An image as a family's tower takes it."""
+
+    ids: list[int]  # that stand for it in a prompt
+    tiles: list[np.ndarray]  # uint8 `[3, height, width]`, which the tower reads one by one
+    grid: tuple[int, int] = (0, 0)  # the rows and columns of its embeddings, for M-RoPE
+
+
+class Tiler(Protocol):
+    """Prepares images as one family wants them."""
+
+    token_id: int  # holds an embedding's place in a prompt
+    token: str  # its spelling
+    blank: np.ndarray  # a tile of a usual size
+
+    def cut(self, name: str, image: Image.Image) -> Cut: ...
+
+    def normalize(self, tile: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)
@@ -22,6 +43,7 @@ class _Picture:
 
     ids: list[int]
     tiles: list[np.ndarray]
+    grid: tuple[int, int]
     rows: np.ndarray | None = None
 
 
@@ -31,7 +53,7 @@ class ImageReader:
     def __init__(
         self, tiler: Tiler, run_tower: Callable[[np.ndarray], np.ndarray], row_size: int
     ) -> None:
-        self.token_id = tiler.config.token_id
+        self.token_id = tiler.token_id
         self._tiler, self._run_tower, self._row_size = tiler, run_tower, row_size
         # A picture has more ids than float32 rows.
         self._cache = LRUCache[bytes, _Picture](_CACHE_BYTES, lambda p: 4 * row_size * len(p.ids))
@@ -44,12 +66,13 @@ class ImageReader:
         max_tokens: int,
         num_soft_tokens: int = 0,
         cache_salt: str | None = None,
-    ) -> tuple[list[int], np.ndarray]:
+    ) -> tuple[list[int], np.ndarray, list[tuple[int, int]]]:
         """Expands images to their ids. Each has one `token_id` in `token_ids`, or all its ids.
 
-        Returns the ids in full, and float32 rows `[count of token_id in them, hidden]`. Whatever
-        is refused is refused before the tower runs. `max_tokens` is what the context has left after
-        a soft prompt and one token of output. Only prompts with one `cache_salt` share cached rows.
+        Returns the ids in full, a float32 row for each `token_id` in them, and each image's grid.
+        Whatever is refused is refused before the tower runs. `max_tokens` is what the context has
+        left after a soft prompt and one token of output. Only prompts with one `cache_salt` share
+        cached rows.
         """
         listed = list(images) if isinstance(images, list | tuple) else [images]
         pictures: dict[bytes, _Picture] = {}
@@ -62,7 +85,7 @@ class ImageReader:
             except ValueError:
                 raise RequestError.about(
                     name,
-                    f"has no place: the prompt needs one <image> for each of its "
+                    f"has no place: the prompt needs one {self._tiler.token} for each of its "
                     f"{len(listed)} image(s), and has {index}",
                 ) from None
             keys.append(self._open(name, value, salt, pictures))
@@ -82,17 +105,17 @@ class ImageReader:
         if spare := token_ids[done:].count(self.token_id):
             raise RequestError.about(
                 f"images[{len(listed)}]",
-                f"is missing: {spare} <image> of the prompt are left over. "
+                f"is missing: {spare} {self._tiler.token} of the prompt are left over. "
                 "It needs one for each image, or just the ids that the model's processor gives",
             )
         rows = {key: self._rows(key, picture) for key, picture in pictures.items()}
         none = np.empty((0, self._row_size), np.float32)
-        return expanded + token_ids[done:], np.concatenate([none, *(rows[key] for key in keys)])
+        joined = np.concatenate([none, *(rows[key] for key in keys)])
+        return expanded + token_ids[done:], joined, [pictures[key].grid for key in keys]
 
     def warm_up(self) -> None:
-        size = self._tiler.config.tile_size
         with self._tower_lock:
-            self._run_tower(np.zeros((3, size, size), np.float32))
+            self._run_tower(self._tiler.normalize(self._tiler.blank))
 
     def close(self) -> None:
         """Lets go of the tower."""
@@ -105,7 +128,7 @@ class ImageReader:
         image = read_image(name, value)
         key = salt + f"{image.size}".encode() + hashlib.sha256(image.tobytes()).digest()
         if key not in pictures:
-            pictures[key] = self._recall(key) or _Picture(*self._tiler.cut(image))
+            pictures[key] = self._recall(key) or _Picture(*self._tiler.cut(name, image))
         return key
 
     def _rows(self, key: bytes, picture: _Picture) -> np.ndarray:
@@ -117,7 +140,7 @@ class ImageReader:
                 return picture.rows
             tiles = map(self._tiler.normalize, picture.tiles)
             rows = np.concatenate([self._run_tower(tile) for tile in tiles])
-            self._remember(key, _Picture(picture.ids, [], rows))
+            self._remember(key, _Picture(picture.ids, [], picture.grid, rows))
             return rows
 
     def _recall(self, key: bytes) -> _Picture | None:
