@@ -169,6 +169,13 @@ def test_a_template_that_refuses_a_system_message_gets_its_text(render):
         assert render(source, [says(role, "a"), HI]).text == "<user>a\n\nHi"
 
 
+def test_a_template_that_refuses_a_later_system_message_gets_them_joined(render):
+    refusal = "{{ raise_exception('No') if 'system' in messages[1:] | map(attribute='role') }}"
+    chat = [says("system", "a"), HI, says("developer", "b")]
+    joined = render(templates.NO_TOOLS, [says("system", "a\n\nb"), HI])
+    assert render(refusal + templates.NO_TOOLS, chat).text == joined.text
+
+
 LISTED = '[{"name": "f", "description": "Łódź"}]'
 XY = '[{"name": "f", "arguments": {"a": "x"}}, {"name": "f", "arguments": {"a": "y"}}]'
 
