@@ -84,6 +84,7 @@ class EngineOptions:
     num_state_snapshots: int | None = setting(
         None, "Recurrent states that the prefix cache can hold beside a full batch.", ge=1, le=2**16
     )
+    language_model_only: bool = setting(False, "Leave out the vision tower, and refuse images.")
     max_loras: int | None = setting(None, "Most LoRA adapters on the device at once.", ge=0, le=64)
     max_lora_rank: int = setting(16, "Highest rank of a LoRA adapter.", ge=1, le=256)
     enable_expert_lora: bool = setting(False, "Make room for LoRA on experts, however large.")

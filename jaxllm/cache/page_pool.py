@@ -1,6 +1,6 @@
 """The pool of KV pages, and the prefix cache that lives in it."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 
 from jaxllm.scheduler.plan import NULL_PAGE
@@ -16,14 +16,15 @@ class PagePool:
     """Counts the references to each page. A page with none is free. If it is in the prefix cache it
     stays there, *idle*, until no blank page is left and it is evicted."""
 
-    def __init__(self, num_pages: int) -> None:
+    def __init__(self, num_pages: int, share_of_unlikely: float = _SHARE_OF_UNLIKELY) -> None:
         self._blank = list(range(NULL_PAGE + num_pages, NULL_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._unlikely: OrderedDict[int, None] = OrderedDict()  # some of those
-        self._most_unlikely = _SHARE_OF_UNLIKELY * num_pages
+        self._most_unlikely = share_of_unlikely * num_pages
         self._ref_count: dict[int, int] = {}
         self._page_of: dict[PageKey, int] = {}
         self._key_of: dict[int, PageKey] = {}
+        self.protected = Counter[PageKey]()  # are evicted only when nothing else can be
 
     @property
     def num_free(self) -> int:
@@ -33,11 +34,18 @@ class PagePool:
     def num_used(self) -> int:
         return len(self._ref_count)
 
+    @property
+    def has_unprotected(self) -> bool:
+        """Whether a page can be had without evicting a protected one."""
+        return bool(self._blank or self._oldest_unprotected())
+
     def allocate(self, count: int) -> list[int]:
         """Takes free pages, evicting idle ones if need be. The caller has checked `num_free`."""
         while len(self._blank) < count:
             are_too_many = len(self._unlikely) > self._most_unlikely
-            self._evict(next(iter(self._unlikely if are_too_many else self._idle)))
+            victim = next(iter(self._unlikely)) if are_too_many else self._oldest_unprotected()
+            # Of protected pages, the oldest would be needed soonest, and so none would ever be hit.
+            self._evict(victim or next(reversed(self._idle)))
         pages = [self._blank.pop() for _ in range(count)]
         self._ref_count.update(dict.fromkeys(pages, 1))
         return pages
@@ -77,6 +85,12 @@ class PagePool:
                 else:
                     self._blank.append(page)
 
+    def reorder(self, key: PageKey, is_wanted: bool) -> None:
+        """Has this key's page, if it is idle, evicted last or else first."""
+        if (page := self._page_of.get(key, NULL_PAGE)) in self._idle:
+            self._idle.move_to_end(page, last=is_wanted)
+            self._unlikely.pop(page, None)
+
     def reset_prefix_cache(self) -> None:
         """Empties the prefix cache. No page may be in use."""
         self._blank += self._idle
@@ -90,6 +104,12 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key] = page
             self._key_of[page] = key
+
+    def _oldest_unprotected(self) -> int | None:
+        for page in self._idle:
+            if not self.protected.get(self._key_of[page]):
+                return page
+        return None
 
     def _evict(self, page: int) -> None:
         del self._idle[page], self._page_of[self._key_of.pop(page)]

@@ -13,7 +13,7 @@ from jaxllm.scheduler.sequence import Sequence
 
 # A chat's next turn may part from a prompt this far before its end, where the answer was opened.
 _OPENING_TOKENS = 16
-_SHARE_FOR_GUESSES = 1 / 4  # of the pool, in one step
+_SHARE_FOR_GUESSES = 1 / 8  # of the pool
 # Why a snapshot is wanted, in the order in which they get states.
 _FORK, _ANSWER, _GUESS = range(3)
 
@@ -26,7 +26,8 @@ class _Wish(NamedTuple):
 
 class StateManager:
     def __init__(self, limits: Limits, prefix_caching: bool) -> None:
-        self.pool = PagePool(limits.num_states)
+        self.pool = PagePool(limits.num_states, _SHARE_FOR_GUESSES)
+        self._hits = [0] * (limits.num_states + 1)  # on each state, since it became a snapshot
         self._limits, self._prefix_caching = limits, prefix_caching
         self._step = 1
         self._sources: list[int] = []  # which this step reads, so none of its rows may write them
@@ -64,10 +65,23 @@ class StateManager:
         self._sources += source
         [sequence.state], [sequence.source_state] = self.pool.allocate(1), source or [NULL_PAGE]
         sequence.num_planned_snapshots = num_skipped
+        self._hits[sequence.source_state] += 1
+        # A long answer must not push out its own prompt's snapshots. The one that it starts from
+        # is outdated by those, unless others start there too.
+        is_shared, matched = bool(source) and self._hits[source[0]] > 1, sequence.forks[1]
+        counts = {
+            num_skipped * is_shared,
+            matched * (matched > num_skipped),
+            *self._prompt_ends(sequence),
+        }
+        kept = sorted(counts - {0}) if self._prefix_caching else ()
+        sequence.protected = [self._key(sequence, count - 1) for count in kept]
+        self.pool.protected.update(sequence.protected)
 
     def inherit(self, child: Sequence, parent: Sequence) -> None:
         self.pool.share([parent.state])
         child.state = child.source_state = parent.state
+        self.pool.protected.update(child.protected)
 
     def must_copy(self, beam: Sequence) -> bool:
         return self.pool.is_shared(beam.state)
@@ -79,7 +93,14 @@ class StateManager:
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release([sequence.state, *sequence.snapshots.values()])
+        if sequence.last_snapshot:  # the one that was to replace it may not have been stored
+            self.pool.reorder(sequence.last_snapshot, is_wanted=True)
         sequence.snapshots.clear()
+        for key in sequence.protected:
+            self.pool.reorder(key, is_wanted=True)
+            self.pool.protected[key] -= 1
+            if not self.pool.protected[key]:
+                del self.pool.protected[key]
 
     def plan_chunk(self, sequence: Sequence, end: int, plan: StepPlan) -> None:
         self._edit(plan, sequence, StateColumn.OWN, sequence.state)
@@ -106,8 +127,12 @@ class StateManager:
         guesses = _SHARE_FOR_GUESSES * self._limits.num_states
         for reason, sequence, page in sorted(self._wishes, key=lambda w: (w.reason, -w.page)):
             state, guesses = NULL_PAGE, guesses - (reason == _GUESS)
-            if self._prefix_caching and room > 0 and guesses >= 0:
+            is_wanted = self._prefix_caching and room > 0 and guesses >= 0
+            if is_wanted and (reason == _FORK or self.pool.has_unprotected):
+                if reason == _ANSWER and sequence.last_snapshot:  # a full pool reuses that one
+                    self.pool.reorder(sequence.last_snapshot, is_wanted=False)
                 [state], room = self.pool.allocate(1), room - 1
+                self._hits[state] = 0
                 if reason == _ANSWER:
                     sequence.snapshots[page] = state
                 else:
@@ -116,15 +141,17 @@ class StateManager:
         self._wishes, self._coming = [], {}
 
     def cache_snapshots(self, sequence: Sequence, num_pages: int) -> None:
-        """Caches what decodes have stored within these pages. Each demotes the one before it."""
+        """Caches what decodes have stored within these pages."""
         for page in sorted(page for page in sequence.snapshots if page < num_pages):
             state, key = sequence.snapshots.pop(page), self._key(sequence, page)
-            if sequence.last_snapshot:
-                self.pool.share(earlier := self.pool.find([(0, sequence.last_snapshot)]))
-                self.pool.release(earlier, are_unlikely=True)
             self.pool.cache_page(state, key)
             self.pool.release([state])
-            sequence.last_snapshot = key[1]
+            sequence.last_snapshot = key
+
+    def _prompt_ends(self, sequence: Sequence) -> set[int]:
+        """Returns, in pages, where other outputs and next turns part from a prompt."""
+        size, length = self._limits.page_size, sequence.prompt_length
+        return {max(0, length - back) // size for back in (0, 1, _OPENING_TOKENS)}
 
     def _reason(self, sequence: Sequence, count: int) -> int:
         """Says why a chunk should store the state after this many pages, or returns -1.
@@ -136,8 +163,11 @@ class StateManager:
         if not self._prefix_caching:
             return -1
         size, length = self._limits.page_size, sequence.prompt_length
-        ends = length - _OPENING_TOKENS, length - 1, length, len(sequence.token_ids) - 1
-        if count == sequence.forks[1] or count in (end // size for end in ends):
+        if count in (
+            sequence.forks[1],
+            (len(sequence.token_ids) - 1) // size,
+            *self._prompt_ends(sequence),
+        ):
             return _FORK
         behind = length // size - count
         is_opening = 0 < behind * size <= _OPENING_TOKENS

@@ -135,7 +135,7 @@ def _load(
         check_contract(models[0])
     drafters = [drafting.load(config, placement) for placement in placements]
     images, tower, tower_bytes = Images()
-    if isinstance(checkpoint, Checkpoint):
+    if isinstance(checkpoint, Checkpoint) and not options.language_model_only:
         images, tower, tower_bytes = open_images(
             checkpoint, first, tokenizer, dummy, limits.max_model_len
         )

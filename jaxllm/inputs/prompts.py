@@ -70,8 +70,9 @@ class PromptReader:
         has_images = not isinstance(images, list | tuple) or bool(images)
         if has_images and self.images is None:
             reason = "this model reads only text"
-            if self.spec.config.has_unused_towers:
-                reason += f", since {self.spec.config.family.__name__}'s vision tower is not loaded"
+            config = self.spec.config
+            if config.has_unused_towers or config.vision or config.ropes[0].sections:
+                reason += f", since {config.family.__name__}'s vision tower is not loaded"
             raise RequestError.about("images:", reason)
         offsets = None
         if self.images and (has_images or self.images.token_id in ids):

@@ -30,6 +30,8 @@ _GIB = 2**30
 _SLACK_BYTES = _GIB  # for gaps between allocations
 _RESULT_BYTES = 2**25
 _CPU_POOL_BYTES = _GIB
+# Recurrent states are counted before these are known.
+_USUAL_STEP_BYTES, _USUAL_TOWER_BYTES = 2 * _GIB, 5 * _GIB // 2
 _FEWEST_STATES, _AMPLE_SNAPSHOTS = 4, 64
 _MOST_UNASKED_LORA_BYTES = _GIB // 2
 _ROOM_FOR_MORE_SEQS = 40 * _GIB  # more slots and their logits take a few GiB from the pool
@@ -91,9 +93,9 @@ def _count_states(
     """
     assert config.recurrent is not None
     one = StatePool.shapes(config.recurrent, 1, 1, Placement("float32", abstract_mesh(num_shards)))
-    budget = (
-        spare_bytes // 2 if device.platform == "gpu" else min(spare_bytes // 4, _CPU_POOL_BYTES)
-    )
+    has_tower = config.vision is not None and not options.language_model_only
+    budget = (spare_bytes - _SLACK_BYTES - _USUAL_STEP_BYTES - has_tower * _USUAL_TOWER_BYTES) // 2
+    budget = budget if device.platform == "gpu" else min(spare_bytes // 4, _CPU_POOL_BYTES)
     fit = max(0, budget // bytes_per_device(one))
     fit -= fit % (1 << max(0, fit.bit_length() - 5))  # programs are cached by it
     seqs = options.max_num_seqs or min(seqs, max(_FEWEST_STATES, fit * 2 // 3))
@@ -226,10 +228,25 @@ def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: En
             f"{_gib(num_pages * page_bytes)} on each device, but the weights leave "
             f"{_gib(available)} and the largest step takes {_gib(reserved)} of that; lower "
             "kv_cache_tokens, max_num_batched_tokens, max_num_seqs or max_loras"
-            f"{', or num_state_snapshots' if limits.num_states else ''}"
-            f"{_advice(devices[0], options, weight_bytes)}"
+            f"{_other_needs(spec, options)}{_advice(devices[0], options, weight_bytes)}"
         )
     return num_pages
+
+
+def _other_needs(spec: StepSpec, options: EngineOptions) -> str:
+    """Names what only some models have within their step's memory."""
+    text = ""
+    if states := state_shapes(spec).states:
+        text += (
+            f"; {_gib(bytes_per_device(states))} of the step's memory is {spec.limits.num_states} "
+            "recurrent states, for max_num_seqs and num_state_snapshots"
+        )
+    if spec.config.vision and not options.language_model_only:
+        text += (
+            "; it also has room for the largest image, which max_model_len bounds, and "
+            "language_model_only=True leaves the vision tower out"
+        )
+    return text
 
 
 def working_bytes(spec: StepSpec, weights: Weights) -> int:

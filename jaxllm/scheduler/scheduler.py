@@ -190,9 +190,9 @@ class Scheduler:
         cache.free_outside_windows(beam, length - 1, step.plan)
         missing = cache.pages_for(length) - beam.num_pages
         states = self.states
-        while states and beam.admission and states.must_copy(beam) and not states.pool.num_free:
-            self.slots.preempt(next(reversed(self.slots.running)))
-        if beam.admission and self._make_room(beam, lambda: missing + cache.must_copy(beam)):
+        if states and states.must_copy(beam) and not states.pool.num_free:
+            return  # the states that this step reads come free in the next
+        if self._make_room(beam, lambda: missing + cache.must_copy(beam)):
             if states and states.must_copy(beam):
                 states.copy(beam)
             if cache.must_copy(beam):

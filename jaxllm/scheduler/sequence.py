@@ -50,7 +50,8 @@ class Sequence:
         self.state = self.source_state = NULL_PAGE  # of recurrent layers; see `StateColumn`
         self.num_planned_snapshots = 0  # pages whose column in the state table is set
         self.snapshots: dict[int, int] = {}  # by page, those that decodes will store
-        self.last_snapshot: bytes | None = None  # the hash of the newest that a decode stored
+        self.last_snapshot: tuple[int, bytes] | None = None  # the key of the newest one stored
+        self.protected: list[tuple[int, bytes]] = []  # the keys of its prompt's snapshots
         self.waits_in_step = 0  # in which a snapshot that it can start from is being stored
         self.next_chunk_start: int | None = 0  # None once it decodes
         self.max_tokens_in_flight = 0  # the most that uncommitted steps can add

@@ -52,15 +52,16 @@ class SlotManager:
         """Yields, in order, each waiting sequence that could start if it were the next one."""
         slots = len(self._free_slots) - sum(self._promised_slots.values())
         for sequence in self._in_admission_order() if slots > 0 else ():
-            needed = sequence.request.beam_width if sequence.is_fresh else 1
-            if needed > slots:
+            slots -= sequence.request.beam_width if sequence.is_fresh else 1
+            if slots < 0:
                 return
+            if self._cache.must_wait(sequence):  # no later sequence gets its slot
+                continue
             allocation = self._cache.plan_allocation(sequence, self._spare(sequence))
             if self._cache.must_wait(sequence):
                 continue
             if not allocation:
                 return
-            slots -= needed
             yield sequence, allocation
 
     def admit(self, sequence: Sequence, allocation: Allocation, plan: StepPlan) -> None:
@@ -151,11 +152,11 @@ class SlotManager:
         self.waiting.move_to_end(sequence, last=False)
 
     def _in_admission_order(self) -> Iterator[Sequence]:
-        """Yields waiting sequences first come, first served. One that waits for its grammar, a
-        snapshot or a LoRA slot does not block the others."""
+        """Yields waiting sequences first come, first served. One that waits for its grammar or for
+        a LoRA slot does not block the others."""
         drain = None
         for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
-            if sequence.awaits_grammar or self._cache.must_wait(sequence):
+            if sequence.awaits_grammar:
                 continue
             lora = sequence.request.prompt.lora
             if self._adapters.has_room_for(lora):

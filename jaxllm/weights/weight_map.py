@@ -149,13 +149,19 @@ class WeightMap:
     def in_layout_of(self, names: Mapping[str, Tensor]) -> "WeightMap":
         """Returns the map with separate experts wherever these tensors have those."""
 
+        # One tensor of a layer's experts may be square, and then lies as the other does.
+        swapped = {
+            mapped.path[:-2]
+            for mapped in self
+            for name, shape, *_ in mapped.parts
+            if mapped.is_either_way
+            and name in names
+            and names[name].shape == _swapped(shape) != shape
+        }
+
         def chosen(mapped: MappedParam) -> MappedParam:
-            name, shape, *_ = mapped.parts[0]
-            if (
-                mapped.is_either_way
-                and name in names
-                and names[name].shape == _swapped(shape) != shape
-            ):
+            name = mapped.parts[0].name
+            if mapped.is_either_way and name in names and mapped.path[:-2] in swapped:
                 return mapped._replace(transposed=frozenset([name]))
             if mapped.separate is None or name in names:
                 return mapped

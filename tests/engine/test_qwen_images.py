@@ -93,17 +93,21 @@ def test_bad_images_are_named(engine):
             engine.generate({"prompt": prompt, "images": [picture(*size)]})
 
 
-def test_experts_either_way_round_and_converted(tmp_path):
+def test_experts_either_way_round_and_converted(tmp_path, monkeypatch):
     ids, name = np.arange(20), "qwen3-vl moe"
+    monkeypatch.setitem(MODELS[name][2], "moe_intermediate_size", 32)  # so gate and up are square
     expected = load_model(write_qwen_vision_model(tmp_path / "a", name))(ids)
     run("convert", tmp_path / "a", tmp_path / "out")
     for folder in write_qwen_vision_model(tmp_path / "b", name, False), tmp_path / "out":
         np.testing.assert_array_equal(load_model(folder)(ids), expected)
 
 
-def test_a_folder_with_no_processor_serves_text(tmp_path):
-    (write_qwen_vision_model(tmp_path, "qwen3-vl") / "preprocessor_config.json").unlink()
-    with LLM(tmp_path, dtype="float32", **SMALL) as llm:
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_text_alone_on_request_or_with_no_processor(is_asked, tmp_path):
+    write_qwen_vision_model(tmp_path, "qwen3-vl")
+    if not is_asked:
+        (tmp_path / "preprocessor_config.json").unlink()
+    with LLM(tmp_path, dtype="float32", language_model_only=is_asked, **SMALL) as llm:
         expected = records("qwen3-vl")[2]
         assert_equals_recording(llm.generate([expected["prompt"]], PARAMS), [expected])
         with pytest.raises(RequestError, match="vision tower is not loaded"):

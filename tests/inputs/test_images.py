@@ -220,7 +220,7 @@ def test_equal_pixels_run_the_tower_once(reader, tiles_read):
 
 
 def test_the_cache_drops_the_least_recently_used(reader, tiles_read, monkeypatch):
-    room_for_two = LRUCache(100 * 64 * 4, reader._cache.getsizeof)
+    room_for_two = LRUCache(100, reader._cache.getsizeof)
     monkeypatch.setattr(reader, "_cache", room_for_two)
     runs = []
     for seed in 0, 1, 0, 2, 0, 1:

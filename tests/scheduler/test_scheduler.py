@@ -215,6 +215,7 @@ def simulate(seed):
 
     assert (scheduler.pool.num_used, scheduler.pool.num_free) == (0, limits.num_pages)
     assert not scheduler.states or scheduler.states.pool.num_free == limits.num_states
+    assert not scheduler.states or not scheduler.states.pool.protected
     for done in (each for each in sequences if id(each.request) not in aborted):
         ids = list(done.request.prompt.token_ids)
         assert scored[done][:-1] == (ids[1:] if done.request.scores_prompt else [])
@@ -429,3 +430,59 @@ def test_a_long_answer_does_not_evict_the_snapshots_of_other_conversations():
     run_in_turn(scheduler, [1] * 100, 30)
     run_in_turn(scheduler, [2] * 2000, 2000)
     assert run_in_turn(scheduler, [1] * 100 + [0] * 30 + [5])[0] == 128
+
+
+def run_clients(limits, prompts_of, num_clients, num_turns, answer_tokens):
+    """Each client sends its next prompt when its answer ends. Returns what each turn computed."""
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
+    turns, computed = {}, []
+
+    def send(client, turn):
+        scheduler.slots.add(one := sequence(prompts_of(client, turn), answer_tokens + 7 * client))
+        turns[one] = client, turn
+
+    for client in range(num_clients):
+        send(client, 0)
+    while turns:
+        for scheduled in scheduler.schedule().scheduled_sequences:
+            scheduler.advance(scheduled, [0])
+            if len((one := scheduled.sequence).token_ids) == one.max_length:
+                scheduler.slots.release(one)
+                client, turn = turns.pop(one)
+                computed += [one.prompt_length - one.num_cached_tokens] * (turn > 0)
+                if turn + 1 < num_turns:
+                    send(client, turn + 1)
+    return computed
+
+
+def test_long_answers_do_not_age_out_the_snapshots_of_their_prompts():
+    limits = Limits(4096, 20, 256, 1, 16, 9000, num_states=30)
+    chats = run_clients(limits, lambda c, turn: [c + 1] * (203 + 48 * turn) + [99, 99], 8, 4, 300)
+    assert max(chats) <= 50 + 16
+    shared = run_clients(limits, lambda c, turn: [1] * 512 + [2 + 9 * c + turn] * 40, 20, 3, 300)
+    assert max(shared) == 40
+
+
+def test_queued_outputs_all_start_from_their_prompts_snapshot():
+    limits = Limits(4096, 20, 256, 1, 16, 9000, num_states=30)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
+    sequences = [sequence([1 + i // 8] * 100, 90) for i in range(160)]
+    for each in sequences:
+        scheduler.slots.add(each)
+    while scheduler.slots.running or scheduler.slots.waiting:
+        for scheduled in scheduler.schedule().scheduled_sequences:
+            scheduler.advance(scheduled, [0])
+            if len(scheduled.sequence.token_ids) == scheduled.sequence.max_length:
+                scheduler.slots.release(scheduled.sequence)
+    assert [each.num_cached_tokens for each in sequences] == [0, *[96] * 7] * 20
+
+
+def test_beams_take_turns_when_states_are_short():
+    limits, rng = Limits(512, 8, 64, 8, 4, 400, num_states=9), random.Random(0)
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=True)
+    search = Search(sequence([1] * 50, 30, beam_width=8))
+    scheduler.slots.add(search.beams[0])
+    for _ in range(300):
+        for _ in scheduler.schedule().logits_owners:
+            search.report(scheduler.slots, rng)
+    assert (search.is_done, scheduler.slots.num_preemptions) == (True, 0)

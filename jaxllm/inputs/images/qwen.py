@@ -96,9 +96,8 @@ class QwenTiler:
             x = run(layer, x, patches).block_until_ready()  # or all layers' results would pile up
             if index in mergers:
                 features.append(np.asarray(run(mergers[index], x)))
-        return np.hstack([np.asarray(run(tower.merger, x)), *features])[: rows * columns].astype(
-            np.float32
-        )
+        parts = np.asarray(run(tower.merger, x)), *features
+        return np.hstack([part[: rows * columns] for part in parts])
 
     def working_bytes(self, run: TowerPrograms, tower: QwenVisionTower, max_tokens: int) -> int:
         config, shape = self.config, jax.ShapeDtypeStruct

@@ -14,7 +14,7 @@ from PIL import Image
 from jaxllm.errors import CLOSED, EngineError, PromptTooLongError, RequestError
 from jaxllm.inputs.images.files import read_image
 
-_CACHE_BYTES = 64 * 2**20
+_CACHE_TOKENS = 2**15
 
 
 class Cut(NamedTuple):
@@ -55,8 +55,7 @@ class ImageReader:
     ) -> None:
         self.token_id = tiler.token_id
         self._tiler, self._run_tower, self._row_size = tiler, run_tower, row_size
-        # A picture has more ids than float32 rows.
-        self._cache = LRUCache[bytes, _Picture](_CACHE_BYTES, lambda p: 4 * row_size * len(p.ids))
+        self._cache = LRUCache[bytes, _Picture](_CACHE_TOKENS, lambda picture: len(picture.ids))
         self._cache_lock, self._tower_lock = threading.Lock(), threading.Lock()
 
     def expand(
@@ -110,7 +109,7 @@ class ImageReader:
             )
         rows = {key: self._rows(key, picture) for key, picture in pictures.items()}
         none = np.empty((0, self._row_size), np.float32)
-        joined = np.concatenate([none, *(rows[key] for key in keys)])
+        joined = np.concatenate([none, *(rows[key] for key in keys)], dtype=np.float32)
         return expanded + token_ids[done:], joined, [pictures[key].grid for key in keys]
 
     def warm_up(self) -> None:
