@@ -94,6 +94,15 @@ def optimizer():
 
 
 @pytest.fixture(scope="module", autouse=True)
+def spare_mappings():
+    """Each program that JAX keeps holds memory mappings, of which Linux allows 65,530."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 35_000:
+        gc.unfreeze()
+        sys.modules["jax"].clear_caches()
+        gc.collect()
+
+
+@pytest.fixture(scope="module", autouse=True)
 def quick_collector():
     """JAX's caches grow all through a run, until one collection takes seconds to walk them."""
     gc.collect()

@@ -71,7 +71,9 @@ def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     traffic = Traffic.of(llm)
     gain = _tokens_per_step(np.diff(arrivals, prepend=0))
     kv_bytes = traffic.kv_bytes(contexts).sum() * workload.num_requests / gain
-    weight_bytes = traffic.weight_bytes.in_step(workload.num_requests * contexts[-1] / steps)
+    weight_bytes = traffic.weight_bytes.in_step(
+        workload.num_requests * contexts[-1] / max(1, steps)
+    )
     read = (steps * weight_bytes + kv_bytes) / len(llm._engine.replicas.threads)
     return Figures(
         time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),

@@ -32,7 +32,8 @@ class ProgramCache:
     They are not written to disk, since they suit only the model of CPU that compiled them.
     """
 
-    _programs: LRUCache[str, Compiled] = LRUCache(maxsize=512)
+    # Each holds up to some hundred memory mappings, and Linux aborts a process at 65,530.
+    _programs: LRUCache[str, Compiled] = LRUCache(maxsize=128)
     _lock = threading.Lock()
 
     def __init__(self, devices: list[jax.Device], description: object) -> None:

@@ -181,7 +181,7 @@ def test_the_digest_follows_the_effect(store, tmp_path):
         ("modules_to_save", ["norm"]),
         ("trainable_token_indices", [0]),
         ("layer_replication", [[0, 2], [1, 2]]),
-        ("target_parameters", ["mlp.up_proj.weight"]),
+        ("target_parameters", "mlp.up_proj.weight"),
         ("alora_invocation_tokens", [5]),
         ("target_modules", ["q_proj", "lm_head"]),
         ("target_modules", ["q_proj", "embed_tokens"]),

@@ -107,7 +107,7 @@ def test_scaling_extends_the_context(scaling, positions, tmp_path):
         ({"vocab_size": None}, "vocab_size"),
         ({"head_dim": 514}, "head_dim"),
         (GEMMA4 | {"global_head_dim": 33}, "global_head_dim"),
-        (GEMMA4 | {"enable_moe_block": True}, "enable_moe_block"),
+        (GEMMA4 | {"enable_moe_block": True}, "num_experts"),
         (GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         (GEMMA4 | {"hidden_size_per_layer_input": 8}, "vocab_size_per_layer_input"),

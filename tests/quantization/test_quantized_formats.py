@@ -23,7 +23,7 @@ RECORDED = {
     "compressed-fp8-static": {STATIC},
     "compressed-fp8-dynamic": {DYNAMIC},
     "compressed-fp8-naive": {Scheme("fp8")},
-    "compressed-fp8-block": {Scheme("fp8", 32)},
+    "compressed-fp8-block": {Scheme("fp8", 32, "dynamic")},
     "compressed-int8": {Scheme("int8")},
     "compressed-int8-packed": {Scheme("int8", 32)},
     "compressed-int4": {INT4},
@@ -33,7 +33,7 @@ RECORDED = {
     "compressed-int4-g-idx": {REORDERED},
     "compressed-mixed": {INT4, Scheme("int8")},
     "modelopt": {STATIC},
-    "fp8-block": {Scheme("fp8", 32)},
+    "fp8-block": {Scheme("fp8", 32, "dynamic")},
     "fp8-tensor": {DYNAMIC},
     "awq": {INT4},
     "gptq-auto": {REORDERED},
@@ -116,7 +116,8 @@ def test_a_whole_model_equals_its_twin(family, model_type, tmp_path):
     tensors = fold(folder, list_tensors(folder / "model.safetensors"), quantization)
     assert quantization_of(twin) is None
     assert quantization.has_fp8_kv == (family == "modelopt")
-    assert bool(quantization.scheme.activations) == (family in ROUNDS_ACTIVATIONS)
+    # With blocks, only experts do as the checkpoint asks.
+    assert bool(quantization.scheme.activations) == (family in (*ROUNDS_ACTIVATIONS, "fp8-block"))
     assert len(tensors) == len(expected) + 4 * quantization.has_fp8_kv
     for name, tensor in expected.items():
         np.testing.assert_array_equal(tensors[name].read(), tensor.read(), strict=True)
@@ -204,7 +205,7 @@ COMPRESSED, MODELOPT = with_weights(), {"quant_method": "modelopt", "quant_algo"
         ("gptq", "quantization_config must be an object"),
         ({"load_in_4bit": True}, "quant_method=None"),
         ({"quant_method": "bitsandbytes"}, "quant_method='bitsandbytes'"),
-        ({"quant_method": "mxfp4"}, "quant_method='mxfp4'"),
+        ({"quant_method": "quark"}, "quant_method='quark'"),
         (COMPRESSED | {"format": "nvfp4-pack-quantized"}, "format='nvfp4-pack-quantized'"),
         (COMPRESSED | {"format": "marlin-24"}, "format='marlin-24'"),
         (COMPRESSED | {"sparsity_config": {"format": "sparse-bitmask"}}, "sparsity_config.format"),

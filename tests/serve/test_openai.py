@@ -87,6 +87,7 @@ SETTINGS = [
 
 def test_the_settings_below_cover_every_field():
     covered = {name for settings in SETTINGS for name in settings} | {"logprobs", "seed"}
+    covered.add("return_routed_experts")  # it needs experts, which `test_other_models.py` has
     assert covered | {"max_tokens"} == {field.name for field in fields(SamplingParams)}
 
 
