@@ -53,12 +53,12 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
     shapes = {dotted(mapped.path): mapped.param.shape for mapped in as_loaded}
     check_complete("the update", given, shapes, "its config")
     tensors = {}
-    for path, _, parts, *_, experts in as_loaded:
-        array = given[dotted(path)]
+    for mapped in as_loaded:
+        array, parts = given[dotted(mapped.path)], mapped.parts
         for name, shape in stored_shapes(parts).items():
             own = [part for part in parts if part.name == name]
             # Experts stay in their parameter's shape, since a reshaped copy of them may not fit.
-            is_as_stored = experts or (len(parts) == 1 and array.ndim == len(shape))
+            is_as_stored = mapped.separate or (len(parts) == 1 and array.ndim == len(shape))
             read = _in_this_process if is_as_stored else partial(_as_stored, own)
             tensors[name] = ArrayTensor(shape, array.dtype, partial(read, array))
     return tensors

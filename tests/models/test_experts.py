@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from jaxllm import LLM, CheckpointError, ConfigError, RequestError, load_model
+from jaxllm.weights import live
 from jaxllm.weights.tensors import list_tensors
 from tests.support.adapters import seeded_factors, write_adapter, write_lora
 from tests.support.commands import run
@@ -168,6 +169,14 @@ def test_both_layouts_load_and_update_alike(name, options, tmp_path):
             for update in updates:
                 llm.update_weights(update)
             assert_same_weights(weights_of(llm).model, weights_of(expected).model)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3 moe"])
+def test_a_live_models_experts_are_read_without_a_copy(name, tmp_path):
+    changes = VARIANTS[name]
+    model = load_model(write_tensors(tmp_path, make_tensors(BASE | changes), **changes))
+    tensor = live.of_model(model)["model.layers.0.mlp.experts.gate_up_proj"]
+    assert tensor.read() is model.layers[0].moe.gate_up.weight.get_value()
 
 
 def test_granite_under_its_names_in_memory(tmp_path):
