@@ -55,12 +55,7 @@ class Header(NamedTuple):
 
 def starts_with_header(text: Scanner) -> Waits[bool]:
     """Looks ahead without consuming, so that an answer with no header can stream."""
-    start, found = text.at, False
-    yield from text.run(SPACE)
-    for word in _HEADER_STARTS:
-        found = found or (yield from text.take(word))
-    text.at = start
-    return found
+    return text.sees(*_HEADER_STARTS)
 
 
 def read_header(text: Scanner) -> Waits[Header]:

@@ -4,16 +4,13 @@ Whatever only looked like the start of a call stays content.
 """
 
 import re
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxllm.inputs.chat.formats import (
     ARGS,
     CALL_ID,
-    CONSTRAIN,
     FUNCTION,
     HARMONY,
-    MESSAGE,
     PLAIN_JSON,
     QWEN3_XML,
     TOOL_NAME,
@@ -21,8 +18,9 @@ from jaxllm.inputs.chat.formats import (
     Thinking,
     ToolFormat,
 )
-from jaxllm.inputs.chat.harmony import Header, read_header, starts_with_header
+from jaxllm.inputs.chat.harmony_messages import MessageReader
 from jaxllm.inputs.chat.literals import read_arguments
+from jaxllm.inputs.chat.parts import Parts, PartsWriter
 from jaxllm.inputs.chat.raw_values import Parameters, read_pairs
 from jaxllm.inputs.chat.scanner import SPACE, Scanner, Sink, Waits, words
 from jaxllm.inputs.chat.spelling import PUNCTUATION, Punctuation
@@ -38,13 +36,6 @@ _ARGUMENTS_KEYS = ("arguments", "parameters")
 _LONG_MISS, _MAX_LONG_MISSES = 256, 8
 
 
-@dataclass
-class Parts:
-    reasoning: str = ""
-    content: str = ""
-    calls: dict[int, dict[str, Any]] = field(default_factory=dict)  # as in a chunk, by index
-
-
 class AnswerFormat(NamedTuple):
     reasoning: ReasoningFormat | None
     thinking: Thinking
@@ -53,45 +44,36 @@ class AnswerFormat(NamedTuple):
     is_formatted: bool = False  # a grammar shapes the content, so nothing within it is a call
 
 
-class _Lines:
-    """Passes text on, with a line break wherever more follows `end_line`."""
-
-    def __init__(self, sink: Sink) -> None:
-        self._sink, self._gap, self._has_text = sink, "", False
-
-    def add(self, text: str) -> None:
-        if text:
-            self._sink(self._gap + text)
-            self._gap, self._has_text = "", True
-
-    def end_line(self) -> None:
-        self._gap = "\n" if self._has_text else ""
-
-
 class AnswerParser:
     def __init__(self, answer: AnswerFormat) -> None:
-        self.num_calls = 0
-        self.is_in_call = False
-        self._is_dropping = self._has_content = False
-        self._gap = ""  # the white space around calls, in case there is content on both sides
         self._num_long_misses = 0
-        self._has_stopped = False  # the output ended by itself, and was not cut off
         self._use, self._style = answer.use, answer.style
         # Qwen3-Coder at times leaves out the opener. No grammar would check such a call.
         is_free = self._use and not (self._use.is_enforced or answer.is_formatted)
         self._unmarked_starts = (FUNCTION[0],) if self._style == QWEN3_XML and is_free else ()
-        self._text, self._parts = Scanner(), Parts()
+        self._text, self._out = Scanner(), PartsWriter(answer.style)
         self._parameters: dict[str, Parameters] = {}  # by the text of a tool's schema
-        self._reading = self._messages(answer) if self._style == HARMONY else self._answer(answer)
+        if self._style == HARMONY:
+            messages = MessageReader(self._text, self._out, self._use)
+            self._reading = messages.read(bool(answer.reasoning), answer.is_formatted)
+        else:
+            self._reading = self._answer(answer)
+
+    @property
+    def num_calls(self) -> int:
+        return self._out.num_calls
+
+    @property
+    def is_in_call(self) -> bool:
+        return self._out.is_in_call
 
     def feed(self, text: str, finish_reason: FinishReason | None) -> Parts:
         """Returns what `text` adds to each part."""
         self._text.text += text
         self._text.is_complete = finish_reason is not None
-        self._has_stopped = finish_reason == "stop"
+        self._text.has_stopped = finish_reason == "stop"
         next(self._reading, None)
-        parts, self._parts = self._parts, Parts()
-        return parts
+        return self._out.take()
 
     def _answer(self, answer: AnswerFormat) -> Waits[None]:
         if (marks := answer.reasoning) and answer.thinking != "is over":
@@ -101,70 +83,8 @@ class AnswerParser:
         if self._use and (self._style.is_bare or answer.is_formatted):
             yield from self._calls(self._use)
         elif self._use:
-            yield from self._calls_among(self._style.openers, self._add_content)
-        yield from self._text.rest(self._add_content)
-
-    def _messages(self, answer: AnswerFormat) -> Waits[None]:
-        """Reads an answer in Harmony. A line break separates two messages in the same part."""
-        text = self._text
-        content = _Lines(self._add_content)
-        reasoning = _Lines(self._add_reasoning) if answer.reasoning else content
-        if not (yield from starts_with_header(text)):
-            yield from self._body(content.add)
-        while (yield from text.peek()):
-            header = yield from read_header(text)
-            content.end_line()
-            reasoning.end_line()
-            part = reasoning if header.channel == "analysis" else content
-            if not header.has_body:
-                is_last = not (yield from text.peek())
-                part = part if header.channel or is_last else reasoning  # as an answer may follow
-                self._unopened_message(header, part.add, is_last and self._has_stopped)
-                continue
-            reasoning.add(header.stray)
-            reasoning.end_line()
-            if self._use and (name := header.tool_name(self._use)):
-                self._open(self._use, name)
-                yield from self._call_body(content.add)
-            elif answer.is_formatted and header.channel == "final":
-                yield from text.rest(part.add)
-            else:
-                part.add(header.recipient and f"{header.recipient}: ")
-                yield from self._body(part.add)
-
-    def _unopened_message(self, header: Header, sink: Sink, ends_turn: bool) -> None:
-        """Handles a message that lacks `<|message|>`, and so has its body in the header."""
-        arguments = header.stray or ("{}" if ends_turn else "")
-        if self._use and arguments.startswith("{") and (name := header.tool_name(self._use)):
-            self._open(self._use, name)
-            self._add_arguments(arguments)
-            self.is_in_call = not arguments.endswith("}")
-        elif header.stray:
-            sink(f"{header.recipient}: {header.stray}" if header.recipient else header.stray)
-
-    def _call_body(self, sink: Sink) -> Waits[None]:
-        """Reads a message as a call's arguments, and gives `sink` any text after their JSON."""
-        text = self._text
-        yield from text.run(SPACE)
-        if (first := (yield from text.peek())) == "{":
-            yield from self._arguments(None)
-            yield from text.run(SPACE)
-            yield from self._body(self._add_arguments if self.is_in_call else sink)
-            return
-        pieces: list[str] = []  # not JSON, such as the code for a tool named `python`
-        yield from self._body(pieces.append)
-        self.is_in_call = not first and not self._has_stopped
-        self._add_arguments("".join(pieces) or ("" if self.is_in_call else "{}"))
-
-    def _body(self, sink: Sink) -> Waits[None]:
-        """Reads to the end of a message, or to the next header if the end is missing."""
-        text = self._text
-        while mark := (yield from text.until(HARMONY.marks, sink)):
-            gap = yield from text.run(SPACE)
-            if mark not in (MESSAGE, CONSTRAIN):
-                return
-            sink(gap)
-            yield from text.take(mark)
+            yield from self._calls_among(self._style.openers, self._out.add_content)
+        yield from self._text.rest(self._out.add_content)
 
     def _reasoning(self, marks: ReasoningFormat, has_begun: bool) -> Waits[bool]:
         """Returns whether there was any."""
@@ -176,7 +96,7 @@ class AnswerParser:
         yield from text.run(SPACE)
         stops = (end, *self._style.call_starts, *self._unmarked_starts) if self._use else (end,)
         held: list[str] = []
-        if (yield from text.until(stops, self._add_reasoning)) not in (end, None):
+        if (yield from text.until(stops, self._out.add_reasoning)) not in (end, None):
             yield from text.until((end,), held.append)
         yield from text.run(SPACE)
         is_closed = yield from text.take(end)
@@ -194,8 +114,8 @@ class AnswerParser:
             return
         yield from text.run(_LINE_BREAKS)
         if self._use and not self._style.is_bare:
-            yield from self._calls_among(self._style.openers, self._add_content, end)
-        if (yield from text.until((end,), self._add_content)):
+            yield from self._calls_among(self._style.openers, self._out.add_content, end)
+        if (yield from text.until((end,), self._out.add_content)):
             yield from text.run(SPACE)
             yield from text.take(end)
 
@@ -207,12 +127,12 @@ class AnswerParser:
         yield from text.run(SPACE)
         has_answer, text.at = bool((yield from text.peek())), start
         went_on = self._style == QWEN3_XML and is_closed and not held.endswith(self._style.closer)
-        if has_answer or went_on or not self._has_stopped or not self._use:
-            self._add_reasoning(held)
+        if has_answer or went_on or not text.has_stopped or not self._use:
+            self._out.add_reasoning(held)
             return
         text.text, text.at = held, 0
-        yield from self._calls_among(self._style.call_starts, self._add_reasoning)
-        yield from text.rest(self._add_reasoning)
+        yield from self._calls_among(self._style.call_starts, self._out.add_reasoning)
+        yield from text.rest(self._out.add_reasoning)
 
     def _calls_among(self, starts: tuple[str, ...], sink: Sink, *ends: str) -> Waits[None]:
         """Reads the calls that begin with one of `starts`, up to any of `ends`, and gives the text
@@ -257,7 +177,7 @@ class AnswerParser:
             for ending in "]" if is_list else "", self._style.closer, "":
                 gap = (yield from text.run(SPACE)) or gap
                 yield from text.take(ending)
-            self._gap = gap if self._has_content else ""
+            self._out.end_calls(gap)
         return found
 
     def _json_call(self, use: ToolUse, is_marked: bool) -> Waits[bool]:
@@ -268,13 +188,12 @@ class AnswerParser:
         while (key := (yield from self._key())) is not None:
             if key == "name" and name is None:
                 name = (yield from text.string()) or ""
-                is_known = any(name == tool.name for tool in use.allowed)
-                if not (is_known or (is_marked and TOOL_NAME.fullmatch(name))):
+                if not _may_be_called(name, use, is_marked):
                     return False
             elif key in _ARGUMENTS_KEYS and not is_open and not early:
                 if name is not None:
-                    is_open = self._open(use, name)
-                if not (yield from self._arguments(early if name is None else None)):
+                    is_open = self._out.open(use, name)
+                if not (yield from self._out.copy_arguments(text, early if name is None else None)):
                     return is_open
             elif not (is_marked or is_open or key == "type"):
                 return False
@@ -284,9 +203,9 @@ class AnswerParser:
                 return is_open
         is_closed = yield from text.take("}")
         if name is not None and not is_open and is_closed and (early or may_be_empty):
-            is_open = self._open(use, name)
-            self._add_arguments("".join(early) or "{}")
-            self.is_in_call = False
+            is_open = self._out.open(use, name)
+            self._out.add_arguments("".join(early) or "{}")
+            self._out.is_in_call = False
         return is_open
 
     def _named_call(self, use: ToolUse) -> Waits[bool]:
@@ -298,8 +217,8 @@ class AnswerParser:
         yield from text.take(ARGS)
         if not TOOL_NAME.fullmatch(name) or (yield from text.peek()) != "{":
             return False
-        self._open(use, name)
-        yield from self._arguments(None)
+        self._out.open(use, name)
+        yield from self._out.copy_arguments(text)
         return True
 
     def _framed_call(self, use: ToolUse) -> Waits[bool]:
@@ -313,8 +232,8 @@ class AnswerParser:
         yield from text.run(SPACE)
         if (yield from text.peek()) != "{":
             return False
-        self._open(use, name)
-        yield from self._arguments(None)
+        self._out.open(use, name)
+        yield from self._out.copy_arguments(text)
         for word in words(after):
             yield from text.take_words(word)
         return True
@@ -331,7 +250,7 @@ class AnswerParser:
             arguments = yield from self._raw_arguments(use, name, marks)
         else:
             arguments = yield from read_arguments(text, marks)
-        return arguments is not None and self._add_whole_call(use, name, arguments)
+        return arguments is not None and self._out.add_whole_call(use, name, arguments)
 
     def _xml_call(self, use: ToolUse, is_marked: bool) -> Waits[bool]:
         """Reads a call in Qwen's XML, which counts only once it is whole. With no opener, it needs
@@ -340,8 +259,7 @@ class AnswerParser:
         if not (yield from text.take(FUNCTION[0])):
             return False
         name = yield from text.run(_NAME)
-        is_known = any(name == tool.name for tool in use.allowed)
-        if not (is_known or (is_marked and TOOL_NAME.fullmatch(name))):
+        if not _may_be_called(name, use, is_marked):
             return False
         parameters = self._parameters_of(use, name)
         if (pairs := (yield from read_parameters(text, parameters.names))) is None:
@@ -351,7 +269,7 @@ class AnswerParser:
             yield from self._call_ends(bool(is_closed or pairs))
         ):
             return False
-        return self._add_whole_call(use, name, parameters.as_json(pairs))
+        return self._out.add_whole_call(use, name, parameters.as_json(pairs))
 
     def _raw_arguments(self, use: ToolUse, name: str, marks: Punctuation) -> Waits[str | None]:
         pairs = yield from read_pairs(self._text, marks)
@@ -363,7 +281,7 @@ class AnswerParser:
         """Only the closer, or the end of the turn, shows that no more arguments were to come."""
         text = self._text
         yield from text.run(SPACE)
-        is_last = not (yield from text.peek()) and self._has_stopped
+        is_last = not (yield from text.peek()) and text.has_stopped
         return (may_be_unclosed and is_last) or (yield from text.sees(self._style.closer))
 
     def _parameters_of(self, use: ToolUse, name: str) -> Parameters:
@@ -382,43 +300,8 @@ class AnswerParser:
         yield from text.run(SPACE)
         return key
 
-    def _arguments(self, held: list[str] | None) -> Waits[bool]:
-        sink = self._add_arguments if held is None else held.append
-        if (yield from self._text.peek()) == '"':  # some models write them as a string
-            sink((value := (yield from self._text.string())) or "")
-            is_whole = value is not None
-        else:
-            is_whole = yield from self._text.value(sink)
-        self.is_in_call = self.is_in_call and not is_whole
-        return is_whole
 
-    def _open(self, use: ToolUse, name: str) -> bool:
-        self._is_dropping = use.is_single and self.num_calls > 0
-        if not self._is_dropping:
-            self._parts.calls[self.num_calls] = {
-                "id": self._style.new_call_id(),
-                "type": "function",
-                "function": {"name": name, "arguments": ""},
-            }
-            self.num_calls += 1
-            self.is_in_call = True
-        return True
-
-    def _add_whole_call(self, use: ToolUse, name: str, arguments: str) -> bool:
-        self._open(use, name)
-        self._add_arguments(arguments)
-        self.is_in_call = False
-        return True
-
-    def _add_arguments(self, text: str) -> None:
-        if text and not self._is_dropping:
-            call = self._parts.calls.setdefault(self.num_calls - 1, {"function": {"arguments": ""}})
-            call["function"]["arguments"] += text
-
-    def _add_content(self, text: str) -> None:
-        if text:
-            self._parts.content += self._gap + text
-            self._gap, self._has_content = "", True
-
-    def _add_reasoning(self, text: str) -> None:
-        self._parts.reasoning += text
+def _may_be_called(name: str, use: ToolUse, is_marked: bool) -> bool:
+    """After an opener, any name will do. Without one, it must be a tool's."""
+    is_known = any(name == tool.name for tool in use.allowed)
+    return is_known or (is_marked and bool(TOOL_NAME.fullmatch(name)))

@@ -22,6 +22,7 @@ class Scanner:
         self.text = ""
         self.at = 0  # may be set back, but not past what `until` or `rest` gave out
         self.is_complete = False
+        self.has_stopped = False  # the text ended by itself, and was not cut off
 
     def peek(self) -> Waits[str]:
         """Returns the next character, or "" at the end."""
