@@ -1,6 +1,7 @@
 """The manual's examples run, on tiny stand-ins for the models that they name."""
 
 import json
+import random
 import re
 import shlex
 import shutil
@@ -167,6 +168,9 @@ def test_python(page, python_folder, tiny_folder, request, monkeypatch, capsys):
     server = request.getfixturevalue("server") if page == "openai.md" else None
     monkeypatch.chdir(python_folder)
     monkeypatch.setattr(LLM, "__init__", start)
+    # An example with no seed could end early by chance.
+    seeds = SimpleNamespace(randbits=random.Random(0).getrandbits)
+    monkeypatch.setattr("jaxllm.inputs.requests.secrets", seeds)
     # What a page takes for granted.
     given = {"LLM": LLM, "SamplingParams": SamplingParams, "load_model": load_model, "jax": jax}
     given |= {"MODEL": tiny_folder, "messages": [{"role": "user", "content": "Hi"}]}
