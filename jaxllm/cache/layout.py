@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Self
 
-from jaxllm.layers.layer_kv import LayerKV
+from jaxllm.layers.layer_kv import LayerKV, kv_owners
 
 _MOST_PADDING = 0.1  # of a group's pages. Smaller pages have less, but need more tables
 
@@ -50,7 +50,7 @@ class CacheLayout:
             for number, index in enumerate(members):
                 places[index] = len(windows) + number // per_page, number % per_page
             windows += [window] * -(-len(members) // per_page)
-        owners = (kv.source if kv and kv.source is not None else i for i, kv in enumerate(layers))
+        owners = kv_owners(layers)
         head_dim, *others = {layer.head_dim for layer in layers if layer}
         run_size = width // 2 if others else head_dim
         return cls(num_planes, width, run_size, tuple(windows), tuple(places[i] for i in owners))

@@ -1,5 +1,6 @@
 """Describes the keys and values of one attention layer."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 _MOST_LATENT_QUERIES = 32  # a program's sums for this many heads fill its registers
@@ -37,3 +38,8 @@ class LayerKV:
             return num_queries // max(1, self.num_heads // num_shards), self.head_dim
         sizes = range(_MOST_LATENT_QUERIES, 0, -1)
         return next(size for size in sizes if num_queries % size == 0), self.latent_size
+
+
+def kv_owners(layers: Iterable[LayerKV | None]) -> list[int]:
+    """Returns, for each layer, the layer whose KV it reads. Usually that is itself."""
+    return [kv.source if kv and kv.source is not None else i for i, kv in enumerate(layers)]

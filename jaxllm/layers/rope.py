@@ -1,6 +1,7 @@
 """RoPE: its rotations, and its settings in each of the spellings of `config.json`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,9 +103,14 @@ _FIELDS = {
 }
 
 
+def rope_section(raw: Mapping[str, Any]) -> str:
+    """Returns the key under which a config has its RoPE settings."""
+    return "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+
+
 def read_rope(raw: dict[str, Any], max_positions: int, check: Checks) -> tuple[Rope, int]:
     """Also returns the context length, which linear and YaRN scaling extend."""
-    section = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+    section = rope_section(raw)
     given = raw.get(section) or {}
     if not isinstance(given, dict):
         check.refuse(section, "an object", given)

@@ -9,7 +9,7 @@ from jaxllm.layers.latent_attention import LatentAttention, LatentConfig
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation
 from jaxllm.layers.linear import RowParallelLinear
-from jaxllm.layers.rope import Rotation
+from jaxllm.layers.rope import Rotation, rope_section
 from jaxllm.layers.sharding import Placement
 from jaxllm.models.deepseek_moe import MOE_NAMES, read_experts
 from jaxllm.models.llama import Llama, LlamaConfig, LlamaLayer
@@ -115,7 +115,7 @@ def _read_latent(hf: ConfigSection) -> LatentConfig:
             hf.check.refuse(name, f"even and at most {most}", hf.get(name))
     plain_dim, rope_dim = hf.size("qk_nope_head_dim"), hf.size("qk_rope_head_dim")
     scale = (plain_dim + rope_dim) ** -0.5
-    rope = hf.section("rope_scaling" if hf.get("rope_scaling") else "rope_parameters")
+    rope = hf.section(rope_section(hf.raw))
     if rope.get("mscale_all_dim"):  # YaRN here scales the scores of the plain part too
         growth = 0.1 * math.log(max(rope.positive("factor"), 1))
         scale *= (1 + growth * rope.positive("mscale_all_dim")) ** 2

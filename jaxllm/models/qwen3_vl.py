@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxllm.layers.context import Context
 from jaxllm.layers.lazy import Activation
-from jaxllm.layers.rope import rotation_at
+from jaxllm.layers.rope import rope_section, rotation_at
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.llama import LlamaConfig
 from jaxllm.models.model import Model
@@ -64,7 +64,7 @@ def read_with_mrope(
     family: type[Model], hf: ConfigSection, usual: list[int], **own: Any
 ) -> LlamaConfig:
     """Reads a config with no windows, whose RoPE has an `mrope_section` or else the `usual` one."""
-    name = "rope_scaling" if hf.get("rope_scaling") else "rope_parameters"
+    name = rope_section(hf.raw)
     rope, bias = hf.section(name), hf.flag("attention_bias")
     rope.among("mrope_interleaved", True, None)
     if not isinstance(given := rope.get("mrope_section", usual), list) or len(given) != 3:

@@ -10,7 +10,7 @@ KINDS = ("fp8", "int8", "int4")
 class Scheme:
     kind: str  # one of `KINDS`, or "mxfp4" for experts that were published so
     group_size: int = 0  # consecutive inputs that share a scale; 0: all of them
-    # Whether FP8 quantises its inputs too, by a scale for each token and group, or by a stored one.
+    # Whether FP8 quantises its inputs too, by a scale for each token, or by a stored one.
     activations: Literal["dynamic", "static"] | None = None
     is_reordered: bool = False  # its groups are consecutive only after sorting the inputs
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm.errors import CheckpointError
-from jaxllm.layers.layer_kv import LayerKV
+from jaxllm.layers.layer_kv import LayerKV, kv_owners
 from jaxllm.layers.sharding import Placement
 from jaxllm.weights.assembly import Writer, load, put
 from jaxllm.weights.tensors import Tensor
@@ -43,7 +43,7 @@ def take_kv_scales(
             scales[layer, half] = values.item() if values.size == 1 else 0
             if not 0 < scales[layer, half] < np.inf:
                 raise CheckpointError(f"{where}: {name} is not one positive number")
-    return scales[[kv.source if kv and kv.source is not None else i for i, kv in enumerate(layers)]]
+    return scales[kv_owners(layers)]
 
 
 def add_kv_scales(layers: Any, placement: Placement) -> None:

@@ -96,8 +96,7 @@ def _count_states(
     has_tower = config.vision is not None and not options.language_model_only
     budget = (spare_bytes - _SLACK_BYTES - _USUAL_STEP_BYTES - has_tower * _USUAL_TOWER_BYTES) // 2
     budget = budget if device.platform == "gpu" else min(spare_bytes // 4, _CPU_POOL_BYTES)
-    fit = max(0, budget // bytes_per_device(one))
-    fit -= fit % (1 << max(0, fit.bit_length() - 5))  # programs are cached by it
+    fit = _rounded_down(max(0, budget // bytes_per_device(one)), bits=5)
     seqs = options.max_num_seqs or min(seqs, max(_FEWEST_STATES, fit * 2 // 3))
     usual = max(_FEWEST_STATES, min(fit - seqs, max(2 * seqs, _AMPLE_SNAPSHOTS)))
     return seqs, seqs + (options.num_state_snapshots or usual)
@@ -218,8 +217,7 @@ def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: En
     else:
         # A CPU's memory is shared with everything else, so take little more than one context.
         wanted = max(_CPU_POOL_BYTES // page_bytes, min(context_pages, most_pages // 4))
-        # Programs are cached by the pool's size, which should not follow every byte that is free.
-        most_pages -= most_pages % (1 << max(0, most_pages.bit_length() - 8))
+        most_pages = _rounded_down(most_pages, bits=8)
         useful = limits.max_num_seqs * (context_pages + num_tables)
         num_pages = max(num_tables, min(most_pages, useful, most_pages if spec.on_gpu else wanted))
     if num_pages > most_pages:
@@ -331,3 +329,9 @@ def _advice(device: jax.Device, options: EngineOptions, held_bytes: int) -> str:
 
 def _gib(num_bytes: int) -> str:
     return f"{num_bytes / _GIB:.2f} GiB"
+
+
+def _rounded_down(count: int, bits: int) -> int:
+    """Keeps a count's highest bits. Programs are cached by a pool's size, which should not follow
+    every byte that is free."""
+    return count - count % (1 << max(0, count.bit_length() - bits))

@@ -165,8 +165,8 @@ class WeightMap:
                 return mapped._replace(transposed=frozenset([name]))
             if mapped.separate is None or name in names:
                 return mapped
-            is_separate = any(part.name in names for part in (mapped.separate()))
-            return mapped._replace(parts=mapped.separate()) if is_separate else mapped
+            parts = mapped.separate()
+            return mapped._replace(parts=parts) if any(p.name in names for p in parts) else mapped
 
         return WeightMap(list(map(chosen, self)))
 

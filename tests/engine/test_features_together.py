@@ -11,8 +11,7 @@ from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
     SMALL,
     alone,
-    assert_same,
-    assert_same_scores,
+    assert_generates,
     compilations,
     wait_until_idle,
 )
@@ -43,20 +42,13 @@ def drafted(tiny_folder, workloads):
         yield llm
 
 
-def check(engine, prompts, params, expected):
-    results = engine.generate(prompts, params)
-    assert_same(results, expected)
-    assert_same_scores(results, expected)
-    return results
-
-
 def test_each_feature_takes_drafts_and_compiles_nothing(drafted, workloads, monkeypatch):
     monkeypatch.setattr(
         EngineLoop, "_wait", lambda *given: given[-1].wait()
     )  # on a busy machine too
     with compilations() as events:
         for prompt, params, expected in zip(*workloads["each"], strict=True):
-            [result] = check(drafted, [prompt], params, [expected])
+            [result] = assert_generates(drafted, [prompt], params, [expected])
             saved = len(result.outputs[0].token_ids) - result.outputs[0].num_steps
             assert (saved > 0) == (params.beam_width == 1), params
     assert events == []
@@ -67,7 +59,7 @@ def test_each_feature_takes_drafts_and_compiles_nothing(drafted, workloads, monk
 def test_crowded_drafted_preempted_and_cached(name, drafted, workloads):
     before = drafted.stats()
     for _ in range(2):
-        check(drafted, *workloads[name])
+        assert_generates(drafted, *workloads[name])
     after = drafted.stats()
     assert after.num_preemptions > before.num_preemptions
     assert (after.num_compilations, after.kv_pages_used) == (before.num_compilations, 0)
@@ -88,7 +80,7 @@ def test_grammars_that_answer_late_change_nothing(drafted, llm, monkeypatch):
         monkeypatch.setattr(loop._scheduler, "withdraw", withdraw)
     monkeypatch.setattr(EngineLoop, "_wait", lambda *given: rng.random() < 0.6 and wait(*given))
     before = drafted.stats()
-    check(drafted, prompts, params, expected)
+    assert_generates(drafted, prompts, params, expected)
     after = drafted.stats()
     assert withdraw.call_count > 20
     assert after.num_preemptions > before.num_preemptions
@@ -104,7 +96,7 @@ def test_late_grammars_with_accepted_drafts(drafted, workloads, monkeypatch):
         if work[1].json_schema or work[1].regex or work[1].grammar
     ]
     before = drafted.stats().num_accepted_tokens
-    check(drafted, *map(list, zip(*guided, strict=True)))
+    assert_generates(drafted, *map(list, zip(*guided, strict=True)))
     assert drafted.stats().num_accepted_tokens > before
 
 
@@ -134,14 +126,14 @@ def test_aborting_leaves_nothing_behind(drafted, workloads):
             next(stream)
         stream.close()
         wait_until_idle(drafted)
-    check(drafted, *workloads["each"])
+    assert_generates(drafted, *workloads["each"])
 
 
 @pytest.mark.slow
 def test_sharded_over_more_devices_than_kv_heads(tiny_folder, workloads):
     with drafted_engine(tiny_folder, workloads, tensor_parallel_size=4) as llm:
         for name in "each", 1:
-            check(llm, *workloads[name])
+            assert_generates(llm, *workloads[name])
 
 
 @pytest.mark.slow
@@ -149,5 +141,5 @@ def test_with_n_gram_drafts(tiny_folder, workloads, monkeypatch):
     monkeypatch.setattr("jaxllm.engine.startup.estimate_costs", lambda *_: None)  # always draft
     with LLM(tiny_folder, drafter=NGram(), **OPTIONS) as llm:
         for name in "each", 2:
-            check(llm, *workloads[name])
+            assert_generates(llm, *workloads[name])
         assert llm.stats().num_accepted_tokens > 0

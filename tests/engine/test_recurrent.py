@@ -15,8 +15,8 @@ from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import (
     SMALL,
     alone,
+    assert_generates,
     assert_same,
-    assert_same_scores,
     compilations,
     distance,
     greedy,
@@ -67,17 +67,11 @@ def drafted(folder, workloads):
         yield llm
 
 
-def check(engine, prompts, params, expected):
-    results = engine.generate(prompts, params)
-    assert_same(results, expected)
-    assert_same_scores(results, expected)
-
-
 def test_crowded_drafted_preempted_and_cached(drafted, workloads):
     """With four sequences the trees have four nodes, and beside a prompt they may have none."""
     with compilations() as events:
         for name in *workloads, "each":
-            check(drafted, *workloads[name])
+            assert_generates(drafted, *workloads[name])
     stats = drafted.stats()
     assert stats.num_preemptions and stats.num_cached_tokens and not events
     assert any(count and path[0] for path, count in stats.accepted_by_path.items())
@@ -91,7 +85,7 @@ def test_a_row_whose_grammar_is_late_leaves_its_state_alone(
     monkeypatch.setattr(EngineLoop, "_wait", lambda *given: rng.random() < 0.5 and wait(*given))
     each = zip(*workloads["each"], strict=True)
     guided = [work for work in each if work[1].json_schema or work[1].regex or work[1].grammar]
-    check(drafted if has_drafts else cached, *map(list, zip(*guided, strict=True)))
+    assert_generates(drafted if has_drafts else cached, *map(list, zip(*guided, strict=True)))
 
 
 def test_aborting_and_sleeping_leave_nothing_behind(drafted, workloads):
@@ -105,7 +99,7 @@ def test_aborting_and_sleeping_leave_nothing_behind(drafted, workloads):
     drafted.wake_up()
     with drafted._engine.replicas.paused() as [loop]:
         assert loop._scheduler.states.pool.num_used == 0
-    check(drafted, *workloads[0])
+    assert_generates(drafted, *workloads[0])
 
 
 def test_prefixes_that_part_around_a_snapshot(cached, plain):

@@ -101,6 +101,13 @@ def assert_same_scores(results, expected):
                 np.testing.assert_allclose(a, b, atol=1e-3)
 
 
+def assert_generates(engine, prompts, params, expected):
+    results = engine.generate(prompts, params)
+    assert_same(results, expected)
+    assert_same_scores(results, expected)
+    return results
+
+
 def distance(logits, expected):
     return np.linalg.norm(np.asarray(logits) - np.asarray(expected)) / np.linalg.norm(expected)
 
