@@ -63,6 +63,11 @@ def make_arguments(work: Work, layers: list[MoE], num_tokens: int) -> Arguments:
     return layers, jax.device_put(x.astype(jnp.bfloat16)), jax.device_put(logits)
 
 
+def chain_length(num_tokens: int) -> int:
+    """Layers in one program, which must take longer to run than to launch."""
+    return LAYERS * (4 if num_tokens <= 8 else 1)
+
+
 def lower(arguments: Arguments, target: Target) -> jax.stages.Lowered:
     @jax.jit
     def one(layer: MoE, x: jax.Array, logits: jax.Array) -> jax.Array:
@@ -72,8 +77,8 @@ def lower(arguments: Arguments, target: Target) -> jax.stages.Lowered:
         return fused_epilogue(output, Epilogue(residual=x, norm=norm), target)[0].values
 
     def chain(layers: list[MoE], x: jax.Array, logits: list[jax.Array]) -> jax.Array:
-        for index in range(LAYERS):
-            x = one(layers[index % COPIES], x, logits[index])
+        for index in range(chain_length(len(x))):
+            x = one(layers[index % COPIES], x, logits[index % LAYERS])
         return x
 
     return jax.jit(chain).lower(*arguments)
@@ -81,11 +86,12 @@ def lower(arguments: Arguments, target: Target) -> jax.stages.Lowered:
 
 def microseconds(program: Callable[..., Any], arguments: Arguments) -> float:
     """The median of three runs, after one that warms up."""
-    repeats, times = 2 if len(arguments[1]) > 256 else 8, []
+    num_tokens = len(arguments[1])
+    repeats, times = 2 if num_tokens > 256 else 8, []
     for _ in range(4):
         started = time.perf_counter()
         jax.block_until_ready([program(*arguments) for _ in range(repeats)])
-        times.append(1e6 * (time.perf_counter() - started) / (repeats * LAYERS))
+        times.append(1e6 * (time.perf_counter() - started) / (repeats * chain_length(num_tokens)))
     return statistics.median(times[1:])
 
 

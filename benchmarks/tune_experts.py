@@ -26,17 +26,23 @@ def candidates(work: Work, num_tokens: int) -> list[Sizes]:
     mean = num_tokens * work.top_k / work.num_experts
     if num_tokens <= 8:
         sizes = [(8, 32, 128, 4, 2), (16, 64, 128, 4, 4), (8, 16, 256, 4, 1), (8, 64, 64, 6, 4)]
-        sizes += [(16, 64, 64, 8, 4), (8, 32, 64, 8, 2)]
+        sizes += [(16, 64, 64, 8, 4), (8, 32, 64, 8, 2), (8, 16, 128, 6, 1), (8, 32, 256, 3, 2)]
     elif mean <= 64:
         small = 16 if mean <= 8 else 32 if mean <= 16 else 64
         sizes = [
             (tile, *rest)
             for tile in (small, 2 * small)
-            for rest in [(64, 64, 5, 4), (128, 64, 4, 4), (128, 64, 4, 8)]
+            for rest in [(64, 64, 4, 4), (128, 64, 3, 4), (128, 64, 4, 8), (64, 128, 3, 4)]
         ]
     else:
         sizes = [(128, 128, 64, 3, 8), (128, 256, 64, 4, 8), (256, 128, 64, 4, 8)]
-        sizes += [(64, 128, 64, 4, 4), (128, 64, 64, 4, 4), (128, 128, 64, 5, 8)]
+        sizes += [
+            (64, 128, 64, 4, 4),
+            (128, 64, 64, 4, 4),
+            (128, 128, 64, 5, 8),
+            (128, 128, 64, 3, 4),
+            (64, 256, 64, 4, 8),
+        ]
     is_narrow = work.weights != "bf16" and (work.weights != "mxfp4" or mean <= 64)
     return [(t, o, k * (2 if is_narrow else 1), *rest) for t, o, k, *rest in sizes]
 

@@ -30,12 +30,17 @@ _INTEGER = re.compile(r", (%\w+): (i32|i64)\b")  # a parameter, which is never t
 
 
 def launch(kernel: Any, *arguments: Any, target: Target, **options: Any) -> Any:
-    """Takes what `jax_triton.triton_call` does. Options in capitals are the kernel's constants."""
+    """Takes what `jax_triton.triton_call` does. Options in capitals are the kernel's constants.
+
+    On Hopper, `max_registers` limits those of a thread, so that more programs fit at once.
+    """
     call = _through_xla if target.is_hopper else _through_jax_triton
     return call(kernel, *arguments, target=target, **options)
 
 
-def _through_jax_triton(kernel: Any, *arguments: Any, target: Target, **options: Any) -> Any:
+def _through_jax_triton(
+    kernel: Any, *arguments: Any, target: Target, max_registers: int = 0, **options: Any
+) -> Any:
     return jax_triton.triton_call(*arguments, kernel=kernel, **target.triton_options, **options)
 
 
@@ -48,6 +53,7 @@ def _through_xla(
     grid: tuple[int, ...],
     num_warps: int,
     num_stages: int = 1,
+    max_registers: int = 0,
     **constants: Any,
 ) -> Any:
     outputs, structure = jax.tree.flatten(out_type)
@@ -56,6 +62,10 @@ def _through_xla(
     refs = {i: operand for i, operand in enumerate(operands) if isinstance(operand, jax.Ref)}
     last = (constants[parameter] for parameter in kernel.arg_names[len(values) :])
     text = _to_ir(kernel, (*map(_typed, values), *last), len(refs), target.compute_capability)
+    if max_registers:
+        text = text.replace(
+            "module {", f"module attributes {{ttg.maxnreg = {max_registers} : i32}} {{", 1
+        )
     results = jax.ffi.ffi_call(
         XLA_CALL,
         [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in (*outputs, *refs.values())],

@@ -86,8 +86,6 @@ def grouped_matmul_kernel(
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATE != "" else OUTPUTS
     COLUMNS: tl.constexpr = BLOCK_O // 2 if GATE != "" else BLOCK_O
     column = block * COLUMNS + tl.arange(0, COLUMNS)
-    out_at = out_ptr + pair.to(tl.int64)[None, :] * WIDTH + column[:, None]
-    is_stored = is_pair[None, :] & ((column < WIDTH) | (WIDTH % COLUMNS == 0))[:, None]
     if expert < EXPERTS:
         index = tl.arange(0, BLOCK_O)
         if GATE != "":
@@ -117,10 +115,10 @@ def grouped_matmul_kernel(
                 HAS_FP8,
                 USE_PTX,
                 BLOCK_K,
-                SCALES_BLOCKS=PER_BYTE == 1 and SPAN == BLOCK_K,
+                SCALES_BLOCKS=x_scale_ptr is not None and SPAN == BLOCK_K,
             )
         if x_scale_ptr is not None:
-            y *= tl.load(x_scale_ptr + x_row)
+            y *= _load_once(x_scale_ptr + pair % num_x_rows)
         if bias_ptr is not None:
             y += tl.load(bias_ptr + row).to(tl.float32)
         if addend_ptr is not None:
@@ -130,10 +128,42 @@ def grouped_matmul_kernel(
             y = _gated(y, GATE, LIMIT, ALPHA)
         if routing_weights_ptr is not None:
             at = pair % num_tokens * TOP_K + pair // num_tokens
-            y *= tl.load(routing_weights_ptr + at, is_pair, 0.0)[None, :]
-        tl.store(out_at, y, is_stored)
+            y *= _load_once(routing_weights_ptr + tl.where(is_pair, at, 0))
+        _store(out_ptr, y, pair, is_pair, column, WIDTH, COLUMNS)
     elif GATE == "":
-        tl.store(out_at, tl.zeros(out_at.shape, tl.float32), is_stored)
+        _store(
+            out_ptr, tl.zeros([COLUMNS, BLOCK_T], tl.float32), pair, is_pair, column, WIDTH, COLUMNS
+        )
+
+
+@triton.jit
+def _store(
+    out_ptr: tl.tensor,
+    y: tl.tensor,
+    pair: tl.tensor,
+    is_pair: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Works out its addresses only now, so that they take no registers during the matmul."""
+    is_column = (column < WIDTH) | (WIDTH % COLUMNS == 0)
+    out_at = out_ptr + pair.to(tl.int64)[None, :] * WIDTH + column[:, None]
+    tl.store(out_at, y, is_pair[None, :] & is_column[:, None])
+
+
+@triton.jit
+def _load_once(at: tl.tensor) -> tl.tensor:
+    """Loads a value for each of a tile's pairs, as a row.
+
+    Triton repeats a load with fewer elements than threads, and all that its addresses take, in
+    every thread that needs a value. A large tile therefore loads four copies, and averages them.
+    """
+    if at.shape[0] >= 64:
+        loaded = tl.sum(tl.load(at[:, None] + tl.zeros([1, 4], tl.int32)), 1) * 0.25
+    else:
+        loaded = tl.load(at)
+    return loaded[None, :]
 
 
 @triton.jit

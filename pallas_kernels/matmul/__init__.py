@@ -52,10 +52,8 @@ def choose_kernel(
     """
     num_tokens, num_inputs = x.shape
     if target.is_hopper and (num_tokens, x.itemsize) == (1, 2):
-        group = weight.group_size(num_inputs)
-        # INT8 is too slow to convert to float32, and only INT4 can have several scales in a row.
-        suits = weight.bits == 4 or (group == num_inputs and weight.values.dtype != jnp.int8)
-        if suits and group * weight.bits % _LOAD_BITS == 0:
+        is_int8 = weight.bits == 8 and weight.values.dtype == jnp.int8  # slow to convert to float32
+        if not is_int8 and weight.group_size(num_inputs) * weight.bits % _LOAD_BITS == 0:
             return "gemv"
     if x.dtype != weight.values.dtype:  # only the weight is quantised
         if target.uses_triton and num_tokens <= _MAX_DEQUANTIZING_TOKENS:

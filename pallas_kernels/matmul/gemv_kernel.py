@@ -78,12 +78,16 @@ def _multiply_rows(
             row = (first_output + r).to(tl.int64)
             at = values_ptr.to(tl.pointer_type(tl.uint32)) + (row * RUNS + run) * 4
             words = _stream_words(at, in_row) if USE_PTX else _load_words(at, in_row)
-            if zero_ptr is not None:
+            scale = 1.0
+            if zero_ptr is not None or GROUP < INPUTS:
                 group = row * (INPUTS // GROUP) + run // (GROUP // RUN)
                 scale = tl.load(scale_ptr + group, in_row, 0.0)
+            elif scale_ptr is not None:
+                scale = tl.load(scale_ptr + row)
+            if zero_ptr is not None:
                 rows += ((words, scale, tl.load(zero_ptr + group, in_row, 0)),)
             else:
-                rows += ((words, 1.0 if scale_ptr is None else tl.load(scale_ptr + row)),)
+                rows += ((words, scale),)
         x: tl.tuple = ()
         for start in tl.static_range(0, RUN, 8):
             x += _floats(_load_words(x_ptr + run * RUN + start, in_row), x_ptr, USE_PTX)

@@ -1,9 +1,59 @@
-"""The matmul loop for MXFP4 weights, which it dequantises in the tensor cores' own registers."""
+"""The matmul loop for MXFP4 weights, which it dequantises in the tensor cores' own registers.
 
+Four threads share a row of the weight. In a block of four runs, each takes a whole run, which is
+one load with one scale. The tensor cores then see the inputs in another order, that of `arranged`.
+In other blocks, each thread takes a word of every run. Those loads have bank conflicts, which
+matter little with many tokens.
+"""
+
+import jax
 import triton
 import triton.language as tl
 
+from pallas_kernels.launch import launch
+from pallas_kernels.matmul.operands import RUN
 from pallas_kernels.matmul.triton_kernel import awaited
+from pallas_kernels.target import Target
+
+FOUR_RUNS = tl.constexpr(4 * RUN)
+_ARRANGED_TOGETHER = 4096
+
+
+def arranged(x: jax.Array, block_k: int, target: Target) -> jax.Array:
+    """Returns `[tokens, inputs]` as `multiply_mxfp4` takes them, in blocks of this size."""
+    if block_k != FOUR_RUNS.value:
+        return x
+    width = triton.cdiv(x.shape[1], block_k) * block_k
+    return launch(
+        arrange_kernel,
+        x,
+        target=target,
+        name="arrange_inputs",
+        out_type=jax.ShapeDtypeStruct((len(x), width), x.dtype),
+        grid=(len(x), triton.cdiv(width, _ARRANGED_TOGETHER)),
+        num_warps=4,
+        INPUTS=x.shape[1],
+        WIDTH=width,
+        BLOCK=_ARRANGED_TOGETHER,
+    )
+
+
+@triton.jit
+def arrange_kernel(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Swaps the first and the third axis of each `[4, 4, 4, 2]` block, and pads with zeros.
+
+    XLA's own transpose takes many times as long.
+    """
+    token, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(x_ptr + token * INPUTS + at, at < INPUTS, 0.0)
+    swapped = tl.permute(tl.reshape(x, BLOCK // 128, 4, 4, 4, 2), 0, 3, 2, 1, 4)
+    tl.store(out_ptr + token * WIDTH + at, tl.reshape(swapped, BLOCK), at < WIDTH)
 
 
 @triton.jit
@@ -22,7 +72,10 @@ def multiply_mxfp4(
     IS_WHOLE: tl.constexpr = INPUTS % BLOCK_K == 0
     dtype = inputs[0].dtype.element_ty
     row_ptr = weights[0].to(tl.pointer_type(tl.uint32)) + row.to(tl.int64) * (4 * RUNS)
-    token_ptr = inputs[0] + token.to(tl.int64) * INPUTS
+    WIDTH: tl.constexpr = (
+        (INPUTS + BLOCK_K - 1) // BLOCK_K * BLOCK_K if BLOCK_K == FOUR_RUNS else INPUTS
+    )
+    token_ptr = inputs[0] + token.to(tl.int64) * WIDTH
 
     total = tl.zeros([row.shape[0], token.shape[1]], tl.float32)
     for block in range(tl.cdiv(INPUTS, BLOCK_K)):
@@ -31,7 +84,7 @@ def multiply_mxfp4(
         run = block * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
         scales = _load_scales(weights[1], row * RUNS + run, (run < RUNS) | IS_WHOLE, ROWS * RUNS)
         at = block * BLOCK_K + tl.arange(0, BLOCK_K)[:, None]
-        x = tl.load(token_ptr + at, is_token & ((at < INPUTS) | IS_WHOLE), 0.0)
+        x = tl.load(token_ptr + at, is_token & ((at < WIDTH) | (WIDTH % BLOCK_K == 0)), 0.0)
         weight = _dequantized(words, *scales, dtype)
         total = awaited(tl.dot(weight, x, total, input_precision="ieee"), USE_PTX)
     return total * 2.0**64 if dtype == tl.bfloat16 else total
@@ -66,8 +119,13 @@ def _dequantized(
     RUNS: tl.constexpr = scales.shape[1]
     pair = tl.arange(0, 4)[None, None, :, None]
     shift = pair % 2 * 4  # these nibbles are not moved down first, which saves an instruction
-    nibbles = tl.reshape(words, ROWS, RUNS, 1, 4) >> pair // 2 * 8 & 0x000F000F << shift
-    scales, byte = scales[:, :, None, None], byte[:, :, None, None]
+    words = tl.reshape(words, ROWS, RUNS, 1, 4)
+    if RUNS == 4:
+        words = tl.permute(words, 0, 3, 2, 1)
+        scales, byte = scales[:, None, None, :], byte[:, None, None, :]
+    else:
+        scales, byte = scales[:, :, None, None], byte[:, :, None, None]
+    nibbles = words >> pair // 2 * 8 & 0x000F000F << shift
     if dtype == tl.bfloat16:
         # It puts the scale's byte, plus 126 - 64, in the exponent fields of two bfloat16.
         scale: tl.constexpr = """{

@@ -94,11 +94,15 @@ def route_kernel(
 
     place = tl.arange(0, BLOCK_K)
     chosen, weights = tl.zeros([BLOCK_K], tl.int32), tl.zeros([BLOCK_K], tl.float32)
+    # A warp finds the largest of its integers in one instruction, but of its floats in ten.
+    order = _ordered(tl.ravel(ranking))
+    expert, score_bits = tl.ravel(expert), tl.ravel(scores).to(tl.int32, bitcast=True)
     for k in tl.static_range(TOP_K):
-        best = tl.min(tl.where(ranking == tl.max(ranking), expert, EXPERTS))
-        ranking = tl.where(expert == best, float("-inf"), ranking)
+        best = tl.min(tl.where(order == tl.max(order), expert, EXPERTS))
+        order = tl.where(expert == best, -(2**31), order)
         chosen = tl.where(place == k, best, chosen)
-        weights = tl.where(place == k, tl.sum(tl.where(expert == best, scores, 0.0)), weights)
+        score = tl.sum(tl.where(expert == best, score_bits, 0)).to(tl.float32, bitcast=True)
+        weights = tl.where(place == k, score, weights)
     if RENORMALIZES:
         weights /= tl.sum(weights) + _TINY
     if expert_scale_ptr is not None:
@@ -127,3 +131,10 @@ def _best_groups(
         is_allowed |= group == best
         merit = tl.where(group == best, float("-inf"), merit)
     return is_allowed
+
+
+@triton.jit
+def _ordered(x: tl.tensor) -> tl.tensor:
+    """Maps floats to integers in the same order."""
+    bits = x.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

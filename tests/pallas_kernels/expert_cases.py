@@ -117,6 +117,8 @@ class Experts:
     def _made(self):
         rng, shape = np.random.default_rng(0), (self.tokens, self.top_k)
         x = rng.standard_normal((self.tokens, self.hidden)).astype(jnp.dtype(self.dtype))
+        if self.kind == "fp8 both":  # a scale of 1/64 is exact, so every path rounds `x` alike
+            x[:, 0] = 7
         merit = rng.gumbel(size=(self.tokens, self.experts)) - np.log1p(np.arange(self.experts))
         experts = np.argsort(-merit)[:, : self.top_k].astype(np.int32)
         experts = np.pad(experts, [(0, 0), (self.top_k - experts.shape[1], 0)], constant_values=-2)
@@ -167,7 +169,7 @@ class Experts:
                 gate, up = np.minimum(gate, glu.limit), up.clip(-glu.limit, glu.limit) + 1
             cubic = (8 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)
             y = up * gate * sigmoid(glu.alpha * gate if glu.activation == "silu" else cubic)
-            y = self._apply(y, tokens, expert, *down)
+            y = self._apply(y.astype(x.dtype).astype(float), tokens, expert, *down)
             expected[tokens] += y * choice.weights[tokens, k, None]
         # A value near the middle of two FP8 numbers may round either way.
         tolerance = 0.05 if self.kind == "fp8 both" else _TOLERANCES[self.dtype]
@@ -217,10 +219,13 @@ WIDE_CASES = {
         "int4": {"kind": "int4", "group": 64},
         "mxfp4": {"kind": "mxfp4", "hidden": 1120, "glu": GPT_OSS, "has_bias": True},
     }.items()
-    for tokens in (1, 8, 32, 128, 1500)
+    for tokens in (1, 8, 32, 64, 128, 1500)
 }
+WIDE_CASES["fp8 long rows"] = replace(WIDE_CASES["fp8 rows, 1500 tokens"], hidden=3200)
+WIDE_CASES["fp8 longer rows"] = replace(WIDE_CASES["fp8 rows, 8 tokens"], hidden=8320, width=128)
+WIDE_CASES["mxfp4, few pairs"] = replace(WIDE_CASES["mxfp4, 32 tokens"], experts=32, width=128)
 TO_COMPILE = {
     name: (EXPERT_CASES | WIDE_CASES)[name]
-    for name in ["groups by their best two", "LoRA", "mxfp4, 8 tokens"]
+    for name in ["groups by their best two", "LoRA", "mxfp4, 8 tokens", "fp8 long rows"]
     + [f"{kind}, 1500 tokens" for kind in ("bfloat16", "fp8 blocks", "mxfp4")]
 }

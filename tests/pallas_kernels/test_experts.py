@@ -29,7 +29,7 @@ def test_kernels_compile_within_shared_memory(compile_kernels):
     """The widest weights and the largest tiles need the most."""
     for name in "sigmoid", "bfloat16, 1500 tokens", "mxfp4, 32 tokens":
         names = compile_kernels(CASES[name].function, CASES[name].arguments(), 132)
-    assert set(names) == {"route_kernel", "sort_kernel", "grouped_matmul_kernel"}
+    assert set(names) == {"route_kernel", "sort_kernel", "arrange_kernel", "grouped_matmul_kernel"}
 
 
 @pytest.mark.parametrize("tokens", [1, 64])

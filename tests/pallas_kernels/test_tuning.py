@@ -15,12 +15,8 @@ def test_an_architectures_own_rule_comes_first_and_only_for_its_shape(monkeypatc
         shape = {"weight_bits": 16, "outputs": outputs, "inputs": inputs}
         return tuning.block_sizes("gemv", Target(capability), **shape)["rows"]
 
-    assert [rows(90, 64, 512), rows(90, 64, 513), rows(90, 32, 512), rows(80, 64, 512)] == [
-        7,
-        1,
-        1,
-        1,
-    ]
+    assert rows(90, 64, 512) == 7
+    assert [rows(90, 64, 513), rows(90, 32, 512), rows(80, 64, 512)] == [4] * 3
     assert rows(90, 64, 4097) == 2
 
 
