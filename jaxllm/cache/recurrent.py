@@ -16,21 +16,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxllm.layers.context import Context
-from jaxllm.layers.delta_net import DeltaNetConfig, GatedDeltaNet
+from jaxllm.layers.delta_net import DeltaNetConfig
 from jaxllm.layers.sharding import Placement, sharding
 from jaxllm.scheduler.plan import StateColumn
 from pallas_kernels import delta_rule as kernels
+from pallas_kernels.causal_conv import Conv, ConvCache, causal_conv
 from pallas_kernels.delta_rule import NO_STATE, Commits, StatePlan, Updates
+from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.target import Target
 
 
 class StatePool(NamedTuple):
-    matrices: jax.Array  # [layers, states, key heads, group, key size, value size] float32
-    tails: jax.Array  # [layers, states, key heads, tokens, channels], oldest first
+    matrices: jax.Array  # [layers, states, key heads, group, value size, key size] float32
     log: Updates
-    logged_inputs: jax.Array  # [layers, decode tokens, key heads, channels] of the convolution
+    conv: ConvCache
 
     @classmethod
     def shapes(
@@ -45,30 +45,31 @@ class StatePool(NamedTuple):
         logged = (config.key_size,), (group, config.value_size), (group,)
         return cls._make(
             [
-                like(num_states, group, config.key_size, config.value_size),
-                like(num_states, config.conv_size - 1, channels, dtype=placement.dtype),
+                like(num_states, group, config.value_size, config.key_size),
                 Updates._make(like(num_logged, *shape) for shape in logged),
-                like(num_logged, channels, dtype=placement.dtype),
+                ConvCache._make(
+                    [
+                        like(num_states, config.conv_size - 1, channels, dtype=placement.dtype),
+                        like(num_logged, channels, dtype=placement.dtype),
+                    ]
+                ),
             ]
         )
 
     def commit(self, commits: Commits, target: Target) -> Self:
         """A path has at least its root, unless its row is unused."""
-        size, levels = self.tails.shape[3], commits.tokens.shape[1]
-        new = self.logged_inputs[:, commits.tokens].swapaxes(2, 3)
-        joined = lax.optimization_barrier(jnp.concatenate([self.tails[:, commits.state], new], 3))
+        tails, logged = self.conv
+        size, levels = tails.shape[3], commits.tokens.shape[1]
+        new = logged[:, commits.tokens].swapaxes(2, 3)
+        joined = lax.optimization_barrier(jnp.concatenate([tails[:, commits.state], new], 3))
         is_last = jnp.arange(1, levels + 1)[None] == (commits.tokens >= 0).sum(1, keepdims=True)
-        own, tails = jnp.where(is_last, commits.state[:, None], NO_STATE), self.tails
+        own = jnp.where(is_last, commits.state[:, None], NO_STATE)
         for level in range(levels):
             for places in own, commits.snapshots:
                 tail = joined[:, :, :, level + 1 :][:, :, :, :size]
-                tails = tails.at[:, self.or_nowhere(places[:, level])].set(tail, mode="drop")
+                tails = tails.at[:, self.conv.or_nowhere(places[:, level])].set(tail, mode="drop")
         matrices = kernels.commit(self.matrices, self.log, commits, target)
-        return self._replace(matrices=matrices, tails=tails)
-
-    def or_nowhere(self, places: jax.Array) -> jax.Array:
-        """Turns `NO_STATE` into an index that a scatter drops."""
-        return jnp.where(places == NO_STATE, self.tails.shape[1], places)
+        return self._replace(matrices=matrices, conv=ConvCache(tails, logged))
 
 
 def snapshots_after(
@@ -88,8 +89,7 @@ class RecurrentCache:
 
     pool: StatePool
     plan: StatePlan
-    # [tokens, tail] each one's predecessors, oldest first. Negative ones count from its tail's end.
-    earlier: jax.Array
+    earlier: jax.Array  # see `causal_conv`
 
     @classmethod
     def of(
@@ -119,7 +119,7 @@ class RecurrentCache:
             destinations=jnp.stack(
                 [own, snapshots_after(table, slot, past + offset, stores, page_size)]
             ),
-            paths=paths[: pool.logged_inputs.shape[1]],
+            paths=paths[: pool.conv.logged.shape[1]],
             num_decode_tokens=is_node.sum(dtype=jnp.int32, keepdims=True),
             rows=jnp.stack([starts, batch.num_tokens, batch.past]),
             chunk_rows=jnp.stack([batch.is_tree, batch.num_tokens > 0]).sum(1, dtype=jnp.int32),
@@ -127,32 +127,16 @@ class RecurrentCache:
         )
 
         depth = jnp.where(is_node, (nodes >= 0).sum(1) - 1, offset)
-        level = depth[:, None] + jnp.arange(-pool.tails.shape[3], 0)[None]
+        level = depth[:, None] + jnp.arange(-pool.conv.tails.shape[3], 0)[None]
         ancestors = jnp.take_along_axis(paths, level, axis=1, mode="clip")
         in_row = jnp.where(is_node[:, None], ancestors, first[:, None] + level)
         return cls(pool, plan, jnp.where(level >= 0, in_row, level))
 
     def run(
-        self,
-        layer: GatedDeltaNet,
-        number: jax.Array,
-        qkv: jax.Array,
-        gates: jax.Array,
-        ctx: Context,
+        self, qkv: SplitKOutput, gates: SplitKOutput, conv: Conv, layer: jax.Array, target: Target
     ) -> tuple[jax.Array, Self]:
-        """Serves `Context.recurrent`, for the recurrent layer of this number."""
+        """Runs the convolution and the recurrence of the recurrent layer with this number."""
         pool, plan = self.pool, self.plan
-        stored = pool.tails[number, plan.source[:, None], :, jnp.minimum(self.earlier, -1)]
-        stored = jnp.where((plan.source == NO_STATE)[:, None, None, None], 0, stored)
-        earlier = jnp.where((self.earlier >= 0)[..., None, None], qkv[self.earlier], stored)
-        # The barrier ends all reading of the tails, so that they can be written in place.
-        window = [*jnp.unstack(lax.optimization_barrier(earlier), axis=1), qkv]
-        tails, new_tails = pool.tails, jnp.stack(window[1:], axis=2)
-        for places in plan.destinations:
-            tails = tails.at[number, pool.or_nowhere(places)].set(new_tails, mode="drop")
-        logged = pool.logged_inputs.at[number, : len(plan.paths)].set(qkv[: len(plan.paths)])
-        inputs = layer.inputs(window, gates, ctx)
-        y, matrices, log = kernels.delta_rule(
-            inputs, pool.matrices, pool.log, number, plan, ctx.target
-        )
-        return y, replace(self, pool=StatePool(matrices, tails, log, logged))
+        inputs, kept = causal_conv(qkv, gates, conv, pool.conv, layer, plan, self.earlier, target)
+        y, matrices, log = kernels.delta_rule(inputs, pool.matrices, pool.log, layer, plan, target)
+        return y, replace(self, pool=StatePool(matrices, log, kept))

@@ -13,7 +13,9 @@ from flax import nnx
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
 from jaxllm.layers.sharding import by_tokens
+from pallas_kernels.causal_conv.reference import channels_of, convolve
 from pallas_kernels.delta_rule.reference import whole_sequences
+from pallas_kernels.gated_norm.reference import gated_norm
 from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import MatmulInput
 from pallas_kernels.matmul.reference import einsum
@@ -106,10 +108,12 @@ class Context(Protocol):
         A key's first `latent_size` values are its value. Returns `[..., heads, latent_size]`.
         """
 
-    def recurrent(self, layer: "GatedDeltaNet", qkv: jax.Array, gates: jax.Array) -> jax.Array:
-        """Runs a layer's causal convolution and recurrence over `[..., tokens, key heads, ...]`.
+    def recurrent(
+        self, layer: "GatedDeltaNet", qkv: Activation, gates: Activation, z: Activation
+    ) -> jax.Array:
+        """Runs a layer's causal convolution, recurrence and gated norm on its projections.
 
-        Returns `[..., tokens, key heads, group, value size]`.
+        Returns `[..., tokens, value heads * value size]`.
         """
 
     def experts(
@@ -207,19 +211,25 @@ class TrainingContext:
         q, key = q[..., None, :, :], key[..., None, :]
         return self._attend(q, key, key[..., : self.kv.latent_size], scale)[..., 0, :, :]
 
-    def recurrent(self, layer: "GatedDeltaNet", qkv: jax.Array, gates: jax.Array) -> jax.Array:
-        def one_row(qkv: jax.Array, gates: jax.Array, text: jax.Array) -> jax.Array:
-            window, index = [], jnp.arange(len(text))
+    def recurrent(
+        self, layer: "GatedDeltaNet", qkv: Activation, gates: Activation, z: Activation
+    ) -> jax.Array:
+        conv, leading = layer.conv_operands(self), gates.shape[:-3]
+
+        def one_row(qkv: jax.Array, gates: jax.Array, z: jax.Array, text: jax.Array) -> jax.Array:
+            x, window, index = channels_of(qkv, conv), [], jnp.arange(len(text))
             for back in reversed(range(layer.config.conv_size)):
                 is_own = (index >= back) & (jnp.roll(text, back) == text)
-                window.append(jnp.where(is_own[:, None, None], jnp.roll(qkv, back, 0), 0))
-            return whole_sequences(layer.inputs(window, gates, self), text != jnp.roll(text, 1))
+                window.append(jnp.where(is_own[:, None, None], jnp.roll(x, back, 0), 0))
+            y = whole_sequences(convolve(window, gates, conv), text != jnp.roll(text, 1))
+            return gated_norm(y, z, layer.norm.operands)
 
         run: Any = one_row
-        for _ in qkv.shape[:-3]:
+        for _ in leading[:-1]:
             run = jax.vmap(run)
-        segment = 0 if self.segment is None else self.segment
-        return run(qkv, gates, jnp.broadcast_to(segment, qkv.shape[:-2]))
+        return run(
+            qkv, gates, z, jnp.broadcast_to(0 if self.segment is None else self.segment, leading)
+        )
 
     def experts(
         self, layer: "MoE", x: Activation, logits: Activation, shared: Activation | None

@@ -6,7 +6,6 @@ Tensor parallelism shards the key heads, each with its group of value heads.
 import math
 from dataclasses import dataclass, replace
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
@@ -15,7 +14,7 @@ from jaxllm.layers.lazy import Activation
 from jaxllm.layers.linear import Linear, Projection, RowParallelLinear
 from jaxllm.layers.norm import RMSNorm
 from jaxllm.layers.sharding import Placement
-from pallas_kernels.delta_rule import DeltaInputs
+from pallas_kernels.causal_conv import Conv
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,30 +69,23 @@ class GatedDeltaNet(nnx.Module):
 
     def __call__(self, x: Activation, ctx: Context) -> Activation:
         if self.config.is_fused_by_head:
-            qkv, z = jnp.split(jnp.asarray(self.qkvz(x, ctx)), [sum(self.config.widths)], axis=-1)
+            qkv = z = self.qkvz(x, ctx)
             gates = self.fused_gates(x, ctx)
         else:
-            qkv, z = jnp.asarray(self.qkv(x, ctx)), jnp.asarray(self.z(x, ctx))
-            qkv, gates = qkv.reshape(*z.shape[:-1], -1), self.gates(x, ctx)
-        y = ctx.recurrent(self, qkv, jnp.asarray(gates))
-        gate = jax.nn.silu(z.astype(jnp.float32)).reshape(y.shape)
-        y = (jnp.asarray(self.norm(y)).astype(jnp.float32) * gate).astype(y.dtype)
-        return self.out(y.reshape(*y.shape[:-3], -1), ctx)
+            qkv, z, gates = self.qkv(x, ctx), self.z(x, ctx), self.gates(x, ctx)
+        return self.out(ctx.recurrent(self, qkv, gates, z), ctx)
 
-    def inputs(self, window: list[jax.Array], gates: jax.Array, ctx: Context) -> DeltaInputs:
-        """`window` has `[tokens, key heads, channels]` for each tap, the oldest first."""
-        config, heads = self.config, self.config.num_key_heads
-        ends = config.key_size, 2 * config.key_size
-        stored = jnp.split(self.conv[...].astype(jnp.float32), [heads * end for end in ends])
-        taps = ctx.shard(jnp.hstack([part.reshape(heads, -1, len(window)) for part in stored]))
-        mixed = sum(x.astype(jnp.float32) * taps[None, ..., i] for i, x in enumerate(window))
-        q, k, v = jnp.split(jax.nn.silu(mixed).astype(gates.dtype), ends, axis=-1)
-        beta, step = jnp.unstack(gates.astype(jnp.float32), axis=2)
-        log_rate, bias = (
-            p[...].reshape(1, *step.shape[1:]) for p in (self.log_rate, self.step_bias)
+    def conv_operands(self, ctx: Context) -> Conv:
+        heads = self.config.num_key_heads
+        return Conv(
+            weight=self.conv[...],
+            first_head=ctx.shard(jnp.arange(0, heads, heads // ctx.num_shards)),
+            log_rate=self.log_rate[...],
+            step_bias=self.step_bias[...],
+            key_size=self.config.key_size,
+            value_size=self.config.value_size,
+            group=self.config.group,
         )
-        log_decay = -jnp.exp(log_rate) * jax.nn.softplus(step + bias)
-        return DeltaInputs(q, k, v.reshape(*step.shape, -1), log_decay, jax.nn.sigmoid(beta))
 
 
 def _by_head(config: DeltaNetConfig, hidden: dict[str, int], placement: Placement) -> Linear:

@@ -39,7 +39,7 @@ _MOE_DEFAULTS = {
     "shared_expert_intermediate_size": 512,
 }
 _MIXER, _SHARED = "model.layers.{}.linear_attn", "model.layers.{}.mlp.shared_expert"
-_LARGEST_HEAD = 256  # a program holds a state's columns in registers
+_LARGEST_HEAD = 256  # a program holds whole rows of a state in registers
 
 
 class Qwen35Layer(LlamaLayer):

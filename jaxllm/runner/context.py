@@ -22,6 +22,7 @@ from jaxllm.layers.linear import Linear
 from jaxllm.layers.moe import MoE
 from jaxllm.lora.bank import ActiveLoras
 from pallas_kernels.epilogue import Epilogue
+from pallas_kernels.gated_norm import gated_norm
 from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import SplitKOutput
@@ -45,7 +46,7 @@ class StepContext:
     token_ids: Any = None
     rope_offsets: jax.Array | None = None
     deepstack: jax.Array | None = None
-    is_real: Any = None  # [tokens] int32, which is 0 for padding; only experts need it
+    is_real: Any = None  # [tokens] int32, which is 0 for padding; for experts and recurrent layers
     routed_experts: dict[int, jax.Array] = field(default_factory=dict)  # by layer, so far
     layer_kvs: tuple[LayerKV | None, ...] = field(default=(), metadata={"static": True})
     cache_places: tuple[tuple[int, int], ...] = field(default=(), metadata={"static": True})
@@ -128,12 +129,15 @@ class StepContext:
         self.cache = replace(self.cache, pool=pool)
         return attended
 
-    def recurrent(self, layer: GatedDeltaNet, qkv: jax.Array, gates: jax.Array) -> jax.Array:
+    def recurrent(
+        self, layer: GatedDeltaNet, qkv: Activation, gates: Activation, z: Activation
+    ) -> jax.Array:
         assert self.recurrent_cache is not None
+        qkv_sums, gate_sums, z_sums = (LazyArray.of(x).as_output() for x in (qkv, gates, z))
         y, self.recurrent_cache = self.recurrent_cache.run(
-            layer, self.place.number, qkv, gates, self
+            qkv_sums, gate_sums, layer.conv_operands(self), self.place.number, self.target
         )
-        return y
+        return gated_norm(y, z_sums, layer.norm.operands, self.is_real, self.target)
 
     def experts(
         self, layer: MoE, x: Activation, logits: Activation, shared: Activation | None

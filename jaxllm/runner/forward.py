@@ -107,12 +107,12 @@ def forward(
     if spec.target.compute_capability:
         positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
     # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
-    routes = is_real.astype(jnp.int32) if spec.config.moe else None
-    shared = lax.optimization_barrier((x, cache, recurrent, lora_slot, positions, routes))
-    x, cache, recurrent, lora_slot, positions, routes = shared
+    real = is_real.astype(jnp.int32) if spec.config.moe or recurrent else None
+    shared = lax.optimization_barrier((x, cache, recurrent, lora_slot, positions, real))
+    x, cache, recurrent, lora_slot, positions, real = shared
 
     ctx = StepContext(spec.target, positions[:num_tokens], cache, settings.known_length[row])
-    ctx.dtype, ctx.token_ids, ctx.is_real = jnp.dtype(spec.dtype), token_ids, routes
+    ctx.dtype, ctx.token_ids, ctx.is_real = jnp.dtype(spec.dtype), token_ids, real
     ctx.layer_kvs, ctx.cache_places = spec.config.layer_kvs, spec.cache_layout.places
     ctx.recurrent_cache = recurrent
     if spec.config.has_mrope:

@@ -1,11 +1,11 @@
 """The gated delta rule, which is Gated DeltaNet's recurrence, over a ragged batch.
 
-A value head has a float32 state `S`, `[key size, value size]`. A token decays it, writes what it
+A value head has a float32 state `S`, `[value size, key size]`. A token decays it, writes what it
 lacks of the token's value, and reads it:
 
-    S *= exp(log_decay);  delta = beta * (v - k S);  S += outer(k, delta);  output = q S
+    S *= exp(log_decay);  delta = beta * (v - S k);  S += outer(delta, k);  output = S q
 
-States lie in a pool, `[layers, states, key heads, group, key size, value size]`. A draft tree
+States lie in a pool, `[layers, states, key heads, group, value size, key size]`. A draft tree
 changes none. Its nodes log their updates, and `commit` later applies those that were accepted.
 """
 
@@ -28,7 +28,7 @@ def delta_rule(
     plan: StatePlan,
     target: Target,
 ) -> tuple[jax.Array, jax.Array, Updates]:
-    """Returns outputs like `inputs.v`, with zeros for padding, and the pool and the log.
+    """Returns outputs like `inputs.v`, the pool and the log. Padding's outputs may be anything.
 
     No row may write a state that another row reads.
     """

@@ -7,14 +7,13 @@ import jax
 
 NO_STATE = 0  # reads as zeros, whatever is written to it
 TILE = 64  # the most tokens of a prompt that are solved for together
-EPS = 1e-6  # in the norm of a query or a key
 
 
 class DeltaInputs(NamedTuple):
     """A *group* of value heads shares a key head."""
 
-    q: jax.Array  # [tokens, key heads, key size]; the kernels scale it and `k` to unit length
-    k: jax.Array
+    q: jax.Array  # [tokens, key heads, key size]
+    k: jax.Array  # the same, and of unit length
     v: jax.Array  # [tokens, key heads, group, value size]
     log_decay: jax.Array  # [tokens, key heads, group] float32
     beta: jax.Array  # the same

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.delta_rule.operands import (
-    EPS,
     NO_STATE,
     TILE,
     Commits,
@@ -29,7 +28,7 @@ def delta_rule(
     plan: StatePlan,
     target: Target,
 ) -> tuple[jax.Array, jax.Array, Updates]:
-    dtype, inputs = inputs.v.dtype, _prepared(inputs)
+    dtype, inputs = inputs.v.dtype, _in_float32(inputs)
     num_tokens, size = len(inputs.v), min(TILE, plan.page_size, len(inputs.v))
 
     def load(states: jax.Array, token: jax.Array) -> jax.Array:
@@ -50,11 +49,11 @@ def delta_rule(
         if len(path) > 1:
             state = lax.fori_loop(0, (path >= 0).sum() - 1, replay, state)
         decay = jnp.exp(own.log_decay)
-        known = decay[..., None] * (own.k[:, None, :, None] * state).sum(2)
+        known = decay[..., None] * (own.k[:, None, None] * state).sum(-1)
         update = Updates(own.k, own.beta[..., None] * (own.v - known), decay)
         state = _updated(state, update)
         log = jax.tree.map(lambda all_, x: all_.at[layer, token].set(x), log, update)
-        output = (own.q[:, None, :, None] * state).sum(2)
+        output = (own.q[:, None, None] * state).sum(-1)
         return out.at[token].set(output), store(states, state, token), log
 
     def chunk(row: jax.Array, carry: Any) -> Any:
@@ -108,21 +107,19 @@ def whole_sequences(inputs: DeltaInputs, is_start: jax.Array) -> jax.Array:
 
     @jax.checkpoint
     def visit(state: jax.Array, tile: tuple[DeltaInputs, jax.Array]) -> Any:
-        return _solve_tile(state, _prepared(tile[0]), jnp.cumsum(tile[1]))
+        return _solve_tile(state, _in_float32(tile[0]), jnp.cumsum(tile[1]))
 
-    empty = jnp.zeros_like(inputs.v, jnp.float32, shape=(*heads, inputs.k.shape[-1], value_size))
+    empty = jnp.zeros_like(inputs.v, jnp.float32, shape=(*heads, value_size, inputs.k.shape[-1]))
     _, outputs = lax.scan(visit, empty, jax.tree.map(tiled, (inputs, is_start)))
     return outputs.reshape(-1, *outputs.shape[2:])[:length].astype(dtype)
 
 
-def _prepared(inputs: DeltaInputs) -> DeltaInputs:
-    q, k, v = (x.astype(jnp.float32) for x in inputs[:3])
-    q, k = (x * lax.rsqrt((x * x).sum(-1, keepdims=True) + EPS) for x in (q, k))
-    return inputs._replace(q=q * q.shape[-1] ** -0.5, k=k, v=v)
+def _in_float32(inputs: DeltaInputs) -> DeltaInputs:
+    return DeltaInputs._make(x.astype(jnp.float32) for x in inputs)
 
 
 def _updated(state: jax.Array, update: Updates) -> jax.Array:
-    written = update.k[:, None, :, None] * update.delta[:, :, None]
+    written = update.k[:, None, None] * update.delta[..., None]
     return state * update.decay[..., None, None] + written
 
 
@@ -150,11 +147,11 @@ def _solve_tile(
     kept = jnp.where((text == 0)[None, None], jnp.exp(total), 0)[..., None]  # of the old state
 
     overlap = beta[..., None] * decay * _einsum("ihk,jhk->hij", k, k)[:, None]
-    missing = beta[..., None] * (jnp.moveaxis(v, 0, 2) - kept * _einsum("ihk,hgkv->hgiv", k, state))
+    missing = beta[..., None] * (jnp.moveaxis(v, 0, 2) - kept * _einsum("ihk,hgvk->hgiv", k, state))
     delta = _einsum("hgij,hgjv->hgiv", _unit_lower_inverse(overlap), missing)
     scores = decay * _einsum("ihk,jhk->hij", q, k)[:, None]
-    outputs = kept * _einsum("ihk,hgkv->hgiv", q, state) + _einsum("hgij,hgjv->hgiv", scores, delta)
-    written = _einsum("jhk,hgjv->hgkv", k, decay[:, :, -1, :, None] * delta)
+    outputs = kept * _einsum("ihk,hgvk->hgiv", q, state) + _einsum("hgij,hgjv->hgiv", scores, delta)
+    written = _einsum("jhk,hgjv->hgvk", k, decay[:, :, -1, :, None] * delta)
     return state * kept[:, :, -1:] + written, jnp.moveaxis(outputs, 2, 0)
 
 

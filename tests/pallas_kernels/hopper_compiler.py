@@ -25,7 +25,7 @@ from jaxllm.jax_settings import FOR_STEPS
 from pallas_kernels.launch import XLA_CALL
 from pallas_kernels.target import Target
 from tests.pallas_kernels import attention_cases, matmul_cases
-from tests.pallas_kernels.delta_cases import QWEN
+from tests.pallas_kernels.delta_cases import QWEN_CASES
 from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES, GPU_EPILOGUE_CASES
 from tests.pallas_kernels.expert_cases import TO_COMPILE
 from tests.pallas_kernels.lora_cases import Lora
@@ -62,7 +62,7 @@ def cases():
     for name, case in matmul_cases.LLAMA_MATMULS.items():
         yield name, case.function, case.operands
     others = {"LoRA": Lora(8, 512, dtype="bfloat16"), "tree": next(iter(TREE_CASES.values()))}
-    others["DeltaNet"] = QWEN
+    others |= QWEN_CASES
     for name, case in (EPILOGUE_CASES | GPU_EPILOGUE_CASES | TO_COMPILE | others).items():
         yield name, case.function, case.arguments()
 

@@ -6,10 +6,10 @@ from jax.test_util import check_grads
 
 from pallas_kernels.delta_rule.reference import whole_sequences
 from pallas_kernels.target import Target
-from tests.pallas_kernels.delta_cases import DELTA_CASES, QWEN, Delta, step
+from tests.pallas_kernels.delta_cases import DELTA_CASES, QWEN_CASES, Delta, step
 
 KIND = "delta"
-CASES = DELTA_CASES | {"Qwen": QWEN}
+CASES = DELTA_CASES | QWEN_CASES
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -24,8 +24,10 @@ def test_interpreted_kernels(name, interpreted):
 
 @pytest.mark.slow
 def test_kernels_compile_within_shared_memory(compile_kernels):
-    names = compile_kernels(QWEN.function, QWEN.arguments(), 132)
-    assert names == ["decode_kernel", "prefill_kernel", "commit_kernel"]
+    for case in QWEN_CASES.values():
+        names = compile_kernels(case.function, case.arguments(), 132)
+    kernels = "decode", "tree", "solve", "scan", "commit", "conv", "tails", "gated_norm"
+    assert list(dict.fromkeys(names)) == [f"{kernel}_kernel" for kernel in kernels]
 
 
 @pytest.mark.gpu
@@ -33,12 +35,15 @@ def test_kernels_compile_within_shared_memory(compile_kernels):
 def test_kernels_on_gpu(name):
     target = Target.of(jax.devices()[0])
     assert target.uses_triton
-    CASES[name].check(CASES[name].run(target))
+    function, arguments = CASES[name].function(target), jax.device_put(CASES[name].arguments())
+    results = [np.asarray(function(*arguments)) for _ in range(20)]
+    CASES[name].check(results[0])
+    assert len({result.tobytes() for result in results}) == 1  # no race
 
 
 def test_whole_sequences_and_their_gradients():
     inputs, is_start = Delta(8, 4).inputs(150), np.isin(np.arange(150), [0, 64, 70, 71])
-    state, expected = np.zeros((2, 2, 8, 4)), np.zeros(inputs.v.shape)
+    state, expected = np.zeros((2, 2, 4, 8)), np.zeros(inputs.v.shape)
     for token in range(150):
         state, expected[token] = step(state * ~is_start[token], *(x[token] for x in inputs))
     run = jax.jit(lambda inputs: whole_sequences(inputs, is_start))

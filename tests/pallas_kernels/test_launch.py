@@ -19,8 +19,9 @@ def test_xla_compiles_every_kernel_that_hopper_hands_it(triton, request):
     assert {kernel for kernels in found.values() for kernel in kernels} == {
         *("fused_epilogue", "rope_and_cache", "paged_attention", "paged_attention_merge"),
         *("split_k_matmul", "gemv", "lora_shrink", "lora_expand", "tree_path"),
-        *("route", "sort_by_expert", "grouped_matmul"),
-        *("delta_decode", "delta_prefill", "delta_commit"),
+        *("route", "sort_by_expert", "arrange_inputs", "grouped_matmul"),
+        *("delta_decode", "delta_tree", "delta_solve", "delta_scan", "delta_commit"),
+        *("causal_conv", "conv_tails", "gated_norm"),
     }
 
 

@@ -61,15 +61,24 @@ def test_experts_take_the_place_of_the_mlp(kernels):
     experts = ["route", "grouped_matmul", "grouped_matmul"]
     one = [EPILOGUE, "gemv", *ATTENTION, "gemv", EPILOGUE, "gemv", *experts]
     assert in_layers(kernels["qwen3-30b-a3b"]) == 2 * one
-    experts.insert(1, "sort_by_expert")
-    many = [EPILOGUE, "split_k_matmul", *ATTENTION[:2], "split_k_matmul", EPILOGUE, "cublas"]
-    assert in_layers(kernels["gpt-oss-20b"]) == 2 * [*many, *experts]
+    many = [EPILOGUE, "split_k_matmul", *ATTENTION[:2], "split_k_matmul", EPILOGUE]
+    many += "arrange_inputs", "cublas", "route", "sort_by_expert"
+    many += "grouped_matmul", "arrange_inputs", "grouped_matmul"
+    assert in_layers(kernels["gpt-oss-20b"]) == 2 * many
 
 
 def test_recurrent_states_are_updated_in_place(kernels):
     found = kernels["hybrid, a tree"] + kernels["hybrid, commit"]
+    layer = found[found.index("causal_conv") : found.index("gated_norm")]
+    assert sorted(layer) == [
+        "causal_conv",
+        "delta_decode",
+        "delta_scan",
+        "delta_solve",
+        "delta_tree",
+    ]
     ours = [name for name in found if name.startswith(("delta", "copy"))]
-    assert ours == ["delta_decode", "delta_prefill", "delta_commit"]
+    assert ours == [*layer[1:], "delta_commit"]
 
 
 def test_features_together_stay_on_the_tuned_kernels(kernels):
