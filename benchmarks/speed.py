@@ -70,6 +70,14 @@ def rows(results: Results) -> Iterator[Row]:
                 work = key.removesuffix(" at 1024").replace(" at ", ", context ")
                 theirs = results.get(reference, {}).get(key)
                 yield Row(f"{title}, {work}", "ms", value, theirs, whose)
+            elif key.startswith("experts"):
+                yield Row(
+                    f"{title}, {key.removeprefix('experts at ')}",
+                    "experts a layer",
+                    value,
+                    None,
+                    "",
+                )
     for name, queues in PUBLISHED.items():
         for key, theirs in queues.items():
             if ours := results.get(name, {}).get(key):

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,9 @@ class Engine:
                 yield f"batch {batch} at {context}", step_milliseconds(llm, batch, context)
             for queue in self.queues:
                 yield f"{queue.input_len}/{queue.output_len}", tokens_per_second(llm, queue)
+            if llm._engine.spec.config.moe:
+                batches = [batch for batch, _ in self.steps] + [q.num_requests for q in self.queues]
+                yield from ((f"experts at batch {n}", experts_touched(llm, n)) for n in batches)
 
 
 _SHARED, _LOADS = {"version": "2"}, ((1, 1024), (64, 1024), (256, 1024))
@@ -71,7 +74,7 @@ ENGINES = {
     "vicuna": Engine(shape="vicuna-7b"),
     "int8": Engine({"quantization": "int8"}),
     "qwen3-moe": Engine(shape="qwen3-30b-a3b"),
-    "gpt-oss-20b": Engine(queues=(Workload(1536, 1000, 1000),), shape="gpt-oss-20b"),
+    "gpt-oss-20b": Engine(queues=(Workload(900, 1000, 1000),), shape="gpt-oss-20b"),
     "gpt-oss-120b": Engine(steps=((1, 1024), (32, 3872)), shape="gpt-oss-120b"),
     "qwen3.5": Engine(steps=((1, 1024), (32, 1024)), shape="qwen3.5-27b"),
     "qwen3.5-tree": Engine(shape="qwen3.5-27b", heads=_SHARED, tree_size=16),
@@ -105,6 +108,15 @@ def tokens_per_second(llm: LLM, queue: Workload) -> float:
     results = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - started
     return sum(len(result.outputs[0].token_ids) for result in results) / seconds
+
+
+def experts_touched(llm: LLM, batch: int) -> float:
+    """How many of a layer's experts a decode step reads, on average. Random weights could route
+    all tokens alike, which would flatter the step."""
+    prompts, params = random_requests(llm, Workload(batch, 64, 16))
+    results = llm.generate(prompts, replace(params, return_routed_experts=True), use_tqdm=False)
+    last = np.stack([np.asarray(result.outputs[0].routed_experts)[-1] for result in results], 1)
+    return statistics.mean(len(np.unique(layer)) for layer in last)
 
 
 def baseline(python: str) -> Figures:
