@@ -2,18 +2,24 @@
 
 These are the kernels that vLLM and SGLang run, with no scheduler, sampler or detokenizer around
 them. So this is a floor for the step of such an engine, not a run of one. Weights are random.
-It needs PyTorch and flashinfer-python, and not jaxllm. Prints {batch size: milliseconds} as JSON.
+It needs PyTorch and flashinfer-python, and not jaxllm. Prints {batch size: milliseconds} as JSON,
+without the batches that the GPU has no room for.
 """
 
 import argparse
 import json
 import statistics
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import flashinfer
 import torch
+from torch.nn.functional import linear
+
+from benchmarks.baseline_shape import Shape, Unsupported
 
 PAGE_SIZE = 64
 LLAMA_8B = Path(__file__).parents[1] / "jaxllm/weights/shapes/llama-3.1-8b/config.json"
@@ -27,16 +33,34 @@ def integers(values: Any) -> torch.Tensor:
     return torch.as_tensor(values).to("cuda", torch.int32)
 
 
+class Linear:
+    def __init__(self, inputs: int, outputs: int, has_bias: bool) -> None:
+        self.weight, self.bias = normal(outputs, inputs), normal(outputs) if has_bias else None
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x, self.weight, self.bias)
+
+
 class Model:
-    def __init__(self, config: dict[str, Any]) -> None:
-        hidden, ffn = config["hidden_size"], config["intermediate_size"]
-        self.heads, self.kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-        self.head_dim, self.eps = hidden // self.heads, config["rms_norm_eps"]
+    def __init__(self, shape: Shape) -> None:
+        hidden, ffn = shape.hidden_size, shape.ffn_size
+        self.heads, self.kv_heads = shape.num_heads, shape.num_kv_heads
+        self.head_dim, self.eps = shape.head_dim, shape.norm_eps
         self.widths = [n * self.head_dim for n in (self.heads, self.kv_heads, self.kv_heads)]
-        shapes = (sum(self.widths), hidden), (hidden, hidden), (2 * ffn, hidden), (hidden, ffn)
-        self.layers = [[normal(*s) for s in shapes] for _ in range(config["num_hidden_layers"])]
-        self.embedding, self.lm_head = (normal(config["vocab_size"], hidden) for _ in range(2))
+        self.layers = [
+            (
+                Linear(hidden, sum(self.widths), shape.qkv_bias),
+                Linear(self.heads * self.head_dim, hidden, shape.out_bias),
+                Linear(hidden, 2 * ffn, shape.mlp_bias),
+                Linear(ffn, hidden, shape.mlp_bias),
+            )
+            for _ in range(shape.num_layers)
+        ]
+        self.lm_head = Linear(hidden, shape.vocab_size, has_bias=False)
+        is_tied = shape.tied_embeddings
+        self.embedding = self.lm_head.weight if is_tied else normal(shape.vocab_size, hidden)
         self.gain = 1 + normal(hidden)
+        self.qk_gain = 1 + normal(self.head_dim) if shape.qk_norm else None
 
     def decode_step(self, batch: int, context: int) -> Callable[[], torch.Tensor]:
         """A step in which each of `batch` sequences attends to `context` tokens."""
@@ -63,7 +87,10 @@ class Model:
             update = torch.zeros_like(residual)
             for (qkv, out, gate_up, down), cache in zip(self.layers, caches, strict=True):
                 flashinfer.fused_add_rmsnorm(update, residual, self.gain, self.eps)
-                q, k, v = (update @ qkv.T).split(self.widths, dim=-1)
+                q, k, v = qkv(update).split(self.widths, dim=-1)
+                if self.qk_gain is not None:
+                    for heads in (x.view(batch, -1, self.head_dim) for x in (q, k)):
+                        flashinfer.rmsnorm(heads, self.qk_gain, self.eps, out=heads)
                 flashinfer.apply_rope_with_cos_sin_cache_inplace(
                     positions, q, k, self.head_dim, cos_sin
                 )
@@ -71,11 +98,11 @@ class Model:
                 flashinfer.append_paged_kv_cache(
                     k, v, rows, positions, cache, pages, page_starts, last_page_len
                 )
-                update = attention.run(q, cache).view(batch, -1) @ out.T
+                update = out(attention.run(q, cache).view(batch, -1))
                 flashinfer.fused_add_rmsnorm(update, residual, self.gain, self.eps)
-                update = flashinfer.silu_and_mul(update @ gate_up.T) @ down.T
+                update = down(flashinfer.silu_and_mul(gate_up(update)))
             flashinfer.fused_add_rmsnorm(update, residual, self.gain, self.eps)
-            return (update @ self.lm_head.T).argmax(dim=-1)
+            return self.lm_head(update).argmax(dim=-1)
 
         return step
 
@@ -101,15 +128,20 @@ def milliseconds(step: Callable[[], torch.Tensor], replays: int = 50) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", type=Path, default=LLAMA_8B, help="a model's config.json")
     parser.add_argument("--batch-size", type=int, nargs="+", default=[1, 8, 64, 256])
     parser.add_argument("--context", type=int, default=1024)
     parser.add_argument("--layers", type=int, help="fewer layers, to only build the kernels")
     args = parser.parse_args()
-    config = json.loads(LLAMA_8B.read_text())
-    model = Model(config | ({"num_hidden_layers": args.layers} if args.layers else {}))
+    try:
+        shape = Shape.read(args.config, args.context)
+    except Unsupported as error:
+        parser.error(str(error))
+    model = Model(replace(shape, num_layers=args.layers or shape.num_layers))
     results = {}
     for batch in args.batch_size:
-        results[batch] = milliseconds(model.decode_step(batch, args.context))
+        with suppress(torch.cuda.OutOfMemoryError):
+            results[batch] = milliseconds(model.decode_step(batch, args.context))
         torch.cuda.empty_cache()
     print(json.dumps(results))
 
