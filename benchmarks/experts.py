@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.expert_work import COPIES, LAYERS, TOKENS, WORK, Work
-from benchmarks.workloads import run
+from benchmarks.subjects import run
 from jaxllm.jax_settings import FOR_STEPS
 from jaxllm.layers.moe import MoE, MoEConfig
 from jaxllm.layers.sharding import Placement, make_mesh

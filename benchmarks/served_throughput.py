@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from benchmarks.workloads import run
+from benchmarks.subjects import run
 
 JAXLLM = sys.executable, "-m", "jaxllm"
 HEADER = """{model} on {num_devices} x {device}, {clients} clients

@@ -10,12 +10,14 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
-from benchmarks.workloads import ENGINES, random_requests
+from benchmarks.suite import ENGINES
+from benchmarks.workloads import greedy, random_prompts
 from jaxllm import LLM
 from jaxllm.bench.timing import Workload
 
@@ -32,8 +34,9 @@ def trace(llm: LLM, workload: Workload, skipped: int, steps: int) -> list[Kernel
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     options.enable_hlo_proto = False
+    prompts = random_prompts(llm, workload.num_requests, workload.input_len)
     with tempfile.TemporaryDirectory() as folder:
-        with closing(llm.stream(*random_requests(llm, workload))) as deltas:
+        with closing(llm.stream(prompts, greedy(workload.output_len))) as deltas:
 
             def run(count: int) -> None:
                 last = llm.stats().num_steps + count
@@ -69,13 +72,15 @@ def main() -> None:
     parser.add_argument("engine", choices=ENGINES)
     for size in ("num_requests", "input_len", "output_len"):
         parser.add_argument(size, type=int)
+    parser.add_argument("--model", help="a shape's name or a folder, in place of the engine's")
     parser.add_argument("--skip", type=int, default=128, help="steps before the profile")
     parser.add_argument("--steps", type=int, default=20)
     args = parser.parse_args()
     workload = Workload(args.num_requests, args.input_len, args.output_len)
     with_graphs = "--xla_enable_command_buffers_during_profiling=true"
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {with_graphs}"
-    with tempfile.TemporaryDirectory() as folder, ENGINES[args.engine].start(Path(folder)) as llm:
+    engine = ENGINES[args.engine]
+    with replace(engine, model=args.model or engine.model).start() as llm:
         llm.warmup()
         kernels = trace(llm, workload, args.skip, args.steps)
     if not kernels:

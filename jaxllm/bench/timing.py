@@ -15,12 +15,13 @@ from jaxllm.sampling_params import SamplingParams
 
 @dataclass(frozen=True)
 class Workload:
-    """Requests that arrive together. Their prompts are random, so no prefix is shared."""
+    """Requests that arrive together. Their prompts are random, and share only `prefix`."""
 
     num_requests: int
     input_len: int
     output_len: int
     adapters: tuple[str, ...] = ()  # the requests take these in turn
+    prefix: tuple[int, ...] = ()  # token ids that start every prompt, and count in `input_len`
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,9 @@ def _arrivals(llm: LLM, workload: Workload, params: SamplingParams) -> np.ndarra
             f"{workload.input_len} input and {workload.output_len} output tokens are more than "
             f"max_model_len={spec.limits.max_model_len}"
         )
-    shape = workload.num_requests, workload.input_len
+    shape = workload.num_requests, workload.input_len - len(workload.prefix)
     ids = np.random.default_rng().integers(spec.config.vocab_size, size=shape).tolist()
-    pairs = zip(ids, cycle(workload.adapters or [None]))
+    pairs = zip(([*workload.prefix, *own] for own in ids), cycle(workload.adapters or [None]))
     prompts = [{"prompt_token_ids": each, "adapter": adapter} for each, adapter in pairs]
     params = replace(
         params, max_tokens=workload.output_len, n=1, ignore_eos=True, stop=(), stop_token_ids=()
