@@ -44,7 +44,7 @@ def paged(count: int, length: int, target: Target) -> float:
     rows, num_tokens = np.ones(count, np.int32), count * length
     pages = np.random.default_rng(0).permutation(num_tokens // PAGE_SIZE).reshape(count, -1)
     fields = np.arange(count), length * rows, 0 * rows, 0 * rows, [pages], [[1]], [0]
-    batch = RaggedBatch(*(jnp.array(field, jnp.int32) for field in fields))
+    batch = RaggedBatch._make([*(jnp.array(field, jnp.int32) for field in fields), None])
     plan = partial(
         plan_attention, group=GROUP, head_dim=HEAD_DIM, page_size=PAGE_SIZE, target=target
     )

@@ -82,6 +82,15 @@ def usual_buckets():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def eager_sharing():
+    """Runs every feature and family of this process over shared prefixes, wherever it has any."""
+    from tests.support.sharing import EAGER, sharing
+
+    with sharing(EAGER):
+        yield
+
+
 @pytest.fixture(scope="module")
 def optimizer():
     """Turns LLVM's optimiser on, for a module that spends longer running steps than compiling."""

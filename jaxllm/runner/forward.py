@@ -47,6 +47,7 @@ def forward(
     num_rows: int,
     has_adapters: bool,
     has_trees: bool,
+    shares_prefixes: bool,
 ) -> State:
     """Runs the model on prefill and decode tokens, writes their KV, and keeps hidden states."""
     model, _, constants = weights
@@ -68,6 +69,7 @@ def forward(
         page_table=state.page_table,
         ancestors=constants.ancestors if has_trees else constants.ancestors[:1, :1],
         depth=constants.depth if has_trees else constants.depth[:1],
+        shared=jax.tree.map(lambda x: x[0], state.shared_prefixes) if shares_prefixes else None,
     )
     num_queries = spec.config.num_heads // shard_count()
     head_shapes = dict.fromkeys(

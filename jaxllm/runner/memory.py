@@ -253,7 +253,10 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
         return 0
     programs, limits = Programs(spec, weights), spec.limits
     sizes = limits.max_num_batched_tokens, limits.max_num_seqs
-    forwards = {programs.forward_for(*sizes), programs.forward_for(*sizes, limits.max_loras > 0)}
+    forwards = {
+        programs.forward_for(*sizes, has_adapters, shares_prefixes=True)
+        for has_adapters in (False, limits.max_loras > 0)
+    }
     others: tuple[Key, ...] = (
         programs.sampler_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
         ComputeLogits(logits_requests.BLOCK_SIZES[-1], is_beam=True),

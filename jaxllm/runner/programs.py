@@ -34,6 +34,9 @@ _ROWS = (1, 4, 16, *(64 << i for i in range(12)))
 # A few large trees need other attention tiles than many single tokens do, so on a GPU these token
 # buckets get a second program, for at most this many rows.
 _FEW_ROWS = {size: size // 16 for size in (16, 32, 64, 128, 192, 256)}
+# On a GPU, a pass over shared prefixes is one more launch in every layer, even if there are none.
+# Only large steps can afford that, so small ones get a second program, from this many tokens on.
+_FEWEST_TOKENS_TO_SHARE = 32
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Forward:
     num_rows: int
     has_adapters: bool = False
     has_trees: bool = True  # if not, no row has more nodes than a root
+    shares_prefixes: bool = True  # if not, each row reads all its keys by itself
 
 
 @dataclass(frozen=True)
@@ -131,14 +135,22 @@ class Programs:
         return self.leaves if isinstance(key, Forward) else [self.leaves[i] for i in self._outer]
 
     def forward_for(
-        self, num_tokens: int, num_rows: int, has_adapters: bool = False, has_trees: bool = True
+        self,
+        num_tokens: int,
+        num_rows: int,
+        has_adapters: bool = False,
+        has_trees: bool = True,
+        shares_prefixes: bool = False,
     ) -> Forward:
-        size = self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
-        most_rows = min(size, self._spec.limits.max_num_seqs)
-        if size in self._treeless and (size == 1 or not has_trees):
-            return Forward(size, most_rows, has_adapters, has_trees=False)
-        rows = self._few_rows[size] if num_rows <= self._few_rows.get(size, -1) else size
-        return Forward(size, min(rows, most_rows), has_adapters)
+        spec, size = self._spec, self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
+        rows, shares = min(size, spec.limits.max_num_seqs), True
+        if spec.target.uses_triton and size <= SMALL_STEP:
+            shares = shares_prefixes and size >= _FEWEST_TOKENS_TO_SHARE
+        shares &= spec.shared_tiling is not None
+        has_trees = not (size in self._treeless and (size == 1 or not has_trees))
+        if has_trees and not shares and num_rows <= self._few_rows.get(size, -1):
+            rows = min(rows, self._few_rows[size])
+        return Forward(size, rows, has_adapters, has_trees, shares)
 
     def sampler_for(self, num_rows: int, drafts: bool, is_plain: bool) -> SampleAndDraft:
         return SampleAndDraft(
@@ -154,13 +166,17 @@ class Programs:
             SampleAndDraft(*key) for key in product(self._row_buckets, drafts, (False, True))
         ]
         forwards = (
-            self.forward_for(size, rows, has_adapters, has_trees)
+            self.forward_for(size, rows, has_adapters, has_trees, shares_prefixes)
             for has_adapters in ((False, True) if with_adapters else (False,))
             for size in self.token_buckets
             for rows in (1, size)
-            for has_trees in (False, True)
+            for has_trees, shares_prefixes in product((False, True), repeat=2)
         )
-        is_used = {"adapters": with_adapters, "deepstack": self._spec.config.num_deepstack_layers}
+        is_used = {
+            "adapters": with_adapters,
+            "deepstack": self._spec.config.num_deepstack_layers,
+            "shared_prefixes": self._spec.shared_tiling,
+        }
         writes = [Write(field) for field in uploads.ROWS if is_used.get(field, True)]
         reads: list[Key] = [
             ComputeLogits(*key) for key in product(logits_requests.BLOCK_SIZES, (False, True))

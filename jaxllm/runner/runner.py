@@ -30,6 +30,7 @@ from jaxllm.runner.programs import (
     Write,
 )
 from jaxllm.runner.sample_and_draft import Sampled
+from jaxllm.runner.shared_prefixes import SharedPrefixUploader
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from jaxllm.scheduler.plan import LogitsResult, Mask, StepPlan, StepResult
 
@@ -75,14 +76,19 @@ class Runner:
         self._step_bytes, self._process_group = step_bytes, process_group
         self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
         self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
+        self._shared_prefixes = SharedPrefixUploader(spec.shared_tiling)
 
     def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
         inputs = self._input_builder.pack(plan)
         self._upload(uploads.before_forward(self.spec, plan, inputs))
+        needs = inputs.num_tokens, plan.num_rows, inputs.has_adapters, plan.drafts
+        shares = self._shared_prefixes.prepare(plan, inputs)
+        bucket = bucket or self.programs.forward_for(*needs, shares)
+        if bucket.shares_prefixes:
+            self._upload(self._shared_prefixes.uploads())
         for array in inputs.arrays:
             self.launch(Stage(inputs.is_short), array)
-        needs = inputs.num_tokens, plan.num_rows, inputs.has_adapters, plan.drafts
-        self.launch(bucket or self.programs.forward_for(*needs))
+        self.launch(bucket)
         return HalfStep(plan, inputs)
 
     def sample_and_draft(

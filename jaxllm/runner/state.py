@@ -1,6 +1,7 @@
 """What stays on the devices between steps."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,8 @@ from jaxllm.sampling.penalties import PenaltyTables
 from jaxllm.scheduler.plan import Limits, StateColumn
 from jaxllm.speculative.drafter import Drafter
 from jaxllm.speculative.tree import Tree
+from pallas_kernels.paged_attention import SharedPrefixes
+from pallas_kernels.paged_attention.shared import SharedTiling
 from pallas_kernels.target import Target
 from pallas_kernels.tree_mask import ancestor_bits
 
@@ -54,6 +57,16 @@ class StepSpec:
     def cache_layout(self) -> CacheLayout:
         return CacheLayout.of(self.config.layer_kvs, tensor_parallel_size(self.mesh))
 
+    @cached_property
+    def shared_tiling(self) -> SharedTiling | None:
+        """None if no layer could gain by reading a prefix once for many rows."""
+        num_shards = tensor_parallel_size(self.mesh)
+        num_queries, rows = self.config.num_heads // num_shards, self.limits.max_num_seqs
+        full = (kv for kv in self.config.layer_kvs if kv and not kv.window)
+        shapes = {kv.tile_shape(num_queries, num_shards) for kv in full}
+        heads = [(num_queries // group, group, head_dim) for group, head_dim in shapes]
+        return SharedTiling.of(self.target, heads, rows, self.max_logits(rows))
+
     def bank_shapes(self, count: int) -> Bank[jax.ShapeDtypeStruct]:
         rank, with_experts = self.limits.lora_rank, self.limits.adapts_experts
         return bank_shapes(self.config, count, rank, self.placement, with_experts)
@@ -82,6 +95,7 @@ class State(NamedTuple):
     states: StatePool | None  # of the recurrent layers
     packed: jax.Array  # the current step's plan
     page_table: jax.Array  # [tables, slots, pages]
+    shared_prefixes: SharedPrefixes[jax.Array] | None  # each with a leading axis of one
     state_table: jax.Array | None  # [slots, `StateColumn`s]
     accepted: jax.Array | None  # [rows, depth + 1] the last step's nodes, and then -1
     length: jax.Array  # [slots] tokens with KV, which is the position of the tree's root
@@ -134,12 +148,14 @@ def state_shapes(spec: StepSpec) -> State:
     num_pages = limits.max_model_len // limits.page_size + 1
     deepstack = spec.config.num_deepstack_layers * spec.config.hidden_size
     sizes = limits.num_states + 1, spec.max_logits(slots)
+    tiling = spec.shared_tiling
     return State._make(
         [
             spec.pool_shape(num_entries),
             recurrent and StatePool.shapes(recurrent, *sizes, spec.placement),
             whole(spec.layout.size),
             whole(len(limits.windows), slots, num_pages),
+            tiling and jax.tree.map(lambda array: whole(1, *array.shape), tiling.empty()),
             recurrent and whole(slots, StateColumn.SNAPSHOTS + num_pages),
             recurrent and whole(slots, tree.max_depth + 1),
             whole(slots),

@@ -1,4 +1,4 @@
-"""Uploads penalties, masks, embeddings and adapters, and copies pages, if a step needs any.
+"""Uploads penalties, masks, embeddings, adapters and shared prefixes, and copies pages, on demand.
 
 An upload has a fixed number of rows, so one program takes all of its kind.
 """
@@ -21,7 +21,7 @@ from pallas_kernels.kv_compaction import compact_kv
 
 # The fields of `State` that can be written. "pool" gets no new values: its pages are copied.
 ROWS = {"penalties": 1, "masks": 16, "hidden": BLOCK_ROWS, "adapters": 1, "pool": 8}
-ROWS["deepstack"] = BLOCK_ROWS
+ROWS |= {"deepstack": BLOCK_ROWS, "shared_prefixes": 1}
 _NOWHERE = 2**30
 
 

@@ -114,6 +114,13 @@ class Mask(NamedTuple):
     bits: np.ndarray  # [ceil(vocab / 32)] int32, lowest bit first
 
 
+class SharedPrefix(NamedTuple):
+    """Rows of a step that have the same KV for their first tokens."""
+
+    length: int  # in tokens, and a whole number of pages
+    slots: list[int]
+
+
 @dataclass
 class StepPlan:
     """One step's work. Its result has a row for each decode, then for each chunk that samples."""
@@ -125,6 +132,7 @@ class StepPlan:
     # By slot, how many of the tree's first nodes run. Only the device knows their tokens.
     decodes: dict[int, int] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
+    shared_prefixes: list[SharedPrefix] = field(default_factory=list)  # the shorter ones first
     logits_requests: list[LogitsRequest] = field(default_factory=list)
     experts_requests: list[ExpertsRequest] = field(default_factory=list)
     # The slots of the decodes whose recurrent states are updated only after sampling.

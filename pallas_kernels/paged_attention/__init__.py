@@ -4,6 +4,7 @@ Call `plan_attention` once a step and `paged_attention` once a layer.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 
@@ -13,6 +14,7 @@ from pallas_kernels.paged_attention.tiles import (
     SMALL_STEP,
     AttentionPlan,
     RaggedBatch,
+    SharedPrefixes,
     Variant,
     cut_into_tiles,
     lone_tiles,
@@ -20,7 +22,7 @@ from pallas_kernels.paged_attention.tiles import (
 )
 from pallas_kernels.target import Target
 
-__all__ = ["AttentionPlan", "RaggedBatch", "paged_attention", "plan_attention"]
+__all__ = ["AttentionPlan", "RaggedBatch", "SharedPrefixes", "paged_attention", "plan_attention"]
 
 # The Mosaic kernel reads no FP8. In a step of this size, it pays to dequantise its pages for it.
 _FEWEST_TOKENS_TO_COPY, _COPIED_KEYS_PER_TOKEN = 1536, 2
@@ -55,6 +57,7 @@ def plan_attention(
         depth=batch.depth,
         lone_tiles=lone_tiles(batch, num_tokens) if is_large else None,
         long_rows=long_rows,
+        shared=batch.shared,
         tokens_per_tile=tile_tokens,
         page_size=page_size,
         target=target,
@@ -78,7 +81,8 @@ def paged_attention(
         pool: see `kv_pool`. The values in a sequence's pages must be finite, to the end of its
             last page. All else that it does not own may be NaN. The pool has the type of `q`, or
             holds FP8's bits as uint8 if the plan was made for that.
-        window: a query sees the keys less than this many positions behind it.
+        window: a query sees the keys less than this many positions behind it. Each row then reads
+            its own keys, whatever the batch shares.
         softcap: a scaled score `s` becomes `softcap * tanh(s / softcap)`.
         sinks: `[kv_heads * group]` logits that join the softmax's denominator.
         latent_size: if given, a token's whole entry is one key that all of `q` reads, and its value
@@ -88,19 +92,21 @@ def paged_attention(
         An array like `q`, but as wide as a value, with zeros for padding tokens.
     """
     variant = Variant(window, softcap, sinks, latent_size)
+    plan = replace(plan, shared=None) if window else plan
     if not plan.target.uses_triton:
         return reference.attend(q, pool, layer, plan, variant)
     from pallas_kernels.paged_attention import triton_launch
 
+    parts = triton_launch.attend_to_shared(q, pool, layer, plan, variant)
+    attend = partial(triton_launch.attend, q, pool, layer, variant=variant, shared_parts=parts)
     out = None
     if plan.lone_tiles is not None:
         lone = replace(plan, tiles=plan.lone_tiles, tokens_per_tile=1, depth=plan.depth[:1])
-        out = triton_launch.attend(q, pool, layer, lone, variant)
+        out = attend(lone)
     if plan.long_rows is not None:
         from pallas_kernels.paged_attention import mosaic_kernel
 
         if not latent_size and mosaic_kernel.suits(q, plan.page_size):
-            others = replace(plan, tiles=plan.long_rows.other_tiles)
-            out = triton_launch.attend(q, pool, layer, others, variant, out)
+            out = attend(replace(plan, tiles=plan.long_rows.other_tiles), out=out)
             return mosaic_kernel.attend(q, pool, layer, plan, variant, out)
-    return triton_launch.attend(q, pool, layer, plan, variant, out)
+    return attend(plan, out=out)

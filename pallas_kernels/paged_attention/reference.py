@@ -29,24 +29,41 @@ def attend(
     plan: AttentionPlan,
     variant: Variant,
 ) -> jax.Array:
-    def run(width: int, tile: Tile, out: jax.Array) -> jax.Array:
-        lane = jnp.arange(width)
-        tokens = jnp.where(lane < tile.num_tokens, tile.first_token + lane, len(q))
-        queries = q.at[tokens].get(mode="clip").astype(jnp.float32)
-        result = _attend_tile(queries, pool, layer, plan, tile, variant)
-        return out.at[tokens].set(result, mode="drop")
+    """Each tile adds its keys to the running softmax of its tokens. Shared tiles are only more of
+    them, so this needs no parts."""
+    tiles, members = plan.tiles, jnp.arange(len(q))
+    if plan.shared:
+        tiles = jnp.vstack([tiles, plan.shared.tiles.at[:, 1].add(len(q))])  # `first_token`
+        members = jnp.append(members, plan.shared.members[:, 0])
+    is_real = Tile(*tiles.T).num_keys > 0
+    real_tiles = jnp.flatnonzero(is_real, size=len(tiles))
 
-    def visit(index: jax.Array, out: jax.Array) -> jax.Array:
-        tile = Tile(*plan.tiles[index])
+    def run(width: int, tile: Tile, softmax: jax.Array) -> jax.Array:
+        lane = jnp.arange(width)
+        tokens = jnp.where(lane < tile.num_tokens, members[tile.first_token + lane], len(q))
+        queries = q.at[tokens].get(mode="clip").astype(jnp.float32)
+        start = _split(softmax.at[tokens].get(mode="clip").swapaxes(0, 1))
+        result = _attend_tile(queries, pool, layer, plan, tile, variant, start)
+        return softmax.at[tokens].set(jnp.concatenate(result, -1).swapaxes(0, 1), mode="drop")
+
+    def visit(index: jax.Array, softmax: jax.Array) -> jax.Array:
+        tile = Tile(*tiles[real_tiles[index]])
         if plan.tokens_per_tile == 1:
-            return run(1, tile, out)
+            return run(1, tile, softmax)
         # A decoding row should not pay for a whole tile of queries.
         narrow, wide = partial(run, 1), partial(run, plan.tokens_per_tile)
-        return lax.cond(tile.num_tokens == 1, narrow, wide, tile, out)
+        return lax.cond(tile.num_tokens == 1, narrow, wide, tile, softmax)
 
-    num_real_tiles = (Tile(*plan.tiles.T).num_keys > 0).sum()
     zeros = jnp.zeros((*q.shape[:-1], variant.latent_size or q.shape[-1]), jnp.float32)
-    return lax.fori_loop(0, num_real_tiles, visit, zeros).astype(q.dtype)
+    start = zeros[..., :1] + _LOWEST, zeros[..., :1], zeros
+    if variant.sinks is not None:  # a sink is like a first key whose value is zero
+        start = zeros[..., :1] + variant.sinks.reshape(q.shape[1], -1, 1), zeros[..., :1] + 1, zeros
+    _, total, weighted = _split(lax.fori_loop(0, is_real.sum(), visit, jnp.concatenate(start, -1)))
+    return (weighted / jnp.maximum(total, 1e-30)).astype(q.dtype)  # padding has no keys
+
+
+def _split(softmax: jax.Array) -> _Softmax:
+    return softmax[..., :1], softmax[..., 1:2], softmax[..., 2:]
 
 
 def soft_capped(x: jax.Array, cap: float | None) -> jax.Array:
@@ -60,12 +77,13 @@ def _attend_tile(
     plan: AttentionPlan,
     tile: Tile,
     variant: Variant,
-) -> jax.Array:
+    start: _Softmax,
+) -> _Softmax:
     """Online softmax over blocks of keys. `q` is `[width, kv_heads, group, head_dim]`."""
     einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-    window, softcap, sinks, latent_size = variant
+    window, softcap, _, latent_size = variant
     query = tile.past + tile.offset + jnp.arange(len(q))
-    first_key = jnp.int32(0)
+    first_key = jnp.int32(tile.first_key)
     if window is not None:
         first_key = jnp.maximum(jnp.where(tile.is_tree, tile.past, query[0]) - window + 1, 0)
 
@@ -95,20 +113,15 @@ def _attend_tile(
             weighted * decay + einsum("hqgk,khd->hqgd", weights, v),
         )
 
-    zeros = jnp.zeros_like(q[..., : latent_size or None]).swapaxes(0, 1)
-    start = (zeros[..., :1] + _LOWEST, zeros[..., :1], zeros)
-    if sinks is not None:
-        start = zeros[..., :1] + sinks.reshape(len(zeros), 1, -1, 1), zeros[..., :1] + 1, zeros
     num_blocks = -(-(tile.num_keys - first_key) // _KEYS_PER_BLOCK)
-    _, total, weighted = lax.fori_loop(0, num_blocks, visit, start)
-    return (weighted / total).swapaxes(0, 1)
+    return lax.fori_loop(0, num_blocks, visit, start)
 
 
 def _visible(
     query: jax.Array, key: jax.Array, plan: AttentionPlan, tile: Tile, window: int | None
 ) -> jax.Array:
     """Whether a query sees a key, given their indices in the sequence's KV."""
-    visible = key <= query
+    visible = (key <= query) & (key < tile.num_keys)
     num_nodes = len(plan.depth)
     if num_nodes > 1:
         in_tree = (tile.is_tree != 0) & (key >= tile.past)

@@ -11,6 +11,20 @@ from pallas_kernels.target import Target
 LONG_TILE = 128  # tokens
 # Up to this many tokens, one kernel takes all rows. In larger steps each kind of row has its own.
 SMALL_STEP = 256
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_WIDE_QUERIES = 64  # in a tile for prefill, large trees or shared prefixes
+_MOST_QUERY_VALUES = 2**14  # in a tile, whose sums must fit in registers
+
+
+class SharedPrefixes[Array](NamedTuple):
+    """Keys that several rows read together, in a pass before their own. See `shared.py`.
+
+    That pass leaves *parts*: one token's attention over one range of keys, with its softmax mass.
+    """
+
+    tiles: Array  # [tiles, fields of Tile], whose `first_token` is an index into `members`
+    members: Array  # [parts, 2] a token of the batch, and the part that the tile makes for it
+    rows: Array  # [rows, 3] the last three fields of each row's own tiles
 
 
 class RaggedBatch(NamedTuple):
@@ -28,6 +42,7 @@ class RaggedBatch(NamedTuple):
     page_table: jax.Array  # [tables, slots, pages a sequence]
     ancestors: jax.Array  # [nodes, ceil(nodes / 32)] from `tree_mask.ancestor_bits`
     depth: jax.Array  # [nodes]
+    shared: SharedPrefixes[jax.Array] | None = None
 
 
 class Tile(NamedTuple):
@@ -40,6 +55,10 @@ class Tile(NamedTuple):
     past: jax.Array
     num_keys: jax.Array  # up to the tile's last token; 0 in a tile of padding
     is_tree: jax.Array
+    # Only a batch with shared prefixes has these fields. A layer with a window ignores them.
+    first_key: jax.Array | int = 0  # the keys before it are in the parts
+    first_part: jax.Array | int = 0  # the row's. Each of its tokens has `num_parts`, in a run
+    num_parts: jax.Array | int = 0
 
 
 class LongTile(NamedTuple):
@@ -72,6 +91,7 @@ class AttentionPlan:
     depth: jax.Array
     lone_tiles: jax.Array | None  # for one-token rows (decodes), if `tiles` leaves those out
     long_rows: LongRows | None
+    shared: SharedPrefixes[jax.Array] | None
     tokens_per_tile: int = field(metadata={"static": True})
     page_size: int = field(metadata={"static": True})
     target: Target = field(metadata={"static": True})
@@ -84,6 +104,17 @@ class Variant(NamedTuple):
     softcap: float | None
     sinks: jax.Array | None
     latent_size: int
+
+
+def wide_tile_tokens(group: int, head_dim: int) -> int:
+    """Returns the most tokens that a Triton program takes at once."""
+    padded = 1 << (head_dim - 1).bit_length()
+    return max(1, min(_WIDE_QUERIES, _MOST_QUERY_VALUES // padded) // group)
+
+
+def tiles_at_once(target: Target, kv_heads: int) -> int:
+    """Counts the tiles that keep a GPU busy. Each has a program for every KV head."""
+    return max(1, _PROGRAMS_PER_MULTIPROCESSOR * target.num_multiprocessors // kv_heads)
 
 
 def cut_into_tiles(
@@ -109,7 +140,8 @@ def cut_into_tiles(
         num_keys=jnp.where(is_real, batch.past[real_row] + offset + size, 0),
         is_tree=is_real & is_tree[real_row],
     )
-    return jnp.stack(tile, axis=1).astype(jnp.int32)
+    shared = jnp.where(is_real, batch.shared.rows[real_row].T, 0) if batch.shared else ()
+    return jnp.stack([*tile[:7], *shared], axis=1).astype(jnp.int32)
 
 
 def lone_tiles(batch: RaggedBatch, num_tokens: int) -> jax.Array:

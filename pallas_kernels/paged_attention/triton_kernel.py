@@ -20,12 +20,16 @@ def attention_kernel(
     ancestors_ptr: tl.tensor,
     depth_ptr: tl.tensor,
     sinks_ptr: tl.tensor | None,
+    members_ptr: tl.tensor | None,  # if given, the tiles are those of shared prefixes
+    parts_ptr: tl.tensor | None,  # what that pass has left
+    parts_lse_ptr: tl.tensor | None,
     num_tiles: tl.tensor,
     pool_tokens: tl.tensor,
     num_slots: tl.tensor,
     table_width: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
+    TILE_FIELDS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -56,18 +60,22 @@ def attention_kernel(
     if SKIP_MASKS:  # the late tiles of a prompt have the most keys, and should start first
         index = stride - 1 - index
     layer, table = tl.load(layer_ptr).to(tl.int64), tl.load(table_number_ptr)
-    tile = _load_tile(tiles_ptr, index, num_tiles)
+    tile = _load_tile(tiles_ptr, index, num_tiles, TILE_FIELDS)
     while tile[2] > 0:
-        slot, first_token, num_tokens, offset, past, num_keys, is_tree = tile
+        slot, first_token, num_tokens, offset, past, num_keys, is_tree = tile[:7]
+        if TILE_FIELDS > 7:
+            unshared_from, first_part, num_parts = tile[7:]
         index += stride
-        tile = _load_tile(tiles_ptr, index, num_tiles)
+        tile = _load_tile(tiles_ptr, index, num_tiles, TILE_FIELDS)
 
         lane, dim, step = tl.arange(0, BLOCK_Q), tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_K)
         live = lane // GROUP < num_tokens
         in_head = (dim < HEAD_DIM)[None, :]
-        row = (((first_token + lane // GROUP) * KV_HEADS + head) * GROUP + lane % GROUP).to(
-            tl.int64
-        )
+        token = first_token + lane // GROUP
+        if members_ptr is not None:
+            own_part = tl.load(members_ptr + 2 * token + 1, live, 0)
+            token = tl.load(members_ptr + 2 * token, live, 0)
+        row = ((token * KV_HEADS + head) * GROUP + lane % GROUP).to(tl.int64)
         IS_FP8: tl.constexpr = pool_ptr.dtype.element_ty == tl.uint8
         query_ptr = q_ptr + row[:, None] * (HEAD_DIM + ROPE_DIM)
         q = _load_queries(query_ptr + dim[None, :], live[:, None] & in_head, IS_FP8)
@@ -81,13 +89,15 @@ def attention_kernel(
             is_node = live & (position >= tl.where(is_tree, past, num_keys))
             position = tl.where(is_node, past + tl.load(depth_ptr + node, is_node, 0), position)
 
-        # Keys [first_key, num_keys) matter to some query, and [shared_from, shared_to) to all.
-        shared_to = tl.where(is_tree, past, past + offset)
+        # Keys [first_key, num_keys) matter to some query, and [common_from, common_to) to all.
+        common_to = tl.where(is_tree, past, past + offset)
         first_key = 0
-        shared_from = 0
+        common_from = 0
         if WINDOW > 0:
-            first_key = tl.maximum(shared_to - WINDOW + 1, 0)
-            shared_from = tl.maximum(num_keys - WINDOW, 0)
+            first_key = tl.maximum(common_to - WINDOW + 1, 0)
+            common_from = tl.maximum(num_keys - WINDOW, 0)
+        elif members_ptr is not None or parts_ptr is not None:
+            first_key, common_from = unshared_from, unshared_from
 
         # This program takes blocks [begin, end), of which [clear_begin, clear_end) need no mask,
         # and blocks [end, tree_end), which hold nodes of a tree.
@@ -100,8 +110,8 @@ def attention_kernel(
             end = tl.where(is_tree, tl.minimum(tl.maximum(past // BLOCK_K, begin), end), end)
         clear_begin, clear_end = end, end
         if SKIP_MASKS:
-            clear_begin = tl.minimum(tl.maximum((shared_from + BLOCK_K - 1) // BLOCK_K, begin), end)
-            clear_end = tl.minimum(tl.maximum(shared_to // BLOCK_K, clear_begin), end)
+            clear_begin = tl.minimum(tl.maximum((common_from + BLOCK_K - 1) // BLOCK_K, begin), end)
+            clear_end = tl.minimum(tl.maximum(common_to // BLOCK_K, clear_begin), end)
         num_clear = clear_end - clear_begin
 
         SCALE: tl.constexpr = _LOG2_E / (HEAD_DIM + ROPE_DIM) ** 0.5  # for a base-2 softmax
@@ -183,7 +193,22 @@ def attention_kernel(
                 weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
                 best = new_best
 
+        if parts_ptr is not None:  # a part is like one key, with its mass as the score
+            for i in range(split, num_parts, num_splits):
+                part = first_part + node * num_parts + i
+                part_row = ((part * KV_HEADS + head) * GROUP + lane % GROUP).to(tl.int64)
+                lse = tl.load(parts_lse_ptr + part_row, live, 0.0)
+                part_at = parts_ptr + part_row[:, None] * HEAD_DIM + dim[None, :]
+                values = tl.load(part_at, live[:, None] & in_head, 0.0)
+                higher = tl.maximum(best, lse)
+                fade, mass = _exp2(best - higher, USE_PTX), _exp2(lse - higher, USE_PTX)
+                total = total * fade + mass
+                weighted = weighted * fade[:, None] + values * mass[:, None]
+                best = higher
+
         total = tl.maximum(total, 1e-30)  # no keys: padding, or an empty split
+        if members_ptr is not None:
+            row = ((own_part * KV_HEADS + head) * GROUP + lane % GROUP).to(tl.int64)
         if SPLIT:
             row = row * num_splits + split
             tl.store(lse_ptr + row, best + tl.log2(total), live)
@@ -217,11 +242,13 @@ def _soft_capped(x: tl.tensor, CAP: tl.constexpr, USE_PTX: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _load_tile(tiles_ptr: tl.tensor, index: tl.tensor, num_tiles: tl.tensor) -> tl.tuple:
-    """Loads the seven fields of `tiles.Tile`."""
+def _load_tile(
+    tiles_ptr: tl.tensor, index: tl.tensor, num_tiles: tl.tensor, FIELDS: tl.constexpr
+) -> tl.tuple:
+    """Loads a `tiles.Tile`."""
     tile: tl.tuple = ()
-    for field in tl.static_range(7):
-        value = tl.load(tiles_ptr + 7 * index + field, index < num_tiles, 0)
+    for field in tl.static_range(FIELDS):
+        value = tl.load(tiles_ptr + FIELDS * index + field, index < num_tiles, 0)
         tile += (value != 0 if field == 6 else value,)
     return tile
 

@@ -1,29 +1,59 @@
 """Launches the Triton kernels of paged attention."""
 
+from dataclasses import replace
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from triton import cdiv, next_power_of_2
 
 from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.launch import launch
-from pallas_kernels.paged_attention.tiles import SMALL_STEP, AttentionPlan, Variant
+from pallas_kernels.paged_attention.tiles import (
+    SMALL_STEP,
+    AttentionPlan,
+    Variant,
+    tiles_at_once,
+    wide_tile_tokens,
+)
 from pallas_kernels.paged_attention.triton_kernel import attention_kernel, merge_kernel
 from pallas_kernels.target import Target
 from pallas_kernels.tuning import block_sizes
 
 _NARROW_ROWS = 16  # the fewest that tensor cores take: right for decoding
-_WIDE_ROWS = 64  # right for prefill and large trees
-_MOST_QUERY_VALUES = 2**14  # in a tile, whose sums must fit in registers
 _FEW_SPLITS, _MAX_SPLITS = 8, 32
 _MERGE_DIMS = {_FEW_SPLITS: 128, _MAX_SPLITS: 16}  # for one warp
 _TOKENS_OF_A_WIDE_ROW = 16
-_PROGRAMS_PER_MULTIPROCESSOR, _MAX_WARPS_PER_MULTIPROCESSOR = 2, 32
+_MAX_WARPS_PER_MULTIPROCESSOR = 32
+
+type Parts = tuple[jax.Array, jax.Array]  # float32 results, and the log2 of their softmax mass
 
 
 def tokens_per_tile(num_tokens: int, num_rows: int, group: int, head_dim: int) -> int:
     narrow = num_tokens <= SMALL_STEP and num_tokens < _TOKENS_OF_A_WIDE_ROW * num_rows
-    wide = min(_WIDE_ROWS, _MOST_QUERY_VALUES // next_power_of_2(head_dim))
-    return max(1, (_NARROW_ROWS if narrow else wide) // group)
+    return max(1, _NARROW_ROWS // group) if narrow else wide_tile_tokens(group, head_dim)
+
+
+def attend_to_shared(
+    q: jax.Array, pool: jax.Array, layer: CacheLayer, plan: AttentionPlan, variant: Variant
+) -> Parts | None:
+    """Reads the shared prefixes, if the plan can have any."""
+    if plan.shared is None:
+        return None
+    _, kv_heads, group, key_size = q.shape
+    tiles, members, _ = plan.shared
+    head_dim = variant.latent_size or key_size
+    width = wide_tile_tokens(group, head_dim)
+    plan = replace(plan, tiles=tiles, tokens_per_tile=width, depth=plan.depth[:1])
+    return launch(
+        attention_kernel,
+        *_operands(q, pool, layer, plan, (None, members, None, None)),
+        name="shared_prefix_attention",
+        out_type=_parts_like(len(members), kv_heads, group, head_dim),
+        grid=(tiles_at_once(plan.target, kv_heads) * kv_heads, 1),
+        SPLIT=True,
+        **_options(q, pool, plan, variant),
+    )
 
 
 def attend(
@@ -32,9 +62,76 @@ def attend(
     layer: CacheLayer,
     plan: AttentionPlan,
     variant: Variant,
+    shared_parts: Parts | None,
     out: jax.Array | None = None,
 ) -> jax.Array:
     """Fills in the tokens of `plan.tiles`. A large step can give `out` with others filled in."""
+    num_tokens, kv_heads, group, _ = q.shape
+    target, options = plan.target, _options(q, pool, plan, variant)
+    head_dim, is_narrow = options["HEAD_DIM"], options["BLOCK_Q"] == _NARROW_ROWS
+
+    num_programs, num_splits = len(plan.tiles) * kv_heads, 1
+    if num_tokens <= SMALL_STEP:
+        # Wide tiles are chosen where the rows are few and long, so most of those in use are full.
+        busy = len(plan.tiles) if is_narrow else cdiv(num_tokens, plan.tokens_per_tile)
+        num_splits = max(1, min(_MAX_SPLITS, tiles_at_once(target, kv_heads) // busy))
+    else:  # most tiles may be unused, and even a program that ends at once takes time
+        most = _MAX_WARPS_PER_MULTIPROCESSOR // options["num_warps"] * target.num_multiprocessors
+        num_programs = min(len(plan.tiles), cdiv(most, kv_heads)) * kv_heads
+    split = num_splits > 1
+    whole = jax.ShapeDtypeStruct((*q.shape[:-1], head_dim), q.dtype)
+    no_lse = jax.ShapeDtypeStruct((1,), jnp.float32)
+    outputs = _parts_like(*q.shape[:-1], num_splits, head_dim) if split else (whole, no_lse)
+    given = () if out is None else (jax.new_ref(out),)
+
+    results = launch(
+        attention_kernel,
+        *_operands(q, pool, layer, plan, (variant.sinks, None, *(shared_parts or (None, None)))),
+        *given,
+        name="paged_attention",
+        out_type=(no_lse,) if given else outputs,
+        grid=(num_programs, num_splits),
+        SPLIT=split,
+        **options,
+    )
+    if not split:
+        return jax.freeze(given[0]) if given else results[0]
+    block_s = _FEW_SPLITS if num_splits <= _FEW_SPLITS else _MAX_SPLITS
+    block_d = min(options["BLOCK_D"], _MERGE_DIMS[block_s])
+    return launch(
+        merge_kernel,
+        *(*results, num_splits),
+        target=target,
+        name="paged_attention_merge",
+        out_type=whole,
+        grid=(num_tokens * kv_heads * group, cdiv(head_dim, block_d)),
+        num_warps=1,
+        HEAD_DIM=head_dim,
+        BLOCK_S=block_s,
+        BLOCK_D=block_d,
+    )
+
+
+def _parts_like(*shape: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+    return jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
+
+
+def _operands(
+    q: jax.Array,
+    pool: jax.Array,
+    layer: CacheLayer,
+    plan: AttentionPlan,
+    optional: tuple[jax.Array | None, ...],
+) -> tuple[Any, ...]:
+    """Returns the inputs of `attention_kernel`. `optional` has the four that may be None."""
+    arrays = q, pool, *layer.arrays, plan.tiles, plan.page_table, plan.ancestors, plan.depth
+    return *arrays, *optional, len(plan.tiles), pool.shape[1], *plan.page_table.shape[1:]
+
+
+def _options(
+    q: jax.Array, pool: jax.Array, plan: AttentionPlan, variant: Variant
+) -> dict[str, Any]:
+    """Chooses the block sizes and other constants of `attention_kernel`."""
     num_tokens, kv_heads, group, key_size = q.shape
     target, head_dim = plan.target, variant.latent_size or key_size
     block_q = max(_NARROW_ROWS, next_power_of_2(plan.tokens_per_tile * group))
@@ -48,73 +145,35 @@ def attend(
         kv_bits=8 * pool.itemsize,
         input_bits=8 * q.itemsize,
     )
-    is_narrow, num_warps = block_q == _NARROW_ROWS, blocks["warps"]
+    is_narrow = block_q == _NARROW_ROWS
     block_k, num_stages = _key_pipeline(
         block_q, block_d * q.itemsize, blocks["keys"], blocks["stages"], target
     )
-
-    num_programs, num_splits = len(plan.tiles) * kv_heads, 1
-    if num_tokens <= SMALL_STEP:
-        wanted = _PROGRAMS_PER_MULTIPROCESSOR * target.num_multiprocessors
-        # Wide tiles are chosen where the rows are few and long, so most of those in use are full.
-        busy = len(plan.tiles) if is_narrow else cdiv(num_tokens, plan.tokens_per_tile)
-        num_splits = max(1, min(_MAX_SPLITS, wanted // (busy * kv_heads)))
-    else:  # most tiles may be unused, and even a program that ends at once takes time
-        most = _MAX_WARPS_PER_MULTIPROCESSOR // num_warps * target.num_multiprocessors
-        num_programs = min(len(plan.tiles), cdiv(most, kv_heads)) * kv_heads
-    split = num_splits > 1
-    whole = jax.ShapeDtypeStruct((*q.shape[:-1], head_dim), q.dtype)
-    parts = jax.ShapeDtypeStruct((*q.shape[:-1], num_splits, head_dim), jnp.float32)
-    lse = jax.ShapeDtypeStruct(parts.shape[:-1] if split else (1,), jnp.float32)
-    given = () if out is None else (jax.new_ref(out),)
-
-    results = launch(
-        attention_kernel,
-        *(q, pool, *layer.arrays, plan.tiles, plan.page_table, plan.ancestors, plan.depth),
-        *(variant.sinks, len(plan.tiles), pool.shape[1], *plan.page_table.shape[1:], *given),
-        target=target,
-        name="paged_attention",
-        out_type=(lse,) if given else (parts if split else whole, lse),
-        grid=(num_programs, num_splits),
-        num_warps=num_warps,
-        num_stages=num_stages,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        HEAD_DIM=head_dim,
-        STRIDE=pool.shape[2] * 2 * pool.shape[4],
-        RUN=pool.shape[4],
-        PAGE=plan.page_size,
-        WINDOW=variant.window or 0,
-        SOFTCAP=variant.softcap or 0,
-        ROPE_DIM=key_size - head_dim,
-        TREE_WORDS=plan.ancestors.shape[1] if len(plan.depth) > 1 else 0,
-        BLOCK_Q=block_q,
-        BLOCK_K=block_k,
-        BLOCK_D=block_d,
-        BLOCK_R=max(16, next_power_of_2(key_size - head_dim)),
-        SKIP_MASKS=not is_narrow,
+    return {
+        "target": target,
+        "num_warps": blocks["warps"],
+        "num_stages": num_stages,
+        "TILE_FIELDS": plan.tiles.shape[1],
+        "KV_HEADS": kv_heads,
+        "GROUP": group,
+        "HEAD_DIM": head_dim,
+        "STRIDE": pool.shape[2] * 2 * pool.shape[4],
+        "RUN": pool.shape[4],
+        "PAGE": plan.page_size,
+        "WINDOW": variant.window or 0,
+        "SOFTCAP": variant.softcap or 0,
+        "ROPE_DIM": key_size - head_dim,
+        "TREE_WORDS": plan.ancestors.shape[1] if len(plan.depth) > 1 else 0,
+        "BLOCK_Q": block_q,
+        "BLOCK_K": block_k,
+        "BLOCK_D": block_d,
+        "BLOCK_R": max(16, next_power_of_2(key_size - head_dim)),
+        "SKIP_MASKS": not is_narrow,
         # With half the bytes for as many instructions, masking costs more than a few spare keys.
-        READ_WHOLE=is_narrow and pool.itemsize == 1 and plan.page_size % block_k == 0,
-        SPLIT=split,
-        HAS_FP8=target.has_fp8,
-        USE_PTX=target.is_hopper,
-    )
-    if not split:
-        return jax.freeze(given[0]) if given else results[0]
-    block_s = _FEW_SPLITS if num_splits <= _FEW_SPLITS else _MAX_SPLITS
-    block_d = min(block_d, _MERGE_DIMS[block_s])
-    return launch(
-        merge_kernel,
-        *(*results, num_splits),
-        target=target,
-        name="paged_attention_merge",
-        out_type=whole,
-        grid=(num_tokens * kv_heads * group, cdiv(head_dim, block_d)),
-        num_warps=1,
-        HEAD_DIM=head_dim,
-        BLOCK_S=block_s,
-        BLOCK_D=block_d,
-    )
+        "READ_WHOLE": is_narrow and pool.itemsize == 1 and plan.page_size % block_k == 0,
+        "HAS_FP8": target.has_fp8,
+        "USE_PTX": target.is_hopper,
+    }
 
 
 def _key_pipeline(

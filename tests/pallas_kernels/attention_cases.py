@@ -10,12 +10,18 @@ from jaxllm.speculative.tree import Tree
 from pallas_kernels.float8 import FP8
 from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
+from pallas_kernels.paged_attention.shared import SharedTiling
 from pallas_kernels.paged_attention.tiles import LONG_TILE
 from pallas_kernels.tree_mask import ancestor_bits
+from tests.support.sharing import EAGER, sharing
 
 MIXED = ((70, 1, True), (0, 21, False), (130, 1, True), (63, 9, False), (0, 1, False))
 TREES = ((60, 40, True), (3, 7, True), (90, 1, True), (20, 30, False))
 LONG_PROMPT = ((100, 270, False), (200, 1, True))
+# Rows 2 and 5 share nothing, and some rows have no past beyond what they share.
+SIBLINGS = tuple((past, 1, True) for past in (200, 70, 90, 192, 260, 3, 64, 131, 128))
+NESTED = (64, (0, 1, 3, 4, 6, 7, 8)), (192, (4, 0, 3)), (128, (7, 8))
+SIBLING_TREES = (140, 9, True), (128, 1, True), (30, 4, True), (190, 5, True), (131, 12, True)
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Case:
     per_plane: int = 1  # layers that lie side by side in the pool
     has_sinks: bool = False
     latent_size: int = 0  # a token's whole entry is then one key, of `2 * head_dim` values
+    shared: tuple = ()  # (length, rows that have the same pages so far)
 
 
 CASES = {
@@ -69,6 +76,51 @@ CASES = {
     "latent": Case(MIXED, 40, 1, 5, 40, latent_size=64, multiprocessors=8),
     "latent, fp8, trees": Case(TREES, 80, 1, 2, 36, 64, None, 40, is_fp8=True, latent_size=48),
     "latent 512": Case(((300, 1, True),), 1, 1, 20, 288, 64, multiprocessors=4, latent_size=512),
+    "shared, nested": Case(SIBLINGS, 12, 1, shared=NESTED, page_size=64),
+    "shared, in pieces, split": Case(
+        ((800, 1, True), (770, 1, False), (9, 1, True)),
+        3,
+        2,
+        4,
+        128,
+        64,
+        None,
+        1,
+        14,
+        shared=((768, (1, 0)),),
+    ),
+    "shared, more tiles than programs": Case(SIBLINGS, 9, 1, 24, 32, 32, shared=NESTED),
+    "shared, odd pages, sinks, soft cap": Case(
+        SIBLINGS[:4],
+        4,
+        2,
+        2,
+        80,
+        5,
+        None,
+        1,
+        8,
+        softcap=1.5,
+        has_sinks=True,
+        shared=((65, (0, 1, 3)), (185, (0, 3))),
+    ),
+    "shared, trees": Case(SIBLING_TREES, 32, 1, tree_nodes=12, shared=((128, (0, 1, 3, 4)),)),
+    "shared, trees, fp8, split": Case(
+        SIBLING_TREES, 32, 1, 2, 128, 64, None, 12, 20, True, shared=((128, (0, 1, 3, 4)),)
+    ),
+    "shared, window": Case(SIBLINGS, 9, 1, window=100, shared=NESTED),
+    "shared, latent": Case(SIBLINGS, 9, 1, 5, 40, latent_size=64, shared=NESTED),
+    "shared, beside a long prompt": Case(
+        (*SIBLING_TREES, (100, 230, False)),
+        270,
+        1,
+        4,
+        128,
+        64,
+        None,
+        12,
+        shared=((128, (0, 1, 3, 4)),),
+    ),
     "no rows": Case((), 4, multiprocessors=132),
 }
 TO_COMPILE = [
@@ -85,6 +137,9 @@ TO_COMPILE = [
     ("sinks, split", "bfloat16"),
     ("latent 512", "bfloat16"),
     ("fp8, long prompt", "bfloat16"),
+    ("shared, in pieces, split", "bfloat16"),
+    ("shared, trees, fp8, split", "bfloat16"),
+    ("shared, beside a long prompt", "float16"),
 ]
 # In 16 bits, Hopper gives the causal rows of 128 tokens or more to its Mosaic kernel.
 ODD_LENGTHS = (3, 1, True), (0, 128, False), (191, 129, False), (7, 127, False), (1, 256, False)
@@ -143,6 +198,10 @@ class Inputs:
         entry_shape = case.kv_heads, 2, case.head_dim
         self.pool = np.full((2, (table.size + 1) * size, *entry_shape), np.nan, self.q.dtype)
         self.kv = [normal(past + count, *entry_shape) for past, count, _ in case.rows]
+        for length, (first, *others) in case.shared:
+            for row in others:
+                self.kv[row][:length] = self.kv[first][:length]
+                table[slots[row], : length // size] = table[slots[first], : length // size]
         self.sinks = 2 + 2 * normal(case.kv_heads * case.group) if case.has_sinks else None
         if case.is_fp8:
             self.kv, self.pool = [kv.astype(FP8) for kv in self.kv], self.pool.astype(FP8)
@@ -174,10 +233,26 @@ class Inputs:
         )
         self.batch = RaggedBatch(*(np.array(field, np.int32) for field in fields))
 
+    def shared_prefixes(self, target):
+        """Shares all that the case lists, whatever it costs."""
+        case, slots = self.case, self.batch.slot.tolist()
+        heads = case.kv_heads, case.group, case.latent_size or case.head_dim
+        prefixes = [(length, [slots[row] for row in rows]) for length, rows in case.shared]
+        counts = dict(zip(slots, self.batch.num_tokens.tolist(), strict=True))
+        with sharing(EAGER):
+            tiling = SharedTiling.of(target, [heads], len(slots), case.padded_to)
+            shared = tiling.pack(prefixes, counts)
+        assert {length for length, _ in prefixes} <= set(shared.rows[:, 0])
+        return shared
+
     def function(self, target):
         case = self.case
 
         def attend(q, pool, batch):
+            if case.shared:
+                batch = batch._replace(
+                    shared=jax.tree.map(jnp.asarray, self.shared_prefixes(target))
+                )
             plan = plan_attention(
                 batch,
                 num_tokens=len(q),

@@ -81,6 +81,8 @@ def steps():
     yield "1 GPU, 1 token, LoRA", one, one.forward_for(1, 1, has_adapters=True)
     yield "4 GPUs, drafting", four, four.sampler_for(1, drafts=True, is_plain=True)
     yield "4 GPUs, prefill", four, four.forward_for(4096, 256)
+    yield "1 GPU, 64 rows", one, one.forward_for(64, 64, has_trees=False)
+    yield "1 GPU, 64 rows, shared", one, one.forward_for(64, 64, False, False, shares_prefixes=True)
     qwen3 = {"model_type": "qwen3", "architectures": None}
     fp8 = programs_of("llama-3.1-8b", 4, "fp8", **qwen3)
     yield "4 GPUs, a tree, Qwen3, FP8, LoRA", fp8, fp8.forward_for(64, 1, has_adapters=True)

@@ -89,6 +89,13 @@ def test_features_together_stay_on_the_tuned_kernels(kernels):
     assert sorted(found) == sorted(name for name, n in counts.items() for _ in range(2 * n))
 
 
+def test_only_a_step_that_shares_prefixes_launches_their_pass(kernels):
+    plain = [name for name in layer(["split_k_matmul"]) if name != "paged_attention_merge"]
+    assert in_layers(kernels["1 GPU, 64 rows"]) == 2 * plain
+    plain.insert(plain.index("paged_attention"), "shared_prefix_attention")
+    assert in_layers(kernels["1 GPU, 64 rows, shared"]) == 2 * plain
+
+
 def test_prefill_takes_cublas_and_the_mosaic_kernel(kernels):
     found = kernels["4 GPUs, prefill"]
     names = "cublas", "mosaic", "rope_and_cache", EPILOGUE, "all-reduce"
