@@ -1,7 +1,6 @@
 """The engine loop. It takes validated requests and gives committed output."""
 
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -47,10 +46,7 @@ class EngineLoop:
         self._await_grammars(step)
         self._outputs.report()
         if first_half:
-            self._in_flight = (
-                step,
-                self.runner.sample_and_draft(first_half, list(self._masks(step))),
-            )
+            self._in_flight = step, self.runner.sample_and_draft(first_half, self._masks(step))
 
     def settle(self) -> None:
         """Waits for the step in flight. If its copy to the host ended while the interpreter
@@ -120,24 +116,14 @@ class EngineLoop:
             matcher.wait(_TICK_SECONDS)
         return matcher.is_ready
 
-    def _masks(self, step: Step) -> Iterator[Mask]:
-        """Yields the step's masks. By now the host knows every token up to each tree's root, and
+    def _masks(self, step: Step) -> list[Mask]:
+        """Lists the step's masks. By now the host knows every token up to each tree's root, and
         the draft tokens after it."""
         logits_requests = zip(step.plan.logits_requests, step.logits_owners, strict=True)
-        trees = [
-            (scheduled.sequence, scheduled.num_nodes)
-            for scheduled in step.masked
-            if scheduled.is_valid
+        trees = [(each.sequence, each.num_nodes) for each in step.masked if each.is_valid]
+        trees += [(beam, 1) for request, beam in logits_requests if request.kind == "beam"]
+        return [
+            (sequence.slot, node, bits)
+            for sequence, size in trees
+            for node, bits in self._outputs.masks(sequence, size)
         ]
-        for sequence, size in trees + [
-            (beam, 1) for r, beam in logits_requests if r.kind == "beam"
-        ]:
-            req_state = self._outputs.req_states.get(sequence.request_id)
-            if req_state and (grammar_state := req_state.grammar_state(sequence.index)):
-                draft_tokens = (
-                    req_state.draft_tokens[sequence.index][:size].tolist() if size > 1 else [0]
-                )
-                masks = self._outputs.guarded(
-                    req_state, grammar_state.masks, draft_tokens, self._outputs.parents
-                )
-                yield from (Mask(sequence.slot, node, bits) for node, bits in masks or ())

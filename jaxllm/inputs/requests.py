@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from numbers import Number
 from typing import Any
 
-import numpy as np
-
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
 from jaxllm.inputs.chat.answers import AnswerPlan, ChatRequest, has_grammar, plan_answer
@@ -23,7 +21,8 @@ from jaxllm.inputs.chat.tools import read_tool_use
 from jaxllm.inputs.logits_budget import check_logits_fit
 from jaxllm.inputs.prompts import PromptReader, SharedBlocks, as_list
 from jaxllm.sampling.grammar.compiler import GrammarCompiler
-from jaxllm.sampling.grammar.state import GrammarState, without
+from jaxllm.sampling.grammar.state import GrammarState
+from jaxllm.sampling.grammar.token_mask import allows_any, both, first_ids, without
 from jaxllm.sampling_params import (
     COLDEST,
     GRAMMAR_FIELDS,
@@ -189,11 +188,11 @@ class RequestBuilder:
 
     def _check_it_can_start(self, request: Request) -> None:
         size, bias = self._vocab_size, request.params.logit_bias or {}
-        masks = dict(GrammarState(request, size).masks([0], [-1]))
-        bits = masks[0] if masks else np.full(-(-size // 32), -1, np.int32)
-        padding = range(self.tokenizer.num_ids if self.tokenizer else size, 32 * len(bits))
-        banned = [*request.banned_ids, *(i for i in bias if bias[i] == -math.inf), *padding]
-        if not without(bits, banned).any():
+        bits = first_ids(min(size, self.tokenizer.num_ids) if self.tokenizer else size, size)
+        for _, mask in GrammarState(request, size).masks([0], [-1]):
+            bits = both(bits, mask)
+        banned = [*request.banned_ids, *(i for i in bias if bias[i] == -math.inf)]
+        if not allows_any(without(bits, banned)):
             raise RequestError.about(
                 "bad_words, logit_bias and the grammar", "leave no token to start with"
             )

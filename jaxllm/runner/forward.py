@@ -31,11 +31,11 @@ def stage(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) ->
     packed = packed[spec.layout.short.source_index] if is_short else packed
     table, slot, index, page = spec.layout.view(packed).page_edits
     page_table = state.page_table.at[table, slot, index].set(page, mode="drop")
-    masks = state.masks._replace(is_set=jnp.zeros_like(state.masks.is_set))
+    no_masks = jnp.full_like(state.node_masks, -1)
     if state.state_table is not None:  # it is numbered after the page tables
         slot = jnp.where(table == len(page_table), slot, len(state.state_table))
         state = state._replace(state_table=state.state_table.at[slot, index].set(page, mode="drop"))
-    return state._replace(packed=packed, page_table=page_table, masks=masks)
+    return state._replace(packed=packed, page_table=page_table, node_masks=no_masks)
 
 
 def forward(

@@ -23,7 +23,8 @@ def apply_logits_processors(
     drafted: Drafted | None = None,
 ) -> jax.Array:
     """Applies each row's bias, penalties, bans and mask. Skipped if no row has any."""
-    has_mask = state.masks.is_set[mask_index]
+    cached = state.node_masks[0, mask_index]
+    has_mask = cached >= 0
 
     def apply(logits: jax.Array) -> jax.Array:
         # Without the barrier XLA may judge this cheap, and run it whether the `cond` holds or not.
@@ -31,7 +32,7 @@ def apply_logits_processors(
         marks, bias = state.penalties.marks[rows], state.penalties.bias[rows]
         if drafted is not None:
             marks = count(marks, jnp.arange(len(slot)), drafted.token_ids)
-        mask = jnp.where(has_mask[:, None], state.masks.bits[mask_index], -1)
+        mask = jnp.where(has_mask[:, None], state.masks[cached], -1)
         return apply_penalties(logits, position, penalties, marks, bias, mask)
 
     return lax.cond(

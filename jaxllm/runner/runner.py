@@ -17,6 +17,7 @@ from jaxllm.runner.allocation import allocate, leave_gap
 from jaxllm.runner.commit_states import deferred_rows
 from jaxllm.runner.input_batch import InputBuilder, StepInputs
 from jaxllm.runner.logits_requests import PendingLogits, blank_block
+from jaxllm.runner.masks import MaskUploader
 from jaxllm.runner.memory import bytes_per_device
 from jaxllm.runner.programs import (
     CommitStates,
@@ -77,6 +78,7 @@ class Runner:
         self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
         self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
         self._shared_prefixes = SharedPrefixUploader(spec.shared_tiling)
+        self._masks = MaskUploader(spec)
 
     def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
         inputs = self._input_builder.pack(plan)
@@ -96,7 +98,7 @@ class Runner:
     ) -> PendingResult:
         plan, inputs = half
         if masks:
-            self._upload(uploads.before_sampling(self.spec, masks, inputs))
+            self._upload(self._masks.uploads(masks, inputs))
         key = key or self.programs.sampler_for(inputs.num_results, plan.drafts, inputs.is_plain)
         sampled = self.launch(key)
         if plan.deferred:

@@ -67,6 +67,10 @@ class StepSpec:
         heads = [(num_queries // group, group, head_dim) for group, head_dim in shapes]
         return SharedTiling.of(self.target, heads, rows, self.max_logits(rows))
 
+    @property
+    def num_masks(self) -> int:
+        return self.limits.max_num_seqs + self.max_logits(self.limits.max_num_seqs)
+
     def bank_shapes(self, count: int) -> Bank[jax.ShapeDtypeStruct]:
         rank, with_experts = self.limits.lora_rank, self.limits.adapts_experts
         return bank_shapes(self.config, count, rank, self.placement, with_experts)
@@ -79,13 +83,6 @@ class StepSpec:
         """Bounds the tokens that can need logits in a step with this many results."""
         in_trees = min(num_rows * len(self.tree), self.limits.max_num_nodes + num_rows - 1)
         return min(in_trees, self.limits.max_num_batched_tokens)
-
-
-class Masks[Array](NamedTuple):
-    """The step's token masks. Roots come first, by slot; then all nodes, by their row of logits."""
-
-    bits: Array  # [slots + logits, ceil(vocab / 32)]
-    is_set: Array
 
 
 class State(NamedTuple):
@@ -107,7 +104,10 @@ class State(NamedTuple):
     entry_tokens: jax.Array | None
     entry_experts: jax.Array | None  # [entries, layers, top-k] int16 that token's experts
     penalties: PenaltyTables[jax.Array]
-    masks: Masks[jax.Array]
+    masks: jax.Array  # [masks, ceil(vocab / 32)] a cache of recent token masks
+    # [1, slots + logits] which of them each node has in this step, or -1. Roots come first, by
+    # slot; then all nodes, by their row of logits.
+    node_masks: jax.Array
     adapters: Bank[jax.Array] | None
 
 
@@ -140,7 +140,7 @@ def state_shapes(spec: StepSpec) -> State:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(spec.mesh))
 
     slots, num_entries = limits.max_num_seqs, (limits.num_pages + 1) * limits.page_size
-    vocab, num_masks = spec.config.vocab_size, slots + spec.max_logits(slots)
+    vocab = spec.config.vocab_size
     bank = spec.bank_shapes(limits.max_loras) if limits.max_loras else None
     per_token, recurrent = spec.config.routed_shape, spec.config.recurrent
     # A sequence that ends with the context may have one more step in flight, which writes at
@@ -169,7 +169,8 @@ def state_shapes(spec: StepSpec) -> State:
             PenaltyTables(
                 whole(slots, vocab), whole(slots, vocab, dtype=jnp.float32), whole(slots)
             ),
-            Masks(whole(num_masks, -(-vocab // 32)), whole(num_masks, dtype=jnp.bool_)),
+            whole(spec.num_masks, -(-vocab // 32)),
+            whole(1, spec.num_masks),
             bank,
         ]
     )

@@ -14,14 +14,14 @@ import numpy as np
 from jaxllm.layers.sharding import sharding
 from jaxllm.runner.input_batch import StepInputs
 from jaxllm.runner.slot_settings import make_tables, needs_tables
-from jaxllm.runner.state import Masks, State, StepSpec, state_shapes
-from jaxllm.scheduler.plan import NULL_PAGE, Mask, StepPlan
+from jaxllm.runner.state import State, StepSpec, state_shapes
+from jaxllm.scheduler.plan import NULL_PAGE, StepPlan
 from jaxllm.scheduler.request import BLOCK_ROWS
 from pallas_kernels.kv_compaction import compact_kv
 
 # The fields of `State` that can be written. "pool" gets no new values: its pages are copied.
 ROWS = {"penalties": 1, "masks": 16, "hidden": BLOCK_ROWS, "adapters": 1, "pool": 8}
-ROWS |= {"deepstack": BLOCK_ROWS, "shared_prefixes": 1}
+ROWS |= {"deepstack": BLOCK_ROWS, "node_masks": 1, "shared_prefixes": 1}
 _NOWHERE = 2**30
 
 
@@ -56,18 +56,18 @@ def argument_shapes(spec: StepSpec, field: str) -> tuple[jax.ShapeDtypeStruct, A
 def blank(spec: StepSpec, field: str) -> Upload:
     """Returns an upload that changes nothing."""
     values = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), argument_shapes(spec, field)[1])
-    return Upload(field, _padded(field, []), values)
+    return Upload(field, padded(field, []), values)
 
 
 def before_forward(spec: StepSpec, plan: StepPlan, inputs: StepInputs) -> Iterator[Upload]:
     for lora_slot, lora in plan.adapter_loads:
-        yield Upload("adapters", _padded("adapters", [lora_slot]), lora.factors)
+        yield Upload("adapters", padded("adapters", [lora_slot]), lora.factors)
     for setup in plan.setups:
         if needs_tables(setup.request):
             tables = make_tables(setup, spec.config.vocab_size)
-            yield Upload("penalties", _padded("penalties", [setup.slot]), tables)
+            yield Upload("penalties", padded("penalties", [setup.slot]), tables)
     for copies in batched(plan.page_copies, ROWS["pool"]):
-        source, destination = (_padded("pool", pages) for pages in zip(*copies, strict=True))
+        source, destination = (padded("pool", pages) for pages in zip(*copies, strict=True))
         yield Upload("pool", destination, source)
     if chunks := [chunk for chunk in plan.chunks if chunk.blocks]:
         row_of = inputs.row_of()
@@ -78,28 +78,18 @@ def before_forward(spec: StepSpec, plan: StepPlan, inputs: StepInputs) -> Iterat
                 if positions[-1] >= chunk.start and positions[0] < chunk.start + size:
                     at = positions - chunk.start
                     index = np.where((at >= 0) & (at < size), first_token + at, _NOWHERE)
-                    yield Upload("hidden", _padded("hidden", index), rows)
+                    yield Upload("hidden", padded("hidden", index), rows)
                     if spec.config.num_deepstack_layers:
                         features = (
                             blank(spec, "deepstack").values if deepstack is None else deepstack
                         )
-                        yield Upload("deepstack", _padded("deepstack", index), features)
+                        yield Upload("deepstack", padded("deepstack", index), features)
 
 
-def before_sampling(spec: StepSpec, masks: list[Mask], inputs: StepInputs) -> Iterator[Upload]:
-    row_of, batch = inputs.row_of(), inputs.batch
-    first_node = spec.limits.max_num_seqs + batch.node_end - batch.num_nodes
-    for group in batched(masks, ROWS["masks"]):
-        index = [first_node[row_of[slot]] + node if node else slot for slot, node, _ in group]
-        bits = np.zeros((ROWS["masks"], len(group[0].bits)), np.int32)
-        bits[: len(group)] = [mask.bits for mask in group]
-        yield Upload("masks", _padded("masks", index), Masks(bits, np.ones(len(bits), bool)))
-
-
-def _padded(field: str, index: Any) -> np.ndarray:
-    padded = np.full(ROWS[field], NULL_PAGE if field == "pool" else _NOWHERE, np.int32)
-    padded[: len(index)] = index
-    return padded
+def padded(field: str, index: Any) -> np.ndarray:
+    rows = np.full(ROWS[field], NULL_PAGE if field == "pool" else _NOWHERE, np.int32)
+    rows[: len(index)] = index
+    return rows
 
 
 def _copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: jax.Array) -> State:

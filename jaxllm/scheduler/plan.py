@@ -15,6 +15,9 @@ NO_CHOICE = -3  # in results, where the logits processors allowed no token
 NO_ADAPTER = -1
 
 type PageEdit = tuple[int, int, int, int]  # table, slot, index, page
+# A slot, a node of its tree, and the tokens that may be sampled there (`token_mask.py`). At a node
+# without a mask, all may.
+type Mask = tuple[int, int, bytes]
 
 
 class StateColumn(IntEnum):
@@ -106,14 +109,6 @@ class ExpertsRequest(NamedTuple):
     positions: range
 
 
-class Mask(NamedTuple):
-    """The tokens that may be sampled at one node of a slot's tree. Without a mask, all may."""
-
-    slot: int
-    node: int
-    bits: np.ndarray  # [ceil(vocab / 32)] int32, lowest bit first
-
-
 class SharedPrefix(NamedTuple):
     """Rows of a step that have the same KV for their first tokens."""
 
@@ -151,9 +146,6 @@ class Logprobs[Array](NamedTuple):
     rank: Array
     top_ids: Array  # [..., MAX_LOGPROBS]
     top_logprobs: Array
-
-    def at(self, *index: int) -> "Logprobs[np.ndarray]":
-        return Logprobs(*(np.asarray(array)[index] for array in self))
 
 
 class LogitsResult[Array](NamedTuple):

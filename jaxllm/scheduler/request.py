@@ -31,7 +31,6 @@ class PackedLora(NamedTuple):
 class Grammar(NamedTuple):
     matcher: Any  # the front end's `Matcher` at its start, which each output goes on from
     vocabulary: Any  # llguidance's
-    valid_ids: np.ndarray  # a mask of the ids that both the model and the tokenizer have
 
 
 class PenaltyRule(NamedTuple):

@@ -23,7 +23,7 @@ def guided_request(compiler, **settings):
 
 def allowed(guide):
     [(_, bits)] = guide.masks([0], [-1])
-    return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little"))
+    return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little"))
 
 
 def accepts(request, text):

@@ -76,8 +76,8 @@ class Completion:
                 break
             self._token_ids.append(token_id)
             if self._logprobs is not None and scores is not None:
-                own = scores.at(row, count)
-                entry = logprob_entry(token_id, own, self._params.logprobs or 0, self._tokenizer)
+                num_top = self._params.logprobs or 0
+                entry = logprob_entry(token_id, scores, (row, count), num_top, self._tokenizer)
                 self._logprobs.append(entry)
                 self._cumulative_logprob += entry[token_id].logprob
             count += 1

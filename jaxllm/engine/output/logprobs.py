@@ -9,20 +9,22 @@ from jaxllm.tokenizer.tokenizer import Tokenizer
 
 
 def logprob_entry(
-    token_id: int, scores: Logprobs[np.ndarray], num_top: int, tokenizer: Tokenizer | None
+    token_id: int,
+    scores: Logprobs[np.ndarray],
+    at: tuple[int, ...],
+    num_top: int,
+    tokenizer: Tokenizer | None,
 ) -> dict[int, Logprob]:
-    """Lists the chosen token, then the likeliest in order, leaving out those of probability 0."""
-    top = zip(
-        scores.top_ids[:num_top].tolist(), scores.top_logprobs[:num_top].tolist(), strict=True
-    )
-    found = {token_id: (float(scores.logprob), int(scores.rank))}
-    found |= {
-        i: (logprob, rank) for rank, (i, logprob) in enumerate(top, start=1) if logprob > -np.inf
-    }
-    return {
-        i: Logprob(logprob, rank, tokenizer.spell(i) if tokenizer else None)
-        for i, (logprob, rank) in found.items()
-    }
+    """Lists the chosen token, then the likeliest in order, leaving out those of probability 0.
+    `at` is the token's index in `scores`."""
+    text = tokenizer.spell(token_id) if tokenizer else None
+    entry = {token_id: Logprob(scores.logprob.item(at), scores.rank.item(at), text)}
+    if num_top:
+        ids, top = scores.top_ids[at][:num_top].tolist(), scores.top_logprobs[at][:num_top].tolist()
+        for rank, (i, logprob) in enumerate(zip(ids, top, strict=True), start=1):
+            if logprob > -np.inf:
+                entry[i] = Logprob(logprob, rank, tokenizer.spell(i) if tokenizer else None)
+    return entry
 
 
 class PromptScores:
@@ -46,10 +48,11 @@ class PromptScores:
         if self._num_top is None:
             return
         for row, token_id in enumerate(self._ids[start + 1 : self._count + 1]):
-            scores = logits_result.scores.at(row)
             is_token = token_id < self._vocab_size  # and not a prompt embedding
             self._logprobs.append(
-                logprob_entry(token_id, scores, self._num_top, self._tokenizer)
+                logprob_entry(
+                    token_id, logits_result.scores, (row,), self._num_top, self._tokenizer
+                )
                 if is_token
                 else None
             )

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -28,12 +27,9 @@ class Totals:
     drafted: int = 0
 
 
-class _Task(NamedTuple):
-    """Part of a commit that is suspended until a grammar's process has answered."""
-
-    req_state: RequestState
-    rest: Iterator[Matcher]  # yields whatever else it has to wait for
-    matcher: Matcher
+# Part of a commit that is suspended until a grammar's process has answered: its request, a
+# generator that yields whatever else it has to wait for, and the matcher that it waits for now.
+type _Task = tuple[RequestState, Iterator[Matcher], Matcher]
 
 
 class OutputProcessor:
@@ -46,7 +42,7 @@ class OutputProcessor:
         self.updates: list[EngineOutput] = []
         self.totals = Totals()
         self.accepted = [0] * len(spec.tree)  # by node
-        self.parents = spec.tree.parent
+        self._parents = spec.tree.parent
         self._scheduler, self._slots = scheduler, scheduler.slots
         self._is_float16 = spec.dtype == "float16"
         self._logits_budget = process_budget()
@@ -120,23 +116,37 @@ class OutputProcessor:
         """Goes on with the commits whose grammars have answered. `wait` is asked once for each
         new matcher whether it is ready. One that was not is never waited for again."""
         late, self._late_tasks = self._late_tasks, []
-        for task in late:
-            if task.matcher.is_ready:
-                self._run(task.req_state, task.rest)
-            elif task.req_state.request_id in self.req_states:
-                self._late_tasks.append(task)
+        for req_state, rest, matcher in late:
+            if matcher.is_ready:
+                self._run(req_state, rest)
+            elif req_state.request_id in self.req_states:
+                self._late_tasks.append((req_state, rest, matcher))
         while self._tasks:
             tasks, self._tasks = self._tasks, []
-            for task in tasks:
-                if wait(task.matcher):
-                    self._run(task.req_state, task.rest)
+            for req_state, rest, matcher in tasks:
+                if wait(matcher):
+                    self._run(req_state, rest)
                 else:
-                    self._late_tasks.append(task)
+                    self._late_tasks.append((req_state, rest, matcher))
+
+    def masks(self, sequence: Sequence, num_nodes: int) -> list[tuple[int, bytes]]:
+        """Returns the nodes of a sequence's next tree that have a mask, each with its bits."""
+        if not (req_state := self.req_states.get(sequence.request_id)):
+            return []
+        try:
+            draft_tokens = [0]
+            if num_nodes > 1:
+                draft_tokens = req_state.draft_tokens[sequence.index][:num_nodes].tolist()
+            grammar_state = req_state.grammar_state(sequence.index)
+            return grammar_state.masks(draft_tokens, self._parents) if grammar_state else []
+        except BaseException as error:
+            self._abandon(req_state, error)
+            return []
 
     @property
     def late_matcher(self) -> Matcher | None:
         """The matcher that has been awaited longest."""
-        return self._late_tasks[0].matcher if self._late_tasks else None
+        return self._late_tasks[0][-1] if self._late_tasks else None
 
     def report(self) -> None:
         req_states, self._to_report = self._to_report, {}
@@ -159,10 +169,11 @@ class OutputProcessor:
             return None
 
     def _run(self, req_state: RequestState, rest: Iterator[Matcher]) -> None:
-        if req_state.request_id in self.req_states and (
-            matcher := self.guarded(req_state, next, rest, None)
-        ):
-            self._tasks.append(_Task(req_state, rest, matcher))
+        try:  # a call of `guarded` would cost too much for every token
+            if req_state.request_id in self.req_states and (matcher := next(rest, None)):
+                self._tasks.append((req_state, rest, matcher))
+        except BaseException as error:
+            self._abandon(req_state, error)
 
     def _abandon(self, req_state: RequestState, error: BaseException) -> None:
         self._close(req_state)
@@ -205,7 +216,7 @@ class OutputProcessor:
             draft_tokens = result.draft_tokens[row][:next_size].tolist()
         grammar_state = req_state.grammar_state(sequence.index)
         if grammar_state and (
-            matcher := grammar_state.look_ahead(result.token_ids[row], draft_tokens, self.parents)
+            matcher := grammar_state.look_ahead(result.token_ids[row], draft_tokens, self._parents)
         ):
             sequence.awaits_grammar = True
             yield matcher

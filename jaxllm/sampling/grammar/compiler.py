@@ -7,7 +7,6 @@ import weakref
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
 from cachetools import LRUCache
 
 from jaxllm.errors import CLOSED, EngineError, RequestError
@@ -15,6 +14,7 @@ from jaxllm.sampling.grammar.matcher import COMPILE_SECONDS, GrammarJob, Matcher
 from jaxllm.sampling.grammar.matcher_pool import NO_PROCESS, MatcherPool
 from jaxllm.sampling.grammar.schema import rewrite
 from jaxllm.sampling.grammar.schema_relaxation import relax
+from jaxllm.sampling.grammar.token_mask import allows_any, first_ids
 from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams, num_outputs
 from jaxllm.scheduler.request import Grammar
 from jaxllm.tokenizer.tokenizer import Tokenizer
@@ -86,9 +86,6 @@ class GrammarCompiler:
         self._cache = LRUCache[_Key, tuple[_Compiled, int]](_CACHED_CHARACTERS, lambda e: e[1])
         self._is_closed = False
         self._cache_lock, self._pool_lock = threading.Lock(), threading.Lock()
-        num_ids = min(vocab_size, tokenizer.num_ids) if tokenizer else 0
-        is_valid = np.arange(-(-vocab_size // 32) * 32) < num_ids
-        self._valid_ids = np.packbits(is_valid, bitorder="little").view(np.int32)
 
     def compile(self, params: SamplingParams) -> Grammar | None:
         if (key := _key(params)) is None:
@@ -103,7 +100,7 @@ class GrammarCompiler:
         self._remember(key, compiled)
         first = Matcher(GrammarJob(compiled.source, self._submit))
         first.masks, first.is_ready = {0: compiled.first_mask}, True
-        return Grammar(first, self._vocabulary, self._valid_ids)
+        return Grammar(first, self._vocabulary)
 
     def must_compile(self, params: SamplingParams) -> bool:
         """Whether `compile` would wait for a process."""
@@ -151,8 +148,7 @@ class GrammarCompiler:
             raise EngineError(CLOSED)
         if matcher.error.startswith(NO_PROCESS):
             raise EngineError(f"{name} cannot be used: {matcher.error}")
-        bits, valid_ids = matcher.masks[0], self._valid_ids
-        if bits and (np.frombuffer(bits, np.int32, len(valid_ids)) & valid_ids).any():
+        if allows_any(bits := matcher.masks.get(0, b"")):
             return _Compiled(source, bits, num_copies), ""
         reason = matcher.error
         return None, "no text fits it" if not reason or "NoExtension" in reason else reason
@@ -170,17 +166,19 @@ class GrammarCompiler:
     def _start_pool(self, name: str) -> None:
         from llguidance import LLTokenizer
 
-        if self._tokenizer is None or not self._end_ids:
+        num_ids = min(self._vocab_size, self._tokenizer.num_ids) if self._tokenizer else 0
+        end_ids = sorted(i for i in self._end_ids if i < num_ids)  # no other is ever sampled
+        if self._tokenizer is None or not end_ids:
             raise RequestError.about(name, "needs a model with a tokenizer and an end token")
         with self._pool_lock:
             if self._pool is None and not self._is_closed:
                 size = max(self._vocab_size, self._tokenizer.num_ids)
-                arguments = self._tokenizer.to_json(), size, sorted(self._end_ids)
+                arguments = self._tokenizer.to_json(), size, end_ids
                 try:
                     self._vocabulary = LLTokenizer(*arguments)
                 except ValueError as error:
                     raise RequestError.about(name, f"cannot use this tokenizer: {error}") from error
-                self._pool = MatcherPool(arguments)
+                self._pool = MatcherPool(arguments, first_ids(num_ids, self._vocab_size))
                 weakref.finalize(self, self._pool.close).atexit = False
         if self._is_closed:
             raise EngineError(CLOSED)

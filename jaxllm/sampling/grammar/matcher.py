@@ -16,7 +16,8 @@ from jaxllm.sampling.grammar.matcher_host import FREE_SECONDS, RESERVE_SECONDS, 
 
 COMPILE_SECONDS = 2  # of CPU time
 _QUICK_SECONDS = 0.001  # a grammar whose masks take longer on average counts as slow
-_NUM_LANES, _OUTPUTS_A_TURN = 4, 16
+_NUM_LANES, _OUTPUTS_A_TURN = 6, 16
+_NO_TOKENS = array("i")
 
 
 class GrammarJob:
@@ -76,12 +77,12 @@ class Matcher:
         self.job, self.lane = job, lane
         self.origin, self.token_ids = origin, token_ids
         self.draft_tokens, self.parent = draft_tokens, parent  # the tree whose masks are wanted
-        self.history: array[int] = array("i")  # all tokens that it has taken
+        self.history = _NO_TOKENS  # all that it has taken; never changed in place
         self.num_copies = 1  # that must fit in a process at once
         self.is_shared = False  # whether several outputs or beams go on from it
 
         self.is_ready = False
-        self.masks: dict[int, bytes] = {0: b""}  # by node; an empty one allows nothing
+        self.masks: dict[int, bytes] = {}  # by node; one that is missing allows nothing
         self.num_taken = len(token_ids)  # fewer if the grammar stopped before the last
         self.is_complete = False  # the grammar is fulfilled, and allows nothing more
         self.error = ""
@@ -118,16 +119,20 @@ class Matcher:
                 self.job.answered.wait_for(lambda: self.is_ready, seconds)
         return self.is_ready
 
-    def resolve(self, answer: Answer | None) -> None:
-        """Stores the pool's answer, which is `None` if the job has failed."""
+    def resolve(self, answer: Answer | None, masks: Sequence[bytes] = ()) -> None:
+        """Stores the pool's answer, which is `None` if the job has failed. It has indices into
+        `masks`."""
+        job, error = self.job, ""
         if answer:
-            masks, self.num_taken, is_complete, error, seconds = answer
-            self.job.charge(seconds, len(masks), self.num_taken)
-            if not self.job.failure:
-                self.masks, self.is_complete = masks, is_complete
-                error = error.partition("<backtrace>")[0].removesuffix("<non-verbose/>")
-                self.error = " ".join(error.split())
+            indices, self.num_taken, is_complete, error, seconds = answer
+            job.charge(seconds, len(indices), self.num_taken)
+            if not job.failure:
+                self.masks = {node: masks[index] for node, index in indices.items()}
+                self.is_complete = is_complete
+        if error:
+            error = error.partition("<backtrace>")[0].removesuffix("<non-verbose/>")
+            error = " ".join(error.split())
         if origin := self.origin:
             self.history = origin.history + array("i", self.token_ids[: self.num_taken])
-        self.error = self.job.failure or self.error
+        self.error = job.failure or error
         self.origin, self.is_ready = None, True

@@ -14,6 +14,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
@@ -23,6 +24,7 @@ from typing import Any
 FREE_SECONDS, RESERVE_SECONDS = 0.025, 1
 MEMORY_BYTES = 2**29  # beside the vocabulary
 STACK_BYTES = 2**20
+_KNOWN_MASKS = 512  # with more than this many, both ends start their list anew
 
 # Messages are plain tuples, since this file has another module name in the child.
 # A grammar to compile: the number to keep it under, its source, and the CPU seconds allowed.
@@ -31,7 +33,10 @@ type Compilation = tuple[int, str, float]
 type Query = tuple[int, int, int, Sequence[int], Sequence[int], Sequence[int], Sequence[int]]
 # The masks by node, how many tokens were taken, whether the grammar is complete, the matcher's
 # error, and the CPU seconds spent.
-type Answer = tuple[dict[int, bytes], int, bool, str, float]
+type Answer = tuple[dict[int, int], int, bool, str, float]
+# A grammar has few distinct masks. So both ends keep a list of them, and an answer gives indices.
+# A reply says how many of the list stay, which ones follow them, and the answers of a batch.
+type Reply = tuple[int, list[bytes], list[Answer]]
 
 
 def _allow(seconds: float) -> None:
@@ -49,6 +54,7 @@ class _Host:
     def __init__(self, vocabulary: Any) -> None:
         self.matchers: dict[int, Any] = {}
         self._vocabulary = vocabulary
+        self._masks: dict[bytes, int] = {}  # each one's index
 
     def compile(self, number: int, source: str, seconds: float) -> None:
         from llguidance import LLMatcher, LLParserLimits
@@ -56,6 +62,13 @@ class _Host:
         _allow(seconds)
         limits = LLParserLimits(verbose_errors=False)
         self.matchers[number] = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
+
+    def reply(self, queries: list[Query]) -> Reply:
+        if len(self._masks) > _KNOWN_MASKS:
+            self._masks.clear()
+        num_known = len(self._masks)
+        answers = [self.answer(*query) for query in queries]
+        return num_known, list(islice(self._masks, num_known, None)), answers
 
     def answer(
         self,
@@ -79,7 +92,10 @@ class _Host:
         start = time.thread_time()
         count = _consume(matcher, token_ids)
         is_complete = matcher.is_stopped() and not matcher.is_error()
-        masks = _tree_masks(matcher, draft_tokens, parent)
+        masks = {
+            node: self._masks.setdefault(bits, len(self._masks))
+            for node, bits in _tree_masks(matcher, draft_tokens, parent).items()
+        }
         return masks, count, is_complete, matcher.get_error(), time.thread_time() - start
 
 
@@ -109,6 +125,8 @@ def _tree_masks(
     is, and an error, which a draft token must not cause in the original, lasts.
     """
     masks = {0: _mask(matcher)}
+    if len(draft_tokens) == 1:
+        return masks
     children = defaultdict(list)
     for node in range(1, len(draft_tokens)):
         children[parent[node]].append(node)
@@ -152,7 +170,7 @@ def _serve(connection: Connection, control: Connection, vocabulary: Any) -> None
             if compilation:
                 host.compile(*compilation)
             _allow(RESERVE_SECONDS)
-            connection.send([host.answer(*query) for query in queries])
+            connection.send(host.reply(queries))
 
 
 def _main() -> None:

@@ -28,11 +28,12 @@ from jaxllm.errors import CLOSED
 from jaxllm.sampling.grammar import matcher_host
 from jaxllm.sampling.grammar.matcher import COMPILE_SECONDS, GrammarJob, Matcher, RemoteHandle
 from jaxllm.sampling.grammar.matcher_host import Compilation, Query
+from jaxllm.sampling.grammar.token_mask import both
 
 MAX_PROCESSES = 8
 NO_PROCESS = "it needs a process, and none could start"
 _GRAMMARS_A_PROCESS = 64  # that it keeps compiled
-_BATCH_SIZE = 16
+_BATCH_SIZE = 32
 _HOLD_UP_SECONDS = 0.05  # after one job has had a process for this long, the others leave
 _HANG_SECONDS = 60  # for a process that uses no CPU time, and so escapes its own limits
 
@@ -65,7 +66,9 @@ def _end(process: subprocess.Popen[bytes], control: Connection) -> None:
 class MatcherPool:
     """Resolves every matcher, if only with an error. Any thread may submit one."""
 
-    def __init__(self, vocabulary: tuple[str, int, list[int]]) -> None:
+    def __init__(self, vocabulary: tuple[str, int, list[int]], valid_ids: bytes) -> None:
+        """No mask that it gives will allow more than `valid_ids` does."""
+        self.valid_ids = valid_ids
         self.is_closed = False
         self.workers = [_Worker(self) for _ in range(MAX_PROCESSES)]
         self._vocabulary = vocabulary
@@ -140,6 +143,7 @@ class _Process:
         self.pid: int = connection.recv()
         self.is_fresh = True  # it holds nothing yet
         self.unused: list[int] = []  # any thread may add to this
+        self.masks: list[bytes] = []  # that its answers refer to
         self._compiled: LRUCache[bytes, int] = LRUCache(_GRAMMARS_A_PROCESS)  # numbers by digest
         self._next_number = 0
         self._poller = select.poll()
@@ -243,14 +247,15 @@ class _Worker:
                 self._migrate_others(batches)
                 if self._pool.is_closed or time.monotonic() > asked + _HANG_SECONDS:
                     process.kill()
-            answers, process.is_fresh = process.connection.recv(), False
+            (num_known, new_masks, answers), process.is_fresh = process.connection.recv(), False
+            process.masks[num_known:] = [both(self._pool.valid_ids, mask) for mask in new_masks]
             if not batch.matchers:  # they have left
                 process.unused += batch.numbers
             for matcher, number, answer in zip(
                 batch.matchers, batch.numbers, answers, strict=False
             ):
                 matcher.handle = RemoteHandle(process.unused, number)
-                matcher.resolve(answer)
+                matcher.resolve(answer, process.masks)
             batches.popleft()
             with job.answered:
                 job.answered.notify_all()

@@ -2,12 +2,10 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any, Self
-
-import numpy as np
+from typing import Self
 
 from jaxllm.sampling.grammar.matcher import Matcher
+from jaxllm.sampling.grammar.token_mask import allows, allows_any, first_ids, without
 from jaxllm.scheduler.request import Request
 
 
@@ -23,9 +21,6 @@ class GrammarState:
         self._matcher: Matcher | None = grammar.matcher.for_new_output() if grammar else None
         self._ahead: Matcher | None = None
         self._num_pushed = 0  # of the tokens that `_ahead` has taken
-        self._valid_ids = (
-            grammar.valid_ids if grammar else np.full(-(-vocab_size // 32), -1, np.int32)
-        )
         self._banned_after = request.banned_after or {}
         self._banned_first = [
             i for i in request.params.begin_suppress_tokens or () if i < vocab_size
@@ -54,8 +49,14 @@ class GrammarState:
     ) -> Matcher | None:
         """Starts the grammar's work on the tokens that will be pushed next, and on the masks of
         the tree after them. Returns what to wait for, if anything."""
-        if self._matcher and (taken := list(takewhile(self._goes_on, token_ids))):
-            self._ahead = self._matcher.after(taken, *self._tree(draft_tokens, parent))
+        taken = []
+        for token_id in token_ids:
+            if not self._goes_on(token_id):
+                break
+            taken.append(token_id)
+        if self._matcher and taken:
+            draft_tokens, parent = self._tree(draft_tokens, parent)
+            self._ahead = self._matcher.after(taken, draft_tokens, parent)
         return self._ahead
 
     def push(self, token_id: int) -> None:
@@ -74,26 +75,24 @@ class GrammarState:
             self._matcher.is_shared = True
         return copy.copy(self)
 
-    def masks(self, draft_tokens: Sequence[int], parent: Sequence[int]) -> list[tuple[int, Any]]:
+    def masks(self, draft_tokens: Sequence[int], parent: Sequence[int]) -> list[tuple[int, bytes]]:
         """Returns each node of a tree that needs a mask, with its bits. Node 0 is the newest token.
 
         A draft token that is ruled out is never reached, nor is anything after an end token.
         """
+        if len(draft_tokens) == 1:  # this runs for every token, so it has a short path
+            bits = self._mask(0, self._recent)
+            return [(0, bits)] if bits else []
         draft_tokens, parent = self._tree(draft_tokens, parent)
         matcher = self._matcher
-        if (
-            matcher
-            and not matcher.error
-            and len(draft_tokens) > 1
-            and draft_tokens != matcher.draft_tokens
-        ):
+        if matcher and not matcher.error and draft_tokens != matcher.draft_tokens:
             self._matcher = matcher.after((), draft_tokens, parent)
             self._matcher.wait()
         reached = {0: (self._recent, self._mask(0, self._recent))}
         for node in range(1, len(draft_tokens)):  # a parent comes before its children
             if (token := draft_tokens[node]) >= 0 and parent[node] in reached:
                 recent, bits = reached[parent[node]]
-                if bits is None or bits[token // 32] >> token % 32 & 1:
+                if bits is None or allows(bits, token):
                     reached[node] = (*recent, token), self._mask(node, (*recent, token))
         return [(node, bits) for node, (_, bits) in reached.items() if bits is not None]
 
@@ -109,26 +108,20 @@ class GrammarState:
         drafts = (token if self._goes_on(token) else -1 for token in draft_tokens[1:])
         return [0, *drafts], parent[: len(draft_tokens)]
 
-    def _mask(self, node: int, recent: tuple[int, ...]) -> np.ndarray | None:
-        starts = (recent[-length:] for length in self._lengths)
-        banned = [token for start in starts for token in self._banned_after.get(start, ())]
-        banned += [] if node else self._banned_first
-        bits = self._valid_ids
+    def _mask(self, node: int, recent: tuple[int, ...]) -> bytes | None:
+        banned = [] if node else self._banned_first
+        for length in self._lengths:
+            banned = [*banned, *self._banned_after.get(recent[-length:], ())]
         if self._matcher:
-            allowed = self._matcher.masks.get(node)
-            bits = bits & (np.frombuffer(allowed, np.int32, len(bits)) if allowed else 0)
-        elif not banned:
+            bits = self._matcher.masks.get(node) or first_ids(0, self._vocab_size)
+        elif banned:
+            bits = first_ids(self._vocab_size, self._vocab_size)
+        else:
             return None
         bits = without(bits, banned) if banned else bits
-        if self._puts_off_end and (going_on := without(bits, list(self._end_ids))).any():
-            return going_on
+        if self._puts_off_end and (going_on := without(bits, self._end_ids)) is not bits:
+            return going_on if allows_any(going_on) else bits
         return bits
 
     def _trimmed(self, token_ids: Sequence[int]) -> tuple[int, ...]:
         return tuple(token_ids[-self._lengths[-1] :]) if self._lengths else ()
-
-
-def without(bits: np.ndarray, token_ids: Sequence[int]) -> np.ndarray:
-    ids, bits = np.array(token_ids, np.int64), bits.copy()
-    np.bitwise_and.at(bits, ids // 32, (~(1 << ids % 32)).astype(np.int32))
-    return bits

@@ -35,7 +35,7 @@ def test_calls_within_reasoning(are_tokens, tmp_path):
         guide = GrammarState(request, 320)
         for token in tokenizer.encode(text, add_special_tokens=False):
             [(_, bits)] = guide.masks([0], [-1])
-            if not bits[token // 32] >> token % 32 & 1:
+            if not bits[token // 8] >> token % 8 & 1:
                 return False
             guide.push(token)
         return True

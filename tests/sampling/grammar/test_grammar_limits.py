@@ -98,7 +98,7 @@ a: "z"
         matcher = answered(matcher.after([token_id]))
     assert not matcher.error
     matcher = answered(matcher.after([71]))
-    assert (matcher.masks[0], "too much time" in matcher.error) == (b"", True)
+    assert (matcher.masks, "too much time" in matcher.error) == ({}, True)
     assert answered(other.after([A])).is_complete
 
 
@@ -107,7 +107,7 @@ def test_slow_masks_use_up_a_reserve_that_outputs_share(seconds, num_masks, comp
     first = compiler.compile(SamplingParams(regex="a+")).matcher
     outputs = [first.for_new_output() for _ in range(200)]
     for matcher in outputs:
-        matcher.resolve(({0: b"mask"}, 0, False, "", seconds))
+        matcher.resolve(({0: 0}, 0, False, "", seconds), [b"mask"])
     assert sum(not matcher.error for matcher in outputs) == num_masks
     assert bool(answered(first.after([A])).error) == (num_masks < 200)
     assert not answered(compiler.compile(SamplingParams(regex="a+")).matcher.after([A])).error

@@ -17,7 +17,7 @@ def mask_of(guide):
 
 
 def allowed(bits):
-    return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
+    return np.flatnonzero(np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")).tolist()
 
 
 @pytest.mark.parametrize(
