@@ -22,6 +22,7 @@ class PagePool:
         self._unlikely: OrderedDict[int, None] = OrderedDict()  # some of those
         self._most_unlikely = share_of_unlikely * num_pages
         self._ref_count: dict[int, int] = {}
+        self.num_extra_refs = 0  # beyond each page's first
         self._page_of: dict[PageKey, int] = {}
         self._key_of: dict[int, PageKey] = {}
         self.protected = Counter[PageKey]()  # are evicted only when nothing else can be
@@ -70,13 +71,16 @@ class PagePool:
         for page in pages:
             self._idle.pop(page, None)
             self._unlikely.pop(page, None)
+            self.num_extra_refs += page in self._ref_count
             self._ref_count[page] = self._ref_count.get(page, 0) + 1
 
     def release(self, pages: list[int], are_unlikely: bool = False) -> None:
         # Last page first, so that it is evicted first: it is useless without those before it.
         for page in reversed(pages):
             self._ref_count[page] -= 1
-            if not self._ref_count[page]:
+            if self._ref_count[page]:
+                self.num_extra_refs -= 1
+            else:
                 del self._ref_count[page]
                 if page in self._key_of:
                     self._idle[page] = None

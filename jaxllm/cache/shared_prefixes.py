@@ -6,19 +6,40 @@ have the same KV up to its end, in every page table, so one page's number stands
 
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from jaxllm.scheduler.plan import SharedPrefix
+from jaxllm.cache.page_pool import PagePool
+from jaxllm.scheduler.plan import Limits, SharedPrefix, StepPlan
 from jaxllm.scheduler.sequence import Sequence
 
 # Fewer would save less than it takes to share. The GPU's L2 cache serves them well anyway.
 _FEWEST_SEQUENCES, _FEWEST_TOKENS = 4, 128
 
 
-def find_shared_prefixes(sequences: list[Sequence], page_size: int) -> Iterator[SharedPrefix]:
-    """Yields each prefix before the longer ones among its sequences. These must have KV for all but
-    their newest token, and their first page table must have no window."""
-    fewest_pages = -(-_FEWEST_TOKENS // page_size)
+class SharedPrefixFinder:
+    """Searches only if some pages are shared, and the batch is not that of the step before."""
+
+    def __init__(self, limits: Limits, pool: PagePool) -> None:
+        self._limits, self._pool = limits, pool
+        self._last_decodes: dict[int, int] | None = None  # if that step had nothing else
+        self._found: list[SharedPrefix] = []
+
+    def find(self, plan: StepPlan, running: Iterable[Sequence]) -> list[SharedPrefix]:
+        """Looks among a step's decodes and beams. A prefill chunk has enough queries of its own."""
+        last, self._last_decodes = self._last_decodes, None if plan.chunks else plan.decodes
+        fewest_pages = -(-_FEWEST_TOKENS // self._limits.page_size)
+        has_enough = self._pool.num_extra_refs >= (_FEWEST_SEQUENCES - 1) * fewest_pages
+        if not has_enough or None not in self._limits.windows:  # a table with none comes first
+            self._found = []
+        elif plan.chunks or last is None or last.keys() != plan.decodes.keys():
+            slots = plan.decodes.keys() | {c.slot for c in plan.chunks if len(c.token_ids) == 1}
+            rows = [s for s in running if s.slot in slots and s.next_chunk_start is None]
+            self._found = list(_search(rows, self._limits.page_size, fewest_pages))
+        return self._found
+
+
+def _search(sequences: list[Sequence], page_size: int, fewest_pages: int) -> Iterator[SharedPrefix]:
+    """Yields each prefix before the longer ones among its sequences."""
     groups = deque([(0, sequences)])
     while groups:
         num_shared, members = groups.popleft()

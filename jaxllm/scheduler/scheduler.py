@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from jaxllm.cache.manager import KVCacheManager
-from jaxllm.cache.shared_prefixes import find_shared_prefixes
+from jaxllm.cache.shared_prefixes import SharedPrefixFinder
 from jaxllm.scheduler.plan import Chunk, ExpertsRequest, Limits, LogitsRequest, SlotSetup, StepPlan
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.slots import SlotManager
@@ -45,6 +45,7 @@ class Scheduler:
         self._cache = KVCacheManager(limits, prefix_caching)
         self.pool, self.states = self._cache.pool, self._cache.states
         self.slots = SlotManager(limits, self._cache)
+        self._shared_prefixes = SharedPrefixFinder(limits, self.pool)
         self._limits = limits
         self._sizer = sizer
         self._was_idle = False
@@ -86,7 +87,7 @@ class Scheduler:
             budget -= self._plan_prefill(sequence, budget, step)
         if self.states:
             self.states.end_step(len(slots.running), step.plan)
-        self._plan_shared_prefixes(step.plan)
+        step.plan.shared_prefixes = self._shared_prefixes.find(step.plan, slots.running)
         self._unblock_beams(step.plan)
         return step
 
@@ -252,13 +253,6 @@ class Scheduler:
         # Each layer writes all new KV before any row reads, so other rows of this very step may
         # share these pages. That is how the `n` outputs of a request share their prompt.
         self._cache.cache_full_pages(sequence, end)
-
-    def _plan_shared_prefixes(self, plan: StepPlan) -> None:
-        """Looks among the decodes and beams. A prefill chunk has enough queries of its own."""
-        if plan.num_rows > 1 and self._limits.windows[0] is None:
-            slots = plan.decodes.keys() | {c.slot for c in plan.chunks if len(c.token_ids) == 1}
-            rows = [s for s in self.slots.running if s.slot in slots and s.next_chunk_start is None]
-            plan.shared_prefixes += find_shared_prefixes(rows, self._limits.page_size)
 
     def _make_room(self, sequence: Sequence, missing: Callable[[], int]) -> bool:
         """Preempts the youngest sequences until each table can get `missing()` pages. Returns False

@@ -140,8 +140,12 @@ def cut_into_tiles(
         num_keys=jnp.where(is_real, batch.past[real_row] + offset + size, 0),
         is_tree=is_real & is_tree[real_row],
     )
-    shared = jnp.where(is_real, batch.shared.rows[real_row].T, 0) if batch.shared else ()
-    return jnp.stack([*tile[:7], *shared], axis=1).astype(jnp.int32)
+    tiles = jnp.stack(tile[:7], axis=1).astype(jnp.int32)
+    if batch.shared is None:
+        return tiles
+    shared = jnp.where(is_real[:, None], batch.shared.rows[real_row], 0)
+    # As one fusion, the two can take XLA several seconds to compile.
+    return jnp.hstack([jax.lax.optimization_barrier(tiles), shared])
 
 
 def lone_tiles(batch: RaggedBatch, num_tokens: int) -> jax.Array:

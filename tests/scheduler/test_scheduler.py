@@ -37,7 +37,7 @@ class Device:
     """An entry's "KV" is its table, its adapter, its LongRoPE factors and its whole prefix."""
 
     def __init__(self, limits, rng):
-        self.limits, self.rng = limits, rng
+        self.limits, self.rng, self.num_shared = limits, rng, 0
         self.kv, self.table, self.tokens, self.adapter, self.bank = {}, {}, {}, {}, {-1: None}
         self.states, self.uses = {}, []  # a recurrent state is like the KV of its last token
 
@@ -110,6 +110,13 @@ class Device:
             assert token_ids == self.tokens[slot][start : start + len(token_ids)] != []
             for index in range(start, start + len(token_ids)):
                 self.write(slot, index)
+
+        pasts = {slot: len(self.tokens[slot]) - 1 for slot in plan.decodes}
+        pasts |= {chunk.slot: chunk.start for chunk in plan.chunks}
+        for length, slots in plan.shared_prefixes:  # all read the first one's pages
+            assert length <= min(pasts[slot] for slot in slots)
+            assert len({self.value(slot, length - 1) for slot in slots}) == 1
+            self.num_shared += 1
 
         results = []
         for slot, num_nodes in plan.decodes.items():
@@ -214,6 +221,7 @@ def simulate(seed):
             break
 
     assert (scheduler.pool.num_used, scheduler.pool.num_free) == (0, limits.num_pages)
+    assert scheduler.pool.num_extra_refs == 0
     assert not scheduler.states or scheduler.states.pool.num_free == limits.num_states
     assert not scheduler.states or not scheduler.states.pool.protected
     for done in (each for each in sequences if id(each.request) not in aborted):
@@ -223,7 +231,7 @@ def simulate(seed):
             ids.append(next_token(ids))
         assert searches[id(done.request)].is_done if done.is_beam else done.token_ids == ids
     cached = sum(s.num_cached_tokens or 0 for s in sequences)
-    return slots.num_preemptions, cached, len(aborted), copies
+    return slots.num_preemptions, cached, len(aborted), copies, device.num_shared
 
 
 @pytest.mark.parametrize("full_batch", [2, 256])
