@@ -3,9 +3,8 @@
 They run in blocks of a fixed size, so a prompt of any length needs little device memory.
 """
 
-from collections.abc import Callable
-from itertools import batched
-from operator import itemgetter
+from collections.abc import Callable, Sequence
+from itertools import batched, groupby
 from typing import NamedTuple
 
 import jax
@@ -19,7 +18,7 @@ from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
 from jaxllm.sampling.logprobs import score, top_k
 from jaxllm.sampling_params import MAX_BEAM_WIDTH
-from jaxllm.scheduler.plan import LogitsRequest, LogitsResult
+from jaxllm.scheduler.plan import LogitsRequest, LogitsResult, Logprobs
 
 BLOCK_SIZES = 8, 64
 _CONTINUATIONS = 2 * MAX_BEAM_WIDTH  # of each beam; the spare ones replace those that end it
@@ -79,7 +78,7 @@ class PendingLogits:
     ) -> None:
         self._requests = logits_requests
         self._blocks: list[
-            tuple[np.ndarray, LogitsResult[jax.Array] | LogitsResult[np.ndarray]]
+            tuple[Sequence[int], LogitsResult[jax.Array] | LogitsResult[np.ndarray]]
         ] = []
         self._with_logits: list[int] = []  # blocks
         row_of = inputs.row_of() if logits_requests else {}
@@ -93,19 +92,21 @@ class PendingLogits:
             for group in batched(items, BLOCK_SIZES[-1]):
                 block = blank_block(min(size for size in BLOCK_SIZES if size >= len(group)))
                 owners, block[: len(group)] = zip(*group, strict=True)
-                self._keep(np.array(owners), launch(block, is_beam))
+                self._keep(owners, launch(block, is_beam))
 
     def read(self) -> list[LogitsResult[np.ndarray]]:
         pieces: list[list[LogitsResult[np.ndarray]]] = [[] for _ in self._requests]
         for owners, pending in self._blocks:
-            logits_result = jax.device_get(pending)
-            for owner in set(owners.tolist()):
-                rows = itemgetter(np.flatnonzero(owners == owner))
-                logits = logits_result.logits if self._requests[owner].wants_logits else None
-                pieces[owner].append(jax.tree.map(rows, logits_result._replace(logits=logits)))
-        return [jax.tree.map(lambda *parts: np.concatenate(parts), *each) for each in pieces]
+            logits_result, start = jax.tree.map(np.asarray, pending), 0
+            for owner, own in groupby(owners):
+                rows = slice(start, start := start + len(list(own)))
+                pieces[owner].append(_rows_of(logits_result, rows, self._requests[owner]))
+        return [
+            each[0] if len(each) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *each)
+            for each in pieces
+        ]
 
-    def _keep(self, owners: np.ndarray, logits_result: LogitsResult[jax.Array]) -> None:
+    def _keep(self, owners: Sequence[int], logits_result: LogitsResult[jax.Array]) -> None:
         if any(self._requests[owner].wants_logits for owner in owners):
             self._with_logits.append(len(self._blocks))
         else:
@@ -116,3 +117,13 @@ class PendingLogits:
         if len(self._with_logits) > _MAX_PENDING_LOGITS:
             oldest = self._with_logits.pop(0)
             self._blocks[oldest] = jax.device_get(self._blocks[oldest])
+
+
+def _rows_of(
+    block: LogitsResult[np.ndarray], rows: slice, request: LogitsRequest
+) -> LogitsResult[np.ndarray]:
+    scores, logits, *beam = block
+    # A view of the logits would keep those of the whole block alive.
+    own = logits[rows].copy() if request.wants_logits and logits is not None else None
+    continuations = (None if array is None else array[rows] for array in beam)
+    return LogitsResult(Logprobs._make([array[rows] for array in scores]), own, *continuations)

@@ -33,7 +33,7 @@ from jaxllm.runner.programs import (
 from jaxllm.runner.sample_and_draft import Sampled
 from jaxllm.runner.shared_prefixes import SharedPrefixUploader
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
-from jaxllm.scheduler.plan import LogitsResult, Mask, StepPlan, StepResult
+from jaxllm.scheduler.plan import LogitsResult, Logprobs, Mask, StepPlan, StepResult
 
 
 class HalfStep(NamedTuple):
@@ -44,15 +44,15 @@ class HalfStep(NamedTuple):
 
 
 class PendingResult(NamedTuple):
-    sampled: Sampled
+    sampled: Sampled | None  # None in a step that has only beams and unfinished prompts
     logits_results: PendingLogits
     experts: routed_experts.PendingExperts
 
     def read(self) -> StepResult:
-        token_ids, scores, nodes, draft_tokens = self.sampled
+        token_ids, scores, nodes, draft_tokens = self.sampled or ([], None, None, None)
         return StepResult(
             np.asarray(token_ids).tolist(),
-            jax.device_get(scores),
+            scores and Logprobs._make(map(np.asarray, scores)),
             None if nodes is None else np.asarray(nodes).tolist(),
             None if draft_tokens is None else np.asarray(draft_tokens),
             self.logits_results.read(),
@@ -99,13 +99,15 @@ class Runner:
         plan, inputs = half
         if masks:
             self._upload(self._masks.uploads(masks, inputs))
-        key = key or self.programs.sampler_for(inputs.num_results, plan.drafts, inputs.is_plain)
-        sampled = self.launch(key)
+        sampled = None
+        # With no row to sample, any result will do for the host to wait on.
+        if inputs.num_results or not plan.logits_requests:
+            key = key or self.programs.sampler_for(inputs.num_results, plan.drafts, inputs.is_plain)
+            sampled = self.launch(key)
+            sampled = sampled if inputs.has_logprobs else sampled._replace(scores=None)
         if plan.deferred:
             commit = self.programs.commit_for(len(plan.deferred))
             self.launch(commit, deferred_rows(plan, commit.num_rows))
-        if not inputs.has_logprobs:
-            sampled = sampled._replace(scores=None)
         for array in jax.tree.leaves(sampled):
             array.copy_to_host_async()
         return PendingResult(
