@@ -94,8 +94,7 @@ def full_load(
         while loop.stats().num_running < 0.95 * batch:
             step()
         yield step
-        for request_id in list(loop._outputs.req_states):
-            loop.abort(request_id)
+        loop.abort_all()
         loop.step()
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxllm.engine.client import BlockingCall, Client, progress_bar
 from jaxllm.engine.output.request_state import unwrap
+from jaxllm.engine.replicas import Mode
 from jaxllm.inputs.chat.messages import Conversation
-from jaxllm.inputs.requests import Adapter, Params, Prompts
+from jaxllm.inputs.requests import Adapter, Params, Prompts, RequestIds, with_own_ids
 from jaxllm.outputs import RequestOutput
 from jaxllm.scheduler.request import Request
 from jaxllm.weights.update import NewWeights
@@ -17,10 +18,16 @@ class LLM(Client):
     """A model and its engine. Calls from several threads are batched together."""
 
     def generate(
-        self, prompts: Prompts, sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        request_id: RequestIds = None,
+        use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Return one result for each prompt, in order."""
-        return self._collect(self._engine.requests.from_prompts(prompts, sampling_params), use_tqdm)
+        requests = self._engine.requests.from_prompts(prompts, sampling_params)
+        return self._collect(with_own_ids(requests, request_id), use_tqdm)
 
     def chat(
         self,
@@ -32,16 +39,20 @@ class LLM(Client):
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         adapter: Adapter | Sequence[Adapter] = None,
+        request_id: RequestIds = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Return one result for each conversation, in order."""
         arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
         requests = self._engine.requests.from_chats(*arguments, tool_choice, parallel_tool_calls)
-        return self._collect(requests, use_tqdm)
+        return self._collect(with_own_ids(requests, request_id), use_tqdm)
 
-    def stream(self, prompts: Prompts, sampling_params: Params = None) -> Generator[RequestOutput]:
+    def stream(
+        self, prompts: Prompts, sampling_params: Params = None, *, request_id: RequestIds = None
+    ) -> Generator[RequestOutput]:
         """Yield results that hold only what is new. Closing the iterator aborts the rest."""
-        return self._stream(self._engine.requests.from_prompts(prompts, sampling_params))
+        requests = self._engine.requests.from_prompts(prompts, sampling_params)
+        return self._stream(with_own_ids(requests, request_id))
 
     def stream_chat(
         self,
@@ -53,30 +64,45 @@ class LLM(Client):
         parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         adapter: Adapter | Sequence[Adapter] = None,
+        request_id: RequestIds = None,
     ) -> Generator[RequestOutput]:
         """`stream` for conversations."""
         arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
         requests = self._engine.requests.from_chats(*arguments, tool_choice, parallel_tool_calls)
-        return self._stream(requests)
+        return self._stream(with_own_ids(requests, request_id))
 
     def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
         self._engine.warm_up()
 
-    def update_weights(self, weights: NewWeights) -> None:
+    def update_weights(self, weights: NewWeights, mode: Mode = "wait") -> None:
         """Copy in arrays by their Hugging Face names, a model from `load_model`, or a folder.
 
-        Open requests first finish on the old weights, and later ones wait for the new. A bad
-        update raises `CheckpointError` and changes nothing.
+        Open requests first finish ("wait"), go on with the new weights ("keep"), or end with their
+        tokens so far ("abort"). Later ones wait for the new weights. A bad update raises
+        `CheckpointError` and changes no weight.
         """
-        self._engine.control.update_weights(weights)
+        self._engine.control.update_weights(weights, mode)
 
-    def sleep(self) -> None:
-        """Let the open requests finish, and free the KV pool. Requests fail until `wake_up`."""
-        self._engine.control.sleep()
+    def pause(self, mode: Mode = "keep", clear_cache: bool = False) -> None:
+        """Run no step until `resume`. New requests wait. `clear_cache` drops all KV."""
+        self._engine.control.pause(mode, clear_cache)
 
-    def wake_up(self) -> None:
-        self._engine.control.wake_up()
+    def resume(self) -> None:
+        self._engine.control.resume()
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Empty the prefix cache, and if asked have the running requests recompute their KV."""
+        self._engine.control.reset_prefix_cache(reset_running_requests)
+        return True
+
+    def sleep(self, level: int = 1, mode: Mode = "wait") -> None:
+        """Free the KV pool, and at level 2 the weights. New requests fail until `wake_up`."""
+        self._engine.control.sleep(level, mode)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Allocate what `sleep` has freed: the "kv_cache", room for the "weights", or both."""
+        self._engine.control.wake_up(tags)
 
     def _indexed_results(
         self, prompts: Prompts, sampling_params: Params, streaming: bool = False

@@ -21,9 +21,9 @@ class Logprob:
 class CompletionOutput:
     """One of a request's `n` outputs.
 
-    In a stream, `text`, `token_ids`, `logprobs` and `generation_logits` hold only what is new,
-    while `cumulative_logprob` and `num_steps` are running totals. `routed_experts` come whole
-    with the last piece.
+    In a stream, `text` and the fields with an entry for each token hold only what is new, while
+    `cumulative_logprob` and `num_steps` are running totals. `routed_experts` come whole with the
+    last piece.
     """
 
     index: int
@@ -38,6 +38,8 @@ class CompletionOutput:
     beam_score: float | None = None
     # [tokens, layers, top-k] for the prompt and all of the output but its last token.
     routed_experts: np.ndarray | None = None
+    # For each token, how many updates the weights had had when it was sampled.
+    weight_versions: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -35,6 +35,7 @@ class KVCacheManager:
         self.num_tables = len(limits.windows)
         self._limits = limits
         self._prefix_caching = prefix_caching
+        self._epoch = 0  # counts the resets
         self._windows = {table: window for table, window in enumerate(limits.windows) if window}
         # How many tables keep each number of pages at most. A window's ends lie within pages.
         spans = (window + limits.page_size if window else 2**40 for window in limits.windows)
@@ -59,7 +60,7 @@ class KVCacheManager:
         """Plans a sequence's pages, or returns None if its prefill would leave fewer than `spare`
         free. If any layer has a sliding window, the pages cover only the first chunk."""
         limits = self._limits
-        sequence.choose_context(limits.short_context)
+        sequence.choose_context(limits.short_context, self._epoch)
         num_skipped, cached, num_matched = self._find_cached_prefix(sequence)
         while self.states and (end := self.states.find(sequence, num_skipped)) < num_skipped:
             num_skipped, cached, _ = self._find_cached_prefix(sequence, end)
@@ -102,6 +103,9 @@ class KVCacheManager:
         return self.states is not None and self.states.is_waiting(sequence)
 
     def reset_prefix_cache(self) -> None:
+        """Running sequences keep their KV. All that they go on to cache depends on it, so their
+        hashes keep the old epoch, which no sequence that is admitted later can hit."""
+        self._epoch += 1
         self.pool.reset_prefix_cache()
         if self.states:
             self.states.begin_step()

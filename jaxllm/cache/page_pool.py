@@ -96,7 +96,7 @@ class PagePool:
             self._unlikely.pop(page, None)
 
     def reset_prefix_cache(self) -> None:
-        """Empties the prefix cache. No page may be in use."""
+        """Empties the prefix cache. The pages that are in use stay so."""
         self._blank += self._idle
         for table in self._idle, self._unlikely, self._page_of, self._key_of:
             table.clear()

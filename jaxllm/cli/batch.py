@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -147,9 +148,9 @@ def deliver(batch: Batch, records: list[Record], file: OutputFile | None, as_jso
                 else:
                     text = batch.text_of(index, outcome)
                     if file:
-                        line = file.append(record, asdict(outcome))
+                        line = file.append(record, _as_json(outcome))
                     elif as_json:
-                        line = as_json_line({"id": record.id, **asdict(outcome)})
+                        line = as_json_line({"id": record.id, **_as_json(outcome)})
                 yield index, line if as_json else "\n" * bool(index) + text
 
     with closing(texts()) as unordered:
@@ -174,3 +175,10 @@ def in_order[T](items: Iterable[tuple[int, T]]) -> Iterator[T]:
         while due in early:
             yield early.pop(due)
             due += 1
+
+
+def _as_json(result: RequestOutput) -> dict[str, Any]:
+    """Leaves out the weight versions, since a command never updates its weights."""
+    return asdict(
+        result, dict_factory=lambda pairs: {k: v for k, v in pairs if k != "weight_versions"}
+    )

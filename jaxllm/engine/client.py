@@ -6,7 +6,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
@@ -54,9 +54,23 @@ class Client:
         self._engine.process_group.note_error(sys.exception())
         self._close()
 
-    def abort(self, request_id: str) -> None:
-        """End a request with the finish reason "abort". An unknown id is ignored."""
-        self._engine.replicas.abort([str(request_id)])
+    def abort(self, request_id: str | Iterable[str]) -> None:
+        """End the requests with this id or these ids. They keep their tokens so far, and get the
+        finish reason "abort". An unknown id is ignored."""
+        is_one = isinstance(request_id, str) or not isinstance(request_id, Iterable)
+        self._engine.replicas.abort_by_public_id(
+            set(map(str, [request_id] if is_one else request_id))
+        )
+
+    def abort_all(self) -> None:
+        """End every unfinished request, as `abort` does."""
+        self._engine.replicas.abort_by_public_id(None)
+
+    def is_paused(self) -> bool:
+        return self._engine.replicas.stays_paused
+
+    def is_sleeping(self) -> bool:
+        return self._engine.replicas.is_asleep
 
     def stats(self) -> EngineStats:
         return self._engine.replicas.stats()
@@ -83,7 +97,7 @@ class Call:
     def __init__(self, client: Client, sink: Sink, streaming: bool) -> None:
         self.is_aborted = False
         self._replicas, self._sink, self._streaming = client._engine.replicas, sink, streaming
-        self._unfinished: dict[str, tuple[int, AnswerReader]] = {}  # by request id
+        self._unfinished: dict[str, tuple[int, AnswerReader, str]] = {}  # by request id
 
     def __enter__(self) -> Self:
         return self
@@ -99,18 +113,23 @@ class Call:
         """Adds requests to the engine, each with the index that `read` reports for it."""
         requests = []
         for index, request in indexed_requests:
-            self._unfinished[request.request_id] = index, AnswerReader([request])
+            self._unfinished[request.request_id] = index, AnswerReader([request]), request.public_id
             requests.append(request)
         self._replicas.submit(requests, self._sink, self, self._streaming)
         if self.is_aborted:  # the abort may have reached the engine before the requests
             self.abort()
 
     def read(self, output: EngineOutput) -> tuple[int, EngineOutput]:
-        """Returns the index of the output's request, and the output with a chat's answer parsed."""
-        index, answers = self._unfinished[output.request_id]
+        """Returns the index of the output's request, and the output as its caller gets it: under
+        its own id, and with a chat's answer parsed."""
+        index, answers, public_id = self._unfinished[output.request_id]
         if output.finished:
             del self._unfinished[output.request_id]
-        return index, output if isinstance(output, Failure) else answers.read(output)
+        if isinstance(output, Failure):
+            return index, replace(output, request_id=public_id)
+        output = answers.read(output)
+        output.request_id = public_id
+        return index, output
 
     def abort(self) -> None:
         """Ends the unfinished requests. Each still gets its final output."""

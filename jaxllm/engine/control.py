@@ -1,19 +1,25 @@
-"""Controls an engine between requests: warm-up, weight updates, sleep and wake-up."""
+"""Controls an engine between steps: warm-up, weight updates, pausing and sleeping."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import cast, get_args
 
+from jaxllm.checks import Checks
 from jaxllm.config import EngineOptions
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.engine.loop import EngineLoop
-from jaxllm.engine.replicas import ASLEEP, Replicas
-from jaxllm.errors import CLOSED, CheckpointError, EngineError
+from jaxllm.engine.replicas import Mode, Replicas
+from jaxllm.errors import CLOSED, CheckpointError, ConfigError, EngineError
 from jaxllm.jax_settings import own_settings
 from jaxllm.models.config import Tower
+from jaxllm.models.model import Model
+from jaxllm.weights.tensors import some
 from jaxllm.weights.update import NewWeights, WeightUpdate
 
 _POLL_SECONDS = 1
+_TAGS = "weights", "kv_cache"
+_check = Checks(ConfigError)
 
 
 class EngineControl:
@@ -33,19 +39,35 @@ class EngineControl:
     def warm_up(self) -> None:
         self._check_running()  # after a failure, a task that is stuck may hold the lock
         with self._lock:
-            if self._replicas.is_asleep:
-                raise EngineError(ASLEEP)
+            if refusal := self._replicas.refusal:
+                raise EngineError(refusal)
             if not self._process_group.rank:  # the workers replay it
                 self._replicas.warm_up(with_adapters=self._options.max_loras != 0)
 
-    def update_weights(self, weights: NewWeights) -> None:
-        self._run("update_weights", lambda: self._update_weights(weights))
+    def update_weights(self, weights: NewWeights, mode: object) -> None:
+        checked = _mode(mode)
+        self._run("update_weights()", lambda: self._update_weights(weights, checked))
 
-    def sleep(self) -> None:
-        self._run("sleep", self._sleep)
+    def pause(self, mode: object, clear_cache: object) -> None:
+        checked, clears = _mode(mode), _check.flag("clear_cache", clear_cache)
+        self._run("pause()", lambda: self._pause(checked, clears))
 
-    def wake_up(self) -> None:
-        self._run("wake_up", self._wake_up)
+    def resume(self) -> None:
+        self._run("resume()", self._resume)
+
+    def reset_prefix_cache(self, reset_running_requests: object) -> None:
+        recompute = _check.flag("reset_running_requests", reset_running_requests)
+        self._run("reset_prefix_cache()", lambda: self._reset_prefix_cache(recompute))
+
+    def sleep(self, level: object, mode: object) -> None:
+        number, checked = _check.integer("level", level, 1, 2), _mode(mode)
+        self._run(f"sleep(level={number})", lambda: self._sleep(number == 2, checked))
+
+    def wake_up(self, tags: object) -> None:
+        if not isinstance(listed := _TAGS if tags is None else tags, list | tuple):
+            _check.refuse("tags", "a list", tags)
+        wanted = sorted({_check.choice("each of tags", tag, _TAGS) for tag in listed})
+        self._run(f"wake_up(tags={wanted})", lambda: self._wake_up(wanted))
 
     def close(self) -> None:
         self._tower = None
@@ -64,7 +86,7 @@ class EngineControl:
                 with self._lock:
                     self._check_running()
                     self._process_group.check_equal(
-                        name, EngineError(f"only some processes called {name}()")
+                        name, EngineError(f"only some processes called {name}")
                     )
                     task()
             except BaseException as error:
@@ -73,7 +95,7 @@ class EngineControl:
         # A task whose peer is lost can stay in a collective for ever. Then neither the caller nor
         # the end of the program waits for it.
         thread = threading.Thread(
-            target=run, name=f"jaxllm-{name}", daemon=not self._process_group.is_alone
+            target=run, name="jaxllm-control", daemon=not self._process_group.is_alone
         )
         if threading.main_thread().is_alive():
             thread.start()
@@ -88,9 +110,9 @@ class EngineControl:
             raise errors.pop()  # left in the list, it would keep the caller's arrays in a cycle
 
     @contextmanager
-    def _drained(self) -> Iterator[list[EngineLoop]]:
-        """Yields the loops once their requests have finished, and the workers have caught up."""
-        with self._replicas.paused() as loops:
+    def _idle(self, mode: Mode) -> Iterator[list[EngineLoop]]:
+        """Yields the loops once no step is in flight, and the workers have caught up."""
+        with self._replicas.paused(mode) as loops:
             self._process_group.all_gather(None)
             yield loops
 
@@ -105,7 +127,7 @@ class EngineControl:
             self._process_group.fail(reason := f"the engine has stopped while {what}: {error!r}")
             raise EngineError(reason) from error
 
-    def _update_weights(self, weights: NewWeights) -> None:
+    def _update_weights(self, weights: NewWeights, mode: Mode) -> None:
         process_group, window = self._process_group, self._options.max_attention_window
         with process_group.sharing_errors():
             if not (loop := self._replicas.threads[0].loop):
@@ -117,10 +139,14 @@ class EngineControl:
                 window,
                 loop.runner.spec.has_fp8_kv,
             )
+            if self._replicas.lacks_weights:
+                _check_is_whole(update, loop.runner.programs.weights.model)
         process_group.check_equal(
             update.names, CheckpointError("the processes' updates name different tensors")
         )
-        with self._drained() as loops:
+        with self._idle(mode) as loops:
+            if self._replicas.lacks_weights:
+                self._restore_weights(loops)
             all_programs = [loop.runner.programs for loop in loops]
             # After any other error, the other processes may be waiting in a collective.
             harmless = Exception if process_group.is_alone else CheckpointError
@@ -131,26 +157,75 @@ class EngineControl:
                 for programs in all_programs:
                     update.apply(programs.weights.model)
                     programs.refresh_leaves()
-                self._replicas.reset_prefix_cache(loops)
+                for each in loops:
+                    each.runner.weight_version += 1
+                # An FP8 cache's scales follow the weights, so old KV could be read wrongly.
+                self._replicas.reset_prefix_cache(loops, recompute=loop.runner.spec.has_fp8_kv)
+                self._replicas.lacks_weights = False
             process_group.all_gather(None)
 
-    def _sleep(self) -> None:
-        if not self._replicas.is_asleep:
-            with self._drained() as loops:
-                self._replicas.is_asleep = True
-                self._replicas.reset_prefix_cache(loops)
-                for loop in loops:
-                    loop.runner.free_pool()
+    def _pause(self, mode: Mode, clear_cache: bool) -> None:
+        with self._idle(mode) as loops:
+            self._replicas.stays_paused = True
+            if clear_cache:
+                self._replicas.reset_prefix_cache(loops, recompute=True)
 
-    def _wake_up(self) -> None:
-        if self._replicas.is_asleep:
-            with self._drained() as loops:
+    def _resume(self) -> None:
+        if self._replicas.stays_paused:
+            with self._idle("keep"):
+                self._replicas.stays_paused = False
+
+    def _reset_prefix_cache(self, recompute: bool) -> None:
+        with self._idle("keep") as loops:
+            self._replicas.reset_prefix_cache(loops, recompute)
+
+    def _sleep(self, frees_weights: bool, mode: Mode) -> None:
+        with self._idle(mode) as loops:
+            self._replicas.is_asleep = True
+            self._replicas.lacks_weights |= frees_weights
+            self._replicas.reset_prefix_cache(loops, recompute=True)
+            for loop in loops:
+                loop.runner.free_pool()
+                if frees_weights:
+                    loop.runner.free_weights()
+
+    def _wake_up(self, tags: list[str]) -> None:
+        if self._replicas.refusal:
+            with self._idle("keep") as loops:
+                wakes = self._replicas.is_asleep and "kv_cache" in tags
                 try:
                     with self._process_group.sharing_errors():
-                        for loop in loops:
+                        for loop in loops if wakes else ():  # first, as the largest array
                             loop.runner.restore_pool()
+                    if self._replicas.lacks_weights and "weights" in tags:
+                        self._restore_weights(loops)
                 except Exception:
-                    for loop in loops:
+                    for loop in loops if wakes else ():
                         loop.runner.free_pool()
                     raise
-                self._replicas.is_asleep = False
+                self._replicas.is_asleep &= not wakes
+
+    def _restore_weights(self, loops: list[EngineLoop]) -> None:
+        try:
+            with self._process_group.sharing_errors():
+                for loop in loops:
+                    loop.runner.restore_weights()
+        except Exception:  # so that all processes hold the same, and can try again
+            for loop in loops:
+                loop.runner.free_weights()
+            raise
+
+
+def _mode(given: object) -> Mode:
+    return cast(Mode, _check.choice("mode", given, get_args(Mode.__value__)))
+
+
+def _check_is_whole(update: WeightUpdate, model: Model) -> None:
+    names, missing = set(update.names), list[str]()
+    for mapped in model.weight_map():
+        if not (mapped.separate and names.issuperset(part.name for part in mapped.separate())):
+            missing += (part.name for part in mapped.parts if part.name not in names)
+    if missing:
+        raise CheckpointError(
+            f"sleep(level=2) has freed all weights, and the update lacks {some(missing)}"
+        )

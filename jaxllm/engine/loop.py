@@ -48,6 +48,14 @@ class EngineLoop:
         if first_half:
             self._in_flight = step, self.runner.sample_and_draft(first_half, self._masks(step))
 
+    def flush(self) -> None:
+        """Commits the step in flight and launches no other, so that the device is left idle."""
+        if self._in_flight:
+            (step, pending), self._in_flight, self._waited = self._in_flight, None, 0.0
+            self._outputs.commit(step, pending.read(), None)
+            self._outputs.resume(partial(self._wait, len(step.masked)))
+            self._outputs.report()
+
     def settle(self) -> None:
         """Waits for the step in flight. If its copy to the host ended while the interpreter
         exits, JAX would abort the process."""
@@ -67,7 +75,14 @@ class EngineLoop:
         if req_state := self._outputs.req_states.get(request_id):
             self._outputs.end(req_state, "abort")
 
-    def reset_prefix_cache(self) -> None:
+    def abort_all(self) -> None:
+        for request_id in list(self._outputs.req_states):
+            self.abort(request_id)
+
+    def reset_prefix_cache(self, recompute: bool) -> None:
+        """Call it after `flush`. Open requests keep their KV, unless they are to `recompute` it."""
+        if recompute:
+            self._scheduler.requeue_all()
         self._scheduler.reset_prefix_cache()
 
     def take_updates(self) -> list[EngineOutput]:

@@ -2,10 +2,10 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any
+from typing import Any, Literal
 
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.engine.loop import EngineLoop
@@ -16,6 +16,9 @@ from jaxllm.outputs import EngineStats
 from jaxllm.scheduler.request import Request
 
 ASLEEP = "the engine is asleep; call wake_up() first"
+NO_WEIGHTS = "sleep(level=2) has freed the weights; call update_weights() with all of them"
+
+type Mode = Literal["wait", "keep", "abort"]  # what becomes of the open requests
 
 
 class Replicas:
@@ -25,7 +28,7 @@ class Replicas:
         self, loops: list[EngineLoop], router: Router, process_group: ProcessGroup
     ) -> None:
         self.threads = [EngineThread(loop, router.finish, process_group.fail) for loop in loops]
-        self.is_asleep = False
+        self.is_asleep = self.lacks_weights = self.stays_paused = False
         self._router, self._process_group = router, process_group
         self._lock = threading.Lock()  # a call's requests all come before a pause, or all after
         process_group.on_failure = self._fail
@@ -49,24 +52,38 @@ class Replicas:
         for thread in self.threads:
             thread.abort(listed)
 
+    def abort_by_public_id(self, public_ids: Container[str] | None) -> None:
+        """Aborts the requests that their callers know by these ids. None means all."""
+        for thread in self.threads:
+            listed = thread.open_requests().items()
+            thread.abort(i for i, public in listed if public_ids is None or public in public_ids)
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no step can run."""
+        return ASLEEP if self.is_asleep else NO_WEIGHTS if self.lacks_weights else None
+
     def warm_up(self, with_adapters: bool) -> None:
         for done in [thread.warm_up(with_adapters) for thread in self.threads]:
             done.result()
 
     @contextmanager
-    def paused(self) -> Iterator[list[EngineLoop]]:
-        """Yields the loops once their open requests have finished. New requests wait meanwhile."""
+    def paused(self, mode: Mode = "wait") -> Iterator[list[EngineLoop]]:
+        """Yields the loops with no step in flight. New requests wait meanwhile."""
         try:
             with self._lock:
-                idle = [thread.pause() for thread in self.threads]
-            yield [loop.result() for loop in idle]
+                idle = [thread.pause(drains=mode == "wait") for thread in self.threads]
+            loops = [loop.result() for loop in idle]
+            yield loops
+            for loop in loops if mode == "abort" else ():  # last, so that an error aborts nothing
+                loop.abort_all()
         finally:
             for thread in self.threads:
-                thread.resume(ASLEEP if self.is_asleep else None)
+                thread.resume(self.refusal, self.stays_paused)
 
-    def reset_prefix_cache(self, loops: list[EngineLoop]) -> None:
+    def reset_prefix_cache(self, loops: list[EngineLoop], recompute: bool) -> None:
         for loop in loops:
-            loop.reset_prefix_cache()
+            loop.reset_prefix_cache(recompute)
         with self._lock:
             self._router.reset_prefix_cache()
 

@@ -42,10 +42,12 @@ class _WarmUp(NamedTuple):
 
 class _Pause(NamedTuple):
     idle: Future[EngineLoop]
+    drains: bool  # whether the open requests finish first
 
 
 class _Resume(NamedTuple):
     refusal: str | None
+    stays_paused: bool
 
 
 class _Close:
@@ -69,11 +71,13 @@ class EngineThread:
         self._last_stats = loop.stats()
         self._inbox: SimpleQueue[_Message] = SimpleQueue()
         self._lock = threading.Lock()  # guards `end_reason`, `_sinks` and `_futures`
-        self._sinks: dict[str, tuple[Sink, Any]] = {}  # with the tag, by request id
+        self._sinks: dict[str, tuple[Sink, Any, str]] = {}  # by request id, with tag and public id
         self._futures: set[Future[Any]] = set()
         self._pause: _Pause | None = None
         self._held: dict[str, tuple[Request, bool]] = {}  # submitted during the pause
         self._refusal: str | None = None
+        self._stays_paused = False
+        self._deferred: list[_Abort] = []  # that came while another thread owned the loop
         self._busy_since: float | None = None  # the start of this step or message
         self._thread = threading.Thread(target=self._run, name="jaxllm-engine", daemon=True)
         self._thread.start()
@@ -81,21 +85,28 @@ class EngineThread:
     def submit(self, requests: list[Request], sink: Sink, tag: object, streaming: bool) -> None:
         with self._lock:
             self._send(_Submit(requests, streaming))
-            self._sinks |= {request.request_id: (sink, tag) for request in requests}
+            self._sinks |= {r.request_id: (sink, tag, r.public_id) for r in requests}
 
     def abort(self, request_ids: Iterable[str]) -> None:
         self._inbox.put(_Abort(list(request_ids)))
 
+    def open_requests(self) -> dict[str, str]:
+        """Maps the id of each unfinished request to the one that its caller knows."""
+        with self._lock:
+            return {request_id: public_id for request_id, (_, _, public_id) in self._sinks.items()}
+
     def warm_up(self, with_adapters: bool) -> Future[None]:
         return self._send_with_future(_WarmUp(Future(), with_adapters))
 
-    def pause(self) -> Future[EngineLoop]:
-        """The future gives the loop once it has drained. The caller owns it until `resume`."""
-        return self._send_with_future(_Pause(Future()))
+    def pause(self, drains: bool) -> Future[EngineLoop]:
+        """The future gives the loop between two steps, or with `drains` once its requests have
+        finished. If it may not step, it does not wait. The caller owns the loop until `resume`."""
+        return self._send_with_future(_Pause(Future(), drains))
 
-    def resume(self, refusal: str | None) -> None:
-        """Ends the pause. With a `refusal`, requests fail with that message until the next one."""
-        self._inbox.put(_Resume(refusal))
+    def resume(self, refusal: str | None, stays_paused: bool) -> None:
+        """Takes the loop back. With either argument it runs no step until the next pause, and new
+        requests wait if it `stays_paused`, or else fail with the `refusal`."""
+        self._inbox.put(_Resume(refusal, stays_paused))
 
     def stats(self) -> EngineStats:
         if not (loop := self.loop):
@@ -170,8 +181,10 @@ class EngineThread:
 
     def _read_inbox(self, loop: EngineLoop) -> bool:
         """Handles messages until there is a step to run. Returns False when it is time to close."""
-        while not (loop.has_work and self._inbox.empty()):
-            if self._pause and not loop.has_work:
+        while not (self._may_step(loop) and self._inbox.empty()):
+            if self._pause and not self._pause.idle.done() and not self._may_step(loop):
+                loop.flush()
+                self._deliver(loop.take_updates())
                 self._resolve(self._pause.idle, loop)
             self._busy_since = None
             message = self._inbox.get()
@@ -182,27 +195,30 @@ class EngineThread:
                 return False
         return True
 
+    def _may_step(self, loop: EngineLoop) -> bool:
+        is_stopped = self._pause and (self._pause.idle.done() or not self._pause.drains)
+        return loop.has_work and not (is_stopped or self._stays_paused or self._refusal)
+
     def _handle(self, message: _Message, loop: EngineLoop) -> None:
         match message:
             case _Submit(requests, streaming):
                 self._held |= {request.request_id: (request, streaming) for request in requests}
+            case _Abort() if self._pause and self._pause.idle.done():
+                self._deferred.append(message)
             case _Abort(request_ids):
-                for request_id in request_ids:
-                    if request_id in self._held:
-                        loop.add(*self._held.pop(request_id))
-                    loop.abort(request_id)
+                self._abort(request_ids, loop)
             case _WarmUp(done, with_adapters):
                 loop.runner.warm_up(with_adapters)
                 self._resolve(done, None)
             case _Pause():
                 self._pause = message
-            case _Resume(refusal):
-                self._pause, self._refusal = None, refusal
+            case _Resume(refusal, stays_paused):
+                self._pause, self._refusal, self._stays_paused = None, refusal, stays_paused
+                deferred, self._deferred = self._deferred, []
+                self._abort([i for each in deferred for i in each.request_ids], loop)
             case _Close():
-                with self._lock:
-                    request_ids = list(self._sinks)
-                self._handle(_Abort(request_ids), loop)
-        if self._held and not self._pause:
+                self._abort(self.open_requests(), loop)
+        if self._held and not (self._pause or self._stays_paused):
             held, self._held = self._held, {}
             if self._refusal:
                 self._deliver([Failure(request_id, self._refusal) for request_id in held])
@@ -210,12 +226,18 @@ class EngineThread:
                 for request, streaming in held.values():
                     loop.add(request, streaming)
 
+    def _abort(self, request_ids: Iterable[str], loop: EngineLoop) -> None:
+        for request_id in request_ids:
+            if request_id in self._held:
+                loop.add(*self._held.pop(request_id))
+            loop.abort(request_id)
+
     def _deliver(self, outputs: Iterable[EngineOutput]) -> None:
         batches: defaultdict[Sink, list[TaggedOutput]] = defaultdict(list)
         with self._lock:
             for output in outputs:
                 if output.request_id in self._sinks:  # unless `fail` has answered it
-                    sink, tag = self._sinks[output.request_id]
+                    sink, tag, _ = self._sinks[output.request_id]
                     batches[sink].append((tag, output))
                     if output.finished:
                         del self._sinks[output.request_id]

@@ -8,6 +8,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from numbers import Number
 from typing import Any
 
@@ -36,6 +37,7 @@ from jaxllm.scheduler.request import Grammar, PenaltyRule, Prompt, Request
 type OnePrompt = str | Sequence[int] | Mapping[str, Any]
 type Prompts = OnePrompt | Sequence[OnePrompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type RequestIds = str | Sequence[str] | None
 type Adapter = str | os.PathLike[str] | None
 # The token ids that are always banned, and those that are banned after a given prefix.
 type _Bans = tuple[frozenset[int], dict[tuple[int, ...], list[int]]]
@@ -231,6 +233,15 @@ def _naming(index: int, count: int) -> Iterator[None]:
         if count == 1:
             raise
         raise error.located(f"prompts[{index}]") from None
+
+
+def with_own_ids(requests: list[Request], request_id: object) -> list[Request]:
+    """Gives the requests their caller's ids: none, one for all, or a list with one for each."""
+    if request_id is None:
+        return requests
+    given = _for_each("request_id", request_id, len(requests))
+    ids = [_check.text("request_id", each) for each in given]
+    return [replace(request, own_id=own) for request, own in zip(requests, ids, strict=True)]
 
 
 def _for_each(name: str, value: object, count: int) -> Sequence[object]:

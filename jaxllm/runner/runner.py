@@ -47,6 +47,7 @@ class PendingResult(NamedTuple):
     sampled: Sampled | None  # None in a step that has only beams and unfinished prompts
     logits_results: PendingLogits
     experts: routed_experts.PendingExperts
+    weight_version: int
 
     def read(self) -> StepResult:
         token_ids, scores, nodes, draft_tokens = self.sampled or ([], None, None, None)
@@ -57,6 +58,7 @@ class PendingResult(NamedTuple):
             None if draft_tokens is None else np.asarray(draft_tokens),
             self.logits_results.read(),
             self.experts.read(),
+            self.weight_version,
         )
 
 
@@ -74,6 +76,7 @@ class Runner:
         self.spec = spec
         self.programs = Programs(spec, weights)
         self.state = state
+        self.weight_version = 0  # counts the updates
         self._step_bytes, self._process_group = step_bytes, process_group
         self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
         self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
@@ -116,6 +119,7 @@ class Runner:
             routed_experts.PendingExperts(
                 plan.experts_requests, partial(self.launch, ReadExperts())
             ),
+            self.weight_version,
         )
 
     def launch(self, key: Key, *arguments: Any) -> Any:
@@ -176,6 +180,28 @@ class Runner:
                 "what they leave"
             )
         self.state = self.state._replace(pool=made[0], states=made[1])
+
+    def free_weights(self) -> None:
+        """Frees the parameters that an update fills. A drafter's and the constants stay."""
+        for mapped in self.programs.weights.model.weight_map():
+            if not (array := mapped.param.get_value()).is_deleted():
+                array.block_until_ready().delete()
+
+    def restore_weights(self) -> None:
+        """Allocates zeros in the place of the parameters that were freed."""
+        params = (mapped.param for mapped in self.programs.weights.model.weight_map())
+        if not (freed := [param for param in params if param.get_value().is_deleted()]):
+            return
+        arrays = (param.get_value() for param in freed)
+        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in arrays]
+        if not (made := allocate(shapes, self._step_bytes, self.spec.mesh)):
+            raise EngineError(
+                f"free memory does not hold the {bytes_per_device(shapes) / 2**30:.2f} GiB of "
+                "weights that sleep(level=2) gave up; delete arrays that were made since"
+            )
+        for param, array in zip(freed, made, strict=True):
+            param.set_value(array)
+        self.programs.refresh_leaves()
 
     def _upload(self, each: Iterable[uploads.Upload]) -> None:
         for field, index, values in each:

@@ -164,3 +164,4 @@ class StepResult(NamedTuple):
     draft_tokens: np.ndarray | None  # [rows, nodes]: the next trees' tokens, if masks may need them
     logits_results: list[LogitsResult[np.ndarray]]
     routed_experts: list[np.ndarray]  # for each `ExpertsRequest`, [positions, layers, top-k]
+    weight_version: int

@@ -82,6 +82,11 @@ class Request:
     banned_after: Mapping[tuple[int, ...], list[int]] | None = None  # the longer ones' last tokens
     grammar: Grammar | None = None
     penalty_rule: PenaltyRule = _OPENAI_RULE
+    own_id: str | None = None  # the caller's, which need not be unique
+
+    @property
+    def public_id(self) -> str:
+        return self.request_id if self.own_id is None else self.own_id
 
     @property
     def beam_width(self) -> int:

@@ -94,6 +94,11 @@ class Scheduler:
     def reset_prefix_cache(self) -> None:
         self._cache.reset_prefix_cache()
 
+    def requeue_all(self) -> None:
+        """Frees the KV of every running sequence. They are recomputed in their order of age."""
+        for sequence in list(reversed(self.slots.running)):
+            self.slots.requeue(sequence)
+
     def advance(self, scheduled: ScheduledSequence, token_ids: list[int]) -> None:
         """Appends the tokens committed from a row, and caches the pages that they fill."""
         sequence = scheduled.sequence

@@ -34,6 +34,7 @@ class Sequence:
         self.unscored = range(prompt.first_shown, len(self.token_ids) if scored else 0)
         self._hashes: list[bytes] = []  # the chain's origin, then one for each page
         self.is_long = False  # whether its KV is for a context longer than `Limits.short_context`
+        self._epoch = 0  # the prefix cache's, when its KV was begun
 
         # These describe its current admission to a slot.
         self.admission = 0  # the admission's serial number; 0 while it has no slot
@@ -68,10 +69,11 @@ class Sequence:
         """The most tokens that the prefix cache may supply. Those that need logits must run."""
         return self.unscored[0] if self.unscored else len(self.token_ids) - 1
 
-    def choose_context(self, short_context: int | None) -> None:
+    def choose_context(self, short_context: int | None, epoch: int) -> None:
         """Call it only while the sequence has no KV."""
-        if short_context and len(self.token_ids) > short_context and not self.is_long:
-            self.is_long, self._hashes = True, []
+        is_long = bool(short_context and len(self.token_ids) > short_context)
+        if (is_long, epoch) != (self.is_long, self._epoch):
+            self.is_long, self._epoch, self._hashes = is_long, epoch, []
 
     def continued(self, token_id: int, index: int) -> "Sequence":
         """Returns a child beam that has one more token, and no slot or pages yet."""
@@ -83,10 +85,15 @@ class Sequence:
 
     def page_hash(self, index: int, page_size: int) -> bytes:
         """Returns a full page's key in the prefix cache. The hash chain covers all that shaped its
-        KV: salt, adapter, RoPE, and every token or embedding so far."""
+        KV: weights, salt, adapter, RoPE, and every token or embedding so far."""
         prompt = self.request.prompt
         if not self._hashes:
-            origin = prompt.cache_salt, prompt.lora and prompt.lora.digest, self.is_long
+            origin = (
+                self._epoch,
+                prompt.cache_salt,
+                prompt.lora and prompt.lora.digest,
+                self.is_long,
+            )
             self._hashes.append(hashlib.sha256(repr(origin).encode()).digest())
         for page in range(len(self._hashes) - 1, index + 1):
             start, end = page * page_size, (page + 1) * page_size

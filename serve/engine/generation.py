@@ -93,6 +93,7 @@ def _joined(parts: list[CompletionOutput]) -> CompletionOutput:
         return parts[0]
     whole = replace(parts[-1], text="".join(part.text for part in parts))
     whole.token_ids = [token_id for part in parts for token_id in part.token_ids]
+    whole.weight_versions = [version for part in parts for version in part.weight_versions]
     if whole.logprobs is not None:
         whole.logprobs = [entry for part in parts for entry in part.logprobs or ()]
     if logits := [part.generation_logits for part in parts if part.generation_logits is not None]:

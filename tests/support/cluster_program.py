@@ -77,9 +77,11 @@ with pytest.raises(EngineError, match="only some processes called"):
     [llm.sleep, llm.wake_up][rank]()
 check(llm, own)
 
-llm.sleep()
-llm.update_weights(arrays)
+llm.pause()
+llm.sleep(level=2)
+llm.update_weights(arrays, mode="keep")
 llm.wake_up()
+llm.resume()
 own.update_weights(new)
 check(llm, own)
 llm.update_weights(load_model(old, tensor_parallel_size=4))

@@ -54,4 +54,5 @@ def engine(request, engines, old):
     llm = engines(getattr(request, "param", 1))
     llm.wake_up()
     llm.update_weights(old)
+    llm.resume()
     return llm

@@ -27,10 +27,11 @@ class BeamSearch:
         self.ended: list[Beam] = []  # best first
         self._request, self._params = request, request.params
         self._logits_results: dict[int, LogitsResult[np.ndarray]] = {}
+        self._weight_versions: dict[int, int] = {}  # those that gave these results
 
-    def report(self, index: int, result: LogitsResult[np.ndarray]) -> bool:
+    def report(self, index: int, result: LogitsResult[np.ndarray], weight_version: int) -> bool:
         """Records a live beam's continuations. Returns whether every beam has reported."""
-        self._logits_results[index] = result
+        self._logits_results[index], self._weight_versions[index] = result, weight_version
         return len(self._logits_results) == len(self.live)
 
     def advance(self) -> Generator[Matcher, None, list[tuple[int, int]]]:
@@ -55,7 +56,8 @@ class BeamSearch:
                 if matcher:
                     yield matcher
                 parent = self.live[index]._replace(gain=float(gains[index, at]))
-                beam = self._extended(parent, completion, token, results[index], at)
+                version = self._weight_versions[index]
+                beam = self._extended(parent, completion, token, results[index], at, version)
                 if completion.finish_reason:
                     ended += [beam] if rank < width else []
                 elif not self._repeats(beam, live):
@@ -121,12 +123,12 @@ class BeamSearch:
         token: int,
         result: LogitsResult[np.ndarray],
         at: int,
+        weight_version: int,
     ) -> Beam:
         """Appends a token to a beam. `parent` has the new gain, and `completion` is a new fork."""
         scores, logits, spelling = self._scores(result, at), result.logits, parent.spelling
-        completion.commit(
-            [token], scores, 0, logits if self._params.return_generation_logits else None
-        )
+        logits = logits if self._params.return_generation_logits else None
+        completion.commit([token], scores, 0, logits, weight_version)
         if self._request.grammar and token not in self._request.end_token_ids:
             vocabulary = self._request.grammar.vocabulary
             mark = b"\xff" if vocabulary.is_special_token(token) else b""  # no text has this byte

@@ -46,6 +46,7 @@ class Completion:
 
         # What `take` has not given out yet.
         self._token_ids: list[int] = []
+        self._weight_versions: list[int] = []
         self._logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
         self._logits: list[np.ndarray] | None = [] if params.return_generation_logits else None
         self.experts = (
@@ -63,6 +64,7 @@ class Completion:
         scores: Logprobs[np.ndarray] | None,
         row: int,
         logits: np.ndarray | None = None,
+        weight_version: int = 0,
     ) -> int:
         """Appends one step's tokens in order, until one ends the output or is a negative marker.
         Returns how many it took."""
@@ -75,6 +77,7 @@ class Completion:
             if token_id < 0 or self.finish_reason:
                 break
             self._token_ids.append(token_id)
+            self._weight_versions.append(weight_version)
             if self._logprobs is not None and scores is not None:
                 num_top = self._params.logprobs or 0
                 entry = logprob_entry(token_id, scores, (row, count), num_top, self._tokenizer)
@@ -102,6 +105,7 @@ class Completion:
         # This runs for every token, and keywords would take twice as long.
         news = CompletionOutput(self._index, text, token_ids, reason, self._stop_reason)
         news.num_steps = self._num_steps
+        news.weight_versions, self._weight_versions = self._weight_versions, []
         if self._logprobs is not None:
             news.logprobs, self._logprobs = self._logprobs, []
             news.cumulative_logprob = self._cumulative_logprob
@@ -121,7 +125,7 @@ class Completion:
         other.grammar_state = self.grammar_state and self.grammar_state.fork()
         other._writer = self._writer and self._writer.fork()
         other.experts = self.experts and self.experts.fork()
-        other._token_ids = list(self._token_ids)
+        other._token_ids, other._weight_versions = self._token_ids[:], self._weight_versions[:]
         other._logprobs, other._logits = copy.copy(self._logprobs), copy.copy(self._logits)
         return other
 

@@ -70,7 +70,7 @@ class OutputProcessor:
         self._to_report[req_state.request_id] = req_state
         self.report()
 
-    def commit(self, step: Step, result: StepResult, following: Step) -> None:
+    def commit(self, step: Step, result: StepResult, following: Step | None) -> None:
         """Commits a step's result, except for the rows and beams that must first ask their grammar.
         `resume` goes on with those, and `report` then makes the updates."""
         # Experts, and a prompt's or a beam's logits, are valid even after a preemption.
@@ -91,11 +91,14 @@ class OutputProcessor:
             if logits_request.kind == "path":
                 path_logits[sequence] = logits_result.logits
             elif logits_request.kind == "beam":
-                self._run(req_state, self._commit_beam(req_state, sequence, logits_result))
+                task = self._commit_beam(req_state, sequence, logits_result, result.weight_version)
+                self._run(req_state, task)
             else:
                 self.guarded(req_state, self._commit_prompt, req_state, sequence, logits_result)
 
-        next_sizes = {scheduled.sequence: scheduled.num_nodes for scheduled in following.masked}
+        next_sizes = (
+            {each.sequence: each.num_nodes for each in following.masked} if following else {}
+        )
         for row, scheduled in enumerate(step.scheduled_sequences):
             if scheduled.is_valid:
                 sequence = scheduled.sequence
@@ -234,7 +237,7 @@ class OutputProcessor:
         sequence, token_ids, fault = scheduled.sequence, result.token_ids[row], NO_TOKEN
         if sequence.is_fresh:
             self._count_prompt(req_state, sequence)
-        count, finished = req_state.commit(sequence.index, token_ids, result.scores, row, logits)
+        count, finished = req_state.commit(sequence.index, result, row, logits)
         if logits is not None:
             self._logits_budget.charge(req_state.request, logits[:count])
         if count < len(token_ids):
@@ -255,7 +258,11 @@ class OutputProcessor:
             self._to_report[sequence.request_id] = req_state
 
     def _commit_beam(
-        self, req_state: RequestState, beam: Sequence, logits_result: LogitsResult[np.ndarray]
+        self,
+        req_state: RequestState,
+        beam: Sequence,
+        logits_result: LogitsResult[np.ndarray],
+        weight_version: int,
     ) -> Iterator[Matcher]:
         assert req_state.search is not None and logits_result.best_ids is not None
         if beam.is_fresh:
@@ -267,7 +274,7 @@ class OutputProcessor:
             self._fail(
                 req_state, beam, NO_CHOICE if grammar_state and grammar_state.error else BAD_LOGITS
             )
-        elif req_state.search.report(beam.index, logits_result):
+        elif req_state.search.report(beam.index, logits_result, weight_version):
             for each in req_state.sequences:
                 each.awaits_grammar = True
             choices = yield from req_state.search.advance()

@@ -11,7 +11,7 @@ from jaxllm.errors import EngineError, RequestError
 from jaxllm.models.config import ModelConfig
 from jaxllm.outputs import FinishReason, RequestOutput
 from jaxllm.sampling.grammar.state import GrammarState
-from jaxllm.scheduler.plan import Logprobs
+from jaxllm.scheduler.plan import StepResult
 from jaxllm.scheduler.request import Request
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.tokenizer.tokenizer import Tokenizer
@@ -80,16 +80,11 @@ class RequestState:
         return self.completion(index).grammar_state
 
     def commit(
-        self,
-        index: int,
-        token_ids: list[int],
-        scores: Logprobs[np.ndarray] | None,
-        row: int,
-        logits: np.ndarray | None,
+        self, index: int, result: StepResult, row: int, logits: np.ndarray | None
     ) -> tuple[int, bool]:
-        """Returns how many of the tokens that output took, and whether it has ended."""
-        completion = self._completions[index]
-        count = completion.commit(token_ids, scores, row, logits)
+        """Returns how many of the row's tokens that output took, and whether it has ended."""
+        completion, token_ids = self._completions[index], result.token_ids[row]
+        count = completion.commit(token_ids, result.scores, row, logits, result.weight_version)
         if finished := completion.finish_reason is not None:
             self._num_open -= 1
         return count, finished
