@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
+from jaxllm.config import Mode
 from jaxllm.engine.client import Call, Client, progress_bar
 from jaxllm.engine.output.request_state import EngineOutput, unwrap
-from jaxllm.engine.replicas import Mode
 from jaxllm.engine.thread import TaggedOutput
 from jaxllm.inputs.chat.messages import Conversation
 from jaxllm.inputs.requests import Adapter, Params, Prompts, RequestIds, with_own_ids

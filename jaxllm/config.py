@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator
@@ -14,6 +14,9 @@ from jaxllm.quantization.config import KINDS
 from jaxllm.speculative.config import Medusa, NGram
 
 CLUSTER_FIELDS = ("coordinator_address", "num_processes", "process_id")
+# What becomes of the open requests in an update of the weights, a pause or a sleep.
+type Mode = Literal["wait", "keep", "abort"]
+MODES = get_args(Mode.__value__)
 _DTYPE_ALIASES = {
     "bf16": "bfloat16",
     "fp16": "float16",

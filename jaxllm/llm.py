@@ -4,9 +4,9 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from jaxllm.config import Mode
 from jaxllm.engine.client import BlockingCall, Client, progress_bar
 from jaxllm.engine.output.request_state import unwrap
-from jaxllm.engine.replicas import Mode
 from jaxllm.inputs.chat.messages import Conversation
 from jaxllm.inputs.requests import Adapter, Params, Prompts, RequestIds, with_own_ids
 from jaxllm.outputs import RequestOutput

@@ -10,6 +10,8 @@ import typer
 from jaxllm.checks import Checks
 from jaxllm.cli.flags import Given, Model, with_settings
 from jaxllm.cli.running import run_worker_unless_first
+from jaxllm.config import EngineOptions
+from jaxllm.distributed.cluster import Cluster
 from jaxllm.errors import ConfigError
 from jaxllm.inputs.chat.formats import TOOL_FORMATS
 from serve.settings import Settings
@@ -35,6 +37,12 @@ def serve(
             "Require this key. May be repeated, and each key has its own prefix cache.",
             show_default="$JAXLLM_API_KEY",
         ),
+    ] = None,
+    enable_trainer_routes: Annotated[
+        bool, _option("Let a trainer update the weights, pause, sleep and abort requests.")
+    ] = False,
+    trainer_key: Annotated[
+        str | None, _option("The key of those routes.", show_default="$JAXLLM_TRAINER_KEY")
     ] = None,
     allowed_origins: Annotated[
         list[str] | None, _option("Serve web pages of this origin, or * for all. May be repeated.")
@@ -90,7 +98,8 @@ def serve(
         host=host,
         port=port,
         grpc_port=grpc_port,
-        api_keys=_api_keys(api_key),
+        api_keys=(keys := _api_keys(api_key)),
+        trainer_key=_trainer_key(enable_trainer_routes, trainer_key, keys, engine),
         allowed_origins=tuple(map(_origin, allowed_origins or ())),
         enable_prompt_tokens_details=enable_prompt_tokens_details,
         max_body_bytes=int(_check.positive("--max-body-mb", max_body_mb, 1024) * 2**20),
@@ -114,9 +123,29 @@ def serve(
 def _api_keys(keys: list[str] | None) -> tuple[str, ...]:
     if not keys and (variable := os.environ.get("JAXLLM_API_KEY")):
         keys = variable.split() or [variable]  # a blank one must not leave the server open
-    if not all(key.isascii() and key.split() == [key] for key in keys or ()):
-        raise ConfigError("--api-key must be ASCII text with no spaces, and not empty")
-    return tuple(dict.fromkeys(keys or ()))
+    return tuple(dict.fromkeys(_key("--api-key", key) for key in keys or ()))
+
+
+def _trainer_key(
+    is_enabled: bool, key: str | None, api_keys: tuple[str, ...], engine: Given
+) -> str | None:
+    if not is_enabled:
+        if key is not None:
+            raise ConfigError("--trainer-key needs --enable-trainer-routes")
+        return None
+    if (key := os.environ.get("JAXLLM_TRAINER_KEY") if key is None else key) is None:
+        raise ConfigError("--enable-trainer-routes needs --trainer-key or $JAXLLM_TRAINER_KEY")
+    if key in api_keys:
+        raise ConfigError("--trainer-key must differ from every --api-key")
+    if Cluster.of(EngineOptions(**engine)):
+        raise ConfigError("--enable-trainer-routes needs a model that one process holds")
+    return _key("--trainer-key", key)
+
+
+def _key(flag: str, key: str) -> str:
+    if not key.isascii() or key.split() != [key]:
+        raise ConfigError(f"{flag} must be ASCII text with no spaces, and not empty")
+    return key
 
 
 def _origin(flag: str) -> str:

@@ -79,15 +79,12 @@ class Service:
 
     def authorize(self, authorization: str | None) -> int:
         """Returns the index of the client's key, or 0 if the server has none."""
-        if not self.settings.api_keys:
-            return 0
-        scheme, _, given = (authorization or "").partition(" ")
         keys = self.settings.api_keys
-        matches = [hmac.compare_digest(given.strip().encode(), key.encode()) for key in keys]
-        if scheme.lower() != "bearer" or not any(matches):
-            message = "the API key is missing or wrong: send Authorization: Bearer KEY"
-            raise ApiError(401, message, "invalid_api_key")
-        return matches.index(True)
+        return _index_of_key(authorization, keys, "API key") if keys else 0
+
+    def authorize_trainer(self, authorization: str | None) -> None:
+        assert self.settings.trainer_key is not None
+        _index_of_key(authorization, (self.settings.trainer_key,), "trainer's key")
 
     @contextmanager
     def request_context(self) -> Iterator[RequestContext]:
@@ -115,6 +112,8 @@ class Service:
             raise ApiError(503, failure.message)
         if self.is_draining:
             raise ApiError(503, "the server is shutting down")
+        if self.settings.trainer_key and (refusal := self.engine.status.refusal):
+            raise ApiError(503, refusal)
         if self.engine.num_open_outputs + count > self._capacity:
             raise ApiError(429, "the queue is full; try again later")
 
@@ -124,6 +123,7 @@ class Service:
         prompts: list[dict[str, Any]],
         params: list[SamplingParams],
         logit_bytes: int = limits.JSON_LOGIT_BYTES,
+        request_id: str = "",
     ) -> Generation:
         """Returns once the engine has accepted all prompts. Each has `prompt_token_ids`."""
         for each in {id(each): each for each in params}.values():
@@ -146,7 +146,7 @@ class Service:
         self.check_room(count)
         self.hold(request_context, num_bytes)
         generation = self.engine.submit(
-            [_salted(each, request_context) for each in prompts], params
+            [_salted(each, request_context) for each in prompts], params, request_id
         )
         # In a cache that strangers share, a hit confirms a guess at one of their prompts.
         is_private = all(prompt.get("cache_salt") for prompt in prompts)
@@ -164,6 +164,15 @@ class Service:
     def _end(self, request_context: RequestContext, generation: Generation) -> None:
         self.engine.abort(generation)
         self.metrics.observe(generation, request_context.arrived_at, time.monotonic())
+
+
+def _index_of_key(authorization: str | None, keys: tuple[str, ...], kind: str) -> int:
+    scheme, _, given = (authorization or "").partition(" ")
+    matches = [hmac.compare_digest(given.strip().encode(), key.encode()) for key in keys]
+    if scheme.lower() != "bearer" or not any(matches):
+        message = f"the {kind} is missing or wrong: send Authorization: Bearer KEY"
+        raise ApiError(401, message, "invalid_api_key")
+    return matches.index(True)
 
 
 def _salted(prompt: dict[str, Any], request_context: RequestContext) -> dict[str, Any]:

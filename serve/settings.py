@@ -18,6 +18,7 @@ class Settings:
     port: int
     grpc_port: int | None
     api_keys: tuple[str, ...]
+    trainer_key: str | None  # without one, the trainer's routes do not exist
     allowed_origins: tuple[str, ...]
     enable_prompt_tokens_details: bool
 

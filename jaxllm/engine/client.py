@@ -66,6 +66,11 @@ class Client:
         """End every unfinished request, as `abort` does."""
         self._engine.replicas.abort_by_public_id(None)
 
+    @property
+    def weight_version(self) -> int:
+        """How many times the weights have been updated."""
+        return self._engine.control.weight_version
+
     def is_paused(self) -> bool:
         return self._engine.replicas.stays_paused
 

@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast, get_args
+from typing import cast
 
 from jaxllm.checks import Checks
-from jaxllm.config import EngineOptions
+from jaxllm.config import MODES, EngineOptions, Mode
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.engine.loop import EngineLoop
-from jaxllm.engine.replicas import Mode, Replicas
+from jaxllm.engine.replicas import Replicas
 from jaxllm.errors import CLOSED, CheckpointError, ConfigError, EngineError
 from jaxllm.jax_settings import own_settings
 from jaxllm.models.config import Tower
@@ -35,6 +35,7 @@ class EngineControl:
         self._replicas, self._process_group = replicas, process_group
         self._tower, self._options = tower, options
         self._lock = threading.Lock()
+        self.weight_version = 0
 
     def warm_up(self) -> None:
         self._check_running()  # after a failure, a task that is stuck may hold the lock
@@ -157,8 +158,9 @@ class EngineControl:
                 for programs in all_programs:
                     update.apply(programs.weights.model)
                     programs.refresh_leaves()
+                self.weight_version += 1
                 for each in loops:
-                    each.runner.weight_version += 1
+                    each.runner.weight_version = self.weight_version
                 # An FP8 cache's scales follow the weights, so old KV could be read wrongly.
                 self._replicas.reset_prefix_cache(loops, recompute=loop.runner.spec.has_fp8_kv)
                 self._replicas.lacks_weights = False
@@ -217,7 +219,7 @@ class EngineControl:
 
 
 def _mode(given: object) -> Mode:
-    return cast(Mode, _check.choice("mode", given, get_args(Mode.__value__)))
+    return cast(Mode, _check.choice("mode", given, MODES))
 
 
 def _check_is_whole(update: WeightUpdate, model: Model) -> None:

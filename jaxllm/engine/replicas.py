@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
-from typing import Any, Literal
+from typing import Any
 
+from jaxllm.config import Mode
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.engine.router import Router
@@ -17,8 +18,6 @@ from jaxllm.scheduler.request import Request
 
 ASLEEP = "the engine is asleep; call wake_up() first"
 NO_WEIGHTS = "sleep(level=2) has freed the weights; call update_weights() with all of them"
-
-type Mode = Literal["wait", "keep", "abort"]  # what becomes of the open requests
 
 
 class Replicas:

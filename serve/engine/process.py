@@ -7,6 +7,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -30,7 +31,7 @@ _MESSAGES_A_READ = 64
 # since a user's own `serve.py` could hide it.
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; import serve; del sys.path[0]; "
-    "from serve.engine.worker import main; main(int(sys.argv[1]))"
+    "from serve.engine.worker import main; main(*map(int, sys.argv[1].split()))"
 )
 
 
@@ -48,16 +49,20 @@ class EngineProcess:
         self._settings = settings
         self._is_in_cluster = Cluster.of(EngineOptions(**settings.engine)) is not None
         self._connection, theirs = multiprocessing.Pipe()
+        # New weights reach the engine in this file. It has no name, so no crash leaves it behind.
+        self.upload = tempfile.TemporaryFile(buffering=0) if settings.trainer_key else None  # noqa: SIM115
         with theirs:
+            descriptors = [file.fileno() for file in (theirs, self.upload) if file]
             path = [str(Path(__file__).parents[2]), *sys.path]
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *path],
+                [sys.executable, "-c", _BOOT, " ".join(map(str, descriptors)), *path],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 start_new_session=True,  # Ctrl-C is for the server, which drains
             )
         self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._calls: dict[int, Generation] = {}
+        self._controls: dict[int, asyncio.Future[tuple[int, str] | None]] = {}
         self._call_ids = itertools.count()
         self._has_status = asyncio.Event()
         self._advanced_at = 0.0
@@ -98,9 +103,11 @@ class EngineProcess:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._has_status.wait(), _PROBE_SECONDS)
 
-    def submit(self, prompts: list[dict[str, Any]], params: list[SamplingParams]) -> Generation:
+    def submit(
+        self, prompts: list[dict[str, Any]], params: list[SamplingParams], request_id: str
+    ) -> Generation:
         generation = Generation(next(self._call_ids), len(prompts), sum(map(num_outputs, params)))
-        self._send(wire.Submit(generation.call, prompts, params))
+        self._send(wire.Submit(generation.call, prompts, params, request_id))
         self._calls[generation.call] = generation
         self.num_open_outputs += generation.num_outputs
         return generation
@@ -110,8 +117,20 @@ class EngineProcess:
         if generation.call in self._calls:
             self._send(wire.Abort(generation.call))
 
+    async def control(self, method: str, **arguments: Any) -> None:
+        """Calls a method of the `LLM`. The call goes on even if this is cancelled."""
+        if self.failure:
+            raise ApiError(503, self.failure.message)
+        call = next(self._call_ids)
+        done = self._controls[call] = asyncio.get_running_loop().create_future()
+        self._send(wire.Control(call, method, arguments))
+        if error := await asyncio.shield(done):
+            raise ApiError(*error)
+
     def fail(self, error: ApiError) -> None:
         self.failure = self.failure or error
+        while self._controls:
+            self._controls.popitem()[1].set_result((error.status, error.message))
         for call in list(self._calls):
             self._end(call).fail(ApiError(error.status, error.message))
 
@@ -124,6 +143,8 @@ class EngineProcess:
             await self._exit_status()  # it dismisses the other processes
         self._process.kill()  # it has nothing to save, and may be stuck
         await self._exit_status()
+        if self.upload:
+            self.upload.close()
 
     @property
     def _stalled_seconds(self) -> float:
@@ -184,6 +205,8 @@ class EngineProcess:
                 self._calls[call].accept()
             case wire.Failed(call, error) if call in self._calls:
                 self._end(call).fail(ApiError(500, error) if isinstance(error, str) else error)
+            case wire.Controlled(call, problem) if call in self._controls:
+                self._controls.pop(call).set_result(problem)
             case wire.Status():
                 self.status = message
                 self._advanced_at = time.monotonic() - message.busy_seconds

@@ -17,10 +17,26 @@ class Submit(NamedTuple):
     call: int
     prompts: list[dict[str, Any]]
     params: list[SamplingParams]
+    request_id: str = ""  # the client's, if it gave one
 
 
 class Abort(NamedTuple):
     call: int
+
+
+class Control(NamedTuple):
+    """Calls a method of the `LLM`. `update_weights` gets the tensors in the upload file."""
+
+    call: int
+    method: str
+    arguments: dict[str, Any]
+
+
+class Controlled(NamedTuple):
+    """Answers a `Control`, after a `Status` that shows its effect."""
+
+    call: int
+    error: tuple[int, str] | None  # an HTTP status and a message
 
 
 class Probe:
@@ -39,6 +55,7 @@ class ModelInfo(NamedTuple):
     tokenizer: Tokenizer | None
     end_token_ids: frozenset[int]
     experts_per_token: int  # over all layers
+    num_weights: int  # as a checkpoint holds them; counted only for the trainer's routes
 
 
 class Accepted(NamedTuple):
@@ -67,9 +84,13 @@ class Status(NamedTuple):
     num_compilations: int  # all that JAX has compiled, steps or not
     busy_seconds: float
     end_reason: str | None
+    weight_version: int
+    is_paused: bool
+    is_sleeping: bool
+    refusal: str | None  # why a new request would fail
 
 
-type ToEngine = Settings | Submit | Abort | Probe
-type FromEngine = ModelInfo | Exception | Accepted | Failed | Step | Status
+type ToEngine = Settings | Submit | Abort | Control | Probe
+type FromEngine = ModelInfo | Exception | Accepted | Failed | Controlled | Step | Status
 
 flat = attrgetter(*(field.name for field in fields(CompletionOutput)))

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -20,8 +21,11 @@ from jaxllm.engine.client import Call
 from jaxllm.engine.output.request_state import Failure
 from jaxllm.engine.thread import Sink, TaggedOutput
 from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
+from jaxllm.inputs.requests import with_own_ids
+from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.llm import LLM
 from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
+from jaxllm.weights.formats.safetensors_file import list_tensors
 from serve import collector
 from serve.engine import wire
 from serve.settings import Settings
@@ -34,7 +38,7 @@ _SLOW_FIELDS = (
 )
 
 
-def main(descriptor: int) -> None:
+def main(descriptor: int, upload_descriptor: int | None = None) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a supervisor sends it to both processes
     log_to_stderr()
     connection = Connection(descriptor)
@@ -43,7 +47,7 @@ def main(descriptor: int) -> None:
     lifetime.run(_receive, connection, inbox)
     settings = inbox.get()
     try:
-        worker = _Worker(settings, lifetime.ending)
+        worker = _Worker(settings, lifetime.ending, Path(f"/dev/fd/{upload_descriptor}"))
     except (RequestError, ConfigError, CheckpointError, EngineError) as error:
         connection.send(error)
         lifetime.end()
@@ -102,7 +106,8 @@ class _ServerCall(Call):
 class _Worker:
     """Turns the server's messages into calls on the `LLM`, and their outputs into messages."""
 
-    def __init__(self, settings: Settings, ending: ExitStack) -> None:
+    def __init__(self, settings: Settings, ending: ExitStack, upload: Path) -> None:
+        self._upload, self._controls = upload, ThreadPoolExecutor(1)
         self._num_compilations = 0
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
         self._llm, self.info = _start(settings, ending)
@@ -121,6 +126,10 @@ class _Worker:
                 case wire.Abort(call_id):
                     if open_call := self._calls.get(call_id):
                         open_call.abort()
+                case wire.Control(method="abort" | "abort_all"):  # these may end another's wait
+                    self._control(message)
+                case wire.Control():
+                    self._controls.submit(self._control, message)
                 case wire.Probe():
                     self._outbox.put(self._status())
 
@@ -131,7 +140,7 @@ class _Worker:
                 connection.send(message)
 
     def _executor_for(self, message: wire.Submit) -> ThreadPoolExecutor:
-        _, prompts, params = message
+        _, prompts, params, _ = message
         distinct = {id(each): each for each in params}.values()
         if any(map(self._builder.grammars.must_compile, distinct)):
             return self._guided
@@ -145,13 +154,30 @@ class _Worker:
                 raise RequestError("the client has gone")
             requests = self._builder.from_prompts(message.prompts, message.params)
             self._outbox.put(wire.Accepted(call.id))
-            call.submit(enumerate(requests))
+            call.submit(enumerate(with_own_ids(requests, message.request_id)))
         except BaseException as error:  # a panic in a Rust library is no `Exception`
             if not isinstance(error, RequestError):
                 _log.exception("A request could not be started")
             self._calls.pop(call.id, None)
             reason = error if isinstance(error, RequestError) else str(error)
             self._outbox.put(wire.Failed(call.id, reason))
+
+    def _control(self, message: wire.Control) -> None:
+        call, method, arguments = message
+        failure = None
+        try:
+            if method == "update_weights":  # read now, so that the requests do not wait for it
+                tensors = list_tensors(self._upload).items()
+                arguments["weights"] = {name: tensor.read() for name, tensor in tensors}
+            getattr(self._llm, method)(**arguments)
+        except (CheckpointError, ConfigError) as error:
+            failure = 400, str(error).replace(str(self._upload), "the body")
+        except Exception as error:
+            _log.exception("The trainer's %s has failed", method)
+            failure = 500, str(error) or repr(error)
+        arguments.clear()
+        self._outbox.put(self._status())
+        self._outbox.put(wire.Controlled(call, failure))
 
     def _to_messages(self, outputs: list[TaggedOutput]) -> list[wire.FromEngine]:
         """Returns one message for the whole step, followed by any failures."""
@@ -172,9 +198,17 @@ class _Worker:
         return [step, *failures]
 
     def _status(self) -> wire.Status:
-        replicas = self._llm._engine.replicas
-        busy = replicas.busy_seconds()
-        return wire.Status(self._llm.stats(), self._num_compilations, busy, replicas.end_reason)
+        llm, replicas = self._llm, self._llm._engine.replicas
+        return wire.Status(
+            stats=llm.stats(),
+            num_compilations=self._num_compilations,
+            busy_seconds=replicas.busy_seconds(),
+            end_reason=replicas.end_reason,
+            weight_version=llm.weight_version,
+            is_paused=llm.is_paused(),
+            is_sleeping=llm.is_sleeping(),
+            refusal=None if llm.is_paused() else replicas.refusal,
+        )
 
     def _count_compilation(self, event: str, duration_secs: float, **_: object) -> None:
         self._num_compilations += event == "/jax/core/compile/backend_compile_duration"
@@ -192,9 +226,16 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:
         llm.warmup()
         with suppress(RequestError):  # the first grammar would have to index the vocabulary
             requests.from_prompts([0], SamplingParams(regex="."))
-    num_slots = limits.max_num_seqs * len(engine.replicas.threads)
-    sizes = config.vocab_size, config.hidden_size, limits.max_model_len, num_slots
-    reads_images = requests.prompts.images is not None
-    end_ids = requests.from_prompts([0], SamplingParams())[0].end_token_ids
-    experts = math.prod(config.routed_shape) if config.moe else 0
-    return llm, wire.ModelInfo(*sizes, reads_images, defaults, requests.tokenizer, end_ids, experts)
+    tensors = config.build(SHAPES_ONLY).weight_map().shapes if settings.trainer_key else {}
+    return llm, wire.ModelInfo(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        max_model_len=limits.max_model_len,
+        num_slots=limits.max_num_seqs * len(engine.replicas.threads),
+        reads_images=requests.prompts.images is not None,
+        defaults=defaults,
+        tokenizer=requests.tokenizer,
+        end_token_ids=requests.from_prompts([0], SamplingParams())[0].end_token_ids,
+        experts_per_token=math.prod(config.routed_shape) if config.moe else 0,
+        num_weights=sum(map(math.prod, tensors.values())),
+    )

@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from serve import trainer
 from serve.errors import ApiError
 from serve.http.middleware import RequestMiddleware
 from serve.openai import routes as openai_routes
@@ -30,6 +31,8 @@ def make_app(service: Service) -> FastAPI:
     app.add_exception_handler(HTTPException, _no_such_route)
     openai_routes.add_routes(app, service)
     triton_routes.add_routes(app, service)
+    if service.settings.trainer_key:
+        trainer.add_routes(app, service)
 
     @app.get("/health")
     async def health() -> Response:

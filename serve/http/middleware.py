@@ -16,6 +16,8 @@ from serve.limits import REQUEST_BYTES
 from serve.service import HUNG_UP, RequestContext, Service
 
 _KEYLESS = re.compile(r"/health|/metrics|/v2/health/(live|ready)")
+TRAINER_PREFIX = "/trainer/"
+UPLOAD_ROUTE = f"{TRAINER_PREFIX}update_weights"  # reads its own body, which may take gigabytes
 _BUFFER_BYTES = 2**16
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
@@ -59,7 +61,12 @@ class RequestMiddleware:
     ) -> None:
         headers, body = Headers(scope=scope), b""
         check_origin(scope, self._service.settings.allowed_origins, self._service.settings.host)
-        if scope["method"] != "GET" or not _KEYLESS.fullmatch(scope["path"]):
+        if self._service.settings.trainer_key and scope["path"].startswith(TRAINER_PREFIX):
+            self._service.authorize_trainer(headers.get("authorization"))
+            if scope["path"] == UPLOAD_ROUTE:
+                await self._app(scope, receive, send)
+                return
+        elif scope["method"] != "GET" or not _KEYLESS.fullmatch(scope["path"]):
             request_context.key_index = self._service.authorize(headers.get("authorization"))
         if scope["method"] == "POST":
             if (read := await self._read(headers, receive, request_context)) is None:

@@ -16,6 +16,7 @@ type ChoiceWriter = Callable[[CompletionOutput], dict[str, Any]]
 
 class ResponseOptions(NamedTuple):
     model: str
+    request_id: str  # the client's, or empty
     stream: bool
     include_usage: bool
     continuous_usage_stats: bool
@@ -63,6 +64,7 @@ class SharedFields:
             stream_options.drop("include_obfuscation")
             self.options = ResponseOptions(
                 model=model,
+                request_id=body.text("request_id", ""),
                 stream=body.flag("stream"),
                 include_usage=stream_options.flag("include_usage"),
                 continuous_usage_stats=stream_options.flag("continuous_usage_stats"),

@@ -20,7 +20,7 @@ class ResponseBuilder:
         self._writers: dict[int, ChoiceWriter] = {}
         self._num_tokens = 0
         self._envelope = {
-            "id": f"{parsed.kind.id_prefix}-{uuid.uuid4().hex}",
+            "id": f"{parsed.kind.id_prefix}-{parsed.options.request_id or uuid.uuid4().hex}",
             "object": parsed.kind.chunk_object if parsed.options.stream else parsed.kind.object,
             "created": int(time.time()),
             "model": parsed.options.model,
@@ -85,6 +85,7 @@ class ResponseBuilder:
         self._num_tokens += len(output.token_ids)
         if self._options.return_token_ids:
             choice["token_ids"] = output.token_ids
+            choice["weight_versions"] = output.weight_versions
         if output.stop_reason is not None:
             choice["stop_reason"] = output.stop_reason
         if output.beam_score is not None:

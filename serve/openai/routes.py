@@ -50,7 +50,9 @@ def add_routes(app: FastAPI, service: Service) -> None:
         parsed = await asyncio.to_thread(parse_request, request.state.body)
         with renamed(parsed.names):
             params = [parsed.params] * len(parsed.prompts)
-            generation = await service.generate(request_context, parsed.prompts, params)
+            generation = await service.generate(
+                request_context, parsed.prompts, params, request_id=parsed.options.request_id
+            )
         builder = ResponseBuilder(parsed, generation)
         if parsed.options.stream:
             return EventStream(builder.events(), request_context, error_body)

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from jaxllm.errors import RequestError, renamed
 from serve.engine.generation import Generation, Piece
+from serve.errors import ApiError
 from serve.service import RequestContext, Service
 from serve.triton.inputs import BatchItem, input_names, read_batch
 from serve.triton.outputs import OutputGroup, output_tensors
@@ -91,6 +92,9 @@ class RequestHandler:
 
     def _grouped(self, pieces: list[Piece], splits_samples: bool) -> list[OutputGroup]:
         assert self._generation is not None
+        if not self._is_stopped and any(each.output.finish_reason == "abort" for each in pieces):
+            # The protocol has no finish reason, so the output would pass for a whole one.
+            raise ApiError(503, "the request was aborted by the server's trainer")
         groups = []
         for at, own in groupby(pieces, lambda piece: piece.prompt):
             item, head = self._items[at], self._generation.heads[at]

@@ -80,6 +80,11 @@ def check_readme(page):
     assert sum(len(delta.outputs[0].token_ids) for delta in deltas) == 50
 
 
+def check_async_rollouts(page):
+    assert len(page.versions) == 200 and page.versions == sorted(page.versions)
+    assert (page.versions[0], page.llm.weight_version, page.llm.is_paused()) == (0, 2, False)
+
+
 def check_chat(page):
     [output] = page.result.outputs
     assert page.printed == f"{output.tool_calls}\n"
@@ -130,6 +135,11 @@ def check_python(page):
     assert page.printed == f"{first}\n{streamed}" and first != streamed
     assert page.hidden.shape == (1, 4, 576)
     assert all(0 < np.abs(leaf).max() < np.inf for leaf in jax.tree.leaves(page.gradient))
+
+
+def check_saving(page):
+    assert load_model("trained").config.stored_dtype == "bfloat16"
+    assert page.results[0].outputs[0].text
 
 
 def check_training(page):

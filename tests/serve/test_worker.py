@@ -14,11 +14,11 @@ def test_a_cached_grammar_does_not_wait_for_those_that_compile(llm, monkeypatch)
     monkeypatch.setattr(worker, "_start", lambda *_: (llm, None))
     monkeypatch.setattr("jax.monitoring.register_event_duration_secs_listener", lambda _: None)
     monkeypatch.setattr(GrammarCompiler, "_compile", lambda *_: may_end.wait())
-    own = worker._Worker(None, ExitStack())
+    own = worker._Worker(None, ExitStack(), None)
 
     def build(params):
         message = wire.Submit(0, [{"prompt_token_ids": [1]}], [params])
-        return own._executor_for(message).submit(llm._engine.requests.from_prompts, *message[1:])
+        return own._executor_for(message).submit(llm._engine.requests.from_prompts, *message[1:3])
 
     try:
         slow = [build(SamplingParams(regex=f"slow{i}")) for i in range(8)]
