@@ -1,7 +1,6 @@
 """Converts a model. Whatever can be refused is refused before anything is written."""
 
 import json
-import os
 from pathlib import Path
 
 import jax
@@ -27,6 +26,7 @@ from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.formats.converted import WEIGHTS, write_manifest
 from jaxllm.weights.load import Checkpoint
 from jaxllm.weights.source import SMALL_FILES, Source
+from jaxllm.weights.staging import resolved
 from jaxllm.weights.weight_map import WeightMap
 
 _DTYPE_KEYS = {"dtype", "torch_dtype"}
@@ -34,7 +34,7 @@ _DTYPE_KEYS = {"dtype", "torch_dtype"}
 
 def convert_model(name: str, output: Path, options: EngineOptions, force: bool = False) -> int:
     """Writes a converted folder, and returns the size of its tensors in bytes."""
-    target = Path(os.path.realpath(os.path.expanduser(output)))  # noqa: PTH111  (never raises)
+    target = resolved(output)
     try:
         staging.check_output(target, force)  # before any download
         source = Source.find(Checks(ConfigError).path("model", name), options.revision)

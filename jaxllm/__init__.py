@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxllm.models.model import Model
     from jaxllm.models.registry import register_model
     from jaxllm.sampling_params import SamplingParams
+    from jaxllm.saving import save_model
     from jaxllm.speculative.config import Medusa, NGram
     from jaxllm.weights.formats.json_file import ConfigSection
     from jaxllm.weights.weight_map import InputsFirst
@@ -41,6 +42,7 @@ __all__ = [
     "init_model",
     "load_model",
     "register_model",
+    "save_model",
 ]
 
 # These need JAX, which takes a second to import, or pydantic, which takes a tenth of that.
@@ -50,6 +52,7 @@ _LAZY = {
     "load_model": "engine.loader",
     "init_model": "engine.loader",
     "register_model": "models.registry",
+    "save_model": "saving",
     "ConfigSection": "weights.formats.json_file",
     "Model": "models.model",
     "ModelConfig": "models.config",

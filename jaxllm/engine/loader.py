@@ -20,6 +20,7 @@ from jaxllm.runner import devices, memory
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.load import Checkpoint
+from jaxllm.weights.origin import Origin, set_origin
 from jaxllm.weights.source import Source
 from pallas_kernels.target import Target
 
@@ -50,7 +51,10 @@ def load_without_engine(name: str, options: EngineOptions) -> Model:
     if not checkpoint.scheme:  # it can be trained
         placement = replace(placement, repeats_kv_heads=False)
     check_weights_fit(checkpoint.abstract_model(placement), [placement], options)
-    return checkpoint.load(placement, options.load_format == "dummy")[0]
+    is_dummy = options.load_format == "dummy"
+    model = checkpoint.load(placement, is_dummy)[0]
+    set_origin(model, Origin.of(checkpoint.source, model.config, has_weights=not is_dummy))
+    return model
 
 
 @own_settings()

@@ -69,6 +69,11 @@ def register_model(architecture: str, cls: type[Model]) -> None:
     _BY_ARCHITECTURE[check.text("architecture", architecture)] = cls
 
 
+def architecture_of(cls: type[Model]) -> str:
+    """Returns the name under which a checkpoint would be loaded as `cls`."""
+    return next((name for name, own in _BY_ARCHITECTURE.items() if own is cls), cls.__name__)
+
+
 for _family in FAMILIES:
     for _architecture in _family.architectures:
         register_model(_architecture, _family)

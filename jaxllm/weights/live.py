@@ -23,7 +23,8 @@ from jaxllm.weights.tensors import ArrayTensor, check_complete, some
 from jaxllm.weights.transfer import is_all_on, take
 from jaxllm.weights.weight_map import WeightMap, dotted, parameters, stored_shapes
 
-_check = Checks(CheckpointError, "the update: ")
+_UPDATE = "the update"
+_check = Checks(CheckpointError, f"{_UPDATE}: ")
 
 
 def of_mapping(arrays: Mapping[Any, Any]) -> dict[str, ArrayTensor]:
@@ -31,7 +32,7 @@ def of_mapping(arrays: Mapping[Any, Any]) -> dict[str, ArrayTensor]:
         raise CheckpointError("the update is a Flax state; give nnx.merge(graphdef, state)")
     tensors = {}
     for name, given in arrays.items():
-        array = _checked(_check.text("a tensor's name", name), given)
+        array = checked_array(_UPDATE, _check.text("a tensor's name", name), given)
         tensors[name] = ArrayTensor(array.shape, array.dtype, partial(_in_this_process, array))
     return tensors
 
@@ -41,19 +42,8 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
         raise CheckpointError(
             "the update is a quantised model; give it unquantised, or as a folder"
         )
-    given = {dotted(path): _checked(dotted(path), p.get_value()) for path, p in parameters(model)}
-    as_loaded, attributes = _as_loaded(model.config, model.num_shards)
-    if attributes is not None:
-        found = plain_attributes(model)
-        if changed := {name for name, _ in found.items() ^ attributes.items()}:
-            raise CheckpointError(
-                f"{type(model).__name__} has attributes that its constructor would not give it, "
-                f"and the engine copies only parameters: {some(changed)}"
-            )
-    shapes = {dotted(mapped.path): mapped.param.shape for mapped in as_loaded}
-    check_complete("the update", given, shapes, "its config")
-    tensors = {}
-    for mapped in as_loaded:
+    given, tensors = checked_parameters(model, _UPDATE), {}
+    for mapped in _as_loaded(model.config, model.num_shards)[0]:
         array, parts = given[dotted(mapped.path)], mapped.parts
         for name, shape in stored_shapes(parts).items():
             own = [part for part in parts if part.name == name]
@@ -64,6 +54,34 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
     return tensors
 
 
+def checked_parameters(model: Model, where: str) -> dict[str, Any]:
+    """Returns the arrays by dotted path, if they and the config say all about the model."""
+    given = {
+        dotted(path): checked_array(where, dotted(path), param.get_value())
+        for path, param in parameters(model)
+    }
+    as_loaded, attributes = _as_loaded(model.config, model.num_shards)
+    if attributes is not None:
+        found = plain_attributes(model)
+        if changed := {name for name, _ in found.items() ^ attributes.items()}:
+            raise CheckpointError(
+                f"{type(model).__name__} has attributes that its constructor would not give it, "
+                f"and only parameters are copied: {some(changed)}"
+            )
+    shapes = {dotted(mapped.path): mapped.param.shape for mapped in as_loaded}
+    check_complete(where, given, shapes, "its config")
+    return given
+
+
+def to_host(array: Any) -> np.ndarray:
+    """Copies an array to the host. This is collective if it spans processes."""
+    if isinstance(array := _in_this_process(array), jax.Array):
+        # An array keeps its host copy for life, so a second one over the same buffers is read.
+        shards = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
+    return np.asarray(array)
+
+
 @lru_cache  # building a model, even an abstract one, would be most of a weight update
 def _as_loaded(config: ModelConfig, num_shards: int) -> tuple[WeightMap, dict[str, object] | None]:
     """Returns the weight map, and the attributes of a user's model."""
@@ -71,19 +89,19 @@ def _as_loaded(config: ModelConfig, num_shards: int) -> tuple[WeightMap, dict[st
     return model.weight_map(), None if model.is_built_in() else plain_attributes(model)
 
 
-def _checked(name: str, array: Any) -> Any:
+def checked_array(where: str, name: str, array: Any) -> Any:
     if isinstance(array, jax.core.Tracer):
-        raise CheckpointError(f"the update: {name} is being traced; call the engine outside jit")
+        raise CheckpointError(f"{where}: {name} is being traced; call the engine outside jit")
     if isinstance(array, jax.Array):
         if array.is_deleted():
-            raise CheckpointError(f"the update: {name} is deleted; a training step may donate it")
+            raise CheckpointError(f"{where}: {name} is deleted; a training step may donate it")
         return array
     if not hasattr(array, "__array__"):
-        _check.refuse(name, "a JAX or NumPy array", array)
+        Checks(CheckpointError, f"{where}: ").refuse(name, "a JAX or NumPy array", array)
     try:
         return np.asarray(array)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise CheckpointError(f"the update: {name} is not an array: {error!s:.200}") from error
+        raise CheckpointError(f"{where}: {name} is not an array: {error!s:.200}") from error
 
 
 def _in_this_process(array: Any) -> Any:

@@ -17,11 +17,13 @@ DERIVED = "rotary_emb.inv_freq"  # old checkpoints store it, but it follows from
 MEDUSA_PREFIX = re.compile(r"medusa_heads?\.")  # of heads that lie among a model's tensors
 
 
-class Tensor(Protocol):
-    """A tensor in any file format or in memory. Its values are not read until they are needed."""
-
+class Shaped(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
+
+
+class Tensor(Shaped, Protocol):
+    """A tensor in any file format or in memory. Its values are not read until they are needed."""
 
     @property
     def dtype(self) -> np.dtype: ...

@@ -18,7 +18,7 @@ from jaxllm.errors import ConfigError
 from jaxllm.jax_settings import UNTUNED
 from jaxllm.layers.linear import Linear
 from jaxllm.weights.assembly import Part
-from jaxllm.weights.tensors import ArrayTensor, Tensor, some
+from jaxllm.weights.tensors import ArrayTensor, Shaped, Tensor, some
 
 type ModulePath = tuple[str | int, ...]
 # From a module's path, with `{}` for a layer's number, to its name in Hugging Face checkpoints.
@@ -146,7 +146,7 @@ class WeightMap:
     def quantizable(self) -> dict[ModulePath, tuple[Linear, list[Part]]]:
         return {path: pair for path, pair in self.linears.items() if pair[0].is_quantizable}
 
-    def in_layout_of(self, names: Mapping[str, Tensor]) -> "WeightMap":
+    def in_layout_of(self, names: Mapping[str, Shaped]) -> "WeightMap":
         """Returns the map with separate experts wherever these tensors have those."""
 
         # One tensor of a layer's experts may be square, and then lies as the other does.

@@ -1,11 +1,14 @@
-"""Lists the tensors of a safetensors file.
+"""Lists the tensors of a safetensors file, and writes one.
 
 The `safetensors` library is not used for this: it maps the file into memory, so a file that is
-truncated meanwhile would kill the process.
+truncated meanwhile would kill the process. To write a file, it needs all its tensors in memory.
 """
 
 import json
+import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -24,6 +27,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     try:
         file = OpenFile(path)
         header, data_start = _read_header(file)
+        header.pop("__metadata__", None)
         tensors = {name: _locate(file, name, entry, data_start) for name, entry in header.items()}
         end = data_start
         for offset, span in sorted((tensor.offset, tensor.span) for tensor in tensors.values()):
@@ -39,6 +43,35 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
+def read_metadata(path: Path) -> Any:
+    return _read_header(OpenFile(path))[0].get("__metadata__", {})
+
+
+def size(tensor: Any) -> int:
+    """Returns the bytes that a tensor takes in a file."""
+    return int(math.prod(tensor.shape) * tensor.dtype.itemsize)
+
+
+def write(path: Path, tensors: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
+    """Writes tensors that have a `shape`, a `dtype` and a `read`. It reads them in order."""
+    kinds = {np.dtype(dtype): kind for kind, dtype in _DTYPES.items()}
+    header: dict[str, Any] = {}
+    end = 0
+    # With the widest types first, every tensor is aligned for readers that map the file.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):
+        if tensor.dtype not in kinds:
+            raise CheckpointError(f"{name} has the unsupported type {tensor.dtype}")
+        span = [end, end := end + size(tensor)]
+        header[name] = {"dtype": kinds[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps({"__metadata__": metadata} | header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, tensor in tensors.items():
+            file.seek(8 + len(text) + header[name]["data_offsets"][0])
+            file.write(tensor.read().reshape(tensor.shape).ravel().view(np.uint8))
+
+
 def _read_header(file: OpenFile) -> tuple[dict[str, object], int]:
     """Returns the tensors' entries by name, and the offset at which their data starts."""
     file.read_into(prefix := memoryview(bytearray(min(8, file.size))), 0)
@@ -47,7 +80,6 @@ def _read_header(file: OpenFile) -> tuple[dict[str, object], int]:
     file.read_into(memoryview(text := bytearray(length)), 8)
     if not isinstance(header := json.loads(text.decode()), dict):
         raise ValueError("its header is not a JSON object")
-    header.pop("__metadata__", None)
     return header, 8 + length
 
 
