@@ -4,7 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
+from jaxllm.inputs import TextPrompt, TokensPrompt
+from jaxllm.lora.request import LoRARequest
 from jaxllm.outputs import ChatOutput, CompletionOutput, EngineStats, Logprob, RequestOutput
+from jaxllm.vllm_arguments import StructuredOutputsParams
 
 if TYPE_CHECKING:
     from jaxllm.async_llm import AsyncLLM
@@ -31,6 +34,7 @@ __all__ = [
     "EngineError",
     "EngineStats",
     "InputsFirst",
+    "LoRARequest",
     "Logprob",
     "Medusa",
     "Model",
@@ -39,6 +43,9 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "init_model",
     "load_model",
     "register_model",

@@ -1,18 +1,18 @@
 """The asyncio interface."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self, Unpack
 
 from jaxllm.config import Mode
 from jaxllm.engine.client import Call, Client, progress_bar
 from jaxllm.engine.output.request_state import EngineOutput, unwrap
 from jaxllm.engine.thread import TaggedOutput
 from jaxllm.inputs.chat.messages import Conversation
-from jaxllm.inputs.requests import Adapter, Params, Prompts, RequestIds, with_own_ids
+from jaxllm.inputs.requests import Adapter, ChatOptions, Params, Prompts, RequestIds
 from jaxllm.outputs import RequestOutput
 from jaxllm.scheduler.request import Request
 from jaxllm.weights.update import NewWeights
@@ -36,57 +36,50 @@ class AsyncLLM(Client):
         sampling_params: Params = None,
         *,
         request_id: RequestIds = None,
+        lora_request: Adapter | Sequence[Adapter] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Return one result for each prompt, in order."""
-        build = partial(self._engine.requests.from_prompts, prompts, sampling_params)
-        return await self._collect(build, request_id, use_tqdm)
+        build = partial(
+            self._engine.requests.from_prompts, prompts, sampling_params, request_id, lora_request
+        )
+        return await self._collect(build, use_tqdm)
 
     async def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        tools: Sequence[Any] | None = None,
-        tool_choice: str | Mapping[str, Any] = "auto",
-        parallel_tool_calls: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        adapter: Adapter | Sequence[Adapter] = None,
-        request_id: RequestIds = None,
         use_tqdm: bool = True,
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Return one result for each conversation, in order."""
-        arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
-        build = partial(
-            self._engine.requests.from_chats, *arguments, tool_choice, parallel_tool_calls
-        )
-        return await self._collect(build, request_id, use_tqdm)
+        build = partial(self._engine.requests.from_chats, messages, sampling_params, **options)
+        return await self._collect(build, use_tqdm)
 
     def stream(
-        self, prompts: Prompts, sampling_params: Params = None, *, request_id: RequestIds = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        request_id: RequestIds = None,
+        lora_request: Adapter | Sequence[Adapter] = None,
     ) -> AsyncGenerator[RequestOutput]:
         """Yield results that hold only what is new. Closing the iterator aborts the rest."""
-        build = partial(self._engine.requests.from_prompts, prompts, sampling_params)
-        return self._stream(build, request_id)
+        build = partial(
+            self._engine.requests.from_prompts, prompts, sampling_params, request_id, lora_request
+        )
+        return self._stream(build)
 
     def stream_chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        *,
-        tools: Sequence[Any] | None = None,
-        tool_choice: str | Mapping[str, Any] = "auto",
-        parallel_tool_calls: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        adapter: Adapter | Sequence[Adapter] = None,
-        request_id: RequestIds = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[RequestOutput]:
         """`stream` for conversations."""
-        arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
-        build = partial(
-            self._engine.requests.from_chats, *arguments, tool_choice, parallel_tool_calls
-        )
-        return self._stream(build, request_id)
+        build = partial(self._engine.requests.from_chats, messages, sampling_params, **options)
+        return self._stream(build)
 
     async def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
@@ -118,11 +111,9 @@ class AsyncLLM(Client):
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         await asyncio.to_thread(self._engine.control.wake_up, tags)
 
-    async def _collect(
-        self, build: _Build, request_id: RequestIds, use_tqdm: bool
-    ) -> list[RequestOutput]:
+    async def _collect(self, build: _Build, use_tqdm: bool) -> list[RequestOutput]:
         # Tokenizing would hold up the event loop.
-        requests = with_own_ids(await asyncio.to_thread(build), request_id)
+        requests = await asyncio.to_thread(build)
         by_index = {}
         with _AsyncCall(self, False) as call, progress_bar(len(requests), use_tqdm) as bar:
             call.submit(enumerate(requests))
@@ -132,9 +123,9 @@ class AsyncLLM(Client):
                 bar.update()
         return [by_index[index] for index in range(len(requests))]
 
-    async def _stream(self, build: _Build, request_id: RequestIds) -> AsyncGenerator[RequestOutput]:
+    async def _stream(self, build: _Build) -> AsyncGenerator[RequestOutput]:
         with _AsyncCall(self, streaming=True) as call:
-            call.submit(enumerate(with_own_ids(await asyncio.to_thread(build), request_id)))
+            call.submit(enumerate(await asyncio.to_thread(build)))
             while call.num_unfinished:
                 _, result = await call.receive()
                 yield result

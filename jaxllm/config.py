@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from jaxllm.checks import Checks
 from jaxllm.errors import ConfigError
@@ -94,6 +94,8 @@ class EngineOptions:
     tensor_parallel_size: int = setting(1, "Number of devices to shard the model over.", ge=1)
     enable_expert_parallel: bool = setting(False, "Give each of those devices some whole experts.")
     data_parallel_size: int = setting(1, "Number of replicas, each on devices of its own.", ge=1)
+    # For the requests that have none. It is no flag, since the sampling field's has its name.
+    seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
     mesh: Any = None  # a `jax.sharding.Mesh`, which stands for both sizes
     coordinator_address: Address | None = setting(
         None, "HOST:PORT of process 0, if there are several."

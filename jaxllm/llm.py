@@ -1,14 +1,14 @@
 """The blocking interface."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Unpack
 
 from jaxllm.config import Mode
 from jaxllm.engine.client import BlockingCall, Client, progress_bar
 from jaxllm.engine.output.request_state import unwrap
 from jaxllm.inputs.chat.messages import Conversation
-from jaxllm.inputs.requests import Adapter, Params, Prompts, RequestIds, with_own_ids
+from jaxllm.inputs.requests import Adapter, ChatOptions, Params, Prompts, RequestIds
 from jaxllm.outputs import RequestOutput
 from jaxllm.scheduler.request import Request
 from jaxllm.weights.update import NewWeights
@@ -23,53 +23,50 @@ class LLM(Client):
         sampling_params: Params = None,
         *,
         request_id: RequestIds = None,
+        lora_request: Adapter | Sequence[Adapter] = None,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Return one result for each prompt, in order."""
-        requests = self._engine.requests.from_prompts(prompts, sampling_params)
-        return self._collect(with_own_ids(requests, request_id), use_tqdm)
+        requests = self._engine.requests.from_prompts(
+            prompts, sampling_params, request_id, lora_request
+        )
+        return self._collect(requests, use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        tools: Sequence[Any] | None = None,
-        tool_choice: str | Mapping[str, Any] = "auto",
-        parallel_tool_calls: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        adapter: Adapter | Sequence[Adapter] = None,
-        request_id: RequestIds = None,
         use_tqdm: bool = True,
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Return one result for each conversation, in order."""
-        arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
-        requests = self._engine.requests.from_chats(*arguments, tool_choice, parallel_tool_calls)
-        return self._collect(with_own_ids(requests, request_id), use_tqdm)
+        requests = self._engine.requests.from_chats(messages, sampling_params, **options)
+        return self._collect(requests, use_tqdm)
 
     def stream(
-        self, prompts: Prompts, sampling_params: Params = None, *, request_id: RequestIds = None
+        self,
+        prompts: Prompts,
+        sampling_params: Params = None,
+        *,
+        request_id: RequestIds = None,
+        lora_request: Adapter | Sequence[Adapter] = None,
     ) -> Generator[RequestOutput]:
         """Yield results that hold only what is new. Closing the iterator aborts the rest."""
-        requests = self._engine.requests.from_prompts(prompts, sampling_params)
-        return self._stream(with_own_ids(requests, request_id))
+        requests = self._engine.requests.from_prompts(
+            prompts, sampling_params, request_id, lora_request
+        )
+        return self._stream(requests)
 
     def stream_chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        *,
-        tools: Sequence[Any] | None = None,
-        tool_choice: str | Mapping[str, Any] = "auto",
-        parallel_tool_calls: bool = True,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        adapter: Adapter | Sequence[Adapter] = None,
-        request_id: RequestIds = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput]:
         """`stream` for conversations."""
-        arguments = messages, sampling_params, tools, chat_template_kwargs, adapter
-        requests = self._engine.requests.from_chats(*arguments, tool_choice, parallel_tool_calls)
-        return self._stream(with_own_ids(requests, request_id))
+        requests = self._engine.requests.from_chats(messages, sampling_params, **options)
+        return self._stream(requests)
 
     def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""

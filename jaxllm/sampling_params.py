@@ -1,5 +1,7 @@
 """The sampling settings of a request."""
 
+import copy
+import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +13,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, WrapValidator
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
 from jaxllm.fields import Text, converted, from_numpy, one_of, setting, validate_fields
+from jaxllm.vllm_arguments import StructuredOutputsParams as StructuredOutputsParams
+from jaxllm.vllm_arguments import sampling_arguments
 
 MAX_LOGPROBS = 20
 MAX_BEAM_WIDTH = 64
@@ -18,7 +22,8 @@ MAX_STOPS = 256  # entries, and tokens in one; the engine's thread checks each a
 MAX_BIAS = 1e20  # this and the penalties' bounds keep float32 logits finite
 COLDEST = 1e-5  # below this temperature, sampling is the arg-max anyway
 GRAMMAR_FIELDS = ("json_schema", "regex", "choice", "grammar")
-TOKEN_ID_FIELDS = ("stop_token_ids", "keep_special_tokens")  # these must lie in the vocabulary
+# These must lie in the vocabulary.
+TOKEN_ID_FIELDS = ("stop_token_ids", "keep_special_tokens", "allowed_token_ids")
 _check = Checks(RequestError)
 
 
@@ -80,6 +85,9 @@ _Biases = Annotated[dict[_TokenId, _Bias], Field(fail_fast=True)]
 
 # What users may give.
 TokenIds = Annotated[Sequence[int] | None, converted(_as_tuple, _TokenIds)]
+SomeTokenIds = Annotated[
+    Sequence[int], converted(_as_tuple, Annotated[_TokenIds, Field(min_length=1)])
+]
 Phrases = Annotated[str | Sequence[str | Sequence[int]] | None, converted(_as_phrases, _Phrases)]
 Choices = Annotated[Sequence[str], converted(_as_tuple, _Choices)]
 LogitBias = Annotated[Mapping[int, float], converted(_as_bias_dict, _Biases)]
@@ -99,6 +107,9 @@ class SamplingParams:
     min_tokens: int = setting(0, "No end token or stop counts before this many tokens.", ge=0)
     min_total_tokens: int = setting(
         0, "The same, counting the prompt. --min-tokens overrides it.", ge=0
+    )
+    truncate_prompt_tokens: int | None = setting(
+        None, "Keep this many of the prompt's last tokens. -1 leaves room for --max-tokens.", ge=-1
     )
     temperature: float = setting(1.0, "0 is greedy.", ge=0)
     top_k: int = setting(0, "Keep the k likeliest tokens. 0 or -1 keeps all.", ge=-1)
@@ -129,6 +140,7 @@ class SamplingParams:
     logit_bias: LogitBias | None = setting(None, 'Added to logits: {"42": -5}.', str)
     bad_words: Phrases = setting((), "Never write this.", list[str])
     suppress_tokens: TokenIds = setting((), "Never write this token.", list[int])
+    allowed_token_ids: SomeTokenIds | None = setting(None, "Write only such tokens.", list[int])
     begin_suppress_tokens: TokenIds = setting((), "Never begin with it.", list[int])
 
     stop: Phrases = setting((), "End at this text.", list[str])
@@ -167,6 +179,16 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         validate_fields(SamplingParams, self, _check)
+        self._check_together()
+
+    def clone(self) -> "SamplingParams":
+        """Return a copy, which later assignments to this one do not reach."""
+        self._check_together()  # assignments are checked only one by one
+        return copy.copy(self)
+
+    def _check_together(self) -> None:
+        if self.truncate_prompt_tokens == 0:
+            _check.refuse("truncate_prompt_tokens", "-1, or at least 1", 0)
         if "" in (self.stop or ()):
             raise RequestError.about("stop", "must not hold an empty string")
         sizes = (len(stop) for stop in self.stop or () if not isinstance(stop, str))
@@ -182,6 +204,37 @@ class SamplingParams:
             _check.refuse("n", f"at most beam_width={self.beam_width}", self.n)
         if len(given := [name for name in GRAMMAR_FIELDS if getattr(self, name) is not None]) > 1:
             raise RequestError.about(" and ".join(given), "exclude each other")
+
+
+def _accept_vllm_usage(cls: Any) -> None:
+    """Lets the frozen dataclass take vLLM's arguments, and assignments, as vLLM's scripts make."""
+    own_init = cls.__init__
+
+    @functools.wraps(own_init)
+    def init(self: SamplingParams, **given: Any) -> None:
+        own_init(self, **sampling_arguments(given))
+
+    def assign(self: SamplingParams, name: str, value: object) -> None:
+        changes = sampling_arguments({name: value})
+        if unknown := changes.keys() - vars(self).keys():
+            raise AttributeError(f"SamplingParams has no field {unknown.pop()}")
+        if name == "structured_outputs":  # it takes the place of any other grammar
+            changes = dict.fromkeys(GRAMMAR_FIELDS) | changes
+        vars(changed := copy.copy(self)).update(changes)
+        validate_fields(SamplingParams, changed, _check)
+        vars(self).update(vars(changed))
+
+    cls.__init__, cls.__setattr__ = init, assign
+
+
+_accept_vllm_usage(SamplingParams)
+
+
+def prompt_limit(params: SamplingParams, context: int) -> int | None:
+    """Returns how many of a prompt's last tokens are kept, if it is to be truncated."""
+    if params.truncate_prompt_tokens == -1:
+        return max(1, context - (params.max_tokens or 1))
+    return params.truncate_prompt_tokens
 
 
 def is_greedy(params: SamplingParams) -> bool:

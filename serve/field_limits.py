@@ -52,11 +52,15 @@ class FieldLimits:
                 entries=limits.MAX_TOOLS, values=limits.MAX_CHAT_VALUES, characters=2**21
             ),
             ("response_format", "json_schema", "choice"): Limit(values=2**16, characters=2**20),
+            ("structured_outputs", "guided_json", "guided_choice"): Limit(
+                values=2**16, characters=2**20
+            ),
+            ("guided_regex", "guided_grammar"): Limit(characters=2**20),
             ("grammar", "regex", "guided_decoding_guide"): Limit(characters=2**20),
             ("stop", "stop_words"): words(limits.MAX_STOPS),
             ("bad_words", "embedding_bias_words"): words(phrases),
             ("stop_words_list", "bad_words_list"): Limit(values=2 * limits.MAX_BATCH_WORDS),
-            ("stop_token_ids", "keep_special_tokens"): Limit(entries=phrases),
+            ("stop_token_ids", "keep_special_tokens", "allowed_token_ids"): Limit(entries=phrases),
             ("embedding_bias_weights",): Limit(entries=phrases, values=limits.MAX_BATCH_WORDS),
             ("logit_bias", "embedding_bias"): Limit(
                 entries=vocab_size, values=many, characters=max(2**12, 8 * vocab_size)

@@ -30,8 +30,6 @@ MAX_PHRASE_LENGTH = 256
 MAX_BATCH_WORDS = MAX_PHRASES * MAX_PHRASE_LENGTH  # characters or ids, in all rows' lists
 MAX_BIASES = 2**21  # the engine's thread reads them again for each output
 MAX_GUIDES = 16  # different ones in a batch, since each is compiled
-# Converting EBNF takes time in proportion to the product of these two.
-MAX_EBNF_LENGTH, MAX_EBNF_RULES = 2**15, 2**8
 MAX_TEMPLATE_WORK = 2**28  # messages times the characters that a template might repeat for each
 MAX_TABLE_BYTES = 2**30
 MAX_ANSWER_BYTES = 2**30
@@ -63,7 +61,7 @@ def check_params(params: SamplingParams) -> None:
     check_phrases("stop", params.stop or (), MAX_STOPS)
     check_phrases("bad_words", params.bad_words or ())
     for name in TOKEN_ID_FIELDS:
-        check_count(name, getattr(params, name), MAX_PHRASES)
+        check_count(name, getattr(params, name) or (), MAX_PHRASES)
 
 
 def check_phrases(name: str, phrases: Sequence[Sized], most: int = MAX_PHRASES) -> None:

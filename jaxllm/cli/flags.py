@@ -32,6 +32,8 @@ def with_settings(command: Command) -> Command:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
+        for flag in _IGNORED_FLAGS:
+            del arguments[flag.name]
         for group, settings in _GROUPS.items():
             values = {field.name: arguments.pop(field.name) for field in _with_flags(settings)}
             arguments[group] = {name: v for name, v in values.items() if v not in (None, [])}
@@ -44,9 +46,8 @@ def with_settings(command: Command) -> Command:
         command(**arguments)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name not in _GROUPS]
-    flags = [
-        flag for group, settings in _GROUPS.items() for flag in _flags(settings, group)
-    ] + _MEDUSA_FLAGS
+    flags = [flag for group, settings in _GROUPS.items() for flag in _flags(settings, group)]
+    flags += _MEDUSA_FLAGS + _IGNORED_FLAGS
     wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
     return wrapper
@@ -83,6 +84,19 @@ _MEDUSA_FLAGS = [
         ("medusa_choices", str, "A tree to use whole, as JSON or its file: [[0], [1], [0, 0]]."),
         ("medusa_num_heads", int, "Use only this many heads."),
     ]
+]
+
+
+# vLLM's usual switches, which change nothing here.
+_IGNORED_FLAGS = [
+    _parameter(name, bool, hidden=True)
+    for name in (
+        "enforce_eager",
+        "trust_remote_code",
+        "disable_log_stats",
+        "enable_lora",
+        "enable_sleep_mode",
+    )
 ]
 
 

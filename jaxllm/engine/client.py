@@ -12,7 +12,6 @@ from typing import Any, Self
 
 from tqdm import tqdm
 
-from jaxllm.checks import Checks
 from jaxllm.config import EngineOptions
 from jaxllm.engine.output.request_state import EngineOutput, Failure
 from jaxllm.engine.startup import start_engine
@@ -23,6 +22,7 @@ from jaxllm.models.model import Model
 from jaxllm.outputs import EngineStats
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.scheduler.request import Request
+from jaxllm.vllm_arguments import engine_arguments
 
 _POLL_SECONDS = 0.5
 
@@ -34,8 +34,13 @@ class Client:
         """`model` is a hub id, a folder or a `Model`. docs/python.md lists the `options`, such as
         `dtype`, `quantization`, `drafter`, `tensor_parallel_size` and `max_model_len`."""
         known = [field.name for field in fields(EngineOptions)]
-        for name in options:
-            Checks(ConfigError).choice("an argument", name, known)
+        options, problems = engine_arguments(options)
+        if unknown := [repr(name) for name in options if name not in known]:
+            problems.append(
+                f"an argument must be one of {', '.join(known)}, not {' or '.join(unknown)}"
+            )
+        if problems:
+            raise ConfigError("; ".join(problems))
         self._engine = start_engine(model, EngineOptions(**options))
         # This also runs at exit, so the thread is out of JAX before the interpreter ends.
         self._close = weakref.finalize(self, self._engine.close)
@@ -88,7 +93,7 @@ class Client:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request without `sampling_params` gets: the checkpoint's generation config."""
-        return self._engine.requests.defaults
+        return self._engine.requests.defaults.clone()
 
 
 class Call:

@@ -171,7 +171,8 @@ def _load(
     if tokenizer and tokenizer.pretrained.eos_token_id is not None:
         end_ids |= {tokenizer.pretrained.eos_token_id}
     prompts = PromptReader(pools[0][0], tokenizer, images, options.max_lora_rank)
-    return RequestBuilder(prompts, end_ids, generation.defaults), loops, tower, load_seconds
+    requests = RequestBuilder(prompts, end_ids, generation.defaults, options.seed)
+    return requests, loops, tower, load_seconds
 
 
 def _raise_gc_threshold(num_sequences: int) -> None:

@@ -7,12 +7,14 @@ from jaxllm.checks import Checks
 from jaxllm.errors import RequestError, renamed
 from jaxllm.sampling.grammar.compiler import lenient
 from jaxllm.sampling_params import GRAMMAR_FIELDS, MAX_LOGPROBS, SamplingParams
+from jaxllm.vllm_arguments import grammar_field
 
 _SAMPLING_FIELDS = tuple(field.name for field in fields(SamplingParams))
 # These cannot change an answer.
 _BOOKKEEPING = (
     *("user", "safety_identifier", "metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    "guided_decoding_backend",
 )
 # Unsupported fields, each with the one value that is accepted because it changes nothing.
 _NEUTRAL = {
@@ -81,6 +83,7 @@ class SamplingOverrides:
         self.names: dict[str, str] = {}  # the request's own, where they differ from ours
         if is_chat:
             self._take_chat_logprobs(body)
+        self._take_structured_outputs(body)
         self._take_response_format(body)
         body.drop(*_BOOKKEEPING)
         body.drop_if("best_of", 1, self.values.get("n", 1))
@@ -114,6 +117,23 @@ class SamplingOverrides:
         if "logprobs" in self.values:
             self.values["logprobs"] = num_top if is_wanted else None
 
+    def _take_structured_outputs(self, body: Fields) -> None:
+        """Reads vLLM's grammar fields, the current one and the older `guided_` ones."""
+        given = {"structured_outputs": body.take("structured_outputs")}
+        for kind in "json", "regex", "choice", "grammar":
+            if (value := body.take(f"guided_{kind}")) is not None:
+                given[f"guided_{kind}"] = {kind: value}
+        for name, structured in given.items():
+            if structured is not None:
+                self._set_grammar(name, *grammar_field(structured, name))
+
+    def _set_grammar(self, name: str, field: str, value: object) -> None:
+        for other in self.values.keys() & GRAMMAR_FIELDS:
+            raise RequestError.about(
+                f"{name} and {self.names.get(other, other)}", "exclude each other"
+            )
+        self.values[field], self.names[field] = value, name
+
     def _take_response_format(self, body: Fields) -> None:
         with body.nested("response_format", {"type": "text"}) as wanted:
             if (kind := wanted.choice("type", ("text", "json_object", "json_schema"))) == "text":
@@ -125,6 +145,4 @@ class SamplingOverrides:
                     schema = named.take("schema", schema)
                     if not named.flag("strict") and isinstance(schema, dict):
                         schema = lenient(schema)
-        if clashing := self.values.keys() & GRAMMAR_FIELDS:
-            raise RequestError.about(f"response_format and {clashing.pop()}", "exclude each other")
-        self.values["json_schema"], self.names["json_schema"] = schema, "response_format"
+        self._set_grammar("response_format", "json_schema", schema)

@@ -4,13 +4,14 @@ import copy
 import itertools
 import math
 import os
+import random
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from numbers import Number
-from typing import Any
+from typing import Any, TypedDict
 
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
@@ -23,13 +24,14 @@ from jaxllm.inputs.logits_budget import check_logits_fit
 from jaxllm.inputs.prompts import PromptReader, SharedBlocks, as_list
 from jaxllm.sampling.grammar.compiler import GrammarCompiler
 from jaxllm.sampling.grammar.state import GrammarState
-from jaxllm.sampling.grammar.token_mask import allows_any, both, first_ids, without
+from jaxllm.sampling.grammar.token_mask import allows, allows_any, both, first_ids, without
 from jaxllm.sampling_params import (
     COLDEST,
     GRAMMAR_FIELDS,
     TOKEN_ID_FIELDS,
     SamplingParams,
     num_outputs,
+    prompt_limit,
     stop_strings,
 )
 from jaxllm.scheduler.request import Grammar, PenaltyRule, Prompt, Request
@@ -47,9 +49,28 @@ _MAX_PENALTY_SCALE = 1e20  # keeps a scaled penalty finite in float32
 _check = Checks(RequestError)
 
 
+class ChatOptions(TypedDict, total=False):
+    """The keyword arguments of `LLM.chat`. The last four are vLLM's names for others."""
+
+    tools: Sequence[Any] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    adapter: Adapter | Sequence[Adapter]
+    request_id: RequestIds
+    lora_request: Adapter | Sequence[Adapter]
+    chat_template: str | None
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
 class RequestBuilder:
     def __init__(
-        self, prompts: PromptReader, end_token_ids: frozenset[int], defaults: SamplingParams
+        self,
+        prompts: PromptReader,
+        end_token_ids: frozenset[int],
+        defaults: SamplingParams,
+        seed: int | None,
     ) -> None:
         self.prompts = prompts
         self.tokenizer = prompts.tokenizer
@@ -57,40 +78,54 @@ class RequestBuilder:
         self._vocab_size, self._limits = prompts.spec.config.vocab_size, prompts.spec.limits
         self._end_token_ids = frozenset(i for i in end_token_ids if i < self._vocab_size)
         self.grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._end_token_ids)
+        self._seeds = None if seed is None else random.Random(str(seed))  # a text keeps the sign
         self._ids = itertools.count()
         self._last_template: ChatTemplate | None = None
 
-    def from_prompts(self, prompts: object, params: object) -> list[Request]:
+    def from_prompts(
+        self,
+        prompts: object,
+        params: object,
+        request_id: object = None,
+        lora_request: object = None,
+    ) -> list[Request]:
         """Builds the requests for one prompt or a list of them."""
         prompts = as_list(prompts)
         is_many = isinstance(prompts, list) and not (prompts and isinstance(prompts[0], Number))
         listed = prompts if is_many and isinstance(prompts, list) else [prompts]
-        return self._build_all(listed, params)
+        adapters = _for_each("lora_request", lora_request, len(listed))
+        return _with_own_ids(self._build_all(listed, params, adapters), request_id)
 
     def from_chats(
         self,
         messages: object,
         params: object,
         tools: object = None,
-        template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_kwargs: object = None,
         adapter: object = None,
         tool_choice: object = None,
         parallel_tool_calls: object = None,
+        request_id: object = None,
+        lora_request: object = None,
+        **template_options: object,
     ) -> list[Request]:
-        """Builds the requests for one conversation or a list of them."""
+        """Builds the requests for one conversation or a list of them. See `ChatOptions`."""
         conversations = split_conversations(messages)
-        if not isinstance(template_kwargs, Mapping | None):
-            _check.refuse("chat_template_kwargs", "a dict", template_kwargs)
-        variables = dict(template_kwargs or {})
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            _check.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        if unknown := template_options.keys() - ChatOptions.__annotations__:
+            raise TypeError(f"chat() takes no {' or '.join(sorted(unknown))}")
+        variables = {name: v for name, v in template_options.items() if v is not None}
+        variables |= chat_template_kwargs or {}
         template = self._chat_template(variables.pop("chat_template", None))
         use, count = read_tool_use(tools, tool_choice, parallel_tool_calls), len(conversations)
         each = _for_each("sampling_params", params, count), _for_each("adapter", adapter, count)
         prompts, answers, plans = [], [], dict[tuple[int, Thinking], AnswerPlan]()
         for index, (conversation, given, own) in enumerate(zip(conversations, *each, strict=True)):
             with _naming(index, count):
-                text, ids, images, thinking = template.render(
-                    conversation, use, variables, self._limits.max_model_len
-                )
+                is_cut = getattr(given or self.defaults, "truncate_prompt_tokens", None)
+                limit = None if is_cut else self._limits.max_model_len
+                text, ids, images, thinking = template.render(conversation, use, variables, limit)
                 if (key := (id(given), thinking)) not in plans:
                     settings = self._checked(self.defaults if given is None else given)
                     if has_grammar(settings) and not use:  # the grammar binds the whole output
@@ -100,7 +135,9 @@ class RequestBuilder:
             prompts.append(
                 {"prompt": text, "prompt_token_ids": ids, "images": images, "adapter": own}
             )
-        requests = self._build_all(prompts, [answer.params for answer in answers])
+        adapters = _for_each("lora_request", lora_request, count)
+        requests = self._build_all(prompts, [answer.params for answer in answers], adapters)
+        requests = _with_own_ids(requests, request_id)
         return [ChatRequest(**vars(r), answer=a) for r, a in zip(requests, answers, strict=True)]
 
     def close(self) -> None:
@@ -121,7 +158,9 @@ class RequestBuilder:
             self._last_template = template
         return template
 
-    def _build_all(self, prompts: Sequence[object], params: object) -> list[Request]:
+    def _build_all(
+        self, prompts: Sequence[object], params: object, adapters: Sequence[object]
+    ) -> list[Request]:
         requests, all_params = [], _for_each("sampling_params", params, len(prompts))
         blocks: SharedBlocks = {}
         grammars: dict[tuple[object, ...], Any] = {}
@@ -136,11 +175,23 @@ class RequestBuilder:
                     if (words := (settings.bad_words, settings.suppress_tokens)) not in bans:
                         bans[words] = self._bans(settings)
                     constraints = grammars[key], bans[words]
-                requests.append(
-                    self._build(self.prompts.read(prompt, blocks), settings, *constraints)
-                )
+                own = _in_own_form(prompt, adapters[index])
+                if limit := prompt_limit(settings, self._limits.max_model_len):
+                    own = self._truncated(own, limit)
+                requests.append(self._build(self.prompts.read(own, blocks), settings, *constraints))
         check_logits_fit(requests, self._vocab_size)
         return requests
+
+    def _truncated(self, prompt: dict[str, Any], limit: int) -> dict[str, Any]:
+        """Keeps a prompt's last tokens. One that is malformed is left for `PromptReader`."""
+        if prompt.get("images"):
+            raise RequestError.about("truncate_prompt_tokens", "cannot cut a prompt with images")
+        ids, text = as_list(prompt.get("prompt_token_ids")), prompt.get("prompt")
+        if ids is None and text is not None and self.tokenizer:
+            ids = self.tokenizer.encode(_check.text("prompt", text))
+            if max(ids[-limit:], default=0) >= self._vocab_size:  # it would name a table's row
+                return prompt
+        return prompt | {"prompt_token_ids": ids[-limit:]} if isinstance(ids, list) else prompt
 
     def _checked(self, params: object) -> SamplingParams:
         """Checks the settings whose limits depend on this model and engine."""
@@ -152,7 +203,7 @@ class RequestBuilder:
             name = "bad_words as text" if has_text_words else "stop"
             raise RequestError.about(name, "needs a tokenizer, and this model has none")
         for name in TOKEN_ID_FIELDS:
-            _check.token_ids(name, getattr(params, name), size)
+            _check.token_ids(name, getattr(params, name) or (), size)
         for name in "stop", "bad_words":
             for at, phrase in enumerate(getattr(params, name)):
                 _check.token_ids(f"{name}[{at}]", () if isinstance(phrase, str) else phrase, size)
@@ -162,7 +213,7 @@ class RequestBuilder:
             raise RequestError.about("return_routed_experts", "needs a model that has experts")
         if params.beam_width > most_beams:
             _check.refuse("beam_width", f"at most max_num_seqs={most_beams}", params.beam_width)
-        return params
+        return params.clone()
 
     def _build(
         self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, bans: _Bans
@@ -177,16 +228,24 @@ class RequestBuilder:
             prompt=prompt,
             params=params,
             max_tokens=max_tokens,
-            seed=secrets.randbits(64) if params.seed is None else params.seed,
+            seed=self._fresh_seed() if params.seed is None else params.seed,
             end_token_ids=_NO_IDS if params.ignore_eos and not grammar else self._end_token_ids,
             banned_ids=bans[0],
             banned_after=bans[1],
             grammar=grammar,
             penalty_rule=_penalty_rule(params),
         )
-        if any(bans) or params.begin_suppress_tokens or params.logit_bias:
+        if (
+            any(bans)
+            or params.begin_suppress_tokens
+            or params.logit_bias
+            or params.allowed_token_ids
+        ):
             self._check_it_can_start(request)
         return request
+
+    def _fresh_seed(self) -> int:
+        return self._seeds.getrandbits(64) if self._seeds else secrets.randbits(64)
 
     def _check_it_can_start(self, request: Request) -> None:
         size, bias = self._vocab_size, request.params.logit_bias or {}
@@ -194,7 +253,12 @@ class RequestBuilder:
         for _, mask in GrammarState(request, size).masks([0], [-1]):
             bits = both(bits, mask)
         banned = [*request.banned_ids, *(i for i in bias if bias[i] == -math.inf)]
-        if not allows_any(without(bits, banned)):
+        bits, allowed = without(bits, banned), request.params.allowed_token_ids
+        if allowed and not any(allows(bits, token_id) for token_id in allowed):
+            raise RequestError.about(
+                "allowed_token_ids", "has no token that an output may start with"
+            )
+        if not allows_any(bits):
             raise RequestError.about(
                 "bad_words, logit_bias and the grammar", "leave no token to start with"
             )
@@ -235,7 +299,28 @@ def _naming(index: int, count: int) -> Iterator[None]:
         raise error.located(f"prompts[{index}]") from None
 
 
-def with_own_ids(requests: list[Request], request_id: object) -> list[Request]:
+def _in_own_form(prompt: object, lora_request: object) -> dict[str, Any]:
+    """Returns a prompt as a dict, with our keys for vLLM's `lora_request` and images."""
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    own = dict(prompt)
+    media = own.pop("multi_modal_data", None) or {}
+    if not isinstance(media, Mapping) or media.keys() - {"image"}:
+        _check.refuse("multi_modal_data", 'a dict with only "image"', media)
+    images = media.get("image")
+    images = images if isinstance(images, list | tuple | None) else [images]
+    for key, name, value in (
+        ("images", "multi_modal_data", images),
+        ("adapter", "lora_request", lora_request),
+    ):
+        if value is not None:
+            if own.get(key) is not None:
+                raise RequestError.about(f"{name} and {key}", "exclude each other")
+            own[key] = value
+    return own
+
+
+def _with_own_ids(requests: list[Request], request_id: object) -> list[Request]:
     """Gives the requests their caller's ids: none, one for all, or a list with one for each."""
     if request_id is None:
         return requests

@@ -108,9 +108,11 @@ def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
 def needs_tables(request: Request) -> bool:
     params = request.params
     has_penalty = params.repetition_penalty != 1 or params.presence_penalty
-    has_bias = params.logit_bias or request.banned_ids or params.min_tokens
+    has_bias = params.logit_bias or request.banned_ids or params.allowed_token_ids
     has_decay = params.top_p_decay < 1 and _samples(request)
-    return bool(has_penalty or params.frequency_penalty or has_bias or has_decay)
+    return bool(
+        has_penalty or params.frequency_penalty or params.min_tokens or has_bias or has_decay
+    )
 
 
 def make_tables(setup: SlotSetup, vocab_size: int) -> PenaltyTables[np.ndarray]:
@@ -125,6 +127,10 @@ def make_tables(setup: SlotSetup, vocab_size: int) -> PenaltyTables[np.ndarray]:
     bias = np.zeros(vocab_size, np.float32)
     if params.logit_bias:
         bias[list(params.logit_bias)] = list(params.logit_bias.values())
+    if params.allowed_token_ids:
+        bias[
+            np.isin(np.arange(vocab_size), params.allowed_token_ids, invert=True, kind="table")
+        ] = -np.inf
     bias[list(request.banned_ids)] = -np.inf
     decay_start = initial_decay_start(params, setup.token_ids, prompt_length)
     return PenaltyTables(marks[None, :-1], bias[None], decay_start)

@@ -21,7 +21,6 @@ from jaxllm.engine.client import Call
 from jaxllm.engine.output.request_state import Failure
 from jaxllm.engine.thread import Sink, TaggedOutput
 from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
-from jaxllm.inputs.requests import with_own_ids
 from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.llm import LLM
 from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
@@ -34,6 +33,7 @@ _log = logging.getLogger("jaxllm.serve")
 _SLOW_KEYS = ("images", "adapter", "prompt_table")
 _SLOW_FIELDS = (
     *("bad_words", "logit_bias", "suppress_tokens", "begin_suppress_tokens"),
+    "allowed_token_ids",
     *GRAMMAR_FIELDS,
 )
 
@@ -152,9 +152,11 @@ class _Worker:
         try:
             if call.is_aborted:
                 raise RequestError("the client has gone")
-            requests = self._builder.from_prompts(message.prompts, message.params)
+            requests = self._builder.from_prompts(
+                message.prompts, message.params, message.request_id
+            )
             self._outbox.put(wire.Accepted(call.id))
-            call.submit(enumerate(with_own_ids(requests, message.request_id)))
+            call.submit(enumerate(requests))
         except BaseException as error:  # a panic in a Rust library is no `Exception`
             if not isinstance(error, RequestError):
                 _log.exception("A request could not be started")

@@ -11,6 +11,7 @@ from jaxllm.outputs import CompletionOutput, RequestOutput
 from jaxllm.sampling_params import GRAMMAR_FIELDS
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.http.bodies import parse_object
+from serve.limits import MAX_TOKENIZED
 from serve.openai import logprobs
 from serve.openai.messages import read_prompt, read_tools, required_template
 from serve.openai.parsed_request import ParsedRequest, ResponseKind, SharedFields
@@ -31,7 +32,13 @@ def parse_request(service: Service, template: ChatTemplate | None, data: bytes) 
         body.drop_if("echo", False)
         body.drop_if("add_special_tokens", False)
         body.drop_if("verbosity", "medium")
-        _, ids, images, thinking = read_prompt(body, template, use, service.model.max_model_len)
+        context, default_cut = (
+            service.model.max_model_len,
+            service.model.defaults.truncate_prompt_tokens,
+        )
+        is_cut = shared.sampling.values.get("truncate_prompt_tokens", default_cut)
+        most = max(MAX_TOKENIZED, context) if is_cut else context
+        _, ids, images, thinking = read_prompt(body, template, use, most)
 
     num_top = shared.sampling.values.setdefault("logprobs", None)  # --logprobs does not apply
     names = shared.sampling.names | {"prompt": "messages: the prompt"}

@@ -8,11 +8,11 @@ from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
 from jaxllm.inputs.openai_request import Fields
 from jaxllm.outputs import CompletionOutput, RequestOutput
-from jaxllm.sampling_params import SamplingParams
+from jaxllm.sampling_params import SamplingParams, prompt_limit
 from jaxllm.tokenizer.detokenizer import Detokenizer
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.http.bodies import parse_object
-from serve.limits import MAX_OUTPUTS, check_count, check_prompt_tokens
+from serve.limits import MAX_OUTPUTS, MAX_TOKENIZED, check_count, check_prompt_tokens
 from serve.openai import logprobs
 from serve.openai.parsed_request import ParsedRequest, ResponseKind, SharedFields
 from serve.service import Service
@@ -36,18 +36,20 @@ def parse_request(service: Service, data: bytes) -> ParsedRequest:
     if echoes and params.logprobs is not None:
         params = replace(params, prompt_logprobs=max(params.logprobs, params.prompt_logprobs or 0))
     tokenizer = service.tokenizer("echo") if echoes else service.model.tokenizer
-    prompts, num_tokens = [], 0
+    prompts, num_tokens, context = [], 0, service.model.max_model_len
+    kept = prompt_limit(params, context)
+    most = max(MAX_TOKENIZED, context) if kept else None
     for each in given:
-        ids = service.encode("prompt", each, adds_special) if type(each) is str else each
-        service.check_fits("prompt", len(ids))
+        ids = service.encode("prompt", each, adds_special, most) if type(each) is str else each
         num_tokens += len(ids)
-        check_prompt_tokens("prompt", num_tokens, service.model.max_model_len)
+        ids = ids[-kept:] if kept else ids
+        service.check_fits("prompt", len(ids))
+        check_prompt_tokens("prompt", num_tokens, context)
         prompts.append(shared.prompt_extras | {"prompt_token_ids": ids})
 
     def make_writer(prompt: int, head: RequestOutput) -> _ChoiceWriter:
-        echo = (
-            _echo(given[prompt], adds_special, tokenizer, params) if echoes and tokenizer else None
-        )
+        shown = prompts[prompt]["prompt_token_ids"] if kept else given[prompt]
+        echo = _echo(shown, adds_special, tokenizer, params) if echoes and tokenizer else None
         return _ChoiceWriter(tokenizer, params, head, echo)
 
     names = shared.sampling.names | {"prompt_token_ids": "prompt"}

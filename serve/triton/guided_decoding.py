@@ -7,6 +7,7 @@ from typing import Any
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
 from jaxllm.sampling.grammar.compiler import lenient
+from jaxllm.vllm_arguments import MAX_EBNF_LENGTH, MAX_EBNF_RULES
 from serve import limits
 
 TYPE, GUIDE = "guided_decoding_guide_type", "guided_decoding_guide"
@@ -20,8 +21,8 @@ def read_guides(guides: Collection[GuidedDecoding]) -> dict[GuidedDecoding, dict
     """Reads the distinct guides of a batch."""
     limits.check_count(GUIDE, guides, limits.MAX_GUIDES, "different guides")
     ebnf = "".join(text for kind, text in guides if kind == "ebnf_grammar")
-    limits.check_count(GUIDE, ebnf, limits.MAX_EBNF_LENGTH, "characters of EBNF")
-    limits.check_count(GUIDE, range(ebnf.count("::=")), limits.MAX_EBNF_RULES, "rules")
+    limits.check_count(GUIDE, ebnf, MAX_EBNF_LENGTH, "characters of EBNF")
+    limits.check_count(GUIDE, range(ebnf.count("::=")), MAX_EBNF_RULES, "rules")
     return {guide: _grammar_field(*guide) for guide in guides}
 
 

@@ -85,6 +85,10 @@ def check_async_rollouts(page):
     assert (page.versions[0], page.llm.weight_version, page.llm.is_paused()) == (0, 2, False)
 
 
+def check_vllm(page):
+    assert len(page.printed.split()) == 2 and set(page.printed.split()) <= {"yes", "no"}
+
+
 def check_chat(page):
     [output] = page.result.outputs
     assert page.printed == f"{output.tool_calls}\n"
