@@ -20,6 +20,7 @@ from convert.medusa.settings import DataSettings, TrainingSettings
 from jaxllm.cli.files import check_writable, locked, replacing, writing
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.models.model import Model
+from jaxllm.sampling_params import SamplingParams
 from jaxllm.speculative.medusa.heads import Heads
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.source import HEADS_FILES, TREE_FILE, UNFINISHED, WEIGHT_FILES
@@ -144,7 +145,9 @@ class Run:
         now = json.loads(json.dumps(self._of_data | self._of_training))
         has_data = self._answers.is_file() or (self._work / "prompts.json").is_file()
         binding = now if self._state.is_file() else self._of_data if has_data else {}
-        before = read_json(path) if binding else {}
+        # A run from an earlier release lacks the newer sampling fields, which it left neutral.
+        before = json.loads(json.dumps(asdict(SamplingParams())))
+        before |= read_json(path) if binding else {}
         if changed := [name for name in binding if before.get(name) != now[name]]:
             way_out = f"delete {self._state} to train afresh on the same answers"
             if set(changed) & self._of_data.keys():

@@ -107,6 +107,9 @@ def test_an_interrupted_run_resumes_to_the_same_heads(model, tmp_path, monkeypat
             assert "left at once" in train(model, folder, *flags, status=130)
         with (folder / "jaxllm-unfinished/answers.jsonl").open("a") as file:
             file.write("[11, [[3, ")  # a torn line
+    recorded = json.loads((path := folder / "jaxllm-unfinished/settings.json").read_text())
+    del recorded["suppress_tokens"]  # as if an earlier release had begun the run
+    path.write_text(json.dumps(recorded))
     assert "is unfinished" in run("generate", model, "Hi", "--medusa", folder, status=2).err
     refusal = train(model, folder, "--epochs=2", *ANSWERS, status=2)
     assert "differs in epochs" in refusal
