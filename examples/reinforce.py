@@ -23,8 +23,7 @@ def reward(text: str) -> float:
 
 def loss(model: Any, ids: jax.Array, weights: jax.Array) -> jax.Array:
     """`weights` has its answer's advantage at each sampled token, and 0 elsewhere."""
-    surprise = optax.softmax_cross_entropy_with_integer_labels(model(ids[:, :-1]), ids[:, 1:])
-    return (surprise * weights[:, 1:]).mean()
+    return -(model.logprobs(ids) * weights).mean()
 
 
 def rollout(llm: LLM, step: int) -> tuple[np.ndarray, np.ndarray, float]:

@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxllm.layers.flash_attention import Scoring, causal_attention
 from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
+from jaxllm.layers.packing import text_lengths
+from jaxllm.layers.remat import call_with_remat
 from jaxllm.layers.sharding import by_tokens
 from pallas_kernels.causal_conv.reference import channels_of, convolve
 from pallas_kernels.delta_rule.reference import whole_sequences
 from pallas_kernels.gated_norm.reference import gated_norm
 from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import MatmulInput
-from pallas_kernels.matmul.reference import einsum
-from pallas_kernels.paged_attention.reference import soft_capped
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
 from pallas_kernels.rope_and_cache.reference import split_and_rotate
 from pallas_kernels.routing import Choice
@@ -140,7 +141,8 @@ class TrainingContext:
     """
 
     positions: Any = None
-    segment: jax.Array | None = None  # [..., tokens] numbers the texts that share a row
+    # [..., tokens] the index at which each token's text starts, if texts share a row.
+    text_starts: jax.Array | None = None
     token_ids: Any = None
     layer_kvs: tuple[LayerKV | None, ...] = field(default=(), metadata={"static": True})
     kv: LayerKV | None = field(default=None, metadata={"static": True})  # the running layer's
@@ -150,12 +152,16 @@ class TrainingContext:
     routed_experts: jax.Array | None = None
     # JAX would reuse a trace of a user's layer even after its code had been edited.
     reuses_traces: bool = field(default=True, metadata={"static": True})
+    # Whether a backward pass keeps only each layer's inputs, and runs the layer again.
+    remat: bool = field(default=False, metadata={"static": True})
 
     target, num_shards = Target(), 1
     rope_offsets = deepstack = None
 
     @property
     def known_lengths(self) -> jax.Array | None:
+        if self.text_starts is not None:
+            return text_lengths(self.text_starts)
         return None if self.positions is None else self.positions.max(-1, keepdims=True) + 1
 
     def embed(self, table: jax.Array, token_ids: jax.Array) -> jax.Array:
@@ -168,7 +174,12 @@ class TrainingContext:
         ctx = replace(self, kv=kv, shared_kv={_OWN: None} if is_source else own)
         if self.routed_experts is not None:
             ctx = replace(ctx, routed_experts=self.routed_experts[..., index, :])
-        x, own = (_jitted_call if self.reuses_traces else _call)(layer, x, shared, ctx)
+        if self.reuses_traces:
+            x, own = (_jitted_remat_call if self.remat else _jitted_call)(layer, x, shared, ctx)
+        elif self.remat:
+            x, own = call_with_remat(_call, layer, x, shared, ctx)
+        else:
+            x, own = _call(layer, x, shared, ctx)
         if is_source:
             self.shared_kv[index] = own[_OWN]
         return x
@@ -227,9 +238,8 @@ class TrainingContext:
         run: Any = one_row
         for _ in leading[:-1]:
             run = jax.vmap(run)
-        return run(
-            qkv, gates, z, jnp.broadcast_to(0 if self.segment is None else self.segment, leading)
-        )
+        texts = 0 if self.text_starts is None else self.text_starts
+        return run(qkv, gates, z, jnp.broadcast_to(texts, leading))
 
     def experts(
         self, layer: "MoE", x: Activation, logits: Activation, shared: Activation | None
@@ -259,20 +269,11 @@ class TrainingContext:
         softcap: float | None = None,
         sinks: jax.Array | None = None,
     ) -> jax.Array:
-        index, window = jnp.arange(q.shape[-4]), self.kv and self.kv.window
-        distance = index[:, None] - index
-        visible = (distance >= 0) & (distance < (window or len(index)))
-        if self.segment is not None:
-            is_same_text = self.segment[..., :, None] == self.segment[..., None, :]
-            visible = (visible & is_same_text)[..., None, None, :, :]
-        scores = einsum("...qhgd,...khd->...hgqk", q, k, jnp.float32)
-        scores = soft_capped(scores * (scale or q.shape[-1] ** -0.5), softcap)
-        weights = jax.nn.softmax(scores, where=visible)
-        if sinks is not None:
-            total = jax.nn.logsumexp(scores, axis=-1, keepdims=True, where=visible)
-            sinks = jnp.broadcast_to(sinks.reshape(*q.shape[-3:-1], 1, 1), total.shape)
-            weights *= jax.nn.sigmoid(total - sinks.astype(jnp.float32))
-        return einsum("...hgqk,...khd->...qhgd", weights.astype(q.dtype), v)
+        scoring = Scoring(scale or q.shape[-1] ** -0.5, softcap)
+        window = self.kv.window if self.kv else None
+        return causal_attention(
+            q, k, v, scoring, window=window, text_starts=self.text_starts, sinks=sinks
+        )
 
 
 def _run_experts(
@@ -290,3 +291,4 @@ def _call(layer: Any, x: Activation, shared: tuple[Any, ...], ctx: TrainingConte
 
 
 _jitted_call = jax.jit(_call)
+_jitted_remat_call = jax.jit(jax.checkpoint(_call))

@@ -1,16 +1,21 @@
 """`Model` is what the engine needs of a family. `llama.py` is the example to follow."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.typing import ArrayLike
 
 from jaxllm.errors import ConfigError
 from jaxllm.layers.context import Context, TrainingContext
 from jaxllm.layers.lazy import Activation
+from jaxllm.layers.packing import text_starts
 from jaxllm.layers.sharding import Placement, by_compiler, padded_vocab_size, tensor_parallel_size
+from jaxllm.models.logprobs import chunked_logprobs
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.weight_map import WeightMap, WeightNames
 from pallas_kernels.matmul import matmul_to_float32
@@ -96,27 +101,74 @@ class Model(nnx.Module):
         unpadded = {path: (rows, t.shape[1]) for path, t in tables.items() if t is not None}
         return WeightMap.of(self, names, unpadded)
 
-    def __call__(self, token_ids: jax.Array, routed_experts: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self,
+        token_ids: jax.Array,
+        routed_experts: jax.Array | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
+        remat: bool = True,
+    ) -> jax.Array:
         """Maps `[..., tokens]` to float32 logits `[..., tokens, vocab]`, with no KV cache.
 
         `routed_experts`, `[..., tokens, layers, top-k]`, replace the routers' choices. Where they
         are negative, or past their end, the routers choose.
+
+        `segment_ids`, `[..., tokens]`, pack texts into a row. Each run of equal ids is a text,
+        which is computed as if it were alone.
+
+        With `remat`, a backward pass keeps only each layer's inputs, and runs the layer again.
         """
-        return by_compiler(_logits, self, *self._inputs(token_ids, routed_experts))
+        inputs = self._inputs(token_ids, routed_experts, segment_ids)
+        return by_compiler(partial(_logits, remat=remat), self, *inputs)
 
     def hidden_states(
-        self, token_ids: jax.Array, routed_experts: jax.Array | None = None
+        self,
+        token_ids: jax.Array,
+        routed_experts: jax.Array | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
+        remat: bool = True,
     ) -> jax.Array:
         """Maps `[..., tokens]` to `[..., tokens, hidden]`, after the final norm.
 
         An id outside the vocabulary, or of no expert, gives NaN, since traced code cannot raise.
         """
-        return by_compiler(_hidden_states, self, *self._inputs(token_ids, routed_experts))
+        inputs = self._inputs(token_ids, routed_experts, segment_ids)
+        return by_compiler(partial(_hidden_states, remat=remat), self, *inputs)
 
-    def _inputs(self, token_ids: jax.Array, experts: jax.Array | None) -> tuple[jax.Array, ...]:
+    def logprobs(
+        self,
+        token_ids: jax.Array,
+        routed_experts: jax.Array | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
+        temperature: ArrayLike = 1.0,
+        remat: bool = True,
+    ) -> jax.Array:
+        """Returns each token's log-probability given those before it, as float32 `[..., tokens]`.
+        The first token of a row or of a packed text gets 0. Logits exist a chunk at a time.
+
+        `temperature` divides the logits. It is positive, and broadcasts to `[..., tokens]`.
+        """
+        inputs = self._inputs(token_ids, routed_experts, segment_ids)
+        temperature = _checked_temperature(temperature, inputs[0].shape)
+        return by_compiler(partial(_logprobs, remat=remat), self, *inputs, temperature)
+
+    def _inputs(
+        self, token_ids: jax.Array, experts: jax.Array | None, segment_ids: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
         token_ids = jnp.asarray(token_ids)
+        if segment_ids is not None:
+            segment_ids = jnp.asarray(segment_ids)
+            is_integer = jnp.issubdtype(segment_ids.dtype, jnp.integer)
+            if segment_ids.shape != token_ids.shape or not is_integer:
+                raise ValueError(
+                    f"segment_ids must be integers of shape {token_ids.shape}, like token_ids, "
+                    f"not {segment_ids.dtype} of shape {segment_ids.shape}"
+                )
         if experts is None:
-            return (token_ids,)
+            return token_ids, None, segment_ids
         if self.config.moe is None:
             raise ValueError("routed_experts were given, but this model has no experts")
         experts, (*batch, length) = jnp.asarray(experts), token_ids.shape
@@ -128,40 +180,100 @@ class Model(nnx.Module):
                 f"routed_experts must be integers of shape {(*batch, length, *each)}, or have "
                 f"fewer tokens, not {experts.dtype} of shape {experts.shape}"
             )
-        return token_ids, experts
+        # The engine gives none for an output's last token, so joining its arrays would shift them.
+        if segment_ids is not None and given < length:
+            raise ValueError(
+                f"with segment_ids, routed_experts must cover all {length} tokens, not {given}; "
+                "pad those of each text to its length with -1"
+            )
+        return token_ids, experts, segment_ids
 
 
-def _logits(model: Model, *inputs: jax.Array) -> jax.Array:
-    return model.logits(_hidden_states(model, *inputs), TrainingContext())
+def _checked_temperature(temperature: Any, shape: tuple[int, ...]) -> jax.Array:
+    array = jnp.asarray(temperature, jnp.float32)
+    sizes = zip(array.shape[::-1], shape[::-1], strict=False)
+    # With fewer axes, one value for each row could be taken for one for each token.
+    if array.ndim not in (0, len(shape)) or any(own not in (1, size) for own, size in sizes):
+        raise ValueError(
+            f"temperature must be a number, or have a shape such as {(*shape[:-1], 1)} or {shape}, "
+            f"not {array.shape}"
+        )
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(temperature))
+    is_readable = not is_traced and getattr(temperature, "is_fully_addressable", True)
+    if is_readable and not (lowest := np.min(np.asarray(temperature), initial=1)) > 0:
+        raise ValueError(
+            f"temperature must be above 0, not {lowest}; 1 gives the raw model's scores"
+        )
+    return array
+
+
+def _logits(model: Model, token_ids: jax.Array, *others: Any, remat: bool) -> jax.Array:
+    return model.logits(_hidden_states(model, token_ids, *others, remat=remat), TrainingContext())
+
+
+def _logprobs(
+    model: Model,
+    token_ids: jax.Array,
+    experts: jax.Array | None,
+    segment_ids: jax.Array | None,
+    temperature: jax.Array,
+    *,
+    remat: bool,
+) -> jax.Array:
+    hidden = _hidden_states(model, token_ids, experts, segment_ids, remat=remat)
+    scores = chunked_logprobs(
+        lambda hidden: model.logits(hidden, TrainingContext()),
+        jnp.roll(hidden, 1, axis=-2),
+        token_ids,
+        jnp.broadcast_to(jnp.where(temperature > 0, temperature, jnp.nan), token_ids.shape),
+    )
+    scores = jnp.where(_positions(token_ids, segment_ids) > 0, scores, 0)
+    return jnp.where(_is_in_vocab(model, token_ids), scores, jnp.nan)
 
 
 def _hidden_states(
-    model: Model, token_ids: jax.Array, experts: jax.Array | None = None
+    model: Model,
+    token_ids: jax.Array,
+    experts: jax.Array | None,
+    segment_ids: jax.Array | None,
+    *,
+    remat: bool,
 ) -> jax.Array:
-    positions = jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape)
     if experts is not None:
         padding = [(0, 0)] * experts.ndim
         padding[-3] = 0, token_ids.shape[-1] - experts.shape[-3]
         experts = jnp.pad(experts.astype(jnp.int32), padding, constant_values=NO_EXPERT)
-    return hidden_states_at(model, token_ids, positions, routed_experts=experts)
+    positions = _positions(token_ids, segment_ids)
+    return hidden_states_at(model, token_ids, positions, segment_ids, experts, remat=remat)
+
+
+def _positions(token_ids: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+    index = jnp.broadcast_to(jnp.arange(token_ids.shape[-1]), token_ids.shape)
+    return index if segment_ids is None else index - text_starts(segment_ids)
+
+
+def _is_in_vocab(model: Model, token_ids: jax.Array) -> jax.Array:
+    return (token_ids >= 0) & (token_ids < model.config.vocab_size)
 
 
 def hidden_states_at(
     model: Model,
     token_ids: jax.Array,
     positions: jax.Array,
-    segment: jax.Array | None = None,
+    segment_ids: jax.Array | None = None,
     routed_experts: jax.Array | None = None,
+    *,
+    remat: bool = False,
 ) -> jax.Array:
-    """Runs a model with no KV cache. `segment` numbers the texts that share a row."""
+    """Runs a model with no KV cache. Each run of equal `segment_ids` is a text of its own."""
     ctx = TrainingContext(
         positions,
-        segment,
+        None if segment_ids is None else text_starts(segment_ids),
         token_ids,
         model.config.layer_kvs,
         routed_experts=routed_experts,
         reuses_traces=model.is_built_in(),
+        remat=remat,
     )
-    is_valid = (token_ids >= 0) & (token_ids < model.config.vocab_size)
-    x = jnp.where(is_valid[..., None], model.embed(token_ids, ctx), jnp.nan)
+    x = jnp.where(_is_in_vocab(model, token_ids)[..., None], model.embed(token_ids, ctx), jnp.nan)
     return jnp.asarray(model.norm(model.forward(x, ctx)))

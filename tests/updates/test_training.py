@@ -11,11 +11,11 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxllm import SamplingParams, load_model
+from jaxllm import LLM, SamplingParams, load_model
 from tests.support.engines import (
     assert_same,
 )
-from tests.support.updates import PARAMS, PROMPT
+from tests.support.updates import OPTIONS, PARAMS, PROMPT
 
 ON_GPU = pytest.mark.gpu
 
@@ -30,6 +30,20 @@ def assert_samples_like(engine, model):
     sampled = [
         [e[i].logprob for i, e in zip(o.token_ids, o.logprobs, strict=True)] for o in outputs
     ]
+    np.testing.assert_allclose(sampled, trained, atol=1e-4, rtol=0)
+
+
+def test_logprobs_are_the_engines_for_a_prompt_and_at_a_temperature(tiny_folder):
+    """The engine has no tokenizer, or it would ban the ids that stand for no token."""
+    model = load_model(tiny_folder, dtype="float32")
+    settings = {"temperature": 0.6, "seed": 0, "logprobs": 0, "logprobs_mode": "processed"}
+    with LLM(model, **OPTIONS) as llm:
+        [result] = llm.generate(PROMPT, SamplingParams(max_tokens=9, prompt_logprobs=0, **settings))
+    [output] = result.outputs
+    ids, entries = PROMPT + output.token_ids, result.prompt_logprobs + output.logprobs
+    sampled = [0, *(entry[i].logprob for i, entry in zip(ids[1:], entries[1:], strict=True))]
+    temperature = np.where(np.arange(len(ids)) < len(PROMPT), 1, 0.6)
+    trained = jax.jit(lambda m: m.logprobs(np.array(ids), temperature=temperature))(model)
     np.testing.assert_allclose(sampled, trained, atol=1e-4, rtol=0)
 
 
