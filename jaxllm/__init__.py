@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxllm.async_llm import AsyncLLM
     from jaxllm.engine.loader import init_model, load_model
     from jaxllm.llm import LLM
+    from jaxllm.lora.training import add_lora, merge_lora
     from jaxllm.models.config import ModelConfig
     from jaxllm.models.model import Model
     from jaxllm.models.registry import register_model
@@ -46,8 +47,10 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "add_lora",
     "init_model",
     "load_model",
+    "merge_lora",
     "register_model",
     "save_model",
 ]
@@ -59,6 +62,8 @@ _LAZY = {
     "load_model": "engine.loader",
     "init_model": "engine.loader",
     "register_model": "models.registry",
+    "add_lora": "lora.training",
+    "merge_lora": "lora.training",
     "save_model": "saving",
     "ConfigSection": "weights.formats.json_file",
     "Model": "models.model",

@@ -11,6 +11,8 @@ from jax.experimental import multihost_utils
 from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.jax_settings import own_settings
+from jaxllm.layers.lora import factors_of
+from jaxllm.lora.export import adapter_contents
 from jaxllm.models.model import Model
 from jaxllm.quantization.linear import quantized_linears
 from jaxllm.weights.export import model_contents
@@ -28,7 +30,8 @@ def save_model(
     tokenizer: object = None,
     config: Mapping[str, Any] | None = None,
 ) -> None:
-    """Writes a Hugging Face folder, which appears whole or not at all.
+    """Writes a Hugging Face folder, or a PEFT folder if the model has an adapter from `add_lora`.
+    The folder appears whole or not at all.
 
     `dtype` casts the weights. `tokenizer` is a folder or hub id, whose tokenizer replaces the one
     that the model was loaded with. `config` has settings to add to `config.json`.
@@ -47,17 +50,30 @@ def save_model(
     leaves = jax.tree.leaves(model)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise CheckpointError("the model is being traced; call save_model outside jit")
+    with own_settings():
+        contents = _contents(model, dtype, tokenizer, settings)
+        if all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
+            write_folder(folder, contents)
+        else:
+            _write_together(folder, contents)
+
+
+def _contents(
+    model: Model, dtype: str, tokenizer: str | None, settings: Mapping[str, Any]
+) -> Contents:
+    if factors_of(model):
+        if tokenizer or settings:
+            raise ConfigError(
+                "save_model: an adapter's folder has no tokenizer or config; merge_lora(model) "
+                "gives a whole model"
+            )
+        return adapter_contents(model, dtype)
     if quantized_linears(model):
         raise CheckpointError(
             "the model is quantised, and cannot be saved; save it unquantised, and then run "
             "`jaxllm convert --quantization`"
         )
-    with own_settings():
-        contents = model_contents(model, dtype, tokenizer, settings)
-        if all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
-            write_folder(folder, contents)
-        else:
-            _write_together(folder, contents)
+    return model_contents(model, dtype, tokenizer, settings)
 
 
 def _write_together(folder: str, contents: Contents) -> None:

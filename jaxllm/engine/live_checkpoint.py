@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from jaxllm.config import EngineOptions
 from jaxllm.errors import ConfigError
+from jaxllm.layers.lora import factors_of
 from jaxllm.layers.sharding import SHAPES_ONLY, Placement
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
@@ -31,6 +32,11 @@ class LiveCheckpoint:
     def open(cls, model: Model, options: EngineOptions) -> "LiveCheckpoint":
         if quantized_linears(model):
             raise ConfigError("the model is quantised; give it unquantised, and set quantization")
+        if factors_of(model):
+            raise ConfigError(
+                "the model has a LoRA adapter; start from the model without it, and give this one "
+                "as a prompt's adapter, or start from merge_lora(model)"
+            )
         if options.revision or options.load_format != "auto":
             raise ConfigError("revision and load_format do not apply to a model that is in memory")
         config = replace(

@@ -3,12 +3,13 @@ so everything is checked here."""
 
 import hashlib
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 
 from jaxllm.checks import Checks
 from jaxllm.errors import PromptTooLongError, RequestError
@@ -17,14 +18,16 @@ from jaxllm.inputs.images.reader import ImageReader
 from jaxllm.inputs.prompt_embeddings import RowCutter
 from jaxllm.lora.adapter import Lora, SoftPrompt
 from jaxllm.lora.bank import pack
+from jaxllm.lora.live import LivePacker
 from jaxllm.lora.store import AdapterStore
+from jaxllm.models.model import Model
 from jaxllm.runner.state import StepSpec
 from jaxllm.scheduler.request import PackedLora, Prompt, RowBlock
 from jaxllm.tokenizer.tokenizer import Tokenizer
 
-# Within one call, prompts that take the same rows of one table share their blocks. An entry holds
-# its table, so that no other gets that table's `id`.
-type SharedBlocks = dict[tuple[int, bytes, bytes], tuple[object, list[RowBlock]]]
+# Within one call, prompts that take the same rows of one table share their blocks, and those with
+# one model's adapter share its copy. An entry holds its source, so that no other gets that `id`.
+type SharedBlocks = dict[tuple[int, bytes, bytes] | int, tuple[object, Any]]
 
 _KEYS = ("prompt", "prompt_token_ids", "prompt_table", "images", "adapter", "cache_salt")
 _check = Checks(RequestError)
@@ -42,6 +45,7 @@ class PromptReader:
         self._cutter = RowCutter(spec.config.hidden_size, spec.dtype, spec.mesh)
         width = spec.config.hidden_size * (1 + spec.config.num_deepstack_layers)
         self._image_cutter = RowCutter(width, spec.dtype, spec.mesh)
+        self._max_lora_rank = max_lora_rank
         self._adapters = AdapterStore(
             spec.config, jnp.dtype(spec.dtype), max_lora_rank, partial(_pack, spec)
         )
@@ -57,7 +61,7 @@ class PromptReader:
         ids = _check.token_ids(
             "prompt_token_ids", ids, vocab + (0 if table is None else len(table))
         )
-        adapter = None if given.get("adapter") is None else self._adapters.get(given["adapter"])
+        adapter = self._adapter(given.get("adapter"), shared)
         lora = adapter if isinstance(adapter, PackedLora) else None
         lead = len(adapter.embeddings) if isinstance(adapter, SoftPrompt) else 0
         self._check_length(lead + len(ids))
@@ -97,6 +101,21 @@ class PromptReader:
         if salt is not None:  # a digest is short, and the engine's thread reads it for each output
             salt = hashlib.sha256(salt.encode()).hexdigest()
         return Prompt(text, ids, token_ids, tuple(blocks), lora, salt, offsets)
+
+    def _adapter(self, given: object, shared: SharedBlocks) -> PackedLora | SoftPrompt | None:
+        if isinstance(given, nnx.State):
+            raise RequestError.about("adapter", "is a Flax state; give nnx.merge(graphdef, ...)")
+        if not isinstance(given, Model):
+            return None if given is None else self._adapters.get(given)
+        if id(given) not in shared:
+            _check_has_slots(self.spec)
+            shared[id(given)] = given, self._live_packer.pack(given)
+        return shared[id(given)][1]
+
+    @cached_property
+    def _live_packer(self) -> LivePacker:
+        spec = self.spec
+        return LivePacker(spec.config, spec.placement, spec.bank_shapes(1), self._max_lora_rank)
 
     def _cut(
         self, name: str, table: Any, rows: np.ndarray, positions: np.ndarray
@@ -168,11 +187,15 @@ class PromptReader:
 
 
 def _pack(spec: StepSpec, lora: Lora) -> PackedLora:
+    _check_has_slots(spec)
+    return pack(lora, spec.config, spec.bank_shapes(1), spec.placement)
+
+
+def _check_has_slots(spec: StepSpec) -> None:
     if not spec.limits.max_loras:
         raise RequestError.about(
             "adapter", "is a LoRA, but this engine was started with max_loras=0"
         )
-    return pack(lora, spec.config, spec.bank_shapes(1), spec.placement)
 
 
 def _optional_text(given: Mapping[str, object], key: str) -> str | None:

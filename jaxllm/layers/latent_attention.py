@@ -43,6 +43,9 @@ class _AbsorbedLinear(Linear):
         if lora := ctx.lora(self, x):
             low = einsum("thd,srhd->tshr", x, lora.b[lora.layer][:, :, :, rows])
             y += einsum("tshr,srl->thl", _of_own_slot(low, lora), lora.a[lora.layer])
+        if factors := self.own_lora(x.dtype):
+            a, b = factors
+            y += einsum("...hr,rl->...hl", einsum("...hd,rhd->...hr", x, b[:, :, rows]), a)
         return y
 
     def times(self, x: jax.Array, rows: slice, ctx: Context) -> jax.Array:
@@ -50,6 +53,9 @@ class _AbsorbedLinear(Linear):
         if lora := ctx.lora(self, x):
             low = _of_own_slot(einsum("thl,srl->tshr", x, lora.a[lora.layer]), lora)
             y += einsum("tshr,srhd->thd", low, lora.b[lora.layer][:, :, :, rows])
+        if factors := self.own_lora(x.dtype):
+            a, b = factors
+            y += einsum("...hr,rhd->...hd", einsum("...hl,rl->...hr", x, a), b[:, :, rows])
         return y
 
 

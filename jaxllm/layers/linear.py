@@ -4,17 +4,21 @@ A transformer layer needs only two all-reduces, one after each `RowParallelLinea
 shard their outputs, and fuse their parts so that splitting them never crosses devices.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxllm.layers.context import Context
 from jaxllm.layers.lazy import Activation
+from jaxllm.layers.lora import LoraFactors, fused_factors
 from jaxllm.layers.sharding import Placement, stored_kv_heads, tensor_parallel_size
 from pallas_kernels.epilogue import Fp8Quant
 from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import MatmulInput, MatmulWeight, SplitKOutput, matmul
+from pallas_kernels.matmul.reference import einsum
 from pallas_kernels.target import Target
 
 
@@ -34,6 +38,7 @@ class Linear(nnx.Module):
 
     is_quantizable, is_router = True, False
     input_shards = 1  # how many shards of a token's input are quantised, each with its own scale
+    lora_factors: Mapping[str, LoraFactors] | None = None  # only `add_lora` sets them
 
     def __init__(
         self,
@@ -70,7 +75,16 @@ class Linear(nnx.Module):
         self, x: MatmulInput, dtype: DTypeLike, target: Target, lora: Lora | None = None
     ) -> SplitKOutput:
         output = matmul(self.reordered(x), self.operands, dtype, target, lora)
+        if factors := self.own_lora(dtype):
+            low = einsum("ti,ri->tr", x.values.astype(dtype), factors[0])
+            output = replace(output, lora=einsum("tr,r...->t...", low, factors[1]))
         return replace(output, bias=None if self.bias is None else self.bias[...])
+
+    def own_lora(self, dtype: DTypeLike) -> tuple[jax.Array, jax.Array] | None:
+        """Returns the A and the scaled B of the adapter that is being trained, if there is one."""
+        if self.lora_factors is None:
+            return None
+        return fused_factors(self.lora_factors.values(), self, dtype)
 
     def reordered(self, x: MatmulInput) -> MatmulInput:
         """Puts the inputs in the order of the weight's columns."""

@@ -57,6 +57,11 @@ def decoder_prefix(names: Iterable[str]) -> str:
     return next((prefix for prefix in _PREFIXES if prefix in starts), PREFIX)
 
 
+def prefix_in_transformers(prefix: str) -> str:
+    """Returns what a checkpoint's prefix becomes once it is loaded, which is what PEFT sees."""
+    return _PREFIXES[1] if prefix == _PREFIXES[0] else prefix
+
+
 def plain_name(name: str) -> str:
     """Names a decoder's tensor as a checkpoint of text alone would."""
     return with_plain_lm_head(name).replace(decoder_prefix([name]), PREFIX, 1)

@@ -16,7 +16,8 @@ from jaxllm.runner.input_batch import StepInputs
 from jaxllm.runner.slot_settings import make_tables, needs_tables
 from jaxllm.runner.state import State, StepSpec, state_shapes
 from jaxllm.scheduler.plan import NULL_PAGE, StepPlan
-from jaxllm.scheduler.request import BLOCK_ROWS
+from jaxllm.scheduler.request import BLOCK_ROWS, PackedLora
+from jaxllm.weights.transfer import take
 from pallas_kernels.kv_compaction import compact_kv
 
 # The fields of `State` that can be written. "pool" gets no new values: its pages are copied.
@@ -61,7 +62,7 @@ def blank(spec: StepSpec, field: str) -> Upload:
 
 def before_forward(spec: StepSpec, plan: StepPlan, inputs: StepInputs) -> Iterator[Upload]:
     for lora_slot, lora in plan.adapter_loads:
-        yield Upload("adapters", padded("adapters", [lora_slot]), lora.factors)
+        yield Upload("adapters", padded("adapters", [lora_slot]), _on_mesh(spec, lora))
     for setup in plan.setups:
         if needs_tables(setup.request):
             tables = make_tables(setup, spec.config.vocab_size)
@@ -90,6 +91,19 @@ def padded(field: str, index: Any) -> np.ndarray:
     rows = np.full(ROWS[field], NULL_PAGE if field == "pool" else _NOWHERE, np.int32)
     rows[: len(index)] = index
     return rows
+
+
+def _on_mesh(spec: StepSpec, lora: PackedLora) -> Any:
+    """Shards an adapter that lies on one device. One on the host is sharded as it is uploaded."""
+
+    def sharded(array: Any, like: Any) -> Any:
+        if not isinstance(array, jax.Array):
+            return array
+        indices = like.sharding.addressable_devices_indices_map(like.shape)
+        shards = [take(array, index, device) for device, index in indices.items()]
+        return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+    return jax.tree.map(sharded, list(lora.factors), spec.bank_shapes(1))
 
 
 def _copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: jax.Array) -> State:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxllm.checks import Checks
 from jaxllm.errors import CheckpointError
 from jaxllm.jax_settings import UNTUNED
+from jaxllm.layers.lora import factors_of
 from jaxllm.layers.sharding import Placement, abstract_mesh, paced
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
@@ -41,6 +42,11 @@ def of_model(model: Model) -> dict[str, ArrayTensor]:
     if quantized_linears(model):
         raise CheckpointError(
             "the update is a quantised model; give it unquantised, or as a folder"
+        )
+    if factors_of(model):
+        raise CheckpointError(
+            "the update has a LoRA adapter; give the model as a prompt's adapter, or update with "
+            "merge_lora(model)"
         )
     given, tensors = checked_parameters(model, _UPDATE), {}
     for mapped in _as_loaded(model.config, model.num_shards)[0]:

@@ -100,6 +100,14 @@ def check_decoding(page):
     assert re.match(r'\s*{\s*"city"\s*:\s*"', result.outputs[0].text)
 
 
+def check_lora_training(page):
+    *_, live, saved = page.results
+    assert_same([live], [saved])
+    assert page.llm.generate(page.prompt, page.params)[0].outputs[0].cumulative_logprob != (
+        live.outputs[0].cumulative_logprob
+    )
+
+
 def check_medusa(page):
     [output], stats = page.results[0].outputs, page.llm.stats()
     assert float(page.printed) == stats.tokens_per_step >= 1 and stats.num_drafted_tokens > 0
