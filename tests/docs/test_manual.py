@@ -154,6 +154,12 @@ def check_saving(page):
     assert page.results[0].outputs[0].text
 
 
+def check_trainable_model(page):
+    texts = page.ids[0, :4], page.ids[0, 4:7]
+    alone = jax.jit(lambda model: sum(model.logprobs(text).sum() for text in texts))(page.model)
+    assert page.value == pytest.approx(-float(alone), abs=1e-3) and 0 < float(page.printed) < 4
+
+
 def check_training(page):
     *sampled, replayed = page.results
     [output] = replayed.outputs
