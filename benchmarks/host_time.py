@@ -94,7 +94,8 @@ def full_load(
         while loop.stats().num_running < 0.95 * batch:
             step()
         yield step
-        loop.abort_all()
+        for request_id in list(loop._outputs.req_states):
+            loop.abort(request_id)
         loop.step()
 
 

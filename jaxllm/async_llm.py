@@ -112,10 +112,9 @@ class AsyncLLM(Client):
         await asyncio.to_thread(self._engine.control.wake_up, tags)
 
     async def _collect(self, build: _Build, use_tqdm: bool) -> list[RequestOutput]:
-        # Tokenizing would hold up the event loop.
-        requests = await asyncio.to_thread(build)
-        by_index = {}
-        with _AsyncCall(self, False) as call, progress_bar(len(requests), use_tqdm) as bar:
+        call, by_index = _AsyncCall(self, streaming=False), {}
+        requests = await asyncio.to_thread(build)  # tokenizing would hold up the event loop
+        with call, progress_bar(len(requests), use_tqdm) as bar:
             call.submit(enumerate(requests))
             while call.num_unfinished:
                 index, result = await call.receive()

@@ -1,7 +1,8 @@
 """The blocking interface."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Unpack
 
 from jaxllm.config import Mode
@@ -12,6 +13,8 @@ from jaxllm.inputs.requests import Adapter, ChatOptions, Params, Prompts, Reques
 from jaxllm.outputs import RequestOutput
 from jaxllm.scheduler.request import Request
 from jaxllm.weights.update import NewWeights
+
+type _Build = Callable[[], list[Request]]
 
 
 class LLM(Client):
@@ -27,10 +30,10 @@ class LLM(Client):
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Return one result for each prompt, in order."""
-        requests = self._engine.requests.from_prompts(
-            prompts, sampling_params, request_id, lora_request
+        build = partial(
+            self._engine.requests.from_prompts, prompts, sampling_params, request_id, lora_request
         )
-        return self._collect(requests, use_tqdm)
+        return self._collect(build, use_tqdm)
 
     def chat(
         self,
@@ -41,8 +44,8 @@ class LLM(Client):
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Return one result for each conversation, in order."""
-        requests = self._engine.requests.from_chats(messages, sampling_params, **options)
-        return self._collect(requests, use_tqdm)
+        build = partial(self._engine.requests.from_chats, messages, sampling_params, **options)
+        return self._collect(build, use_tqdm)
 
     def stream(
         self,
@@ -53,10 +56,10 @@ class LLM(Client):
         lora_request: Adapter | Sequence[Adapter] = None,
     ) -> Generator[RequestOutput]:
         """Yield results that hold only what is new. Closing the iterator aborts the rest."""
-        requests = self._engine.requests.from_prompts(
-            prompts, sampling_params, request_id, lora_request
+        build = partial(
+            self._engine.requests.from_prompts, prompts, sampling_params, request_id, lora_request
         )
-        return self._stream(requests)
+        return self._stream(build)
 
     def stream_chat(
         self,
@@ -65,8 +68,8 @@ class LLM(Client):
         **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput]:
         """`stream` for conversations."""
-        requests = self._engine.requests.from_chats(messages, sampling_params, **options)
-        return self._stream(requests)
+        build = partial(self._engine.requests.from_chats, messages, sampling_params, **options)
+        return self._stream(build)
 
     def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""
@@ -105,26 +108,31 @@ class LLM(Client):
         self, prompts: Prompts, sampling_params: Params, streaming: bool = False
     ) -> Generator[tuple[int, RequestOutput]]:
         """Yields each result as soon as it arrives, after the index of its prompt."""
-        return self._run(self._engine.requests.from_prompts(prompts, sampling_params), streaming)
+        call = BlockingCall(self, streaming)
+        return self._run(call, self._engine.requests.from_prompts(prompts, sampling_params))
 
-    def _collect(self, requests: list[Request], use_tqdm: bool) -> list[RequestOutput]:
-        by_index = {}
-        results = self._run(requests, streaming=False)
+    def _collect(self, build: _Build, use_tqdm: bool) -> list[RequestOutput]:
+        call, by_index = BlockingCall(self, streaming=False), {}
+        results = self._run(call, requests := build())
         with closing(results), progress_bar(len(requests), use_tqdm) as bar:
             for index, result in results:
                 by_index[index] = result
                 bar.update()
         return [by_index[index] for index in range(len(requests))]
 
-    def _stream(self, requests: list[Request]) -> Generator[RequestOutput]:
-        with closing(self._run(requests, streaming=True)) as results:
+    def _stream(self, build: _Build) -> Generator[RequestOutput]:
+        """Raises at once for a bad request, and submits when the first result is asked for."""
+        return self._deltas(self._run(BlockingCall(self, streaming=True), build()))
+
+    def _deltas(self, results: Generator[tuple[int, RequestOutput]]) -> Generator[RequestOutput]:
+        with closing(results):
             for _, result in results:
                 yield result
 
     def _run(
-        self, requests: list[Request], streaming: bool
+        self, call: BlockingCall, requests: list[Request]
     ) -> Generator[tuple[int, RequestOutput]]:
-        with BlockingCall(self, streaming) as call:
+        with call:
             call.submit(enumerate(requests))
             while call.num_unfinished:
                 for index, output in call.receive():

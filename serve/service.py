@@ -31,6 +31,7 @@ class RequestContext:
     route: str = "other"
     status: int = HUNG_UP  # until it is answered
     key_index: int = 0  # which of the API keys it came with
+    is_trainers: bool = False
     held_bytes: int = 0
     arrived_at: float = field(default_factory=time.monotonic)
     cleanup: ExitStack = field(default_factory=ExitStack)
@@ -102,7 +103,8 @@ class Service:
             self.metrics.requests.labels(request_context.route, request_context.status).inc()
 
     def hold(self, request_context: RequestContext, num_bytes: int) -> None:
-        if self._held_bytes + num_bytes > limits.MAX_HELD_BYTES:
+        # A paused server stays full until the trainer gets through.
+        if self._held_bytes + num_bytes > limits.MAX_HELD_BYTES and not request_context.is_trainers:
             raise ApiError(429, "the open requests fill the server's memory; try again later")
         self._held_bytes += num_bytes
         request_context.held_bytes += num_bytes

@@ -37,7 +37,7 @@ def check_flags(llm: LLM, params: SamplingParams, adapter: str | None) -> None:
 def echo(llm: LLM, request: Request) -> dict[str, str]:
     """Prints a request's only output as it is written. Returns a chat's answer as a message."""
     text, content, reasoning = AnswerText(hides_reasoning_marks(request)), "", ""
-    with closing(llm._stream([request])) as stream:
+    with closing(llm._stream(lambda: [request])) as stream:
         for delta in stream:
             output = delta.outputs[0]
             print(text.of(output), end="", flush=True)

@@ -14,9 +14,10 @@ from tqdm import tqdm
 
 from jaxllm.config import EngineOptions
 from jaxllm.engine.output.request_state import EngineOutput, Failure
+from jaxllm.engine.replicas import AbortLog
 from jaxllm.engine.startup import start_engine
 from jaxllm.engine.thread import Sink, TaggedOutput
-from jaxllm.errors import ConfigError
+from jaxllm.errors import ConfigError, EngineError
 from jaxllm.inputs.chat.answers import AnswerReader
 from jaxllm.models.model import Model
 from jaxllm.outputs import EngineStats
@@ -107,6 +108,7 @@ class Call:
     def __init__(self, client: Client, sink: Sink, streaming: bool) -> None:
         self.is_aborted = False
         self._replicas, self._sink, self._streaming = client._engine.replicas, sink, streaming
+        self._abort_log: AbortLog | None = self._replicas.newest_abort  # until it has submitted
         self._unfinished: dict[str, tuple[int, AnswerReader, str]] = {}  # by request id
 
     def __enter__(self) -> Self:
@@ -126,8 +128,12 @@ class Call:
             self._unfinished[request.request_id] = index, AnswerReader([request]), request.public_id
             requests.append(request)
         self._replicas.submit(requests, self._sink, self, self._streaming)
-        if self.is_aborted:  # the abort may have reached the engine before the requests
+        # An abort may have reached the engine before the requests.
+        log, self._abort_log = self._abort_log, None
+        if self.is_aborted:
             self.abort()
+        elif log and log.later:
+            self._replicas.abort(r.request_id for r in requests if log.later_ones_name(r.public_id))
 
     def read(self, output: EngineOutput) -> tuple[int, EngineOutput]:
         """Returns the index of the output's request, and the output as its caller gets it: under
@@ -162,6 +168,8 @@ class BlockingCall(Call):
         while not arrived:
             with suppress(Empty):
                 arrived += self._inbox.get(timeout=_POLL_SECONDS)
+            if not arrived and self._replicas.is_abandoned:  # Python waits for this thread to end
+                raise EngineError("the program has ended while the engine was paused or asleep")
         for _ in range(self._inbox.qsize()):
             arrived += self._inbox.get()
         return (self.read(output) for _, output in arrived)

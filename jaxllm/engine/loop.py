@@ -75,10 +75,6 @@ class EngineLoop:
         if req_state := self._outputs.req_states.get(request_id):
             self._outputs.end(req_state, "abort")
 
-    def abort_all(self) -> None:
-        for request_id in list(self._outputs.req_states):
-            self.abort(request_id)
-
     def reset_prefix_cache(self, recompute: bool) -> None:
         """Call it after `flush`. Open requests keep their KV, unless they are to `recompute` it."""
         if recompute:

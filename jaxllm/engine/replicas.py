@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from jaxllm.config import Mode
@@ -20,6 +20,21 @@ ASLEEP = "the engine is asleep; call wake_up() first"
 NO_WEIGHTS = "sleep(level=2) has freed the weights; call update_weights() with all of them"
 
 
+@dataclass
+class AbortLog:
+    """A link in the chain of aborts by public id. A call holds the newest from its start, and so
+    finds those that came while its requests were being built."""
+
+    public_ids: Container[str] | None = ()  # None means all
+    later: "AbortLog | None" = None
+
+    def later_ones_name(self, public_id: str) -> bool:
+        link = self.later
+        while link and link.public_ids is not None and public_id not in link.public_ids:
+            link = link.later
+        return link is not None
+
+
 class Replicas:
     """Routes requests to the replicas' threads. If one replica stops, all do."""
 
@@ -28,6 +43,8 @@ class Replicas:
     ) -> None:
         self.threads = [EngineThread(loop, router.finish, process_group.fail) for loop in loops]
         self.is_asleep = self.lacks_weights = self.stays_paused = False
+        self.newest_abort = AbortLog()
+        self.controller = threading.main_thread()  # which last paused, slept or updated
         self._router, self._process_group = router, process_group
         self._lock = threading.Lock()  # a call's requests all come before a pause, or all after
         process_group.on_failure = self._fail
@@ -53,6 +70,8 @@ class Replicas:
 
     def abort_by_public_id(self, public_ids: Container[str] | None) -> None:
         """Aborts the requests that their callers know by these ids. None means all."""
+        with self._lock:
+            self.newest_abort.later = self.newest_abort = AbortLog(public_ids)
         for thread in self.threads:
             listed = thread.open_requests().items()
             thread.abort(i for i, public in listed if public_ids is None or public in public_ids)
@@ -61,6 +80,12 @@ class Replicas:
     def refusal(self) -> str | None:
         """Why no step can run."""
         return ASLEEP if self.is_asleep else NO_WEIGHTS if self.lacks_weights else None
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether the program is ending, and has left the engine unable to step."""
+        has_ended = not (threading.main_thread().is_alive() or self.controller.is_alive())
+        return has_ended and bool(self.stays_paused or self.refusal)
 
     def warm_up(self, with_adapters: bool) -> None:
         for done in [thread.warm_up(with_adapters) for thread in self.threads]:
@@ -72,10 +97,10 @@ class Replicas:
         try:
             with self._lock:
                 idle = [thread.pause(drains=mode == "wait") for thread in self.threads]
-            loops = [loop.result() for loop in idle]
-            yield loops
-            for loop in loops if mode == "abort" else ():  # last, so that an error aborts nothing
-                loop.abort_all()
+                earlier = [i for thread in self.threads for i in thread.open_requests()]
+            yield [loop.result() for loop in idle]
+            if mode == "abort":  # last, so that an error aborts nothing
+                self.abort(earlier)  # the threads do it as they resume, before any step
         finally:
             for thread in self.threads:
                 thread.resume(self.refusal, self.stays_paused)

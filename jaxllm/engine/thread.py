@@ -213,18 +213,24 @@ class EngineThread:
             case _Pause():
                 self._pause = message
             case _Resume(refusal, stays_paused):
+                if self._stays_paused and not stays_paused:  # these were accepted, so they stay
+                    self._add_held(loop)
                 self._pause, self._refusal, self._stays_paused = None, refusal, stays_paused
                 deferred, self._deferred = self._deferred, []
                 self._abort([i for each in deferred for i in each.request_ids], loop)
             case _Close():
                 self._abort(self.open_requests(), loop)
         if self._held and not (self._pause or self._stays_paused):
-            held, self._held = self._held, {}
-            if self._refusal:
-                self._deliver([Failure(request_id, self._refusal) for request_id in held])
+            if refusal := self._refusal:
+                held, self._held = self._held, {}
+                self._deliver([Failure(i, refusal, is_refusal=True) for i in held])
             else:
-                for request, streaming in held.values():
-                    loop.add(request, streaming)
+                self._add_held(loop)
+
+    def _add_held(self, loop: EngineLoop) -> None:
+        held, self._held = self._held, {}
+        for request, streaming in held.values():
+            loop.add(request, streaming)
 
     def _abort(self, request_ids: Iterable[str], loop: EngineLoop) -> None:
         for request_id in request_ids:

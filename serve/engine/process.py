@@ -203,8 +203,8 @@ class EngineProcess:
                             self._end(call)
             case wire.Accepted(call) if call in self._calls:
                 self._calls[call].accept()
-            case wire.Failed(call, error) if call in self._calls:
-                self._end(call).fail(ApiError(500, error) if isinstance(error, str) else error)
+            case wire.Failed(call, error, status) if call in self._calls:
+                self._end(call).fail(ApiError(status, error) if isinstance(error, str) else error)
             case wire.Controlled(call, problem) if call in self._controls:
                 self._controls.pop(call).set_result(problem)
             case wire.Status():

@@ -67,6 +67,7 @@ class Failed(NamedTuple):
 
     call: int
     error: RequestError | str  # a message alone if the fault is the server's
+    status: int = 500  # for such a message
 
 
 class Step(NamedTuple):

@@ -23,6 +23,8 @@ from jaxllm.engine.thread import Sink, TaggedOutput
 from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
 from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.llm import LLM
+from jaxllm.quantization.linear import quantized_linears
+from jaxllm.quantization.quantize import can_quantize
 from jaxllm.sampling_params import GRAMMAR_FIELDS, SamplingParams
 from jaxllm.weights.formats.safetensors_file import list_tensors
 from serve import collector
@@ -168,6 +170,8 @@ class _Worker:
         call, method, arguments = message
         failure = None
         try:
+            if method == "sleep" and arguments.get("level") == 2:
+                _check_takes_floats(self._llm)
             if method == "update_weights":  # read now, so that the requests do not wait for it
                 tensors = list_tensors(self._upload).items()
                 arguments["weights"] = {name: tensor.read() for name, tensor in tensors}
@@ -189,7 +193,10 @@ class _Worker:
             if isinstance(result, Failure):
                 call.abort()
                 error = result.as_request_error() if result.is_requests_fault else result.reason
-                failures += [self._status(), wire.Failed(call.id, error)]
+                failures += [
+                    self._status(),
+                    wire.Failed(call.id, error, 503 if result.is_refusal else 500),
+                ]
             else:
                 head = None if prompt in call.started else replace(result, outputs=[])
                 call.started.add(prompt)
@@ -214,6 +221,14 @@ class _Worker:
 
     def _count_compilation(self, event: str, duration_secs: float, **_: object) -> None:
         self._num_compilations += event == "/jax/core/compile/backend_compile_duration"
+
+
+def _check_takes_floats(llm: LLM) -> None:
+    """An upload has plain arrays, so weights that only a folder can give must not be freed."""
+    loop = llm._engine.replicas.threads[0].loop
+    for linear in quantized_linears(loop.runner.programs.weights.model) if loop else ():
+        if not can_quantize(linear.scheme, linear.num_inputs):
+            raise ConfigError(f"level must be 1: no upload can restore {linear.scheme.in_words}")
 
 
 def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:

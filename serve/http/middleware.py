@@ -63,6 +63,7 @@ class RequestMiddleware:
         check_origin(scope, self._service.settings.allowed_origins, self._service.settings.host)
         if self._service.settings.trainer_key and scope["path"].startswith(TRAINER_PREFIX):
             self._service.authorize_trainer(headers.get("authorization"))
+            request_context.is_trainers = True
             if scope["path"] == UPLOAD_ROUTE:
                 await self._app(scope, receive, send)
                 return

@@ -60,7 +60,9 @@ def test_a_table_on_a_device_stays_there_and_is_copied(small, llm, monkeypatch):
     assert all(isinstance(block.rows, jax.Array) for block in request.prompt.blocks)
     assert sum(array.nbytes for array in fetched) < rows.nbytes / 4
     rows.delete()  # as a trainer's next step would
-    assert_same(small._collect([request], False), llm.generate(with_table(table(7, 70)), greedy(8)))
+    assert_same(
+        small._collect(lambda: [request], False), llm.generate(with_table(table(7, 70)), greedy(8))
+    )
 
 
 def test_equal_tables_share_kv_and_others_do_not(small, llm):

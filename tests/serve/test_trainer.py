@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,11 @@ from safetensors.numpy import load_file, save
 
 from jaxllm import LLM, ConfigError
 from serve.command import _trainer_key
+from serve.engine.worker import _check_takes_floats
+from serve.errors import ApiError
+from serve.service import RequestContext, Service
 from tests.support.engines import SMALL, greedy
+from tests.support.quantized_models import write_quantized_model
 from tests.support.servers import COMPLETIONS, GENERATE, KEY, SMALL_FLAGS, joined, serving
 from tests.support.tiny_models import changed, write_changed
 from tests.support.waiting import eventually
@@ -184,3 +189,33 @@ def test_the_flags_are_checked(is_enabled, key, engine, named):
 def test_the_variable_alone_opens_nothing(monkeypatch):
     monkeypatch.setenv("JAXLLM_TRAINER_KEY", "a")
     assert _trainer_key(False, None, (), {}) is None
+
+
+def test_a_full_server_lets_its_trainer_in(monkeypatch):
+    monkeypatch.setattr("serve.limits.MAX_HELD_BYTES", 5)
+    service = SimpleNamespace(_held_bytes=5)
+    with pytest.raises(ApiError, match="fill the server's memory"):
+        Service.hold(service, RequestContext(), 1)
+    Service.hold(service, RequestContext(is_trainers=True), 1)
+    assert service._held_bytes == 6
+
+
+def test_a_request_that_meets_sleep_inside_the_engine_gets_a_503(trained):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(complete, trained, 230, n=12)
+        eventually(lambda: trained.metric("sequences_running"), "the long request")
+        sleep = pool.submit(control, trained, "sleep")
+        statuses = []
+        while not sleep.done():
+            statuses.append(trained.call(COMPLETIONS, BODY).status)
+    assert set(statuses) <= {200, 503}
+
+
+def test_weights_that_no_upload_can_restore_are_not_freed(tmp_path, llm):
+    _check_takes_floats(llm)
+    folder, _ = write_quantized_model(tmp_path, "gptq-desc-act")
+    with (
+        LLM(folder, **SMALL) as static,
+        pytest.raises(ConfigError, match="level must be 1"),
+    ):
+        _check_takes_floats(static)

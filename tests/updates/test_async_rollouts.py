@@ -1,6 +1,8 @@
 """Weight updates, pauses and sleeps amid open requests."""
 
 import asyncio
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -177,10 +179,11 @@ def test_a_pause_holds_old_and_new_requests(engine, llm):
             engine.abort("b")
             assert dropped.result()[0].outputs[0].finish_reason == "abort"
             engine.sleep()  # a paused engine refuses nothing, even asleep
-            engine.wake_up()
-            assert engine.is_paused() and engine.stats().num_steps == steps
+            assert engine.is_paused()
             for _ in range(2):
                 engine.resume()
+            assert engine.stats().num_steps == steps
+            engine.wake_up()
     assert_same(early.result() + late.result(), llm.generate(PROMPT, LONG) * 2)
     assert not engine.is_paused()
 
@@ -191,6 +194,50 @@ def test_a_pause_may_end_the_open_requests(mode, reason, engine):
         engine.pause(mode)
         assert call.result()[0].outputs[0].finish_reason == reason
         engine.resume()
+
+
+def test_only_the_engines_thread_ends_requests_and_waiting_ones_end_too(engine, old, monkeypatch):
+    """Another thread's outputs could be lost while that one delivers."""
+    aborters, abort = set(), EngineLoop.abort
+    monkeypatch.setattr(
+        EngineLoop,
+        "abort",
+        lambda *given: aborters.add(threading.current_thread().name) or abort(*given),
+    )
+    with (
+        midway(engine, lambda: engine.generate(PROMPT, LONG)) as [early],
+        ThreadPoolExecutor() as pool,
+    ):
+        engine.pause()
+        late = pool.submit(engine.generate, PROMPT, LONG)
+        eventually(lambda: engine.stats().num_waiting, "the late request")
+        engine.update_weights(old, mode="abort")
+        engine.resume()
+    assert [call.result()[0].outputs[0].finish_reason for call in (early, late)] == ["abort"] * 2
+    assert aborters == {"jaxllm-engine"}
+
+
+def test_an_abort_reaches_a_request_that_is_still_being_built(engine, monkeypatch):
+    builder = engine._engine.requests
+    engine.abort("b")  # too early to count
+    build = builder.from_prompts
+    monkeypatch.setattr(builder, "from_prompts", lambda *given: engine.abort("a") or build(*given))
+    results = engine.generate([PROMPT] * 2, greedy(150), request_id=["a", "b"])
+    assert [result.outputs[0].finish_reason for result in results] == ["abort", "length"]
+
+
+@pytest.mark.slow
+def test_a_program_that_fails_while_paused_exits(tiny_folder):
+    program = f"""if True:
+        import threading, jaxllm
+        llm = jaxllm.LLM("{tiny_folder}", **{OPTIONS})
+        llm.pause()
+        threading.Thread(target=llm.generate, args=["Hi"]).start()
+        raise RuntimeError("the training step has failed")"""
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 1 and "ended while the engine was paused" in done.stderr
 
 
 def test_an_abort_during_the_copy_takes_effect_after_it(engine):

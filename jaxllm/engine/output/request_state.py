@@ -23,6 +23,7 @@ class Failure:
     reason: str
     cause: BaseException | None = None
     is_requests_fault: bool = False  # its own logits processors or embeddings made it fail
+    is_refusal: bool = False  # the engine was asleep, so it may be sent again later
     finished: bool = True
 
     def as_request_error(self) -> RequestError:
