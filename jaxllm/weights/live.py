@@ -72,7 +72,7 @@ def checked_parameters(model: Model, where: str) -> dict[str, Any]:
         if changed := {name for name, _ in found.items() ^ attributes.items()}:
             raise CheckpointError(
                 f"{type(model).__name__} has attributes that its constructor would not give it, "
-                f"and only parameters are copied: {some(changed)}"
+                f"and jaxllm copies only parameters: {some(changed)}"
             )
     shapes = {dotted(mapped.path): mapped.param.shape for mapped in as_loaded}
     check_complete(where, given, shapes, "its config")
