@@ -14,4 +14,5 @@ def kernel(program: Callable[..., None], **options: Any) -> Callable[..., Any]:
     settings = plgpu.CompilerParams(
         approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
     )
-    return plgpu.kernel(program, compiler_params=settings, **options)
+    # This leaves out the wrapper for `vmap`, in which JAX 0.11.0 loses a write to a `Ref`.
+    return plgpu.kernel(program, compiler_params=settings, **options).fun

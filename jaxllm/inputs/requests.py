@@ -22,6 +22,7 @@ from jaxllm.inputs.chat.template import ChatTemplate
 from jaxllm.inputs.chat.tools import read_tool_use
 from jaxllm.inputs.logits_budget import check_logits_fit
 from jaxllm.inputs.prompts import PromptReader, SharedBlocks, as_list
+from jaxllm.models.model import Model
 from jaxllm.sampling.grammar.compiler import GrammarCompiler
 from jaxllm.sampling.grammar.state import GrammarState
 from jaxllm.sampling.grammar.token_mask import allows, allows_any, both, first_ids, without
@@ -40,7 +41,7 @@ type OnePrompt = str | Sequence[int] | Mapping[str, Any]
 type Prompts = OnePrompt | Sequence[OnePrompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
 type RequestIds = str | Sequence[str] | None
-type Adapter = str | os.PathLike[str] | None
+type Adapter = str | os.PathLike[str] | Model | None
 # The token ids that are always banned, and those that are banned after a given prefix.
 type _Bans = tuple[frozenset[int], dict[tuple[int, ...], list[int]]]
 
@@ -70,7 +71,7 @@ class RequestBuilder:
         prompts: PromptReader,
         end_token_ids: frozenset[int],
         defaults: SamplingParams,
-        seed: int | None,
+        seed: int | None = None,
     ) -> None:
         self.prompts = prompts
         self.tokenizer = prompts.tokenizer

@@ -4,6 +4,7 @@ import codecs
 import importlib
 import logging
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,8 @@ def _from_pretrained(folder: Path, file: str, settings: dict[str, Any]) -> Any:
         is_tekken = is_mistral and config.get("vocab_size") == _TEKKEN_SIZE
         return load(folder, fix_mistral_regex=is_tekken)
     if file == "tekken.json":
+        if tuple(map(int, version("transformers").split(".")[:2])) < (5, 17):  # they misread it
+            raise ValueError("a tekken.json with no tokenizer.json needs transformers 5.17")
         return load(folder, vocab_file=str(folder / file), fix_mistral_regex=False)
     return load(folder, tokenizer_object=read_sentencepiece(folder / file, settings), vocab_file="")
 

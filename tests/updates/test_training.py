@@ -104,7 +104,9 @@ def test_the_model_trains_on_the_callers_mesh(kind, is_set, engine, new_folder, 
 @pytest.mark.parametrize(
     "where", [pytest.param("CPU", marks=pytest.mark.slow), pytest.param("GPU", marks=ON_GPU)]
 )
-def test_the_example_sees_its_reward_rise(where, tiny_folder, pytestconfig):
-    example = runpy.run_path(pytestconfig.rootpath / "examples/reinforce.py")
-    rewards = example["train"](str(tiny_folder), 30, 1e-2)
+@pytest.mark.parametrize("has_lora", [False, True], ids=["full", "LoRA"])
+def test_the_example_sees_its_reward_rise(has_lora, where, tiny_folder, tmp_path, pytestconfig):
+    example = runpy.run_path(pytestconfig.rootpath / "examples/grpo.py")
+    *rewards, saved = example["train"](str(tiny_folder), str(tmp_path / "out"), 30, 1e-2, has_lora)
+    assert saved > np.mean(rewards[:5]) + 0.2
     assert np.mean(rewards[-5:]) > np.mean(rewards[:5]) + 0.2
