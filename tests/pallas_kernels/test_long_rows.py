@@ -25,7 +25,7 @@ TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3}
 OTHER_ROWS = "pallas_kernels.paged_attention.triton_launch.attend"
 
 
-def other_rows(q, pool, layer, plan, variant, out=0):
+def other_rows(q, pool, layer, plan, variant, shared_parts, out=0):
     return out + reference.attend(q, pool, layer, plan, variant)
 
 
@@ -63,7 +63,7 @@ def test_interpreted_kernel_equals_dense_attention(name, triton, monkeypatch):
     ],
 )
 def test_it_lowers_only_where_it_suits(capability, dtype, changes, is_used, triton, monkeypatch):
-    monkeypatch.setattr(OTHER_ROWS, lambda q, *_: jnp.zeros_like(q))
+    monkeypatch.setattr(OTHER_ROWS, lambda q, *_, **__: jnp.zeros_like(q))
     inputs = Inputs(replace(CASES["odd lengths"], **changes), dtype)
     traced = inputs.function(Target(capability, 132)).trace(inputs.q, inputs.pool, inputs.batch)
     assert ("mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()) == is_used

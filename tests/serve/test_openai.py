@@ -74,6 +74,7 @@ SETTINGS = [
     {"logit_bias": {"297": 4, "298": 4}, "ignore_eos": True, "skip_special_tokens": False},
     {"logit_bias": {"298": 4, "70": 3}, "keep_special_tokens": [298], "stop_token_ids": [70]},
     {"suppress_tokens": [70], "begin_suppress_tokens": [71], "logit_bias": {"70": 9, "71": 6}},
+    {"allowed_token_ids": [70, 71, 72], "truncate_prompt_tokens": 3},
     {"min_total_tokens": 12, "logit_bias": {"297": 9}},
     {"beam_width": 3, "n": 2, "length_penalty": 1, "early_stopping": True},
     {"regex": "[a-f]{3,9}é"},
