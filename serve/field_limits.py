@@ -80,6 +80,8 @@ class FieldLimits:
     def check(self, name: str, value: Any, rows: int = 1) -> int:
         """Checks a parsed JSON value, one level at a time. Returns how many values it holds."""
         limit = self.stated.get(name, Limit())
+        if len(name) > Limit.characters:
+            self._refuse(name, Limit.characters, "characters in its name")
         if type(value) in (list, dict):
             self.check_count(name, len(value), rows)
         level, values, characters = [value], 1, 0
