@@ -19,7 +19,6 @@ from jaxllm.checks import Checks
 from jaxllm.errors import ConfigError, RequestError
 from jaxllm.jax_settings import own_settings
 from jaxllm.layers.lora import LoraFactors
-from jaxllm.layers.rope import Rope
 from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.llm import LLM
 from jaxllm.lora.bank import projection_name
@@ -70,7 +69,7 @@ class Rollout(BaseRollout):
         own |= _settings_of(rollout_config, mesh, options)
         self.llm = LLM(model, **own | options | {"load_format": "dummy"})
         try:
-            self._check_rope()
+            self._check_rope(rollout_actor)
             self.llm.sleep(level=2)  # so that the update must replace every random weight
             self.update_params(base)
             if ranks:
@@ -124,13 +123,17 @@ class Rollout(BaseRollout):
             row[start:].tolist()
             for row, start in zip(np.hstack([prompts, completions]), starts, strict=True)
         ]
-        params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        # The last token is scored as an output, so that a row may fill the context.
+        params = [
+            SamplingParams(max_tokens=1, allowed_token_ids=row[-1:], logprobs=0, prompt_logprobs=0)
+            for row in rows
+        ]
+        results = self.llm.generate(self._prompts([r[:-1] for r in rows]), params, use_tqdm=False)
         scores = []
-        for row, result in zip(
-            rows, self.llm.generate(self._prompts(rows), params, use_tqdm=False), strict=True
-        ):
-            entries = zip(row[-length:], (result.prompt_logprobs or [])[-length:], strict=True)
-            scores.append([entry[token_id].logprob for token_id, entry in entries if entry])
+        for row, result in zip(rows, results, strict=True):
+            entries = [*(result.prompt_logprobs or ()), *(result.outputs[0].logprobs or ())]
+            pairs = zip(row[-length:], entries[-length:], strict=True)
+            scores.append([entry[token_id].logprob for token_id, entry in pairs if entry])
         return jnp.array(scores, jnp.float32)
 
     @own_settings()
@@ -161,14 +164,27 @@ class Rollout(BaseRollout):
     def close(self) -> None:
         self.llm.close()
 
-    def _check_rope(self) -> None:
+    def _check_rope(self, actor: Any) -> None:
         """Refuses to sample from another function than the one that is trained."""
-        is_fixed = self._family == "llama3" and version("google-tunix") == "0.1.8"
-        if is_fixed and set(self.llm._engine.spec.config.ropes) != {Rope(theta=1e6)}:
-            raise ConfigError(
-                "Tunix 0.1.8 runs every Llama with a rope_theta of 1000000 and no scaling, and "
-                "this model has another RoPE; to train it so, give a config.json with Tunix's"
-            )
+        theirs = actor.config
+        if self._family == "gemma3":
+            trained = {
+                (theirs.local_base_frequency, theirs.local_scale_factor),
+                (theirs.global_base_frequency, theirs.global_scale_factor),
+            }
+        elif self._family == "llama3" and version("google-tunix") == "0.1.8":
+            trained = {(1e6, 1)}  # whatever its config says
+        elif self._family in ("qwen2", "qwen3"):
+            trained = {(theirs.rope_theta, 1)}
+        else:
+            return
+        for rope in self.llm._engine.spec.config.ropes:
+            if rope.kind not in ("default", "linear") or (rope.theta, rope.factor) not in trained:
+                used = ", or ".join(f"{t:.0f} and a scaling factor of {f:g}" for t, f in trained)
+                raise ConfigError(
+                    f"Tunix runs this actor with a rope_theta of {used}, and the model has another "
+                    "RoPE; to train it so, give a config.json with Tunix's"
+                )
 
     def _encode(self, text: str) -> list[int]:
         """Gives the ids that Tunix's own sampler would."""
@@ -190,6 +206,7 @@ class Rollout(BaseRollout):
             beam_width=config.beam_size or 1,
             stop_token_ids=config.eos_tokens or [self.eos_id()],
             ignore_eos=True,
+            skip_special_tokens=False,
             logprobs=num_top if config.return_logprobs else None,
             logprobs_mode="processed" if config.temperature else "raw",
             return_generation_logits=config.return_logits,

@@ -217,3 +217,16 @@ def test_outputs_and_refusals(tmp_path):
     write_model(tmp_path, **BASE | PLAIN | {"num_hidden_layers": 5, "rope_theta": 1e6})
     with pytest.raises(CheckpointError, match="lacks"):
         rollout_of(tmp_path, actor, mesh)
+
+
+def test_the_actors_rope_must_be_the_models_and_a_scored_row_may_fill_the_context(tmp_path):
+    actor = actor_of("qwen3", tmp_path, mesh := mesh_of(1, 1))
+    rollout = rollout_of(tmp_path, actor, mesh)
+    row = jnp.arange(5, 5 + BASE["max_position_embeddings"])[None]
+    whole = rollout.get_per_token_logps(row[:, :-4], row[:, -4:])
+    shorter = rollout.get_per_token_logps(row[:, :-4], row[:, -4:-1])
+    np.testing.assert_allclose(whole[:, :3], shorter, atol=1e-4)
+    rollout.close()
+    write_model(tmp_path, **BASE | PLAIN | {"model_type": "qwen3", "rope_theta": 5e6})
+    with pytest.raises(ConfigError, match="rope_theta of 10000 and"):
+        rollout_of(tmp_path, actor, mesh)
