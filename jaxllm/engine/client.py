@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -163,16 +164,22 @@ class BlockingCall(Call):
 
     def receive(self) -> Iterator[tuple[int, EngineOutput]]:
         """Waits for an output, and then reads all that have arrived."""
-        arrived: list[TaggedOutput] = []
-        # A Ctrl-C that comes just before a wait, or reaches another thread, does not end the wait.
-        while not arrived:
-            with suppress(Empty):
-                arrived += self._inbox.get(timeout=_POLL_SECONDS)
-            if not arrived and self._replicas.is_abandoned:  # Python waits for this thread to end
-                raise EngineError("the program has ended while the engine was paused or asleep")
+        self._replicas.callers.add(caller := threading.current_thread())
+        try:
+            arrived = self._next_outputs()
+        finally:
+            self._replicas.callers.discard(caller)
         for _ in range(self._inbox.qsize()):
             arrived += self._inbox.get()
         return (self.read(output) for _, output in arrived)
+
+    def _next_outputs(self) -> list[TaggedOutput]:
+        # A Ctrl-C that comes just before a wait, or reaches another thread, does not end the wait.
+        while True:
+            with suppress(Empty):
+                return list(self._inbox.get(timeout=_POLL_SECONDS))
+            if self._replicas.is_abandoned:  # Python waits for this thread to end
+                raise EngineError("the program has ended while the engine was paused or asleep")
 
 
 def progress_bar(num_requests: int, enabled: bool) -> "tqdm[Any]":

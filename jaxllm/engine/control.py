@@ -80,7 +80,6 @@ class EngineControl:
     def _run(self, name: str, task: Callable[[], None]) -> None:
         """Runs a collective task on another thread, where Ctrl-C cannot leave it half done."""
         errors: list[BaseException] = []
-        self._replicas.controller = threading.current_thread()
 
         @own_settings()
         def run() -> None:

@@ -44,7 +44,7 @@ class Replicas:
         self.threads = [EngineThread(loop, router.finish, process_group.fail) for loop in loops]
         self.is_asleep = self.lacks_weights = self.stays_paused = False
         self.newest_abort = AbortLog()
-        self.controller = threading.main_thread()  # which last paused, slept or updated
+        self.callers: set[threading.Thread] = set()  # which wait for outputs
         self._router, self._process_group = router, process_group
         self._lock = threading.Lock()  # a call's requests all come before a pause, or all after
         process_group.on_failure = self._fail
@@ -83,9 +83,13 @@ class Replicas:
 
     @property
     def is_abandoned(self) -> bool:
-        """Whether the program is ending, and has left the engine unable to step."""
-        has_ended = not (threading.main_thread().is_alive() or self.controller.is_alive())
-        return has_ended and bool(self.stays_paused or self.refusal)
+        """Whether the program is ending, and no thread is left to let the engine step."""
+        main = threading.main_thread()
+        # The main thread counts as alive while it waits for thread pools at exit.
+        has_ended = not main.is_alive() or getattr(threading, "_SHUTTING_DOWN", False)
+        if not (has_ended and (self.stays_paused or self.refusal)):
+            return False
+        return all(t.daemon or t is main or t in self.callers for t in threading.enumerate())
 
     def warm_up(self, with_adapters: bool) -> None:
         for done in [thread.warm_up(with_adapters) for thread in self.threads]:

@@ -227,17 +227,34 @@ def test_an_abort_reaches_a_request_that_is_still_being_built(engine, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_program_that_fails_while_paused_exits(tiny_folder):
+@pytest.mark.parametrize(
+    ("threads", "is_abandoned"),
+    [
+        ("Thread(target=ask).start()", True),
+        ("(pool := ThreadPoolExecutor()).submit(ask)", True),
+        ("Thread(target=ask).start(); Timer(3, llm.resume).start()", False),
+    ],
+)
+def test_a_program_that_fails_while_paused_exits(threads, is_abandoned, tiny_folder):
     program = f"""if True:
-        import threading, jaxllm
+        from concurrent.futures import ThreadPoolExecutor
+        from threading import Thread, Timer
+        import jaxllm
         llm = jaxllm.LLM("{tiny_folder}", **{OPTIONS})
+        llm.generate("Hi")
+        def ask():
+            try:
+                print(llm.generate("Hi")[0].finished)
+            except jaxllm.EngineError as error:
+                print(error)
         llm.pause()
-        threading.Thread(target=llm.generate, args=["Hi"]).start()
+        {threads}
         raise RuntimeError("the training step has failed")"""
     done = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, timeout=300
     )
-    assert done.returncode == 1 and "ended while the engine was paused" in done.stderr
+    assert done.returncode == 1
+    assert ("ended while the engine was paused" if is_abandoned else "True") in done.stdout
 
 
 def test_an_abort_during_the_copy_takes_effect_after_it(engine):
