@@ -21,7 +21,7 @@ from jaxllm.models.model import Model
 from jaxllm.models.multimodal import decoder_prefix, prefix_in_transformers
 from jaxllm.quantization.linear import quantized_linears
 from jaxllm.weights.live import to_host
-from jaxllm.weights.origin import origin_of
+from jaxllm.weights.origin import origin_of, set_origin
 from jaxllm.weights.tensors import some
 from jaxllm.weights.weight_map import ModulePath, stored_shapes
 from pallas_kernels.matmul.reference import einsum
@@ -96,6 +96,8 @@ def merge_lora[M: Model](model: M) -> M:
     for _, linear in list(nnx.iter_modules(merged)):
         if isinstance(linear, Linear) and linear.lora_factors is not None:
             _merge(linear)
+    if origin := origin_of(model):
+        set_origin(merged, origin.merged())
     return merged
 
 

@@ -1,6 +1,7 @@
 """Turns a trainable model into the tensors and small files of a Hugging Face folder."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields
@@ -18,6 +19,7 @@ from jaxllm.models.registry import architecture_of
 from jaxllm.weights import live
 from jaxllm.weights.assembly import Part
 from jaxllm.weights.formats.json_file import ConfigSection
+from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.origin import DTYPE_KEYS, Origin, origin_of, read_small_files
 from jaxllm.weights.saved_folder import Contents
 from jaxllm.weights.source import VOCABULARY_FILES, Source
@@ -27,6 +29,7 @@ from jaxllm.weights.weight_map import dotted
 _GENERATION_CONFIG = "generation_config.json"
 _NOT_OF_TOKENIZER = re.compile(r"generation_config\.json|.*processor_config\.json")
 _TIED = "tie_word_embeddings"
+_log = logging.getLogger(__name__)
 
 
 def model_contents(
@@ -99,9 +102,14 @@ def _other_tensors(config: ModelConfig, origin: Origin | None) -> dict[str, Tens
         )
     if origin is None:
         return {}
-    if all(origin.others.values()):
-        return {name: tensor for name, tensor in origin.others.items() if tensor}
-    found = Source(origin.folder).tensors  # the model was pickled
+    kept = {name: tensor for name, tensor in origin.others.items() if tensor}  # none, if pickled
+    if any(isinstance(each, StoredTensor) and each.file.has_changed for each in kept.values()):
+        _log.warning(
+            "%s has changed, so %s are saved as it has them now", origin.folder, some(kept)
+        )
+    elif len(kept) == len(origin.others):
+        return kept
+    found = Source(origin.folder).tensors
     if missing := origin.others.keys() - found.keys():
         raise CheckpointError(f"{origin.folder} no longer has {some(missing)}")
     return {name: found[name] for name in origin.others}

@@ -41,7 +41,7 @@ class Origin:
     """
 
     digest: bytes
-    name: str = field(compare=False)  # the hub id, or the folder
+    name: str | None = field(compare=False)  # the hub id or the folder; None after a merge
     folder: Path = field(compare=False)
     settings: Mapping[str, Any] = field(compare=False)  # of `config.json`
     files: Mapping[str, bytes | None] = field(compare=False)  # None if it could not be read
@@ -79,6 +79,10 @@ class Origin:
             layout=layout,
             others=others,
         )
+
+    def merged(self) -> Self:
+        """The origin of a model with an adapter merged in, whose weights no checkpoint holds."""
+        return replace(self, name=None, digest=self.digest + b"merged") if self.name else self
 
     def __repr__(self) -> str:
         return f"Origin({self.name!r})"

@@ -52,7 +52,8 @@ class OutputFolder:
             raise ConfigError(f"{output} is not empty, and {self.if_foreign}; give a new folder")
         if self.if_own:
             raise ConfigError(f"{output} {self.if_own}")
-        files = (path.relative_to(output) for path in output.rglob("*") if not path.is_dir())
+        paths = (path for path in output.rglob("*") if path.is_symlink() or not path.is_dir())
+        files = (path.relative_to(output) for path in paths)
         if others := [str(file) for file in files if {file, *file.parents}.isdisjoint(own)]:
             raise ConfigError(f"{output} also holds {some(others)}; move that to replace it")
 

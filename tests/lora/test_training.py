@@ -236,6 +236,7 @@ def test_a_peft_folder_names_just_what_was_adapted(base, tiny_folder, tmp_path):
         16,
         2,
     )
+    assert saved(merge_lora(add_lora(base)))[0]["base_model_name_or_path"] is None
     config, _ = saved(base, target_modules=["0.mlp.up_proj"])
     assert config["target_modules"] == ["model.layers.0.mlp.up_proj"]
     wrapped = load_model(write_wrapped(tmp_path / "in", "gemma3", as_in_files))

@@ -3,6 +3,7 @@
 import copy
 import errno
 import json
+import os
 import pickle
 import runpy
 import shutil
@@ -115,6 +116,15 @@ MULTIMODAL = {
 @pytest.mark.parametrize("name", MULTIMODAL)
 def test_a_decoder_is_saved_with_its_towers(name, tmp_path):
     assert_round_trip(MULTIMODAL[name](tmp_path / "in"))
+
+
+def test_a_touched_checkpoint_does_not_cost_the_trained_weights(tmp_path, caplog):
+    expected = tensors_of(folder := write_vision_model(tmp_path / "in"))
+    model = load_model(folder)
+    os.utime(folder / "model.safetensors", (1, 1))
+    save_model(model, tmp_path / "out")
+    assert_holds(tmp_path / "out", expected)
+    assert "has changed" in caplog.text
 
 
 def test_a_tower_outlives_its_folder_unless_the_model_was_pickled(tmp_path):
@@ -247,8 +257,10 @@ def test_only_an_earlier_save_is_replaced(model, tiny_folder, tmp_path, monkeypa
         patch.setattr("jaxllm.weights.saved_folder.SHARD_BYTES", 100_000)
         save_model(model, out := tmp_path / "out")
     (noted := shutil.copytree(out, tmp_path / "noted")).joinpath("notes.txt").touch()
+    (linked := shutil.copytree(out, tmp_path / "linked")).joinpath("logs").symlink_to(original)
     before = snapshot(tmp_path)
     for folder, reason in [
+        (linked, "also holds logs"),
         (original, "only a model that save_model wrote"),
         (noted, "also holds notes.txt"),
         (original / "config.json", "is a file"),

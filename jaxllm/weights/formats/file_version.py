@@ -105,6 +105,11 @@ class OpenFile:
         self._opened = os.fstat(self._descriptor)
         self.size = self._opened.st_size
 
+    @property
+    def has_changed(self) -> bool:
+        now = os.fstat(self._descriptor)
+        return (now.st_size, now.st_mtime_ns) != (self.size, self._opened.st_mtime_ns)
+
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fills `buffer` with the bytes from `offset` on."""
 
@@ -121,10 +126,10 @@ class OpenFile:
                     list(threads.map(read_block, range(0, len(buffer), _BLOCK_BYTES)))
             else:  # after the main thread has ended, no other can start
                 list(map(read_block, range(0, len(buffer), _BLOCK_BYTES)))
-            now = os.fstat(self._descriptor)
+            has_changed = self.has_changed
         except OSError as error:
             raise CheckpointError(f"{self.path} cannot be read: {error.strerror}") from error
-        if (now.st_size, now.st_mtime_ns) != (self.size, self._opened.st_mtime_ns):
+        if has_changed:
             _refuse_changed(self.path)
 
 
