@@ -5,7 +5,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, WrapValidator
@@ -184,7 +184,8 @@ class SamplingParams:
     def clone(self) -> "SamplingParams":
         """Return a copy, which later assignments to this one do not reach."""
         self._check_together()  # assignments are checked only one by one
-        return copy.copy(self)
+        vars(cloned := copy.copy(self))["logit_bias"] = copy.copy(self.logit_bias)
+        return cloned
 
     def _check_together(self) -> None:
         if self.truncate_prompt_tokens == 0:
@@ -216,6 +217,9 @@ def _accept_vllm_usage(cls: Any) -> None:
 
     def assign(self: SamplingParams, name: str, value: object) -> None:
         changes = sampling_arguments({name: value})
+        if type(self) is not cls and name in changes.keys() - {each.name for each in fields(cls)}:
+            object.__setattr__(self, name, value)  # a subclass's own attribute
+            return
         if unknown := changes.keys() - vars(self).keys():
             raise AttributeError(f"SamplingParams has no field {unknown.pop()}")
         if name == "structured_outputs":  # it takes the place of any other grammar
@@ -232,9 +236,14 @@ _accept_vllm_usage(SamplingParams)
 
 def prompt_limit(params: SamplingParams, context: int) -> int | None:
     """Returns how many of a prompt's last tokens are kept, if it is to be truncated."""
-    if params.truncate_prompt_tokens == -1:
-        return max(1, context - (params.max_tokens or 1))
-    return params.truncate_prompt_tokens
+    if params.truncate_prompt_tokens != -1:
+        return params.truncate_prompt_tokens
+    if (params.max_tokens or 1) >= context:
+        raise RequestError.about(
+            "truncate_prompt_tokens",
+            f"of -1 keeps no prompt, since max_tokens fills the context of {context}",
+        )
+    return context - (params.max_tokens or 1)
 
 
 def is_greedy(params: SamplingParams) -> bool:

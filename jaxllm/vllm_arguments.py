@@ -4,6 +4,7 @@ Each is ignored because it cannot change an answer, translated, or refused with 
 """
 
 import json
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -175,8 +176,12 @@ def grammar_field(structured: object, where: str = "structured_outputs") -> tupl
     return kind, value
 
 
+# llguidance's own test for this takes quadratic time.
+_LARK_START = re.compile(r"^[ \t]*(%llguidance\b|start[ \t]*:)", re.MULTILINE)
+
+
 def _as_lark(where: str, text: str) -> str:
-    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+    from llguidance.gbnf_to_lark import gbnf_to_lark
 
     if "::=" not in text:
         return text
@@ -185,7 +190,7 @@ def _as_lark(where: str, text: str) -> str:
             where, f"may have {MAX_EBNF_LENGTH} characters and {MAX_EBNF_RULES} rules of EBNF"
         )
     try:
-        return text if is_lark_syntax(text) else gbnf_to_lark(text)
+        return text if _LARK_START.search(text) else gbnf_to_lark(text)
     except Exception as error:  # the converter raises plain `Exception`s
         raise RequestError.about(where, f"is not valid EBNF: {error!s:.300}") from None
 

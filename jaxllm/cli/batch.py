@@ -65,7 +65,10 @@ class Batch:
         check_flags(llm, params, adapter)
         if images and not llm._engine.requests.prompts.images:
             raise RequestError("--image needs a model that reads images; this one reads only text")
-        tokenizer, neutral = llm._engine.requests.tokenizer, SamplingParams()
+        tokenizer = llm._engine.requests.tokenizer
+        neutral = SamplingParams(  # keeps only what decides whether a prompt fits
+            max_tokens=params.max_tokens, truncate_prompt_tokens=params.truncate_prompt_tokens
+        )
         self._has_template = bool(tokenizer and tokenizer.pretrained.chat_template)
         for record in tqdm(records, "Checking", unit="record", **pace(stays=False)):
             with naming(record.where):

@@ -77,6 +77,12 @@ def test_results_carry_ids_or_positions(job, llm):
     assert ids == ["argument 0", "a", 2, 7]
 
 
+def test_the_truncation_flag_reaches_a_batch_request(job):
+    job.write(batch_line("long", prompt=[5] * 999))
+    [line] = job.print("--json", "--truncate-prompt-tokens=-1").out.splitlines()
+    assert len(json.loads(line)["outputs"][0]["token_ids"]) == 6
+
+
 def test_an_interrupted_job_has_printed_what_it_finished(job, llm):
     class Interrupting(io.StringIO):
         def flush(self):

@@ -65,6 +65,18 @@ def test_the_manual_lists_what_is_ignored(request):
         assert tuple(re.findall(r"`(\w+)`", row)) == table.ignored
 
 
+def test_a_clone_and_a_subclass_have_their_own_values():
+    class Tagged(SamplingParams):
+        pass
+
+    params = Tagged(logit_bias={5: 1})
+    params.tag, cloned = "a", params.clone()
+    params.logit_bias[5] = 2
+    assert (params.tag, cloned.logit_bias) == ("a", {5: 1})
+    with pytest.raises(RequestError, match="top_p"):
+        params.top_p = 2
+
+
 def test_assignments_are_checked_and_reach_no_open_request(llm):
     params = llm.get_default_sampling_params()
     params.temperature, params.max_tokens, params.ignore_eos = 0, 12, True
@@ -151,6 +163,8 @@ def test_truncation_keeps_the_last_tokens(llm):
     assert long.prompt_token_ids == tokenizer.encode(long.prompt)[-9:]
     with pytest.raises(RequestError, match="truncate_prompt_tokens must be -1, or at least 1"):
         greedy(1, truncate_prompt_tokens=0)
+    with pytest.raises(RequestError, match="max_tokens fills the context of 256"):
+        llm.generate(text, greedy(256, truncate_prompt_tokens=-1))
 
 
 def test_lora_requests_and_chat_arguments(llm, adapters):
