@@ -327,4 +327,4 @@ def test_every_flag_that_is_named_exists(monkeypatch):
     named = {
         flag for page in PAGES.values() for flag in re.findall(r"`--([\w-]+)", page.read_text())
     }
-    assert not named - known
+    assert sorted(named - known) == []

@@ -79,5 +79,5 @@ def test_in_a_requests_abort(llm, monkeypatch):
         [request], updates = llm._engine.requests.from_prompts("Hi", greedy(9, logprobs=0)), []
         Call(llm, updates.extend, streaming=True).submit([(0, request)])
         llm.abort(request.request_id)
-        eventually(lambda: updates, "the request's end")
+    eventually(lambda: updates, "the request's end")
     assert [update.reason for _, update in updates] == ["Panic()"]
