@@ -35,7 +35,7 @@ class Olmo2Layer(LlamaLayer):
         k_gain = self.k_norm.weight[...].reshape(-1, 1, head_dim)
         k_gain = k_gain.repeat(heads // len(k_gain), axis=0)  # as KV heads may be
 
-        q, k, v = jnp.split(qkv.astype(jnp.float32), [-2, -1], axis=-2)
+        q, k, v = jnp.split(qkv.astype(jnp.float32), [pieces - 2, pieces - 1], axis=-2)
         squares = jnp.stack([(x * x).mean((-3, -2, -1), keepdims=True) for x in (q, k)])
         factors = jax.lax.rsqrt(ctx.all_reduce(squares) * qkv.shape[-3] / heads + self.q_norm.eps)
         q *= factors[0] * jnp.broadcast_to(ctx.shard(q_gain), q.shape)
