@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from jaxllm.checks import Checks
 from jaxllm.errors import ConfigError
 from jaxllm.fields import AS_PATH, Text, converted, one_of, setting, validate_fields
-from jaxllm.quantization.config import KINDS
+from jaxllm.quantization.config import KINDS, STORED_FORMATS
 from jaxllm.speculative.config import Medusa, NGram
 
 CLUSTER_FIELDS = ("coordinator_address", "num_processes", "process_id")
@@ -51,7 +51,7 @@ _AUTO_IS_NONE = AfterValidator(lambda choice: None if choice == "auto" else choi
 DType = Annotated[
     str, one_of("auto", "bfloat16", "float16", "float32"), BeforeValidator(_dtype_name)
 ]
-Quantization = Annotated[str, one_of(*KINDS, "auto"), _AUTO_IS_NONE]
+Quantization = Annotated[str, one_of(*KINDS, "auto", *STORED_FORMATS), _AUTO_IS_NONE]
 KVCacheDType = Annotated[str, one_of("fp8", "model", "auto"), _AUTO_IS_NONE]
 DrafterChoice = Annotated[str | Medusa | NGram | None, converted(_checked_drafter)]
 Address = Annotated[Text, AfterValidator(_checked_address)]

@@ -109,11 +109,8 @@ _STRUCTURED_OUTPUTS = _Table(
         "structural_tag": _Unsupported("use tools with strict: true, or a Lark grammar"),
     },
 )
-# vLLM's values for our own arguments. A checkpoint names its own quantised format.
+# vLLM's values for our own arguments.
 _ENGINE_VALUES: Mapping[str, Mapping[object, object]] = {
-    "quantization": dict.fromkeys(
-        ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "modelopt", "mxfp4")
-    ),
     "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "load_format": {"safetensors": "auto", "pt": "auto"},
     "max_model_len": {-1: None},

@@ -4,6 +4,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 KINDS = ("fp8", "int8", "int4")
+# vLLM's names for checkpoints that are quantised already. Such a checkpoint names its own format.
+STORED_FORMATS = (
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "compressed-tensors",
+    "modelopt",
+    "mxfp4",
+)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxllm.errors import ConfigError
 from jaxllm.jax_settings import UNTUNED
-from jaxllm.quantization.config import Scheme
+from jaxllm.quantization.config import KINDS, Scheme
 from jaxllm.quantization.weight import QuantizedWeight
 from jaxllm.weights.transfer import take
 from jaxllm.weights.weight_map import WeightMap
@@ -22,6 +23,10 @@ _RANGES = np.linspace(1, 0.7, 7, dtype=np.float32)
 
 
 def own_scheme(kind: str, weight_map: WeightMap) -> Scheme:
+    if kind not in KINDS:
+        raise ConfigError(
+            f"this model is not stored as {kind}, so quantization must be one of {', '.join(KINDS)}"
+        )
     if kind != "int4":
         return Scheme(kind, activations="dynamic" if kind == "fp8" else None)
     inputs = (linear.num_inputs for linear, _ in weight_map.quantizable.values())

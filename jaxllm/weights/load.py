@@ -16,7 +16,7 @@ from jaxllm.models.config import ModelConfig, Tower
 from jaxllm.models.model import LM_HEAD, Model
 from jaxllm.models.registry import read_config
 from jaxllm.quantization import kv_cache
-from jaxllm.quantization.config import Scheme
+from jaxllm.quantization.config import STORED_FORMATS, Scheme
 from jaxllm.quantization.formats.config import Quantization, read_quantization
 from jaxllm.quantization.linear import QuantizedLinear, linears_to_quantize, quantize_linears
 from jaxllm.quantization.load import common_scheme, fill_quantized, to_be_quantized, with_quantized
@@ -64,7 +64,7 @@ class Checkpoint:
         config = read_config(source).within_window(max_attention_window)
         config = config.with_expert_parallelism(enable_expert_parallel)
         stored, scheme = read_quantization(source), None
-        if stored and quantization not in (None, stored.scheme.kind):
+        if stored and quantization not in (None, stored.scheme.kind, *STORED_FORMATS):
             raise ConfigError(
                 f"quantization={quantization}, but this checkpoint is {stored.scheme.kind} "
                 "already; leave it out, or start from the unquantised model"

@@ -18,9 +18,11 @@ from jaxllm import (
     StructuredOutputsParams,
     TextPrompt,
     TokensPrompt,
+    load_model,
 )
 from jaxllm.vllm_arguments import ENGINE_ARGUMENTS, SAMPLING_ARGUMENTS, engine_arguments
 from tests.support.engines import SMALL, assert_generates, assert_same, greedy, tokens
+from tests.support.quantized_models import write_quantized_model
 from tests.support.vision import picture, write_vision_model
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -41,9 +43,18 @@ def test_an_engine_with_every_ignored_argument_and_a_seed(tiny_folder, llm):
 
 def test_values_are_translated():
     dtype = type("dtype", (), {"__module__": "torch", "__str__": lambda _: "torch.bfloat16"})()
-    given = {"dtype": dtype, "quantization": "awq", "kv_cache_dtype": "fp8_e4m3"}
-    ours = {"dtype": "bfloat16", "quantization": None, "kv_cache_dtype": "fp8"}
+    given = {"dtype": dtype, "kv_cache_dtype": "fp8_e4m3"}
+    ours = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
     assert engine_arguments(given) == (ours, [])
+
+
+def test_a_stored_format_needs_a_quantised_checkpoint(tiny_folder, tmp_path):
+    write_quantized_model(tmp_path, "awq")
+    with LLM(tmp_path, quantization="awq_marlin", **SMALL) as llm:
+        assert len(llm.generate([5, 6], greedy(2))[0].outputs[0].token_ids) == 2
+    for model in tiny_folder, load_model(tiny_folder):
+        with pytest.raises(ConfigError, match="not stored as awq"):
+            LLM(model, quantization="awq")
 
 
 def test_all_refusals_come_at_once_with_advice():
