@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -97,7 +98,7 @@ def merge_lora[M: Model](model: M) -> M:
         if isinstance(linear, Linear) and linear.lora_factors is not None:
             _merge(linear)
     if origin := origin_of(model):
-        set_origin(merged, origin.merged())
+        set_origin(merged, replace(origin, name=None))  # no checkpoint holds these weights
     return merged
 
 

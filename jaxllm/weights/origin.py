@@ -80,10 +80,6 @@ class Origin:
             others=others,
         )
 
-    def merged(self) -> Self:
-        """The origin of a model with an adapter merged in, whose weights no checkpoint holds."""
-        return replace(self, name=None, digest=self.digest + b"merged") if self.name else self
-
     def __repr__(self) -> str:
         return f"Origin({self.name!r})"
 
