@@ -16,6 +16,7 @@ from jaxllm.lora.export import adapter_contents
 from jaxllm.models.model import Model
 from jaxllm.quantization.linear import quantized_linears
 from jaxllm.weights.export import model_contents
+from jaxllm.weights.live import is_traced
 from jaxllm.weights.saved_folder import Contents, write_folder
 from jaxllm.weights.tensors import ArrayTensor, Tensor
 
@@ -47,12 +48,11 @@ def save_model(
         settings = json.loads(json.dumps({**({} if config is None else config)}))
     except (TypeError, ValueError):
         _check.refuse("config", "a dict that JSON can hold", config)
-    leaves = jax.tree.leaves(model)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+    if is_traced(model):
         raise CheckpointError("the model is being traced; call save_model outside jit")
     with own_settings():
         contents = _contents(model, dtype, tokenizer, settings)
-        if all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
+        if all(getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(model)):
             write_folder(folder, contents)
         else:
             _write_together(folder, contents)

@@ -18,11 +18,9 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 from jaxllm.checks import Checks
 from jaxllm.errors import ConfigError, RequestError
 from jaxllm.jax_settings import own_settings
-from jaxllm.layers.lora import LoraFactors
 from jaxllm.layers.sharding import SHAPES_ONLY
 from jaxllm.llm import LLM
-from jaxllm.lora.bank import projection_name
-from jaxllm.lora.training import peft_modules
+from jaxllm.lora.training import attach_factors, peft_modules
 from jaxllm.models.model import Model
 from jaxllm.models.multimodal import plain_name
 from jaxllm.outputs import CompletionOutput, chosen_logprobs
@@ -219,24 +217,14 @@ class Rollout(BaseRollout):
         modules = {f"{module.name}.weight": module for module in peft_modules(carrier)}
         rules = hf_mapping.parse_manifest(self._manifest)["rules"]
         targets = {key: rule["target_keys"] for rule in rules for key in rule["source_keys"]}
-        by_linear: dict[Any, dict[str, LoraFactors]] = {}
+        factors = []
         for weight in (name.removesuffix(_A) for name in arrays if name.endswith(_A)):
             names = [plain_name(name) for name in targets.get(weight, [weight])]
             if not modules.keys() >= set(names):
                 raise ConfigError(f"the LoRA adapts {weight}, which is no linear layer of a block")
             a, each_b = _as_peft(arrays[weight + _A], arrays[weight + _B], len(names))
-            for module, b in zip((modules[name] for name in names), each_b, strict=True):
-                name = projection_name(module.name)
-                by_linear.setdefault(module.linear, {})[name.replace(".", "_")] = LoraFactors(
-                    a,
-                    b,
-                    alpha=self._alpha,
-                    name=name,
-                    projections=module.projections,
-                    base_model=None,
-                )
-        for linear, factors in by_linear.items():
-            linear.lora_factors = nnx.data(nnx.Dict(factors))
+            factors += [(modules[name], a, b) for name, b in zip(names, each_b, strict=True)]
+        attach_factors(factors, self._alpha, base_model=None)
         return carrier
 
 

@@ -23,7 +23,7 @@ from jaxllm.lora.bank import Bank, Stack, find_stacks, layer_of, projection_name
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
 from jaxllm.scheduler.request import PackedLora
-from jaxllm.weights.live import checked_array
+from jaxllm.weights.live import checked_array, is_traced
 from jaxllm.weights.tensors import FLOATS, some
 from jaxllm.weights.transfer import take
 from jaxllm.weights.weight_map import dotted, stored_shapes
@@ -57,7 +57,7 @@ class LivePacker:
 
     def pack(self, model: Model) -> PackedLora:
         """Returns once the copy is made, so the trainer may then donate its arrays."""
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
+        if is_traced(model):
             _refuse("is being traced; call the engine outside jit")
         with own_settings():
             return self._packed(self._by_stack(model))

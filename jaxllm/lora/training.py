@@ -1,7 +1,7 @@
 """Adds a LoRA to a trainable model, and merges it into the weights."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from jaxllm.lora.config import Targets
 from jaxllm.models.model import Model
 from jaxllm.models.multimodal import decoder_prefix, prefix_in_transformers
 from jaxllm.quantization.linear import quantized_linears
-from jaxllm.weights.live import to_host
+from jaxllm.weights.live import is_traced, to_host
 from jaxllm.weights.origin import origin_of, set_origin
 from jaxllm.weights.tensors import some
 from jaxllm.weights.weight_map import ModulePath, stored_shapes
@@ -68,22 +68,27 @@ def add_lora[M: Model](
             "add_lora: the model quantises its activations to FP8, so it has no useful gradient"
         )
     adapted, origin = nnx.clone(model), origin_of(model)
-    by_linear = dict[Linear, dict[str, LoraFactors]]()
+    factors = []
     for module in _selected(check, adapted, target_modules):
-        (outputs, inputs), name = module.shape, projection_name(module.name)
+        (outputs, inputs), weight = module.shape, module.linear.weight.get_value()
         a = random.uniform(-1, 1, (rank, inputs)) / inputs**0.5  # PEFT's distribution
-        weight = module.linear.weight.get_value()
-        by_linear.setdefault(module.linear, {})[name.replace(".", "_")] = LoraFactors(
-            _beside(weight, a),
-            _beside(weight, np.zeros((outputs, rank))),
-            alpha=alpha,
-            name=name,
-            projections=module.projections,
-            base_model=origin.name if origin else None,
-        )
-    for linear, factors in by_linear.items():
-        linear.lora_factors = nnx.data(nnx.Dict(factors))
+        factors.append((module, _beside(weight, a), _beside(weight, np.zeros((outputs, rank)))))
+    attach_factors(factors, alpha, origin.name if origin else None)
     return adapted
+
+
+def attach_factors(
+    factors: Iterable[tuple[PeftModule, jax.Array, jax.Array]], alpha: float, base_model: str | None
+) -> None:
+    """Puts each module's A and B on the linear layer that holds its weight."""
+    by_linear = dict[Linear, dict[str, LoraFactors]]()
+    for module, a, b in factors:
+        name = projection_name(module.name)
+        by_linear.setdefault(module.linear, {})[name.replace(".", "_")] = LoraFactors(
+            a, b, alpha=alpha, name=name, projections=module.projections, base_model=base_model
+        )
+    for linear, own in by_linear.items():
+        linear.lora_factors = nnx.data(nnx.Dict(own))
 
 
 def merge_lora[M: Model](model: M) -> M:
@@ -148,7 +153,7 @@ def _selected(check: Checks, model: Model, given: object) -> list[PeftModule]:
 def _check_model(check: Checks, model: object) -> None:
     if not isinstance(model, Model):
         check.refuse("model", "a model from load_model or init_model", type(model))
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
+    if is_traced(model):
         raise ConfigError(f"{check.prefix}the model is being traced; call this outside jit")
 
 

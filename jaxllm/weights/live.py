@@ -79,6 +79,10 @@ def checked_parameters(model: Model, where: str) -> dict[str, Any]:
     return given
 
 
+def is_traced(model: Model) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model))
+
+
 def to_host(array: Any) -> np.ndarray:
     """Copies an array to the host. This is collective if it spans processes."""
     if isinstance(array := _in_this_process(array), jax.Array):
