@@ -121,8 +121,20 @@ class InputBuilder:
         self._settings = np.full(layout.max_rows, NEUTRAL)
         # NumPy copies plain words many times as fast as records.
         self._words = self._settings[:, None].view(np.int32)
+        self._steady: tuple[list[tuple[int, int]], StepInputs] | None = None
 
     def pack(self, plan: StepPlan) -> StepInputs:
+        """Returns the last step's object again if the same rows just go on decoding. Their tokens
+        and lengths are on the device, so nothing in the batch changes."""
+        if plan.chunks or plan.setups or plan.page_edits:
+            self._steady = None
+            return self._pack(plan)
+        rows = list(plan.decodes.items())
+        if not self._steady or self._steady[0] != rows:
+            self._steady = rows, self._pack(plan)
+        return self._steady[1]
+
+    def _pack(self, plan: StepPlan) -> StepInputs:
         for setup in plan.setups:
             self._settings[setup.slot] = make_record(setup, self._vocab_size)
         edits = plan.page_edits

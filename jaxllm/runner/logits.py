@@ -1,5 +1,7 @@
 """Masks, penalises and checks logits before a token is sampled from them."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -15,6 +17,7 @@ def without_padding(logits: jax.Array, constants: StepConstants) -> jax.Array:
 
 def apply_logits_processors(
     logits: jax.Array,
+    constants: StepConstants,
     state: State,
     slot: jax.Array,
     mask_index: jax.Array,
@@ -22,9 +25,11 @@ def apply_logits_processors(
     penalties: Penalties,
     drafted: Drafted | None = None,
 ) -> jax.Array:
-    """Applies each row's bias, penalties, bans and mask. Skipped if no row has any."""
+    """Bans the vocabulary's padding, and applies each row's bias, penalties, bans and mask."""
     cached = state.node_masks[0, mask_index]
     has_mask = cached >= 0
+    # Each branch of a `cond` writes a whole new array, so within them this costs no further pass.
+    only_real = partial(without_padding, constants=constants)
 
     def apply(logits: jax.Array) -> jax.Array:
         # Without the barrier XLA may judge this cheap, and run it whether the `cond` holds or not.
@@ -33,11 +38,9 @@ def apply_logits_processors(
         if drafted is not None:
             marks = count(marks, jnp.arange(len(slot)), drafted.token_ids)
         mask = jnp.where(has_mask[:, None], state.masks[cached], -1)
-        return apply_penalties(logits, position, penalties, marks, bias, mask)
+        return apply_penalties(only_real(logits), position, penalties, marks, bias, mask)
 
-    return lax.cond(
-        penalties.has_tables.any() | has_mask.any(), apply, lambda logits: logits, logits
-    )
+    return lax.cond(penalties.has_tables.any() | has_mask.any(), apply, only_real, logits)
 
 
 def checked(token: jax.Array, logits: jax.Array, allowed: jax.Array | None = None) -> jax.Array:

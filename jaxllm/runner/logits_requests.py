@@ -50,7 +50,7 @@ def compute_logits(
     real = without_padding(logprobs, constants)
     penalties = read_records(batch.settings[row]).penalties
     allowed = apply_logits_processors(
-        real, state, slot, slot, batch.start[row] + offset + 1, penalties
+        logprobs, constants, state, slot, slot, batch.start[row] + offset + 1, penalties
     )
     gains, ids = top_k(allowed, min(_CONTINUATIONS, raw.shape[1]))
     chosen = jnp.take_along_axis(logprobs, ids, axis=1, mode="clip")

@@ -1,6 +1,7 @@
 """The closed list of compiled programs. Context lengths and sampling settings are data."""
 
 import logging
+import operator
 import os
 import time
 from bisect import bisect_left
@@ -18,6 +19,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
 from jaxllm.jax_settings import FOR_STEPS, own_settings
+from jaxllm.layers.sharding import sharding
 from jaxllm.runner import logits_requests, routed_experts, uploads
 from jaxllm.runner.commit_states import commit_states
 from jaxllm.runner.forward import forward, stage
@@ -82,6 +84,28 @@ class ReadExperts:
 
 
 type Key = Stage | Forward | SampleAndDraft | CommitStates | Write | ComputeLogits | ReadExperts
+
+_BY_ENTRY = "pool", "entry_tokens", "entry_experts"
+
+
+def split_state(key: Key, state: State) -> tuple[dict[str, Any], State]:
+    """Returns the fields that a program writes, and the others. Only the first are donated to it
+    and returned, since each result costs the host some microseconds at every launch."""
+    names: tuple[str, ...] = ()
+    match key:
+        case Stage():
+            names = "packed", "page_table", "state_table", "node_masks"
+        case Forward():
+            names = *_BY_ENTRY, "states", "hidden"
+        case SampleAndDraft(_, drafts, is_plain):
+            names = "length", "candidates", "accepted"
+            names += (*_BY_ENTRY, "hidden") * drafts + ("penalties",) * (not is_plain)
+        case CommitStates():
+            names = ("states",)
+        case Write(field):
+            names = _BY_ENTRY if field == "pool" else (field,)
+    others = State._make(None if name in names else x for name, x in state._asdict().items())
+    return {name: getattr(state, name) for name in names}, others
 
 
 class Programs:
@@ -198,28 +222,25 @@ class Programs:
 
     def lower(self, key: Key, platform: str | None = None) -> Lowered:
         """Lowers a program as one `shard_map`, in which all code sees a single device's shards."""
-        spec, state = self._spec, state_shapes(self._spec)
-        shardings = jax.tree.map(lambda shape: shape.sharding, state)
+        spec, whole = self._spec, sharding(self._spec.mesh)
+        written, read = split_state(key, state_shapes(spec))
 
         def with_weights(function: Callable[..., Any], **static: Any) -> Callable[..., Any]:
-            def program(state: State, leaves: list[Any], *rest: jax.Array) -> Any:
+            def call(state: State, leaves: list[Any], *rest: jax.Array) -> Any:
                 if not isinstance(key, Forward):
                     given = dict(zip(self._outer, leaves, strict=True))
                     leaves = [given.get(i) for i in range(len(self.leaves))]
                 weights = jax.tree.unflatten(self._structure, leaves)
                 return function(spec, weights, state, *rest, **static)
 
-            program.__name__ = function.__name__  # for profiles
-            return program
+            return call
 
         arguments: tuple[Any, ...] = (self.leaves_for(key),)
-        options: dict[str, Any] = {"donate_argnums": 0, "out_shardings": shardings}
         match key:
-            case Stage(is_short):  # never reads the old plan, but must write the new one over it
+            case Stage(is_short):
                 function: Callable[..., Any] = partial(stage, spec, is_short=is_short)
                 size = len(spec.layout.short.kept) if is_short else spec.layout.size
-                plan = jax.ShapeDtypeStruct((size,), state.packed.dtype, sharding=shardings.packed)
-                arguments, options["keep_unused"] = (plan,), True
+                arguments = (jax.ShapeDtypeStruct((size,), np.int32, sharding=whole),)
             case Write(field):
                 function = partial(uploads.write, spec, field=field)
                 arguments = uploads.argument_shapes(spec, field)
@@ -227,29 +248,42 @@ class Programs:
                 function = with_weights(forward, **asdict(key))
             case SampleAndDraft():
                 function = with_weights(sample_and_draft, **asdict(key))
-                options["out_shardings"] = shardings, shardings.packed
             case CommitStates(num_rows):
                 function = partial(commit_states, spec)
                 arguments = (np.zeros(num_rows, np.int32),)
             case ComputeLogits(size, is_beam):
                 function = with_weights(logits_requests.compute_logits, is_beam=is_beam)
                 arguments += (logits_requests.blank_block(size),)
-                options = {"out_shardings": shardings.packed}
             case ReadExperts():
                 function = partial(routed_experts.read_experts, spec)
                 arguments = (routed_experts.blank_block(),)
-                options = {"out_shardings": shardings.packed}
+
+        def program(written: dict[str, Any], read: State, *rest: Any) -> tuple[Any, Any]:
+            output = function(read._replace(**written), *rest)
+            if not written:
+                return {}, output
+            state, result = (output, None) if isinstance(output, State) else output
+            written, kept = split_state(key, state)
+            assert all(map(operator.is_, kept, read)), f"{key} writes more than it returns"
+            return written, result
+
+        program.__name__ = type(key).__name__  # for profiles
+        shardings = jax.tree.map(lambda shape: shape.sharding, written), whole
         # The inner `jit` keeps constants out of the operands, where an empty one crashes XLA.
         sharded = jax.shard_map(
-            jax.jit(function),
+            jax.jit(program),
             mesh=spec.mesh,
-            in_specs=jax.tree.map(_partition_spec, (state, *arguments)),
-            out_specs=jax.tree.map(lambda layout: layout.spec, options["out_shardings"]),
+            in_specs=jax.tree.map(_partition_spec, (written, read, *arguments)),
+            out_specs=jax.tree.map(lambda layout: layout.spec, shardings),
             check_vma=False,  # JAX cannot see into the kernels
         )
-        jitted = jax.jit(sharded, **options)
+        # `stage` never reads the old plan, but must write the new one over it.
+        keep_unused = isinstance(key, Stage)
+        jitted = jax.jit(
+            sharded, donate_argnums=0, out_shardings=shardings, keep_unused=keep_unused
+        )
         platforms = (platform,) if platform else None
-        return jitted.trace(state, *arguments).lower(lowering_platforms=platforms)
+        return jitted.trace(written, read, *arguments).lower(lowering_platforms=platforms)
 
     def _prepare(self, key: Key) -> Callable[[], Compiled]:
         """Does the work that holds the GIL, and returns a function that does the rest."""

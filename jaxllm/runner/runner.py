@@ -29,6 +29,7 @@ from jaxllm.runner.programs import (
     SampleAndDraft,
     Stage,
     Write,
+    split_state,
 )
 from jaxllm.runner.sample_and_draft import Sampled
 from jaxllm.runner.shared_prefixes import SharedPrefixUploader
@@ -82,6 +83,7 @@ class Runner:
         self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
         self._shared_prefixes = SharedPrefixUploader(spec.shared_tiling)
         self._masks = MaskUploader(spec)
+        self._staged: StepInputs | None = None  # what the devices hold, unless they have masks too
 
     def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
         inputs = self._input_builder.pack(plan)
@@ -91,8 +93,10 @@ class Runner:
         bucket = bucket or self.programs.forward_for(*needs, shares)
         if bucket.shares_prefixes:
             self._upload(self._shared_prefixes.uploads())
-        for array in inputs.arrays:
-            self.launch(Stage(inputs.is_short), array)
+        if inputs is not self._staged:
+            self._staged = inputs
+            for array in inputs.arrays:
+                self.launch(Stage(inputs.is_short), array)
         self.launch(bucket)
         return HalfStep(plan, inputs)
 
@@ -101,6 +105,7 @@ class Runner:
     ) -> PendingResult:
         plan, inputs = half
         if masks:
+            self._staged = None
             self._upload(self._masks.uploads(masks, inputs))
         sampled = None
         # With no row to sample, any result will do for the host to wait on.
@@ -124,18 +129,12 @@ class Runner:
 
     def launch(self, key: Key, *arguments: Any) -> Any:
         self._process_group.broadcast("launch", key, *arguments)
-        program, leaves, result = self.programs[key], self.programs.leaves_for(key), None
-        match key:
-            case Stage() | Write() | CommitStates():
-                self.state = paced(program(self.state, *arguments), self.spec.mesh)
-            case Forward():
-                self.state = program(self.state, leaves)
-            case SampleAndDraft():
-                self.state, result = program(self.state, leaves)
-            case ComputeLogits():
-                result = paced(program(self.state, leaves, *arguments), self.spec.mesh)
-            case ReadExperts():
-                result = paced(program(self.state, *arguments), self.spec.mesh)
+        if isinstance(key, Forward | SampleAndDraft | ComputeLogits):
+            arguments = self.programs.leaves_for(key), *arguments
+        written, result = self.programs[key](*split_state(key, self.state), *arguments)
+        self.state = self.state._replace(**written)
+        if not isinstance(key, Forward | SampleAndDraft):
+            paced((written, result), self.spec.mesh)
         return result
 
     def compile(self, keys: list[Key]) -> None:
@@ -153,6 +152,7 @@ class Runner:
                 case SampleAndDraft():
                     self.sample_and_draft(half, [], key).read()
                 case Stage(is_short=False):  # an empty plan is short
+                    self._staged = None
                     self.launch(key, self._input_builder.with_edits([]))
                 case CommitStates(num_rows):
                     self.launch(key, deferred_rows(StepPlan(), num_rows))

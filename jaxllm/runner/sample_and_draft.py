@@ -79,9 +79,8 @@ def sample_and_draft(
             drafted = Drafted(passed, root[:, None] + constants.depth[nodes])
             decay_start = latest_decay_start(decay_start, drafted, decay)
             mask_index = jnp.where(node > 0, spec.limits.max_num_seqs + first_node + node, slot)
-        logits = without_padding(raw[rows], constants)
         allowed = apply_logits_processors(
-            logits, state, slot, mask_index, position, penalties, drafted
+            raw[rows], constants, state, slot, mask_index, position, penalties, drafted
         )
         top_p = decayed_top_p(settings.top_p, position - decay_start, decay)
         token = sample(allowed, position, settings._replace(top_p=top_p), threshold)
@@ -91,7 +90,7 @@ def sample_and_draft(
             logprob_settings.logprobs,
             lambda raw: processed(raw, allowed, token, logprob_settings, threshold),
         )
-        return checked(token, logits, allowed), scores
+        return checked(token, without_padding(raw[rows], constants), allowed), scores
 
     descend = partial(choose_child, constants.parent, node_tokens, num_nodes, target=spec.target)
     path = verify_tree(sample_at, descend, num_rows, spec.tree.max_depth if drafts else 0, is_plain)

@@ -86,7 +86,7 @@ class StepSpec:
 
 
 class State(NamedTuple):
-    """The device arrays. They are donated to every program, so none is copied or moves."""
+    """The device arrays. A program that writes one has it donated, so none is copied or moves."""
 
     pool: jax.Array
     states: StatePool | None  # of the recurrent layers

@@ -112,6 +112,20 @@ def test_the_host_is_one_step_ahead(drafter, tiny_folder, monkeypatch):
     ]
 
 
+def test_a_steady_batch_is_staged_only_when_it_gets_a_page(llm, monkeypatch):
+    runner, launched = runner_of(llm), Counter()
+    launch, page_size = runner.launch, runner.spec.limits.page_size
+
+    def counted(key, *arguments):
+        launched[type(key)] += 1
+        return launch(key, *arguments)
+
+    monkeypatch.setattr(runner, "launch", counted)
+    llm.generate([[5, 6]] * 3, greedy(3 * page_size - 2))
+    assert launched[Forward] == 3 * page_size - 2
+    assert launched[Stage] == 3 * 2  # for each page, the step that gets it and the one after
+
+
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize(("num_tokens", "lora"), [(1, False), (16, False), (16, True)])
 @pytest.mark.slow
