@@ -8,6 +8,10 @@ import triton.language as tl
 
 from pallas_kernels.float8.triton_kernel import dequantize
 
+# Hopper's tensor cores add FP8 products with about 14 bits, so small tiles move their sums to
+# float32 after every block. From this many tokens on that is slow, and they do as cuBLAS does.
+_FAST_ACCUMULATION_TOKENS = tl.constexpr(128)
+
 
 @triton.jit
 def matmul_kernel(
@@ -111,7 +115,7 @@ def multiply(
             x = tl.load(token_ptr + at[:, None], is_token & in_row[:, None], 0.0)
             if SCALES_BLOCKS:
                 total = tl.fma(tl.dot(weight.to(dtype), x, input_precision="ieee"), scale, total)
-            elif dtype == tl.float8e4nv:  # the tensor cores' own sums have too few digits
+            elif dtype == tl.float8e4nv and token.shape[1] < _FAST_ACCUMULATION_TOKENS:
                 total = tl.dot(weight, x, total, max_num_imprecise_acc=BLOCK_K)
             else:
                 total = tl.dot(weight.to(dtype), x, total, input_precision="ieee")

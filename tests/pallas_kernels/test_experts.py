@@ -5,7 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.epilogue import Fp8Quant
 from pallas_kernels.experts import reference
+from pallas_kernels.experts.operands import ExpertMatmul, Finish
+from pallas_kernels.float8 import FP8
+from pallas_kernels.matmul import MatmulWeight
 from pallas_kernels.routing import Choice
 from pallas_kernels.target import Target
 from tests.pallas_kernels.expert_cases import EXPERT_CASES, FP8_CASES, WIDE_CASES, Experts
@@ -95,3 +99,25 @@ def test_kernels_on_gpu(name):
     results = [np.asarray(function(*arguments)) for _ in range(20)]
     case.check(results[0].astype(float))
     assert len({result.tobytes() for result in results}) == 1  # no race
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "tolerance"), [(16, 0.003), (512, 0.006)])
+def test_fp8_sums_over_mixtrals_longest_rows(tokens, tolerance):
+    """Large tiles leave their sums in the tensor cores. Rounding to FP8 itself costs about 0.04."""
+    from pallas_kernels.experts.triton_launch import grouped_matmul, sort
+
+    target, rng = Target.of(jax.devices()[0]), np.random.default_rng(0)
+    x, weight = (rng.standard_normal((n, 14336), np.float32).astype(FP8) for n in (tokens, 256))
+    ones = np.ones((1, 256, 1), np.float32)
+
+    @jax.jit
+    def product(x, weight):
+        matmul = ExpertMatmul(MatmulWeight(weight[None], ones), None, Fp8Quant(ones[0, 0]), None)
+        pairs = sort(jnp.zeros((tokens, 1), jnp.int32), 1, target)
+        return grouped_matmul(x.astype(jnp.float16), matmul, pairs, Finish(), target)
+
+    expected = x.astype(float) @ weight.astype(float).T
+    error = np.linalg.norm(np.asarray(product(x, weight), float) - expected)
+    print(f"{tokens} tokens: relative error {error / np.linalg.norm(expected):.5f}")
+    assert error <= tolerance * np.linalg.norm(expected)
