@@ -3,6 +3,7 @@
 The classes are plain dataclasses, so users can replace, pickle and subclass them as usual.
 """
 
+import json
 import os
 from collections.abc import Callable
 from dataclasses import field, fields
@@ -54,6 +55,20 @@ def converted(convert: Callable[[Any], object], stored_type: Any = Any) -> GetPy
 def one_of(*choices: str) -> GetPydanticSchema:
     """Annotates a `str`. With a `Literal`, type checkers would refuse users' own variables."""
     return GetPydanticSchema(lambda _, handler: handler(Literal[choices]))
+
+
+def as_schema_text(schema: Any) -> str:
+    """Takes a JSON schema as text, as parsed JSON or as a Pydantic model."""
+    try:
+        if hasattr(schema, "model_json_schema"):  # a Pydantic model, whose defaults may be infinite
+            schema = json.loads(json.dumps(schema.model_json_schema()), parse_constant=str)
+        parsed = json.loads(schema) if isinstance(schema, str) else schema
+        text = json.dumps(parsed, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"JSON ({error!s:.200})") from None
+    if not isinstance(parsed, dict | bool):
+        raise ValueError("a JSON object")
+    return text
 
 
 def from_numpy(value: Any) -> object:

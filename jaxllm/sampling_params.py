@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -12,7 +11,15 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, WrapValidator
 
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
-from jaxllm.fields import Text, converted, from_numpy, one_of, setting, validate_fields
+from jaxllm.fields import (
+    Text,
+    as_schema_text,
+    converted,
+    from_numpy,
+    one_of,
+    setting,
+    validate_fields,
+)
 from jaxllm.vllm_arguments import StructuredOutputsParams as StructuredOutputsParams
 from jaxllm.vllm_arguments import sampling_arguments
 
@@ -43,19 +50,6 @@ def _as_bias_dict(bias: object) -> dict[object, object]:
     if not isinstance(bias, Mapping):
         raise ValueError("a dict from token ids to numbers")
     return {as_id(key): from_numpy(value) for key, value in bias.items()}
-
-
-def _as_schema_text(schema: Any) -> str:
-    try:
-        if hasattr(schema, "model_json_schema"):  # a Pydantic model, whose defaults may be infinite
-            schema = json.loads(json.dumps(schema.model_json_schema()), parse_constant=str)
-        parsed = json.loads(schema) if isinstance(schema, str) else schema
-        text = json.dumps(parsed, allow_nan=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"JSON ({error!s:.200})") from None
-    if not isinstance(parsed, dict | bool):
-        raise ValueError("a JSON object")
-    return text
 
 
 def _as_phrase(value: object) -> object:
@@ -91,7 +85,7 @@ SomeTokenIds = Annotated[
 Phrases = Annotated[str | Sequence[str | Sequence[int]] | None, converted(_as_phrases, _Phrases)]
 Choices = Annotated[Sequence[str], converted(_as_tuple, _Choices)]
 LogitBias = Annotated[Mapping[int, float], converted(_as_bias_dict, _Biases)]
-JsonSchema = Annotated[Any, converted(_as_schema_text)]
+JsonSchema = Annotated[Any, converted(as_schema_text)]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
+from jaxllm.fields import as_schema_text
 
 # Converting EBNF takes time in proportion to the product of these two.
 MAX_EBNF_LENGTH, MAX_EBNF_RULES = 2**15, 2**8
@@ -194,9 +195,8 @@ def _as_lark(where: str, text: str) -> str:
 
 def _without_spaces(schema: Any) -> Any:
     """Leaves a value that is no schema as it is, for `SamplingParams` to refuse."""
-    with suppress(ValueError, TypeError, AttributeError, RecursionError):
-        parsed = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
-        parsed = json.loads(parsed) if isinstance(parsed, str) else parsed
+    with suppress(ValueError, TypeError, AttributeError):
+        parsed = json.loads(as_schema_text(schema))
         style = {"item_separator": ",", "key_separator": ":"}
         return parsed | {"x-guidance": style | parsed.get("x-guidance", {})}
     return schema

@@ -1,12 +1,15 @@
 """What vLLM's scripts pass is ignored, honoured or refused, and never changes an answer quietly."""
 
 import json
+import math
 import pickle
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import pytest
+from pydantic import BaseModel
 
 from jaxllm import (
     LLM,
@@ -107,11 +110,17 @@ def test_assignments_are_checked_and_reach_no_open_request(llm):
     assert (params.top_p, params.regex, params.choice) == (1, None, ("b",))
 
 
+class Unbounded(BaseModel, extra="forbid"):
+    a: Literal[1, 2]
+    limit: float = math.inf
+
+
 @pytest.mark.parametrize(
     ("given", "pattern"),
     [
         ({"json": PAIR}, r"\[[12], ?[12], ?[12]\]"),
         ({"json": json.dumps(PAIR), "disable_any_whitespace": True}, r"\[[12],[12],[12]\]"),
+        ({"json": Unbounded, "disable_any_whitespace": True}, r'\{"a":[12][,}].*'),
         ({"regex": "a[bc]{3}"}, "a[bc]{3}"),
         ({"choice": ["yes", "no"], "json_object": False}, "yes|no"),
         ({"grammar": 'root ::= "x" digit digit\ndigit ::= [0-9]'}, "x[0-9]{2}"),
