@@ -52,7 +52,7 @@ def attend_to_shared(
         out_type=_parts_like(len(members), kv_heads, group, head_dim),
         grid=(tiles_at_once(plan.target, kv_heads) * kv_heads, 1),
         SPLIT=True,
-        **_options(q, pool, plan, variant),
+        **_options(q, pool, plan, variant, is_shared=True),
     )
 
 
@@ -129,7 +129,7 @@ def _operands(
 
 
 def _options(
-    q: jax.Array, pool: jax.Array, plan: AttentionPlan, variant: Variant
+    q: jax.Array, pool: jax.Array, plan: AttentionPlan, variant: Variant, is_shared: bool = False
 ) -> dict[str, Any]:
     """Chooses the block sizes and other constants of `attention_kernel`."""
     num_tokens, kv_heads, group, key_size = q.shape
@@ -139,7 +139,8 @@ def _options(
     blocks = block_sizes(
         "attention",
         target,
-        tokens=num_tokens,
+        is_large_step=num_tokens > SMALL_STEP,
+        is_shared=is_shared,
         queries=block_q,
         head_dim=block_d,
         kv_bits=8 * pool.itemsize,
