@@ -24,7 +24,7 @@ from jaxllm.runner.programs import Key, SampleAndDraft
 from jaxllm.runner.runner import HalfStep, Runner
 from jaxllm.runner.sample_and_draft import Sampled
 from jaxllm.sampling_params import MAX_LOGPROBS
-from jaxllm.scheduler.plan import Logprobs, StepPlan
+from jaxllm.scheduler.plan import StepPlan
 
 INPUT_LEN = 32
 
@@ -69,8 +69,7 @@ class StandIn:
         slots, tokens = np.array(self._slots, int), np.zeros((key.num_rows, 1), np.int32)
         tokens[: len(slots), 0] = self._walks[self._walk[slots], self._position[slots]]
         self._position[slots] += 1
-        top = np.zeros((key.num_rows, 1, MAX_LOGPROBS), np.float32)
-        scores = Logprobs(top[..., 0], tokens, top.astype(np.int32), top)
+        scores = np.zeros((key.num_rows, 1, 2 + 2 * MAX_LOGPROBS), np.int32)
         return Sampled(jax.device_put(tokens), jax.device_put(scores), None, None)
 
 

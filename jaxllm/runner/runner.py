@@ -34,7 +34,8 @@ from jaxllm.runner.programs import (
 from jaxllm.runner.sample_and_draft import Sampled
 from jaxllm.runner.shared_prefixes import SharedPrefixUploader
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
-from jaxllm.scheduler.plan import LogitsResult, Logprobs, Mask, StepPlan, StepResult
+from jaxllm.sampling.logprobs import unpack_logprobs
+from jaxllm.scheduler.plan import LogitsResult, Mask, StepPlan, StepResult
 
 
 class HalfStep(NamedTuple):
@@ -54,7 +55,7 @@ class PendingResult(NamedTuple):
         token_ids, scores, nodes, draft_tokens = self.sampled or ([], None, None, None)
         return StepResult(
             np.asarray(token_ids).tolist(),
-            scores and Logprobs._make(map(np.asarray, scores)),
+            None if scores is None else unpack_logprobs(np.asarray(scores)),
             None if nodes is None else np.asarray(nodes).tolist(),
             None if draft_tokens is None else np.asarray(draft_tokens),
             self.logits_results.read(),

@@ -13,7 +13,7 @@ from jaxllm.runner.input_batch import locate
 from jaxllm.runner.logits import apply_logits_processors, checked, without_padding
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
-from jaxllm.sampling.logprobs import processed, score
+from jaxllm.sampling.logprobs import pack_logprobs, processed, score
 from jaxllm.sampling.penalties import Drafted, PenaltyTables, count
 from jaxllm.sampling.sampler import sample
 from jaxllm.sampling.top_p_decay import TopPDecay, decayed_top_p, latest_decay_start
@@ -32,7 +32,7 @@ class Sampled(NamedTuple):
     """A `StepResult` while it is on the device."""
 
     token_ids: jax.Array
-    scores: Logprobs[jax.Array] | None
+    scores: jax.Array | None  # see `pack_logprobs`
     nodes: jax.Array | None
     draft_tokens: jax.Array | None
 
@@ -122,7 +122,8 @@ def sample_and_draft(
     if drafts and not is_plain:
         next_trees = candidates[slot[:, None], constants.depth[None], constants.rank[None]]
         state = state._replace(hidden=_with_paths_first(state.hidden, path, first_token, num_nodes))
-    return state, Sampled(path.tokens, path.extras, path.nodes if drafts else None, next_trees)
+    scores = path.extras and pack_logprobs(path.extras)
+    return state, Sampled(path.tokens, scores, path.nodes if drafts else None, next_trees)
 
 
 def _with_tokens(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxllm.sampling.sampler import FindThreshold
@@ -50,6 +51,17 @@ def score(
 
     nothing = Logprobs(no_top[0][:, 0], no_top[1][:, 0], no_top[1], no_top[0])
     return lax.cond((wanted >= 0).any(), compute, lambda: nothing)
+
+
+def pack_logprobs(scores: Logprobs[jax.Array]) -> jax.Array:
+    """Joins the fields' bits in one int32 array, since every copy to the host slows a step."""
+    fields = scores.logprob[..., None], scores.rank[..., None], *scores[2:]
+    return jnp.concatenate([lax.bitcast_convert_type(x, jnp.int32) for x in fields], axis=-1)
+
+
+def unpack_logprobs(packed: np.ndarray) -> Logprobs[np.ndarray]:
+    floats, middle = packed.view(np.float32), 1 + packed.shape[-1] // 2
+    return Logprobs(floats[..., 0], packed[..., 1], packed[..., 2:middle], floats[..., middle:])
 
 
 def processed(
