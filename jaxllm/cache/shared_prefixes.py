@@ -2,11 +2,13 @@
 
 Sequences come to hold the same page only through the prefix cache or a beam's fork. Either way they
 have the same KV up to its end, in every page table, so one page's number stands for all before it.
+A prompt's last page is each sequence's own, but as far as the tokens agree, any of them will do.
 """
 
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from operator import eq
 
 from jaxllm.cache.page_pool import PagePool
 from jaxllm.scheduler.plan import Limits, SharedPrefix, StepPlan
@@ -34,25 +36,30 @@ class SharedPrefixFinder:
         elif plan.chunks or last is None or last.keys() != plan.decodes.keys():
             slots = plan.decodes.keys() | {c.slot for c in plan.chunks if len(c.token_ids) == 1}
             rows = [s for s in running if s.slot in slots and s.next_chunk_start is None]
-            self._found = list(_search(rows, self._limits.page_size, fewest_pages))
+            self._found = list(_search(rows, plan.decodes, self._limits.page_size, fewest_pages))
         return self._found
 
 
-def _search(sequences: list[Sequence], page_size: int, fewest_pages: int) -> Iterator[SharedPrefix]:
+def _search(
+    sequences: list[Sequence], decodes: Container[int], page_size: int, fewest_pages: int
+) -> Iterator[SharedPrefix]:
     """Yields each prefix before the longer ones among its sequences."""
-    groups = deque([(0, sequences)])
+    groups = deque([(0, 0, sequences)])
     while groups:
-        num_shared, members = groups.popleft()
+        num_shared, shared_length, members = groups.popleft()
         index = num_shared + fewest_pages - 1
-        by_page, length = defaultdict(list), (index + 1) * page_size
+        by_page, page_end = defaultdict(list), (index + 1) * page_size
         for sequence in members:
-            if len(sequence.token_ids) > length:
+            if len(sequence.token_ids) > page_end:
                 by_page[sequence.pages[0][index]].append(sequence)
         for group in by_page.values():
             if len(group) >= _FEWEST_SEQUENCES:
                 num_pages = _count_common_pages(group, index + 1, page_size)
-                yield SharedPrefix(num_pages * page_size, [sequence.slot for sequence in group])
-                groups.append((num_pages, group))
+                length = num_pages * page_size
+                length += _count_common_tokens(group, decodes, length, page_size)
+                if length > shared_length:
+                    yield SharedPrefix(length, [sequence.slot for sequence in group])
+                groups.append((num_pages, length, group))
 
 
 def _count_common_pages(group: list[Sequence], known: int, page_size: int) -> int:
@@ -60,3 +67,18 @@ def _count_common_pages(group: list[Sequence], known: int, page_size: int) -> in
     tables = [sequence.pages[0] for sequence in group]
     most = (min([len(sequence.token_ids) for sequence in group]) - 1) // page_size
     return bisect_left(range(most), True, known, key=lambda i: len({t[i] for t in tables}) > 1)
+
+
+def _count_common_tokens(
+    group: list[Sequence], decodes: Container[int], start: int, page_size: int
+) -> int:
+    """Counts the prompt tokens that all have in common in one page, and have KV for already."""
+    prompt = group[0].request.prompt
+    others = [other for s in group if (other := s.request.prompt) is not prompt]
+    if others and any(each.blocks for each in (prompt, *others)):
+        return 0  # equal ids may stand for different embeddings
+    ends = (min(s.prompt_length, len(s.token_ids) - (s.slot not in decodes)) for s in group)
+    end = min(start + page_size, *ends)
+    tails = [each.token_ids[start:end] for each in (prompt, *others)]
+    first, last = min(tails), max(tails)  # in sorted order, so these differ soonest
+    return len(first) if first == last else list(map(eq, first, last)).index(False)

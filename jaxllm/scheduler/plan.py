@@ -112,8 +112,8 @@ class ExpertsRequest(NamedTuple):
 class SharedPrefix(NamedTuple):
     """Rows of a step that have the same KV for their first tokens."""
 
-    length: int  # in tokens, and a whole number of pages
-    slots: list[int]
+    length: int  # in tokens
+    slots: list[int]  # all read the first one's pages
 
 
 @dataclass

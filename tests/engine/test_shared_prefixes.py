@@ -11,6 +11,7 @@ from jaxllm.runner.programs import Write
 from pallas_kernels.paged_attention.tiles import Tile
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import alone, assert_generates, greedy, runner_of
+from tests.support.features import table
 from tests.support.sharing import USUAL, sharing
 from tests.support.tiny_models import VARIANTS, write_model
 
@@ -65,7 +66,7 @@ def test_nested_groups_that_change_under_draft_trees(name, options, device, tmp_
             assert_generates(llm, *work, expected)
         assert llm.stats().num_accepted_tokens > 20
     spans = {(first, end) for tiles in passes for first, end, _ in tiles}
-    assert spans >= {(0, 20), (20, 28), (20, 36), (20, 40)}
+    assert spans >= {(0, 22), (22, 31), (22, 36), (22, 41)}
     assert len(set(map(frozenset, passes))) > 4
 
 
@@ -80,11 +81,20 @@ def test_default_thresholds_and_one_upload_for_a_steady_batch(cached, llm):
     expected = llm.generate([prompt], params)
     with sharing(USUAL), shared_passes(cached) as passes:
         assert_generates(cached, [prompt], params, expected)
-        assert [tiles for tiles in passes if tiles][-1] == {(0, 136, 6)}
+        assert [tiles for tiles in passes if tiles][-1] == {(0, 140, 6)}
         assert len(passes) <= 3
         others = [prompt[::-1]] * 6  # they get the same slots, and must not find the old tiles
         assert_generates(cached, others[:3], greedy(4), llm.generate(others[:3], greedy(4)))
     assert passes[-1] == set()
+
+
+def test_equal_ids_of_different_tables_are_not_shared(cached, llm):
+    ids = [*range(9), 322, 7]
+    prompts = [{"prompt_token_ids": ids, "prompt_table": table(seed)} for seed in range(4)]
+    params = [greedy(6, logprobs=1)] * 4
+    with shared_passes(cached) as passes:
+        assert_generates(cached, prompts, params, alone(llm, prompts, params))
+    assert {end for tiles in passes for _, end, _ in tiles} == {8}
 
 
 def test_beams_share_what_they_have_written(cached):
