@@ -14,6 +14,7 @@ from jaxllm.quantization.linear import QuantizedLinear
 from jaxllm.speculative.medusa.heads import QuantizedHeads
 from jaxllm.weights.load import Checkpoint
 from jaxllm.weights.source import Source
+from jaxllm.weights.tensors import list_tensors
 from pallas_kernels.target import Target
 from tests.support.commands import run
 from tests.support.engines import SMALL, assert_same, distance, greedy, runner_of, weights_of
@@ -24,9 +25,10 @@ from tests.support.quantized_models import (
     INPUT_SCALE,
     KV_SCALES,
     ROUNDS_ACTIVATIONS,
+    save,
     write_quantized_model,
 )
-from tests.support.tiny_models import write_config, write_model
+from tests.support.tiny_models import VARIANTS, write_config, write_model
 
 PROMPT = list(range(40, 60))
 SCORED = greedy(0, return_context_logits=True)
@@ -182,3 +184,32 @@ def test_converting_can_turn_a_checkpoints_fp8_kv_off(tmp_path):
     assert Checkpoint.open(Source(tmp_path / "out")).fp8_kv == "no"
     with LLM(folder, load_format="dummy", drafter=Medusa(folder), **SMALL) as llm:
         assert weights_of(llm).drafter.heads.shape.num_heads == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "tolerance"),  # experts round their inputs to FP8 too
+    [("qwen3.5", 1, 1e-4), ("qwen3.5 moe", 2, 0.08), ("qwen3 next", 1, 0.08)],
+)
+@pytest.mark.slow
+def test_a_hybrid_in_block_fp8_as_qwen_publishes_it(name, size, tolerance, tmp_path):
+    config = VARIANTS[name] | {"num_hidden_layers": 2, "intermediate_size": 128}
+    config |= dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim"), 32)
+    config["layer_types"] = config["layer_types"] and config["layer_types"][:2]
+    if "num_experts" in config:
+        config |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    small = "in_proj_a", "in_proj_b", "in_proj_ba", "mlp.gate", "shared_expert_gate"
+    folder, twin = write_quantized_model(tmp_path / "model", "fp8-block", small, **config)
+    if name != "qwen3 next":
+        text = json.loads((folder / "config.json").read_text())
+        outer = {"model_type": text["model_type"].removesuffix("_text"), "text_config": text}
+        outer |= {"quantization_config": text.pop("quantization_config")}
+        (folder / "config.json").write_text(json.dumps(outer | {"tie_word_embeddings": False}))
+        stored = list_tensors({folder / "model.safetensors": None})
+        renamed = {
+            n.replace("model.", "model.language_model.", 1): stored[n].read() for n in stored
+        }
+        save(renamed, folder / "model.safetensors")
+    ids = list(range(40, 60))
+    with LLM(folder, dtype="float32", tensor_parallel_size=size, **SMALL) as llm:
+        [result] = llm.generate([ids], greedy(0, return_context_logits=True))
+    assert distance(result.context_logits, load_model(twin)(np.array(ids))) < tolerance

@@ -1,12 +1,13 @@
-"""The formats of Gemma, Granite, OLMo, Phi and Qwen through a real server, streamed and not."""
+"""Each family's format of calls and reasoning through a real server, streamed and not."""
 
 import json
 
 import jsonschema
 import pytest
 
+from jaxllm.inputs.chat import formats
 from tests.serve.test_tools import BOTH, CITY, STRICT, ask, calls
-from tests.support.chat_templates import XML_PARAMETERS
+from tests.support.chat_templates import HARMONY, XML_PARAMETERS
 from tests.support.scripted_model import write_scripted_model
 from tests.support.servers import SMALL_FLAGS, serving
 
@@ -142,3 +143,40 @@ def test_xml_within_reasoning_that_the_prompt_opened(tmp_path):
         ids = server.post("/tokenize", messages=history, tools=[tool])["tokens"]
         prompt = server.post("/detokenize", tokens=ids)["prompt"]
         assert prompt == f"edit<user>Hi<assistant>{''.join(call)}<tool>Done<think>\n"
+
+
+def test_harmony(tmp_path):
+    to_f, final = "<|channel|>commentary to=functions.f", "<|channel|>final<|message|>"
+    thought = ["<|channel|>", "analysis", "<|message|>", "So", "<|end|>", "<|start|>", "assistant"]
+    scripts = {
+        "A": [*thought, f"{to_f} ", "<|constrain|>", 'json<|message|>{"a": 1}', "<|call|>", "More"],
+        "B": ["<|channel|>analysis<|mess", "age|>Hm<|end|><|start|>assistant", final, "Yes"],
+        "C": ["<|channel|>fin", "al **Yes**"],  # its header never ends
+        "D": [to_f + '<|message|>{"a": <', "b>}"],
+    }
+    template = HARMONY + "{{ (messages | selectattr('role', 'eq', 'user') | list)[-1].content }}"
+    model, _ = write_scripted_model(tmp_path, scripts, template, special=formats.HARMONY.marks)
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    with serving(model, *SMALL_FLAGS) as server:
+        call, answer, garbled, invalid = (ask(server, name, tools=tools) for name in scripts)
+        message = call["message"]
+        assert (calls(call), call["finish_reason"]) == ([("f", {"a": 1})], "tool_calls")
+        assert (message["reasoning_content"], message["content"]) == ("So", None)
+        assert answer["message"] == {
+            "role": "assistant",
+            "reasoning_content": "Hm",
+            "content": "Yes",
+        }
+        assert garbled["message"] == {"role": "assistant", "content": "**Yes**"}
+        assert invalid["message"]["tool_calls"][0]["function"]["arguments"] == '{"a": <b>}'
+        assert invalid["finish_reason"] == "stop"
+        cut = ask(server, "A", tools=tools, max_tokens=8)
+        assert (calls(cut), cut["finish_reason"]) == ([], "length")
+
+        result = {"role": "tool", "content": "5", "tool_call_id": message["tool_calls"][0]["id"]}
+        history = [{"role": "user", "content": "A"}, message, result]
+        ids = server.post("/tokenize", messages=history, tools=tools)["tokens"]
+        written = (
+            "".join(thought) + ' to=functions.f<|message|>{"a": 1}<|call|><|start|>f<|message|>5'
+        )
+        assert written in server.post("/detokenize", tokens=ids)["prompt"]

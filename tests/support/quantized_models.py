@@ -180,8 +180,9 @@ FAMILIES = list(_FAMILIES)
 ROUNDS_ACTIVATIONS = ["compressed-fp8-dynamic", "modelopt", "fp8-tensor"]
 
 
-def write_quantized_model(folder, family, **changes):
-    """Gives `folder` and the twin's folder. "modelopt" has KV scales and three Medusa heads."""
+def write_quantized_model(folder, family, skipped=(), **changes):
+    """Gives `folder` and the twin's folder. "modelopt" has KV scales and three Medusa heads.
+    Modules whose names end in one of `skipped` are not quantised."""
     config, (quantize, settings) = BASE | changes, _FAMILIES[family]
     twin = make_tensors(config)
     if family == "modelopt":
@@ -190,8 +191,9 @@ def write_quantized_model(folder, family, **changes):
         changes = changes | {"medusa": {"num_medusa_heads": 3, "num_medusa_layers": 1}}
     tensors = dict(twin)
     for name, weight in list(twin.items()):
-        if weight.ndim == 2 and name.startswith(("model.layers.", "medusa_heads.")):
-            layer = name.removesuffix(".weight")
+        layer = name.removesuffix(".weight")
+        is_linear = weight.ndim == 2 and name.startswith(("model.layers.", "medusa_heads."))
+        if is_linear and not layer.endswith(skipped):
             parts, twin[name] = quantize(layer, tensors.pop(name))
             tensors |= {f"{layer}.{part}": tensor for part, tensor in parts.items()}
             if family == "gptq":  # AutoGPTQ's placeholder

@@ -349,7 +349,7 @@ ONE_A_FAMILY = [
     "phi4 mini",
     "smollm3",
     *HYBRID_VARIANTS,
-    *(name for name in MOE_VARIANTS if name not in ("qwen3 moe, dense layers", "glm4 moe lite")),
+    *(name for name in MOE_VARIANTS if name != "qwen3 moe, dense layers"),
 ]
 ONES = ("norm.weight", "norm_1.weight", "norm_2.weight", "scalar", "scale")  # lie around 1
 # Smaller ones, whose quantised experts are recorded whole.
