@@ -1,44 +1,34 @@
 """`jaxllm medusa train` and `jaxllm medusa tree`. JAX is imported only once one of them runs."""
 
 import json
-from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from convert.medusa.settings import DataSettings, TrainingSettings
-from jaxllm.checks import Checks
+from convert.medusa.settings import TrainingSettings
+from convert.training.flags import (
+    INVENTED_TO_TRAIN,
+    BatchSize,
+    MaxLength,
+    NumPrompts,
+    OutputDir,
+    Prompts,
+    Text,
+    check_learning_rate,
+    data_settings,
+    refuse_cluster,
+)
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
-from jaxllm.cli.input_file import read_records
-from jaxllm.config import EngineOptions
-from jaxllm.distributed.cluster import Cluster
 from jaxllm.errors import ConfigError
-from jaxllm.sampling_params import SamplingParams
 from jaxllm.speculative.config import Medusa
 
-# A low temperature keeps answers near the likeliest path, on which small models often loop.
-_ANSWERS = SamplingParams(temperature=0.3, max_tokens=256, seed=0)
-_INVENTED_TO_TRAIN, _INVENTED_TO_MEASURE = 16384, 1024
-
-Prompts = Annotated[
-    Path | None,
-    typer.Option(help="Prompts for the model to answer: lines of text, .jsonl, .json or .csv."),
-]
-Text = Annotated[
-    Path | None, typer.Option(help="Text to use as it is: one document, .jsonl, .json or .csv.")
-]
-NumPrompts = Annotated[
-    int | None,
-    typer.Option(min=1, help="Use only the first records; with no file, invent this many prompts."),
-]
-MaxLength = Annotated[int, typer.Option(min=8, help="Most tokens in one example.")]
+_INVENTED_TO_MEASURE = 1024
 
 
 @with_settings
 def train(
     model: Model,
-    output_dir: Annotated[Path, typer.Argument(help="A new folder.", show_default=False)],
+    output_dir: OutputDir,
     prompts: Prompts = None,
     text: Text = None,
     num_prompts: NumPrompts = None,
@@ -49,7 +39,7 @@ def train(
         bool, typer.Option("--own-projections", help="Give each head a vocabulary projection.")
     ] = False,
     epochs: Annotated[int, typer.Option(min=1)] = 2,
-    batch_size: Annotated[int, typer.Option(min=1, help="Tokens in a training step.")] = 2048,
+    batch_size: BatchSize = 2048,
     learning_rate: Annotated[
         float | None, typer.Option(help="At its peak.", show_default="0.064 / sqrt(hidden size)")
     ] = None,
@@ -61,13 +51,11 @@ def train(
     """Train Medusa heads with the model frozen. Run the same command again to resume."""
     if getattr(engine.get("drafter"), "num_heads", None):
         raise ConfigError("--num-heads, not --medusa-num-heads, says how many heads to train")
-    _refuse_cluster(engine)
-    if learning_rate is not None:
-        Checks(ConfigError).positive("--learning-rate", learning_rate)
-    data = _data(prompts, text, num_prompts, _INVENTED_TO_TRAIN, max_length, sampling)
-    seed = (data.sampling.seed or 0) % 2**64
+    refuse_cluster(engine, "medusa")
+    check_learning_rate(learning_rate)
+    data = data_settings(prompts, text, num_prompts, INVENTED_TO_TRAIN, max_length, sampling)
     settings = TrainingSettings(
-        num_heads, num_blocks, own_projections, epochs, batch_size, learning_rate, seed
+        num_heads, num_blocks, own_projections, epochs, batch_size, learning_rate, data.seed
     )
     from convert.medusa.workflows import train_heads
 
@@ -91,34 +79,13 @@ def tree(
     medusa = Medusa(model) if medusa == "auto" else medusa
     if not isinstance(medusa, Medusa) or medusa.choices:
         raise ConfigError("this finds a tree for Medusa heads: drop --drafter and --medusa-choices")
-    _refuse_cluster(engine)
+    refuse_cluster(engine, "medusa")
     # Another seed than training's, so that the prompts that the model invents are new.
     sampling = {"seed": 1} | sampling
-    data = _data(prompts, text, num_prompts, _INVENTED_TO_MEASURE, max_length, sampling)
+    data = data_settings(prompts, text, num_prompts, _INVENTED_TO_MEASURE, max_length, sampling)
     from convert.medusa.workflows import measure_tree
 
     _show(measure_tree(model, medusa, engine | {"drafter": None}, data), as_json)
-
-
-def _refuse_cluster(engine: Given) -> None:
-    if Cluster.of(EngineOptions(**engine)):
-        raise ConfigError("the medusa commands run in one process; start one, or --num-processes 1")
-
-
-def _data(
-    prompts: Path | None,
-    text: Path | None,
-    count: int | None,
-    num_invented: int,
-    max_length: int,
-    sampling: Given,
-) -> DataSettings:
-    if prompts and text:
-        raise ConfigError("give --prompts or --text, not both")
-    file, params = prompts or text, replace(_ANSWERS, **sampling)
-    records = read_records(file, as_prompts=not text)[:count] if file else None
-    count = len(records) if records else count or num_invented
-    return DataSettings(records, bool(text), count, max_length, params)
 
 
 def _show(report: dict[str, Any], as_json: bool) -> None:

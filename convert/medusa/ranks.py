@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from convert.medusa.corpus import Example
-from convert.medusa.features import NO_LABEL, Features, in_groups
+from convert.medusa.features import NO_LABEL, Features
+from convert.training.corpus import Example
+from convert.training.packing import in_groups
 from jaxllm.cli.log import pace
 from jaxllm.layers.context import TrainingContext
 from jaxllm.speculative.medusa.drafter import MedusaDrafter

@@ -1,7 +1,6 @@
 import contextlib
 import fcntl
 import json
-import math
 import os
 import re
 from functools import partial
@@ -13,11 +12,12 @@ import pytest
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
-from convert.medusa import corpus, ranks
-from convert.medusa.corpus import Example
+from convert.medusa import ranks
 from convert.medusa.features import NO_LABEL, Features
-from convert.medusa.settings import DataSettings
-from convert.medusa.storage import Run
+from convert.training import corpus
+from convert.training.corpus import Example
+from convert.training.settings import DataSettings
+from convert.training.storage import Run
 from jaxllm import SamplingParams, load_model
 from jaxllm.cli.input_file import read_records
 from tests.support.commands import run
@@ -97,7 +97,7 @@ def test_trained_heads_in_generate_and_bench(model, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_heads(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("convert.medusa.training._SAVE_SECONDS", 0)
+    monkeypatch.setattr("convert.training.loop._SAVE_SECONDS", 0)
     flags, folder = ["--epochs=3", *ANSWERS], tmp_path / "interrupted"
     expected = load_file(train(model, tmp_path / "whole", *flags)["file"])
 
@@ -136,7 +136,7 @@ def test_a_full_disk_or_a_kill_at_the_end_loses_no_training(model, text, tmp_pat
         return replace(path, target)
 
     with monkeypatch.context() as patch:
-        patch.setattr("convert.medusa.storage.save_file", full)
+        patch.setattr("convert.training.storage.save_file", full)
         assert "No space left" in run(*command, status=2).err
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", killed)
@@ -217,11 +217,11 @@ def test_mistakes_lose_nothing(model, text, tmp_path):
 
 
 def test_a_run_that_diverged_can_go_on_with_a_lower_rate(model, text, tmp_path, monkeypatch):
-    monkeypatch.setattr("convert.medusa.training._SAVE_SECONDS", 0)
+    monkeypatch.setattr("convert.training.loop._SAVE_SECONDS", 0)
     with monkeypatch.context() as patch:
         verdicts = iter([True, False])  # so a state is stored first
-        only_here = SimpleNamespace(sqrt=math.sqrt, isfinite=lambda loss: next(verdicts))
-        patch.setattr("convert.medusa.training.math", only_here)
+        only_here = SimpleNamespace(isfinite=lambda loss: next(verdicts))
+        patch.setattr("convert.training.loop.math", only_here)
         assert "lower --learning-rate" in train(model, tmp_path / "a", *text, status=2)
     assert train(model, tmp_path / "a", *text, "--learning-rate=0.005")["accuracy"][0][0] > 0.5
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from convert.medusa.corpus import Example
 from convert.medusa.features import Features
+from convert.training.corpus import Example
 from jaxllm import LLM, ConfigError, EngineError, Medusa, SamplingParams, load_model
 from jaxllm.runner.programs import ComputeLogits
 from jaxllm.runner.runner import Runner

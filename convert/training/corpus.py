@@ -1,4 +1,4 @@
-"""The token sequences that heads learn from: the model's own answers, or the user's text."""
+"""The token sequences that drafters learn from: the model's own answers, or the user's text."""
 
 import logging
 from collections.abc import Iterator
@@ -6,10 +6,11 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from tqdm import tqdm
 
-from convert.medusa.settings import DataSettings
-from convert.medusa.storage import Run
+from convert.training.settings import DataSettings
+from convert.training.storage import Run
 from jaxllm.checks import Checks
 from jaxllm.cli.log import pace
 from jaxllm.cli.records import Record, ends_with_answer, naming
@@ -23,10 +24,11 @@ from jaxllm.inputs.chat.tools import read_tool_use
 from jaxllm.llm import LLM
 from jaxllm.sampling_params import SamplingParams
 
-_log = logging.getLogger("jaxllm.medusa")
+_log = logging.getLogger("jaxllm.training")
 _check = Checks(RequestError)
 _INVENTING = SamplingParams(max_tokens=64, top_p=0.98)
 _BATCHES_TO_WARM_UP = 2  # this many batches use most programs, which compile faster in parallel
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 512
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
@@ -36,7 +38,7 @@ class Example(NamedTuple):
 
     @property
     def num_targets(self) -> int:
-        """Positions at which the first head has something to predict."""
+        """Counts the learnt tokens that another follows, which is where drafts can start."""
         return len(self.token_ids) - self.start - 1
 
     @property
@@ -76,6 +78,21 @@ def collect(
     if max(max(example.token_ids) for example in examples) >= config.vocab_size:
         raise ConfigError(f"the tokenizer gives ids beyond the model's {config.vocab_size}")
     return examples
+
+
+def split(examples: list[Example], seed: int) -> tuple[list[Example], list[Example]]:
+    """Holds out examples by prompt, so that no answer to a held-out prompt is trained on."""
+    prompts = sorted({example.prompt for example in examples})
+    if len(prompts) < 2:
+        raise RequestError(
+            "training needs at least two different prompts or stretches of text, since one is "
+            "held out; --max-length sets the length of a stretch"
+        )
+    count = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(prompts))))
+    held = {prompts[i] for i in np.random.default_rng(seed).permutation(len(prompts))[:count]}
+    kept = [example for example in examples if example.prompt not in held]
+    _log.info("Training on %d examples; %d are held out", len(kept), len(examples) - len(kept))
+    return kept, [example for example in examples if example.prompt in held]
 
 
 def _cut(record: Record, template: ChatTemplate, limit: int) -> Iterator[Example]:
@@ -124,7 +141,7 @@ def _own_params(record: Record, defaults: SamplingParams) -> SamplingParams:
     with naming(record.where):
         for name, usual in ("tool_choice", "auto"), ("parallel_tool_calls", True):
             if record.body.get(name, usual) != usual:
-                raise RequestError(f"{name} does not apply to prompts for heads; leave it out")
+                raise RequestError(f"{name} does not apply to prompts for training; leave it out")
         return sampling_params(record, defaults)
 
 

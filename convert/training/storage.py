@@ -15,13 +15,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from convert.medusa.export import in_known_layout
-from convert.medusa.settings import DataSettings, TrainingSettings
+from convert.training.settings import DataSettings
 from jaxllm.cli.files import check_writable, locked, replacing, writing
 from jaxllm.errors import CheckpointError, ConfigError
-from jaxllm.models.model import Model
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.speculative.medusa.heads import Heads
 from jaxllm.weights.formats.json_file import read_json
 from jaxllm.weights.source import HEADS_FILES, TREE_FILE, UNFINISHED, WEIGHT_FILES
 
@@ -35,7 +32,7 @@ class Run:
         model: str,
         engine: dict[str, Any],
         data: DataSettings,
-        settings: TrainingSettings,
+        settings: dict[str, Any],
     ) -> None:
         records = data.records or ()
         self._output, self._model, self._work = output, model, output / UNFINISHED
@@ -52,7 +49,7 @@ class Run:
             "max_length": data.max_length,
             **asdict(data.sampling),
         }
-        self._of_training = asdict(settings)
+        self._of_training = settings
         with writing(output):
             if not self._work.is_dir() and any(output.iterdir()):
                 raise ConfigError(f"{output} is not empty; give a new folder")
@@ -86,7 +83,7 @@ class Run:
             file.write(json.dumps([index, answers]) + "\n")
 
     def load_state[T](self, fresh: T) -> tuple[int, T]:
-        """Returns how many groups of examples are done, and the heads and optimizer after them."""
+        """Returns how many groups of steps are done, and the weights and optimizer after them."""
         if not self._state.is_file():
             return 0, fresh
         leaves, structure = jax.tree.flatten(fresh)
@@ -108,14 +105,13 @@ class Run:
     def drop_state(self) -> None:
         self._state.unlink(missing_ok=True)
 
-    def finish(self, heads: Heads, model: Model) -> Path:
-        """Writes the heads, and then drops what was kept for resuming.
+    def finish(self, name: str, tensors: dict[str, np.ndarray], config: dict[str, Any]) -> Path:
+        """Writes the file `name` and the config, and then drops what was kept for resuming.
 
         The files enter the output folder only once both are whole, and their names are noted first,
         so that a run that is killed between the two knows them as its own.
         """
         self._check_nothing_is_in_the_way()
-        name, tensors, config = in_known_layout(heads, model)
         with replacing(self._work / name) as path:
             _save(tensors, path, {"format": "pt"})
         with replacing(self._work / "config.json") as path:

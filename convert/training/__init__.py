@@ -1,0 +1,1 @@
+"""What the trainers of drafters share: the data, the frozen model and the resumable loop."""
