@@ -19,19 +19,21 @@ if TYPE_CHECKING:
     from jaxllm.models.registry import register_model
     from jaxllm.sampling_params import SamplingParams
     from jaxllm.saving import save_model
-    from jaxllm.speculative.config import Medusa, NGram
+    from jaxllm.speculative.config import MTP, DraftModel, Medusa, NGram
     from jaxllm.weights.formats.json_file import ConfigSection
     from jaxllm.weights.weight_map import InputsFirst
 
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "MTP",
     "AsyncLLM",
     "ChatOutput",
     "CheckpointError",
     "CompletionOutput",
     "ConfigError",
     "ConfigSection",
+    "DraftModel",
     "EngineError",
     "EngineStats",
     "InputsFirst",
@@ -70,6 +72,8 @@ _LAZY = {
     "ModelConfig": "models.config",
     "InputsFirst": "weights.weight_map",
     "SamplingParams": "sampling_params",
+    "DraftModel": "speculative.config",
+    "MTP": "speculative.config",
     "Medusa": "speculative.config",
     "NGram": "speculative.config",
 }

@@ -11,7 +11,7 @@ from jaxllm.checks import Checks
 from jaxllm.errors import ConfigError
 from jaxllm.fields import AS_PATH, Text, converted, one_of, setting, validate_fields
 from jaxllm.quantization.config import KINDS, STORED_FORMATS
-from jaxllm.speculative.config import Medusa, NGram
+from jaxllm.speculative.config import MTP, DraftModel, Medusa, NGram
 
 CLUSTER_FIELDS = ("coordinator_address", "num_processes", "process_id")
 # What becomes of the open requests in an update of the weights, a pause or a sleep.
@@ -42,9 +42,9 @@ def _checked_address(address: str) -> str:
 
 def _checked_drafter(drafter: object) -> object:
     match drafter:
-        case None | Medusa() | NGram() | str("auto"):
+        case None | DraftModel() | MTP() | Medusa() | NGram() | str("auto"):
             return drafter
-    raise ValueError('"auto", None, Medusa(path) or NGram()')
+    raise ValueError('"auto", None, DraftModel(path), MTP(), Medusa(path) or NGram()')
 
 
 _AUTO_IS_NONE = AfterValidator(lambda choice: None if choice == "auto" else choice)
@@ -53,7 +53,7 @@ DType = Annotated[
 ]
 Quantization = Annotated[str, one_of(*KINDS, "auto", *STORED_FORMATS), _AUTO_IS_NONE]
 KVCacheDType = Annotated[str, one_of("fp8", "model", "auto"), _AUTO_IS_NONE]
-DrafterChoice = Annotated[str | Medusa | NGram | None, converted(_checked_drafter)]
+Drafter = Annotated[str | DraftModel | MTP | Medusa | NGram | None, converted(_checked_drafter)]
 Address = Annotated[Text, AfterValidator(_checked_address)]
 NameOrPath = Annotated[str, AS_PATH]
 
@@ -78,8 +78,8 @@ class EngineOptions:
     )
     kv_cache_tokens: int | None = setting(None, "Exact size of the KV pool.", ge=1)
     enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike.")
-    drafter: DrafterChoice = setting(
-        "auto", "auto for the Medusa heads stored with the model, ngram, or none."
+    drafter: Drafter = setting(
+        "auto", "auto for the Medusa heads stored with the model, mtp, ngram, or none."
     )
     max_attention_window: int | None = setting(
         None, "Attend to only this many latest tokens.", ge=1, le=2**30

@@ -88,7 +88,7 @@ class EngineStats:
     num_compilations: int
     num_drafted_tokens: int  # draft tokens that were verified
     num_accepted_tokens: int  # draft tokens that saved a step
-    accepted_by_path: dict[tuple[int, ...], int]  # the same for each node of the tree
+    accepted_by_path: dict[tuple[int, ...], int]  # the same for each node of a fixed tree
 
     @property
     def tokens_per_step(self) -> float:

@@ -68,7 +68,9 @@ ENGINE_ARGUMENTS = _Table(
         "pipeline_parallel_size": _Unsupported("use tensor_parallel_size", (1,)),
         "cpu_offload_gb": _Unsupported("use quantization or tensor_parallel_size", (0, 0.0)),
         "kv_cache_memory_bytes": _Unsupported("use kv_cache_tokens"),
-        "speculative_config": _Unsupported("use drafter=NGram() or drafter=Medusa(path)"),
+        "speculative_config": _Unsupported(
+            "use drafter=DraftModel(path), MTP(), NGram() or Medusa(path)"
+        ),
         "logprobs_mode": _Unsupported("set it in SamplingParams", ("raw_logprobs",)),
         "generation_config": _Unsupported("pass SamplingParams with each call", ("auto",)),
         "override_generation_config": _Unsupported("pass SamplingParams with each call", ({},)),

@@ -22,6 +22,7 @@ from pallas_kernels.kv_pool import CacheLayer, write_kv
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.paged_attention import AttentionPlan, paged_attention
 from pallas_kernels.rope_and_cache import QKNorm, Rotation, rope_and_cache
+from pallas_kernels.target import Target
 
 
 def pool_shape(
@@ -48,11 +49,13 @@ class PagedKVCache:
 
     pool: jax.Array
     slot_mapping: jax.Array  # [tables, tokens] entries, which repeat only within the null page
-    plans: dict[tuple[int, int], AttentionPlan]  # by `LayerKV.tile_shape`
+    # By `LayerKV.tile_shape`. With none, layers only write their KV, and attention gives zeros.
+    plans: dict[tuple[int, int], AttentionPlan]
     rope_amplitude: float = field(metadata={"static": True})
+    target: Target = field(metadata={"static": True})
 
     # The first layer is often traced apart from the others, and then still shares this with them.
-    @partial(jax.jit, static_argnames=("window", "kv_projections", "scale", "softcap"))
+    @partial(jax.jit, static_argnames=("kv", "scale", "softcap"))
     def attend(
         self,
         qkv: SplitKOutput,
@@ -62,8 +65,7 @@ class PagedKVCache:
         kv_scale: jax.Array | None,
         sinks: jax.Array | None,
         *,
-        window: int | None,
-        kv_projections: int,
+        kv: LayerKV,
         scale: float | None,
         softcap: float | None,
     ) -> tuple[jax.Array, jax.Array]:
@@ -77,7 +79,6 @@ class PagedKVCache:
                 qk_norm.k.gain + qk_norm.k.adds_one, self.rope_amplitude
             )
         num_pieces, head_dim = qkv.parts.shape[-2:]
-        plan = self.plans[num_pieces - kv_projections, head_dim]
         factor = 1.0 if scale is None else scale * head_dim**0.5
         q, pool = rope_and_cache(
             qkv,
@@ -85,13 +86,16 @@ class PagedKVCache:
             self.pool,
             layer,
             self.slot_mapping,
-            plan.target,
+            self.target,
             qk_norm,
             divisors,
             factor,
-            kv_projections,
+            kv.num_projections,
         )
-        attended = paged_attention(q, pool, layer, plan, window, softcap, sinks)
+        if not self.plans:
+            return jnp.zeros_like(q), pool
+        plan = self.plans[num_pieces - kv.num_projections, head_dim]
+        attended = paged_attention(q, pool, layer, plan, kv.window, softcap, sinks, mask=kv.mask)
         return attended if kv_scale is None else attended * kv_scale[1], pool
 
     @partial(jax.jit, static_argnames=("kv", "scale"))
@@ -106,8 +110,10 @@ class PagedKVCache:
         key = float8.to_bits(key) if self.pool.dtype == jnp.uint8 else key
         entries = self.slot_mapping[layer.table]
         pool = write_kv(self.pool, layer, entries, key.reshape(num_tokens, 1, 2, -1))
+        if not self.plans:
+            return jnp.zeros((num_tokens, num_heads, kv.latent_size), q.dtype), pool
         group, _ = shape = kv.tile_shape(num_heads, 1)
         q = scaled(q, scale * size**0.5).reshape(num_tokens, -1, group, size)
-        plan = self.plans[shape]
-        attended = paged_attention(q, pool, layer, plan, kv.window, latent_size=kv.latent_size)
+        plan, size = self.plans[shape], kv.latent_size
+        attended = paged_attention(q, pool, layer, plan, kv.window, latent_size=size, mask=kv.mask)
         return attended.reshape(num_tokens, num_heads, -1), pool

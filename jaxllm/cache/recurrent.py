@@ -98,15 +98,14 @@ class RecurrentCache:
         table: jax.Array,
         batch: RaggedBatch,
         located: tuple[jax.Array, ...],
-        tree_paths: jax.Array,
+        nodes: jax.Array,
         page_size: int,
     ) -> Self:
-        """`located` has each token's row, its offset in that, and whether it is real. `tree_paths`
-        has each node's ancestors from the root on, itself, and then -1."""
+        """`located` has each token's row, its offset in that, and whether it is real. For a token
+        of a tree, `nodes` has its ancestors from the root on, itself, and then -1."""
         row, offset, is_real = located
         slot, count, past = batch.slot[row], batch.num_tokens[row], batch.past[row]
         is_node, first = is_real & batch.is_tree[row], jnp.arange(len(row)) - offset
-        nodes = tree_paths[jnp.where(is_node, offset, 0)]
         paths = jnp.where(is_node[:, None] & (nodes >= 0), first[:, None] + nodes, -1)
 
         is_deferred = is_node & ((count > 1) | (table[slot, StateColumn.DEFERS] != 0))

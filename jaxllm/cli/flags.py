@@ -16,7 +16,7 @@ from jaxllm.cli.files import parse_json, read_text
 from jaxllm.config import EngineOptions
 from jaxllm.errors import ConfigError
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.speculative.config import Medusa, NGram
+from jaxllm.speculative.config import MTP, DraftModel, Medusa, NGram
 
 type Given = dict[str, Any]  # the flags that the user gave, by field name
 type Command = Callable[..., None]
@@ -40,14 +40,15 @@ def with_settings(command: Command) -> Command:
             if group == "sampling":
                 arguments[group] |= _from_text_or_file(values)
             if group == "engine":
-                medusa = (arguments.pop(flag.name) for flag in _MEDUSA_FLAGS)
-                arguments[group] |= _drafter(arguments["model"], values["drafter"], *medusa)
+                drafts = {flag.name: arguments.pop(flag.name) for flag in _DRAFTER_FLAGS}
+                given = {name: value for name, value in drafts.items() if value is not None}
+                arguments[group] |= _drafter(arguments["model"], values["drafter"], given)
             settings(**arguments[group])  # a bad value is refused before the model loads
         command(**arguments)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name not in _GROUPS]
     flags = [flag for group, settings in _GROUPS.items() for flag in _flags(settings, group)]
-    flags += _MEDUSA_FLAGS + _IGNORED_FLAGS
+    flags += _DRAFTER_FLAGS + _IGNORED_FLAGS
     wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
     return wrapper
@@ -77,9 +78,12 @@ def _parameter(name: str, kind: Any, **option: Any) -> inspect.Parameter:
     )
 
 
-_MEDUSA_FLAGS = [
+_DRAFTER_FLAGS = [
     _parameter(name, kind, help=text, rich_help_panel="Engine")
     for name, kind, text in [
+        ("draft_model", str, "Hub id or folder of EAGLE-3, DFlash, DSpark or a small model."),
+        ("draft_tree_size", int, "Nodes in each of its trees, or of MTP's. Default: by load."),
+        ("draft_choices", str, "A fixed tree for either, as for --medusa-choices."),
         ("medusa", str, "Hub id, folder or file of Medusa heads."),
         ("medusa_choices", str, "A tree to use whole, as JSON or its file: [[0], [1], [0, 0]]."),
         ("medusa_num_heads", int, "Use only this many heads."),
@@ -100,21 +104,32 @@ _IGNORED_FLAGS = [
 ]
 
 
-def _drafter(
-    model: str, kind: str | None, path: str | None, choices: str | None, num_heads: int | None
-) -> Given:
+def _drafter(model: str, kind: str | None, given: Given) -> Given:
     """Builds the drafter. Without --medusa, the Medusa flags apply to the model's own heads."""
-    kinds = {"auto": "auto", "ngram": NGram(), "none": None}
+    kinds = {"auto": "auto", "mtp": MTP(), "ngram": NGram(), "none": None}
     if kind is not None:
         Checks(ConfigError).choice("--drafter", kind, kinds)
-    if path is None and choices is None and num_heads is None:
+    if not given:
         return {} if kind is None else {"drafter": kinds[kind]}
-    if kind not in (None, "auto"):
-        raise ConfigError(f"--drafter {kind} and the --medusa flags exclude each other")
-    paths = None if choices is None else parsed_json("--medusa-choices", choices) or []
-    if isinstance(paths, dict):  # as `jaxllm medusa tree` stores it
-        paths = paths.get("choices", paths)
-    return {"drafter": Medusa(model if path is None else path, paths, num_heads)}
+    families = {name.partition("_")[0] for name in given}
+    if len(families) > 1:
+        raise ConfigError("the --draft flags and the --medusa flags exclude each other")
+    is_mtp = kind == "mtp" and families == {"draft"} and "draft_model" not in given
+    if kind not in (None, "auto") and not is_mtp:
+        raise ConfigError(f"--drafter {kind} and the --{min(families)} flags exclude each other")
+    if families == {"medusa"}:
+        paths = _tree_paths("--medusa-choices", given.get("medusa_choices"))
+        return {"drafter": Medusa(given.get("medusa", model), paths, given.get("medusa_num_heads"))}
+    tree = _tree_paths("--draft-choices", given.get("draft_choices")), given.get("draft_tree_size")
+    if not is_mtp and "draft_model" not in given:
+        raise ConfigError("a tree's --draft flags need --draft-model or --drafter mtp")
+    return {"drafter": MTP(*tree) if is_mtp else DraftModel(given["draft_model"], *tree)}
+
+
+def _tree_paths(flag: str, text: str | None) -> Any:
+    paths = None if text is None else parsed_json(flag, text) or []
+    # `jaxllm medusa tree` stores them under this key.
+    return paths.get("choices", paths) if isinstance(paths, dict) else paths
 
 
 def _from_text_or_file(sampling: Given) -> Given:

@@ -71,7 +71,7 @@ def generate(
 
         records = inputs.read_inputs(script, prompts or [], input_file)
         outputs.check_files(script, input_file)
-        _report_drafts(run.run(model, records, adapter, script, sampling, engine))
+        _report_drafts(run.run(model, records, adapter, script, sampling, engine), engine)
         return
     records = _records(prompts or [], input_file, shows_scores=bool(as_json or output_file))
     from jaxllm.cli.fingerprint import Fingerprint
@@ -97,7 +97,7 @@ def generate(
             batch.echo()
         else:
             deliver(batch, records, file, as_json)
-        _report_drafts(llm.stats())
+        _report_drafts(llm.stats(), engine)
 
 
 def _records(prompts: list[str], input_file: Path | None, shows_scores: bool) -> list[Record]:
@@ -164,8 +164,8 @@ def _first_score(settings: Mapping[str, object]) -> str | None:
     return next((name for name in _SCORES if settings.get(name, False) is not False), None)
 
 
-def _report_drafts(stats: EngineStats) -> None:
-    if not stats.accepted_by_path:
+def _report_drafts(stats: EngineStats, engine: Given) -> None:
+    if not stats.accepted_by_path and engine.get("drafter") in (None, "auto"):
         return
     drafts = "no drafts were tried, as none were expected to save time"
     if stats.num_drafted_tokens:

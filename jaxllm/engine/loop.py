@@ -12,6 +12,7 @@ from jaxllm.sampling.grammar.matcher import Matcher
 from jaxllm.scheduler.plan import Mask
 from jaxllm.scheduler.request import Request
 from jaxllm.scheduler.scheduler import Scheduler, Step
+from jaxllm.speculative.tree import Tree
 from jaxllm.tokenizer.tokenizer import Tokenizer
 
 # How long a step may wait in all for grammars that have been quick so far, and more for each row.
@@ -87,9 +88,8 @@ class EngineLoop:
 
     def stats(self) -> EngineStats:
         slots, totals = self._scheduler.slots, self._outputs.totals
-        accepted = dict(
-            zip(self.runner.spec.tree.paths[1:], self._outputs.accepted[1:], strict=True)
-        )
+        tree, accepted = self.runner.spec.tree, self._outputs.accepted[1:]
+        by_path = dict(zip(tree.paths[1:], accepted, strict=True)) if isinstance(tree, Tree) else {}
         return EngineStats(
             num_running=len(slots.running),
             num_waiting=len(slots.waiting),
@@ -102,8 +102,8 @@ class EngineLoop:
             num_preemptions=slots.num_preemptions,
             num_compilations=len(self.runner.programs),
             num_drafted_tokens=totals.drafted,
-            num_accepted_tokens=sum(accepted.values()),
-            accepted_by_path=accepted,
+            num_accepted_tokens=sum(accepted),
+            accepted_by_path=by_path,
         )
 
     def _await_grammars(self, step: Step) -> None:

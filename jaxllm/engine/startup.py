@@ -41,7 +41,8 @@ from jaxllm.runner.program_cache import code_digest
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.state import StepSpec, Weights, make_constants
 from jaxllm.scheduler.scheduler import Scheduler
-from jaxllm.speculative.config import Medusa
+from jaxllm.speculative.config import has_whole_trees
+from jaxllm.speculative.drafter import DraftNeeds
 from jaxllm.speculative.load import open_drafter
 from jaxllm.speculative.tree import Tree
 from jaxllm.speculative.tree_size import TreeSizer
@@ -116,7 +117,7 @@ def _load(
     source, config, dummy = checkpoint.source, checkpoint.config, options.load_format == "dummy"
     abstract, target = checkpoint.abstract_model(first), devices.choose_target(device)
     memory.note_jax_limit(device, options)
-    whole_trees = isinstance(options.drafter, Medusa) and options.drafter.choices is not None
+    whole_trees = has_whole_trees(options.drafter)
     spare_bytes = min(process_group.all_gather(memory.bytes_beside(abstract, device, options)))
     limits = memory.requested_limits(
         options, config, first.mesh.size, device, whole_trees, spare_bytes
@@ -127,9 +128,10 @@ def _load(
 
     started = time.perf_counter()
     check_weights_fit(abstract, placements, options)  # before any download
-    drafting = open_drafter(options.drafter, name, source, config, dummy)
-    if (heads := drafting.abstract_weights(config, first)) is not None:
-        check_weights_fit((abstract, heads), placements, options)
+    window = options.max_attention_window
+    drafting = open_drafter(options.drafter, name, source, config, dummy, tokenizer, window)
+    if (draft_weights := drafting.abstract_weights(config, first)) is not None:
+        check_weights_fit((abstract, draft_weights), placements, options)
     models, fp8_kv = zip(*(checkpoint.load(p, dummy) for p in placements), strict=True)
     if not config.family.is_built_in():
         check_contract(models[0])
@@ -143,9 +145,10 @@ def _load(
     _log.info("Loaded %s as %s in %.1f s", name, first.dtype, load_seconds)
 
     config, drafter = models[0].config, drafters[0]
-    tree, keeps_history = (drafter.tree, drafter.reads_history) if drafter else (Tree(), False)
+    tree, needs = (drafter.tree, drafter.needs) if drafter else (Tree(), DraftNeeds())
+    limits = memory.with_drafter(limits, config, needs, first.mesh.size)
     specs = [
-        StepSpec(config, p.dtype, p.mesh, target, limits, tree, keeps_history, fp8_kv[0])
+        StepSpec(config, p.dtype, p.mesh, target, limits, tree, needs, fp8_kv[0])
         for p in placements
     ]
     num_ids = tokenizer.num_ids if tokenizer else config.vocab_size

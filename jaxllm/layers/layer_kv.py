@@ -1,7 +1,9 @@
 """Describes the keys and values of one attention layer."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+from pallas_kernels.paged_attention import Mask
 
 _MOST_LATENT_QUERIES = 32  # a program's sums for this many heads fill its registers
 
@@ -18,6 +20,7 @@ class LayerKV:
     # In latent attention, a token has one key for all heads, whose first values are the value too.
     # It lies in the pool like the key and the value of a single head.
     latent_size: int = 0
+    mask: Mask = field(default_factory=Mask)  # only a drafter's layers have another
 
     @classmethod
     def of_latent(cls, window: int | None, latent_size: int, rope_dim: int) -> "LayerKV":
@@ -38,6 +41,16 @@ class LayerKV:
             return num_queries // max(1, self.num_heads // num_shards), self.head_dim
         sizes = range(_MOST_LATENT_QUERIES, 0, -1)
         return next(size for size in sizes if num_queries % size == 0), self.latent_size
+
+
+def joined_layers(
+    first: tuple[LayerKV | None, ...], second: tuple[LayerKV | None, ...]
+) -> tuple[LayerKV | None, ...]:
+    """Numbers the layers of a second model after those of the first."""
+    return first + tuple(
+        replace(kv, source=len(first) + kv.source) if kv and kv.source is not None else kv
+        for kv in second
+    )
 
 
 def kv_owners(layers: Iterable[LayerKV | None]) -> list[int]:

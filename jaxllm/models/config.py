@@ -165,6 +165,11 @@ class ModelConfig:
         return len(self.vision.deepstack_layers) if self.vision else 0
 
     @property
+    def rope_amplitude(self) -> float:
+        """The most that RoPE scales a key by."""
+        return max(1, *(rope.amplitude for rope in self.ropes))
+
+    @property
     def short_context(self) -> int | None:
         """The length past which LongRoPE takes other factors, for all of a sequence's tokens."""
         return next((rope.original_length for rope in self.ropes if rope.kind == "longrope"), None)

@@ -17,7 +17,7 @@ from jaxllm.layers.packing import text_starts
 from jaxllm.layers.sharding import Placement, by_compiler, padded_vocab_size, tensor_parallel_size
 from jaxllm.models.logprobs import chunked_logprobs
 from jaxllm.weights.formats.json_file import ConfigSection
-from jaxllm.weights.weight_map import WeightMap, WeightNames
+from jaxllm.weights.weight_map import WeightMap, WeightNames, with_prefix
 from pallas_kernels.matmul import matmul_to_float32
 from pallas_kernels.routing import NO_EXPERT
 
@@ -87,15 +87,7 @@ class Model(nnx.Module):
 
     def weight_map(self, prefix: str = PREFIX) -> WeightMap:
         """`prefix` replaces `model` in the names, for a decoder within a larger checkpoint."""
-        names = {
-            path: tuple(
-                type(name)(prefix + name.removeprefix(PREFIX))
-                if name.startswith(f"{PREFIX}.")
-                else name
-                for name in ([stored] if isinstance(stored, str) else stored)
-            )
-            for path, stored in self.weight_names.items()
-        }
+        names = with_prefix(self.weight_names, f"{PREFIX}.", f"{prefix}.")
         tables = {path: getattr(self, path, None) for path in self.vocab_tables}
         rows = self.config.vocab_size
         unpadded = {path: (rows, t.shape[1]) for path, t in tables.items() if t is not None}

@@ -58,6 +58,7 @@ FAMILIES = (
     Qwen35Moe,
     SmolLM3,
 )
+_ONLY_IN_DRAFTERS = "speculators_model_type", "draft_vocab_size", "num_target_layers"
 _BY_ARCHITECTURE: dict[str, type[Model]] = {}
 
 
@@ -88,6 +89,11 @@ def read_config(source: Source) -> ModelConfig:
             f"{source.folder} holds only Medusa heads: give their base model "
             f"({hf.get('base_model_name_or_path') or 'unnamed'}) as the model, and these as "
             "drafter=Medusa(...) or --medusa"
+        )
+    if any(name in hf.raw for name in _ONLY_IN_DRAFTERS):
+        raise CheckpointError(
+            f"{source.where} holds a drafter: give the model that it was made for, and this as "
+            "drafter=DraftModel(...) or --draft-model"
         )
     if idefics3.matches(hf):
         return idefics3.read_config(hf, _read_decoder_config)

@@ -48,6 +48,8 @@ class StepContext:
     deepstack: jax.Array | None = None
     is_real: Any = None  # [tokens] int32, which is 0 for padding; for experts and recurrent layers
     routed_experts: dict[int, jax.Array] = field(default_factory=dict)  # by layer, so far
+    # By layer, the inputs that a drafter reads. Each is None until its layer has run.
+    taps: dict[int, Any] = field(default_factory=dict)
     layer_kvs: tuple[LayerKV | None, ...] = field(default=(), metadata={"static": True})
     cache_places: tuple[tuple[int, int], ...] = field(default=(), metadata={"static": True})
     # JAX would reuse a trace of a user's layer even after its code had been edited. So each of
@@ -71,6 +73,9 @@ class StepContext:
         return self.all_reduce(jnp.where(is_here[:, None], table[rows], 0))
 
     def run_layer(self, index: int, layer: nnx.Module, x: Activation, *shared: Any) -> Activation:
+        if index in self.taps:  # a copy is evaluated, so the layer's own sums stay as they are
+            own = LazyArray.of(x)
+            self.taps[index] = LazyArray(own.output, own.epilogue).evaluate(self.target).values
         if index == 0:
             # Later layers get a sum with a residual. Given one too, the first shares their trace.
             x = LazyArray(SplitKOutput.of(jnp.asarray(x)), Epilogue(residual=jnp.zeros_like(x)))
@@ -78,7 +83,7 @@ class StepContext:
         place = CacheLayer._make(map(np.int32, self.cache_places[index]))
         loras = self.loras and self.loras.in_layer(index)
         ctx = replace(self, layer=layer, place=place, kv=self.layer_kvs[index], loras=loras)
-        ctx.routed_experts = {}
+        ctx.routed_experts, ctx.taps = {}, {}
         output, epilogue, pool, states, chosen = _run_layer(ctx, x.output, x.epilogue, *shared)
         if chosen is not None:
             self.routed_experts[index] = chosen
@@ -115,8 +120,7 @@ class StepContext:
             qk_norm,
             kv_scale,
             sinks,
-            window=self.kv.window,
-            kv_projections=self.kv.num_projections,
+            kv=self.kv,
             scale=scale,
             softcap=softcap,
         )

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from flax import nnx
+import jax
 
 from jaxllm.layers.linear import Linear
+from jaxllm.layers.moe import MoEConfig
 from jaxllm.models.model import Model
 from jaxllm.quantization.linear import quantized_linears
 from jaxllm.runner.memory import bytes_per_device
@@ -27,13 +28,14 @@ class WeightBytes(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> "WeightBytes":
-        nodes = (node for _, node in nnx.iter_graph(model.layers))
+        return cls.of_parts((model.layers, model.norm, model.projection), model.config.moe)
+
+    @classmethod
+    def of_parts(cls, parts: object, moe: MoEConfig | None) -> "WeightBytes":
+        nodes = jax.tree.leaves(parts, is_leaf=lambda node: isinstance(node, Linear))
         experts = bytes_per_device([n for n in nodes if isinstance(n, Linear) and n.has_experts])
-        whole, moe = (
-            bytes_per_device((model.layers, model.norm, model.projection)),
-            model.config.moe,
-        )
-        return cls(whole - experts, experts, moe.routing.top_k / moe.num_experts if moe else 0)
+        share = moe.routing.top_k / moe.num_experts if moe else 0
+        return cls(bytes_per_device(parts) - experts, experts, share)
 
     def in_step(self, num_tokens: float) -> float:
         """It takes the tokens to choose their experts at random."""
@@ -44,16 +46,22 @@ def estimate_costs(spec: StepSpec, weights: Weights, token_buckets: list[int]) -
     model, drafter, _ = weights
     layer_bytes = _GPU_LAYER_BYTES if spec.on_gpu else 0
     stored = dequantized = WeightBytes.of(model)
-    drafter_bytes = bytes_per_device(drafter.weights(model)) if drafter else 0
     # Smaller weights save arithmetic only if the tensor cores take them as they are.
     quantized = quantized_linears(model)
     if quantized and not (quantized[0].scheme.activations and spec.target.has_fp8):
         dequantized = WeightBytes.of(spec.config.build(spec.placement))
     step = stored.in_step(1) + layer_bytes * spec.config.num_layers
     tokens_per_read = _GPU_TOKENS_PER_READ if spec.on_gpu else _CPU_TOKENS_PER_READ
+    moe = spec.needs.config.moe if spec.needs.config else None
+    drafting, per_row = layer_bytes * _DRAFTING_LAYERS, 0.0
+    for parts, num_reads, num_tokens, num_layers in drafter.work(model) if drafter else ():
+        size = WeightBytes.of_parts(parts, moe).in_step(1)
+        drafting += num_reads * (size + layer_bytes * num_layers)
+        per_row += (num_tokens - num_reads) * size / tokens_per_read
     return StepCosts(
         per_token=dequantized.in_step(1) / tokens_per_read / step,
-        drafting=(drafter_bytes + layer_bytes * _DRAFTING_LAYERS) / step,
+        drafting=drafting / step,
+        drafting_per_row=per_row / step,
         token_buckets=tuple(token_buckets),
         other_experts=stored.experts * (1 - stored.expert_share) / step,
         expert_share=stored.expert_share,

@@ -2,20 +2,19 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxllm.cache.paged import PagedKVCache, slot_mapping
 from jaxllm.cache.recurrent import RecurrentCache
-from jaxllm.layers.sharding import shard_count
 from jaxllm.lora.bank import ActiveLoras
+from jaxllm.runner import drafting
 from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import locate
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
 from jaxllm.scheduler.plan import NO_ADAPTER
-from jaxllm.speculative.tree import Tree
-from pallas_kernels.paged_attention import RaggedBatch, plan_attention
+from jaxllm.speculative.networks.network import NetworkDrafter
+from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.routing import NO_EXPERT
 
 # Plans and results come and go in a gap of this size (`allocation.leave_gap`). On a GPU, `forward`
@@ -50,16 +49,18 @@ def forward(
     shares_prefixes: bool,
 ) -> State:
     """Runs the model on prefill and decode tokens, writes their KV, and keeps hidden states."""
-    model, _, constants = weights
+    model, drafter, constants = weights
     batch, page_size = spec.layout.view(state.packed), spec.limits.page_size
     rows, past = slice(num_rows), batch.past(state.length)
 
     row, offset, is_real = locate(batch.num_tokens[rows], batch.token_end[rows], num_tokens)
     slot, is_node = batch.slot[row], batch.is_decode[row] & is_real
     node = jnp.where(is_node, offset, 0)
-    draft_token = state.candidates[slot, constants.depth[node], constants.rank[node]]
-    token_ids = jnp.where(is_node, draft_token, batch.token_ids[:num_tokens])
-    positions = past[row] + jnp.where(is_node, constants.depth[node], offset)
+    trees = state.trees or constants.tree
+    if not has_trees:
+        trees = jax.tree.map(lambda array: array[(slice(1),) * array.ndim], constants.tree)
+    token_ids = jnp.where(is_node, state.node_tokens[slot, node], batch.token_ids[:num_tokens])
+    positions = past[row] + jnp.where(is_node, trees.at(slot, node).depth, offset)
 
     ragged = RaggedBatch(
         slot=batch.slot[rows],
@@ -67,33 +68,16 @@ def forward(
         past=past[rows],
         is_tree=batch.is_decode[rows],
         page_table=state.page_table,
-        ancestors=constants.ancestors if has_trees else constants.ancestors[:1, :1],
-        depth=constants.depth if has_trees else constants.depth[:1],
+        ancestors=trees.ancestors,
+        depth=trees.depth,
         shared=jax.tree.map(lambda x: x[0], state.shared_prefixes) if shares_prefixes else None,
     )
-    num_queries = spec.config.num_heads // shard_count()
-    head_shapes = dict.fromkeys(
-        kv.tile_shape(num_queries, shard_count()) for kv in spec.config.layer_kvs if kv
-    )
-    plans = {
-        (group, head_dim): plan_attention(
-            ragged,
-            num_tokens=num_tokens,
-            group=group,
-            head_dim=head_dim,
-            page_size=page_size,
-            target=spec.target,
-            is_fp8=spec.has_fp8_kv,
-        )
-        for group, head_dim in head_shapes
-    }
     entries = slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size)
-    amplitude = max(1, *(rope.amplitude for rope in spec.config.ropes))
-    cache = PagedKVCache(state.pool, entries, plans, amplitude)
-    recurrent = None
+    plans = spec.attention_plans(ragged, num_tokens)
+    cache = PagedKVCache(state.pool, entries, plans, spec.config.rope_amplitude, spec.target)
+    recurrent, located = None, (row, offset, is_real)
     if state.states is not None and state.state_table is not None:
-        paths = _node_paths(spec.tree if has_trees else Tree())
-        located = row, offset, is_real
+        paths = trees.paths(slot, node, spec.tree.max_depth if has_trees else 0)
         recurrent = RecurrentCache.of(
             state.states, state.state_table, ragged, located, paths, page_size
         )
@@ -109,14 +93,15 @@ def forward(
     if spec.target.compute_capability:
         positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
     # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
-    real = is_real.astype(jnp.int32) if spec.config.moe or recurrent else None
+    has_experts = spec.config.moe or (spec.needs.config and spec.needs.config.moe)
+    real = is_real.astype(jnp.int32) if has_experts or recurrent else None
     shared = lax.optimization_barrier((x, cache, recurrent, lora_slot, positions, real))
     x, cache, recurrent, lora_slot, positions, real = shared
 
     ctx = StepContext(spec.target, positions[:num_tokens], cache, settings.known_length[row])
     ctx.dtype, ctx.token_ids, ctx.is_real = jnp.dtype(spec.dtype), token_ids, real
     ctx.layer_kvs, ctx.cache_places = spec.config.layer_kvs, spec.cache_layout.places
-    ctx.recurrent_cache = recurrent
+    ctx.recurrent_cache, ctx.taps = recurrent, dict.fromkeys(spec.needs.taps)
     if spec.config.has_mrope:
         after_images = settings.rope_offset[row, None]
         ctx.rope_offsets = jnp.where(
@@ -129,7 +114,8 @@ def forward(
     if lora_slot is not None and state.adapters is not None:
         ctx.layer = model  # for linear layers that lie outside its layers
         ctx.loras = ActiveLoras.of(state.adapters, lora_slot, spec.config, spec.placement)
-    hidden = state.hidden.at[:num_tokens].set(jnp.asarray(model.forward(x, ctx), spec.dtype))
+    output = jnp.asarray(model.forward(x, ctx), spec.dtype)
+    hidden = state.hidden.at[:num_tokens].set(output)
     assert ctx.cache is not None
     if state.entry_experts is not None:
         dense = jnp.full((num_tokens, state.entry_experts.shape[2]), NO_EXPERT, jnp.int32)
@@ -137,12 +123,10 @@ def forward(
         experts = jnp.stack(layers, axis=1).astype(jnp.int16)
         state = state._replace(entry_experts=state.entry_experts.at[entries[0]].set(experts))
     states = ctx.recurrent_cache.pool if ctx.recurrent_cache else None
-    return state._replace(pool=ctx.cache.pool, states=states, hidden=hidden)
-
-
-def _node_paths(tree: Tree) -> jax.Array:
-    """Lists each node's ancestors from the root on, itself, and then -1."""
-    paths = np.full((len(tree), tree.max_depth + 1), -1, np.int32)
-    for node, (parent, depth) in enumerate(zip(tree.parent, tree.depth, strict=True)):
-        paths[node, : depth + 1] = *paths[parent, :depth], node
-    return jnp.asarray(paths)
+    state = state._replace(pool=ctx.cache.pool, states=states, hidden=hidden)
+    if not isinstance(drafter, NetworkDrafter):
+        return state
+    if spec.config.num_layers in ctx.taps:
+        ctx.taps[spec.config.num_layers] = jnp.asarray(model.norm(output))
+    parent = jnp.where(is_node & (offset > 0), trees.at(slot, node).parent, offset - 1)
+    return drafting.extend(spec, drafter.network, state, ctx, x, ragged, located, parent)

@@ -13,6 +13,7 @@ from jaxllm.scheduler.plan import NO_ADAPTER, Limits, PageEdit, StepPlan
 
 _EDITS_PER_BATCH = 1024
 _FROM_DEVICE = -1
+_COLUMNS = 7  # the first fields of `ForwardBatch`, which have one word for each row
 _SHORT = 72  # rows, tokens and edits in a short batch. The last of each is unused
 
 
@@ -25,6 +26,7 @@ class ForwardBatch(NamedTuple):
     token_end: Any  # [rows] running sum of `num_tokens`
     num_nodes: Any  # [rows] how many of the row's last tokens need logits
     node_end: Any  # [rows] running sum of `num_nodes`
+    proposes: Any  # [rows] 1 if a drafter may write KV after the row's tokens
     settings: Any  # [rows, words of a settings record]
     token_ids: Any  # [tokens] those of chunks
     rope_offsets: Any  # [tokens, 3] the same; without M-RoPE the last axis is empty
@@ -69,7 +71,7 @@ class Layout:
 
     @property
     def size(self) -> int:
-        per_row, per_token = 6 + RECORD.itemsize // 4, 1 + self.num_rope_axes
+        per_row, per_token = _COLUMNS + RECORD.itemsize // 4, 1 + self.num_rope_axes
         return per_row * self.max_rows + per_token * self.max_tokens + 4 * _EDITS_PER_BATCH
 
     def view(self, packed: np.ndarray | jax.Array) -> ForwardBatch:
@@ -79,8 +81,8 @@ class Layout:
         tokens_at = offsets_at - self.max_tokens
         return ForwardBatch._make(
             [
-                *(packed[i * rows : (i + 1) * rows] for i in range(6)),
-                packed[6 * rows : tokens_at].reshape(rows, -1),
+                *(packed[i * rows : (i + 1) * rows] for i in range(_COLUMNS)),
+                packed[_COLUMNS * rows : tokens_at].reshape(rows, -1),
                 packed[tokens_at:offsets_at],
                 packed[offsets_at:edits_at].reshape(self.max_tokens, self.num_rope_axes),
                 packed[edits_at:].reshape(4, -1),
@@ -121,7 +123,7 @@ class InputBuilder:
         self._settings = np.full(layout.max_rows, NEUTRAL)
         # NumPy copies plain words many times as fast as records.
         self._words = self._settings[:, None].view(np.int32)
-        self._steady: tuple[list[tuple[int, int]], StepInputs] | None = None
+        self._steady: tuple[object, StepInputs] | None = None
 
     def pack(self, plan: StepPlan) -> StepInputs:
         """Returns the last step's object again if the same rows just go on decoding. Their tokens
@@ -129,7 +131,7 @@ class InputBuilder:
         if plan.chunks or plan.setups or plan.page_edits:
             self._steady = None
             return self._pack(plan)
-        rows = list(plan.decodes.items())
+        rows = list(plan.decodes.items()), plan.proposing
         if not self._steady or self._steady[0] != rows:
             self._steady = rows, self._pack(plan)
         return self._steady[1]
@@ -158,6 +160,9 @@ class InputBuilder:
                 own = offsets.take(range(start, start + len(token_ids)), axis=0, mode="clip")
                 batch.rope_offsets[at : at + len(token_ids)] = own
             at += len(token_ids)
+        if plan.proposing:
+            slots = batch.slot[: plan.num_rows].tolist()
+            batch.proposes[: plan.num_rows] = [slot in plan.proposing for slot in slots]
         np.cumsum(batch.num_tokens, out=batch.token_end)
         np.cumsum(batch.num_nodes, out=batch.node_end)
 

@@ -14,6 +14,7 @@ from jaxllm.cache.recurrent import StatePool
 from jaxllm.config import EngineOptions
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.errors import ConfigError
+from jaxllm.layers.layer_kv import joined_layers
 from jaxllm.layers.sharding import Placement, abstract_mesh
 from jaxllm.lora.bank import bank_rank, bank_shapes
 from jaxllm.models.config import ModelConfig
@@ -24,6 +25,7 @@ from jaxllm.runner.host_memory import host_memory_bytes
 from jaxllm.runner.programs import ComputeLogits, Key, Programs, Write
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from jaxllm.scheduler.plan import Limits
+from jaxllm.speculative.drafter import DraftNeeds
 
 _log = logging.getLogger(__name__)
 _GIB = 2**30
@@ -77,6 +79,11 @@ def requested_limits(
         lora_rank=bank_rank(options.max_lora_rank),
         adapts_experts=_adapts_experts(options, config, num_shards),
     )
+
+
+def with_drafter(limits: Limits, config: ModelConfig, needs: DraftNeeds, num_shards: int) -> Limits:
+    layout = CacheLayout.of(joined_layers(config.layer_kvs, needs.layer_kvs), num_shards)
+    return replace(limits, windows=layout.windows, lookahead=needs.lookahead)
 
 
 def _count_states(
@@ -204,8 +211,8 @@ def _longest_context(spec: StepSpec, num_pages: int) -> int:
 
 def _count_pages(spec: StepSpec, weight_bytes: int, step_bytes: int, options: EngineOptions) -> int:
     limits, state, devices = spec.limits, state_shapes(spec), spec.mesh.local_devices
-    by_entry = state.pool, state.entry_tokens, state.entry_experts
-    page_bytes = bytes_per_device(by_entry) // (limits.num_pages + 1)
+    paged = state.pool, state.entry_tokens, state.entry_experts, state.page_features
+    page_bytes = bytes_per_device(paged) // (limits.num_pages + 1)
     num_tables = len(limits.windows)
     context_pages = -(-limits.max_model_len // limits.page_size) * num_tables
     available = min(_available_bytes(device, options, weight_bytes) for device in devices)

@@ -85,7 +85,7 @@ class ReadExperts:
 
 type Key = Stage | Forward | SampleAndDraft | CommitStates | Write | ComputeLogits | ReadExperts
 
-_BY_ENTRY = "pool", "entry_tokens", "entry_experts"
+_PAGED = "pool", "entry_tokens", "entry_experts", "page_features"
 
 
 def split_state(key: Key, state: State) -> tuple[dict[str, Any], State]:
@@ -96,14 +96,14 @@ def split_state(key: Key, state: State) -> tuple[dict[str, Any], State]:
         case Stage():
             names = "packed", "page_table", "state_table", "node_masks"
         case Forward():
-            names = *_BY_ENTRY, "states", "hidden"
+            names = *_PAGED, "states", "hidden", "features"
         case SampleAndDraft(_, drafts, is_plain):
-            names = "length", "candidates", "accepted"
-            names += (*_BY_ENTRY, "hidden") * drafts + ("penalties",) * (not is_plain)
+            names = "length", "node_tokens", "accepted"
+            names += (*_PAGED, "hidden", "trees") * drafts + ("penalties",) * (not is_plain)
         case CommitStates():
             names = ("states",)
         case Write(field):
-            names = _BY_ENTRY if field == "pool" else (field,)
+            names = _PAGED if field == "pool" else (field,)
     others = State._make(None if name in names else x for name, x in state._asdict().items())
     return {name: getattr(state, name) for name in names}, others
 
@@ -119,7 +119,9 @@ class Programs:
         # A user's `logits` may read a layer's parameter.
         layers = weights.model.layers if weights.model.is_built_in() else ()
         in_layers = set(map(id, jax.tree.leaves(layers)))
-        self._outer = [i for i, leaf in enumerate(self.leaves) if id(leaf) not in in_layers]
+        in_drafter = set(map(id, jax.tree.leaves(weights.drafter)))
+        self._drafting = [i for i, leaf in enumerate(self.leaves) if id(leaf) not in in_layers]
+        self._sampling = [i for i in self._drafting if id(self.leaves[i]) not in in_drafter]
         tokens = _GPU_TOKENS if spec.on_gpu else _CPU_TOKENS
         self.token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
@@ -154,9 +156,10 @@ class Programs:
         self.leaves = jax.tree.leaves(self.weights)
 
     def leaves_for(self, key: Key) -> list[jax.Array]:
-        """Returns a program's weights. Only `forward` gets the layers', since even unused arguments
-        slow a launch."""
-        return self.leaves if isinstance(key, Forward) else [self.leaves[i] for i in self._outer]
+        """Returns only the weights that a program reads, since unused arguments slow a launch."""
+        if isinstance(key, Forward):
+            return self.leaves
+        return [self.leaves[i] for i in self._outer_leaves(key)]
 
     def forward_for(
         self,
@@ -228,7 +231,7 @@ class Programs:
         def with_weights(function: Callable[..., Any], **static: Any) -> Callable[..., Any]:
             def call(state: State, leaves: list[Any], *rest: jax.Array) -> Any:
                 if not isinstance(key, Forward):
-                    given = dict(zip(self._outer, leaves, strict=True))
+                    given = dict(zip(self._outer_leaves(key), leaves, strict=True))
                     leaves = [given.get(i) for i in range(len(self.leaves))]
                 weights = jax.tree.unflatten(self._structure, leaves)
                 return function(spec, weights, state, *rest, **static)
@@ -284,6 +287,9 @@ class Programs:
         )
         platforms = (platform,) if platform else None
         return jitted.trace(written, read, *arguments).lower(lowering_platforms=platforms)
+
+    def _outer_leaves(self, key: Key) -> list[int]:
+        return self._drafting if isinstance(key, SampleAndDraft) and key.drafts else self._sampling
 
     def _prepare(self, key: Key) -> Callable[[], Compiled]:
         """Does the work that holds the GIL, and returns a function that does the rest."""

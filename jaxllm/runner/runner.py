@@ -52,12 +52,12 @@ class PendingResult(NamedTuple):
     weight_version: int
 
     def read(self) -> StepResult:
-        token_ids, scores, nodes, draft_tokens = self.sampled or ([], None, None, None)
+        token_ids, scores, nodes, next_trees = self.sampled or ([], None, None, None)
         return StepResult(
             np.asarray(token_ids).tolist(),
             None if scores is None else unpack_logprobs(np.asarray(scores)),
             None if nodes is None else np.asarray(nodes).tolist(),
-            None if draft_tokens is None else np.asarray(draft_tokens),
+            None if next_trees is None else np.asarray(next_trees),
             self.logits_results.read(),
             self.experts.read(),
             self.weight_version,

@@ -9,6 +9,7 @@ from jax import lax
 
 from jaxllm.cache import paged
 from jaxllm.runner.context import StepContext
+from jaxllm.runner.drafting import Passes, keep_page_features
 from jaxllm.runner.input_batch import locate
 from jaxllm.runner.logits import apply_logits_processors, checked, without_padding
 from jaxllm.runner.slot_settings import read_records
@@ -18,8 +19,9 @@ from jaxllm.sampling.penalties import Drafted, PenaltyTables, count
 from jaxllm.sampling.sampler import sample
 from jaxllm.sampling.top_p_decay import TopPDecay, decayed_top_p, latest_decay_start
 from jaxllm.sampling.verify_tree import AcceptedPath, verify_tree
-from jaxllm.scheduler.plan import Logprobs
-from jaxllm.speculative.drafter import DraftInputs
+from jaxllm.scheduler.plan import MOST_PROPOSING_ROWS, Logprobs
+from jaxllm.speculative.drafter import Drafter, DraftInputs
+from jaxllm.speculative.tree_arrays import TreeArrays
 from pallas_kernels.kv_compaction import compact_kv
 from pallas_kernels.topk_topp import topk_topp_threshold
 from pallas_kernels.tree_mask import sees
@@ -34,7 +36,7 @@ class Sampled(NamedTuple):
     token_ids: jax.Array
     scores: jax.Array | None  # see `pack_logprobs`
     nodes: jax.Array | None
-    draft_tokens: jax.Array | None
+    next_trees: jax.Array | None
 
 
 def sample_and_draft(
@@ -60,7 +62,7 @@ def sample_and_draft(
     # accepted path.
     real = without_padding(raw, constants)
     best = checked(lax.argmax(real, 1, jnp.int32), real)
-    node_tokens = state.candidates[slot[:, None], constants.depth[None], constants.rank[None]]
+    node_tokens, trees = state.node_tokens[slot], _trees_of(state, constants.tree, slot)
     threshold = partial(topk_topp_threshold, target=spec.target)
 
     def sample_at(
@@ -73,10 +75,10 @@ def sample_and_draft(
         drafted, mask_index = None, slot
         if drafts:
             nodes = jnp.arange(1, len(spec.tree))[None]
-            passed = jnp.where(
-                sees(constants.ancestors, node[:, None], nodes), node_tokens[:, 1:], _NO_ID
-            )
-            drafted = Drafted(passed, root[:, None] + constants.depth[nodes])
+            each = jnp.arange(num_rows)
+            is_passed = sees(trees.at(each, node).ancestors, each[:, None], nodes)
+            passed = jnp.where(is_passed, node_tokens[:, 1:], _NO_ID)
+            drafted = Drafted(passed, root[:, None] + trees.at(each[:, None], nodes).depth)
             decay_start = latest_decay_start(decay_start, drafted, decay)
             mask_index = jnp.where(node > 0, spec.limits.max_num_seqs + first_node + node, slot)
         allowed = apply_logits_processors(
@@ -92,24 +94,30 @@ def sample_and_draft(
         )
         return checked(token, without_padding(raw[rows], constants), allowed), scores
 
-    descend = partial(choose_child, constants.parent, node_tokens, num_nodes, target=spec.target)
+    descend = partial(choose_child, trees.parent, node_tokens, num_nodes, target=spec.target)
     path = verify_tree(sample_at, descend, num_rows, spec.tree.max_depth if drafts else 0, is_plain)
 
     last = jnp.arange(num_rows), path.num_tokens - 1
     newest, length = jnp.maximum(path.tokens[last], 0), root + path.num_tokens
     owner = jnp.where(num_nodes > 0, slot, spec.limits.max_num_seqs)  # unused rows are dropped
-    candidates = state.candidates.at[owner, 0, 0].set(newest, mode="drop")
+    state = state._replace(
+        length=state.length.at[owner].set(length, mode="drop"),
+        node_tokens=state.node_tokens.at[owner, 0].set(newest, mode="drop"),
+    )
     if drafts and drafter is not None:
         state = _compact(spec, state, path, slot, root)
         history = _history(spec, state, slot, newest, length)
         source = hidden[first_node + path.nodes[last]]
-        draft_tokens = drafter(
-            DraftInputs(model, ctx, source, newest, length, history, constants.num_token_ids)
-        )
-        candidates = candidates.at[owner, 1:].set(draft_tokens, mode="drop")
-    state = state._replace(
-        length=state.length.at[owner].set(length, mode="drop"), candidates=candidates
-    )
+        inputs = DraftInputs(model, ctx, source, newest, length, history, constants.num_token_ids)
+        inputs = inputs._replace(sampling=None if is_plain else settings)
+        if state.features is not None:
+            features = state.features[first_token[:, None] + path.nodes]
+            level, count = jnp.arange(path.nodes.shape[1])[None], path.num_tokens[:, None]
+            is_kept = (level < count) & (num_nodes > 0)[:, None]
+            where = slot[:, None], root[:, None] + level
+            state = keep_page_features(spec, state, features, *where, is_kept, level == count - 1)
+            inputs = inputs._replace(features=features[last])
+        state = _draft(spec, drafter, state, inputs, owner)
     if state.accepted is not None:
         level = jnp.arange(state.accepted.shape[1])[None]
         nodes = jnp.where(level < path.num_tokens[:, None], path.nodes, -1)
@@ -120,10 +128,38 @@ def sample_and_draft(
             penalties=_with_tokens(state.penalties, path.tokens, owner, root, decay)
         )
     if drafts and not is_plain:
-        next_trees = candidates[slot[:, None], constants.depth[None], constants.rank[None]]
+        parent = jnp.broadcast_to(_trees_of(state, constants.tree, slot).parent, node_tokens.shape)
+        next_trees = jnp.stack([state.node_tokens[slot], parent], axis=1)
         state = state._replace(hidden=_with_paths_first(state.hidden, path, first_token, num_nodes))
     scores = path.extras and pack_logprobs(path.extras)
     return state, Sampled(path.tokens, scores, path.nodes if drafts else None, next_trees)
+
+
+def _trees_of(state: State, fixed: TreeArrays, slot: jax.Array) -> TreeArrays:
+    return jax.tree.map(lambda array: array[slot], state.trees) if state.trees else fixed
+
+
+def _draft(
+    spec: StepSpec, drafter: Drafter, state: State, inputs: DraftInputs, slot: jax.Array
+) -> State:
+    """Stores the next tree of each row in its slot."""
+    if spec.needs.lookahead:
+        rows, batch = slice(min(len(slot), MOST_PROPOSING_ROWS)), spec.layout.view(state.packed)
+        by_row = "hidden", "token", "position", "sampling", "features"
+        first = jax.tree.map(lambda x: x[rows], {name: getattr(inputs, name) for name in by_row})
+        slot, settings = slot[rows], read_records(batch.settings[rows])
+        pages, proposes = state.page_table[:, slot], batch.proposes[rows] != 0
+        passes = Passes(spec, pages, first["position"], proposes, settings)
+        inputs = inputs._replace(**first, pool=state.pool, run_pass=passes)
+    tokens, parent, pool = drafter(inputs)
+    state = state._replace(node_tokens=state.node_tokens.at[slot, 1:].set(tokens, mode="drop"))
+    if parent is not None:
+        grown = TreeArrays.of_parents(parent, spec.tree.max_depth)
+        trees = jax.tree.map(
+            lambda old, new: old.at[slot].set(new, mode="drop"), state.trees, grown
+        )
+        state = state._replace(trees=trees)
+    return state if pool is None else state._replace(pool=pool)
 
 
 def _with_tokens(

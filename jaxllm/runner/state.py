@@ -1,6 +1,6 @@
 """What stays on the devices between steps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import pool_shape
 from jaxllm.cache.recurrent import StatePool
+from jaxllm.layers.layer_kv import joined_layers
 from jaxllm.layers.sharding import Placement, replicated, sharding, tensor_parallel_size
 from jaxllm.lora.bank import Bank, bank_shapes
 from jaxllm.models.config import ModelConfig
@@ -20,12 +21,17 @@ from jaxllm.models.model import Model
 from jaxllm.runner.input_batch import Layout
 from jaxllm.sampling.penalties import PenaltyTables
 from jaxllm.scheduler.plan import Limits, StateColumn
-from jaxllm.speculative.drafter import Drafter
-from jaxllm.speculative.tree import Tree
-from pallas_kernels.paged_attention import SharedPrefixes
+from jaxllm.speculative.drafter import Drafter, DraftNeeds
+from jaxllm.speculative.tree import GrownTree, Tree, TreeShape
+from jaxllm.speculative.tree_arrays import TreeArrays
+from pallas_kernels.paged_attention import (
+    AttentionPlan,
+    RaggedBatch,
+    SharedPrefixes,
+    plan_attention,
+)
 from pallas_kernels.paged_attention.shared import SharedTiling
 from pallas_kernels.target import Target
-from pallas_kernels.tree_mask import ancestor_bits
 
 
 @dataclass(frozen=True)
@@ -37,8 +43,8 @@ class StepSpec:
     mesh: Mesh
     target: Target
     limits: Limits
-    tree: Tree
-    keeps_history: bool
+    tree: TreeShape
+    needs: DraftNeeds = field(default_factory=DraftNeeds)
     has_fp8_kv: bool = False
 
     @property
@@ -55,7 +61,35 @@ class StepSpec:
 
     @property
     def cache_layout(self) -> CacheLayout:
-        return CacheLayout.of(self.config.layer_kvs, tensor_parallel_size(self.mesh))
+        layers = joined_layers(self.config.layer_kvs, self.needs.layer_kvs)
+        return CacheLayout.of(layers, tensor_parallel_size(self.mesh))
+
+    def attention_plans(
+        self,
+        batch: RaggedBatch,
+        num_tokens: int,
+        of_drafter: bool = False,
+        has_long_rows: bool = True,
+    ) -> dict[tuple[int, int], AttentionPlan]:
+        """Plans a batch for each `LayerKV.tile_shape` of the model, or of its drafter."""
+        config = self.needs.config if of_drafter and self.needs.config else self.config
+        num_shards = tensor_parallel_size(self.mesh)
+        kvs, num_queries = filter(None, config.layer_kvs), config.num_heads // num_shards
+        return {
+            (group, head_dim): plan_attention(
+                batch,
+                num_tokens=num_tokens,
+                group=group,
+                head_dim=head_dim,
+                page_size=self.limits.page_size,
+                target=self.target,
+                is_fp8=self.has_fp8_kv,
+                has_long_rows=has_long_rows,
+            )
+            for group, head_dim in dict.fromkeys(
+                kv.tile_shape(num_queries, num_shards) for kv in kvs
+            )
+        }
 
     @cached_property
     def shared_tiling(self) -> SharedTiling | None:
@@ -96,13 +130,18 @@ class State(NamedTuple):
     state_table: jax.Array | None  # [slots, `StateColumn`s]
     accepted: jax.Array | None  # [rows, depth + 1] the last step's nodes, and then -1
     length: jax.Array  # [slots] tokens with KV, which is the position of the tree's root
-    candidates: jax.Array  # [slots, depth + 1, ranks]; [:, 0, 0] is the root's token
+    node_tokens: jax.Array  # [slots, nodes] of the next tree, whose root is the newest token
+    trees: TreeArrays | None  # by slot, if they are grown
     # [tokens, hidden] brings prompt embeddings to `forward`, and takes its output to sampling.
     hidden: jax.Array
     deepstack: jax.Array | None  # [tokens, layers * hidden] comes with those embeddings
     # [entries] the token behind each entry of the first table's pages, so a prefix hit brings them.
     entry_tokens: jax.Array | None
     entry_experts: jax.Array | None  # [entries, layers, top-k] int16 that token's experts
+    # For a drafter with a `feature_size`: those of the step's tokens, and of the latest token in
+    # each of the first table's pages. The next token needs them, also after a prefix hit.
+    features: jax.Array | None
+    page_features: jax.Array | None
     penalties: PenaltyTables[jax.Array]
     masks: jax.Array  # [masks, ceil(vocab / 32)] a cache of recent token masks
     # [1, slots + logits] which of them each node has in this step, or -1. Roots come first, by
@@ -112,12 +151,9 @@ class State(NamedTuple):
 
 
 class StepConstants(NamedTuple):
-    """Small inputs that no step changes. The first four describe the tree, node by node."""
+    """Small inputs that no step changes."""
 
-    parent: jax.Array
-    depth: jax.Array
-    rank: jax.Array
-    ancestors: jax.Array
+    tree: TreeArrays  # the fixed one, or else a lone root
     num_token_ids: jax.Array  # the rest of the vocabulary is padding, and is never sampled
 
 
@@ -128,9 +164,9 @@ class Weights(NamedTuple):
 
 
 def make_constants(spec: StepSpec, num_token_ids: int) -> StepConstants:
-    tree = spec.tree
-    values = (tree.parent, tree.depth, tree.rank, ancestor_bits(tree.parent), num_token_ids)
-    return StepConstants(*(replicated(np.array(v, np.int32), spec.mesh) for v in values))
+    tree = TreeArrays.of_fixed(spec.tree if isinstance(spec.tree, Tree) else Tree())
+    values = tree, np.array(num_token_ids, np.int32)
+    return StepConstants(*jax.tree.map(lambda array: replicated(array, spec.mesh), values))
 
 
 def state_shapes(spec: StepSpec) -> State:
@@ -145,10 +181,16 @@ def state_shapes(spec: StepSpec) -> State:
     per_token, recurrent = spec.config.routed_shape, spec.config.recurrent
     # A sequence that ends with the context may have one more step in flight, which writes at
     # index `max_model_len`. No page is put there, so it gets the null page.
-    num_pages = limits.max_model_len // limits.page_size + 1
+    num_pages = max(limits.max_model_len, limits.lookahead) // limits.page_size + 1
     deepstack = spec.config.num_deepstack_layers * spec.config.hidden_size
     sizes = limits.num_states + 1, spec.max_logits(slots)
-    tiling = spec.shared_tiling
+    tiling, feature_size = spec.shared_tiling, spec.needs.feature_size
+    nodes = whole(slots, len(tree))
+    trees = TreeArrays(nodes, nodes, whole(slots, len(tree), -(-len(tree) // 32)))
+    features = (
+        whole(rows, feature_size, dtype=spec.dtype) if feature_size else None
+        for rows in (limits.max_num_batched_tokens, limits.num_pages + 1)
+    )
     return State._make(
         [
             spec.pool_shape(num_entries),
@@ -159,13 +201,15 @@ def state_shapes(spec: StepSpec) -> State:
             recurrent and whole(slots, StateColumn.SNAPSHOTS + num_pages),
             recurrent and whole(slots, tree.max_depth + 1),
             whole(slots),
-            whole(slots, tree.max_depth + 1, tree.num_ranks),
+            nodes,
+            trees if isinstance(tree, GrownTree) else None,
             whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype),
             whole(limits.max_num_batched_tokens, deepstack, dtype=spec.dtype)
             if deepstack
             else None,
-            whole(num_entries) if spec.keeps_history else None,
+            whole(num_entries) if spec.needs.reads_history else None,
             whole(num_entries, *per_token, dtype=jnp.int16) if per_token else None,
+            *features,
             PenaltyTables(
                 whole(slots, vocab), whole(slots, vocab, dtype=jnp.float32), whole(slots)
             ),

@@ -108,6 +108,9 @@ def _on_mesh(spec: StepSpec, lora: PackedLora) -> Any:
 
 def _copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: jax.Array) -> State:
     """Copies KV pages. All are read before any is written, since a source can be a destination."""
+    if state.page_features is not None:
+        features = state.page_features.at[destination].set(state.page_features[source])
+        state = state._replace(page_features=features)
     offset = jnp.arange(spec.limits.page_size, dtype=jnp.int32)[:, None]
     source, destination = (
         pages * spec.limits.page_size + offset for pages in (source, destination)

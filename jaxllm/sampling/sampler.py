@@ -32,16 +32,21 @@ def sample(
     is_random = settings.temperature > 0
     temperature = jnp.where(is_random, settings.temperature, 1.0)
     scaled = (logits - logits.max(-1, keepdims=True)) / temperature[:, None]
-
-    def gumbel(key_data: jax.Array, position: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(key_data, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
-
-    noise = jnp.where(is_random[:, None], jax.vmap(gumbel)(settings.noise_key, position), 0.0)
+    noise = jnp.where(is_random[:, None], gumbel_noise(settings, position, logits.shape[1]), 0.0)
     is_kept = kept_tokens(
         logits, scaled, settings._replace(temperature=temperature), topk_topp_threshold
     )
     return lax.argmax(jnp.where(is_kept, scaled + noise, -jnp.inf), 1, jnp.int32)
+
+
+def gumbel_noise(settings: Settings, position: jax.Array, vocab_size: int) -> jax.Array:
+    """Returns each row's noise `[rows, vocab]` for the token at its position."""
+
+    def gumbel(key_data: jax.Array, position: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(key_data, impl="threefry2x32"), position)
+        return jax.random.gumbel(key, (vocab_size,), jnp.float32)
+
+    return jax.vmap(gumbel)(settings.noise_key, position)
 
 
 def kept_tokens(

@@ -13,6 +13,7 @@ NO_TOKEN = -1  # in results, after the end of an accepted path
 BAD_LOGITS = -2  # in results, where the model's output was not finite
 NO_CHOICE = -3  # in results, where the logits processors allowed no token
 NO_ADAPTER = -1
+MOST_PROPOSING_ROWS = 64  # a drafter with KV runs for these first rows at most
 
 type PageEdit = tuple[int, int, int, int]  # table, slot, index, page
 # A slot, a node of its tree, and the tokens that may be sampled there (`token_mask.py`). At a node
@@ -47,6 +48,7 @@ class Limits:
     # With LongRoPE, a sequence that grows past this length needs all its KV computed anew.
     short_context: int | None = None
     num_states: int = 0  # of the recurrent layers: one for each slot, and more for snapshots
+    lookahead: int = 0  # a drafter writes KV for this many tokens, from the newest on
 
     def pages_to_hold(self, length: int, margin: int = 0) -> int:
         """Counts a sequence's pages in all tables, if each window spans `margin` more tokens."""
@@ -63,6 +65,7 @@ class StepCosts:
     token_buckets: tuple[int, ...]  # a step is padded to one of these sizes
     other_experts: float = 0.0  # reading all that the first token has not chosen
     expert_share: float = 0.0  # of the experts, that a token chooses
+    drafting_per_row: float = 0.0
 
     def of_experts(self, num_tokens: int) -> float:
         """The cost of the experts that more tokens add, if they choose at random."""
@@ -133,6 +136,7 @@ class StepPlan:
     # The slots of the decodes whose recurrent states are updated only after sampling.
     deferred: set[int] = field(default_factory=set)
     drafts: bool = False  # whether the step is speculative; if not, every decode is one node
+    proposing: set[int] = field(default_factory=set)  # the slots with pages for `Limits.lookahead`
 
     @property
     def num_rows(self) -> int:
@@ -161,7 +165,7 @@ class StepResult(NamedTuple):
     token_ids: list[list[int]]  # [rows][depth + 1]: each accepted path, then `NO_TOKEN`
     scores: Logprobs[np.ndarray] | None
     nodes: list[list[int]] | None  # if trees were verified: the node where each token was sampled
-    draft_tokens: np.ndarray | None  # [rows, nodes]: the next trees' tokens, if masks may need them
+    next_trees: np.ndarray | None  # [rows, 2, nodes]: tokens and parents, if masks may need them
     logits_results: list[LogitsResult[np.ndarray]]
     routed_experts: list[np.ndarray]  # for each `ExpertsRequest`, [positions, layers, top-k]
     weight_version: int

@@ -10,7 +10,15 @@ from typing import Literal, NamedTuple
 
 from jaxllm.cache.manager import KVCacheManager
 from jaxllm.cache.shared_prefixes import SharedPrefixFinder
-from jaxllm.scheduler.plan import Chunk, ExpertsRequest, Limits, LogitsRequest, SlotSetup, StepPlan
+from jaxllm.scheduler.plan import (
+    MOST_PROPOSING_ROWS,
+    Chunk,
+    ExpertsRequest,
+    Limits,
+    LogitsRequest,
+    SlotSetup,
+    StepPlan,
+)
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.slots import SlotManager
 from jaxllm.speculative.tree_size import TreeSizer
@@ -57,7 +65,10 @@ class Scheduler:
         if self.states:
             self.states.begin_step()
         slots, tree_size = self.slots, self._choose_tree_size()
-        step = Step(StepPlan(drafts=tree_size > 1), [], [], [], [])
+        step, sizes = Step(StepPlan(drafts=tree_size > 1), [], [], [], []), {}
+        if tree_size > 1:
+            drafted = [sequence for sequence in slots.running if sequence.has_drafts]
+            sizes = dict(zip(drafted, self._sizer.share(tree_size, drafted), strict=True))
         preemptions_before = slots.num_preemptions
         withdrawn = []
         for sequence in list(slots.running):
@@ -67,7 +78,7 @@ class Scheduler:
                 elif sequence.is_withdrawn:
                     withdrawn.append(sequence)
                 elif not sequence.is_beam:
-                    self._plan_decode(sequence, tree_size, step)
+                    self._plan_decode(sequence, sizes.get(sequence, 1), step)
                 elif not sequence.is_parked:
                     self._plan_beam(sequence, step)
         for sequence in withdrawn:  # their rows come after those of the decodes
@@ -85,6 +96,8 @@ class Scheduler:
             slots.admit(sequence, allocation, step.plan)
             self._set_up(sequence, step.plan)
             budget -= self._plan_prefill(sequence, budget, step)
+        if step.plan.drafts and self._limits.lookahead:
+            self._reserve_lookahead(step)
         if self.states:
             self.states.end_step(len(slots.running), step.plan)
         step.plan.shared_prefixes = self._shared_prefixes.find(step.plan, slots.running)
@@ -103,8 +116,8 @@ class Scheduler:
         """Appends the tokens committed from a row, and caches the pages that they fill."""
         sequence = scheduled.sequence
         sequence.max_tokens_in_flight -= scheduled.most_tokens
-        if scheduled.num_nodes > 1:
-            self._sizer.record(scheduled.num_nodes, max(0, len(token_ids) - 1))
+        if scheduled.num_nodes > 1 or sequence.has_drafts:
+            self._sizer.record(sequence, scheduled.num_nodes, max(0, len(token_ids) - 1))
         sequence.token_ids += token_ids
         with_kv = len(sequence.token_ids) - 1  # the newest has none yet
         if sequence.returns_experts:
@@ -170,7 +183,7 @@ class Scheduler:
         self._cache.free_outside_windows(sequence, length - 1, step.plan)
         latest_root = length - 1 + sequence.max_tokens_in_flight
         num_nodes = 1
-        if tree_size > 1 and sequence.has_drafts:
+        if tree_size > 1:
             # Draft tokens never preempt: they leave a free page for every other sequence.
             pages = sequence.num_pages + max(0, self._cache.room - len(self.slots.running) + 1)
             end = min(self._longest_context(sequence), pages * limits.page_size)
@@ -183,6 +196,22 @@ class Scheduler:
                 self.states.plan_decode(sequence, num_nodes, step.plan)
             if sequence.returns_experts:  # those of tokens that turn out not to exist are dropped
                 _request_experts(sequence, length - 1 + sequence.max_tokens_in_flight, step)
+
+    def _reserve_lookahead(self, step: Step) -> None:
+        """Gives the drafter pages after each row's last possible token, from those that are spare.
+        A row that gets none has no tree in the next step."""
+        cache, limits = self._cache, self._limits
+        for row, scheduled in enumerate(step.scheduled_sequences):
+            sequence = scheduled.sequence
+            end = len(sequence.token_ids) - 1 + sequence.max_tokens_in_flight + limits.lookahead
+            missing = max(0, cache.pages_for(end) - sequence.num_pages)
+            has_room = missing <= max(0, cache.room - len(self.slots.running) + 1)
+            fits = row < MOST_PROPOSING_ROWS and end <= limits.max_model_len
+            sequence.has_drafts = has_room and fits
+            if sequence.has_drafts:
+                step.plan.proposing.add(sequence.slot)
+                if missing:
+                    cache.extend(sequence, missing, step.plan)
 
     def _grow(self, sequence: Sequence, end: int, step: Step) -> bool:
         """Allocates pages for `end` tokens. Returns False if it preempted `sequence` instead."""

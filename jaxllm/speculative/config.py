@@ -12,6 +12,9 @@ from jaxllm.errors import ConfigError
 from jaxllm.fields import AS_PATH, validate_fields
 from jaxllm.speculative.tree import MAX_NODES, TreePath
 
+Choices = SkipValidation[Sequence[Sequence[int]] | None]  # see `checked_paths`
+TreeSize = Annotated[int, Field(ge=2, le=MAX_NODES)] | None
+
 
 @dataclass(frozen=True)
 class Medusa:
@@ -23,19 +26,63 @@ class Medusa:
     """
 
     path: Annotated[str | os.PathLike[str], AS_PATH]
-    choices: SkipValidation[Sequence[Sequence[int]] | None] = None  # see `checked_paths`
+    choices: Choices = None
     num_heads: Annotated[int, Field(ge=1)] | None = None
 
     def __post_init__(self) -> None:
-        validate_fields(Medusa, self, Checks(ConfigError, "Medusa's "))
-        if self.choices is not None:
-            paths = checked_paths("choices", self.choices, Checks(ConfigError))
-            object.__setattr__(self, "choices", paths)
+        _validate(self)
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    """Draft with the network at `path`, a hub id or a folder: EAGLE-3, DFlash, DSpark, or a small
+    model with the same vocabulary.
+
+    Each tree is grown from its probabilities, and sized by load and acceptance. `tree_size` fixes
+    the number of nodes instead, and `choices` the whole shape, as for `Medusa`.
+    """
+
+    path: Annotated[str | os.PathLike[str], AS_PATH]
+    choices: Choices = None
+    tree_size: TreeSize = None
+
+    def __post_init__(self) -> None:
+        _validate(self)
+
+
+@dataclass(frozen=True)
+class MTP:
+    """Draft with the multi-token prediction layer in the model's own checkpoint. The arguments are
+    those of `DraftModel`."""
+
+    choices: Choices = None
+    tree_size: TreeSize = None
+
+    def __post_init__(self) -> None:
+        _validate(self)
 
 
 @dataclass(frozen=True)
 class NGram:
     """Draft what followed the newest tokens when they last occurred in the request."""
+
+
+type DrafterChoice = Medusa | DraftModel | MTP | NGram
+
+
+def has_whole_trees(choice: object) -> bool:
+    """Whether the user has fixed the size of the trees."""
+    return any(getattr(choice, name, None) is not None for name in ("choices", "tree_size"))
+
+
+def _validate(choice: Medusa | DraftModel | MTP) -> None:
+    name = type(choice).__name__
+    validate_fields(type(choice), choice, Checks(ConfigError, f"{name}'s "))
+    if choice.choices is not None:
+        paths = checked_paths("choices", choice.choices, Checks(ConfigError))
+        object.__setattr__(choice, "choices", paths)
+        if getattr(choice, "tree_size", None):
+            raise ConfigError(f"{name} takes choices or tree_size, not both")
 
 
 def checked_paths(name: str, value: object, check: Checks) -> tuple[TreePath, ...]:

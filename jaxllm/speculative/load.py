@@ -1,23 +1,27 @@
 """Builds a drafter from the `drafter` argument, which is checked before any weight is read."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 from jaxllm.errors import ConfigError
 from jaxllm.layers.sharding import Placement, replicated
 from jaxllm.models.config import ModelConfig
-from jaxllm.speculative.config import Medusa, NGram
+from jaxllm.speculative.config import MTP, DrafterChoice, DraftModel, Medusa, NGram
 from jaxllm.speculative.drafter import Drafter
 from jaxllm.speculative.medusa.drafter import MedusaDrafter
 from jaxllm.speculative.medusa.heads import make_heads
 from jaxllm.speculative.medusa.layout import StoredHeads
 from jaxllm.speculative.medusa.load import find_heads, has_heads, load_heads, locate_heads
 from jaxllm.speculative.medusa.tree_file import read_tree
+from jaxllm.speculative.networks.load import StoredNetwork, open_draft_model, open_mtp
 from jaxllm.speculative.ngram import NGramDrafter
-from jaxllm.speculative.tree import Tree, usual_tree
+from jaxllm.speculative.tree import GrownTree, Tree, TreeShape, usual_tree
+from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.source import TREE_FILE, Source
 
 _log = logging.getLogger(__name__)
+_GROWN_NODES = 32
 
 
 @dataclass(frozen=True)
@@ -25,34 +29,62 @@ class Drafting:
     """A drafter whose weights, if it has any, are still on disk. The default is none."""
 
     ready: Drafter | None = None
-    heads: StoredHeads | None = None
-    tree: Tree = field(default_factory=Tree)  # for the heads
+    stored: StoredHeads | StoredNetwork | None = None
+    tree: Any = None  # for what is stored
 
     def abstract_weights(self, config: ModelConfig, placement: Placement) -> object:
-        return make_heads(self.heads.shape, config.hidden_size, placement) if self.heads else None
+        if isinstance(self.stored, StoredHeads):
+            return make_heads(self.stored.shape, config.hidden_size, placement)
+        return self.stored and self.stored.abstract(placement)
 
     def load(self, config: ModelConfig, placement: Placement) -> Drafter | None:
-        if self.heads is None:
-            return self.ready
-        return load_medusa(self.heads, self.tree, config, placement)
+        if isinstance(self.stored, StoredHeads):
+            return load_medusa(self.stored, self.tree, config, placement)
+        return self.stored.load(self.tree, placement) if self.stored else self.ready
 
 
 def open_drafter(
-    choice: str | Medusa | NGram | None,
+    choice: str | DrafterChoice | None,
     name: str,
     model: Source | None,
     config: ModelConfig,
     dummy: bool,
+    tokenizer: Tokenizer | None = None,
+    window: int | None = None,
 ) -> Drafting:
     """Finds and checks the chosen drafter. `name` is the model as the user gave it."""
     if choice == "auto" and not dummy and model and has_heads(model):
         choice = Medusa(name)
-    if isinstance(choice, NGram):
-        _log.info("Drafting by n-gram lookup")
-        return Drafting(NGramDrafter())
-    if not isinstance(choice, Medusa):
-        return Drafting()
+    match choice:
+        case NGram():
+            _log.info("Drafting by n-gram lookup")
+            return Drafting(NGramDrafter())
+        case Medusa():
+            return _open_medusa(choice, name, model, config, dummy)
+        case MTP():
+            return _with_tree(open_mtp(model, config, dummy), choice)
+        case DraftModel(path):
+            return _with_tree(open_draft_model(str(path), config, tokenizer, window, dummy), choice)
+    return Drafting()
 
+
+def _with_tree(stored: StoredNetwork, choice: DraftModel | MTP) -> Drafting:
+    config, size = stored.config, choice.tree_size or _GROWN_NODES
+    tree: TreeShape = GrownTree(size, min(config.depth, size - 1))
+    if choice.choices is not None:
+        tree = Tree.from_paths(choice.choices)
+        if tree.max_depth > (config.depth_limit or tree.max_depth):
+            raise ConfigError(
+                f"choices has a path of {tree.max_depth} tokens, but the drafter's block holds "
+                f"only {config.depth_limit}"
+            )
+    _log.info("Drafting with %s: %d nodes, %d deep", config.title, len(tree), tree.max_depth)
+    return Drafting(None, stored, tree)
+
+
+def _open_medusa(
+    choice: Medusa, name: str, model: Source | None, config: ModelConfig, dummy: bool
+) -> Drafting:
     source, file = (
         (model, None) if model and choice.path == name else locate_heads(str(choice.path))
     )

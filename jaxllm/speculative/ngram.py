@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxllm.models.model import Model
-from jaxllm.speculative.drafter import DraftInputs
+from jaxllm.speculative.drafter import DraftInputs, DraftNeeds, Drafts, Work
 from jaxllm.speculative.tree import Tree
 
 _LONGEST_MATCH = 4
@@ -22,7 +22,7 @@ class NGramDrafter:
     """Drafts one chain for each rank. Longer matches rank first, then later ones, and no two chains
     start with the same token."""
 
-    reads_history = True
+    needs = DraftNeeds(reads_history=True)
     tree = Tree.from_probabilities(
         {
             (rank,) * (level + 1): probability * _CONTINUE_PROBABILITY**level
@@ -31,10 +31,14 @@ class NGramDrafter:
         }
     )
 
-    def weights(self, model: Model) -> object:
-        return ()
+    def work(self, model: Model) -> list[Work]:
+        return []
 
-    def __call__(self, inputs: DraftInputs) -> jax.Array:
+    def __call__(self, inputs: DraftInputs) -> Drafts:
+        return Drafts.by_rank(self.tree, self.chains(inputs))
+
+    def chains(self, inputs: DraftInputs) -> jax.Array:
+        """Returns `[rows, depth, ranks]`."""
         history, newest = inputs.history, inputs.position[:, None]
         assert history is not None
         size = history.shape[1]

@@ -1,8 +1,9 @@
-"""The shape of the tree of tokens that a step verifies."""
+"""The shape of the tree of tokens that a step verifies: a fixed one, or one grown each time."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 MAX_NODES = 128  # with the root
 
@@ -62,9 +63,59 @@ class Tree:
     def num_ranks(self) -> int:
         return max(self.rank) + 1
 
+    @property
+    def deepest(self) -> list[int]:
+        """For each node, the greatest depth among the nodes up to it."""
+        return list(accumulate(self.depth, max))
+
+    @property
+    def inner_nodes(self) -> list[list[int]]:
+        """The nodes that have children, by their depth."""
+        parents = sorted(set(self.parent[1:]))
+        return [[n for n in parents if len(self.paths[n]) == d] for d in range(self.max_depth)]
+
+    @property
+    def width(self) -> int:
+        """The most nodes of one depth that have children."""
+        return max(map(len, self.inner_nodes), default=0)
+
     def cut(self, max_depth: int) -> "Tree":
         nodes = zip(self.paths, self.probability, strict=True)
         return Tree.from_probabilities({path: c for path, c in nodes if 0 < len(path) <= max_depth})
+
+
+@dataclass(frozen=True)
+class GrownTree:
+    """Bounds a tree that is grown for each sequence in each step, from the drafter's probabilities.
+
+    Its nodes are sorted like those of a `Tree`, but only the device knows their shape.
+    """
+
+    size: int
+    max_depth: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def probability(self) -> tuple[float, ...]:
+        """What a good drafter gives on chat: about 3.7 tokens from 32 nodes."""
+        return 1.0, *(0.58 / node**0.9 for node in range(1, self.size))
+
+    @property
+    def deepest(self) -> list[int]:
+        return [min(node, self.max_depth) for node in range(self.size)]
+
+    @property
+    def width(self) -> int:
+        return math.isqrt(self.size - 2) + 1
+
+    @property
+    def num_ranks(self) -> int:
+        return min(self.size - 1, 2 * self.width) if self.max_depth > 1 else self.size - 1
+
+
+type TreeShape = Tree | GrownTree
 
 
 def usual_tree() -> Tree:

@@ -27,7 +27,7 @@ from jaxllm.weights.dummy import randomize
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import Tensor, check_complete, is_medusa_head
-from jaxllm.weights.weight_map import WeightMap
+from jaxllm.weights.weight_map import ModulePath, WeightMap
 
 _log = logging.getLogger(__name__)
 
@@ -113,15 +113,10 @@ class Checkpoint:
         kv_scales = kv_cache.take_kv_scales(where, tensors, prefix, self.config.layer_kvs)
         tensors = _oriented(where, tensors, weight_map)
 
-        linears = weight_map.quantizable
-        names = {path: {part.name for part in parts} for path, (_, parts) in linears.items()}
         if self.scheme and not self.stored:
-            for own in names.values():
-                tensors |= {name: to_be_quantized(name, tensors[name], self.scheme) for name in own}
-        # Fused projections that are not quantised alike get no scheme, and are dequantised.
-        schemes = {
-            path: common_scheme(tensors[name] for name in own) for path, own in names.items()
-        }
+            names = {part.name for _, parts in weight_map.quantizable.values() for part in parts}
+            tensors |= {name: to_be_quantized(name, tensors[name], self.scheme) for name in names}
+        schemes = _schemes(weight_map, tensors)
         if self.scheme and not any(schemes.values()):
             raise CheckpointError(
                 f"{where}: its config says {self.scheme.kind}, but no layer is quantised"
@@ -162,12 +157,35 @@ def abstract_model(config: ModelConfig, scheme: Scheme | None, placement: Placem
     return model
 
 
+def load_module(
+    module: Any, source: Source, tensors: Mapping[str, Tensor], placement: Placement
+) -> None:
+    """Fills an abstract module that has a `weight_map` from exactly these tensors of `source`.
+    Those that are quantised stay so. Scales for an FP8 KV cache are dropped."""
+    with source.version.unchanged():
+        weight_map = module.weight_map()
+        found = with_quantized(source.where, source, tensors, weight_map.shapes)
+        found = {n: t for n, t in found.items() if not n.endswith((".k_scale", ".v_scale"))}
+        weight_map = weight_map.in_layout_of(found)
+        found = _oriented(source.where, found, weight_map)
+        quantize_linears(module, _schemes(weight_map, found), placement)
+        fill(module.weight_map().in_layout_of(found), found)
+
+
 def fill(weight_map: WeightMap, tensors: Mapping[str, Tensor], write: Writer = load) -> None:
     for _, param, parts, linear, *_ in weight_map:
         if isinstance(linear, QuantizedLinear):
             fill_quantized(linear, parts, tensors, write)
         else:
             write(param, parts, partial(_read, param, parts, tensors))
+
+
+def _schemes(
+    weight_map: WeightMap, tensors: Mapping[str, Tensor]
+) -> dict[ModulePath, Scheme | None]:
+    """Fused projections that are not quantised alike get no scheme, and are dequantised."""
+    linears = weight_map.quantizable.items()
+    return {path: common_scheme(tensors[p.name] for p in parts) for path, (_, parts) in linears}
 
 
 def _oriented(

@@ -177,6 +177,17 @@ class WeightMap:
         return WeightMap([mapped for mapped in kept if mapped.parts])
 
 
+def with_prefix(names: WeightNames, old: str, new: str) -> WeightNames:
+    """Replaces the start of those stored names that have it."""
+    return {
+        path: tuple(
+            type(name)(new + name.removeprefix(old)) if name.startswith(old) else name
+            for name in ([stored] if isinstance(stored, str) else stored)
+        )
+        for path, stored in names.items()
+    }
+
+
 def stored_shapes(parts: list[Part]) -> dict[str, tuple[int, ...]]:
     """Returns the shapes of the tensors that hold these parts."""
     return {

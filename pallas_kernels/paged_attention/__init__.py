@@ -13,6 +13,7 @@ from pallas_kernels.paged_attention import reference
 from pallas_kernels.paged_attention.tiles import (
     SMALL_STEP,
     AttentionPlan,
+    Mask,
     RaggedBatch,
     SharedPrefixes,
     Variant,
@@ -22,7 +23,14 @@ from pallas_kernels.paged_attention.tiles import (
 )
 from pallas_kernels.target import Target
 
-__all__ = ["AttentionPlan", "RaggedBatch", "SharedPrefixes", "paged_attention", "plan_attention"]
+__all__ = [
+    "AttentionPlan",
+    "Mask",
+    "RaggedBatch",
+    "SharedPrefixes",
+    "paged_attention",
+    "plan_attention",
+]
 
 # The Mosaic kernel reads no FP8. In a step of this size, it pays to dequantise its pages for it.
 _FEWEST_TOKENS_TO_COPY, _COPIED_KEYS_PER_TOKEN = 1536, 2
@@ -37,6 +45,7 @@ def plan_attention(
     page_size: int,
     target: Target,
     is_fp8: bool = False,
+    has_long_rows: bool = True,
 ) -> AttentionPlan:
     """Tiles a batch that is padded to `num_tokens`, with `group` query heads for each KV head."""
     if target.uses_triton:
@@ -47,7 +56,8 @@ def plan_attention(
         tile_tokens = min(num_tokens, reference.TOKENS_PER_TILE)
     is_large = target.uses_triton and num_tokens > SMALL_STEP
     is_lone, long_rows = batch.num_tokens == 1, None
-    if is_large and target.uses_mosaic and (not is_fp8 or num_tokens >= _FEWEST_TOKENS_TO_COPY):
+    has_long_rows &= is_large and target.uses_mosaic
+    if has_long_rows and (not is_fp8 or num_tokens >= _FEWEST_TOKENS_TO_COPY):
         copies = -(-_COPIED_KEYS_PER_TOKEN * num_tokens // page_size) if is_fp8 else 0
         long_rows = set_long_rows_apart(batch, num_tokens, tile_tokens, page_size, copies)
     return AttentionPlan(
@@ -73,6 +83,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: jax.Array | None = None,
     latent_size: int = 0,
+    mask: Mask | None = None,
 ) -> jax.Array:
     """Attends to keys and values that are already in the pool, the new tokens' included.
 
@@ -91,7 +102,7 @@ def paged_attention(
     Returns:
         An array like `q`, but as wide as a value, with zeros for padding tokens.
     """
-    variant = Variant(window, softcap, sinks, latent_size)
+    variant = Variant(window, softcap, sinks, latent_size, mask or Mask())
     plan = replace(plan, shared=None) if window else plan
     if not plan.target.uses_triton:
         return reference.attend(q, pool, layer, plan, variant)
@@ -101,7 +112,7 @@ def paged_attention(
     attend = partial(triton_launch.attend, q, pool, layer, variant=variant, shared_parts=parts)
     out = None
     if plan.lone_tiles is not None:
-        lone = replace(plan, tiles=plan.lone_tiles, tokens_per_tile=1, depth=plan.depth[:1])
+        lone = replace(plan, tiles=plan.lone_tiles, tokens_per_tile=1, depth=plan.depth[..., :1])
         out = attend(lone)
     if plan.long_rows is not None:
         from pallas_kernels.paged_attention import mosaic_kernel

@@ -81,11 +81,13 @@ def _attend_tile(
 ) -> _Softmax:
     """Online softmax over blocks of keys. `q` is `[width, kv_heads, group, head_dim]`."""
     einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-    window, softcap, _, latent_size = variant
+    window, softcap, _, latent_size, mask = variant
     query = tile.past + tile.offset + jnp.arange(len(q))
     first_key = jnp.int32(tile.first_key)
     if window is not None:
-        first_key = jnp.maximum(jnp.where(tile.is_tree, tile.past, query[0]) - window + 1, 0)
+        earliest = jnp.where(tile.is_tree | mask.has_fixed_window, tile.past, query[0])
+        first_key = jnp.maximum(earliest - window + 1, 0)
+    first_key = jnp.maximum(first_key, mask.first_key)
 
     def visit(block: jax.Array, state: _Softmax) -> _Softmax:
         best, total, weighted = state
@@ -103,7 +105,7 @@ def _attend_tile(
             v = k[..., :latent_size]
         scores = einsum("qhgd,khd->hqgk", q, k) / math.sqrt(q.shape[-1])
         scores = soft_capped(scores, softcap)
-        visible = _visible(query[:, None], key[None, :], plan, tile, window)
+        visible = _visible(query[:, None], key[None, :], plan, tile, variant)
         scores = jnp.where(visible[None, :, None, :], scores, -jnp.inf)
         new_best = jnp.maximum(best, scores.max(-1, keepdims=True))
         decay, weights = jnp.exp(best - new_best), jnp.exp(scores - new_best)
@@ -118,16 +120,19 @@ def _attend_tile(
 
 
 def _visible(
-    query: jax.Array, key: jax.Array, plan: AttentionPlan, tile: Tile, window: int | None
+    query: jax.Array, key: jax.Array, plan: AttentionPlan, tile: Tile, variant: Variant
 ) -> jax.Array:
     """Whether a query sees a key, given their indices in the sequence's KV."""
-    visible = (key <= query) & (key < tile.num_keys)
-    num_nodes = len(plan.depth)
+    visible = ((key <= query) | (not variant.mask.is_causal)) & (key < tile.num_keys)
+    ancestors, depth, num_nodes = plan.ancestors, plan.depth, plan.depth.shape[-1]
     if num_nodes > 1:
+        if depth.ndim > 1:
+            ancestors, depth = ancestors[tile.slot], depth[tile.slot]
         in_tree = (tile.is_tree != 0) & (key >= tile.past)
         query_node = jnp.clip(query - tile.past, 0, num_nodes - 1)
         key_node = jnp.clip(key - tile.past, 0, num_nodes - 1)
-        visible &= ~in_tree | sees(plan.ancestors, query_node, key_node)
-        query = jnp.where(tile.is_tree, tile.past + plan.depth[query_node], query)
-        key = jnp.where(in_tree, tile.past + plan.depth[key_node], key)
-    return visible if window is None else visible & (query - key < window)
+        visible &= ~in_tree | sees(ancestors, query_node, key_node)
+        query = jnp.where(tile.is_tree, tile.past + depth[query_node], query)
+        key = jnp.where(in_tree, tile.past + depth[key_node], key)
+    query = tile.past if variant.mask.has_fixed_window else query
+    return visible if variant.window is None else visible & (query - key < variant.window)

@@ -32,7 +32,7 @@ class RaggedBatch(NamedTuple):
 
     New token i of a row has its KV at index `past + i` of the sequence. In a causal row that is
     also its position. In a tree row it is node i of the tree: it has position `past + depth[i]`,
-    and sees the past and its own ancestors.
+    and sees the past and its own ancestors. All rows have one tree, or each slot has its own.
     """
 
     slot: jax.Array  # [rows] the sequence's row in `page_table`
@@ -40,9 +40,13 @@ class RaggedBatch(NamedTuple):
     past: jax.Array  # [rows] tokens cached before them
     is_tree: jax.Array  # [rows]
     page_table: jax.Array  # [tables, slots, pages a sequence]
-    ancestors: jax.Array  # [nodes, ceil(nodes / 32)] from `tree_mask.ancestor_bits`
-    depth: jax.Array  # [nodes]
+    ancestors: jax.Array  # [slots or no axis, nodes, ceil(nodes / 32)] see `tree_mask`
+    depth: jax.Array  # [slots or no axis, nodes]
     shared: SharedPrefixes[jax.Array] | None = None
+    # A drafter runs a tree level by level. Then the nodes before this one have their KV already,
+    # and the new tokens are the next ones.
+    first_node: jax.Array | int = 0
+    is_causal: bool = True  # if not, a layer may let each token see all of its row's new tokens
 
 
 class Tile(NamedTuple):
@@ -53,7 +57,7 @@ class Tile(NamedTuple):
     num_tokens: jax.Array  # 0 in an unused tile; those come last
     offset: jax.Array  # of the first token in its row
     past: jax.Array
-    num_keys: jax.Array  # up to the tile's last token; 0 in a tile of padding
+    num_keys: jax.Array  # up to the last that the tile may see; 0 in a tile of padding
     is_tree: jax.Array
     # Only a batch with shared prefixes has these fields. A layer with a window ignores them.
     first_key: jax.Array | int = 0  # the keys before it are in the parts
@@ -97,6 +101,14 @@ class AttentionPlan:
     target: Target = field(metadata={"static": True})
 
 
+class Mask(NamedTuple):
+    """What a query sees, in a drafter's layers. Long rows and shared prefixes ignore it."""
+
+    is_causal: bool = True  # if not, it sees all of its row. The batch must allow that
+    first_key: int = 0  # no query sees the keys before this one
+    has_fixed_window: bool = False  # every query's window starts where that of its row's first does
+
+
 class Variant(NamedTuple):
     """How a layer's attention differs from the plain kind. See `paged_attention`."""
 
@@ -104,6 +116,7 @@ class Variant(NamedTuple):
     softcap: float | None
     sinks: jax.Array | None
     latent_size: int
+    mask: Mask = Mask()
 
 
 def wide_tile_tokens(group: int, head_dim: int) -> int:
@@ -131,13 +144,14 @@ def cut_into_tiles(
     real_row = jnp.minimum(row, num_rows - 1)
     is_real = row < num_rows
     is_tree = batch.is_tree.astype(bool) & (batch.num_tokens > 1)  # a lone root is causal
+    end = batch.first_node + (offset + size if batch.is_causal else counts[row])
     tile = Tile(
         slot=batch.slot[real_row],
         first_token=(jnp.cumsum(counts) - counts)[row] + offset,
         num_tokens=size,
-        offset=offset,
+        offset=batch.first_node + offset,
         past=batch.past[real_row],
-        num_keys=jnp.where(is_real, batch.past[real_row] + offset + size, 0),
+        num_keys=jnp.where(is_real, batch.past[real_row] + end, 0),
         is_tree=is_real & is_tree[real_row],
     )
     tiles = jnp.stack(tile[:7], axis=1).astype(jnp.int32)

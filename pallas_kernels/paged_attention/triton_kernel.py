@@ -40,6 +40,10 @@ def attention_kernel(
     SOFTCAP: tl.constexpr,  # 0: none
     ROPE_DIM: tl.constexpr,  # in latent attention, what a key has after its value; otherwise 0
     TREE_WORDS: tl.constexpr,  # of an ancestor set; 0: the tree is one node, so all is causal
+    TREE_STRIDE: tl.constexpr,  # nodes between two slots' trees; 0: they share one
+    IS_CAUSAL: tl.constexpr,  # these three are a `tiles.Mask`
+    FIRST_KEY: tl.constexpr,
+    FIXED_WINDOW: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -84,20 +88,25 @@ def attention_kernel(
             in_rope = (rope_dim < HEAD_DIM + ROPE_DIM) | (ROPE_DIM == BLOCK_R)
             q_rope = _load_queries(query_ptr + rope_dim, live[:, None] & in_rope, IS_FP8)
         node = offset + lane // GROUP
-        position = past + node
+        position = past + (0 * node if FIXED_WINDOW else node)
         if TREE_WORDS > 0:
             is_node = live & (position >= tl.where(is_tree, past, num_keys))
-            position = tl.where(is_node, past + tl.load(depth_ptr + node, is_node, 0), position)
+            own_depth_ptr = depth_ptr + slot * TREE_STRIDE
+            own_ancestors_ptr = ancestors_ptr + slot * (TREE_STRIDE * TREE_WORDS)
+            position = tl.where(is_node, past + tl.load(own_depth_ptr + node, is_node, 0), position)
 
         # Keys [first_key, num_keys) matter to some query, and [common_from, common_to) to all.
         common_to = tl.where(is_tree, past, past + offset)
         first_key = 0
         common_from = 0
         if WINDOW > 0:
-            first_key = tl.maximum(common_to - WINDOW + 1, 0)
+            first_key = tl.maximum((past if FIXED_WINDOW else common_to) - WINDOW + 1, 0)
             common_from = tl.maximum(num_keys - WINDOW, 0)
         elif members_ptr is not None or parts_ptr is not None:
             first_key, common_from = unshared_from, unshared_from
+        if FIRST_KEY > 0:
+            first_key = tl.maximum(first_key, FIRST_KEY)
+            common_from = tl.maximum(common_from, FIRST_KEY)
 
         # This program takes blocks [begin, end), of which [clear_begin, clear_end) need no mask,
         # and blocks [end, tree_end), which hold nodes of a tree.
@@ -169,17 +178,18 @@ def attention_kernel(
                 if SOFTCAP > 0:
                     scores = _soft_capped(scores, SOFTCAP * HEAD_DIM**0.5, USE_PTX)
                 if masked:
-                    visible = owned[None, :] & (key[None, :] <= (past + node)[:, None])
+                    last_key = past + node if IS_CAUSAL else num_keys + 0 * node
+                    visible = owned[None, :] & (key[None, :] <= last_key[:, None])
                     key_position = key
                     if masked == 2:
                         key_node = key - past
                         in_tree = owned & (key >= past)
                         bits = tl.full([BLOCK_Q, BLOCK_K], -1, tl.int32)  # the past is seen whole
                         for w in tl.static_range(TREE_WORDS):
-                            word = tl.load(ancestors_ptr + node * TREE_WORDS + w, live, 0)
+                            word = tl.load(own_ancestors_ptr + node * TREE_WORDS + w, live, 0)
                             bits = tl.where((key_node >> 5 == w)[None, :], word[:, None], bits)
                         visible &= (bits >> (key_node[None, :] & 31)) & 1 == 1
-                        key_depth = tl.load(depth_ptr + key_node, in_tree, 0)
+                        key_depth = tl.load(own_depth_ptr + key_node, in_tree, 0)
                         key_position = tl.where(in_tree, past + key_depth, key)
                     if WINDOW > 0:
                         visible &= position[:, None] - key_position[None, :] < WINDOW

@@ -44,7 +44,7 @@ def attend_to_shared(
     tiles, members, _ = plan.shared
     head_dim = variant.latent_size or key_size
     width = wide_tile_tokens(group, head_dim)
-    plan = replace(plan, tiles=tiles, tokens_per_tile=width, depth=plan.depth[:1])
+    plan = replace(plan, tiles=tiles, tokens_per_tile=width, depth=plan.depth[..., :1])
     return launch(
         attention_kernel,
         *_operands(q, pool, layer, plan, (None, members, None, None)),
@@ -146,7 +146,7 @@ def _options(
         kv_bits=8 * pool.itemsize,
         input_bits=8 * q.itemsize,
     )
-    is_narrow = block_q == _NARROW_ROWS
+    is_narrow, num_nodes = block_q == _NARROW_ROWS, plan.depth.shape[-1]
     block_k, num_stages = _key_pipeline(
         block_q, block_d * q.itemsize, blocks["keys"], blocks["stages"], target
     )
@@ -164,7 +164,11 @@ def _options(
         "WINDOW": variant.window or 0,
         "SOFTCAP": variant.softcap or 0,
         "ROPE_DIM": key_size - head_dim,
-        "TREE_WORDS": plan.ancestors.shape[1] if len(plan.depth) > 1 else 0,
+        "TREE_WORDS": plan.ancestors.shape[-1] if num_nodes > 1 else 0,
+        "TREE_STRIDE": num_nodes if plan.depth.ndim > 1 else 0,
+        "IS_CAUSAL": variant.mask.is_causal,
+        "FIRST_KEY": variant.mask.first_key,
+        "FIXED_WINDOW": variant.mask.has_fixed_window,
         "BLOCK_Q": block_q,
         "BLOCK_K": block_k,
         "BLOCK_D": block_d,

@@ -6,6 +6,7 @@ The attention kernel tests the bits as it goes, so no dense mask is ever stored.
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -15,6 +16,12 @@ def ancestor_bits(parent: Sequence[int]) -> np.ndarray:
     for node in range(1, len(parent)):
         sees[node] |= sees[parent[node]]
     return np.packbits(sees, axis=1, bitorder="little").view("<i4")
+
+
+def own_bits(node: jax.Array, num_nodes: int) -> jax.Array:
+    """Returns the sets that hold only these nodes, `[..., ceil(num_nodes / 32)]`."""
+    is_own_word = node[..., None] // 32 == jnp.arange(-(-num_nodes // 32))[(None,) * node.ndim]
+    return jnp.where(is_own_word, jnp.int32(1) << node[..., None] % 32, 0)
 
 
 def sees(bits: jax.Array, query_node: jax.Array, key_node: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ def choose_child(
     """Returns, for each row, the first child of `node` that holds `token`, or 0 if none does.
 
     Args:
-        parent: `[nodes]`; the root's is negative.
+        parent: `[nodes]`, or `[rows, nodes]` if each row has its own tree. The root's is negative.
         node_tokens: `[rows, nodes]`.
         num_nodes: `[rows]`; a row's tree is that many of the first nodes.
         node, token: `[rows]`.

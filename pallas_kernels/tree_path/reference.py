@@ -12,6 +12,6 @@ def choose_child(
     node: jax.Array,
     token: jax.Array,
 ) -> jax.Array:
-    exists = jnp.arange(len(parent)) < num_nodes[:, None]
+    exists = jnp.arange(parent.shape[-1]) < num_nodes[:, None]
     holds_it = exists & (parent == node[:, None]) & (node_tokens == token[:, None])
     return lax.argmax(holds_it, 1, jnp.int32)

@@ -24,8 +24,9 @@ def choose_child(
         out_type=jax.ShapeDtypeStruct(node.shape, node.dtype),
         grid=(len(node),),
         num_warps=1,
-        NODES=len(parent),
-        BLOCK=triton.next_power_of_2(len(parent)),
+        NODES=parent.shape[-1],
+        TREE_STRIDE=parent.shape[-1] if parent.ndim > 1 else 0,
+        BLOCK=triton.next_power_of_2(parent.shape[-1]),
     )
 
 
@@ -38,10 +39,12 @@ def child_kernel(
     token_ptr: tl.tensor,
     child_ptr: tl.tensor,
     NODES: tl.constexpr,
+    TREE_STRIDE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, index = tl.program_id(0), tl.arange(0, BLOCK)
-    is_child = tl.load(parent_ptr + index, index < NODES, -1) == tl.load(node_ptr + row)
+    parent = tl.load(parent_ptr + row * TREE_STRIDE + index, index < NODES, -1)
+    is_child = parent == tl.load(node_ptr + row)
     held = tl.load(node_tokens_ptr + row * NODES + index, index < NODES, 0)
     holds_it = is_child & (index < tl.load(num_nodes_ptr + row))
     holds_it &= held == tl.load(token_ptr + row)

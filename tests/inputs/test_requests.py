@@ -31,7 +31,7 @@ HI = [{"role": "user", "content": "Hi"}]
 def builder_for(tokenizer):
     config = Llama.read_config(ConfigSection(BASE | {"max_position_embeddings": 200}, ""))
     limits, mesh = Limits(200, 4, 16, 16, 4, 64), make_mesh(jax.devices()[:1])
-    spec = StepSpec(config, "float32", mesh, Target(), limits, Tree(), False)
+    spec = StepSpec(config, "float32", mesh, Target(), limits, Tree())
     prompts = PromptReader(spec, tokenizer, None, 16)
     return RequestBuilder(prompts, frozenset(), SamplingParams(top_k=1))
 

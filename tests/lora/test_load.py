@@ -358,9 +358,7 @@ def test_the_least_recently_used_adapter_leaves_a_full_cache(config, tmp_path):
 def test_the_budget_covers_all_that_a_prompt_reader_keeps(config, tmp_path, monkeypatch):
     """A LoRA of rank 1 on one module is as large as any other once it is packed for the bank."""
     budget, limits = 2**20, Limits(200, 4, 16, 16, 4, 64, max_loras=1, lora_rank=16)
-    spec = StepSpec(
-        config, "float32", make_mesh(jax.devices()[:1]), Target(), limits, Tree(), False
-    )
+    spec = StepSpec(config, "float32", make_mesh(jax.devices()[:1]), Target(), limits, Tree())
     monkeypatch.setattr(prompts, "AdapterStore", partial(AdapterStore, max_bytes=budget))
     reader, arrays = prompts.PromptReader(spec, None, None, 16), []
     for step in range(20):

@@ -1,6 +1,6 @@
 """Inputs for paged attention, and a dense float64 oracle that shares no code with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jaxllm.speculative.tree import Tree
 from pallas_kernels.float8 import FP8
 from pallas_kernels.kv_pool import CacheLayer
-from pallas_kernels.paged_attention import RaggedBatch, paged_attention, plan_attention
+from pallas_kernels.paged_attention import Mask, RaggedBatch, paged_attention, plan_attention
 from pallas_kernels.paged_attention.shared import SharedTiling
 from pallas_kernels.paged_attention.tiles import LONG_TILE
 from pallas_kernels.tree_mask import ancestor_bits
@@ -17,6 +17,7 @@ from tests.support.sharing import EAGER, sharing
 
 MIXED = ((70, 1, True), (0, 21, False), (130, 1, True), (63, 9, False), (0, 1, False))
 TREES = ((60, 40, True), (3, 7, True), (90, 1, True), (20, 30, False))
+BLOCKS = (125, 7, False), (0, 7, False), (64, 7, False)
 LONG_PROMPT = ((100, 270, False), (200, 1, True))
 # Rows 2 and 5 share nothing, and some rows have no past beyond what they share.
 SIBLINGS = tuple((past, 1, True) for past in (200, 70, 90, 192, 260, 3, 64, 131, 128))
@@ -41,6 +42,9 @@ class Case:
     has_sinks: bool = False
     latent_size: int = 0  # a token's whole entry is then one key, of `2 * head_dim` values
     shared: tuple = ()  # (length, rows that have the same pages so far)
+    has_own_trees: bool = False  # for each slot
+    first_node: int = 0  # the tree's nodes before it are in the pool already
+    mask: Mask = field(default_factory=Mask)
 
 
 CASES = {
@@ -121,6 +125,23 @@ CASES = {
         12,
         shared=((128, (0, 1, 3, 4)),),
     ),
+    "a tree for each slot": Case(TREES, 80, 1, tree_nodes=40, window=9, has_own_trees=True),
+    "a level, no first key": Case(
+        ((70, 6, True), (1, 6, True)),
+        12,
+        tree_nodes=36,
+        multiprocessors=8,
+        has_own_trees=True,
+        first_node=30,
+        mask=Mask(first_key=1),
+    ),
+    "a chain's level": Case(((70, 1, True), (0, 1, True)), 2, first_node=3, mask=Mask(first_key=1)),
+    "blocks": Case(BLOCKS, 21, 1, multiprocessors=8, mask=Mask(is_causal=False)),
+    "blocks, window": Case(BLOCKS, 21, 1, window=20, mask=Mask(is_causal=False)),
+    "blocks, fixed window": Case(BLOCKS, 21, 1, window=20, mask=Mask(has_fixed_window=True)),
+    "wide blocks": Case(
+        ((130, 20, False),), 20, 1, 4, window=100, mask=Mask(False, has_fixed_window=True)
+    ),
     "no rows": Case((), 4, multiprocessors=132),
 }
 TO_COMPILE = [
@@ -140,6 +161,8 @@ TO_COMPILE = [
     ("shared, in pieces, split", "bfloat16"),
     ("shared, trees, fp8, split", "bfloat16"),
     ("shared, beside a long prompt", "float16"),
+    ("a level, no first key", "bfloat16"),
+    ("wide blocks", "bfloat16"),
 ]
 # In 16 bits, Hopper gives the causal rows of 128 tokens or more to its Mosaic kernel.
 ODD_LENGTHS = (3, 1, True), (0, 128, False), (191, 129, False), (7, 127, False), (1, 256, False)
@@ -181,23 +204,27 @@ class Inputs:
     def __init__(self, case, dtype="float32", seed=0):
         rng = np.random.default_rng(seed)
         self.case, size = case, case.page_size
-        paths = [()]
-        for node in range(1, case.tree_nodes):
-            paths.append((*paths[rng.integers(max(0, node - 6), node)], node))
-        self.tree = Tree(tuple(paths))
+        num_slots = len(case.rows) + 2
+        trees = []
+        for _ in range(num_slots if case.has_own_trees else 1):
+            paths = [()]
+            for node in range(1, case.tree_nodes):
+                paths.append((*paths[rng.integers(max(0, node - 6), node)], node))
+            trees.append(Tree(tuple(paths)))
+        lengths = [past + case.first_node + count for past, count, _ in case.rows]
 
         def normal(*shape):
             return rng.standard_normal(shape).astype(jnp.dtype(dtype))
 
-        width = max((past + count for past, count, _ in case.rows), default=0) // size + 1
-        num_slots = len(case.rows) + 2
+        width = max(lengths, default=0) // size + 1
         table = 1 + rng.permutation(num_slots * width).reshape(num_slots, width)
         slots = rng.permutation(num_slots)
         key_size = case.head_dim * (2 if case.latent_size else 1)
         self.q = normal(case.padded_to, case.kv_heads, case.group, key_size)
         entry_shape = case.kv_heads, 2, case.head_dim
         self.pool = np.full((2, (table.size + 1) * size, *entry_shape), np.nan, self.q.dtype)
-        self.kv = [normal(past + count, *entry_shape) for past, count, _ in case.rows]
+        self.kv = [normal(length, *entry_shape) for length in lengths]
+        self.parents = [trees[slot % len(trees)].parent for slot in slots]
         for length, (first, *others) in case.shared:
             for row in others:
                 self.kv[row][:length] = self.kv[first][:length]
@@ -207,6 +234,7 @@ class Inputs:
             self.kv, self.pool = [kv.astype(FP8) for kv in self.kv], self.pool.astype(FP8)
         for slot, kv, (past, count, _) in zip(slots, self.kv, case.rows, strict=False):
             index = np.arange(max(0, past - case.window + 1) if case.window else 0, len(kv))
+            index = index[index >= case.mask.first_key]
             spare = index[:0]
             if case.is_fp8 and size % 64 == 0:  # so that a block of keys lies within a page
                 spare = (np.unique(index // size)[:, None] * size + np.arange(size)).ravel()
@@ -222,16 +250,17 @@ class Inputs:
         self.pool = self.pool.view(np.uint8) if case.is_fp8 else self.pool
 
         past, counts, is_tree = np.array([*case.rows, (0, 0, 0), (0, 0, 0)]).T
+        own = slice(None) if case.has_own_trees else 0
         fields = (
             slots,
             counts,
             past,
             is_tree,
             [0 * table, table],
-            ancestor_bits(self.tree.parent),
-            self.tree.depth,
+            [ancestor_bits(tree.parent) for tree in trees][own],
+            [tree.depth for tree in trees][own],
         )
-        self.batch = RaggedBatch(*(np.array(field, np.int32) for field in fields))
+        self.batch = RaggedBatch(*(np.array(each, np.int32) for each in fields))
 
     def shared_prefixes(self, target):
         """Shares all that the case lists, whatever it costs."""
@@ -249,6 +278,7 @@ class Inputs:
         case = self.case
 
         def attend(q, pool, batch):
+            batch = batch._replace(first_node=case.first_node, is_causal=case.mask.is_causal)
             if case.shared:
                 batch = batch._replace(
                     shared=jax.tree.map(jnp.asarray, self.shared_prefixes(target))
@@ -265,7 +295,7 @@ class Inputs:
             layer = CacheLayer(jnp.int32(1), jnp.int32(2 * case.per_plane - 1))
             sinks = None if self.sinks is None else jnp.asarray(self.sinks)
             return paged_attention(
-                q, pool, layer, plan, case.window, case.softcap, sinks, case.latent_size
+                q, pool, layer, plan, case.window, case.softcap, sinks, case.latent_size, case.mask
             )
 
         return jax.jit(attend)
@@ -274,14 +304,20 @@ class Inputs:
         return np.asarray(self.function(target)(self.q, self.pool, self.batch), np.float64)
 
     def dense(self):
-        token, parent, latent_size = 0, self.tree.parent, self.case.latent_size
+        token, case, latent_size = 0, self.case, self.case.latent_size
         out = np.zeros(self.q.shape)[..., : latent_size or None]
-        for (past, count, is_tree), kv in zip(self.case.rows, self.kv, strict=True):
-            for new in range(count):
-                path = [new] if is_tree else list(range(new + 1))
+        for (past, count, is_tree), kv, parent in zip(
+            case.rows, self.kv, self.parents, strict=False
+        ):
+            for new in range(case.first_node, case.first_node + count):
+                path = [new] if is_tree and count > 1 else list(range(new + 1))
                 while path[0]:
                     path.insert(0, parent[path[0]])
-                keys = [*range(past), *(past + i for i in path)][-(self.case.window or 0) :]
+                keys = [*range(past), *(past + i for i in path)]
+                if case.window:
+                    keys = keys[-(case.window + new * case.mask.has_fixed_window) :]
+                keys += [] if case.mask.is_causal else range(past + new + 1, past + count)
+                keys = [key for key in keys if key >= case.mask.first_key]
                 k, v = kv[keys].astype(np.float64).transpose(2, 1, 0, 3)
                 if latent_size:
                     k = np.concatenate([k, v], axis=-1)

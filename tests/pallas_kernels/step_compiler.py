@@ -17,12 +17,15 @@ import jax
 from jaxllm.config import EngineOptions
 from jaxllm.jax_settings import FOR_STEPS
 from jaxllm.layers.sharding import Placement, make_mesh, sharding
-from jaxllm.runner.memory import requested_limits
+from jaxllm.runner.memory import requested_limits, with_drafter
 from jaxllm.runner.programs import Programs
 from jaxllm.runner.state import StepSpec, Weights, make_constants
 from jaxllm.speculative.medusa.drafter import MedusaDrafter
 from jaxllm.speculative.medusa.heads import Heads, HeadsShape
-from jaxllm.speculative.tree import usual_tree
+from jaxllm.speculative.networks.dflash import DFlashConfig
+from jaxllm.speculative.networks.mtp import MtpConfig
+from jaxllm.speculative.networks.network import NetworkDrafter
+from jaxllm.speculative.tree import GrownTree, usual_tree
 from jaxllm.weights.load import Checkpoint
 from jaxllm.weights.source import Source
 from pallas_kernels.launch import XLA_CALL
@@ -49,21 +52,30 @@ _KERNEL = re.compile(
 )
 
 
-def programs_of(shape, size, quantization=None, **changes):
+def programs_of(shape, size, quantization=None, network=None, **changes):
+    """`network(config)` describes a draft network. Without one, Medusa heads draft."""
     source = Source.find(shape, dummy=True)
     source.config.raw.update(changes, num_hidden_layers=2)
     checkpoint, options = Checkpoint.open(source, quantization), EngineOptions()
     config, mesh, tree = checkpoint.config, make_mesh(h100s(size)), usual_tree()
     placement = Placement("bfloat16", mesh)
     limits = requested_limits(options, config, size, SimpleNamespace(platform="gpu"), False, 2**32)
-    spec = StepSpec(config, "bfloat16", mesh, H100, replace(limits, num_pages=4096), tree, False)
+    heads = Heads(HeadsShape(4, 1, 0, config.vocab_size), config.hidden_size, placement)
+    drafter = MedusaDrafter(heads, None, tree)
+    if own := network and network(config):
+        drafter = NetworkDrafter(own.build(placement), None, GrownTree(32, own.depth))
+    limits = replace(with_drafter(limits, config, drafter.needs, size), num_pages=4096)
+    spec = StepSpec(config, "bfloat16", mesh, H100, limits, drafter.tree, drafter.needs)
     constants = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh)),
         make_constants(replace(spec, mesh=make_mesh(jax.devices()[:1])), config.vocab_size),
     )
-    heads = Heads(HeadsShape(4, 1, 0, config.vocab_size), config.hidden_size, placement)
-    model = checkpoint.abstract_model(placement)
-    return Programs(spec, Weights(model, MedusaDrafter(heads, None, tree), constants))
+    return Programs(spec, Weights(checkpoint.abstract_model(placement), drafter, constants))
+
+
+def dspark(model):
+    own = {"block_size": 7, "mask_token_id": 0, "is_causal": (False, False), "markov_rank": 256}
+    return DFlashConfig(layers=model, depth=7, taps=(0, 1), tap_size=model.hidden_size, **own)
 
 
 def kernels_of(programs, key):
@@ -96,6 +108,12 @@ def steps():
     hybrid = programs_of("qwen3.5-27b", 1, layer_types=["linear_attention", "full_attention"])
     yield "hybrid, a tree", hybrid, hybrid.forward_for(16, 1)
     yield "hybrid, commit", hybrid, hybrid.commit_for(1)
+    mtp = programs_of(
+        "qwen3.5-27b", 1, network=MtpConfig.of, layer_types=["linear_attention", "full_attention"]
+    )
+    for name, programs in ("DSpark", programs_of("qwen3-8b", 1, network=dspark)), ("MTP", mtp):
+        yield f"{name}, a tree", programs, programs.forward_for(32, 1)
+        yield f"{name}, drafting", programs, programs.sampler_for(1, drafts=True, is_plain=True)
 
 
 def large_steps():

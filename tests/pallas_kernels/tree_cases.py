@@ -26,6 +26,7 @@ class PathChoice(Case):
 
     num_rows: int
     num_nodes: int
+    has_own_trees: bool = False
 
     def function(self, target):
         return jax.jit(partial(choose_child, target=target))
@@ -34,19 +35,22 @@ class PathChoice(Case):
         rng, rows = np.random.default_rng(0), self.num_rows
         sizes = rng.integers(self.num_nodes + 1, size=rows)
         sizes[::2] = self.num_nodes
-        parent = np.array(random_parents(rng, self.num_nodes))
+        parent = np.array([random_parents(rng, self.num_nodes) for _ in range(rows)])
+        parent = parent if self.has_own_trees else parent[0]
         tokens = rng.integers(3, size=(rows, self.num_nodes))
         child = rng.integers(1, self.num_nodes, size=rows)
         child[0] = self.num_nodes - 1
         token = np.where(np.arange(rows) % 3 < 2, tokens[range(rows), child], -2)
-        return [x.astype(np.int32) for x in (parent, tokens, sizes, parent[child], token)]
+        node = np.broadcast_to(parent, tokens.shape)[range(rows), child]
+        return [x.astype(np.int32) for x in (parent, tokens, sizes, node, token)]
 
     def expected(self):
-        parent, *rows = self.arguments()
+        parents, *rows = self.arguments()
+        parents = np.broadcast_to(parents, rows[0].shape)
         return np.array(
             [
                 next((i for i in range(size) if parent[i] == node and held[i] == token), 0)
-                for held, size, node, token in zip(*rows, strict=True)
+                for parent, held, size, node, token in zip(parents, *rows, strict=True)
             ]
         )
 
@@ -87,6 +91,7 @@ TREE_CASES = {
     "path, 2 nodes": PathChoice(1, 2),
     "path, 16 nodes": PathChoice(9, 16),
     "path, 37 nodes": PathChoice(20, 37),
+    "path, a tree for each row": PathChoice(20, 37, has_own_trees=True),
     "path, 128 nodes": PathChoice(20, 128),
     "compaction, 1 move": Compaction(5, 1, 1, 8),
     "compaction, Llama": Compaction(6, 4, 8, 128),

@@ -202,7 +202,8 @@ def load_speculator(path):
     from speculators import SpeculatorModel, SpeculatorModelConfig
 
     config = SpeculatorModelConfig.from_dict(json.loads((path / "config.json").read_text()))
-    config.transformer_layer_config._attn_implementation = "eager"
+    # With "eager", its EAGLE-3 appends a mask of ones and zeros to one that is added to the scores.
+    config.transformer_layer_config._attn_implementation = "sdpa"
     model = SpeculatorModel.registered_model_class_from_config(config)(config).eval()
     missing, unexpected = model.load_state_dict(load_file(path / "model.safetensors"), strict=False)
     assert not unexpected and all(name.startswith("verifier_") for name in missing)

@@ -57,7 +57,7 @@ def test_medusa_reads_the_state_of_the_last_accepted_node(model, tmp_path):
 
 
 def test_ngram_reads_the_accepted_tokens(model):
-    draft = jax.jit(NGramDrafter())
+    draft = jax.jit(NGramDrafter().chains)
 
     def guesses_after(ids):
         newest, position = np.array([[ids[-1]], [len(ids) - 1]])

@@ -109,7 +109,7 @@ def test_heads_among_the_models_tensors(prefix, model, tmp_path):
     check_guesses(start(tmp_path, Medusa(tmp_path, num_heads=2)), HEADS, 2)
     check_guesses(start(model, Medusa(tmp_path)), HEADS)
     assert start(tmp_path, None).drafter is None
-    assert start(tmp_path, NGram()).drafter.reads_history
+    assert start(tmp_path, NGram()).drafter.needs.reads_history
 
 
 def test_heads_beside_the_model(model, tmp_path):

@@ -13,7 +13,7 @@ def chains(ids, stale=9):
     inputs = DraftInputs(
         None, None, None, jnp.array(ids[-1:]), jnp.array([len(ids) - 1]), history, 99
     )
-    return np.asarray(NGramDrafter()(inputs))[0].T.tolist()
+    return np.asarray(NGramDrafter().chains(inputs))[0].T.tolist()
 
 
 def test_longer_matches_come_first_and_then_later_ones():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 from jaxllm.scheduler.plan import Limits, StepCosts
 from jaxllm.speculative.tree import usual_tree
 from jaxllm.speculative.tree_size import TreeSizer
@@ -11,6 +13,10 @@ def sizer(costs=COSTS, max_num_nodes=256):
     return TreeSizer(TREE, Limits(4096, 256, 512, max_num_nodes, 64, 1000), costs)
 
 
+def sequence():
+    return SimpleNamespace(accepted=0.0, promised=0.0)
+
+
 def sizes(sizer, steps, skill):
     """For one sequence whose drafts do `skill` times as well as the tree's chances."""
     chosen, credit = [], 0.0
@@ -18,7 +24,7 @@ def sizes(sizer, steps, skill):
         chosen.append(sizer.choose(1, 0))
         if len(chosen) > 1 and min(chosen[-2:]) > 1:  # the step before has left drafts
             accepted, credit = divmod(credit + skill * sum(TREE.probability[1 : chosen[-1]]), 1)
-            sizer.record(chosen[-1], int(accepted))
+            sizer.record(sequence(), chosen[-1], int(accepted))
     return chosen
 
 
@@ -35,6 +41,20 @@ def test_useless_drafts_are_given_up_and_good_ones_taken_up_again():
     assert 1 in useless[:100]
     assert sum(size > 1 for size in useless[100:]) < 0.04 * 2000
     assert min(sizes(adaptive, 300, 1)[-150:]) >= 16
+
+
+def test_the_budget_goes_to_the_sequences_whose_drafts_are_accepted():
+    shared, (good, new, bad) = sizer(), (sequence() for _ in range(3))
+    assert shared.share(8, [good, new, bad]) == [8, 8, 8]
+    for _ in range(30):
+        shared.record(good, 8, 3)
+        shared.record(bad, 8, 0)
+    sizes = shared.share(8, [bad, new, good])
+    assert sum(sizes) == 24
+    assert sizes[0] < 4 < sizes[1] < sizes[2]
+    for _ in range(200):  # with no drafts to judge it by, it gets another chance
+        shared.record(bad, 1, 0)
+    assert min(shared.share(8, [bad, new])) >= 7
 
 
 def test_a_given_tree_is_whole_while_the_budget_allows():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxllm import LLM, Medusa
+from jaxllm.speculative.drafter import DraftNeeds, Drafts
 from jaxllm.speculative.load import Drafting
 from jaxllm.speculative.tree import Tree
 
@@ -23,7 +24,7 @@ class Oracle:
     table: jax.Array  # [position, token, depth, rank]
     tree: Tree = field(metadata={"static": True})
 
-    reads_history = False
+    needs = DraftNeeds()
 
     @classmethod
     def knowing(cls, results, tree=SMALL_TREE, error_rate=0.1):
@@ -40,11 +41,12 @@ class Oracle:
                     table[at, token, depth, rank] = draft_token ^ (rng.random() < error_rate)
         return cls(jnp.asarray(table), tree)
 
-    def weights(self, model):
-        return ()
+    def work(self, model):
+        return []
 
     def __call__(self, inputs):
-        return self.table[inputs.position, inputs.token].astype(jnp.int32)
+        candidates = self.table[inputs.position, inputs.token].astype(jnp.int32)
+        return Drafts.by_rank(self.tree, candidates)
 
 
 def llm_with_drafter(folder, drafter, **options):

@@ -42,7 +42,7 @@ _INT, _FLOAT, _TEXT, _SWITCH = _one(int), _one(float), _one(str), _means(True)
 _AT_LOAD = "a converted folder loads at any --tensor-parallel-size"
 _SHARDING = "the engine chooses how embeddings are sharded"
 _SCALES = "fp8 and int8 have a scale for each channel, fp8 for each token too, int4 for each group"
-_DRAFTERS = "use --medusa or --drafter ngram"
+_DRAFTERS = "use --draft-model, --medusa or --drafter"
 _NO_OPTION = "the engine chooses that itself"
 
 _BOTH = {

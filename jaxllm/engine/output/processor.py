@@ -16,6 +16,7 @@ from jaxllm.scheduler.scheduler import ScheduledSequence, Scheduler, Step
 from jaxllm.scheduler.sequence import Sequence
 
 _log = logging.getLogger(__name__)
+_LONE_ROOT = [[0], [-1]]  # a tree's tokens and parents
 
 
 @dataclass
@@ -42,7 +43,6 @@ class OutputProcessor:
         self.updates: list[EngineOutput] = []
         self.totals = Totals()
         self.accepted = [0] * len(spec.tree)  # by node
-        self._parents = spec.tree.parent
         self._scheduler, self._slots = scheduler, scheduler.slots
         self._is_float16 = spec.dtype == "float16"
         self._logits_budget = process_budget()
@@ -137,11 +137,11 @@ class OutputProcessor:
         if not (req_state := self.req_states.get(sequence.request_id)):
             return []
         try:
-            draft_tokens = [0]
+            tree = _LONE_ROOT
             if num_nodes > 1:
-                draft_tokens = req_state.draft_tokens[sequence.index][:num_nodes].tolist()
+                tree = req_state.next_trees[sequence.index][:, :num_nodes].tolist()
             grammar_state = req_state.grammar_state(sequence.index)
-            return grammar_state.masks(draft_tokens, self._parents) if grammar_state else []
+            return grammar_state.masks(*tree) if grammar_state else []
         except BaseException as error:
             self._abandon(req_state, error)
             return []
@@ -214,13 +214,11 @@ class OutputProcessor:
     ) -> Iterator[Matcher]:
         """Commits a row once its grammar has seen the tokens, since they may complete it. The same
         call computes the masks of the next step's tree."""
-        sequence, draft_tokens = scheduled.sequence, [0]
-        if next_size > 1 and result.draft_tokens is not None:
-            draft_tokens = result.draft_tokens[row][:next_size].tolist()
+        sequence, tree = scheduled.sequence, _LONE_ROOT
+        if next_size > 1 and result.next_trees is not None:
+            tree = result.next_trees[row][:, :next_size].tolist()
         grammar_state = req_state.grammar_state(sequence.index)
-        if grammar_state and (
-            matcher := grammar_state.look_ahead(result.token_ids[row], draft_tokens, self._parents)
-        ):
+        if grammar_state and (matcher := grammar_state.look_ahead(result.token_ids[row], *tree)):
             sequence.awaits_grammar = True
             yield matcher
             sequence.awaits_grammar = False
@@ -252,8 +250,8 @@ class OutputProcessor:
             self._slots.release(sequence)
         elif fault < NO_TOKEN:
             self._fail(req_state, sequence, fault)
-        elif result.draft_tokens is not None and sequence.has_masks:
-            req_state.draft_tokens[sequence.index] = result.draft_tokens[row]
+        elif result.next_trees is not None and sequence.has_masks:
+            req_state.next_trees[sequence.index] = result.next_trees[row]
         if req_state.streaming or (finished and req_state.finished):
             self._to_report[sequence.request_id] = req_state
 

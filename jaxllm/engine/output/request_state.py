@@ -63,7 +63,7 @@ class RequestState:
         if request.scores_prompt:
             speller = tokenizer if request.params.detokenize else None
             self.prompt_scores = PromptScores(request, config.vocab_size, speller)
-        self.draft_tokens: dict[int, np.ndarray] = {}  # each output's next tree, if it has masks
+        self.next_trees: dict[int, np.ndarray] = {}  # by output, if it has masks
 
     @property
     def finished(self) -> bool:

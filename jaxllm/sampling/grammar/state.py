@@ -85,7 +85,8 @@ class GrammarState:
             return [(0, bits)] if bits else []
         draft_tokens, parent = self._tree(draft_tokens, parent)
         matcher = self._matcher
-        if matcher and not matcher.error and draft_tokens != matcher.draft_tokens:
+        is_known = matcher and (draft_tokens, parent) == (matcher.draft_tokens, matcher.parent)
+        if matcher and not matcher.error and not is_known:
             self._matcher = matcher.after((), draft_tokens, parent)
             self._matcher.wait()
         reached = {0: (self._recent, self._mask(0, self._recent))}

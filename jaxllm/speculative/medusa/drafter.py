@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxllm.layers.context import Context
 from jaxllm.models.model import Model
 from jaxllm.sampling.logprobs import top_k
-from jaxllm.speculative.drafter import DraftInputs
+from jaxllm.speculative.drafter import DraftInputs, DraftNeeds, Drafts, Work
 from jaxllm.speculative.medusa.heads import Heads, QuantizedHeads
 from jaxllm.speculative.tree import Tree
 
@@ -20,14 +20,15 @@ class MedusaDrafter:
     token_map: jax.Array | None  # if the heads draft only some tokens, the id of each
     tree: Tree = field(metadata={"static": True})
 
-    reads_history = False
+    needs = DraftNeeds()
 
-    def weights(self, model: Model) -> object:
-        return self.heads, model.projection if self.heads.projection is None else None
+    def work(self, model: Model) -> list[Work]:
+        return [Work((self.heads, model.projection if self.heads.projection is None else None))]
 
-    def __call__(self, inputs: DraftInputs) -> jax.Array:
+    def __call__(self, inputs: DraftInputs) -> Drafts:
         model, ctx, num_ranks = inputs.model, inputs.ctx, self.tree.num_ranks
-        return self.draft_tokens(model, ctx, inputs.hidden, inputs.num_token_ids, num_ranks)
+        best = self.draft_tokens(model, ctx, inputs.hidden, inputs.num_token_ids, num_ranks)
+        return Drafts.by_rank(self.tree, best)
 
     def draft_tokens(
         self,

@@ -19,7 +19,7 @@ from jaxllm.weights.formats.stored_tensor import StoredTensor
 
 _DTYPES = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 _DTYPES |= {"F8_E4M3": ml_dtypes.float8_e4m3fn, "I8": np.int8, "U8": np.uint8}
-_DTYPES |= {"I32": np.int32, "I64": np.int64}
+_DTYPES |= {"I32": np.int32, "I64": np.int64, "BOOL": np.bool_}
 _MAX_HEADER_BYTES = 10**8  # the format's own limit
 
 

@@ -28,6 +28,7 @@ _DTYPES = {
     "DoubleStorage": np.float64,
     "IntStorage": np.int32,
     "LongStorage": np.int64,
+    "BoolStorage": np.bool_,
 }
 
 

@@ -1,0 +1,1 @@
+"""Drafters that are networks with layers and KV of their own."""
