@@ -23,12 +23,14 @@ _COMMANDS = {
     "bench latency": "jaxllm.cli.bench:latency",
     "bench throughput": "jaxllm.cli.bench:throughput",
     "bench serve": "jaxllm.cli.bench_serve:serve",
+    "drafter train": "convert.dspark.command:train",
     "medusa train": "convert.medusa.commands:train",
     "medusa tree": "convert.medusa.commands:tree",
 }
 _GROUPS = {
     "": "An LLM inference engine in JAX.",
     "bench": "Measure speed.",
+    "drafter": "Train a DSpark drafter.",
     "medusa": "Train Medusa heads, and find their best tree.",
 }
 _EPILOGS = {

@@ -29,7 +29,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 HEADS_FILES = ("medusa_lm_head.safetensors", "medusa_lm_head.pt")
 TREE_FILE = "medusa_tree.json"
-UNFINISHED = "jaxllm-unfinished"  # a subfolder, while heads are being trained
+UNFINISHED = "jaxllm-unfinished"  # a subfolder, while a drafter is being trained
 # Patterns of all that a model has but its weights.
 SMALL_FILES = [
     *("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja"),
@@ -81,7 +81,8 @@ class Source:
     @cached_property
     def config(self) -> ConfigSection:
         """`config.json`, which is parsed once."""
-        path = self.folder / "config.json"
+        if not (path := self.folder / "config.json").exists():
+            self._refuse_unfinished()
         return ConfigSection(read_json(path), f"{path}: ")
 
     @cached_property
@@ -102,15 +103,20 @@ class Source:
                 raise CheckpointError(
                     f"{where}: its index names missing shards: {', '.join(missing)}"
                 )
-        if WEIGHT_FILES[0] in names and (self.folder / UNFINISHED).is_dir():
-            raise CheckpointError(
-                f"the training in {where} is unfinished; run `jaxllm medusa train` again to resume"
-            )
+        if WEIGHT_FILES[0] in names:
+            self._refuse_unfinished()
         if WEIGHT_FILES[0] in names and (self.folder / WEIGHTS).is_dir():
             refuse_damaged(self.folder, f"it has {WEIGHTS}/ but no {MANIFEST}")
         raise CheckpointError(
             f"{where} has neither {' nor '.join(names)}, nor an index of their shards"
         )
+
+    def _refuse_unfinished(self) -> None:
+        if (self.folder / UNFINISHED).is_dir():
+            raise CheckpointError(
+                f"the training in {self.where} is unfinished; run its `jaxllm drafter train` or "
+                "`jaxllm medusa train` again to resume"
+            )
 
     def find_files(self, names: tuple[str, ...]) -> dict[Path, set[str] | None]:
         """Like `weight_files`, but gives nothing if the files are known not to exist."""
