@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxllm.cache.paged import PagedKVCache, slot_mapping
 from jaxllm.layers.context import Context
@@ -80,10 +81,12 @@ def _of_previous_tokens(
     A row that was withdrawn has replaced its page's features already, so one token's KV is then
     slightly off. That can only cost drafts.
     """
-    assert state.features is not None and state.page_features is not None
+    assert state.page_features is not None
     (row, offset, is_real), page_size = located, spec.limits.page_size
     page = state.page_table[0, batch.slot, jnp.maximum(batch.past - 1, 0) // page_size]
-    within_page = state.page_features[page]
+    # Without the barrier, XLA copies all pages' features so that it can read these later.
+    within_page, table = lax.optimization_barrier((state.page_features[page], state.page_features))
+    state = state._replace(page_features=table)
     is_tree = batch.is_tree[row]  # of a tree, only the root is sure to stay
     is_kept = is_real & (~is_tree | (offset == 0))
     is_last = is_tree | (offset == batch.num_tokens[row] - 1)

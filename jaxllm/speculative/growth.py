@@ -16,9 +16,9 @@ from jaxllm.sampling.sampler import gumbel_noise
 from jaxllm.speculative.drafter import DraftInputs, Drafts
 from jaxllm.speculative.tree import Tree, TreeShape
 
-# A drafter's best token is accepted more often than its probability says, since the model takes
-# its own best. Dividing the logits by this brings the two together.
-_SHARPNESS = 0.6
+# A drafter's best token is accepted more often than its probability says. Logits divided by this
+# best predict what SmolLM2-1.7B takes from SmolLM2-135M, at temperatures from 0 to 1.
+_TEMPERATURE = 0.8
 _NEVER = -1e9  # the log-probability of a candidate that cannot be accepted
 
 # Takes the state, the depth of some nodes, and for each of those `[rows, width]` its parent's index
@@ -97,7 +97,7 @@ def best_tokens(
         heat = sampling.temperature[:, None, None]
         logits = logits / jnp.maximum(heat, 1) + noise[:, None] * jnp.minimum(heat, 1)
     is_token = (ids < inputs.num_token_ids)[None]
-    logits = jnp.where(is_token, logits.reshape(-1, size) / _SHARPNESS, -jnp.inf)
+    logits = jnp.where(is_token, logits.reshape(-1, size) / _TEMPERATURE, -jnp.inf)
     values, best = top_k(logits, min(count, size))
     logprobs = values - jax.nn.logsumexp(logits, 1, keepdims=True)
     logprobs = jnp.where(logprobs > _NEVER, jnp.minimum(logprobs, 0), _NEVER)  # NaN too

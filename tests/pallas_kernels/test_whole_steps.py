@@ -111,5 +111,16 @@ def test_logits_and_drafts(kernels):
     assert set(ours("4 GPUs, drafting")) == {"all-gather", "tree_path", "split_k_matmul"}
 
 
+def test_draft_networks_run_on_the_tuned_kernels_and_in_place(kernels):
+    def count(step, *names):
+        return [kernels[step].count(name) for name in names]
+
+    # After the model's two layers, the drafter's only write their KV.
+    assert count("DSpark, a tree", *ATTENTION[:2], "cublas", "copy") == [4, 2, 0, 0]
+    assert count("MTP, a tree", *ATTENTION[:2], "cublas", "copy") == [2, 1, 0, 0]
+    assert count("DSpark, drafting", *ATTENTION[:2]) == [2, 2]  # one pass of two layers
+    assert count("MTP, drafting", *ATTENTION[:2]) == [3, 3]  # three passes of one
+
+
 def test_llama_70b_lowers_on_4_and_8_gpus_and_quantised(kernels):
     assert kernels["lowered"] == [True] * 6

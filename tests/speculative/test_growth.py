@@ -46,7 +46,8 @@ def logits(depth, spread):
 @pytest.mark.parametrize(("size", "depth"), [(2, 1), (4, 3), (16, 1), (16, 5), (40, 6)])
 def test_a_grown_tree_has_the_likeliest_paths_in_order(size, depth):
     table = logits(depth, 2)
-    drafts, logprobs = grown(GrownTree(size, depth), table), log_softmax(table / 0.6, -1)
+    drafts = grown(GrownTree(size, depth), table)
+    logprobs = log_softmax(table / growth._TEMPERATURE, -1)
     for row in range(ROWS):
         best, heap = [], [(0.0, ())]
         while len(best) < size:
