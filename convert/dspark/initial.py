@@ -1,7 +1,7 @@
 """Chooses the mask token and the first weights.
 
-The Markov head starts as the examples' bigram model, and the layers add only a little noise to it.
-So from the first step, every slot drafts what usually follows the token before it.
+The Markov head starts as the examples' bigram model, since Adam would reach each of its rows only
+rarely. The layers start at random.
 """
 
 from functools import partial

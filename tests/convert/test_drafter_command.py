@@ -55,6 +55,7 @@ def test_training_raises_acceptance_in_the_engine(model, tmp_path):
     assert tokens_per_step("trained", 0.01) > tokens_per_step("untrained", 1e-9) + 0.5
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_to_the_same_weights(model, text, tmp_path, monkeypatch):
     monkeypatch.setattr("convert.training.loop._SAVE_SECONDS", 0)
     flags, folder, save = [*text, "--epochs=8"], tmp_path / "interrupted", Run.save_state
@@ -78,6 +79,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(model, text, tmp_path, m
     assert not {"embed_tokens.weight", "lm_head.weight"} & expected.keys()
 
 
+@pytest.mark.slow
 def test_a_sharded_model_with_experts_and_stored_tables(text, tmp_path):
     """Granite scales its logits, and four devices are more than its KV heads."""
     folder = write_tokenizer(write_model(tmp_path / "model", **VARIANTS["granite moe"]))
