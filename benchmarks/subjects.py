@@ -5,15 +5,16 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from benchmarks import random_dspark
 from benchmarks.baseline_shape import Shape, Unsupported
 from benchmarks.startup import starts
 from benchmarks.workloads import Figure, Skipped, Step, Work
-from jaxllm import LLM, Medusa
+from jaxllm import LLM, DraftModel, Medusa
 from jaxllm.speculative.tree import usual_tree
 from jaxllm.weights.source import Source
 
@@ -45,6 +46,8 @@ class Engine:
     kv_cache_dtype: str | None = None
     tokenizer: str | None = None
     medusa_version: str | None = None  # of four random heads, which never draft right
+    has_dspark: bool = False  # a random one, likewise
+    simulated_tokens_per_step: float | None = None  # for that drafter
     tree_size: int | None = None  # nodes that every step verifies; by default the engine chooses
 
     @property
@@ -54,8 +57,9 @@ class Engine:
 
     @contextmanager
     def start(self) -> Iterator[LLM]:
-        with tempfile.TemporaryDirectory() as folder:
-            model, drafter = self.model, None
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+            model = self.model
+            drafter: DraftModel | Medusa | None = None
             if self.tokenizer:
                 model = str(_without_end_tokens(model, Path(folder, "model")))
             if self.medusa_version:
@@ -63,6 +67,11 @@ class Engine:
                 Path(folder, "config.json").write_text(json.dumps(heads))
                 paths = usual_tree().paths[1 : self.tree_size] if self.tree_size else None
                 drafter = Medusa(folder, paths)
+            if self.has_dspark:
+                random_dspark.write_config(self.model, Path(folder))
+                drafter = DraftModel(folder, tree_size=self.tree_size)
+            if rate := self.simulated_tokens_per_step:
+                stack.enter_context(random_dspark.simulated_acceptance(rate))
             with LLM(
                 model,
                 load_format="dummy",
@@ -78,7 +87,8 @@ class Engine:
         def measure(work: Work) -> Figure:
             figure = work.measure(llm)
             # The count of bytes would leave out a drafter's weights.
-            return replace(figure, bytes_read=None) if self.medusa_version else figure
+            has_drafter = self.medusa_version or self.has_dspark
+            return replace(figure, bytes_read=None) if has_drafter else figure
 
         with self.start() as llm:
             if any(work.needs_warmup for work in works):

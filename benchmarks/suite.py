@@ -110,6 +110,7 @@ def rows(models: Sequence[str], tokenizer: str, baseline_python: str) -> Iterato
         yield from _queues(model)
     if not models:
         yield from _other_models()
+        yield from _dspark()
         for size in "4x2048", "1x8192":
             ours, cudnn = (Case(PrefillAttention(), Kernel(size, k)) for k in ("jaxllm", "cudnn"))
             yield Row("attention", ours, cudnn, "unpaged cuDNN")
@@ -124,6 +125,20 @@ def _variant_steps(model: str, baseline_python: str) -> Iterator[Row]:
             yield Row(f"{name}/{step.batch}", case, Case(Engine(model), step), "our bf16")
     tree = Case(replace(ENGINES["tree"], model=model), Step(1))
     yield Row("tree", tree, Case(Baseline(model, baseline_python), Step(1)), "baseline")
+
+
+def _dspark() -> Iterator[Row]:
+    """3.72 is the tokens a step that DSpark's authors publish for Qwen3-8B on MT-Bench."""
+    plain = Engine("qwen3-8b")
+    useless = replace(plain, variant="useless DSpark", has_dspark=True)
+    tree = replace(useless, variant="DSpark, 32 nodes", tree_size=32)
+    simulated = replace(
+        useless, variant="DSpark, simulated 3.72 tokens a step", simulated_tokens_per_step=3.72
+    )
+    parts = {"tree": (tree, [1]), "simulated": (simulated, [1, 8, 32])}
+    for name, (engine, sizes) in (parts | {"useless": (useless, [1, 64, 256])}).items():
+        for step in map(Step, sizes):
+            yield Row(f"dspark/{name}", Case(engine, step), Case(plain, step), "our plain step")
 
 
 def _queues(model: str) -> Iterator[Row]:

@@ -96,7 +96,7 @@ class SamplingParams:
     """
 
     max_tokens: int | None = setting(
-        None, "Most tokens to generate. Default: fill the context, or 256 in `jaxllm medusa`.", ge=0
+        None, "Most tokens to generate. Default: fill the context, or 256 to train a drafter.", ge=0
     )
     min_tokens: int = setting(0, "No end token or stop counts before this many tokens.", ge=0)
     min_total_tokens: int = setting(

@@ -90,7 +90,7 @@ def read_config(source: Source) -> ModelConfig:
             f"({hf.get('base_model_name_or_path') or 'unnamed'}) as the model, and these as "
             "drafter=Medusa(...) or --medusa"
         )
-    if any(name in hf.raw for name in _ONLY_IN_DRAFTERS):
+    if any(hf.get(name) for name in _ONLY_IN_DRAFTERS):
         raise CheckpointError(
             f"{source.where} holds a drafter: give the model that it was made for, and this as "
             "drafter=DraftModel(...) or --draft-model"

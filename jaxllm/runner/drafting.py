@@ -78,8 +78,8 @@ def _of_previous_tokens(
 ) -> tuple[State, jax.Array]:
     """Keeps this step's features, and returns for each token those of the one before it.
 
-    A row that was withdrawn has replaced its page's features already, so one token's KV is then
-    slightly off. That can only cost drafts.
+    If a late grammar makes a token run twice, its first run has overwritten the features that the
+    second needs. The drafter's KV for that one token is then off, which can only cost drafts.
     """
     assert state.page_features is not None
     (row, offset, is_real), page_size = located, spec.limits.page_size

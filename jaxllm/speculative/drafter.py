@@ -17,7 +17,7 @@ from jaxllm.speculative.tree import Tree, TreeShape
 
 @dataclass(frozen=True)
 class DraftNeeds:
-    """What the engine keeps for a drafter. Only the first field is for one without KV."""
+    """What the engine keeps for a drafter. One without KV sets at most `reads_history`."""
 
     reads_history: bool = False
     config: ModelConfig | None = None  # of its layers

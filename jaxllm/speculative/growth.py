@@ -16,8 +16,8 @@ from jaxllm.sampling.sampler import gumbel_noise
 from jaxllm.speculative.drafter import DraftInputs, Drafts
 from jaxllm.speculative.tree import Tree, TreeShape
 
-# A drafter's best token is accepted more often than its probability says. Logits divided by this
-# best predict what SmolLM2-1.7B takes from SmolLM2-135M, at temperatures from 0 to 1.
+# A drafter's best token is accepted more often than its probability says. This temperature
+# corrects that. It was fitted for SmolLM2-135M drafting for SmolLM2-1.7B, greedy and sampled.
 _TEMPERATURE = 0.8
 _NEVER = -1e9  # the log-probability of a candidate that cannot be accepted
 

@@ -79,6 +79,7 @@ def _with_tree(stored: StoredNetwork, choice: DraftModel | MTP) -> Drafting:
                 f"only {config.depth_limit}"
             )
     _log.info("Drafting with %s: %d nodes, %d deep", config.title, len(tree), tree.max_depth)
+    _log.debug("It reads the inputs of the layers %s", config.taps)
     return Drafting(None, stored, tree)
 
 

@@ -157,19 +157,18 @@ def abstract_model(config: ModelConfig, scheme: Scheme | None, placement: Placem
     return model
 
 
-def load_module(
+def plan_module(
     module: Any, source: Source, tensors: Mapping[str, Tensor], placement: Placement
-) -> None:
-    """Fills an abstract module that has a `weight_map` from exactly these tensors of `source`.
-    Those that are quantised stay so. Scales for an FP8 KV cache are dropped."""
-    with source.version.unchanged():
-        weight_map = module.weight_map()
-        found = with_quantized(source.where, source, tensors, weight_map.shapes)
-        found = {n: t for n, t in found.items() if not n.endswith((".k_scale", ".v_scale"))}
-        weight_map = weight_map.in_layout_of(found)
-        found = _oriented(source.where, found, weight_map)
-        quantize_linears(module, _schemes(weight_map, found), placement)
-        fill(module.weight_map().in_layout_of(found), found)
+) -> tuple[WeightMap, dict[str, Tensor]]:
+    """Fits an abstract module that has a `weight_map` to exactly these tensors of `source`, and
+    returns the arguments of `fill`. What is quantised stays so. FP8 KV scales are dropped."""
+    weight_map = module.weight_map()
+    found = with_quantized(source.where, source, tensors, weight_map.shapes)
+    found = {n: t for n, t in found.items() if not n.endswith((".k_scale", ".v_scale"))}
+    weight_map = weight_map.in_layout_of(found)
+    found = _oriented(source.where, found, weight_map)
+    quantize_linears(module, _schemes(weight_map, found), placement)
+    return module.weight_map().in_layout_of(found), found
 
 
 def fill(weight_map: WeightMap, tensors: Mapping[str, Tensor], write: Writer = load) -> None:

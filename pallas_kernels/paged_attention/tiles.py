@@ -104,7 +104,7 @@ class AttentionPlan:
 class Mask(NamedTuple):
     """What a query sees, in a drafter's layers. Long rows and shared prefixes ignore it."""
 
-    is_causal: bool = True  # if not, it sees all of its row. The batch must allow that
+    is_causal: bool = True  # if not, it sees all of its row. See `RaggedBatch.is_causal`
     first_key: int = 0  # no query sees the keys before this one
     has_fixed_window: bool = False  # every query's window starts where that of its row's first does
 

@@ -83,6 +83,17 @@ def test_beams_are_timed_with_and_without_their_steps(engine, generated):
     assert [[len(o.token_ids) for o in call] for call in generated[-2:]] == [[4, 4], [1, 1]]
 
 
+@pytest.mark.slow
+def test_simulated_acceptance_has_the_given_rate(tiny_folder):
+    own = {"has_dspark": True, "tree_size": 8, "simulated_tokens_per_step": 3.72}
+    with (
+        mock.patch.object(subjects, "LLM", partial(LLM, **SMALL | {"max_num_batched_tokens": 32})),
+        subjects.Engine(str(tiny_folder), **own).start() as llm,
+    ):
+        llm.generate([[1]] * 4, workloads.greedy(200))
+        assert llm.stats().tokens_per_step == pytest.approx(3.72, abs=0.4)
+
+
 def test_every_case_has_a_title_of_its_own():
     cases = set(speed.cases_of(suite.rows((), "tokenizer", "python")))
     assert len({case.title for case in cases}) == len(cases)

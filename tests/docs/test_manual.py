@@ -22,7 +22,7 @@ from jaxllm.cli.tensorrt_llm.table import CONVERT, GENERATE
 from tests.support.adapters import write_lora
 from tests.support.commands import run
 from tests.support.engines import SMALL, SMOL, assert_same, distance, greedy, runner_of
-from tests.support.heads import make_heads, without_projections, write_heads
+from tests.support.heads import make_heads, write_heads
 from tests.support.servers import CHAT, KEY, ROOT, SMALL_FLAGS, serving
 from tests.support.tiny_models import BASE, VARIANTS, write_model
 from tests.support.tokenizers import write_tokenizer
@@ -63,7 +63,7 @@ def python_folder(tmp_path_factory, tiny_folder):
         write_tokenizer(write_model(Path(SMOL), **WIDE, max_position_embeddings=512))
         write_tokenizer(write_model(Path(GRANITE), **VARIANTS["granite moe"]))
         write_vision_model(Path("HuggingFaceTB/SmolVLM-256M-Instruct"))
-        write_heads(Path("heads"), without_projections(make_heads(hidden=576)))
+        shutil.copytree(SMOL, SMOL.replace("135M", "1.7B"))
         Image.fromarray(picture(40, 30)).save("cat.jpg")
         for name in "french", "legal":
             write_lora(Path("adapters", name), BASE)
@@ -108,7 +108,7 @@ def check_lora_training(page):
     )
 
 
-def check_medusa(page):
+def check_speculative_decoding(page):
     [output], stats = page.results[0].outputs, page.llm.stats()
     assert float(page.printed) == stats.tokens_per_step >= 1 and stats.num_drafted_tokens > 0
     assert len(output.token_ids) - output.num_steps == stats.num_accepted_tokens
@@ -269,7 +269,7 @@ def check_answer(path, body, answer, llm):
 def test_shell(page, tiny_folder, llm, server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("jaxllm.bench.bandwidth.peak_gigabytes_per_second", lambda device: 50.0)
-    for name in SMOL, "MODEL", "vicuna-7b-v1.3":
+    for name in SMOL, SMOL.replace("135M", "1.7B"), "MODEL", "vicuna-7b-v1.3":
         shutil.copytree(tiny_folder, name)
     for name in ["medusa-vicuna-7b-v1.3"] + ["heads"] * (page == "convert.md"):
         write_heads(Path(name), make_heads(num_heads=5))
@@ -295,6 +295,9 @@ def test_shell(page, tiny_folder, llm, server, tmp_path, monkeypatch):
             case ["jaxllm", "medusa", *rest]:
                 flags = "--num-prompts=8", "--max-tokens=40", *small
                 check_medusa_command(rest, run("medusa", *rest, *flags).out)
+            case ["jaxllm", "drafter", *rest]:
+                flags = "--num-prompts=8", "--max-tokens=40", "--epochs=1", *small
+                assert f"Wrote {rest[2]}" in run("drafter", *rest, *flags).out
             case ["jaxllm", "bench", *rest]:
                 printed = run("bench", *rest, "--input-len=8", "--output-len=8", *small).out
                 assert "ms/token" in printed and re.search(r"^ *1 +8 +8 +[\d.]+ ", printed, re.M)

@@ -136,6 +136,11 @@ class Device:
             if samples:
                 self.tokens[slot].append(next_token(self.tokens[slot]))
                 results.append(self.tokens[slot][-1:])
+        for slot in plan.proposing:  # a drafter writes from the newest token on
+            newest = len(self.tokens[slot]) - 1
+            for index in range(newest, newest + self.limits.lookahead):
+                self.write(slot, index, "draft")
+            self.attend(slot, newest, newest - 1)
         self.check_no_race()
         return results
 
@@ -162,7 +167,7 @@ def random_world(rng):
     tokens = seqs + rng.choice([0, 5, 40])
     limits = Limits(max_len, seqs, tokens, 16, page_size, 0, windows, rng.choice([1, 2]))
     pages = limits.pages_to_hold(max_len, 2 * page_size + 6) + rng.choice([0, 3, 50])
-    limits = replace(limits, num_pages=pages)
+    limits = replace(limits, num_pages=pages, lookahead=rng.choice([0, 0, 1, 7]))
     limits = replace(limits, short_context=rng.choice([None, None, rng.randint(1, 30)]))
     limits = replace(limits, num_states=rng.choice([0, 0, 0, seqs + 1, seqs + 4, seqs + 30]))
     todo = []

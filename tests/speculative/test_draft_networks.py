@@ -11,6 +11,9 @@ from jaxllm import LLM, MTP, CheckpointError, ConfigError, DraftModel, SamplingP
 from jaxllm.cli.flags import _drafter
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.scheduler.plan import StepCosts
+from jaxllm.speculative.networks.load import open_draft_model
+from jaxllm.weights.load import Checkpoint
+from jaxllm.weights.source import Source
 from tests.support.engines import (
     SMALL,
     alone,
@@ -143,7 +146,9 @@ def test_a_drafter_of_another_model_is_refused(name, target, words, tmp_path):
     [
         ("dspark", {"markov_head_type": "rnn"}, "markov_head_type='rnn' is not supported"),
         ("dspark", {"mask_token_id": 320}, "mask_token_id must be"),
-        ("dspark", {"target_layer_ids": None}, "target_layer_ids must be a list of layers"),
+        ("dspark", {"target_layer_ids": []}, "target_layer_ids must be a list of layers"),
+        ("dflash", {"projector_type": "domino"}, "projector_type='domino' is not supported"),
+        ("eagle3", {"draft_vocab_size": None}, "holds EAGLE-1 or 2"),
         ("dspark", {"markov_rank": 0}, "no place for: markov_head"),
         ("dspark", {"logit_scale": 0.5}, "logit_scale=0.5 is not supported"),
         ("dspark", {"architectures": ["Gemma4DSparkModel"]}, "Gemma4DSparkModel is not supported"),
@@ -153,11 +158,36 @@ def test_a_drafter_of_another_model_is_refused(name, target, words, tmp_path):
         ("plain", VARIANTS["qwen3.5"] | {"architectures": None}, "recurrent layers"),
     ],
 )
-def test_what_is_not_supported_is_named(name, changes, words, tmp_path):
+def test_what_is_not_supported_is_named(name, changes, words, tmp_path, monkeypatch):
+    monkeypatch.delattr(Checkpoint, "load")  # before the model's weights are read
     target, drafter = pair(name, tmp_path)
     edited(drafter.path, **changes)
     with pytest.raises((CheckpointError, ConfigError), match=words):
         LLM(target, drafter=drafter)
+
+
+def test_other_spellings_give_the_same_network(tmp_path):
+    def opened(target, drafter):
+        model = Checkpoint.open(Source.find(str(target))).config
+        stored = open_draft_model(drafter.path, model, None, None, False)
+        return stored.config, stored.tensors.keys()
+
+    target, drafter = pair("dspark", tmp_path / "modelopt")
+    expected, tensors = opened(target, drafter), load_file(Path(drafter.path, "model.safetensors"))
+    names = (n.removeprefix("markov_head.").replace("_head.proj", "_proj") for n in tensors)
+    save_file(dict(zip(names, tensors.values(), strict=True)), f"{drafter.path}/model.safetensors")
+    own = {"projector_type": "dspark", "shift_label": True}
+    edited(drafter.path, architectures=["DFlashDraftModel"], dflash_config=own)
+    assert opened(target, drafter) == expected
+
+    target, drafter = pair("eagle3", tmp_path / "padded")
+    expected = opened(target, drafter)
+    edited(drafter.path, vocab_size=321)
+    assert opened(target, drafter) == expected
+
+    target, drafter = pair("dflash", tmp_path / "default taps")
+    edited(drafter.path, dflash_config={"mask_token_id": 1})
+    assert opened(target, drafter)[0].taps == (2, 6)
 
 
 def test_other_mistakes_are_named(tiny_folder, tmp_path):

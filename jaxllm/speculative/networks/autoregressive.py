@@ -22,8 +22,8 @@ class AutoregressiveConfig(NetworkConfig):
         layers, lookahead = self.layers, 1 + (tree.max_depth - 1) * tree.width
         if not self.taps:
             return DraftNeeds(False, layers, layers.layer_kvs, lookahead, extends_by_attention=True)
-        # Its authors store the pair of token i's features and token i + 1 at index i. Here it lies
-        # at i + 1, so that a page depends only on the tokens up to its end, and index 0 is void.
+        # Token i's features are paired with token i + 1. That KV lies at index i + 1, so a page
+        # depends only on the tokens up to its end. Index 0 has no pair, and is masked.
         kvs = tuple(kv and replace(kv, mask=Mask(first_key=1)) for kv in layers.layer_kvs)
         return DraftNeeds(False, layers, kvs, lookahead, self.taps, layers.hidden_size)
 
@@ -44,7 +44,9 @@ class Autoregressive(Network):
 
     def extend(self, embedded: jax.Array, features: Any, ctx: Context) -> None:
         if self.embedding is not None:
-            embedded = ctx.embed(self.embedding[...], ctx.token_ids)
+            own = ctx.embed(self.embedding[...], ctx.token_ids)
+            is_text = (ctx.token_ids < self.config.layers.vocab_size)[:, None]  # not an image
+            embedded = jnp.where(is_text, own, embedded if own.shape == embedded.shape else 0)
         self.forward(embedded, features, ctx)
 
     def start(self, inputs: DraftInputs, tree: TreeShape) -> tuple[Level, jax.Array]:

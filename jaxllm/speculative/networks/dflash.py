@@ -37,8 +37,8 @@ _ATTENTION = "layers.{}.self_attn"
 
 @dataclass(frozen=True, kw_only=True)
 class DFlashConfig(NetworkConfig):
-    """Its `depth` is the block's size if each slot predicts the next position, and one less if each
-    mask predicts its own."""
+    """Its `depth` is the block's size if each token there predicts the next position, and one less
+    if each mask predicts its own."""
 
     title = "DFlash or DSpark"
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from jaxllm.errors import CheckpointError
@@ -15,10 +16,10 @@ _BLOCK_ARCHITECTURES = "DFlashDraftModel", "DSparkDraftModel", "Qwen3DSparkModel
 _EAGLE3_ARCHITECTURE = re.compile(r"(Eagle3)?(Llama|Qwen3)(ForCausalLM(Eagle3)?|Eagle3Model)")
 _ANY_DRAFTER = re.compile("eagle|dflash|dspark|dspine|speculator|medusa", re.IGNORECASE)
 _LARGEST_BLOCK = 64
-# Settings of variants that have the same tensors, but compute something else.
+# Settings of variants that compute something else with the same tensors. A scale may be 1.
 _UNSUPPORTED = (
     *("logit_scale", "attention_value_scale", "add_swa_attention_sink_bias"),
-    *("final_logit_softcapping", "parallel_drafting"),
+    *("final_logit_softcapping", "parallel_drafting", "spec_config"),
 )
 
 
@@ -69,20 +70,24 @@ def read_block(hf: ConfigSection, model: ModelConfig, names: Collection[str]) ->
             sliding_window=hf.get("swa_window_size", hf.get("sliding_window")),
             layer_types=hf.get("layer_types") if is_mixed else every,
         )
-    if is_speculators and hf.get("sliding_window"):  # which does not count the newest token there
+    if is_speculators and hf.get("sliding_window"):  # it counts only earlier tokens
         hf = hf.with_values(sliding_window=hf.size("sliding_window") + 1)
     kinds = hf.get("layer_types") or ["full_attention"] * hf.size("num_hidden_layers")
-    taps = _taps(hf, "aux_hidden_state_layer_ids", model, None)
+    default = None if is_speculators else spread_taps(model.num_layers, len(kinds))
+    taps = _taps(hf, "aux_hidden_state_layer_ids", model, default)
     shared = _shared(hf.with_values(layer_types=kinds), model, names, taps, 0)
 
-    # Only a layer with a window is causal, unless the config speaks for all.
+    # A layer with a window is causal, and others are not. `causal` and `is_causal` set all layers.
     windows_are_causal = not (hf.flag("sliding_window_non_causal") or hf.flag("use_swa"))
     causal = [windows_are_causal and kind == "sliding_attention" for kind in kinds]
     for name in "causal", "is_causal":
         causal = causal if hf.get(name) is None else [hf.flag(name)] * len(kinds)
 
+    # As in vLLM, a speculators config that lacks `sample_from_anchor` follows DFlash.
     is_dspark = "DSpark" in str(hf.get("architectures")) and not is_speculators
-    predicts_next = hf.with_defaults(sample_from_anchor=is_dspark).flag("sample_from_anchor")
+    is_dspark |= hf.among("projector_type", "dspark", None) is not None  # ModelOpt's spelling
+    usual = hf.get("shift_label", is_dspark)
+    predicts_next = hf.with_defaults(sample_from_anchor=usual).flag("sample_from_anchor")
     size = hf.check.integer("block_size", hf.get("block_size"), 2 - predicts_next, _LARGEST_BLOCK)
     if rank := hf.check.integer("markov_rank", hf.get("markov_rank", 0), 0):
         hf.among("markov_head_type", "vanilla", None)
@@ -96,6 +101,13 @@ def read_block(hf: ConfigSection, model: ModelConfig, names: Collection[str]) ->
         markov_rank=rank,
         has_fixed_windows=is_speculators,
     )
+
+
+def spread_taps(num_layers: int, count: int) -> list[int]:
+    """DFlash's default: the outputs of layers from the second to the third last, evenly spaced."""
+    if count == 1:
+        return [num_layers // 2 + 1]
+    return [round(1 + i * (num_layers - 4) / (count - 1)) + 1 for i in range(count)]
 
 
 def _flattened(hf: ConfigSection, nested: str) -> ConfigSection:
@@ -144,6 +156,10 @@ def _shared(
     has_embedding = "embed_tokens.weight" in names
     has_head = "lm_head.weight" in names or (not names and bool(hf.get("draft_vocab_size")))
     tap_size = hf.size("target_hidden_size", layers.hidden_size)
+    # Trainers pad the vocabulary differently, which does not matter if no table has its size.
+    is_near = abs(layers.vocab_size - model.vocab_size) <= 1 + model.vocab_size // 1000
+    if is_near and "d2t" in names and not has_embedding:
+        layers = replace(layers, vocab_size=model.vocab_size)
     sizes = {
         "a hidden size of {}": (tap_size, model.hidden_size),
         "{} tokens": (layers.vocab_size, model.vocab_size),

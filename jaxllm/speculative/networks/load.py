@@ -17,12 +17,13 @@ from jaxllm.speculative.networks.small_model import SmallModel, SmallModelConfig
 from jaxllm.speculative.tree import TreeShape
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.dummy import randomize
-from jaxllm.weights.load import Checkpoint, load_module
+from jaxllm.weights.load import Checkpoint, fill, plan_module
 from jaxllm.weights.source import Source
 from jaxllm.weights.tensors import Tensor
 
-# For training, or for sizing a chain. A tree is sized by the drafter's own probabilities.
-_UNUSED = re.compile(r"t2d$|confidence_head\.|verifier_")
+# Tensors that are not loaded: those for training, and DSpark's confidence head.
+_UNUSED = re.compile(r"t2d$|confidence_(head|proj)\.|verifier_")
+_OTHER_NAMES = {r"^midlayer\.": "layers.0.", r"^markov_w": "markov_head.markov_w"}
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,19 @@ class StoredNetwork:
     checkpoint: Checkpoint | None = None  # of a small model
 
     def abstract(self, placement: Placement) -> object:
+        """Returns the abstract weights, once the stored tensors are known to fit them."""
         scheme = self.checkpoint.scheme if self.checkpoint else None
         size = tensor_parallel_size(placement.mesh)
         try:
             check_tensor_parallel_size(self.config.layers, scheme, size, placement.target)
         except ConfigError as error:
             raise ConfigError(f"the drafter cannot run with {error}") from None
-        if self.checkpoint:
-            return self.checkpoint.abstract_model(placement)
-        return self.config.build(placement)
+        if own := self.checkpoint:
+            return own.plan(placement).model if self.source else own.abstract_model(placement)
+        network = self.config.build(placement)
+        if self.source:
+            plan_module(network, self.source, self.tensors, placement)
+        return network
 
     def load(self, tree: TreeShape, placement: Placement) -> NetworkDrafter:
         network: Network
@@ -53,7 +58,8 @@ class StoredNetwork:
             network = SmallModel(self.config, self.checkpoint.load(placement, not self.source)[0])
         elif self.source:
             network = self.config.build(placement)
-            load_module(network, self.source, self.tensors, placement)
+            with self.source.version.unchanged():
+                fill(*plan_module(network, self.source, self.tensors, placement))
         else:
             network = randomize(self.config.build(placement))
         token_map = None if self.token_map is None else replicated(self.token_map, placement.mesh)
@@ -81,14 +87,14 @@ def open_draft_model(
     if (kind := layouts.kind_of(source.config)) is None:
         checkpoint = Checkpoint.open(source, None, "model", window)
         _check_small_model(checkpoint, model, tokenizer)
+        if not dummy and "fc.weight" in source.tensors:
+            raise CheckpointError(f"{source.where} holds EAGLE-1 or 2; only EAGLE-3 is supported")
         small = SmallModelConfig(layers=checkpoint.config)
         return StoredNetwork(small, None if dummy else source, checkpoint=checkpoint)
 
-    tensors = {
-        re.sub(r"^midlayer\.", "layers.0.", name): tensor
-        for name, tensor in ({} if dummy else source.tensors).items()
-        if not _UNUSED.match(name)
-    }
+    tensors = {} if dummy else {n: t for n, t in source.tensors.items() if not _UNUSED.match(n)}
+    for pattern, usual in _OTHER_NAMES.items():
+        tensors = {re.sub(pattern, usual, name): tensor for name, tensor in tensors.items()}
     read = layouts.read_eagle3 if kind == "eagle3" else layouts.read_block
     config: NetworkConfig = read(source.config, model, tensors)
     config = replace(config, layers=config.layers.within_window(window))

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jaxllm.layers.context import Context
 from jaxllm.layers.sharding import Placement
 from jaxllm.models.model import Model
-from jaxllm.speculative.drafter import Work
 from jaxllm.speculative.networks.autoregressive import Autoregressive, AutoregressiveConfig
-from jaxllm.speculative.tree import TreeShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +44,5 @@ class SmallModel(Autoregressive):
     def logits(self, model: Model, hidden: jax.Array, ctx: Context) -> jax.Array:
         return self.own.logits(hidden, ctx)[..., : model.config.vocab_size]
 
-    def work(self, model: Model, tree: TreeShape) -> list[Work]:
-        return super().work(self.own, tree)
-
     def pass_weights(self, model: Model) -> object:
-        return model.layers, model.projection
+        return self.own.layers, self.own.projection
