@@ -126,6 +126,8 @@ def forward(
     state = state._replace(pool=ctx.cache.pool, states=states, hidden=hidden)
     if not isinstance(drafter, NetworkDrafter):
         return state
+    # The drafter must write after the model's last layer has read, or XLA would copy the pool.
+    state = state._replace(pool=lax.optimization_barrier((state.pool, output))[0])
     if spec.config.num_layers in ctx.taps:
         ctx.taps[spec.config.num_layers] = jnp.asarray(model.norm(output))
     parent = jnp.where(is_node & (offset > 0), trees.at(slot, node).parent, offset - 1)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxllm import LLM, Medusa, NGram, SamplingParams
+from jaxllm import LLM, DraftModel, Medusa, NGram, SamplingParams
 from jaxllm.runner.programs import Forward, Programs, SampleAndDraft, Stage, Write
 from jaxllm.speculative.tree import usual_tree
 from pallas_kernels.target import Target
@@ -24,6 +24,7 @@ from tests.support.engines import (
 )
 from tests.support.features import table
 from tests.support.heads import make_heads, write_heads
+from tests.support.tiny_drafters import write_pair
 from tests.support.tiny_models import write_config
 
 
@@ -156,6 +157,24 @@ def check_no_program_copies_the_pool(folder, dtype):
 @pytest.mark.real_compiler
 def test_no_program_copies_the_pool(dtype, tiny_folder, usual_buckets):
     check_no_program_copies_the_pool(tiny_folder, dtype)
+
+
+@pytest.mark.parametrize("name", ["plain", "dflash", "eagle3"])
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("CPU", marks=pytest.mark.real_compiler),
+        pytest.param("GPU", marks=pytest.mark.gpu),
+    ],
+)
+def test_no_draft_network_copies_the_pool(name, device, tmp_path):
+    target, own = write_pair(name, tmp_path)
+    options = SMALL | {"kv_cache_tokens": 2**16}
+    with LLM(target, drafter=DraftModel(own, tree_size=8), **options) as llm:
+        runner = runner_of(llm)
+        for key in runner.programs.forward_for(16, 1), runner.programs.sampler_for(1, True, True):
+            report = runner.programs[key].memory_analysis()
+            assert report.temp_size_in_bytes < runner.state.pool.nbytes / 2, key
 
 
 @pytest.mark.gpu
