@@ -12,6 +12,7 @@ from jaxllm.cli.flags import _drafter
 from jaxllm.engine.loop import EngineLoop
 from jaxllm.scheduler.plan import StepCosts
 from jaxllm.speculative.networks.load import open_draft_model
+from jaxllm.speculative.tree_size import TreeSizer
 from jaxllm.weights.load import Checkpoint
 from jaxllm.weights.source import Source
 from tests.support.engines import (
@@ -72,13 +73,16 @@ def test_sequences_share_the_nodes_and_nothing_compiles(llm, tiny_folder, monkey
     costs = StepCosts(0.002, 0.02, (16, 32))
     monkeypatch.setattr("jaxllm.engine.startup.estimate_costs", lambda *_: costs)
     monkeypatch.setattr("jaxllm.runner.memory._MAX_CPU_NODES", 16)
+    shares, share = [], TreeSizer.share
+    monkeypatch.setattr(TreeSizer, "share", lambda *a: shares.append(share(*a)) or shares[-1])
     prompts, params = random_requests(0)
     expected = alone(llm, prompts, params)
     with LLM(tiny_folder, drafter=DraftModel(tiny_folder), max_loras=0, **OPTIONS) as drafted:
         drafted.warmup()
         with compilations() as events:
             assert_same(drafted.generate(prompts, params), expected)
-        assert drafted.stats().tokens_per_step > 2 and not events
+        assert drafted.stats().num_accepted_tokens > 0 and not events
+    assert any(len(set(sizes)) > 1 for sizes in shares)
 
 
 @pytest.mark.slow

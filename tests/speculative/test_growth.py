@@ -1,6 +1,7 @@
 """Trees that are grown from a drafter's probabilities."""
 
 import heapq
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -52,15 +53,17 @@ def test_a_grown_tree_has_the_likeliest_paths_in_order(size, depth):
         best, heap = [], [(0.0, ())]
         while len(best) < size:
             cost, path = heapq.heappop(heap)
-            best.append((np.exp(-cost), path))
+            best.append(np.exp(-cost))
             if len(path) < depth:
                 for token, value in enumerate(logprobs[len(path), (row, *path)[-1]]):
                     heapq.heappush(heap, (cost - value, (*path, token)))
         found = paths_of(drafts.tokens[row], drafts.parent[row])
-        chance = {path: value for value, path in best}
-        chances = [chance[path] for path in found if path in chance]
+        chances = [
+            np.exp(sum(logprobs[depth, *pair] for depth, pair in enumerate(pairwise((row, *path)))))
+            for path in found
+        ]
         assert chances == sorted(chances, reverse=True)
-        assert sum(chances) > 0.97 * sum(chance.values())  # the beam may miss some of the last
+        assert sum(chances) > 0.97 * sum(best)  # the beam may miss some of the last
         assert len(set(found)) == size
 
 
