@@ -61,7 +61,8 @@ OPTIMIZERS = {
     "clipped, with decay": optax.chain(
         optax.clip_by_global_norm(0.1), optax.add_decayed_weights(0.1), optax.sgd(1.0)
     ),
-    "AdamW": optax.adamw(0.01, eps=1e-4),
+    # Near zero, Adam multiplies a gradient's rounding, which differs between CPUs, by rate / eps.
+    "AdamW": optax.adamw(0.01, eps=1e-3),
     "Adafactor": optax.adafactor(0.01, min_dim_size_to_factor=2, eps=1e-8),
 }
 
