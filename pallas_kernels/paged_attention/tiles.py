@@ -144,7 +144,7 @@ def cut_into_tiles(
     real_row = jnp.minimum(row, num_rows - 1)
     is_real = row < num_rows
     is_tree = batch.is_tree.astype(bool) & (batch.num_tokens > 1)  # a lone root is causal
-    end = batch.first_node + (offset + size if batch.is_causal else counts[row])
+    end = batch.first_node + jnp.where(batch.is_causal, offset + size, counts[row])
     tile = Tile(
         slot=batch.slot[real_row],
         first_token=(jnp.cumsum(counts) - counts)[row] + offset,

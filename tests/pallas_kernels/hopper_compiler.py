@@ -72,6 +72,7 @@ if __name__ == "__main__":
     on_it, found = jax.sharding.SingleDeviceSharding(device), {}
     for name, function, arguments in cases():
         print(name, file=sys.stderr)  # a compiler that crashes says little
+        arguments = jax.eval_shape(lambda same: same, arguments)  # some are Python's scalars
         like = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_it), arguments
         )
