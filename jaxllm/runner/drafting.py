@@ -104,7 +104,7 @@ def _of_previous_tokens(
 
 @dataclass(frozen=True)
 class Passes:
-    """The `PassRunner` of a step. Rows that do not propose run in the null page."""
+    """Runs a drafter's passes in a step. Rows that do not propose run in the null page."""
 
     spec: StepSpec
     page_table: jax.Array  # [tables, rows, pages]
@@ -115,6 +115,8 @@ class Passes:
     def __call__[T](
         self, pool: jax.Array, tokens: DraftPass, run: Callable[[Context], T]
     ) -> tuple[jax.Array, T]:
+        """Calls `run` with a context for the drafter's layers and these tokens, row after row.
+        Returns the KV pool after that, and the result."""
         spec, (rows, count) = self.spec, tokens.token_ids.shape
         is_level = tokens.ancestors is not None
         row, node = jnp.divmod(jnp.arange(rows * count, dtype=jnp.int32), count)

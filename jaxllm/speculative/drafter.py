@@ -1,6 +1,5 @@
 """The interface of a drafter, which proposes the draft tokens of speculative decoding."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -40,15 +39,6 @@ class DraftPass(NamedTuple):
     depth: np.ndarray | None = None  # [nodes]
 
 
-class PassRunner(Protocol):
-    def __call__[T](
-        self, pool: jax.Array, tokens: DraftPass, run: Callable[[Context], T]
-    ) -> tuple[jax.Array, T]:
-        """Calls `run` with a context for the drafter's layers and these tokens, row after row.
-        Returns the KV pool after that, and the result."""
-        ...
-
-
 class DraftInputs(NamedTuple):
     """What a drafter knows of each batch row's sequence at the end of a step."""
 
@@ -62,7 +52,7 @@ class DraftInputs(NamedTuple):
     sampling: Settings | None = None  # None if all rows are greedy
     features: Any = None  # [rows, `feature_size`] those of the token before the newest
     pool: Any = None
-    run_pass: Any = None  # a `PassRunner`
+    run_pass: Any = None  # `Passes` of `jaxllm/runner/drafting.py`
 
 
 class Drafts(NamedTuple):
