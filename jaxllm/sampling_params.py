@@ -170,6 +170,7 @@ class SamplingParams:
     keep_special_tokens: TokenIds = setting((), "Keep this special token.", list[int])
     include_stop_str_in_output: bool = setting(False, "Keep the matched stop in the text.")
     detokenize: bool = setting(True, "Produce text as well as token ids.")
+    priority: int = setting(0, "Waiting requests start lowest first.", ge=-(2**63), le=2**63 - 1)
 
     def __post_init__(self) -> None:
         validate_fields(SamplingParams, self, _check)

@@ -62,7 +62,7 @@ ENGINE_ARGUMENTS = _Table(
         *("compilation_config", "max_seq_len_to_capture", "distributed_executor_backend"),
         *("disable_custom_all_reduce", "disable_cascade_attn", "attention_backend"),
         *("max_cpu_loras", "max_logprobs", "limit_mm_per_prompt", "mm_processor_cache_gb"),
-        *("use_tqdm_on_load", "guided_decoding_backend"),
+        *("use_tqdm_on_load", "guided_decoding_backend", "scheduling_policy"),
     ),
     unsupported={
         "pipeline_parallel_size": _Unsupported("use tensor_parallel_size", (1,)),
@@ -84,7 +84,6 @@ ENGINE_ARGUMENTS = _Table(
         "skip_tokenizer_init": _Unsupported("use SamplingParams(detokenize=False)", (False,)),
         "download_dir": _Unsupported("set $HF_HUB_CACHE"),
         "hf_token": _Unsupported("set $HF_TOKEN"),
-        "scheduling_policy": _Unsupported("requests start in their order", ("fcfs",)),
         "runner": _Unsupported("models only generate", ("auto", "generate")),
         "task": _Unsupported("models only generate", ("auto", "generate")),
         "worker_extension_cls": _Unsupported("call update_weights() directly", ("",)),

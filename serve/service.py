@@ -2,6 +2,7 @@
 
 import hmac
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -45,7 +46,7 @@ class Service:
         self.started_at = int(time.time())
         self.is_draining = False
         self.num_open_requests = 0
-        self._held_bytes = 0
+        self._held_bytes = Counter[int]()  # by API key
         self._sweeper = Sweeper()
         self._capacity = self.model.num_slots + settings.max_queue
 
@@ -97,26 +98,27 @@ class Service:
                 yield request_context
         finally:
             self.num_open_requests -= 1
-            self._held_bytes -= request_context.held_bytes
+            self._held_bytes[request_context.key_index] -= request_context.held_bytes
             if request_context.status != 200:
                 self._sweeper.note(request_context.held_bytes)
             self.metrics.requests.labels(request_context.route, request_context.status).inc()
 
     def hold(self, request_context: RequestContext, num_bytes: int) -> None:
+        fits = self._fits(self._held_bytes, request_context, num_bytes, limits.MAX_HELD_BYTES)
         # A paused server stays full until the trainer gets through.
-        if self._held_bytes + num_bytes > limits.MAX_HELD_BYTES and not request_context.is_trainers:
+        if not fits and not request_context.is_trainers:
             raise ApiError(429, "the open requests fill the server's memory; try again later")
-        self._held_bytes += num_bytes
+        self._held_bytes[request_context.key_index] += num_bytes
         request_context.held_bytes += num_bytes
 
-    def check_room(self, count: int = 1) -> None:
+    def check_room(self, request_context: RequestContext, count: int = 1) -> None:
         if failure := self.engine.failure:
             raise ApiError(503, failure.message)
         if self.is_draining:
             raise ApiError(503, "the server is shutting down")
         if self.settings.trainer_key and (refusal := self.engine.status.refusal):
             raise ApiError(503, refusal)
-        if self.engine.num_open_outputs + count > self._capacity:
+        if not self._fits(self.engine.open_outputs, request_context, count, self._capacity):
             raise ApiError(429, "the queue is full; try again later")
 
     async def generate(
@@ -145,17 +147,21 @@ class Service:
             sizes, self.model.max_model_len, row_bytes, self.model.experts_per_token
         )
         num_bytes += limits.table_bytes(prompts, self.model.vocab_size, self.model.hidden_size)
-        self.check_room(count)
+        self.check_room(request_context, count)
         self.hold(request_context, num_bytes)
-        generation = self.engine.submit(
-            [_salted(each, request_context) for each in prompts], params, request_id
-        )
+        salted = [_salted(each, request_context) for each in prompts]
+        generation = self.engine.submit(salted, params, request_id, request_context.key_index)
         # In a cache that strangers share, a hit confirms a guess at one of their prompts.
         is_private = all(prompt.get("cache_salt") for prompt in prompts)
         generation.shows_cache_hits = is_private or self.settings.enable_prompt_tokens_details
         request_context.cleanup.callback(self._end, request_context, generation)
         await generation.accepted()
         return generation
+
+    def _fits(self, held: Counter[int], asker: RequestContext, more: int, limit: int) -> bool:
+        """A key keeps its equal share of a limit, even if other keys have filled the whole."""
+        share = limit / max(1, len(self.settings.api_keys))
+        return held.total() + more <= limit or held[asker.key_index] + more <= share
 
     def _most_tokens(self, prompt: dict[str, Any]) -> int:
         context = self.model.max_model_len  # only the engine knows what an image takes

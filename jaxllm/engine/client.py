@@ -1,6 +1,7 @@
 """The engine's one client, which `LLM`, `AsyncLLM`, the commands and the server all go through."""
 
 import atexit
+import itertools
 import os
 import sys
 import threading
@@ -23,10 +24,11 @@ from jaxllm.inputs.chat.answers import AnswerReader
 from jaxllm.models.model import Model
 from jaxllm.outputs import EngineStats
 from jaxllm.sampling_params import SamplingParams
-from jaxllm.scheduler.request import Request
+from jaxllm.scheduler.request import Caller, Request
 from jaxllm.vllm_arguments import engine_arguments
 
 _POLL_SECONDS = 0.5
+_call_numbers = itertools.count(1)
 
 
 class Client:
@@ -106,8 +108,9 @@ class Call:
     `abort` may each run on a different thread. Leaving a `with` block aborts.
     """
 
-    def __init__(self, client: Client, sink: Sink, streaming: bool) -> None:
+    def __init__(self, client: Client, sink: Sink, streaming: bool, key: int = 0) -> None:
         self.is_aborted = False
+        self._caller = Caller(key, next(_call_numbers))
         self._replicas, self._sink, self._streaming = client._engine.replicas, sink, streaming
         self._abort_log: AbortLog | None = self._replicas.newest_abort  # until it has submitted
         self._unfinished: dict[str, tuple[int, AnswerReader, str]] = {}  # by request id
@@ -127,7 +130,7 @@ class Call:
         requests = []
         for index, request in indexed_requests:
             self._unfinished[request.request_id] = index, AnswerReader([request]), request.public_id
-            requests.append(request)
+            requests.append(replace(request, caller=self._caller))
         self._replicas.submit(requests, self._sink, self, self._streaming)
         # An abort may have reached the engine before the requests.
         log, self._abort_log = self._abort_log, None

@@ -21,7 +21,6 @@ _NEUTRAL = {
     "functions": [],
     "function_call": "none",
     "use_beam_search": False,
-    "priority": 0,
     "include_reasoning": True,
     "spaces_between_special_tokens": True,
 }

@@ -41,7 +41,14 @@ class PenaltyRule(NamedTuple):
     min_tokens_delays_stop: bool = True  # if not, `min_tokens` only bans end tokens
 
 
-_OPENAI_RULE = PenaltyRule()
+class Caller(NamedTuple):
+    """Who sent a request. The scheduler shares the engine among keys, and then among calls."""
+
+    key: int = 0  # the index of the server's API key
+    call: int = 0
+
+
+_OPENAI_RULE, _ANYBODY = PenaltyRule(), Caller()
 
 
 @dataclass(frozen=True)
@@ -83,6 +90,7 @@ class Request:
     grammar: Grammar | None = None
     penalty_rule: PenaltyRule = _OPENAI_RULE
     own_id: str | None = None  # the caller's, which need not be unique
+    caller: Caller = _ANYBODY
 
     @property
     def public_id(self) -> str:

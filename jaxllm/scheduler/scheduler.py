@@ -61,9 +61,9 @@ class Scheduler:
     def schedule(self) -> Step:
         """Plans the next step. The caller must run it, since the prefix cache already lists the
         pages that it will fill."""
-        self.slots.begin_step()
         if self.states:
             self.states.begin_step()
+        self.slots.begin_step()
         slots, tree_size = self.slots, self._choose_tree_size()
         step, sizes = Step(StepPlan(drafts=tree_size > 1), [], [], [], []), {}
         if tree_size > 1:

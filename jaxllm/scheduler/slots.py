@@ -1,20 +1,19 @@
 """The waiting and running queues: admission to slots, preemption, and the forks of beams."""
 
 import itertools
-from collections import OrderedDict
 from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
 from jaxllm.cache.manager import Allocation, KVCacheManager
 from jaxllm.lora.slots import LoraSlots
+from jaxllm.scheduler.fair_queue import FairQueue, foreseen_length
 from jaxllm.scheduler.plan import Limits, StepPlan
 from jaxllm.scheduler.sequence import Sequence
 
 _LOOKAHEAD = 1024  # waiting sequences that are searched for one whose adapter has room
 # One more sequence adds little speed to a batch of this size, so it is not worth a preemption.
 _FULL_BATCH = 256
-_MOST_FORESEEN_TOKENS = 1024  # of a sequence's growth, since `max_tokens` is often just a bound
 
 
 class _Drain(NamedTuple):
@@ -27,7 +26,7 @@ class _Drain(NamedTuple):
 
 class SlotManager:
     def __init__(self, limits: Limits, cache: KVCacheManager) -> None:
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = FairQueue(limits)
         self.running: dict[Sequence, None] = {}  # oldest first
         self.num_preemptions = 0
         self._limits = limits
@@ -43,10 +42,15 @@ class SlotManager:
     def add(self, sequence: Sequence) -> None:
         self._num_arrivals += 1
         sequence.arrival = self._num_arrivals
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     def begin_step(self) -> None:
+        """Preempts those who hold more than their share, if the next in line has no room."""
         self._growth = None
+        while self.waiting and (victim := self._victim()) and not next(self.admissible(), None):
+            self.preempt(victim)
+            self.waiting.end_turn(victim)
+            self._growth = None
 
     def admissible(self) -> Iterator[tuple[Sequence, Allocation]]:
         """Yields, in order, each waiting sequence that could start if it were the next one."""
@@ -65,10 +69,10 @@ class SlotManager:
             yield sequence, allocation
 
     def admit(self, sequence: Sequence, allocation: Allocation, plan: StepPlan) -> None:
-        del self.waiting[sequence]
+        sequence.next_chunk_start = allocation.num_skipped * self._limits.page_size
+        self.waiting.discard(sequence, len(sequence.token_ids) - sequence.next_chunk_start)
         self._assign_slot(sequence, next(self._admissions))
         sequence.adapter = self._adapters.take(sequence.request.prompt.lora, plan)
-        sequence.next_chunk_start = allocation.num_skipped * self._limits.page_size
         sequence.max_tokens_in_flight, sequence.is_withdrawn = 0, False
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.next_chunk_start
@@ -85,9 +89,11 @@ class SlotManager:
         A step in flight may still write to its pages. That is harmless: the writes lie beyond what
         the prefix cache holds, and the device runs that step before any that reuses the pages.
         """
-        self.waiting.pop(sequence, None)
-        if sequence.admission:
+        if not sequence.admission:
+            self.waiting.discard(sequence)
+        else:
             del self.running[sequence]
+            self.waiting.note_end(sequence)
             self._cache.free(sequence)
             if self._cache.states:
                 self._cache.states.free(sequence)
@@ -104,7 +110,7 @@ class SlotManager:
         """Frees a sequence's KV, which is computed again when it is next admitted."""
         self.release(sequence)
         if not sequence.is_parked:  # a parked beam's work is done; its children are recomputed
-            self._wait_in_front(sequence)
+            self.waiting.add(sequence, has_run=True)
 
     def fork(self, beams: list[Sequence], choices: list[tuple[int, int]]) -> list[Sequence]:
         """Replaces a search's beams with a child for each (beam, token), which shares its pages.
@@ -125,7 +131,7 @@ class SlotManager:
             if child.admission:
                 self._assign_slot(child, child.admission)
             else:
-                self._wait_in_front(child)
+                self.waiting.add(child, has_run=True)
         self.running = dict.fromkeys(sorted(self.running, key=attrgetter("admission")))
         return children
 
@@ -139,21 +145,22 @@ class SlotManager:
         return self._growth + self._pages_to_come(newcomer)
 
     def _pages_to_come(self, sequence: Sequence) -> int:
-        end = min(sequence.max_length, len(sequence.token_ids) + _MOST_FORESEEN_TOKENS)
         width = sequence.request.beam_width if sequence.is_beam and sequence.is_fresh else 1
-        return width * self._cache.pages_to_grow(len(sequence.token_ids), end)
+        return width * self._cache.pages_to_grow(len(sequence.token_ids), foreseen_length(sequence))
 
     def _assign_slot(self, sequence: Sequence, admission: int) -> None:
         self.running[sequence] = None
         sequence.admission, sequence.slot = admission, self._free_slots.pop()
+        self.waiting.note_start(sequence)
 
-    def _wait_in_front(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=False)
+    def _victim(self) -> Sequence | None:
+        ready = (each for each in self._in_admission_order() if not self._cache.must_wait(each))
+        newcomer = next(ready, None)
+        return self.waiting.victim_for(newcomer) if newcomer else None
 
     def _in_admission_order(self) -> Iterator[Sequence]:
-        """Yields waiting sequences first come, first served. One that waits for its grammar or for
-        a LoRA slot does not block the others."""
+        """Yields waiting sequences in the queue's order. One that waits for its grammar or for a
+        LoRA slot does not block the others."""
         drain = None
         for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
             if sequence.awaits_grammar:

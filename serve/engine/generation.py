@@ -19,8 +19,9 @@ class Piece(NamedTuple):
 class Generation:
     """Buffers a call's outputs. Unread ones are joined, so a slow reader gets longer pieces."""
 
-    def __init__(self, call: int, num_prompts: int, num_outputs: int) -> None:
+    def __init__(self, call: int, num_prompts: int, num_outputs: int, key_index: int) -> None:
         self.call = call
+        self.key_index = key_index
         self.num_outputs = num_outputs
         self.heads: dict[int, RequestOutput] = {}  # each prompt's result, but for its outputs
         self.shows_cache_hits = False

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -66,7 +67,7 @@ class EngineProcess:
         self._call_ids = itertools.count()
         self._has_status = asyncio.Event()
         self._advanced_at = 0.0
-        self.num_open_outputs = 0
+        self.open_outputs = Counter[int]()  # by API key
         self.failure: ApiError | None = None  # once there is one, every call gets it
 
     async def start(self) -> None:
@@ -93,6 +94,10 @@ class EngineProcess:
                 task.cancel()
 
     @property
+    def num_open_outputs(self) -> int:
+        return self.open_outputs.total()
+
+    @property
     def is_healthy(self) -> bool:
         return not self.failure and self._stalled_seconds < self._settings.stall_timeout / 2
 
@@ -104,12 +109,17 @@ class EngineProcess:
             await asyncio.wait_for(self._has_status.wait(), _PROBE_SECONDS)
 
     def submit(
-        self, prompts: list[dict[str, Any]], params: list[SamplingParams], request_id: str
+        self,
+        prompts: list[dict[str, Any]],
+        params: list[SamplingParams],
+        request_id: str,
+        key_index: int,
     ) -> Generation:
-        generation = Generation(next(self._call_ids), len(prompts), sum(map(num_outputs, params)))
-        self._send(wire.Submit(generation.call, prompts, params, request_id))
+        count = sum(map(num_outputs, params))
+        generation = Generation(next(self._call_ids), len(prompts), count, key_index)
+        self._send(wire.Submit(generation.call, prompts, params, request_id, key_index))
         self._calls[generation.call] = generation
-        self.num_open_outputs += generation.num_outputs
+        self.open_outputs[key_index] += count
         return generation
 
     def abort(self, generation: Generation) -> None:
@@ -216,5 +226,5 @@ class EngineProcess:
 
     def _end(self, call: int) -> Generation:
         generation = self._calls.pop(call)
-        self.num_open_outputs -= generation.num_outputs
+        self.open_outputs[generation.key_index] -= generation.num_outputs
         return generation

@@ -18,6 +18,7 @@ class Submit(NamedTuple):
     prompts: list[dict[str, Any]]
     params: list[SamplingParams]
     request_id: str = ""  # the client's, if it gave one
+    key_index: int = 0
 
 
 class Abort(NamedTuple):

@@ -99,9 +99,9 @@ def _receive(connection: Connection, inbox: SimpleQueue[Any]) -> None:
 class _ServerCall(Call):
     """A call that the server knows by `id`."""
 
-    def __init__(self, call_id: int, llm: LLM, sink: Sink) -> None:
-        super().__init__(llm, sink, streaming=True)
-        self.id = call_id
+    def __init__(self, message: wire.Submit, llm: LLM, sink: Sink) -> None:
+        super().__init__(llm, sink, streaming=True, key=message.key_index)
+        self.id = message.call
         self.started: set[int] = set()  # the prompts whose first row has been sent
 
 
@@ -123,7 +123,7 @@ class _Worker:
         while True:
             match message := inbox.get():
                 case wire.Submit(call_id):
-                    call = self._calls[call_id] = _ServerCall(call_id, self._llm, self._outbox.put)
+                    call = self._calls[call_id] = _ServerCall(message, self._llm, self._outbox.put)
                     self._executor_for(message).submit(self._submit, call, message)
                 case wire.Abort(call_id):
                     if open_call := self._calls.get(call_id):
@@ -142,7 +142,7 @@ class _Worker:
                 connection.send(message)
 
     def _executor_for(self, message: wire.Submit) -> ThreadPoolExecutor:
-        _, prompts, params, _ = message
+        prompts, params = message.prompts, message.params
         distinct = {id(each): each for each in params}.values()
         if any(map(self._builder.grammars.must_compile, distinct)):
             return self._guided

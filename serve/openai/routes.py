@@ -45,8 +45,8 @@ def add_routes(app: FastAPI, service: Service) -> None:
     async def generate(
         request: Request, parse_request: Callable[[bytes], ParsedRequest]
     ) -> Response:
-        service.check_room()
         request_context = request.state.request_context
+        service.check_room(request_context)
         parsed = await asyncio.to_thread(parse_request, request.state.body)
         with renamed(parsed.names):
             params = [parsed.params] * len(parsed.prompts)

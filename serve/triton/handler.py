@@ -45,7 +45,7 @@ class RequestHandler:
             for other in same_id:
                 other._stop()
             return
-        service.check_room()
+        service.check_room(self._context)
         self._items = items = await asyncio.to_thread(read_batch, service, inference)
         if items[0].streams and not can_stream:
             name = "stream" if inference.model.takes_text else "streaming"

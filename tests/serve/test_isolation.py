@@ -11,9 +11,12 @@ import tritonclient.grpc as grpcclient
 import tritonclient.http as httpclient
 import uvicorn
 
+from serve.errors import ApiError
 from serve.http.connection import Connection
+from serve.service import RequestContext
 from tests.support.commands import run
 from tests.support.servers import COMPLETIONS, GENERATE, KEY, ORIGIN, OTHER_KEY, read
+from tests.support.services import service_without_engine
 from tests.support.triton import inputs
 from tests.support.waiting import eventually
 
@@ -177,3 +180,26 @@ def test_a_reader_that_drips_is_dropped(bytes_read, is_dropped):
     _, check, unsent = loop.call_later.call_args.args
     check(unsent)
     assert connection.transport.abort.called == is_dropped
+
+
+@pytest.mark.parametrize("key", [KEY, OTHER_KEY])
+def test_a_small_request_does_not_wait_for_one_with_1024_outputs(plain_server, key):
+    large = {"prompt": ["a"] * 8, "n": 128, "max_tokens": 250, "ignore_eos": True}
+    before = plain_server.metric("generated_tokens_total")
+    with closing(plain_server.open(COMPLETIONS, large)):
+        eventually(lambda: plain_server.metric("generated_tokens_total") > before, "a token")
+        assert usage(plain_server, "b", key)["completion_tokens"] == 1
+        assert plain_server.metric("sequences_waiting") > 900
+    plain_server.wait_until_idle()
+
+
+def test_a_key_that_fills_the_server_leaves_the_others_their_share(monkeypatch):
+    monkeypatch.setattr("serve.limits.MAX_HELD_BYTES", 8)
+    service = service_without_engine(api_keys=("a", "b"), open_outputs={0: 8})
+    first, second = RequestContext(key_index=0), RequestContext(key_index=1)
+    service.hold(first, 8)
+    for ask in service.check_room, service.hold:
+        for context, amount in (first, 1), (second, 5):
+            with pytest.raises(ApiError, match="try again later"):
+                ask(context, amount)
+        ask(second, 4)

@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +11,11 @@ from jaxllm import LLM, ConfigError
 from serve.command import _trainer_key
 from serve.engine.worker import _check_takes_floats
 from serve.errors import ApiError
-from serve.service import RequestContext, Service
+from serve.service import RequestContext
 from tests.support.engines import SMALL, greedy
 from tests.support.quantized_models import write_quantized_model
 from tests.support.servers import COMPLETIONS, GENERATE, KEY, SMALL_FLAGS, joined, serving
+from tests.support.services import service_without_engine
 from tests.support.tiny_models import changed, write_changed
 from tests.support.waiting import eventually
 
@@ -193,11 +193,12 @@ def test_the_variable_alone_opens_nothing(monkeypatch):
 
 def test_a_full_server_lets_its_trainer_in(monkeypatch):
     monkeypatch.setattr("serve.limits.MAX_HELD_BYTES", 5)
-    service = SimpleNamespace(_held_bytes=5)
+    service = service_without_engine()
+    service.hold(RequestContext(), 5)
     with pytest.raises(ApiError, match="fill the server's memory"):
-        Service.hold(service, RequestContext(), 1)
-    Service.hold(service, RequestContext(is_trainers=True), 1)
-    assert service._held_bytes == 6
+        service.hold(RequestContext(), 1)
+    service.hold(trainers := RequestContext(is_trainers=True), 1)
+    assert trainers.held_bytes == 1
 
 
 def test_a_request_that_meets_sleep_inside_the_engine_gets_a_503(trained):

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import struct
+from collections import Counter
 from dataclasses import fields
 from functools import cache, reduce
 from operator import getitem
@@ -244,10 +245,10 @@ def _openai_fields(folder):
         "defaults": SamplingParams(),
     }
     engine = Mock(info=ModelInfo(**info | {"tokenizer": Tokenizer.load(folder)}), failure=None)
-    engine.num_open_outputs, engine.submit.side_effect = 0, RequestError
+    engine.open_outputs, engine.submit.side_effect = Counter(), RequestError
     settings = dict.fromkeys(field.name for field in fields(Settings))
     settings |= {"names": ("tiny",), "adapters": {}, "allowed_origins": (), "max_queue": 1}
-    settings |= {"max_body_bytes": 2**20, "client_timeout": 300}
+    settings |= {"max_body_bytes": 2**20, "client_timeout": 300, "api_keys": ()}
     app, found = make_app(Service(Settings(**settings), engine)), {}
     for route, body in EXAMPLES:
         for path in *_paths(body), *_paths_that_are_read(app, route, body):
