@@ -1,6 +1,7 @@
-"""Prometheus metrics."""
+"""Prometheus metrics: our own, and those that routers read under vLLM's names."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -13,8 +14,9 @@ _SECONDS = [round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2, 3, 
 
 
 class Metrics(Collector):
-    def __init__(self, engine: EngineProcess) -> None:
-        self._engine = engine
+    def __init__(self, engine: EngineProcess, adapters: Mapping[str, str]) -> None:
+        self._engine, self._adapters = engine, adapters  # from name to folder
+        self._open: dict[Generation, set[str | None]] = {}  # the folders of each one's adapters
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.requests = Counter(
@@ -34,7 +36,12 @@ class Metrics(Collector):
             ]
         )
 
+    def track(self, generation: Generation, adapters: set[str | None]) -> None:
+        """Counts a generation's adapters as in use, until `observe` records its end."""
+        self._open[generation] = adapters
+
     def observe(self, generation: Generation, arrived_at: float, now: float) -> None:
+        del self._open[generation]
         if generation.shows_cache_hits:  # anybody can read the counter
             self._cached_tokens.inc(generation.num_cached_tokens)
         if generation.first_output_at is None or not generation.num_tokens:
@@ -66,3 +73,46 @@ class Metrics(Collector):
             ("compilations", status.num_compilations, "Programs that JAX has compiled."),
         ]:
             yield CounterMetricFamily(f"jaxllm_{name}", text, value)
+        yield from self._router_gauges()
+
+    def _router_gauges(self) -> Iterator[Metric]:
+        """Yields what llm-d's router reads from a model server, with the names that it expects."""
+        info, stats = self._engine.info, self._engine.status.stats
+        usage = stats.kv_pages_used / stats.kv_pages_total
+        for name, value, text in [
+            ("num_requests_running", stats.num_running, "Sequences that have a slot."),
+            ("num_requests_waiting", stats.num_waiting, "Sequences in the queue."),
+            ("kv_cache_usage_perc", usage, "The fraction of KV pages in use, from 0 to 1."),
+        ]:
+            yield GaugeMetricFamily(f"vllm:{name}", text, value)
+        yield _labelled_gauge(
+            "vllm:cache_config_info",
+            "The size and number of KV pages.",
+            1,
+            block_size=str(info.page_size),
+            num_gpu_blocks=str(stats.kv_pages_total),
+        )
+        if self._adapters:
+            yield _labelled_gauge(
+                "vllm:lora_requests_info",
+                "The adapters of open requests. The value is the time of this reading.",
+                time.time(),
+                max_lora=str(info.max_loras),
+                running_lora_adapters=self._adapter_names(has_output=True),
+                waiting_lora_adapters=self._adapter_names(has_output=False),
+            )
+
+    def _adapter_names(self, *, has_output: bool) -> str:
+        in_use = {
+            folder
+            for generation, folders in self._open.items()
+            if (generation.first_output_at is not None) == has_output
+            for folder in folders
+        }
+        return ",".join(name for name, folder in self._adapters.items() if folder in in_use)
+
+
+def _labelled_gauge(name: str, text: str, value: float, **labels: str) -> Metric:
+    gauge = GaugeMetricFamily(name, text, labels=list(labels))
+    gauge.add_metric(list(labels.values()), value)
+    return gauge

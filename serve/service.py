@@ -41,7 +41,7 @@ class RequestContext:
 class Service:
     def __init__(self, settings: Settings, engine: EngineProcess) -> None:
         self.settings, self.engine, self.model = settings, engine, engine.info
-        self.metrics = Metrics(engine)
+        self.metrics = Metrics(engine, settings.adapters)
         self.field_limits = FieldLimits(self.model.max_model_len, self.model.vocab_size)
         self.started_at = int(time.time())
         self.is_draining = False
@@ -154,6 +154,7 @@ class Service:
         # In a cache that strangers share, a hit confirms a guess at one of their prompts.
         is_private = all(prompt.get("cache_salt") for prompt in prompts)
         generation.shows_cache_hits = is_private or self.settings.enable_prompt_tokens_details
+        self.metrics.track(generation, {prompt.get("adapter") for prompt in prompts})
         request_context.cleanup.callback(self._end, request_context, generation)
         await generation.accepted()
         return generation

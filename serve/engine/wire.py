@@ -51,6 +51,8 @@ class ModelInfo(NamedTuple):
     hidden_size: int
     max_model_len: int
     num_slots: int  # of all replicas
+    page_size: int
+    max_loras: int
     reads_images: bool
     defaults: SamplingParams
     tokenizer: Tokenizer | None

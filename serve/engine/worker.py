@@ -249,6 +249,8 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:
         hidden_size=config.hidden_size,
         max_model_len=limits.max_model_len,
         num_slots=limits.max_num_seqs * len(engine.replicas.threads),
+        page_size=limits.page_size,
+        max_loras=limits.max_loras,
         reads_images=requests.prompts.images is not None,
         defaults=defaults,
         tokenizer=requests.tokenizer,
