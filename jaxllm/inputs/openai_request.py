@@ -23,6 +23,11 @@ _NEUTRAL = {
     "use_beam_search": False,
     "include_reasoning": True,
     "spaces_between_special_tokens": True,
+    # vllm-router adds these to the requests that it forwards.
+    "no_stop_trim": False,
+    "return_hidden_states": False,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
 }
 _check = Checks(RequestError)
 
