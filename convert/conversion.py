@@ -25,7 +25,7 @@ from jaxllm.speculative.medusa.load import has_heads
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.formats.converted import WEIGHTS, write_manifest
 from jaxllm.weights.load import Checkpoint
-from jaxllm.weights.source import SMALL_FILES, Source
+from jaxllm.weights.source import POOLING_FILES, SMALL_FILES, Source
 from jaxllm.weights.staging import resolved
 from jaxllm.weights.weight_map import WeightMap
 
@@ -63,7 +63,7 @@ def _contents(
         checkpoint.config,
         dict(checkpoint.source.config.raw),
     )
-    small = [path for pattern in SMALL_FILES for path in source.folder.glob(pattern)]
+    small = [path for each in (*SMALL_FILES, *POOLING_FILES) for path in source.folder.glob(each)]
     files = {str(path.relative_to(source.folder)): _read(path) for path in small}
     stored = config.renamed(source.tensors)
     sources = [source.folder, *small, *(tensor.path for tensor in stored.values())]

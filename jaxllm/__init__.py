@@ -6,7 +6,16 @@ from typing import TYPE_CHECKING, Any
 from jaxllm.errors import CheckpointError, ConfigError, EngineError, RequestError
 from jaxllm.inputs import TextPrompt, TokensPrompt
 from jaxllm.lora.request import LoRARequest
-from jaxllm.outputs import ChatOutput, CompletionOutput, EngineStats, Logprob, RequestOutput
+from jaxllm.outputs import (
+    ChatOutput,
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    EngineStats,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+)
 from jaxllm.vllm_arguments import StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -17,6 +26,7 @@ if TYPE_CHECKING:
     from jaxllm.models.config import ModelConfig
     from jaxllm.models.model import Model
     from jaxllm.models.registry import register_model
+    from jaxllm.pooling_params import PoolingParams
     from jaxllm.sampling_params import SamplingParams
     from jaxllm.saving import save_model
     from jaxllm.speculative.config import MTP, DraftModel, Medusa, NGram
@@ -30,10 +40,12 @@ __all__ = [
     "AsyncLLM",
     "ChatOutput",
     "CheckpointError",
+    "ClassificationOutput",
     "CompletionOutput",
     "ConfigError",
     "ConfigSection",
     "DraftModel",
+    "EmbeddingOutput",
     "EngineError",
     "EngineStats",
     "InputsFirst",
@@ -43,6 +55,8 @@ __all__ = [
     "Model",
     "ModelConfig",
     "NGram",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -71,6 +85,7 @@ _LAZY = {
     "Model": "models.model",
     "ModelConfig": "models.config",
     "InputsFirst": "weights.weight_map",
+    "PoolingParams": "pooling_params",
     "SamplingParams": "sampling_params",
     "DraftModel": "speculative.config",
     "MTP": "speculative.config",

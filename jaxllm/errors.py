@@ -51,9 +51,10 @@ class PromptTooLongError(RequestError):
     """The prompt leaves no room for output. Clients trim their history when they see this."""
 
     @classmethod
-    def of(cls, path: str, length: int | None, limit: int) -> Self:
+    def of(cls, path: str, length: int | None, limit: int, *, is_pooled: bool = False) -> Self:
         """`length` is `None` if counting stopped early."""
-        problem = f"has {length or f'over {limit}'} tokens, which leaves no room for output"
+        problem = f"has {length or f'over {limit}'} tokens"
+        problem += "" if is_pooled else ", which leaves no room for output"
         return cls.because(path, problem, limit)
 
     @classmethod

@@ -9,8 +9,22 @@ from jaxllm.config import Mode
 from jaxllm.engine.client import BlockingCall, Client, progress_bar
 from jaxllm.engine.output.request_state import unwrap
 from jaxllm.inputs.chat.messages import Conversation
-from jaxllm.inputs.requests import Adapter, ChatOptions, Params, Prompts, RequestIds
-from jaxllm.outputs import RequestOutput
+from jaxllm.inputs.requests import (
+    Adapter,
+    ChatOptions,
+    Params,
+    PoolingOptions,
+    PoolingPrompts,
+    PoolingSettings,
+    Prompts,
+    RequestIds,
+)
+from jaxllm.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    PoolingRequestOutput,
+    RequestOutput,
+)
 from jaxllm.scheduler.request import Request
 from jaxllm.weights.update import NewWeights
 
@@ -70,6 +84,34 @@ class LLM(Client):
         """`stream` for conversations."""
         build = partial(self._engine.requests.from_chats, messages, sampling_params, **options)
         return self._stream(build)
+
+    def embed(
+        self,
+        prompts: PoolingPrompts,
+        pooling_params: PoolingSettings = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """Return the embedding of each prompt or conversation, in order."""
+        pool = self._engine.requests.for_pooling
+        build = partial(pool, "embed", prompts, pooling_params, **options)
+        results = self._collect(build, use_tqdm)
+        return [PoolingRequestOutput.of(EmbeddingOutput, result) for result in results]
+
+    def classify(
+        self,
+        prompts: PoolingPrompts,
+        pooling_params: PoolingSettings = None,
+        *,
+        use_tqdm: bool = True,
+        **options: Unpack[PoolingOptions],
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Return a classifier's or reward model's scores for each prompt or conversation."""
+        pool = self._engine.requests.for_pooling
+        build = partial(pool, "classify", prompts, pooling_params, **options)
+        results = self._collect(build, use_tqdm)
+        return [PoolingRequestOutput.of(ClassificationOutput, result) for result in results]
 
     def warmup(self) -> None:
         """Compile every program now, so that no request ever waits for the compiler."""

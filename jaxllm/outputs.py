@@ -1,9 +1,11 @@
 """What the engine gives back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
+
+from jaxllm.errors import EngineError
 
 type FinishReason = Literal["stop", "length", "abort"]
 
@@ -54,6 +56,14 @@ class ChatOutput(CompletionOutput):
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's form
 
 
+class Pooled(NamedTuple):
+    """An embedding or a classification, as the engine gives it."""
+
+    values: np.ndarray
+    logits: np.ndarray | None = None  # a classifier's
+    label: str = ""
+
+
 @dataclass(slots=True)
 class RequestOutput:
     """A request's result.
@@ -70,6 +80,54 @@ class RequestOutput:
     finished: bool
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     context_logits: np.ndarray | None = None  # [prompt tokens, vocab]
+    pooled: Pooled | None = field(default=None, repr=False)  # `embed` and `classify` read it
+
+
+@dataclass(slots=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @classmethod
+    def of(cls, pooled: Pooled) -> Self:
+        return cls(pooled.values.tolist())
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass(slots=True)
+class ClassificationOutput:
+    probs: list[float]
+    logits: list[float]  # before the softmax or sigmoid; a reward model has one, the reward
+    label: str  # that of the largest logit
+
+    @classmethod
+    def of(cls, pooled: Pooled) -> Self:
+        assert pooled.logits is not None
+        return cls(pooled.values.tolist(), pooled.logits.tolist(), pooled.label)
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass(slots=True)
+class PoolingRequestOutput[Output: (EmbeddingOutput, ClassificationOutput)]:
+    """The result of `embed` or `classify` for one prompt."""
+
+    request_id: str
+    outputs: Output
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool = True
+
+    @classmethod
+    def of(cls, kind: type[Output], result: RequestOutput) -> Self:
+        if result.pooled is None:
+            raise EngineError(f"request {result.request_id} was aborted")
+        output = kind.of(result.pooled)
+        return cls(result.request_id, output, result.prompt_token_ids, result.num_cached_tokens)
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ class _Table(NamedTuple):
 
 
 _EDIT = "edit that file in a copy of the model's folder"
+_BY_METHOD = "call generate(), embed() or classify(), whichever the checkpoint is for"
+_LAST_TOKEN = "the last token is pooled, and PoolingParams has the other settings"
 ENGINE_ARGUMENTS = _Table(
     ignored=(
         *("enforce_eager", "trust_remote_code", "disable_log_stats", "enable_lora"),
@@ -84,8 +86,11 @@ ENGINE_ARGUMENTS = _Table(
         "skip_tokenizer_init": _Unsupported("use SamplingParams(detokenize=False)", (False,)),
         "download_dir": _Unsupported("set $HF_HUB_CACHE"),
         "hf_token": _Unsupported("set $HF_TOKEN"),
-        "runner": _Unsupported("models only generate", ("auto", "generate")),
-        "task": _Unsupported("models only generate", ("auto", "generate")),
+        "runner": _Unsupported(_BY_METHOD, ("auto", "generate", "pooling")),
+        "task": _Unsupported(_BY_METHOD, ("auto", "generate", "embed", "embedding", "classify")),
+        "convert": _Unsupported(_BY_METHOD, ("auto", "none", "embed", "classify")),
+        "pooler_config": _Unsupported(_LAST_TOKEN, ({},)),
+        "override_pooler_config": _Unsupported(_LAST_TOKEN, ({},)),
         "worker_extension_cls": _Unsupported("call update_weights() directly", ("",)),
     },
 )

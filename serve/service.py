@@ -16,6 +16,7 @@ from serve import limits
 from serve.collector import Sweeper
 from serve.engine.generation import Generation
 from serve.engine.process import EngineProcess
+from serve.engine.wire import Pooling
 from serve.errors import ApiError
 from serve.field_limits import FieldLimits
 from serve.metrics import Metrics
@@ -128,6 +129,7 @@ class Service:
         params: list[SamplingParams],
         logit_bytes: int = limits.JSON_LOGIT_BYTES,
         request_id: str = "",
+        pooling: Pooling | None = None,
     ) -> Generation:
         """Returns once the engine has accepted all prompts. Each has `prompt_token_ids`."""
         for each in {id(each): each for each in params}.values():
@@ -150,7 +152,9 @@ class Service:
         self.check_room(request_context, count)
         self.hold(request_context, num_bytes)
         salted = [_salted(each, request_context) for each in prompts]
-        generation = self.engine.submit(salted, params, request_id, request_context.key_index)
+        generation = self.engine.submit(
+            salted, params, request_id, request_context.key_index, pooling
+        )
         # In a cache that strangers share, a hit confirms a guess at one of their prompts.
         is_private = all(prompt.get("cache_salt") for prompt in prompts)
         generation.shows_cache_hits = is_private or self.settings.enable_prompt_tokens_details

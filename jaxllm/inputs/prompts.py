@@ -50,21 +50,24 @@ class PromptReader:
             spec.config, jnp.dtype(spec.dtype), max_lora_rank, partial(_pack, spec)
         )
 
-    def read(self, given: object, shared: SharedBlocks) -> Prompt:
+    def read(self, given: object, shared: SharedBlocks, *, is_pooled: bool = False) -> Prompt:
+        """A prompt that `is_pooled` needs no room for output."""
         if not isinstance(given, Mapping):
             given = {"prompt" if isinstance(given, str) else "prompt_token_ids": given}
         for key in given:
             _check.choice("prompt: each key", key, _KEYS)
         text, salt = _optional_text(given, "prompt"), _optional_text(given, "cache_salt")
         vocab, table = self.spec.config.vocab_size, self._table(given.get("prompt_table"))
-        ids = self._token_ids(text, given.get("prompt_token_ids"))
+        ids = self._token_ids(text, given.get("prompt_token_ids"), is_pooled)
         ids = _check.token_ids(
             "prompt_token_ids", ids, vocab + (0 if table is None else len(table))
         )
         adapter = self._adapter(given.get("adapter"), shared)
         lora = adapter if isinstance(adapter, PackedLora) else None
         lead = len(adapter.embeddings) if isinstance(adapter, SoftPrompt) else 0
-        self._check_length(lead + len(ids))
+        limit = self.spec.limits.max_model_len
+        if (length := lead + len(ids)) > (longest := limit if is_pooled else limit - 1):
+            raise PromptTooLongError.of("prompt", length, limit, is_pooled=is_pooled)
 
         # Each source of rows: its name, its table, the rows it gives, and their positions.
         sources: list[tuple[str, Any, np.ndarray, np.ndarray]] = []
@@ -80,8 +83,7 @@ class PromptReader:
             raise RequestError.about("images:", reason)
         offsets = None
         if self.images and (has_images or self.images.token_id in ids):
-            room = self.spec.limits.max_model_len - 1 - lead
-            ids, rows, grids = self.images.expand(ids, images, room, lead, salt)
+            ids, rows, grids = self.images.expand(ids, images, longest - lead, lead, salt)
             at = np.flatnonzero(np.array(ids) == self.images.token_id)
             sources.append(("images", rows, np.arange(len(at)), lead + at))
             if self.spec.config.has_mrope:
@@ -126,15 +128,15 @@ class PromptReader:
         blocks = self._image_cutter.cut(name, table, rows, positions)
         return [b._replace(rows=b.rows[:, :size], deepstack=b.rows[:, size:]) for b in blocks]
 
-    def _token_ids(self, text: str | None, given: object) -> list[Any]:
+    def _token_ids(self, text: str | None, given: object, is_pooled: bool) -> list[Any]:
         if given is None and text is not None:
             if self.tokenizer is None:
                 raise RequestError.about(
                     "prompt", "is text, but this model has no tokenizer: give token ids"
                 )
             if self.tokenizer.is_surely_longer(text, limit := self.spec.limits.max_model_len):
-                raise PromptTooLongError.of("prompt", None, limit)
-            given = self.tokenizer.encode(text)
+                raise PromptTooLongError.of("prompt", None, limit, is_pooled=is_pooled)
+            given = (self.tokenizer.encode_to_pool if is_pooled else self.tokenizer.encode)(text)
             if (largest := max(given, default=0)) >= self.spec.config.vocab_size:
                 token = self.tokenizer.pretrained.convert_ids_to_tokens(largest)
                 raise RequestError.about(
@@ -146,10 +148,6 @@ class PromptReader:
         if not given:
             raise RequestError.about("prompt", "is empty: it needs at least one token")
         return given
-
-    def _check_length(self, length: int) -> None:
-        if length >= (limit := self.spec.limits.max_model_len):
-            raise PromptTooLongError.of("prompt", length, limit)
 
     def _table(self, table: Any) -> Any:
         if table is None:

@@ -15,14 +15,16 @@ from typing import Any, TypedDict
 
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
+from jaxllm.inputs import pooling
 from jaxllm.inputs.chat.answers import AnswerPlan, ChatRequest, has_grammar, plan_answer
 from jaxllm.inputs.chat.formats import Thinking
-from jaxllm.inputs.chat.messages import split_conversations
+from jaxllm.inputs.chat.messages import Conversation, split_conversations
 from jaxllm.inputs.chat.template import ChatTemplate
 from jaxllm.inputs.chat.tools import read_tool_use
 from jaxllm.inputs.logits_budget import check_logits_fit
 from jaxllm.inputs.prompts import PromptReader, SharedBlocks, as_list
 from jaxllm.models.model import Model
+from jaxllm.pooling_params import PoolingParams, PoolingTask, no_output
 from jaxllm.sampling.grammar.compiler import GrammarCompiler
 from jaxllm.sampling.grammar.state import GrammarState
 from jaxllm.sampling.grammar.token_mask import allows, allows_any, both, first_ids, without
@@ -40,6 +42,8 @@ from jaxllm.scheduler.request import Grammar, PenaltyRule, Prompt, Request
 type OnePrompt = str | Sequence[int] | Mapping[str, Any]
 type Prompts = OnePrompt | Sequence[OnePrompt]
 type Params = SamplingParams | Sequence[SamplingParams] | None
+type PoolingPrompts = Prompts | Conversation | Sequence[Conversation]
+type PoolingSettings = PoolingParams | Sequence[PoolingParams] | None
 type RequestIds = str | Sequence[str] | None
 type Adapter = str | os.PathLike[str] | Model | None
 # The token ids that are always banned, and those that are banned after a given prefix.
@@ -65,6 +69,16 @@ class ChatOptions(TypedDict, total=False):
     continue_final_message: bool
 
 
+class PoolingOptions(TypedDict, total=False):
+    """The keyword arguments of `LLM.embed` and `classify`. The last two are for conversations."""
+
+    request_id: RequestIds
+    lora_request: Adapter | Sequence[Adapter]
+    truncate_prompt_tokens: int | None
+    tools: Sequence[Any] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+
+
 class RequestBuilder:
     def __init__(
         self,
@@ -77,8 +91,8 @@ class RequestBuilder:
         self.tokenizer = prompts.tokenizer
         self.defaults = defaults
         self._vocab_size, self._limits = prompts.spec.config.vocab_size, prompts.spec.limits
-        self._end_token_ids = frozenset(i for i in end_token_ids if i < self._vocab_size)
-        self.grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._end_token_ids)
+        self.end_token_ids = frozenset(i for i in end_token_ids if i < self._vocab_size)
+        self.grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self.end_token_ids)
         self._seeds = None if seed is None else random.Random(str(seed))  # a text keeps the sign
         self._ids = itertools.count()
         self._last_template: ChatTemplate | None = None
@@ -91,9 +105,8 @@ class RequestBuilder:
         lora_request: object = None,
     ) -> list[Request]:
         """Builds the requests for one prompt or a list of them."""
-        prompts = as_list(prompts)
-        is_many = isinstance(prompts, list) and not (prompts and isinstance(prompts[0], Number))
-        listed = prompts if is_many and isinstance(prompts, list) else [prompts]
+        pooling.check_generates(self.prompts.spec.config)
+        listed = _listed(prompts)
         adapters = _for_each("lora_request", lora_request, len(listed))
         return _with_own_ids(self._build_all(listed, params, adapters), request_id)
 
@@ -111,6 +124,7 @@ class RequestBuilder:
         **template_options: object,
     ) -> list[Request]:
         """Builds the requests for one conversation or a list of them. See `ChatOptions`."""
+        pooling.check_generates(self.prompts.spec.config)
         conversations = split_conversations(messages)
         if not isinstance(chat_template_kwargs, Mapping | None):
             _check.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
@@ -141,6 +155,46 @@ class RequestBuilder:
         requests = _with_own_ids(requests, request_id)
         return [ChatRequest(**vars(r), answer=a) for r, a in zip(requests, answers, strict=True)]
 
+    def for_pooling(
+        self,
+        task: PoolingTask,
+        prompts: object,
+        params: object,
+        request_id: object = None,
+        lora_request: object = None,
+        truncate_prompt_tokens: Any = None,
+        tools: object = None,
+        chat_template_kwargs: object = None,
+    ) -> list[Request]:
+        """Builds the requests for prompts or conversations. See `PoolingOptions`."""
+        config, context = self.prompts.spec.config, self._limits.max_model_len
+        pooling.check_task(task, config)
+        listed = [prompts] if pooling.is_conversation(prompts) else _listed(prompts)
+        count, requests, blocks = len(listed), [], dict[Any, Any]()
+        all_params = _for_each("pooling_params", params, count)
+        adapters = _for_each("lora_request", lora_request, count)
+        for index, (given, own, adapter) in enumerate(
+            zip(listed, all_params, adapters, strict=True)
+        ):
+            with _naming(index, count):
+                settings = pooling.checked_params(own, task, config)
+                if truncate_prompt_tokens is not None:
+                    settings = replace(settings, truncate_prompt_tokens=truncate_prompt_tokens)
+                limit = settings.prompt_limit(context)
+                if pooling.is_conversation(given):
+                    most = None if limit else context
+                    given = self._closed_chat(given, tools, chat_template_kwargs, most)
+                elif tools or chat_template_kwargs:
+                    raise RequestError.about(
+                        "tools and chat_template_kwargs", "need a conversation"
+                    )
+                given = _in_own_form(given, adapter)
+                given = self._truncated(given, limit, is_pooled=True) if limit else given
+                requests.append(
+                    self._pooled(self.prompts.read(given, blocks, is_pooled=True), settings)
+                )
+        return _with_own_ids(requests, request_id)
+
     def close(self) -> None:
         self.grammars.close()
         if self.prompts.images:
@@ -158,6 +212,29 @@ class RequestBuilder:
             template = ChatTemplate(self.tokenizer, reads_images=reads_images, source=source)
             self._last_template = template
         return template
+
+    def _closed_chat(
+        self, conversation: object, tools: object, variables: object, max_tokens: int | None
+    ) -> dict[str, Any]:
+        """Renders a conversation as a prompt that asks for no answer."""
+        if not isinstance(variables, Mapping | None):
+            _check.refuse("chat_template_kwargs", "a dict", variables)
+        variables = {"add_generation_prompt": False, **(variables or {})}
+        template = self._chat_template(variables.pop("chat_template", None))
+        use = read_tool_use(tools, None, None)
+        text, ids, images, _ = template.render(conversation, use, variables, max_tokens)
+        return {"prompt": text, "prompt_token_ids": ids, "images": images}
+
+    def _pooled(self, prompt: Prompt, settings: PoolingParams) -> Request:
+        return Request(
+            request_id=str(next(self._ids)),
+            prompt=prompt,
+            params=no_output(settings.priority),
+            max_tokens=0,
+            seed=0,
+            end_token_ids=_NO_IDS,
+            pooling=pooling.plan_pooling(prompt, settings, self.prompts.spec.config),
+        )
 
     def _build_all(
         self, prompts: Sequence[object], params: object, adapters: Sequence[object]
@@ -183,13 +260,16 @@ class RequestBuilder:
         check_logits_fit(requests, self._vocab_size)
         return requests
 
-    def _truncated(self, prompt: dict[str, Any], limit: int) -> dict[str, Any]:
+    def _truncated(
+        self, prompt: dict[str, Any], limit: int, *, is_pooled: bool = False
+    ) -> dict[str, Any]:
         """Keeps a prompt's last tokens. One that is malformed is left for `PromptReader`."""
         if prompt.get("images"):
             raise RequestError.about("truncate_prompt_tokens", "cannot cut a prompt with images")
         ids, text = as_list(prompt.get("prompt_token_ids")), prompt.get("prompt")
         if ids is None and text is not None and self.tokenizer:
-            ids = self.tokenizer.encode(_check.text("prompt", text))
+            encode = self.tokenizer.encode_to_pool if is_pooled else self.tokenizer.encode
+            ids = encode(_check.text("prompt", text))
             if max(ids[-limit:], default=0) >= self._vocab_size:  # it would name a table's row
                 return prompt
         return prompt | {"prompt_token_ids": ids[-limit:]} if isinstance(ids, list) else prompt
@@ -230,7 +310,7 @@ class RequestBuilder:
             params=params,
             max_tokens=max_tokens,
             seed=self._fresh_seed() if params.seed is None else params.seed,
-            end_token_ids=_NO_IDS if params.ignore_eos and not grammar else self._end_token_ids,
+            end_token_ids=_NO_IDS if params.ignore_eos and not grammar else self.end_token_ids,
             banned_ids=bans[0],
             banned_after=bans[1],
             grammar=grammar,
@@ -298,6 +378,13 @@ def _naming(index: int, count: int) -> Iterator[None]:
         if count == 1:
             raise
         raise error.located(f"prompts[{index}]") from None
+
+
+def _listed(prompts: object) -> list[Any]:
+    """Returns a list of prompts for one prompt or many."""
+    prompts = as_list(prompts)
+    is_many = isinstance(prompts, list) and not (prompts and isinstance(prompts[0], Number))
+    return prompts if is_many and isinstance(prompts, list) else [prompts]
 
 
 def _in_own_form(prompt: object, lora_request: object) -> dict[str, Any]:

@@ -108,8 +108,13 @@ def peft_name(module: str, given_names: Mapping[str, str]) -> str:
 def read_kind(raw: dict[str, Any]) -> str:
     """Returns the `peft_type`, and refuses any field that asks for more than the engine does."""
     kind = _check.choice("peft_type", raw.get("peft_type"), _KNOWN)
-    if raw.get("task_type") not in (None, "CAUSAL_LM"):
-        _check.refuse("task_type", "CAUSAL_LM or null", raw["task_type"])
+    if raw.get("task_type") == "SEQ_CLS":
+        raise CheckpointError(
+            "task_type SEQ_CLS is not supported, since such an adapter brings its own score head; "
+            "merge it into the classifier with PEFT's merge_and_unload()"
+        )
+    if raw.get("task_type") not in (None, "CAUSAL_LM", "FEATURE_EXTRACTION"):
+        _check.refuse("task_type", "CAUSAL_LM, FEATURE_EXTRACTION or null", raw["task_type"])
     for name, value in raw.items():
         # An empty object turns a variant on, with its defaults.
         if value not in (None, False, []) and name not in _COMMON | _KNOWN[kind]:

@@ -56,6 +56,8 @@ class Model(nnx.Module):
         table = {"vocab": rows, "hidden": config.hidden_size}
         self.embedding = placement.param(**table)
         self.lm_head = nnx.data(None) if config.tied_embeddings else placement.param(**table)
+        if config.pooler and (labels := config.pooler.labels):
+            self.score = placement.param(labels=len(labels), hidden=config.hidden_size)
 
     @classmethod
     def read_config(cls, hf: ConfigSection) -> "ModelConfig":
@@ -79,6 +81,13 @@ class Model(nnx.Module):
             hidden.reshape(-1, hidden.shape[-1]), self.projection, ctx.target
         ).total()
         return ctx.all_gather(logits)[:, : self.config.vocab_size].reshape(*hidden.shape[:-1], -1)
+
+    def pooled(self, hidden: jax.Array) -> jax.Array:
+        """Maps normed `[..., hidden]` to a classifier's float32 logits, or else to an embedding."""
+        hidden = hidden.astype(jnp.float32)
+        if not (self.config.pooler and self.config.pooler.labels):
+            return hidden
+        return jnp.matmul(hidden, self.score[...].astype(jnp.float32).T, precision="highest")
 
     @property
     def projection(self) -> jax.Array:
@@ -199,7 +208,13 @@ def _checked_temperature(temperature: Any, shape: tuple[int, ...]) -> jax.Array:
     return array
 
 
+def _check_has_lm_head(model: Model) -> None:
+    if model.config.pooler:
+        raise ValueError("this model has no LM head, and so no logits; use its hidden_states")
+
+
 def _logits(model: Model, token_ids: jax.Array, *others: Any, remat: bool) -> jax.Array:
+    _check_has_lm_head(model)
     return model.logits(_hidden_states(model, token_ids, *others, remat=remat), TrainingContext())
 
 
@@ -212,6 +227,7 @@ def _logprobs(
     *,
     remat: bool,
 ) -> jax.Array:
+    _check_has_lm_head(model)
     hidden = _hidden_states(model, token_ids, experts, segment_ids, remat=remat)
     scores = chunked_logprobs(
         lambda hidden: model.logits(hidden, TrainingContext()),

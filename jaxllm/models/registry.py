@@ -20,6 +20,7 @@ from jaxllm.models.model import Model
 from jaxllm.models.olmo2 import Olmo2
 from jaxllm.models.olmo3 import Olmo3
 from jaxllm.models.phi3 import Phi3
+from jaxllm.models.pooling import HEADLESS, read_classifier, read_embedder
 from jaxllm.models.qwen2 import Qwen2
 from jaxllm.models.qwen3 import Qwen3
 from jaxllm.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
@@ -95,6 +96,28 @@ def read_config(source: Source) -> ModelConfig:
             f"{source.where} holds a drafter: give the model that it was made for, and this as "
             "drafter=DraftModel(...) or --draft-model"
         )
+    generating, is_classifier = _with_lm_head(hf)
+    config = _read_generating_config(generating or hf, source)
+    if is_classifier:
+        return config.with_pooler(read_classifier(hf))
+    return config.with_pooler(read_embedder(source.folder, hf, is_bare=generating is not None))
+
+
+def _with_lm_head(hf: ConfigSection) -> tuple[ConfigSection | None, bool]:
+    """For a known family's bare decoder or classifier, returns the config of the model that
+    generates, and whether this one is the classifier."""
+    match hf.get("architectures"):
+        case [str(name)] if name not in _BY_ARCHITECTURE and (parts := HEADLESS.fullmatch(name)):
+            is_classifier = bool(parts["classifier"])
+            wrapper = multimodal.WRAPPERS.get(str(hf.get("model_type")))
+            if wrapper and is_classifier and wrapper.architecture.startswith(f"{parts['stem']}For"):
+                return hf.with_values(architectures=[wrapper.architecture]), True
+            if not wrapper and (usual := f"{parts['stem']}ForCausalLM") in _BY_ARCHITECTURE:
+                return hf.with_values(architectures=[usual]), is_classifier
+    return None, False
+
+
+def _read_generating_config(hf: ConfigSection, source: Source) -> ModelConfig:
     if idefics3.matches(hf):
         return idefics3.read_config(hf, _read_decoder_config)
     if text := multimodal.wrapped_text_config(hf):

@@ -5,7 +5,7 @@ They run in blocks of a fixed size, so a prompt of any length needs little devic
 
 from collections.abc import Callable, Sequence
 from itertools import batched, groupby
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,12 @@ from jaxllm.sampling.logprobs import score, top_k
 from jaxllm.sampling_params import MAX_BEAM_WIDTH
 from jaxllm.scheduler.plan import LogitsRequest, LogitsResult, Logprobs
 
+type Head = Literal["scores", "beam", "pooled"]  # each has its own programs
+type Answer[Array] = LogitsResult[Array] | Array  # the latter if pooled: [tokens, values]
+
+HEADS: tuple[Head, ...] = "scores", "beam", "pooled"
 BLOCK_SIZES = 8, 64
+_HEAD_OF_KIND = {"prompt": "scores", "path": "scores", "beam": "beam", "pooled": "pooled"}
 _CONTINUATIONS = 2 * MAX_BEAM_WIDTH  # of each beam; the spare ones replace those that end it
 _MAX_PENDING_LOGITS = 2  # blocks of a step that may wait on the device
 
@@ -35,13 +40,16 @@ class Item(NamedTuple):
 
 
 def compute_logits(
-    spec: StepSpec, weights: Weights, state: State, block: jax.Array, *, is_beam: bool
-) -> LogitsResult[jax.Array]:
+    spec: StepSpec, weights: Weights, state: State, block: jax.Array, *, head: Head
+) -> Answer[jax.Array]:
     model, _, constants = weights
     batch, (row, offset, target, wanted) = spec.layout.view(state.packed), block.T
     hidden = state.hidden[(batch.token_end - batch.num_tokens)[row] + offset]
-    raw = model.logits(jnp.asarray(model.norm(hidden)), StepContext(spec.target))
-    if not is_beam:
+    hidden = jnp.asarray(model.norm(hidden))
+    if head == "pooled":
+        return model.pooled(hidden)
+    raw = model.logits(hidden, StepContext(spec.target))
+    if head == "scores":
         return LogitsResult(score(raw, target, wanted), raw)
 
     # As in `transformers`, a beam's logits processors apply to log-probabilities, which are not
@@ -74,28 +82,26 @@ class PendingLogits:
         self,
         logits_requests: list[LogitsRequest],
         inputs: StepInputs,
-        launch: Callable[[np.ndarray, bool], LogitsResult[jax.Array]],
+        launch: Callable[[np.ndarray, Head], Answer[jax.Array]],
     ) -> None:
         self._requests = logits_requests
-        self._blocks: list[
-            tuple[Sequence[int], LogitsResult[jax.Array] | LogitsResult[np.ndarray]]
-        ] = []
+        self._blocks: list[tuple[Sequence[int], Answer[Any]]] = []
         self._with_logits: list[int] = []  # blocks
         row_of = inputs.row_of() if logits_requests else {}
-        for is_beam in False, True:
+        for head in HEADS:
             items = [
                 (owner, Item(row_of[r.slot], at, target, -1 if r.logprobs is None else r.logprobs))
                 for owner, r in enumerate(logits_requests)
-                if (r.kind == "beam") == is_beam
+                if _HEAD_OF_KIND[r.kind] == head
                 for at, target in enumerate(r.targets, r.offset)
             ]
             for group in batched(items, BLOCK_SIZES[-1]):
                 block = blank_block(min(size for size in BLOCK_SIZES if size >= len(group)))
                 owners, block[: len(group)] = zip(*group, strict=True)
-                self._keep(owners, launch(block, is_beam))
+                self._keep(owners, launch(block, head))
 
-    def read(self) -> list[LogitsResult[np.ndarray]]:
-        pieces: list[list[LogitsResult[np.ndarray]]] = [[] for _ in self._requests]
+    def read(self) -> list[Answer[np.ndarray]]:
+        pieces: list[list[Answer[np.ndarray]]] = [[] for _ in self._requests]
         for owners, pending in self._blocks:
             logits_result, start = jax.tree.map(np.asarray, pending), 0
             for owner, own in groupby(owners):
@@ -106,10 +112,10 @@ class PendingLogits:
             for each in pieces
         ]
 
-    def _keep(self, owners: Sequence[int], logits_result: LogitsResult[jax.Array]) -> None:
+    def _keep(self, owners: Sequence[int], logits_result: Answer[jax.Array]) -> None:
         if any(self._requests[owner].wants_logits for owner in owners):
             self._with_logits.append(len(self._blocks))
-        else:
+        elif isinstance(logits_result, LogitsResult):
             logits_result = logits_result._replace(logits=None)
         for array in jax.tree.leaves(logits_result):
             array.copy_to_host_async()
@@ -119,9 +125,9 @@ class PendingLogits:
             self._blocks[oldest] = jax.device_get(self._blocks[oldest])
 
 
-def _rows_of(
-    block: LogitsResult[np.ndarray], rows: slice, request: LogitsRequest
-) -> LogitsResult[np.ndarray]:
+def _rows_of(block: Answer[np.ndarray], rows: slice, request: LogitsRequest) -> Answer[np.ndarray]:
+    if isinstance(block, np.ndarray):
+        return block[rows]
     scores, logits, *beam = block
     # A view of the logits would keep those of the whole block alive.
     own = logits[rows].copy() if request.wants_logits and logits is not None else None

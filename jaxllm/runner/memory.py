@@ -266,7 +266,7 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
     }
     others: tuple[Key, ...] = (
         programs.sampler_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
-        ComputeLogits(logits_requests.BLOCK_SIZES[-1], is_beam=True),
+        ComputeLogits(logits_requests.BLOCK_SIZES[-1], head="beam"),
         Write("pool"),  # copies the pages that beams share
     )
     others += (programs.commit_for(limits.max_num_seqs),) if limits.num_states else ()

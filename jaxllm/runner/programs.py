@@ -75,7 +75,7 @@ class Write:
 @dataclass(frozen=True)
 class ComputeLogits:
     size: int
-    is_beam: bool
+    head: logits_requests.Head
 
 
 @dataclass(frozen=True)
@@ -206,7 +206,8 @@ class Programs:
         }
         writes = [Write(field) for field in uploads.ROWS if is_used.get(field, True)]
         reads: list[Key] = [
-            ComputeLogits(*key) for key in product(logits_requests.BLOCK_SIZES, (False, True))
+            ComputeLogits(*key)
+            for key in product(logits_requests.BLOCK_SIZES, logits_requests.HEADS)
         ]
         reads += [ReadExperts()] if self._spec.config.moe else []
         reads += map(CommitStates, self._row_buckets if self._spec.config.recurrent else ())
@@ -254,8 +255,8 @@ class Programs:
             case CommitStates(num_rows):
                 function = partial(commit_states, spec)
                 arguments = (np.zeros(num_rows, np.int32),)
-            case ComputeLogits(size, is_beam):
-                function = with_weights(logits_requests.compute_logits, is_beam=is_beam)
+            case ComputeLogits(size, head):
+                function = with_weights(logits_requests.compute_logits, head=head)
                 arguments += (logits_requests.blank_block(size),)
             case ReadExperts():
                 function = partial(routed_experts.read_experts, spec)

@@ -16,7 +16,7 @@ from jaxllm.runner import routed_experts, uploads
 from jaxllm.runner.allocation import allocate, leave_gap
 from jaxllm.runner.commit_states import deferred_rows
 from jaxllm.runner.input_batch import InputBuilder, StepInputs
-from jaxllm.runner.logits_requests import PendingLogits, blank_block
+from jaxllm.runner.logits_requests import Answer, Head, PendingLogits, blank_block
 from jaxllm.runner.masks import MaskUploader
 from jaxllm.runner.memory import bytes_per_device
 from jaxllm.runner.programs import (
@@ -35,7 +35,7 @@ from jaxllm.runner.sample_and_draft import Sampled
 from jaxllm.runner.shared_prefixes import SharedPrefixUploader
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from jaxllm.sampling.logprobs import unpack_logprobs
-from jaxllm.scheduler.plan import LogitsResult, Mask, StepPlan, StepResult
+from jaxllm.scheduler.plan import Mask, StepPlan, StepResult
 
 
 class HalfStep(NamedTuple):
@@ -159,8 +159,8 @@ class Runner:
                     self.launch(key, deferred_rows(StepPlan(), num_rows))
                 case Write(field):
                     self._upload([uploads.blank(self.spec, field)])
-                case ComputeLogits(size, is_beam):
-                    jax.block_until_ready(self._compute_logits(blank_block(size), is_beam))
+                case ComputeLogits(size, head):
+                    jax.block_until_ready(self._compute_logits(blank_block(size), head))
                 case ReadExperts():
                     jax.block_until_ready(self.launch(key, routed_experts.blank_block()))
         gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
@@ -215,5 +215,5 @@ class Runner:
                 )
             self.launch(Write(field), index, values)
 
-    def _compute_logits(self, block: np.ndarray, is_beam: bool) -> LogitsResult[jax.Array]:
-        return self.launch(ComputeLogits(len(block), is_beam), block)
+    def _compute_logits(self, block: np.ndarray, head: Head) -> Answer[jax.Array]:
+        return self.launch(ComputeLogits(len(block), head), block)

@@ -95,9 +95,9 @@ class Chunk(NamedTuple):
 
 class LogitsRequest(NamedTuple):
     """Asks a batch row for more than a sampled token: a prompt's log-probabilities, the logits
-    along an accepted path, or a beam's best continuations."""
+    along an accepted path, a beam's best continuations, or a pooled token's vector."""
 
-    kind: Literal["prompt", "path", "beam"]
+    kind: Literal["prompt", "path", "beam", "pooled"]
     slot: int
     offset: int  # of the first token to read, within the row
     targets: list[int]  # for each token to read, the next one, whose score is wanted
@@ -166,6 +166,6 @@ class StepResult(NamedTuple):
     scores: Logprobs[np.ndarray] | None
     nodes: list[list[int]] | None  # if trees were verified: the node where each token was sampled
     next_trees: np.ndarray | None  # [rows, 2, nodes]: tokens and parents, if masks may need them
-    logits_results: list[LogitsResult[np.ndarray]]
+    logits_results: list[LogitsResult[np.ndarray] | np.ndarray]  # the latter if pooled
     routed_experts: list[np.ndarray]  # for each `ExpertsRequest`, [positions, layers, top-k]
     weight_version: int

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,14 @@ class PenaltyRule(NamedTuple):
     counts_prompt: bool = False  # in the presence and frequency penalties
     scale: float = 1.0  # multiplies those two
     min_tokens_delays_stop: bool = True  # if not, `min_tokens` only bans end tokens
+
+
+class Pooling(NamedTuple):
+    """Asks for one token's embedding, or for its logits from a classifier's head."""
+
+    position: int
+    dimensions: int | None
+    activation: Literal["normalize", "softmax", "sigmoid"] | None
 
 
 class Caller(NamedTuple):
@@ -91,6 +99,7 @@ class Request:
     penalty_rule: PenaltyRule = _OPENAI_RULE
     own_id: str | None = None  # the caller's, which need not be unique
     caller: Caller = _ANYBODY
+    pooling: Pooling | None = None  # such a request generates nothing
 
     @property
     def public_id(self) -> str:

@@ -274,7 +274,8 @@ class Scheduler:
         sequence.next_chunk_start = None if is_last else end
         if scored := range(unscored.start, min(end, unscored.stop)):
             targets = [*ids[scored.start + 1 : scored.stop + 1], 0][: len(scored)]
-            _request_logits("prompt", sequence, scored.start - start, targets, step)
+            kind: Literal["prompt", "pooled"] = "pooled" if sequence.request.pooling else "prompt"
+            _request_logits(kind, sequence, scored.start - start, targets, step)
             sequence.unscored = unscored[len(scored) :]
         if sequence.returns_experts and end > sequence.num_routed:
             _request_experts(sequence, end, step)
@@ -337,7 +338,7 @@ def _request_experts(sequence: Sequence, end: int, step: Step) -> None:
 
 
 def _request_logits(
-    kind: Literal["prompt", "path", "beam"],
+    kind: Literal["prompt", "path", "beam", "pooled"],
     sequence: Sequence,
     offset: int,
     targets: list[int],
@@ -347,6 +348,7 @@ def _request_logits(
     wanted = {
         "prompt": (params.prompt_logprobs, params.return_context_logits),
         "path": (None, True),
+        "pooled": (None, False),
         # The host ranks the few continuations that it takes.
         "beam": (params.logprobs, params.return_generation_logits or params.logprobs is not None),
     }

@@ -32,6 +32,8 @@ class Sequence:
         # The prompt's positions whose scores no step has been asked for yet.
         scored = request.scores_prompt and index == 0
         self.unscored = range(prompt.first_shown, len(self.token_ids) if scored else 0)
+        if request.pooling:
+            self.unscored = range(request.pooling.position, request.pooling.position + 1)
         self._hashes: list[bytes] = []  # the chain's origin, then one for each page
         self.accepted = self.promised = 0.0  # recent draft tokens, and how many were expected
         self.is_long = False  # whether its KV is for a context longer than `Limits.short_context`

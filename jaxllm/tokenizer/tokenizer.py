@@ -63,6 +63,11 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._encoding(text, add_special_tokens).ids
 
+    def encode_to_pool(self, text: str) -> list[int]:
+        """Like `encode`, but a text that begins with the start token still gets any end token."""
+        ids = self._backend.encode_batch([text])[0].ids
+        return ids[1:] if ids[:2] == [self.pretrained.bos_token_id] * 2 else ids
+
     def offsets(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Returns the character at which each token of `encode` begins."""
         starts = (start for start, _ in self._encoding(text, add_special_tokens).offsets)

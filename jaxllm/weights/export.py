@@ -22,12 +22,14 @@ from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.formats.stored_tensor import StoredTensor
 from jaxllm.weights.origin import DTYPE_KEYS, Origin, origin_of, read_small_files
 from jaxllm.weights.saved_folder import Contents
-from jaxllm.weights.source import VOCABULARY_FILES, Source
+from jaxllm.weights.source import POOLING_FILES, VOCABULARY_FILES, Source
 from jaxllm.weights.tensors import ArrayTensor, Tensor, some
 from jaxllm.weights.weight_map import dotted
 
 _GENERATION_CONFIG = "generation_config.json"
-_NOT_OF_TOKENIZER = re.compile(r"generation_config\.json|.*processor_config\.json")
+_NOT_OF_TOKENIZER = re.compile(
+    "|".join([r".*processor_config\.json", *map(re.escape, (_GENERATION_CONFIG, *POOLING_FILES))])
+)
 _TIED = "tie_word_embeddings"
 _log = logging.getLogger(__name__)
 
@@ -169,6 +171,7 @@ def _check_settings(settings: dict[str, Any], config: ModelConfig) -> None:
         raise ConfigError("config cannot change the settings of a multimodal checkpoint")
     try:
         read = config.family.read_config(ConfigSection(settings, "config.json: "))
+        read = read.with_pooler(config.pooler)
     except (CheckpointError, ConfigError) as error:
         if config.family.read_config.__func__ is Model.read_config.__func__:  # type: ignore[attr-defined]
             raise ConfigError(f"{error}, nor be saved as one") from None

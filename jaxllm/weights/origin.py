@@ -10,12 +10,13 @@ from typing import Any, NamedTuple, Self
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
 from jaxllm.models.multimodal import with_plain_lm_head
-from jaxllm.weights.source import SMALL_FILES, TREE_FILE, Source
+from jaxllm.weights.source import POOLING_FILES, SMALL_FILES, TREE_FILE, Source
 from jaxllm.weights.tensors import Tensor
 
 _ATTRIBUTE = "jaxllm_origin"  # a user's model may have taken any plainer name
 _LEFT_OUT_FILES = ("config.json", "hf_quant_config.json", "quantize_config.json", TREE_FILE)
 _FILES = [*(f for f in SMALL_FILES if f not in _LEFT_OUT_FILES), "video_preprocessor_config.json"]
+_FILES += POOLING_FILES
 # These settings describe the old files, or things that a saved folder does not have.
 _LEFT_OUT_SETTINGS = (
     *("_name_or_path", "transformers_version", "auto_map", "quantization_config"),

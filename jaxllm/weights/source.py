@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,6 +39,12 @@ SMALL_FILES = [
     *("preprocessor_config.json", "processor_config.json", "chat_template.json"),
     *("hf_quant_config.json", "quantize_config.json", "additional_chat_templates/*.jinja"),
 ]
+MODULES_FILE = "modules.json"
+# An embedding model may also have these files of sentence-transformers.
+POOLING_FILES = (
+    *(MODULES_FILE, "1_Pooling/config.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json"),
+)
 _INDEXES = [MANIFEST, *(f"{name}.index.json" for name in WEIGHT_FILES)]
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"  # by name, for a hub that lists nothing
 
@@ -139,7 +146,8 @@ class Source:
     def _checked(self) -> "Source":
         """Refuses broken folders and foreign formats, before their config can be misread."""
         self.version.add(self.folder / file for file in ("config.json", *_INDEXES))
-        paths = (self.folder / file for file in (*SMALL_FILES, *_INDEXES, *HEADS_FILES))
+        files = *SMALL_FILES, *POOLING_FILES, *_INDEXES, *HEADS_FILES
+        paths = (self.folder / file for file in files)
         if broken := [path.name for path in paths if path.is_symlink() and not path.exists()]:
             raise CheckpointError(f"{self.folder} has links that lead nowhere: {some(broken)}")
         if self._is_here(MANIFEST):
@@ -185,7 +193,22 @@ def _fetch_small_files(repo_id: str, revision: str | None) -> Path:
             hub.fetch_files(repo_id, folder, [tekken])
         except CheckpointError as error:  # text is then refused, and token ids still work
             _log.warning("Going on without a tokenizer: %s", error)
+    _fetch_pooling_files(repo_id, folder)
     return folder
+
+
+def _fetch_pooling_files(repo_id: str, folder: Path) -> None:
+    """A cache from release 0.1.0 does not say whether they exist, and must start offline. It holds
+    no bare decoder, since that release could not load one."""
+    try:
+        hub.fetch_files(repo_id, folder, [MODULES_FILE])
+    except CheckpointError:
+        path = folder / "config.json"
+        architectures = str(path.is_file() and read_json(path).get("architectures"))
+        if re.search(r"(?<!LMHead)Model\b", architectures):
+            raise
+    if (folder / MODULES_FILE).is_file():
+        hub.fetch_files(repo_id, folder, POOLING_FILES)
 
 
 def _read_index(index: Path) -> dict[str, set[str]]:

@@ -114,10 +114,11 @@ class EngineProcess:
         params: list[SamplingParams],
         request_id: str,
         key_index: int,
+        pooling: wire.Pooling | None = None,
     ) -> Generation:
         count = sum(map(num_outputs, params))
         generation = Generation(next(self._call_ids), len(prompts), count, key_index)
-        self._send(wire.Submit(generation.call, prompts, params, request_id, key_index))
+        self._send(wire.Submit(generation.call, prompts, params, request_id, key_index, pooling))
         self._calls[generation.call] = generation
         self.open_outputs[key_index] += count
         return generation

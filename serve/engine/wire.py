@@ -6,11 +6,17 @@ from typing import Any, NamedTuple
 
 from jaxllm.errors import RequestError
 from jaxllm.outputs import CompletionOutput, EngineStats, RequestOutput
+from jaxllm.pooling_params import PoolingParams, PoolingTask
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from serve.settings import Settings
 
 EXIT_SECONDS = 10  # the longest that the engine's process takes to end
+
+
+class Pooling(NamedTuple):
+    task: PoolingTask
+    params: PoolingParams
 
 
 class Submit(NamedTuple):
@@ -19,6 +25,7 @@ class Submit(NamedTuple):
     params: list[SamplingParams]
     request_id: str = ""  # the client's, if it gave one
     key_index: int = 0
+    pooling: Pooling | None = None  # if set, it takes the place of `params`
 
 
 class Abort(NamedTuple):

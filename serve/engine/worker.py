@@ -154,9 +154,12 @@ class _Worker:
         try:
             if call.is_aborted:
                 raise RequestError("the client has gone")
-            requests = self._builder.from_prompts(
-                message.prompts, message.params, message.request_id
-            )
+            prompts, request_id = message.prompts, message.request_id
+            if message.pooling:
+                task, params = message.pooling
+                requests = self._builder.for_pooling(task, prompts, params, request_id)
+            else:
+                requests = self._builder.from_prompts(prompts, message.params, request_id)
             self._outbox.put(wire.Accepted(call.id))
             call.submit(enumerate(requests))
         except BaseException as error:  # a panic in a Rust library is no `Exception`
@@ -238,7 +241,9 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:
     requests, config, limits = engine.requests, engine.spec.config, engine.spec.limits
     defaults = replace(llm.get_default_sampling_params(), **settings.sampling)
     for adapter in None, *settings.adapters.values():  # refused now, and not in every request
-        requests.from_prompts({"prompt_token_ids": [0], "adapter": adapter}, defaults)
+        requests.prompts.read({"prompt_token_ids": [0], "adapter": adapter}, {})
+    if not config.pooler:
+        requests.from_prompts([0], defaults)
     if engine.spec.on_gpu if settings.warmup is None else settings.warmup:
         llm.warmup()
         with suppress(RequestError):  # the first grammar would have to index the vocabulary
@@ -254,7 +259,7 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:
         reads_images=requests.prompts.images is not None,
         defaults=defaults,
         tokenizer=requests.tokenizer,
-        end_token_ids=requests.from_prompts([0], SamplingParams())[0].end_token_ids,
+        end_token_ids=requests.end_token_ids,
         experts_per_token=math.prod(config.routed_shape) if config.moe else 0,
         num_weights=sum(map(math.prod, tensors.values())),
     )

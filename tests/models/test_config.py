@@ -78,7 +78,7 @@ def test_scaling_extends_the_context(scaling, positions, tmp_path):
     [
         ({"model_type": "falcon"}, "falcon"),
         ({"model_type": None}, "architecture"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"rope_scaling": {"type": "dynamic"}}, "rope_type.*dynamic"),
         ({"rope_scaling": {"type": "longrope"}}, "short_factor"),

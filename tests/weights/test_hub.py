@@ -20,6 +20,7 @@ from tests.support.checkpoints import config_of
 from tests.support.engines import REFERENCES
 from tests.support.heads import make_heads, write_heads
 from tests.support.hub import serving
+from tests.support.pooling import write_modules
 from tests.support.tiny_models import write_config
 from tests.support.tokenizers import TEMPLATE
 
@@ -77,6 +78,20 @@ def write_index(folder, name, *shards):
     (folder / f"{name}.index.json").write_text(json.dumps({"weight_map": weight_map}))
     for shard in shards:
         (folder / shard).write_text(shard)
+
+
+@either_hub
+def test_an_embedding_model_comes_with_its_pooling_or_not_at_all(is_mirror, hub, remote):
+    write_config(remote, architectures=["LlamaModel"])
+    hub.publish(MODEL, write_modules(remote, pooling={"pooling_mode": "mean"}))
+    hub.is_mirror = is_mirror
+    for file in "modules.json", "1_Pooling":
+        hub.limited = file
+        with pytest.raises(CheckpointError, match=f"lacks.* {file}.*429"):
+            Source.find(MODEL)
+    hub.limited = None
+    with pytest.raises(CheckpointError, match="pooling mode mean"):
+        config_of(Source.find(MODEL).folder)
 
 
 @either_outage

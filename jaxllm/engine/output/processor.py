@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxllm.engine.output.pooling import finish_pooling
 from jaxllm.engine.output.request_state import EngineOutput, Failure, RequestState
 from jaxllm.inputs.logits_budget import TooManyLogitsError, process_budget
 from jaxllm.outputs import FinishReason
@@ -45,6 +46,7 @@ class OutputProcessor:
         self.accepted = [0] * len(spec.tree)  # by node
         self._scheduler, self._slots = scheduler, scheduler.slots
         self._is_float16 = spec.dtype == "float16"
+        self._pooler = spec.config.pooler
         self._logits_budget = process_budget()
         self._tasks: list[_Task] = []  # of the newest commit
         self._late_tasks: list[_Task] = []
@@ -53,7 +55,7 @@ class OutputProcessor:
     def open(self, req_state: RequestState) -> None:
         self.req_states[req_state.request_id], request = req_state, req_state.request
         if request.max_tokens == 0 and not (
-            request.scores_prompt or request.params.return_routed_experts
+            request.scores_prompt or request.params.return_routed_experts or request.pooling
         ):
             self.end(req_state, "length")
         else:
@@ -88,7 +90,9 @@ class OutputProcessor:
         for logits_request, sequence, logits_result in logits_requests:
             if not (req_state := self.req_states.get(sequence.request_id)):
                 continue
-            if logits_request.kind == "path":
+            if isinstance(logits_result, np.ndarray):
+                self.guarded(req_state, self._commit_pooled, req_state, sequence, logits_result[0])
+            elif logits_request.kind == "path":
                 path_logits[sequence] = logits_result.logits
             elif logits_request.kind == "beam":
                 task = self._commit_beam(req_state, sequence, logits_result, result.weight_version)
@@ -202,6 +206,13 @@ class OutputProcessor:
         elif req_state.prompt_scores:
             self._logits_budget.charge(req_state.request, logits_result.logits)
             req_state.prompt_scores.add(logits_result)
+
+    def _commit_pooled(self, req_state: RequestState, sequence: Sequence, raw: np.ndarray) -> None:
+        assert req_state.request.pooling is not None
+        if np.isfinite(raw).all():
+            req_state.pooled = finish_pooling(raw, req_state.request.pooling, self._pooler)
+        else:
+            self._fail(req_state, sequence, BAD_LOGITS)
 
     def _commit_grammar_row(
         self,

@@ -9,7 +9,7 @@ from jaxllm.engine.output.completion import Completion
 from jaxllm.engine.output.logprobs import PromptScores
 from jaxllm.errors import EngineError, RequestError
 from jaxllm.models.config import ModelConfig
-from jaxllm.outputs import FinishReason, RequestOutput
+from jaxllm.outputs import FinishReason, Pooled, RequestOutput
 from jaxllm.sampling.grammar.state import GrammarState
 from jaxllm.scheduler.plan import StepResult
 from jaxllm.scheduler.request import Request
@@ -64,6 +64,7 @@ class RequestState:
             speller = tokenizer if request.params.detokenize else None
             self.prompt_scores = PromptScores(request, config.vocab_size, speller)
         self.next_trees: dict[int, np.ndarray] = {}  # by output, if it has masks
+        self.pooled: Pooled | None = None
 
     @property
     def finished(self) -> bool:
@@ -120,6 +121,7 @@ class RequestState:
             self.num_cached_tokens,
             self.finished,
         )
+        news.pooled = self.pooled
         if self.prompt_scores:
             news.prompt_logprobs, news.context_logits = self.prompt_scores.result()
             self.prompt_scores = None

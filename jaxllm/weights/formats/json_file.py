@@ -13,8 +13,14 @@ from jaxllm.weights.formats.git_lfs import refuse_pointer
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := parse_json(path), dict):
+        raise CheckpointError(f"{path} must hold a JSON object, not {reprlib.repr(content)}")
+    return content
+
+
+def parse_json(path: Path) -> object:
     try:
-        content = json.loads(path.read_bytes())  # from bytes, a byte-order mark is understood
+        return json.loads(path.read_bytes())  # from bytes, a byte-order mark is understood
     except FileNotFoundError:
         raise CheckpointError(f"{path.parent} has no {path.name}") from None
     except json.JSONDecodeError as error:
@@ -26,9 +32,6 @@ def read_json(path: Path) -> dict[str, Any]:
         ) from error
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not readable as JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise CheckpointError(f"{path} must hold a JSON object, not {reprlib.repr(content)}")
-    return content
 
 
 @dataclass(frozen=True)
