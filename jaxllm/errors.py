@@ -1,7 +1,7 @@
 """The exceptions that users see."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self
 
@@ -33,6 +33,13 @@ class RequestError(ValueError):
         path, problem, prefix = self._parts
         return self.about(path, problem, f"{place}: {prefix}")
 
+    def with_path(self, rename: Callable[[str], str]) -> Self:
+        """Returns this error with `rename` applied to its path."""
+        if self.field is None:
+            return self
+        path, problem, prefix = self._parts
+        return self.about(rename(path), problem, prefix)
+
 
 @contextmanager
 def renamed(names: Mapping[str, str]) -> Iterator[None]:
@@ -40,11 +47,9 @@ def renamed(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.field is None or error.field not in names:
+        if (name := error.field) is None or name not in names:
             raise
-        path, problem, prefix = error._parts
-        path = names[error.field] + path.removeprefix(error.field)
-        raise error.about(path, problem, prefix) from None
+        raise error.with_path(lambda path: names[name] + path.removeprefix(name)) from None
 
 
 class PromptTooLongError(RequestError):

@@ -28,6 +28,11 @@ class Limit:
     is_prompt: bool = False
 
 
+# A conversation in another protocol. Its text is measured once it is a chat's `messages`, where
+# images are told apart from text.
+UNTRANSLATED = Limit(values=limits.MAX_CHAT_VALUES, characters=_UNLIMITED)
+
+
 class FieldLimits:
     def __init__(self, context: int, vocab_size: int) -> None:
         self._context = context
@@ -42,7 +47,7 @@ class FieldLimits:
             ("prompt", "text_input"): Limit(
                 values=many, characters=max(2**24, text), length=text, is_prompt=True
             ),
-            ("messages", "chat_template_kwargs"): Limit(
+            ("messages", "chat_template_kwargs", "instructions", "system"): Limit(
                 values=limits.MAX_CHAT_VALUES, characters=text, is_prompt=True
             ),
             ("input_ids", "prompt_table_extra_ids"): Limit(values=many),
@@ -55,9 +60,10 @@ class FieldLimits:
             ("structured_outputs", "guided_json", "guided_choice"): Limit(
                 values=2**16, characters=2**20
             ),
+            ("text", "output_config"): Limit(values=2**16, characters=2**20),
             ("guided_regex", "guided_grammar"): Limit(characters=2**20),
             ("grammar", "regex", "guided_decoding_guide"): Limit(characters=2**20),
-            ("stop", "stop_words"): words(limits.MAX_STOPS),
+            ("stop", "stop_words", "stop_sequences"): words(limits.MAX_STOPS),
             ("bad_words", "embedding_bias_words"): words(phrases),
             ("stop_words_list", "bad_words_list"): Limit(values=2 * limits.MAX_BATCH_WORDS),
             ("stop_token_ids", "keep_special_tokens", "allowed_token_ids"): Limit(entries=phrases),
@@ -71,19 +77,19 @@ class FieldLimits:
         }
         self.stated = {name: limit for names, limit in table.items() for name in names}
 
-    def check_all(self, fields: Collection[tuple[str, Any]]) -> None:
-        """Checks pairs of a name and a value."""
+    def check_all(self, fields: Collection[tuple[str, Any]], **own: Limit) -> None:
+        """Checks pairs of a name and a value. A route's `own` limits replace those of the table."""
         limits.check_count("the request", fields, limits.MAX_FIELDS, "fields")
         for name, value in fields:
-            self.check(name, value)
+            self.check(name, value, limit=own.get(name))
 
-    def check(self, name: str, value: Any, rows: int = 1) -> int:
+    def check(self, name: str, value: Any, rows: int = 1, limit: Limit | None = None) -> int:
         """Checks a parsed JSON value, one level at a time. Returns how many values it holds."""
-        limit = self.stated.get(name, Limit())
+        limit = limit or self.stated.get(name, Limit())
         if len(name) > Limit.characters:
             self._refuse(name, Limit.characters, "characters in its name")
         if type(value) in (list, dict):
-            self.check_count(name, len(value), rows)
+            self.check_count(name, len(value), rows, limit)
         level, values, characters = [value], 1, 0
         for depth in range(limits.MAX_NESTING):
             kinds = set(map(type, level))
@@ -106,9 +112,9 @@ class FieldLimits:
             level = [*chain.from_iterable(lists), *chain.from_iterable(map(dict.values, objects))]
         raise RequestError.about(name[:100], f"is nested deeper than {limits.TOO_DEEP}")
 
-    def check_count(self, name: str, count: int, rows: int = 1) -> None:
+    def check_count(self, name: str, count: int, rows: int = 1, limit: Limit | None = None) -> None:
         """Checks the length of a list, or the size of a tensor that is not decoded yet."""
-        limit = self.stated.get(name, Limit())
+        limit = limit or self.stated.get(name, Limit())
         if count > (most := min(limit.entries * rows, limit.values)):
             raise RequestError.about(name[:100], f"has {count} entries, and the limit is {most}")
 

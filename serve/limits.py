@@ -34,6 +34,9 @@ MAX_TEMPLATE_WORK = 2**28  # messages times the characters that a template might
 MAX_TABLE_BYTES = 2**30
 MAX_ANSWER_BYTES = 2**30
 MAX_HELD_BYTES = 2**32  # of all open requests
+MAX_STORED_BYTES = 2**30  # of all stored responses
+MAX_STORED_RESPONSES = 2**16
+MANY_TOKENS = 256  # more than these in one piece of output are written off the event loop
 
 # Roughly the server's memory for one request, token, log-probability and logit.
 REQUEST_BYTES = 2**16

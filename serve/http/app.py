@@ -8,9 +8,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from serve import trainer
+from serve.anthropic import routes as anthropic_routes
+from serve.anthropic import writer as anthropic_writer
 from serve.errors import ApiError
 from serve.http.middleware import RequestMiddleware
 from serve.openai import routes as openai_routes
+from serve.openai.messages import chat_template
+from serve.responses import routes as responses_routes
 from serve.service import Service
 from serve.triton import routes as triton_routes
 from serve.triton.http_bodies import JSON_LENGTH
@@ -24,12 +28,14 @@ def make_app(service: Service) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["Retry-After", JSON_LENGTH],
         )
     app.add_exception_handler(HTTPException, _no_such_route)
-    openai_routes.add_routes(app, service)
+    template = chat_template(service)
+    for routes in openai_routes, responses_routes, anthropic_routes:
+        routes.add_routes(app, service, template)
     triton_routes.add_routes(app, service)
     if service.settings.trainer_key:
         trainer.add_routes(app, service)
@@ -51,6 +57,8 @@ def make_app(service: Service) -> FastAPI:
 
 
 def _error_body(path: str, error: ApiError) -> object:
+    if path.startswith(anthropic_routes.PREFIX):
+        return anthropic_writer.error_body(error)
     return (triton_routes if path.startswith("/v2") else openai_routes).error_body(error)
 
 

@@ -52,6 +52,11 @@ def event(value: object) -> bytes:
     return b"data: %b\n\n" % dumps(value)
 
 
+def typed_event(value: Any) -> bytes:
+    """Makes an event that is named after the `type` in its data."""
+    return b"event: %b\n%b" % (value["type"].encode(), event(value))
+
+
 class EventStream(Response):
     """Sends server-sent events. An error in mid-stream becomes the last event."""
 
@@ -60,8 +65,10 @@ class EventStream(Response):
         events: AsyncGenerator[bytes],
         request_context: RequestContext,
         error_body: Callable[[ApiError], object],
+        encode_error: Callable[[object], bytes] = event,
     ) -> None:
         self._events, self._visit, self._error_body = events, request_context, error_body
+        self._encode_error = encode_error
         self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -78,5 +85,5 @@ class EventStream(Response):
                     await send({"type": "http.response.body", "body": data, "more_body": True})
         except Exception as cause:
             error = as_api_error(cause)
-            self._visit.status, last = error.status, event(self._error_body(error))
+            self._visit.status, last = error.status, self._encode_error(self._error_body(error))
         await send({"type": "http.response.body", "body": last})

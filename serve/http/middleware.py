@@ -68,7 +68,7 @@ class RequestMiddleware:
                 await self._app(scope, receive, send)
                 return
         elif scope["method"] != "GET" or not _KEYLESS.fullmatch(scope["path"]):
-            request_context.key_index = self._service.authorize(headers.get("authorization"))
+            request_context.key_index = self._service.authorize(_authorization(headers))
         if scope["method"] == "POST":
             if (read := await self._read(headers, receive, request_context)) is None:
                 return
@@ -115,6 +115,11 @@ class RequestMiddleware:
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > (most := self._service.settings.max_body_bytes):
             raise ApiError(413, f"the body is larger than the limit of {most} bytes")
+
+
+def _authorization(headers: Headers) -> str:
+    """Anthropic's clients send their key in a header of its own."""
+    return headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}"
 
 
 async def _hang_up(receive: Receive) -> None:

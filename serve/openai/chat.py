@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxllm.errors import RequestError, renamed
 from jaxllm.inputs.chat.answers import UNKNOWN_CALLS, can_read_calls, plan_answer
-from jaxllm.inputs.chat.parser import AnswerParser
+from jaxllm.inputs.chat.parser import AnswerFormat, AnswerParser
 from jaxllm.inputs.chat.template import ChatTemplate
 from jaxllm.inputs.openai_request import Fields
 from jaxllm.outputs import CompletionOutput, RequestOutput
@@ -23,7 +23,14 @@ _KIND = ResponseKind("chatcmpl", "chat.completion", "chat.completion.chunk", _FI
 
 def parse_request(service: Service, template: ChatTemplate | None, data: bytes) -> ParsedRequest:
     template = required_template(template)
-    with Fields("", parse_object(data, service.field_limits)) as body:
+    return read_request(service, template, parse_object(data, service.field_limits))[0]
+
+
+def read_request(
+    service: Service, template: ChatTemplate, fields: dict[str, Any]
+) -> tuple[ParsedRequest, AnswerFormat]:
+    """Reads a chat request whose fields are within their limits. Other protocols enter here."""
+    with Fields("", fields) as body:
         shared, use = SharedFields(body, service, is_chat=True), read_tools(body)
         shared.sampling.take_max_completion_tokens(body)
         if use and not can_read_calls(template, use):
@@ -58,7 +65,7 @@ def parse_request(service: Service, template: ChatTemplate | None, data: bytes) 
         return _ChoiceWriter(AnswerParser(answer), template.tokenizer, num_top, stream)
 
     prompt = shared.prompt_extras | {"prompt_token_ids": ids, "images": images or None}
-    return ParsedRequest(_KIND, shared.options, [prompt], params, names, make_writer)
+    return ParsedRequest(_KIND, shared.options, [prompt], params, names, make_writer), answer
 
 
 class _ChoiceWriter:

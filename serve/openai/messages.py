@@ -12,10 +12,22 @@ from jaxllm.inputs.chat.tools import ToolUse, read_tool_use
 from jaxllm.inputs.openai_request import Fields
 from serve.http.bodies import dumps
 from serve.limits import MAX_TEMPLATE_WORK
+from serve.service import Service
 
 _check = Checks(RequestError)
 _SWITCHES = ("add_generation_prompt", "continue_final_message")
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh")
+
+
+def chat_template(service: Service) -> ChatTemplate | None:
+    if service.model.tokenizer is None:
+        return None
+    return ChatTemplate(
+        service.model.tokenizer,
+        reads_images=service.model.reads_images,
+        tool_format=service.settings.tool_format,
+        reasoning=service.settings.reasoning,
+    )
 
 
 def required_template(template: ChatTemplate | None) -> ChatTemplate:
@@ -74,7 +86,7 @@ def _template_variables(body: Fields, model: ChatFormat, pretrained: Any) -> dic
         if (value := body.take(name, variables.get(name))) is not None:
             variables[name] = _check.flag(name, value)
     if (effort := body.take("reasoning_effort")) is not None:
-        _check.choice("reasoning_effort", effort, _EFFORTS)
+        _check.choice("reasoning_effort", effort, EFFORTS)
         if model.reads("reasoning_effort"):
             variables["reasoning_effort"] = effort
         elif effort == "none" and (model.thinking_switch or not model.reasoning):

@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jaxllm.errors import renamed
 from jaxllm.inputs.openai_request import Fields, SamplingOverrides
 from jaxllm.outputs import CompletionOutput, RequestOutput
 from jaxllm.sampling_params import SamplingParams
+from serve.engine.generation import Generation
 from serve.errors import ApiError
-from serve.service import Service
+from serve.service import RequestContext, Service
 
 # Turns each delta of one output, in order, into the fields of a choice that differ by route.
 type ChoiceWriter = Callable[[CompletionOutput], dict[str, Any]]
@@ -46,6 +48,13 @@ class ParsedRequest:
     @property
     def shows_prompt(self) -> bool:
         return self.echo or self.options.return_prompt_logprobs
+
+    async def submit(self, service: Service, request_context: RequestContext) -> Generation:
+        params, request_id = [self.params] * len(self.prompts), self.options.request_id
+        with renamed(self.names):
+            return await service.generate(
+                request_context, self.prompts, params, request_id=request_id
+            )
 
 
 class SharedFields:

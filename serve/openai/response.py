@@ -8,10 +8,9 @@ from typing import Any
 
 from serve.engine.generation import Generation, Piece
 from serve.http.bodies import dumps, event
+from serve.limits import MANY_TOKENS
 from serve.openai import logprobs
 from serve.openai.parsed_request import ChoiceWriter, ParsedRequest
-
-_MANY_TOKENS = 256  # more than these are serialised off the event loop
 
 
 class ResponseBuilder:
@@ -40,7 +39,7 @@ class ResponseBuilder:
         async for pieces, is_last in generation.stream():
             # Any output's first chunk may have to carry its whole prompt.
             has_prompt = len(self._writers) < generation.num_outputs and self._request.shows_prompt
-            if has_arrays or has_prompt or generation.num_tokens - self._num_tokens > _MANY_TOKENS:
+            if has_arrays or has_prompt or generation.num_tokens - self._num_tokens > MANY_TOKENS:
                 yield await asyncio.to_thread(self._chunks, pieces, is_last)
             else:
                 yield self._chunks(pieces, is_last)

@@ -7,7 +7,6 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from jaxllm.errors import renamed
 from jaxllm.inputs.chat.template import ChatTemplate
 from serve.errors import ApiError
 from serve.http.bodies import EventStream, json_response
@@ -31,16 +30,8 @@ def error_body(error: ApiError) -> dict[str, Any]:
     }
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
-    settings, tokenizer = service.settings, service.model.tokenizer
-    template = None
-    if tokenizer:
-        template = ChatTemplate(
-            tokenizer,
-            reads_images=service.model.reads_images,
-            tool_format=settings.tool_format,
-            reasoning=settings.reasoning,
-        )
+def add_routes(app: FastAPI, service: Service, template: ChatTemplate | None) -> None:
+    settings = service.settings
 
     async def generate(
         request: Request, parse_request: Callable[[bytes], ParsedRequest]
@@ -48,12 +39,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
         request_context = request.state.request_context
         service.check_room(request_context)
         parsed = await asyncio.to_thread(parse_request, request.state.body)
-        with renamed(parsed.names):
-            params = [parsed.params] * len(parsed.prompts)
-            generation = await service.generate(
-                request_context, parsed.prompts, params, request_id=parsed.options.request_id
-            )
-        builder = ResponseBuilder(parsed, generation)
+        builder = ResponseBuilder(parsed, await parsed.submit(service, request_context))
         if parsed.options.stream:
             return EventStream(builder.events(), request_context, error_body)
         return Response(await builder.body(), media_type="application/json")

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxllm.checks import Checks
 from jaxllm.errors import PromptTooLongError, RequestError
-from jaxllm.inputs.chat.template import ChatTemplate
+from jaxllm.inputs.chat.template import ChatPrompt, ChatTemplate
 from jaxllm.inputs.openai_request import Fields
 from serve.http.bodies import parse_object
 from serve.limits import MAX_TOKENIZED
@@ -23,18 +23,21 @@ def tokenize(service: Service, template: ChatTemplate | None, data: bytes) -> di
             text, adds_special = body.text("prompt"), body.flag("add_special_tokens", True)
             ids = service.encode("prompt", text, adds_special, most)
         else:
-            template, use = required_template(template), read_tools(body)
-            try:
-                _, ids, images, _ = read_prompt(body, template, use, most)
-            except PromptTooLongError:  # this route's limit is not the context
-                raise RequestError.about(
-                    "messages", f"has more than the limit of {most} tokens"
-                ) from None
+            _, ids, images, _ = render(service, required_template(template), body)
             if images:
                 raise RequestError.about(
                     "messages:", "the tokens of an image are counted only in usage"
                 )
     return {"tokens": ids, "count": len(ids), "max_model_len": context}
+
+
+def render(service: Service, template: ChatTemplate, body: Fields) -> ChatPrompt:
+    """Renders a chat's prompt only to count it, so it may be longer than the context."""
+    use, most = read_tools(body), max(service.model.max_model_len, MAX_TOKENIZED)
+    try:
+        return read_prompt(body, template, use, most)
+    except PromptTooLongError:
+        raise RequestError.about("messages", f"has more than the limit of {most} tokens") from None
 
 
 def detokenize(service: Service, data: bytes) -> dict[str, Any]:

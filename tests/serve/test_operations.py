@@ -20,6 +20,8 @@ from tests.support.marks import with_drafts_too
 from tests.support.servers import (
     COMPLETIONS,
     GENERATE,
+    MESSAGES,
+    RESPONSES,
     ROOT,
     SMALL_FLAGS,
     joined,
@@ -217,6 +219,20 @@ def assert_all_fail(answers, stream, status, message):
 def assert_ends(server, status):
     assert server.process.wait(120) == status
     assert not server.engine_process.is_running()
+
+
+def test_a_stream_to_an_agent_ends_with_its_protocols_error(tiny_folder, tmp_path):
+    bodies = {RESPONSES: {"input": "a"}, MESSAGES: {"messages": [{"role": "user", "content": "a"}]}}
+    with with_faults(tiny_folder, tmp_path) as server:
+        server.fault.write_text("hang")
+        heads = [
+            server.open(p, body | {"stream": True}).getresponse() for p, body in bodies.items()
+        ]
+        server.engine_process.kill()
+        failed, error = (read(head).body[-1] for head in heads)
+    assert (failed["type"], failed["response"]["status"]) == ("response.failed", "failed")
+    assert (error["type"], error["error"]["type"]) == ("error", "api_error")
+    assert "signal 9" in error["error"]["message"] == failed["response"]["error"]["message"]
 
 
 def test_sigterm_lets_open_requests_finish(tiny_folder, tmp_path):

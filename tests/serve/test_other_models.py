@@ -14,9 +14,48 @@ from jaxllm import LLM
 from tests.support import vision
 from tests.support.commands import run
 from tests.support.engines import SMALL, greedy, recorded
-from tests.support.servers import CHAT, COMPLETIONS, GENERATE, KEY, SMALL_FLAGS, both_ways, serving
+from tests.support.servers import (
+    CHAT,
+    COMPLETIONS,
+    GENERATE,
+    KEY,
+    MESSAGES,
+    RESPONSES,
+    SMALL_FLAGS,
+    both_ways,
+    serving,
+)
 from tests.support.tiny_models import VARIANTS, write_model
 from tests.support.tokenizers import sentencepiece_like, write_tokenizer
+
+
+def check_images_from_agents(server, data):
+    """An image, from the user or from a tool, gives what it gives on the chat route."""
+    url, settings = f"data:image/png;base64,{data}", {"temperature": 0, "ignore_eos": True}
+    source = {"type": "base64", "media_type": "image/png", "data": data}
+    parts = [{"type": "image_url", "image_url": {"url": url}}]
+    items = [{"type": "input_image", "image_url": url, "detail": "auto"}]
+    blocks = [{"type": "image", "source": source}]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": blocks}
+    for role, item, content in [
+        ("user", {"role": "user", "content": items}, blocks),
+        ("tool", {"type": "function_call_output", "call_id": "a", "output": items}, [result]),
+    ]:
+        chat = server.post(
+            CHAT, messages=[{"role": role, "content": parts}], max_tokens=6, **settings
+        )
+        text, messages = (
+            chat["choices"][0]["message"]["content"],
+            [{"role": "user", "content": content}],
+        )
+        response = server.post(RESPONSES, input=[item], max_output_tokens=6, **settings)
+        message = server.post(MESSAGES, messages=messages, max_tokens=6, **settings)
+        assert response["output"][0]["content"][0]["text"] == message["content"][0]["text"] == text
+        counted = server.post(f"{MESSAGES}/count_tokens", messages=messages)
+        assert counted["input_tokens"] == chat["usage"]["prompt_tokens"]
+    for bad in f"http://{server.address}/health", "data:,a":
+        item = {"role": "user", "content": [{"type": "input_image", "image_url": bad}]}
+        assert server.call(RESPONSES, {"input": [item]}).body["error"]["param"] == "input"
 
 
 def test_images_are_data_urls_and_nothing_else(tmp_path):
@@ -46,6 +85,8 @@ def test_images_are_data_urls_and_nothing_else(tmp_path):
         padded = base64.b64encode(png.getvalue() + bytes(2**23)).decode()
         large = server.post(CHAT, messages=messages(f"data:image/png;base64,{padded}"), **request)
         assert large["choices"] == answer["choices"]
+
+        check_images_from_agents(server, padded)
 
         path = tmp_path / "picture.png"
         for bad in (

@@ -23,7 +23,7 @@ from serve.limits import MAX_JSON_VALUES
 from serve.service import Service
 from serve.settings import Settings
 from serve.triton.models import MODELS
-from tests.support.servers import CHAT, COMPLETIONS
+from tests.support.servers import CHAT, COMPLETIONS, MESSAGES, RESPONSES
 
 NEW = "a_field_added_later"
 MOST_VALUES = MAX_JSON_VALUES - 1000  # any more would be refused before they are parsed
@@ -46,12 +46,27 @@ _CHAT = {
 _TOOLS = {"tools": [{"type": "function", "function": _FUNCTION}]}
 _NAMED = {"tool_choice": {"type": "function", "function": {"name": "f"}}}
 _BRIEF = {"max_tokens": 1, "stream_options": {}}
+_SCHEMA = {"format": {"type": "json_schema", "schema": {"enum": ["a"]}}}
+_ITEMS = [
+    {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "a"}]},
+    {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+    {"role": "user", "content": "a"},
+]
+_BLOCKS = [
+    {"type": "thinking", "thinking": "a", "signature": "b"},
+    {"type": "text", "text": "a"},
+    {"type": "tool_use", "id": "a", "name": "f", "input": {}},
+]
+_RESPONSE = {"input": _ITEMS, "instructions": "a", "max_output_tokens": 1}
+_MESSAGE = {"messages": [{"role": "assistant", "content": _BLOCKS}], "system": "a", "max_tokens": 1}
 # Valid requests. They need only open each nested object, since the code tells what it reads there.
 EXAMPLES = [
     (COMPLETIONS, {"prompt": ["a"]} | _BRIEF),
     (COMPLETIONS, {"prompt": "a", "response_format": _FORMAT} | _BRIEF),
     (CHAT, _CHAT | _BRIEF),
     (CHAT, {"messages": [{"role": "user", "content": "a"}]} | _BRIEF | _TOOLS | _NAMED),
+    (RESPONSES, _RESPONSE | {"text": _SCHEMA, "previous_response_id": None}),
+    (MESSAGES, _MESSAGE | {"output_config": _SCHEMA, "stop_sequences": ["a"]}),
     ("/tokenize", {"prompt": "a"}),
     ("/tokenize", _CHAT | _TOOLS),
     ("/detokenize", {"tokens": [5]}),
@@ -251,9 +266,13 @@ def _openai_fields(folder):
     settings |= {"max_body_bytes": 2**20, "client_timeout": 300, "api_keys": ()}
     app, found = make_app(Service(Settings(**settings), engine)), {}
     for route, body in EXAMPLES:
-        for path in *_paths(body), *_paths_that_are_read(app, route, body):
+        # These go on to read a chat request, whose fields are found on that route.
+        is_translated = route in (RESPONSES, MESSAGES)
+        read = () if is_translated else _paths_that_are_read(app, route, body)
+        for path in *_paths(body), *read:
             if _holds(body, path):
-                found.setdefault((route, path), JsonField(route, body, path, path[0]))
+                name = "messages" if is_translated and path[0] == "input" else path[0]
+                found.setdefault((route, path), JsonField(route, body, path, name))
     return found.values()
 
 

@@ -26,6 +26,7 @@ ORIGIN = "http://localhost:3000"
 # Few buckets, so that little has to be compiled.
 SMALL_FLAGS = ("--max-num-seqs=4", "--max-num-batched-tokens=16", "--block-size=4")
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 GENERATE = "/v2/models/ensemble/generate"
 
 
@@ -125,9 +126,18 @@ def read(response):
     text, kind = response.read().decode(), response.getheader("content-type", "")
     body = strict_json(text) if kind == "application/json" else None
     if kind == "text/event-stream; charset=utf-8":
-        events = [event.removeprefix("data: ") for event in text.split("\n\n") if event]
-        body = [event if event == "[DONE]" else strict_json(event) for event in events]
+        body = [_event(event) for event in text.split("\n\n") if event]
     return SimpleNamespace(status=response.status, headers=response.headers, text=text, body=body)
+
+
+def _event(text):
+    """An event has a name just if its data has a type, and then they are equal."""
+    name, _, data = text.rpartition("\n")
+    if (data := data.removeprefix("data: ")) == "[DONE]":
+        return data
+    event = strict_json(data)
+    assert name == (f"event: {event['type']}" if "type" in event else "")
+    return event
 
 
 def joined(chunks):

@@ -1,11 +1,13 @@
 """Collects an answer's reasoning, content and tool calls as a parser finds them."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from jaxllm.inputs.chat.formats import ToolFormat
 from jaxllm.inputs.chat.scanner import Scanner, Waits
 from jaxllm.inputs.chat.tools import ToolUse
+
+type Place = Literal["reasoning", "content"] | int  # or the arguments of the call with this index
 
 
 @dataclass
@@ -13,6 +15,7 @@ class Parts:
     reasoning: str = ""
     content: str = ""
     calls: dict[int, dict[str, Any]] = field(default_factory=dict)  # as in a chunk, by index
+    in_order: list[tuple[Place, str]] = field(default_factory=list)  # the same texts, as written
 
 
 class PartsWriter:
@@ -50,6 +53,7 @@ class PartsWriter:
                 "type": "function",
                 "function": {"name": name, "arguments": ""},
             }
+            self._parts.in_order.append((self.num_calls, ""))
             self.num_calls += 1
             self.is_in_call = True
         return True
@@ -64,11 +68,15 @@ class PartsWriter:
         if text and not self._is_dropping:
             call = self._parts.calls.setdefault(self.num_calls - 1, {"function": {"arguments": ""}})
             call["function"]["arguments"] += text
+            self._parts.in_order.append((self.num_calls - 1, text))
 
     def add_content(self, text: str) -> None:
         if text:
             self._parts.content += self._gap + text
+            self._parts.in_order.append(("content", self._gap + text))
             self._gap, self._has_content = "", True
 
     def add_reasoning(self, text: str) -> None:
-        self._parts.reasoning += text
+        if text:
+            self._parts.reasoning += text
+            self._parts.in_order.append(("reasoning", text))
