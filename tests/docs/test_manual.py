@@ -35,6 +35,7 @@ NOT_QUICK = {
     "measurements": r"benchmarks|bench \w+ (llama|vicuna|my-model|.*--load-format dummy)",
     "several machines": r"--tensor-parallel-size 16",
     "another environment": r"^pip install|^lm_eval",
+    "routers, of which test_fleet.py runs the first": r"^vllm-router|^helm",
     "the fixture starts the server": r"jaxllm serve",
 }
 QUANTIZING = "quantization", "kv_cache_dtype"

@@ -125,7 +125,7 @@ def read(response):
     """`body` is the JSON, or the list of a stream's events."""
     text, kind = response.read().decode(), response.getheader("content-type", "")
     body = strict_json(text) if kind == "application/json" else None
-    if kind == "text/event-stream; charset=utf-8":
+    if kind in ("text/event-stream; charset=utf-8", "text/event-stream"):
         body = [_event(event) for event in text.split("\n\n") if event]
     return SimpleNamespace(status=response.status, headers=response.headers, text=text, body=body)
 
