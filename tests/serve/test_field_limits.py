@@ -33,7 +33,7 @@ from tests.support.inflation import (
     all_fields,
     json_value,
 )
-from tests.support.servers import CHAT, COMPLETIONS, GENERATE
+from tests.support.servers import CHAT, COMPLETIONS, GENERATE, RESPONSES
 
 FULL_SIZE = 2**25 - 2**13  # leaves room in the body for the other fields
 MOST_MIB = 400
@@ -62,7 +62,8 @@ def call(server, channel, route, data, headers):
     if route.startswith("/"):
         answer = server.call(route, data, headers)
         error = "" if answer.status == 200 else answer.text
-        assert answer.status < 500 and (route.endswith("tokenize") or len(answer.text) < 2**16)
+        most = 2**16 + len(data) * (route == RESPONSES)  # which repeats a request's settings
+        assert answer.status < 500 and (route.endswith("tokenize") or len(answer.text) < most)
     else:
         method = channel.unary_unary(f"/inference.GRPCInferenceService/{route}")
         try:

@@ -195,23 +195,29 @@ def test_clients_that_stop_reading_or_sending_are_dropped(tiny_folder):
 
 
 def open_one_of_each(server, stream):
-    """Returns a function that reads the three HTTP answers."""
+    """Returns a function that reads the five HTTP answers."""
     server.fault.write_text("hang")
     whole = server.open(COMPLETIONS, SHORT)
     streams = (COMPLETIONS, SHORT | {"stream": True}), (f"{GENERATE}_stream", LONG_TEXT)
+    chat = [{"role": "user", "content": "a"}]
+    streams += ((RESPONSES, {"input": chat, "max_output_tokens": 2, "stream": True}),)
+    streams += ((MESSAGES, {"messages": chat, "max_tokens": 2, "stream": True}),)
     # A stream's head says that the engine has taken it. Until then, an error is a plain answer.
     heads = [server.open(*each).getresponse() for each in streams]
-    assert [head.status for head in heads] == [200, 200]
+    assert [head.status for head in heads] == [200] * 4
     stream.send("ensemble", **LONG_TEXT)
-    wait_for_outputs(server, 4)
+    wait_for_outputs(server, 6)
     return lambda: map(read, [whole.getresponse(), *heads])
 
 
 def assert_all_fail(answers, stream, status, message):
-    whole, chunks, events = answers()
+    whole, chunks, events, response, blocks = answers()
     assert whole.status == status and message in whole.body["error"]["message"]
     assert message in chunks.body[-1]["error"]["message"]
     assert message in events.body[-1]["error"]
+    assert response.body[-1]["type"] == "response.failed"
+    assert message in response.body[-1]["response"]["error"]["message"]
+    assert blocks.body[-1]["type"] == "error" and message in blocks.body[-1]["error"]["message"]
     with pytest.raises(InferenceServerException, match=message):
         stream.next()
 
@@ -219,20 +225,6 @@ def assert_all_fail(answers, stream, status, message):
 def assert_ends(server, status):
     assert server.process.wait(120) == status
     assert not server.engine_process.is_running()
-
-
-def test_a_stream_to_an_agent_ends_with_its_protocols_error(tiny_folder, tmp_path):
-    bodies = {RESPONSES: {"input": "a"}, MESSAGES: {"messages": [{"role": "user", "content": "a"}]}}
-    with with_faults(tiny_folder, tmp_path) as server:
-        server.fault.write_text("hang")
-        heads = [
-            server.open(p, body | {"stream": True}).getresponse() for p, body in bodies.items()
-        ]
-        server.engine_process.kill()
-        failed, error = (read(head).body[-1] for head in heads)
-    assert (failed["type"], failed["response"]["status"]) == ("response.failed", "failed")
-    assert (error["type"], error["error"]["type"]) == ("error", "api_error")
-    assert "signal 9" in error["error"]["message"] == failed["response"]["error"]["message"]
 
 
 def test_sigterm_lets_open_requests_finish(tiny_folder, tmp_path):
@@ -248,7 +240,8 @@ def test_sigterm_lets_open_requests_finish(tiny_folder, tmp_path):
             assert server.call("/v2/health/live").status == 200
             assert server.call(COMPLETIONS, SHORT).status == 503
             server.fault.write_text("")
-            whole, chunks, events = (each.body for each in answers())
+            whole, chunks, events, response, blocks = (each.body for each in answers())
+            assert response[-1]["response"]["usage"] and blocks[-1]["type"] == "message_stop"
             assert whole["choices"] == joined(chunks)["choices"] == expected
             assert events[0]["text_output"] == text
             assert stream.next().as_numpy("text_output").tolist() == [text.encode()]
