@@ -23,6 +23,7 @@ from tests.support.adapters import write_lora
 from tests.support.commands import run
 from tests.support.engines import SMALL, SMOL, assert_same, distance, greedy, runner_of
 from tests.support.heads import make_heads, write_heads
+from tests.support.pooling import write_pooling_model
 from tests.support.servers import CHAT, KEY, ROOT, SMALL_FLAGS, serving
 from tests.support.tiny_models import BASE, VARIANTS, write_model
 from tests.support.tokenizers import write_tokenizer
@@ -40,6 +41,7 @@ NOT_QUICK = {
 }
 QUANTIZING = "quantization", "kv_cache_dtype"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SKYWORK = "Skywork/Skywork-Reward-V2-Qwen3-0.6B"
 WIDE = {"vocab_size": 49152, "hidden_size": 576, "tie_word_embeddings": True, "head_dim": 8}
 
 
@@ -64,6 +66,8 @@ def python_folder(tmp_path_factory, tiny_folder):
         write_tokenizer(write_model(Path(SMOL), **WIDE, max_position_embeddings=512))
         write_tokenizer(write_model(Path(GRANITE), **VARIANTS["granite moe"]))
         write_vision_model(Path("HuggingFaceTB/SmolVLM-256M-Instruct"))
+        write_tokenizer(write_pooling_model(Path("Qwen/Qwen3-Embedding-0.6B"), "qwen3 embedding"))
+        write_tokenizer(write_pooling_model(Path(SKYWORK), "qwen3 reward"))
         shutil.copytree(SMOL, SMOL.replace("135M", "1.7B"))
         Image.fromarray(picture(40, 30)).save("cat.jpg")
         for name in "french", "legal":
@@ -79,6 +83,12 @@ def check_readme(page):
     deltas = page.results
     assert page.printed == "".join(delta.outputs[0].text for delta in deltas) != ""
     assert sum(len(delta.outputs[0].token_ids) for delta in deltas) == 50
+
+
+def check_agents(page):
+    first, second, message = page.first.usage, page.second.usage, page.message.usage
+    assert message.input_tokens == first.input_tokens < second.input_tokens
+    assert message.output_tokens > 0 and page.verdict in (True, False)
 
 
 def check_async_rollouts(page):
@@ -99,6 +109,12 @@ def check_chat(page):
 def check_decoding(page):
     [result] = page.results
     assert re.match(r'\s*{\s*"city"\s*:\s*"', result.outputs[0].text)
+
+
+def check_embeddings(page):
+    similarity, reward = map(float, page.printed.split())
+    assert -1 < similarity < 1 and len(page.query.outputs.embedding) == 32
+    assert page.result.outputs.probs == [pytest.approx(1 / (1 + np.exp(-reward)))]
 
 
 def check_lora_training(page):
@@ -194,7 +210,7 @@ def test_python(page, python_folder, tiny_folder, request, monkeypatch, capsys):
 
         return call
 
-    server = request.getfixturevalue("server") if page == "openai.md" else None
+    server = request.getfixturevalue("server") if page in ("agents.md", "openai.md") else None
     monkeypatch.chdir(python_folder)
     monkeypatch.setattr(LLM, "__init__", start)
     # An example with no seed could end early by chance.
