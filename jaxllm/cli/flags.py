@@ -17,6 +17,7 @@ from jaxllm.config import EngineOptions
 from jaxllm.errors import ConfigError
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.speculative.config import MTP, DraftModel, Medusa, NGram
+from jaxllm.vllm_arguments import engine_arguments
 
 type Given = dict[str, Any]  # the flags that the user gave, by field name
 type Command = Callable[..., None]
@@ -34,6 +35,9 @@ def with_settings(command: Command) -> Command:
     def wrapper(**arguments: Any) -> None:
         for flag in _IGNORED_FLAGS:
             del arguments[flag.name]
+        _, problems = engine_arguments({f.name: arguments.pop(f.name) for f in _TASK_FLAGS})
+        if problems:
+            raise ConfigError("; ".join(problems))
         for group, settings in _GROUPS.items():
             values = {field.name: arguments.pop(field.name) for field in _with_flags(settings)}
             arguments[group] = {name: v for name, v in values.items() if v not in (None, [])}
@@ -48,7 +52,7 @@ def with_settings(command: Command) -> Command:
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name not in _GROUPS]
     flags = [flag for group, settings in _GROUPS.items() for flag in _flags(settings, group)]
-    flags += _DRAFTER_FLAGS + _IGNORED_FLAGS
+    flags += _DRAFTER_FLAGS + _IGNORED_FLAGS + _TASK_FLAGS
     wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
     return wrapper
@@ -102,6 +106,8 @@ _IGNORED_FLAGS = [
         "enable_sleep_mode",
     )
 ]
+# These are only checked, since the checkpoint says what it is for.
+_TASK_FLAGS = [_parameter(name, str, hidden=True) for name in ("runner", "task", "convert")]
 
 
 def _drafter(model: str, kind: str | None, given: Given) -> Given:

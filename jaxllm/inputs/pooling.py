@@ -1,6 +1,7 @@
 """Checks a request for an embedding or a classification against the model."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
@@ -51,6 +52,17 @@ def plan_pooling(prompt: Prompt, params: PoolingParams, config: ModelConfig) -> 
     if wanted is not None:
         activation = (activation if pooler.labels else "normalize") if wanted else None
     return Pooling(prompt.first_shown + last, params.dimensions, activation)
+
+
+def split_conversation(prompt: object, config: ModelConfig) -> tuple[object, dict[str, Any]] | None:
+    """If a prompt goes through the chat template, returns its messages and its other keys."""
+    if is_conversation(prompt):
+        return prompt, {}
+    given = dict(prompt) if isinstance(prompt, Mapping) else {"prompt": prompt}
+    is_text = isinstance(given.get("prompt"), str) and given.get("prompt_token_ids") is None
+    if is_text and config.pooler and config.pooler.text_is_message:
+        return [{"role": "user", "content": given.pop("prompt")}], given
+    return None
 
 
 def is_conversation(prompt: object) -> bool:

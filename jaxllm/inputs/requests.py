@@ -181,9 +181,9 @@ class RequestBuilder:
                 if truncate_prompt_tokens is not None:
                     settings = replace(settings, truncate_prompt_tokens=truncate_prompt_tokens)
                 limit = settings.prompt_limit(context)
-                if pooling.is_conversation(given):
+                if chat := pooling.split_conversation(given, config):
                     most = None if limit else context
-                    given = self._closed_chat(given, tools, chat_template_kwargs, most)
+                    given = self._closed_chat(chat[0], tools, chat_template_kwargs, most) | chat[1]
                 elif tools or chat_template_kwargs:
                     raise RequestError.about(
                         "tools and chat_template_kwargs", "need a conversation"

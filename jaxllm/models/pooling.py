@@ -25,6 +25,7 @@ class PoolerConfig:
     activation: Literal["normalize", "softmax", "sigmoid"] | None
     labels: tuple[str, ...] = ()  # a classifier has one for each row of `score`
     pad_token_id: int | None = None  # a classifier skips these at the end of a prompt
+    text_is_message: bool = False  # a text goes through the chat template, as a user's message
 
 
 def with_model_prefix(name: str) -> str:
@@ -59,9 +60,7 @@ def read_embedder(folder: Path, hf: ConfigSection, *, is_bare: bool) -> PoolerCo
             f"{hf.prefix}auto_map names code of the checkpoint's own, which is never run and may "
             'attend in both directions; if it does not, set "is_causal": true'
         )
-    if modules:
-        _check_steps(folder, modules)
-    return PoolerConfig(activation="normalize" if not modules or "Normalize" in modules else None)
+    return _read_modules(folder, modules) if modules else PoolerConfig(activation="normalize")
 
 
 def _module_kinds(path: Path) -> list[str]:
@@ -71,7 +70,7 @@ def _module_kinds(path: Path) -> list[str]:
     return [str(module.get("type")).rpartition(".")[2] for module in listed]
 
 
-def _check_steps(folder: Path, modules: list[str]) -> None:
+def _read_modules(folder: Path, modules: list[str]) -> PoolerConfig:
     if modules not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
         raise CheckpointError(
             f"{folder / MODULES_FILE}: the modules {', '.join(modules):.200} are not supported; "
@@ -82,12 +81,16 @@ def _check_steps(folder: Path, modules: list[str]) -> None:
         raise CheckpointError(
             f"{pooling}: the pooling mode {mode:.100} is not supported; only lasttoken is"
         )
-    if text.is_file():
-        _section(text).forbid("do_lower_case")
+    transformer = _section(text) if text.is_file() else ConfigSection({}, "")
+    transformer.forbid("do_lower_case", "processing_kwargs")
     if prompts.is_file():
         settings = _section(prompts)
         if default := settings.section("prompts").get(str(settings.get("default_prompt_name"))):
             _log.warning("Begin each text with this model's default prompt, %.500r", default)
+    return PoolerConfig(
+        activation="normalize" if "Normalize" in modules else None,
+        text_is_message="message" in transformer.section("modality_config").raw,
+    )
 
 
 def _pooling_mode(settings: ConfigSection) -> str:

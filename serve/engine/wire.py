@@ -66,6 +66,7 @@ class ModelInfo(NamedTuple):
     end_token_ids: frozenset[int]
     experts_per_token: int  # over all layers
     num_weights: int  # as a checkpoint holds them; counted only for the trainer's routes
+    text_is_message: bool = False  # see `PoolerConfig`
 
 
 class Accepted(NamedTuple):

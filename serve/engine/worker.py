@@ -262,4 +262,5 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:
         end_token_ids=requests.end_token_ids,
         experts_per_token=math.prod(config.routed_shape) if config.moe else 0,
         num_weights=sum(map(math.prod, tensors.values())),
+        text_is_message=bool(config.pooler and config.pooler.text_is_message),
     )

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from serve import rendering, trainer
+from serve import pooling, rendering, trainer
 from serve.anthropic import routes as anthropic_routes
 from serve.anthropic import writer as anthropic_writer
 from serve.errors import ApiError
@@ -34,7 +34,7 @@ def make_app(service: Service) -> FastAPI:
         )
     app.add_exception_handler(HTTPException, _no_such_route)
     template = chat_template(service)
-    for routes in openai_routes, responses_routes, anthropic_routes, rendering:
+    for routes in openai_routes, responses_routes, anthropic_routes, rendering, pooling:
         routes.add_routes(app, service, template)
     triton_routes.add_routes(app, service)
     if service.settings.trainer_key:

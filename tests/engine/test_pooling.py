@@ -1,6 +1,7 @@
 """Embeddings and classifiers' scores, against what `transformers` computed."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -25,6 +26,7 @@ from tests.support.pooling import (
     CLASSIFIERS,
     EMBEDDERS,
     PROMPTS,
+    with_texts_as_messages,
     write_embedding_lora,
     write_pooling_model,
 )
@@ -128,6 +130,25 @@ def test_a_text_gets_its_end_token_and_one_start_token(embedder):
     assert cut.prompt_token_ids == [87] * 255 + [END]
     [cut] = embedder.embed([[9, 9, *PROMPTS[1]]], PoolingParams(truncate_prompt_tokens=45))
     assert_close(cut.outputs.embedding, unit(RECORDED[QWEN][1]))
+
+
+def test_qwens_tokenizer_keeps_the_end_token_that_its_file_appends(tmp_path):
+    tokenizer, folder = byte_level(), write_pooling_model(tmp_path, QWEN)
+    ending = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", END)])
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), ending])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "Qwen2Tokenizer", "add_bos_token": False, "bos_token": None}
+    settings |= {"eos_token": "<|user|>", "pad_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with LLM(folder, **SMALL) as llm:
+        assert llm.embed("x")[0].prompt_token_ids == [87, END]
+
+
+def test_a_checkpoint_may_ask_for_texts_as_messages(tmp_path):
+    folder = with_texts_as_messages(write_tokenizer(write_pooling_model(tmp_path, QWEN)))
+    with LLM(folder, **SMALL) as llm:
+        results = llm.embed(["x", {"prompt": "x", "cache_salt": "s"}, [87]])
+    assert [r.prompt_token_ids for r in results] == [[START, 298, 87, END]] * 2 + [[87]]
 
 
 def test_probabilities(reward_model, folders, tmp_path):
@@ -265,6 +286,7 @@ def test_bad_requests(embedder, reward_model, llm):
             call()
     with pytest.raises(ConfigError, match=r"task is not supported.*pooler_config is not"):
         LLM("unread", task="reward", pooler_config={"pooling_type": "MEAN"})
+    assert "task is not supported" in run("generate", "unread", "a", "--task=reward", status=2).err
 
 
 def test_an_overflow_fails_only_its_own_call(tmp_path):

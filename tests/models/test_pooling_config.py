@@ -63,6 +63,7 @@ def test_the_modules_say_what_a_model_is(tmp_path):
         ("modules.json", [{"type": t} for t in ("Transformer", "Pooling", "a.Dense")], "Dense"),
         ("modules.json", {"type": "Pooling"}, "a list of objects"),
         ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {}}}, "processing_kwargs"),
         ("config.json", BASE | BARE | {"is_causal": False}, "is_causal"),
         ("config.json", BASE | {"auto_map": {"AutoModel": "own.Model"}}, "both directions"),
         ("config.json", BASE | {"architectures": ["LlamaBiModel"]}, "LlamaBiModel with"),

@@ -69,6 +69,13 @@ def write_modules(folder, kinds=("Transformer", "Pooling", "Normalize"), pooling
     return folder
 
 
+def with_texts_as_messages(folder):
+    """sentence-transformers saves this if the tokenizer has a chat template."""
+    settings = {"modality_config": {"text": {}, "message": {"format": "flat"}}}
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
+    return folder
+
+
 def write_embedding_lora(folder):
     """An adapter for "qwen3 embedding", as PEFT saves that of a bare decoder."""
     tensors = make_lora(BASE | EMBEDDERS["qwen3 embedding"])
