@@ -1,6 +1,7 @@
 """Embeddings and classifiers' scores, against what `transformers` computed."""
 
 import asyncio
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -216,16 +217,21 @@ def test_beside_generation_in_a_pool_that_forces_preemption(drafter, llm, tiny_f
     assert_close(found, hidden[range(8), [len(text) - 1 for text in texts]])
 
 
-def test_a_prompt_that_is_recomputed_midway(embedder):
-    """Each reset frees the running prompt's KV, as a preemption does."""
-    with ThreadPoolExecutor(1) as threads:
-        steps = embedder.stats().num_steps
-        prompts = [{"prompt_token_ids": PROMPTS[4], "cache_salt": str(i)} for i in range(8)]
-        results = threads.submit(embedder.embed, prompts, RAW)
-        eventually(lambda: embedder.stats().num_steps > steps, "the first step")
-        for _ in range(5):
-            embedder.reset_prefix_cache(reset_running_requests=True)
-        assert_close(vectors(results.result()), RECORDED[QWEN][[4] * 8])
+@pytest.mark.parametrize("num_chunks", [2, 3], ids=["before its token", "after its token"])
+def test_a_prompt_that_loses_its_kv_midway(num_chunks, reward_model, monkeypatch):
+    loop = reward_model._engine.replicas.threads[0].loop
+    step, counter, before = loop.step, itertools.count(1), reward_model.stats().num_steps
+
+    def interrupted():
+        step()
+        if next(counter) == num_chunks:
+            loop.flush()
+            loop.reset_prefix_cache(recompute=True)
+
+    reward_model.reset_prefix_cache()
+    monkeypatch.setattr(loop, "step", interrupted)
+    assert_close(raw_values(reward_model, REWARD, PROMPTS[2:3])[0], RECORDED[REWARD][2:3])
+    assert reward_model.stats().num_steps - before == num_chunks + 4
 
 
 @pytest.mark.slow
