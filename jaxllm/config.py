@@ -78,6 +78,9 @@ class EngineOptions:
     )
     kv_cache_tokens: int | None = setting(None, "Exact size of the KV pool.", ge=1)
     enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike.")
+    kv_offloading_size: float | None = setting(
+        None, "GiB of host memory for what the prefix cache evicts.", ge=0, le=2**20
+    )
     drafter: Drafter = setting(
         "auto", "auto for the Medusa heads stored with the model, mtp, ngram, or none."
     )
@@ -112,3 +115,5 @@ class EngineOptions:
 
     def __post_init__(self) -> None:
         validate_fields(EngineOptions, self, Checks(ConfigError))
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            raise ConfigError("kv_offloading_size extends the prefix cache, which is turned off")

@@ -147,6 +147,8 @@ class EngineStats:
     num_drafted_tokens: int  # draft tokens that were verified
     num_accepted_tokens: int  # draft tokens that saved a step
     accepted_by_path: dict[tuple[int, ...], int]  # the same for each node of a fixed tree
+    kv_host_bytes: int = 0  # that the prefix cache's host tier holds
+    num_restored_pages: int = 0  # from that tier, recurrent states included
 
     @property
     def tokens_per_step(self) -> float:

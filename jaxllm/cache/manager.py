@@ -6,17 +6,21 @@ and one with a sliding window gives its first pages back.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import chain
 from typing import NamedTuple
 
-from jaxllm.cache.page_pool import PagePool
+from jaxllm.cache.host_tier import HostTier
+from jaxllm.cache.page_pool import PageKey, PagePool
 from jaxllm.cache.state_manager import StateManager
-from jaxllm.scheduler.plan import NULL_PAGE, Limits, StepPlan
+from jaxllm.scheduler.plan import NULL_PAGE, HostLimits, Limits, StepPlan
 from jaxllm.scheduler.sequence import Sequence
 
 # An n-gram drafter reads all of this table's pages. So those that left a window must be null there,
 # or it would find the tokens of their next owner. Attention never reads them.
 _HISTORY_TABLE = 0
+# Others may start while a sequence's hit is restored, and evict it again. That must not go on.
+_MOST_RESTORES = 3
 
 
 class Allocation(NamedTuple):
@@ -26,12 +30,15 @@ class Allocation(NamedTuple):
     cached: list[list[int]]  # for each table, the last of those pages, as far as its window reaches
     num_new: int  # in each table
     num_matched: int  # how long the hit would be, but for windows and recurrent states
+    needs_restore: bool  # whether part of the hit is on the host, so that it cannot start yet
 
 
 class KVCacheManager:
-    def __init__(self, limits: Limits, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, prefix_caching: bool, host: HostLimits | None) -> None:
         self.pool = PagePool(limits.num_pages)
         self.states = StateManager(limits, prefix_caching) if limits.num_states else None
+        pools = [self.pool, self.states.pool] if self.states else [self.pool]
+        self.host = host and HostTier(host, pools)
         self.num_tables = len(limits.windows)
         self._limits = limits
         self._prefix_caching = prefix_caching
@@ -61,10 +68,11 @@ class KVCacheManager:
         free. If any layer has a sliding window, the pages cover only the first chunk."""
         limits = self._limits
         sequence.choose_context(limits.short_context, self._epoch)
-        num_skipped, cached, num_matched = self._find_cached_prefix(sequence)
-        while self.states and (end := self.states.find(sequence, num_skipped)) < num_skipped:
-            num_skipped, cached, _ = self._find_cached_prefix(sequence, end)
-        if self.states and not self.states.has_room_for(sequence, num_skipped):
+        states, with_host = self.states, sequence.num_restores < _MOST_RESTORES
+        num_skipped, cached, num_matched = self._find_cached_prefix(sequence, with_host)
+        while states and (end := states.find(sequence, num_skipped, with_host)) < num_skipped:
+            num_skipped, cached, _ = self._find_cached_prefix(sequence, with_host, end)
+        if states and not states.has_room_for(sequence, num_skipped):
             return None
         remaining = self.pages_for(len(sequence.token_ids)) - num_skipped
         chunk, shared = self.pages_for(limits.max_num_batched_tokens), list(chain(*cached))
@@ -76,16 +84,26 @@ class KVCacheManager:
         if needed + self.pool.count_idle(shared) + spare > self.pool.num_free:
             return None
         num_new = min(remaining, chunk, needed // self.num_tables) if self._windows else remaining
-        return Allocation(num_skipped, cached, num_new, num_matched)
+        shared += states.snapshot(sequence, num_skipped) if states else []
+        return Allocation(num_skipped, cached, num_new, num_matched, NULL_PAGE in shared)
+
+    def restore(self, sequence: Sequence, allocation: Allocation) -> None:
+        """Has the host tier bring a hit back to the device. The sequence `must_wait` until then."""
+        end, keys = allocation.num_skipped, list[PageKey]()
+        for table, pages in enumerate(allocation.cached):
+            keys += self._keys(sequence, table, end - len(pages), end)
+        snapshots = [self.states.snapshot_keys(sequence, end)] if self.states else []
+        assert self.host is not None
+        self.host.restore(sequence, [keys, *snapshots])
 
     def start(self, sequence: Sequence, allocation: Allocation) -> None:
-        num_skipped, cached, num_new, num_matched = allocation
+        num_skipped, cached, num_new, num_matched, _ = allocation
         self.pool.share(list(chain(*cached)))
         sequence.num_dropped_pages = [num_skipped - len(pages) for pages in cached]
         sequence.pages = [[NULL_PAGE] * (num_skipped - len(pages)) + pages for pages in cached]
         sequence.num_pages = sequence.num_hashed_pages = num_skipped
         sequence.forks = num_skipped, num_matched, sequence.prompt_length // self._limits.page_size
-        sequence.next_drop = 0
+        sequence.next_drop = sequence.num_restores = 0
         self._append(sequence, num_new)
         if self.states:
             self.states.start(sequence, num_skipped)
@@ -99,13 +117,17 @@ class KVCacheManager:
             self.states.inherit(child, parent)
 
     def must_wait(self, sequence: Sequence) -> bool:
-        """Whether `plan_allocation` has found that the next step would give it a longer hit."""
+        """Whether a later step will give it a longer hit, by storing or restoring it."""
+        if self.host and sequence in self.host.waiting:
+            return True
         return self.states is not None and self.states.is_waiting(sequence)
 
     def reset_prefix_cache(self) -> None:
         """Running sequences keep their KV. All that they go on to cache depends on it, so their
         hashes keep the old epoch, which no sequence that is admitted later can hit."""
         self._epoch += 1
+        if self.host:
+            self.host.reset()
         self.pool.reset_prefix_cache()
         if self.states:
             self.states.begin_step()
@@ -187,8 +209,11 @@ class KVCacheManager:
             for fork in sequence.forks
         )
 
+    def _keys(self, sequence: Sequence, table: int, first: int, end: int) -> Iterator[PageKey]:
+        return ((table, sequence.page_hash(i, self._limits.page_size)) for i in range(first, end))
+
     def _find_cached_prefix(
-        self, sequence: Sequence, most_pages: int = 2**40
+        self, sequence: Sequence, with_host: bool, most_pages: int = 2**40
     ) -> tuple[int, list[list[int]], int]:
         """Finds the longest prefix whose next token finds all the pages that it attends to. Returns
         its length in pages, those pages for each table, and `Allocation.num_matched`."""
@@ -204,8 +229,7 @@ class KVCacheManager:
         while len(cached) < self.num_tables:
             table = len(cached)
             first = self._first_page_in_window(table, end * page_size)
-            keys = ((table, sequence.page_hash(i, page_size)) for i in range(first, end))
-            cached.append(self.pool.find(keys))
+            cached.append(self.pool.find(self._keys(sequence, table, first, end), with_host))
             if (found_end := first + len(cached[-1])) < end:
                 # A shorter prefix has other windows, so their tables, which are last, start again.
                 end, cached = found_end, cached[:num_full]

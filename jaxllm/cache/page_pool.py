@@ -1,7 +1,8 @@
 """The pool of KV pages, and the prefix cache that lives in it."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from jaxllm.scheduler.plan import NULL_PAGE
 
@@ -17,15 +18,21 @@ class PagePool:
     stays there, *idle*, until no blank page is left and it is evicted."""
 
     def __init__(self, num_pages: int, share_of_unlikely: float = _SHARE_OF_UNLIKELY) -> None:
+        self.num_pages = num_pages
         self._blank = list(range(NULL_PAGE + num_pages, NULL_PAGE, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._unlikely: OrderedDict[int, None] = OrderedDict()  # some of those
+        self._outdated: set[int] = set()  # some others, whose place a newer one has taken
         self._most_unlikely = share_of_unlikely * num_pages
         self._ref_count: dict[int, int] = {}
         self.num_extra_refs = 0  # beyond each page's first
         self._page_of: dict[PageKey, int] = {}
         self._key_of: dict[int, PageKey] = {}
         self.protected = Counter[PageKey]()  # are evicted only when nothing else can be
+        # These serve the host tier, if there is one. It resets the count of allocations.
+        self.on_evict: Callable[[int, PageKey], None] = lambda page, key: None
+        self.is_on_host: Callable[[PageKey], bool] = lambda key: False
+        self.num_taken = 0
 
     @property
     def num_free(self) -> int:
@@ -46,31 +53,42 @@ class PagePool:
             are_too_many = len(self._unlikely) > self._most_unlikely
             victim = next(iter(self._unlikely)) if are_too_many else self._oldest_unprotected()
             # Of protected pages, the oldest would be needed soonest, and so none would ever be hit.
-            self._evict(victim or next(reversed(self._idle)))
+            victim = victim or next(reversed(self._idle))
+            if self._is_worth_keeping(victim):
+                self.on_evict(victim, self._key_of[victim])
+            self._evict(victim)
+        self.num_taken += count
         pages = [self._blank.pop() for _ in range(count)]
         self._ref_count.update(dict.fromkeys(pages, 1))
         return pages
 
-    def find(self, keys: Iterable[PageKey]) -> list[int]:
-        """Returns the cached pages for the longest run of `keys` from the start."""
+    def find(self, keys: Iterable[PageKey], with_host: bool = False) -> list[int]:
+        """Returns the cached pages for the longest run of `keys` from the start. `with_host`, the
+        run goes on past those that only the host tier has, which are given as the null page."""
         pages = []
         for key in keys:
-            if key not in self._page_of:
+            if key not in self._page_of and not (with_host and self.is_on_host(key)):
                 break
-            pages.append(self._page_of[key])
+            pages.append(self._page_of.get(key, NULL_PAGE))
         return pages
+
+    def next_evictions(self, count: int) -> Iterator[tuple[int, PageKey]]:
+        """Yields the pages worth keeping that allocating this many would be likely to evict."""
+        oldest = islice(self._idle, max(0, count - len(self._blank)))
+        return ((page, self._key_of[page]) for page in oldest if self._is_worth_keeping(page))
 
     def is_shared(self, page: int) -> bool:
         return self._ref_count[page] > 1
 
     def count_idle(self, pages: list[int]) -> int:
-        """Counts the free pages that sharing `pages` would take."""
-        return sum(page in self._idle for page in pages)
+        """Counts the free pages that sharing `pages` would take, or restoring the null ones."""
+        return sum(page in self._idle or page == NULL_PAGE for page in pages)
 
     def share(self, pages: list[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
             self._unlikely.pop(page, None)
+            self._outdated.discard(page)
             self.num_extra_refs += page in self._ref_count
             self._ref_count[page] = self._ref_count.get(page, 0) + 1
 
@@ -94,11 +112,12 @@ class PagePool:
         if (page := self._page_of.get(key, NULL_PAGE)) in self._idle:
             self._idle.move_to_end(page, last=is_wanted)
             self._unlikely.pop(page, None)
+            (self._outdated.discard if is_wanted else self._outdated.add)(page)
 
     def reset_prefix_cache(self) -> None:
         """Empties the prefix cache. The pages that are in use stay so."""
         self._blank += self._idle
-        for table in self._idle, self._unlikely, self._page_of, self._key_of:
+        for table in self._idle, self._unlikely, self._outdated, self._page_of, self._key_of:
             table.clear()
 
     def cache_page(self, page: int, key: PageKey) -> None:
@@ -115,7 +134,11 @@ class PagePool:
                 return page
         return None
 
+    def _is_worth_keeping(self, page: int) -> bool:
+        return page not in self._unlikely and page not in self._outdated
+
     def _evict(self, page: int) -> None:
         del self._idle[page], self._page_of[self._key_of.pop(page)]
         self._unlikely.pop(page, None)
+        self._outdated.discard(page)
         self._blank.append(page)

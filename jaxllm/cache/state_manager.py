@@ -46,22 +46,29 @@ class StateManager:
     def is_waiting(self, sequence: Sequence) -> bool:
         return sequence.waits_in_step == self._step
 
-    def find(self, sequence: Sequence, num_pages: int) -> int:
+    def find(self, sequence: Sequence, num_pages: int, with_host: bool) -> int:
         """Returns the longest prefix, of at most this many pages, that ends at a snapshot. If this
         step is to store a later one, the sequence `is_waiting`."""
         for count in range(num_pages, 0, -1):
-            if self.pool.find([key := self._key(sequence, count - 1)]):
+            if self.pool.find([key := self._key(sequence, count - 1)], with_host):
                 return count
             if key in self._coming:
                 sequence.waits_in_step = self._step
                 break
         return 0
 
+    def snapshot_keys(self, sequence: Sequence, num_pages: int) -> list[PageKey]:
+        return [self._key(sequence, num_pages - 1)] if num_pages else []
+
+    def snapshot(self, sequence: Sequence, num_pages: int) -> list[int]:
+        """Lists the state after this many pages, if any. One on the host is the null page."""
+        return self.pool.find(self.snapshot_keys(sequence, num_pages), with_host=True)
+
     def has_room_for(self, sequence: Sequence, num_skipped: int) -> bool:
-        return self.pool.num_free > self.pool.count_idle(self._snapshot(sequence, num_skipped))
+        return self.pool.num_free > self.pool.count_idle(self.snapshot(sequence, num_skipped))
 
     def start(self, sequence: Sequence, num_skipped: int) -> None:
-        self.pool.share(source := self._snapshot(sequence, num_skipped))
+        self.pool.share(source := self.snapshot(sequence, num_skipped))
         self._sources += source
         [sequence.state], [sequence.source_state] = self.pool.allocate(1), source or [NULL_PAGE]
         sequence.num_planned_snapshots = num_skipped
@@ -178,9 +185,6 @@ class StateManager:
         last = min(end, self._limits.max_model_len + 1) // self._limits.page_size
         yield from range(sequence.num_planned_snapshots, last)
         sequence.num_planned_snapshots = max(sequence.num_planned_snapshots, last)
-
-    def _snapshot(self, sequence: Sequence, num_pages: int) -> list[int]:
-        return self.pool.find([self._key(sequence, num_pages - 1)] if num_pages else [])
 
     def _key(self, sequence: Sequence, page: int) -> PageKey:
         return 0, sequence.page_hash(page, self._limits.page_size)

@@ -33,11 +33,12 @@ class EngineLoop:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._outputs.req_states or self._in_flight)
+        host = self._scheduler.host
+        return bool(self._outputs.req_states or self._in_flight or (host and host.is_restoring))
 
     def step(self) -> None:
         """Launches step N+1 around committing step N, so the device never waits for the host."""
-        step = self._scheduler.schedule()
+        step = self._schedule()
         first_half = self.runner.forward(step.plan) if step.plan.num_rows else None
         if self._in_flight:
             (earlier, pending), self._in_flight = self._in_flight, None
@@ -63,6 +64,8 @@ class EngineLoop:
         if self._in_flight:
             (_, pending), self._in_flight = self._in_flight, None
             pending.read()
+        if self.runner.host_copies:
+            self.runner.host_copies.clear()
 
     def add(self, request: Request, streaming: bool) -> None:
         try:
@@ -81,13 +84,15 @@ class EngineLoop:
         if recompute:
             self._scheduler.requeue_all()
         self._scheduler.reset_prefix_cache()
+        if self.runner.host_copies:
+            self.runner.host_copies.clear()
 
     def take_updates(self) -> list[EngineOutput]:
         updates, self._outputs.updates = self._outputs.updates, []
         return updates
 
     def stats(self) -> EngineStats:
-        slots, totals = self._scheduler.slots, self._outputs.totals
+        slots, host, totals = self._scheduler.slots, self._scheduler.host, self._outputs.totals
         tree, accepted = self.runner.spec.tree, self._outputs.accepted[1:]
         by_path = dict(zip(tree.paths[1:], accepted, strict=True)) if isinstance(tree, Tree) else {}
         return EngineStats(
@@ -104,7 +109,22 @@ class EngineLoop:
             num_drafted_tokens=totals.drafted,
             num_accepted_tokens=sum(accepted),
             accepted_by_path=by_path,
+            kv_host_bytes=host.num_bytes if host else 0,
+            num_restored_pages=host.num_restored_pages if host else 0,
         )
+
+    def _schedule(self) -> Step:
+        """Plans a step, and launches the copies to and from the host that must come before it."""
+        host, copies = self._scheduler.host, self.runner.host_copies
+        if host and copies:
+            host.note_progress(copies.progress())
+        step = self._scheduler.schedule()
+        if host and copies and (moves := step.plan.host_moves):
+            if any(vars(moves).values()):
+                self.runner.move_pages(moves)
+            elif host.is_restoring and not (step.plan.num_rows or self._in_flight):
+                copies.wait()
+        return step
 
     def _await_grammars(self, step: Step) -> None:
         """Gives the grammars a moment to answer, and withdraws the rows of those that are late."""

@@ -37,6 +37,7 @@ from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
 from jaxllm.runner.contract import check_contract
 from jaxllm.runner.costs import WeightBytes, estimate_costs
+from jaxllm.runner.host_copies import check_host_memory, host_limits
 from jaxllm.runner.program_cache import code_digest
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.state import StepSpec, Weights, make_constants
@@ -122,6 +123,7 @@ def _load(
     limits = memory.requested_limits(
         options, config, first.mesh.size, device, whole_trees, spare_bytes
     )
+    check_host_memory(host_gib := options.kv_offloading_size or 0, first.mesh)
     generation = load_generation_config(source, options)
     tokenizer = load_tokenizer(source, options)
     enable_compile_cache()
@@ -154,20 +156,22 @@ def _load(
     num_ids = tokenizer.num_ids if tokenizer else config.vocab_size
     constants = [make_constants(spec, num_ids) for spec in specs]
     weights = [Weights(*own) for own in zip(models, drafters, constants, strict=True)]
+    host = host_limits(specs[0], host_gib, len(specs)) if host_gib else None
     arrays = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(weights)]
     process_group.check_equal(
-        (code_digest(), repr(replace(specs[0], mesh=cast(Any, None))), num_ids, arrays),
+        (code_digest(), repr(replace(specs[0], mesh=cast(Any, None))), num_ids, arrays, host),
         ConfigError("the processes differ in their model, options, GPUs or packages"),
     )
     step_bytes, loops = memory.working_bytes(specs[0], weights[0]) + tower_bytes, []
+    step_bytes += host.staging_bytes // first.mesh.size if host else 0
     weight_bytes = memory.bytes_per_device((weights[0], tower))
     pools = memory.make_pools(specs, weight_bytes, step_bytes, options, process_group)
     for own, (spec, state) in zip(weights, pools, strict=True):
-        runner = Runner(spec, own, state, step_bytes, process_group)
+        runner = Runner(spec, own, state, step_bytes, process_group, host)
         process_group.runner = runner if process_group.rank else None
         costs = None if whole_trees else estimate_costs(spec, own, runner.programs.token_buckets)
         sizer = TreeSizer(tree, spec.limits, costs)
-        scheduler = Scheduler(spec.limits, sizer, options.enable_prefix_caching)
+        scheduler = Scheduler(spec.limits, sizer, options.enable_prefix_caching, host)
         loops.append(EngineLoop(runner, scheduler, tokenizer))
 
     end_ids = generation.end_token_ids

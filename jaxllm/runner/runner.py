@@ -15,6 +15,7 @@ from jaxllm.layers.sharding import paced, sharding
 from jaxllm.runner import routed_experts, uploads
 from jaxllm.runner.allocation import allocate, leave_gap
 from jaxllm.runner.commit_states import deferred_rows
+from jaxllm.runner.host_copies import HostCopies
 from jaxllm.runner.input_batch import InputBuilder, StepInputs
 from jaxllm.runner.logits_requests import Answer, Head, PendingLogits, blank_block
 from jaxllm.runner.masks import MaskUploader
@@ -35,7 +36,7 @@ from jaxllm.runner.sample_and_draft import Sampled
 from jaxllm.runner.shared_prefixes import SharedPrefixUploader
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from jaxllm.sampling.logprobs import unpack_logprobs
-from jaxllm.scheduler.plan import Mask, StepPlan, StepResult
+from jaxllm.scheduler.plan import HostLimits, HostMoves, Mask, StepPlan, StepResult
 
 
 class HalfStep(NamedTuple):
@@ -65,7 +66,7 @@ class PendingResult(NamedTuple):
 
 
 class Runner:
-    """Runs plans on the devices. A process group's workers only replay `launch` and `compile`."""
+    """Runs plans on the devices. A process group's workers replay the calls that are broadcast."""
 
     def __init__(
         self,
@@ -74,10 +75,12 @@ class Runner:
         state: State,
         step_bytes: int,
         process_group: ProcessGroup,
+        host: HostLimits | None = None,
     ) -> None:
         self.spec = spec
         self.programs = Programs(spec, weights)
         self.state = state
+        self.host_copies = host and HostCopies(spec, host)
         self.weight_version = 0  # counts the updates
         self._step_bytes, self._process_group = step_bytes, process_group
         self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
@@ -137,6 +140,11 @@ class Runner:
         if not isinstance(key, Forward | SampleAndDraft):
             paced((written, result), self.spec.mesh)
         return result
+
+    def move_pages(self, moves: HostMoves) -> None:
+        self._process_group.broadcast("move_pages", moves)
+        assert self.host_copies is not None
+        self.state = self.host_copies.run(moves, self.state)
 
     def compile(self, keys: list[Key]) -> None:
         self._process_group.broadcast("compile", keys)

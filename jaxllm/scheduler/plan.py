@@ -119,6 +119,38 @@ class SharedPrefix(NamedTuple):
     slots: list[int]  # all read the first one's pages
 
 
+class HostLimits(NamedTuple):
+    """The sizes of the prefix cache's host tier. Pool 0 has KV pages, and pool 1 any states."""
+
+    num_bytes: int
+    staging_bytes: int  # of device memory, for the copies under way
+    page_bytes: tuple[int, ...]  # for each pool
+    block_sizes: tuple[int, ...]  # for each pool, the pages that one launch copies
+
+
+class HostCopy(NamedTuple):
+    pool: int
+    page: int
+    handle: int  # names the copy on the host
+
+
+@dataclass
+class HostMoves:
+    """The host tier's work before a step, in this order."""
+
+    drops: list[int] = field(default_factory=list)  # handles
+    landings: list[HostCopy] = field(default_factory=list)  # from staging memory to the pool
+    stores: dict[int, HostCopy] = field(
+        default_factory=dict
+    )  # by handle; from the pool to the host
+    fetches: list[HostCopy] = field(default_factory=list)  # from the host to staging memory
+
+
+class HostProgress(NamedTuple):
+    storing_bytes: int = 0  # that have yet to reach the host
+    num_arrived: int = 0  # of the oldest fetches that have not been landed
+
+
 @dataclass
 class StepPlan:
     """One step's work. Its result has a row for each decode, then for each chunk that samples."""
@@ -137,6 +169,7 @@ class StepPlan:
     deferred: set[int] = field(default_factory=set)
     drafts: bool = False  # whether the step is speculative; if not, every decode is one node
     proposing: set[int] = field(default_factory=set)  # the slots with pages for `Limits.lookahead`
+    host_moves: HostMoves | None = None  # to be run even if the step has no row
 
     @property
     def num_rows(self) -> int:

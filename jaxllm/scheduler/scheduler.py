@@ -14,6 +14,7 @@ from jaxllm.scheduler.plan import (
     MOST_PROPOSING_ROWS,
     Chunk,
     ExpertsRequest,
+    HostLimits,
     Limits,
     LogitsRequest,
     SlotSetup,
@@ -49,9 +50,11 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, sizer: TreeSizer, prefix_caching: bool) -> None:
-        self._cache = KVCacheManager(limits, prefix_caching)
-        self.pool, self.states = self._cache.pool, self._cache.states
+    def __init__(
+        self, limits: Limits, sizer: TreeSizer, prefix_caching: bool, host: HostLimits | None = None
+    ) -> None:
+        self._cache = KVCacheManager(limits, prefix_caching, host)
+        self.pool, self.states, self.host = self._cache.pool, self._cache.states, self._cache.host
         self.slots = SlotManager(limits, self._cache)
         self._shared_prefixes = SharedPrefixFinder(limits, self.pool)
         self._limits = limits
@@ -63,6 +66,8 @@ class Scheduler:
         pages that it will fill."""
         if self.states:
             self.states.begin_step()
+        if self.host:
+            self.host.begin_step()
         self.slots.begin_step()
         slots, tree_size = self.slots, self._choose_tree_size()
         step, sizes = Step(StepPlan(drafts=tree_size > 1), [], [], [], []), {}
@@ -93,6 +98,9 @@ class Scheduler:
             if self._sequence_in_prefill() or not (next_up := next(slots.admissible(), None)):
                 break
             sequence, allocation = next_up
+            if allocation.needs_restore:
+                self._cache.restore(sequence, allocation)
+                continue
             slots.admit(sequence, allocation, step.plan)
             self._set_up(sequence, step.plan)
             budget -= self._plan_prefill(sequence, budget, step)
@@ -102,6 +110,7 @@ class Scheduler:
             self.states.end_step(len(slots.running), step.plan)
         step.plan.shared_prefixes = self._shared_prefixes.find(step.plan, slots.running)
         self._unblock_beams(step.plan)
+        step.plan.host_moves = self.host.end_step() if self.host else None
         return step
 
     def reset_prefix_cache(self) -> None:

@@ -57,6 +57,7 @@ class Sequence:
         self.last_snapshot: tuple[int, bytes] | None = None  # the key of the newest one stored
         self.protected: list[tuple[int, bytes]] = []  # the keys of its prompt's snapshots
         self.waits_in_step = 0  # in which a snapshot that it can start from is being stored
+        self.num_restores = 0  # from the host tier, while it has waited for this admission
         self.next_chunk_start: int | None = 0  # None once it decodes
         self.max_tokens_in_flight = 0  # the most that uncommitted steps can add
         self.has_drafts = False  # whether its last step leaves draft tokens on the device

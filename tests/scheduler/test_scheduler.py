@@ -8,7 +8,7 @@ import pytest
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.page_pool import PagePool
 from jaxllm.models.registry import read_config
-from jaxllm.scheduler.plan import Limits, StepCosts
+from jaxllm.scheduler.plan import HostLimits, HostMoves, HostProgress, Limits, StepCosts
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.speculative.tree import Tree, usual_tree
 from jaxllm.speculative.tree_size import TreeSizer
@@ -48,7 +48,9 @@ def simulate(seed):
     limits, todo = random_world(rng)
     tree = Tree.from_paths([[0] * depth for depth in range(1, rng.choice([1, 5]))])
     sizer = TreeSizer(tree, limits, rng.choice([None, StepCosts(0.01, 0.6, (1, 4, 16, 64))]))
-    scheduler, device = Scheduler(limits, sizer, rng.random() < 0.8), Device(limits, rng)
+    host = HostLimits(rng.choice([4, 30, 999]), rng.choice([8, 40]), (1, 2), (2, 1))
+    scheduler = Scheduler(limits, sizer, rng.random() < 0.8, rng.choice([None, host]))
+    device, tier = Device(limits, rng), scheduler.host
     slots, sequences, aborted = scheduler.slots, list(todo), set()
     searches, scored = {id(s.request): Search(s) for s in todo}, {s: [] for s in todo}
 
@@ -60,8 +62,11 @@ def simulate(seed):
             aborted.add(victim := id(rng.choice(live).request))
             for each in searches[victim].beams:
                 slots.release(each)
+        if tier:
+            tier.note_progress(device.progress())
         plan, scheduled_sequences, logits_owners, *_ = scheduler.schedule()
         launched = list(zip(scheduled_sequences, device.run(plan), strict=True))
+        assert not tier or len(device.on_host) <= tier.num_bytes <= host.num_bytes
         copies += len(plan.page_copies)
         for logits_request, reader in logits_requests:
             if logits_request.kind == "prompt":
@@ -80,7 +85,8 @@ def simulate(seed):
             launched,
             list(zip(plan.logits_requests, logits_owners, strict=True)),
         )
-        if not (todo or slots.running or slots.waiting or plan.num_rows):
+        is_restoring = tier and tier.is_restoring
+        if not (todo or slots.running or slots.waiting or plan.num_rows or is_restoring):
             break
 
     assert (scheduler.pool.num_used, scheduler.pool.num_free) == (0, limits.num_pages)
@@ -94,7 +100,8 @@ def simulate(seed):
             ids.append(next_token(ids))
         assert searches[id(done.request)].is_done if done.is_beam else done.token_ids == ids
     cached = sum(s.num_cached_tokens or 0 for s in sequences)
-    return slots.num_preemptions, cached, len(aborted), copies, device.num_shared
+    restored = tier.num_restored_pages if tier else 0
+    return slots.num_preemptions, cached, len(aborted), copies, device.num_shared, restored
 
 
 @pytest.mark.parametrize("full_batch", [2, 256])
@@ -357,3 +364,53 @@ def test_beams_take_turns_when_states_are_short():
         for _ in scheduler.schedule().logits_owners:
             search.report(scheduler.slots, rng)
     assert (search.is_done, scheduler.slots.num_preemptions) == (True, 0)
+
+
+class Tiered:
+    """A scheduler whose copies to and from the host take one step."""
+
+    def __init__(self, host_bytes=999, num_states=0):
+        limits = Limits(512, 8, 64, 1, 4, 320, num_states=num_states)
+        host = HostLimits(host_bytes, 32, (1, 1), (4, 1))
+        self.scheduler = Scheduler(limits, TreeSizer(Tree(), limits), True, host)
+        self.moves, self.schedule = [HostMoves()], self.scheduler.schedule
+        self.scheduler.schedule = self.step
+
+    def step(self):
+        self.scheduler.host.note_progress(HostProgress(0, len(self.moves[-1].fetches)))
+        self.moves.append((step := self.schedule()).plan.host_moves)
+        return step
+
+    def hits(self, *tokens, length=121, max_tokens=1):
+        return [run_in_turn(self.scheduler, [t] * length, max_tokens)[0] for t in tokens]
+
+
+def test_copying_ahead_keeps_each_steps_evictions_within_the_staging_memory():
+    tiered = Tiered()
+    tiered.hits(*range(30), length=161)  # each takes 41 pages at once
+    assert 0 < max(len(moves.stores) for moves in tiered.moves) <= 32
+    assert tiered.hits(0, 15, length=161) == [160, 160]
+
+
+def test_a_full_host_tier_drops_the_oldest_tail():
+    tiered = Tiered(host_bytes=40)
+    tiered.hits(*range(12))
+    assert 60 <= tiered.hits(0)[0] < 120
+
+
+def test_outputs_of_one_prompt_restore_it_once():
+    tiered = Tiered()
+    tiered.hits(*range(14))
+    others = [sequence([0] * 121, 9) for _ in range(4)]
+    for each in others:
+        tiered.scheduler.slots.add(each)
+    assert [*tiered.hits(0), *(each.num_cached_tokens for each in others)] == [120] * 5
+    assert tiered.scheduler.host.num_restored_pages == 30
+
+
+def test_the_snapshots_that_an_answer_outdates_stay_off_the_host():
+    tiered = Tiered(num_states=12)
+    tiered.hits(*range(1, 6), length=9, max_tokens=400)
+    states = [copy for moves in tiered.moves for copy in moves.stores.values() if copy.pool]
+    assert 0 < len(states) <= 5 * 4
+    assert run_in_turn(tiered.scheduler, [1] * 9 + [0] * 400)[0] == 408

@@ -60,8 +60,13 @@ with pytest.raises(ConfigError, match="replicas cannot span processes"):
 assert all(large.read().is_ready() for _ in range(3))
 
 own = LLM(old, **SMALL)  # on a device of this process alone
-llm = LLM(old, mesh=mesh, drafter=Medusa(heads, [[0], [1]]), **SMALL)
+tiered = SMALL | {"kv_cache_tokens": 128, "kv_offloading_size": 0.01}
+llm = LLM(old, mesh=mesh, drafter=Medusa(heads, [[0], [1]]), **tiered)
 check(llm, own)
+if rank == 0:
+    llm.generate([[token] * 100 for token in range(2)], greedy(1))
+    check(llm, own)
+    assert llm.stats().num_restored_pages
 if rank:
     with pytest.raises(EngineError, match="only process 0 takes requests"):
         llm.generate("Hi")

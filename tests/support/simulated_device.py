@@ -3,7 +3,7 @@
 from itertools import permutations
 
 from jaxllm import SamplingParams
-from jaxllm.scheduler.plan import StateColumn
+from jaxllm.scheduler.plan import HostProgress, StateColumn
 from jaxllm.scheduler.request import Caller, PackedLora, Prompt, Request
 from jaxllm.scheduler.sequence import Sequence
 
@@ -30,6 +30,7 @@ class Device:
         self.limits, self.rng, self.num_shared = limits, rng, 0
         self.kv, self.table, self.tokens, self.adapter, self.bank = {}, {}, {}, {}, {-1: None}
         self.states, self.uses = {}, []  # a recurrent state is like the KV of its last token
+        self.on_host, self.fetched = {}, {}  # by handle
 
     def entry(self, table, slot, index):
         page, offset = divmod(index, self.limits.page_size)
@@ -77,7 +78,29 @@ class Device:
             assert not (reads | writes) & others
         self.uses = []
 
+    def progress(self):
+        """Copies take a random time."""
+        return HostProgress(self.rng.choice([0, 0, 9]), self.rng.randint(0, len(self.fetched)))
+
+    def places(self, pool, page):
+        offsets = range(self.limits.page_size)
+        return (self.states, [page]) if pool else (self.kv, [(page, i) for i in offsets])
+
+    def move(self, moves):
+        for handle in moves.drops:
+            del self.on_host[handle]
+        for pool, page, handle in moves.landings:
+            assert handle == next(iter(self.fetched))
+            memory, places = self.places(pool, page)
+            memory.update(zip(places, self.fetched.pop(handle), strict=True))
+        for pool, page, handle in moves.stores.values():
+            memory, places = self.places(pool, page)
+            self.on_host[handle] = [memory[place] for place in places]
+        self.fetched |= {handle: self.on_host.pop(handle) for _, _, handle in moves.fetches}
+
     def prepare(self, plan):
+        if plan.host_moves:
+            self.move(plan.host_moves)
         self.bank |= {place: lora.digest for place, lora in plan.adapter_loads}
         for slot, request, token_ids, _, place in plan.setups:
             self.table[slot], self.tokens[slot] = {}, list(token_ids)
