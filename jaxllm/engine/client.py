@@ -130,7 +130,9 @@ class Call:
         requests = []
         for index, request in indexed_requests:
             self._unfinished[request.request_id] = index, AnswerReader([request]), request.public_id
-            requests.append(replace(request, caller=self._caller))
+            # Not a copy: `LogitsBudget` counts a request's logits for as long as it is referred to.
+            object.__setattr__(request, "caller", self._caller)
+            requests.append(request)
         self._replicas.submit(requests, self._sink, self, self._streaming)
         # An abort may have reached the engine before the requests.
         log, self._abort_log = self._abort_log, None

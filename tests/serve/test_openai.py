@@ -65,7 +65,7 @@ def test_the_packages_helper_joins_several_choices(plain_server):
 
 
 SETTINGS = [
-    {"temperature": 0},
+    {"temperature": 0, "priority": -3},
     {"temperature": 2, "top_k": 100},
     {"top_p": 0.9, "min_p": 0.05, "top_p_decay": 0.8, "top_p_min": 0.3, "top_p_reset_id": 5},
     {"n": 3, "stop": ["e", [40, 41]], "include_stop_str_in_output": True, "min_tokens": 2},
