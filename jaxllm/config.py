@@ -95,11 +95,12 @@ class EngineOptions:
     max_lora_rank: int = setting(16, "Highest rank of a LoRA adapter.", ge=1, le=256)
     enable_expert_lora: bool = setting(False, "Make room for LoRA on experts, however large.")
     tensor_parallel_size: int = setting(1, "Number of devices to shard the model over.", ge=1)
+    pipeline_parallel_size: int = setting(1, "Number of stages, each of that many devices.", ge=1)
     enable_expert_parallel: bool = setting(False, "Give each of those devices some whole experts.")
     data_parallel_size: int = setting(1, "Number of replicas, each on devices of its own.", ge=1)
     # For the requests that have none. It is no flag, since the sampling field's has its name.
     seed: Annotated[int, Field(ge=-(2**63), le=2**64 - 1)] | None = None
-    mesh: Any = None  # a `jax.sharding.Mesh`, which stands for both sizes
+    mesh: Any = None  # a `jax.sharding.Mesh`, which stands for the tensor and data sizes
     coordinator_address: Address | None = setting(
         None, "HOST:PORT of process 0, if there are several."
     )

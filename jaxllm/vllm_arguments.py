@@ -67,7 +67,6 @@ ENGINE_ARGUMENTS = _Table(
         *("use_tqdm_on_load", "guided_decoding_backend", "scheduling_policy"),
     ),
     unsupported={
-        "pipeline_parallel_size": _Unsupported("use tensor_parallel_size", (1,)),
         "cpu_offload_gb": _Unsupported("use quantization or tensor_parallel_size", (0, 0.0)),
         "kv_cache_memory_bytes": _Unsupported("use kv_cache_tokens"),
         "speculative_config": _Unsupported(

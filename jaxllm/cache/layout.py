@@ -29,27 +29,37 @@ class CacheLayout:
 
     @classmethod
     @lru_cache
-    def of(cls, layers: tuple[LayerKV | None, ...], num_shards: int) -> Self:
+    def of(
+        cls, layers: tuple[LayerKV | None, ...], num_shards: int, own: range | None = None
+    ) -> Self:
+        """A pipeline's stage has the tables of the whole model, and room for its `own` layers."""
         groups = defaultdict(list)
         for index, layer in enumerate(layers):
             if layer and layer.source is None:
                 groups[layer.window, layer.width(num_shards)].append(index)
-        width = max(own for _, own in groups)
-        needs = [-(-len(members) // (width // own)) for (_, own), members in groups.items()]
+        width = max(size for _, size in groups)
+        needs = [-(-len(members) // (width // size)) for (_, size), members in groups.items()]
         num_planes = next(
             count
             for count in range(min(needs), 0, -1)
             if all(-need % count <= _MOST_PADDING * need for need in needs)
         )
 
+        num_tables = {g: -(-need // num_planes) for g, need in zip(groups, needs, strict=True)}
+        held = own or range(len(layers))
+        if own:
+            groups.update({group: [i for i in groups[group] if i in own] for group in groups})
+            per_plane = {group: count * (width // group[1]) for group, count in num_tables.items()}
+            num_planes = max(1, *(-(-len(groups[group]) // per_plane[group]) for group in groups))
+
         windows: list[int | None] = []
-        recurrent = (index for index, layer in enumerate(layers) if layer is None)
-        places = {index: (0, number) for number, index in enumerate(recurrent)}
-        for window, own in sorted(groups, key=lambda group: -(group[0] or float("inf"))):
-            members, per_page = groups[window, own], num_planes * (width // own)
-            for number, index in enumerate(members):
+        recurrent = (index for index in held if layers[index] is None)
+        places = defaultdict(lambda: (0, 0), {i: (0, n) for n, i in enumerate(recurrent)})
+        for window, size in sorted(groups, key=lambda group: -(group[0] or float("inf"))):
+            per_page = num_planes * (width // size)
+            for number, index in enumerate(groups[window, size]):
                 places[index] = len(windows) + number // per_page, number % per_page
-            windows += [window] * -(-len(members) // per_page)
+            windows += [window] * num_tables[window, size]
         owners = kv_owners(layers)
         head_dim, *others = {layer.head_dim for layer in layers if layer}
         run_size = width // 2 if others else head_dim

@@ -132,7 +132,9 @@ def _run(
         "random_weights": engine.get("load_format") == "dummy",
         "dtype": spec.dtype,
         "device": device.device_kind,
-        "num_devices": spec.mesh.size * engine.get("data_parallel_size", 1),
+        "num_devices": spec.mesh.size
+        * spec.limits.num_stages
+        * engine.get("data_parallel_size", 1),
         "ready_seconds": ready_seconds,
         "load_seconds": load_seconds,
         "peak_gigabytes_per_second": peak,

@@ -19,7 +19,7 @@ _FREE_OPTIONS = {
     *("kv_cache_tokens", "enable_prefix_caching", "drafter", "max_loras", "max_lora_rank"),
     *("tensor_parallel_size", "enable_expert_parallel", "data_parallel_size", *CLUSTER_FIELDS),
     *("enable_expert_lora", "num_state_snapshots", "language_model_only", "revision", "tokenizer"),
-    "kv_offloading_size",
+    *("kv_offloading_size", "pipeline_parallel_size"),
 }
 _MODEL_FILES = (*SMALL_FILES, "adapter_config.json", "*.safetensors", "*.bin", f"{WEIGHTS}/**/*")
 _NUM_SAMPLES, _SAMPLE_BYTES = 256, 4096

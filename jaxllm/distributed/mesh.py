@@ -2,13 +2,15 @@
 
 import logging
 import os
+from collections import Counter
+from itertools import batched
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxllm.config import CLUSTER_FIELDS, EngineOptions
-from jaxllm.distributed.cluster import Cluster, host_of, is_loopback
+from jaxllm.distributed.cluster import Cluster, host_of, is_loopback, replica_size
 from jaxllm.errors import ConfigError
 from jaxllm.layers.sharding import make_mesh
 
@@ -21,26 +23,37 @@ def tensor_parallel_size(options: EngineOptions) -> int:
 
 
 def choose_meshes(options: EngineOptions) -> list[Mesh]:
-    """Returns a tensor-parallel mesh for each replica."""
+    """Returns a tensor-parallel mesh for each stage of each replica.
+
+    The last stage gets a replica's first devices, so that process 0 has the results at hand.
+    """
     rows = _default_rows(options) if options.mesh is None else _rows_of_mesh(options)
     processes = {device.process_index for row in rows for device in row}
-    if len(processes) > 1 and len(rows) > 1:
+    replicas = list(batched(rows, options.pipeline_parallel_size))
+    if len(processes) > 1 and len(replicas) > 1:
         raise ConfigError(
-            f"{len(rows)} replicas cannot span processes; give each process an engine on its own "
-            "devices, as with mesh.local_mesh, or shard one replica over all of them"
+            f"{len(replicas)} replicas cannot span processes; give each process an engine on its "
+            "own devices, as with mesh.local_mesh, or shard one replica over all of them"
         )
     if 1 < len(processes) < jax.process_count():
         raise ConfigError(
             f"mesh has devices of {len(processes)} processes; it needs those of one, or of all "
             f"{jax.process_count()}"
         )
-    return [make_mesh(row) for row in rows]
+    owners = [{device.process_index for device in row} for row in rows]
+    num_stages = Counter(process for own in owners for process in own)
+    if len(processes) > 1 and (len(set(num_stages.values())) > 1 or 0 not in owners[0]):
+        raise ConfigError(
+            "every process must have a part in equally many stages, and process 0 the first "
+            f"devices; the stages would lie in the processes {[sorted(own) for own in owners]}"
+        )
+    return [make_mesh(row) for stages in replicas for row in reversed(stages)]
 
 
 def join_processes(cluster: Cluster, options: EngineOptions) -> None:
     address, own_devices = cluster.address, None
     if cluster.rank_on_node is not None:  # JAX would give each of Slurm's tasks one GPU
-        count = options.tensor_parallel_size // cluster.size
+        count = options.tensor_parallel_size * options.pipeline_parallel_size // cluster.size
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         is_bound = visible is not None and len(visible.split(",")) == count
         first = 0 if is_bound else cluster.rank_on_node * count
@@ -67,8 +80,9 @@ def join_processes(cluster: Cluster, options: EngineOptions) -> None:
 
 
 def _default_rows(options: EngineOptions) -> list[list[jax.Device]]:
-    """Returns each replica's devices, for a caller that gave no mesh."""
-    size, count = options.tensor_parallel_size, options.data_parallel_size
+    """Returns each stage's devices, for a caller that gave no mesh."""
+    width, count = options.tensor_parallel_size, options.data_parallel_size
+    size = width * options.pipeline_parallel_size
     devices = jax.local_devices()
     processes, cluster = jax.process_count(), Cluster.of(options)
     if options.num_processes not in (None, 1, processes):
@@ -79,28 +93,34 @@ def _default_rows(options: EngineOptions) -> list[list[jax.Device]]:
         each = [jax.local_devices(process)[: size // processes] for process in range(processes)]
         if len(row := [device for own in each for device in own]) < size:
             raise ConfigError(
-                f"tensor_parallel_size={size} needs {size // processes} devices in each of "
+                f"{replica_size(options)} needs {size // processes} devices in each of "
                 f"{processes} processes, but one has only {min(map(len, each))}"
             )
-        return [row] * count
+        return list(map(list, batched(row * count, width)))
     if size * count > len(devices):
         replicas = f" for each of data_parallel_size={count} replicas" if count > 1 else ""
         raise ConfigError(
-            f"tensor_parallel_size={size}{replicas}, but JAX sees only {len(devices)} "
+            f"{replica_size(options)}{replicas}, but JAX sees only {len(devices)} "
             f"{devices[0].platform.upper()} device(s) in this process"
         )
     default = jax.config.values["jax_default_device"]
     first = devices.index(default) if default in devices else 0
     devices = devices[first:] + devices[:first]
-    return [devices[start : start + size] for start in range(0, size * count, size)]
+    return list(map(list, batched(devices[: size * count], width)))
 
 
 def _rows_of_mesh(options: EngineOptions) -> list[list[jax.Device]]:
-    """Splits the caller's mesh into replicas: one axis is tensor parallel, the others data."""
+    """One axis of the caller's mesh is tensor parallel. The others make stages and replicas."""
     names, devices = options.mesh.axis_names, options.mesh.devices
     axis = next((names.index(name) for name in _TENSOR_AXES if name in names), -1)
     rows = np.moveaxis(devices, axis, -1).reshape(-1, devices.shape[axis])
-    for name, size in zip(("data_parallel_size", "tensor_parallel_size"), rows.shape, strict=True):
+    if len(rows) % (stages := options.pipeline_parallel_size):
+        raise ConfigError(
+            f"pipeline_parallel_size={stages} must divide the {len(rows)} rows that the mesh has "
+            f"beside its axis {names[axis]!r}"
+        )
+    sizes = {"data_parallel_size": len(rows) // stages, "tensor_parallel_size": rows.shape[1]}
+    for name, size in sizes.items():
         if getattr(options, name) not in (1, size):
             raise ConfigError(
                 f"{name}={getattr(options, name)}, but the mesh makes it {size}, as the model is "

@@ -48,7 +48,7 @@ class Client:
         self._engine = start_engine(model, EngineOptions(**options))
         # This also runs at exit, so the thread is out of JAX before the interpreter ends.
         self._close = weakref.finalize(self, self._engine.close)
-        if self._engine.spec.mesh.is_multi_process:
+        if not self._engine.process_group.is_alone:
             atexit.register(self._close)  # or JAX may part from the other processes first
 
     def __enter__(self) -> Self:

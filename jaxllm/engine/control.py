@@ -14,6 +14,7 @@ from jaxllm.errors import CLOSED, CheckpointError, ConfigError, EngineError
 from jaxllm.jax_settings import own_settings
 from jaxllm.models.config import Tower
 from jaxllm.models.model import Model
+from jaxllm.runner.executor import Executor
 from jaxllm.weights.tensors import some
 from jaxllm.weights.update import NewWeights, WeightUpdate
 
@@ -148,7 +149,7 @@ class EngineControl:
         with self._idle(mode) as loops:
             if self._replicas.lacks_weights:
                 self._restore_weights(loops)
-            all_programs = [loop.runner.programs for loop in loops]
+            all_programs = [each.programs for each in _executors(loops)]
             # After any other error, the other processes may be waiting in a collective.
             harmless = Exception if process_group.is_alone else CheckpointError
             with process_group.sharing_errors(), self._fatal("reading new weights", harmless):
@@ -186,10 +187,10 @@ class EngineControl:
             self._replicas.is_asleep = True
             self._replicas.lacks_weights |= frees_weights
             self._replicas.reset_prefix_cache(loops, recompute=True)
-            for loop in loops:
-                loop.runner.free_pool()
+            for each in _executors(loops):
+                each.free_pool()
                 if frees_weights:
-                    loop.runner.free_weights()
+                    each.free_weights()
 
     def _wake_up(self, tags: list[str]) -> None:
         if self._replicas.refusal:
@@ -197,25 +198,29 @@ class EngineControl:
                 wakes = self._replicas.is_asleep and "kv_cache" in tags
                 try:
                     with self._process_group.sharing_errors():
-                        for loop in loops if wakes else ():  # first, as the largest array
-                            loop.runner.restore_pool()
+                        for each in _executors(loops) if wakes else ():  # first, as the largest
+                            each.restore_pool()
                     if self._replicas.lacks_weights and "weights" in tags:
                         self._restore_weights(loops)
                 except Exception:
-                    for loop in loops if wakes else ():
-                        loop.runner.free_pool()
+                    for each in _executors(loops) if wakes else ():
+                        each.free_pool()
                     raise
                 self._replicas.is_asleep &= not wakes
 
     def _restore_weights(self, loops: list[EngineLoop]) -> None:
         try:
             with self._process_group.sharing_errors():
-                for loop in loops:
-                    loop.runner.restore_weights()
+                for each in _executors(loops):
+                    each.restore_weights()
         except Exception:  # so that all processes hold the same, and can try again
-            for loop in loops:
-                loop.runner.free_weights()
+            for each in _executors(loops):
+                each.free_weights()
             raise
+
+
+def _executors(loops: list[EngineLoop]) -> list[Executor]:
+    return [each for loop in loops for each in loop.runner.executors]
 
 
 def _mode(given: object) -> Mode:

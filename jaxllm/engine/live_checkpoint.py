@@ -6,6 +6,7 @@ from jaxllm.config import EngineOptions
 from jaxllm.errors import ConfigError
 from jaxllm.layers.lora import factors_of
 from jaxllm.layers.sharding import SHAPES_ONLY, Placement
+from jaxllm.layers.stages import Stage
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
 from jaxllm.quantization.config import Scheme
@@ -54,8 +55,10 @@ class LiveCheckpoint:
     def abstract_model(self, placement: Placement) -> Model:
         return abstract_model(self.config, self.scheme, placement)
 
-    def load(self, placement: Placement, dummy: bool = False) -> tuple[Model, bool]:
-        copy = randomize(self.abstract_model(placement), scale=0)
+    def load(
+        self, placement: Placement, dummy: bool = False, stage: Stage | None = None
+    ) -> tuple[Model, bool]:
+        copy = randomize(self.abstract_model(placement), 0, stage)
         update = WeightUpdate(self.model, copy, None, self.window, self.has_fp8_kv)
         update.dry_run(copy)
         update.apply(copy)

@@ -71,7 +71,7 @@ def init_model(config: ModelConfig, *, seed: int = 0, dtype: str = "float32") ->
 
 
 def open_model(name: str, options: EngineOptions) -> tuple[Checkpoint, list[Placement]]:
-    """Returns the checkpoint, and a placement for each replica. No weight is read."""
+    """Returns the checkpoint, and a placement for each stage of each replica. No weight is read."""
     source = Source.find(name, options.revision, dummy=options.load_format == "dummy")
     checkpoint = Checkpoint.open(
         source,

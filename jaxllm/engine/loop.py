@@ -1,6 +1,7 @@
 """The engine loop. It takes validated requests and gives committed output."""
 
 import time
+from collections import deque
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from jaxllm.engine.output.request_state import EngineOutput, RequestState
 from jaxllm.outputs import EngineStats
 from jaxllm.runner.runner import PendingResult, Runner
 from jaxllm.sampling.grammar.matcher import Matcher
-from jaxllm.scheduler.plan import Mask
+from jaxllm.scheduler.plan import Mask, StepResult
 from jaxllm.scheduler.request import Request
 from jaxllm.scheduler.scheduler import Scheduler, Step
 from jaxllm.speculative.tree import Tree
@@ -17,18 +18,19 @@ from jaxllm.tokenizer.tokenizer import Tokenizer
 
 # How long a step may wait in all for grammars that have been quick so far, and more for each row.
 _PATIENCE_SECONDS, _ROW_SECONDS = 0.025, 0.0001
-_TICK_SECONDS = 0.001  # the same for slow ones
 
 
 class EngineLoop:
     """Schedules, runs and commits steps. Only `stats` may be called from another thread."""
+
+    TICK_SECONDS = 0.001  # how long a step may wait for grammars that are slow
 
     def __init__(self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer | None) -> None:
         self.runner = runner
         self._scheduler = scheduler
         self._tokenizer = tokenizer
         self._outputs = OutputProcessor(scheduler, runner.spec)
-        self._in_flight: tuple[Step, PendingResult] | None = None
+        self._in_flight: deque[tuple[Step, PendingResult]] = deque()  # oldest first
         self._waited = 0.0  # seconds, for grammars in this step
 
     @property
@@ -41,31 +43,27 @@ class EngineLoop:
         step = self._schedule()
         first_half = self.runner.forward(step.plan) if step.plan.num_rows else None
         if self._in_flight:
-            (earlier, pending), self._in_flight = self._in_flight, None
+            earlier, pending = self._in_flight.popleft()
             self._outputs.commit(earlier, pending.read(), step)
         elif not first_half and (late := self._outputs.late_matcher):
-            late.wait(_TICK_SECONDS)  # there is nothing else to do
+            late.wait(self.TICK_SECONDS)  # there is nothing else to do
         self._await_grammars(step)
         self._outputs.report()
         if first_half:
-            self._in_flight = step, self.runner.sample_and_draft(first_half, self._masks(step))
+            pending = self.runner.sample_and_draft(first_half, self._masks(step))
+            self._in_flight.append((step, pending))
 
     def flush(self) -> None:
-        """Commits the step in flight and launches no other, so that the device is left idle."""
-        if self._in_flight:
-            (step, pending), self._in_flight, self._waited = self._in_flight, None, 0.0
-            self._outputs.commit(step, pending.read(), None)
-            self._outputs.resume(partial(self._wait, len(step.masked)))
-            self._outputs.report()
+        """Commits the steps in flight and launches no other, so that the device is left idle."""
+        while self._in_flight:
+            self._finish_oldest()
 
     def settle(self) -> None:
         """Waits for the step in flight. If its copy to the host ended while the interpreter
         exits, JAX would abort the process."""
-        if self._in_flight:
-            (_, pending), self._in_flight = self._in_flight, None
-            pending.read()
-        if self.runner.host_copies:
-            self.runner.host_copies.clear()
+        while self._in_flight:
+            self._in_flight.popleft()[1].read()
+        self.runner.clear_host_copies()
 
     def add(self, request: Request, streaming: bool) -> None:
         try:
@@ -84,8 +82,7 @@ class EngineLoop:
         if recompute:
             self._scheduler.requeue_all()
         self._scheduler.reset_prefix_cache()
-        if self.runner.host_copies:
-            self.runner.host_copies.clear()
+        self.runner.clear_host_copies()
 
     def take_updates(self) -> list[EngineOutput]:
         updates, self._outputs.updates = self._outputs.updates, []
@@ -105,7 +102,7 @@ class EngineLoop:
             num_cached_tokens=totals.cached,
             num_generated_tokens=totals.generated,
             num_preemptions=slots.num_preemptions,
-            num_compilations=len(self.runner.programs),
+            num_compilations=sum(len(each.programs) for each in self.runner.executors),
             num_drafted_tokens=totals.drafted,
             num_accepted_tokens=sum(accepted),
             accepted_by_path=by_path,
@@ -115,16 +112,28 @@ class EngineLoop:
 
     def _schedule(self) -> Step:
         """Plans a step, and launches the copies to and from the host that must come before it."""
-        host, copies = self._scheduler.host, self.runner.host_copies
-        if host and copies:
-            host.note_progress(copies.progress())
+        if host := self._scheduler.host:
+            host.note_progress(self.runner.host_progress())
         step = self._scheduler.schedule()
-        if host and copies and (moves := step.plan.host_moves):
+        if host and (moves := step.plan.host_moves):
             if any(vars(moves).values()):
                 self.runner.move_pages(moves)
             elif host.is_restoring and not (step.plan.num_rows or self._in_flight):
-                copies.wait()
+                self.runner.wait_for_host_copies()
         return step
+
+    def _finish_oldest(self) -> None:
+        """Commits the oldest step in flight, if any, and whatever a grammar has held up."""
+        num_masked, self._waited = 0, 0.0
+        if self._in_flight:
+            step, pending = self._in_flight.popleft()
+            self._outputs.commit(step, self._read(step, pending), None)
+            num_masked = len(step.masked)
+        self._outputs.resume(partial(self._wait, num_masked))
+        self._outputs.report()
+
+    def _read(self, step: Step, pending: PendingResult) -> StepResult:
+        return pending.read()
 
     def _await_grammars(self, step: Step) -> None:
         """Gives the grammars a moment to answer, and withdraws the rows of those that are late."""
@@ -137,15 +146,20 @@ class EngineLoop:
     def _wait(self, num_rows: int, matcher: Matcher) -> bool:
         if matcher.is_ready:
             return True
-        seconds = _TICK_SECONDS if matcher.is_slow else _PATIENCE_SECONDS + num_rows * _ROW_SECONDS
+        seconds = (
+            self.TICK_SECONDS if matcher.is_slow else _PATIENCE_SECONDS + num_rows * _ROW_SECONDS
+        )
         start = time.monotonic()
         matcher.wait(seconds - self._waited)
         self._waited += time.monotonic() - start
-        # The masks are not needed before the step's `forward` has ended.
-        hidden: Any = self.runner.state.hidden
-        while not matcher.is_ready and not hidden.is_ready():
-            matcher.wait(_TICK_SECONDS)
+        while not matcher.is_ready and self._is_forward_running():
+            matcher.wait(self.TICK_SECONDS)
         return matcher.is_ready
+
+    def _is_forward_running(self) -> bool:
+        """Until it has ended, the step needs no masks."""
+        hidden: Any = self.runner.state.hidden
+        return not hidden.is_ready()
 
     def _masks(self, step: Step) -> list[Mask]:
         """Lists the step's masks. By now the host knows every token up to each tree's root, and

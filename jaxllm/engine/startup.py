@@ -3,7 +3,9 @@
 import gc
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import batched, cycle
 from typing import Any, cast
 
 import jax
@@ -23,6 +25,7 @@ from jaxllm.engine.loader import (
     place,
 )
 from jaxllm.engine.loop import EngineLoop
+from jaxllm.engine.pipelined_loop import PipelinedLoop
 from jaxllm.engine.replicas import Replicas
 from jaxllm.engine.router import Router
 from jaxllm.errors import ConfigError
@@ -31,23 +34,25 @@ from jaxllm.inputs.prompts import PromptReader
 from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.jax_settings import own_settings
 from jaxllm.layers.sharding import Placement
+from jaxllm.layers.stages import Stage, split_layers
 from jaxllm.models.config import Tower
 from jaxllm.models.model import Model
 from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
 from jaxllm.runner.contract import check_contract
 from jaxllm.runner.costs import WeightBytes, estimate_costs
-from jaxllm.runner.host_copies import check_host_memory, host_limits
+from jaxllm.runner.executor import Executor
+from jaxllm.runner.host_copies import check_host_memory, host_limits, staging_bytes
 from jaxllm.runner.program_cache import code_digest
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.state import StepSpec, Weights, make_constants
+from jaxllm.scheduler.plan import HostLimits
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.speculative.config import has_whole_trees
-from jaxllm.speculative.drafter import DraftNeeds
 from jaxllm.speculative.load import open_drafter
-from jaxllm.speculative.tree import Tree
 from jaxllm.speculative.tree_size import TreeSizer
 from jaxllm.weights.load import Checkpoint
+from jaxllm.weights.weight_map import parameters
 
 _log = logging.getLogger(__name__)
 _OBJECTS_A_SEQUENCE = 16  # about twice what two steps in flight hold
@@ -86,7 +91,7 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
         name = Checks(ConfigError).path("model", model)
         checkpoint, placements = open_model(name, options)
     process_group = ProcessGroup()
-    if placements[0].mesh.is_multi_process:
+    if len({d.process_index for p in placements for d in p.mesh.devices.flat}) > 1:
         process_group = ProcessGroup(
             jax.process_index(), channel.connect(options.coordinator_address)
         )
@@ -114,30 +119,43 @@ def _load(
     options: EngineOptions,
     process_group: ProcessGroup,
 ) -> tuple[RequestBuilder, list[EngineLoop], Tower | None, float]:
-    first, device = placements[0], placements[0].mesh.local_devices[0]
     source, config, dummy = checkpoint.source, checkpoint.config, options.load_format == "dummy"
+    count = options.pipeline_parallel_size
+    stages: Sequence[Stage | None] = split_layers(config.layer_kvs, count) if count > 1 else [None]
+    # The stages that have devices in this process, replica after replica.
+    own = [(p, stage) for p, stage in zip(placements, cycle(stages)) if p.mesh.local_devices]
+    num_replicas = len(placements) // count
+    first = own[len(own) // num_replicas - 1][0]  # process 0 samples on these devices
+    device = first.mesh.local_devices[0]
     abstract, target = checkpoint.abstract_model(first), devices.choose_target(device)
     memory.note_jax_limit(device, options)
     whole_trees = has_whole_trees(options.drafter)
-    spare_bytes = min(process_group.all_gather(memory.bytes_beside(abstract, device, options)))
+    shapes = [[param for _, param in parameters(abstract, stage)] for _, stage in own]
+    spare_bytes = min(memory.bytes_beside(each, device, options) for each in shapes)
+    spare_bytes = min(process_group.all_gather(spare_bytes))
     limits = memory.requested_limits(
         options, config, first.mesh.size, device, whole_trees, spare_bytes
     )
-    check_host_memory(host_gib := options.kv_offloading_size or 0, first.mesh)
+    meshes = [placement.mesh for placement in placements]
+    check_host_memory(host_gib := options.kv_offloading_size or 0, meshes)
     generation = load_generation_config(source, options)
     tokenizer = load_tokenizer(source, options)
     enable_compile_cache()
 
     started = time.perf_counter()
-    check_weights_fit(abstract, placements, options)  # before any download
+    for each, (placement, _) in zip(shapes, own, strict=True):  # before any download
+        check_weights_fit(each, [placement], options)
     window = options.max_attention_window
     drafting = open_drafter(options.drafter, name, source, config, dummy, tokenizer, window)
     if (draft_weights := drafting.abstract_weights(config, first)) is not None:
-        check_weights_fit((abstract, draft_weights), placements, options)
-    models, fp8_kv = zip(*(checkpoint.load(p, dummy) for p in placements), strict=True)
+        for each, (placement, stage) in zip(shapes, own, strict=True):
+            check_weights_fit(
+                (each, draft_weights if _samples(stage) else ()), [placement], options
+            )
+    models, fp8_kv = zip(*(checkpoint.load(p, dummy, stage) for p, stage in own), strict=True)
     if not config.family.is_built_in():
         check_contract(models[0])
-    drafters = [drafting.load(config, placement) for placement in placements]
+    drafters = [drafting.load(config, p) if _samples(stage) else None for p, stage in own]
     images, tower, tower_bytes = Images()
     if isinstance(checkpoint, Checkpoint) and not options.language_model_only:
         images, tower, tower_bytes = open_images(
@@ -146,40 +164,74 @@ def _load(
     load_seconds = time.perf_counter() - started
     _log.info("Loaded %s as %s in %.1f s", name, first.dtype, load_seconds)
 
-    config, drafter = models[0].config, drafters[0]
-    tree, needs = (drafter.tree, drafter.needs) if drafter else (Tree(), DraftNeeds())
+    config, (tree, needs) = models[0].config, drafting.shape
     limits = memory.with_drafter(limits, config, needs, first.mesh.size)
-    specs = [
-        StepSpec(config, p.dtype, p.mesh, target, limits, tree, needs, fp8_kv[0])
-        for p in placements
-    ]
+    common = StepSpec(config, first.dtype, first.mesh, target, limits, tree, needs, fp8_kv[0])
+    specs = [replace(common, mesh=p.mesh, stage=stage) for p, stage in own]
     num_ids = tokenizer.num_ids if tokenizer else config.vocab_size
     constants = [make_constants(spec, num_ids) for spec in specs]
-    weights = [Weights(*own) for own in zip(models, drafters, constants, strict=True)]
-    host = host_limits(specs[0], host_gib, len(specs)) if host_gib else None
-    arrays = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(weights)]
+    weights = [Weights(*each) for each in zip(models, drafters, constants, strict=True)]
+    all_stages = [replace(common, stage=stage) for stage in stages]
+    host = host_limits(all_stages, host_gib, num_replicas) if host_gib else None
+    arrays = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves((models[0], draft_weights))]
     process_group.check_equal(
-        (code_digest(), repr(replace(specs[0], mesh=cast(Any, None))), num_ids, arrays, host),
+        (code_digest(), repr(replace(common, mesh=cast(Any, None))), num_ids, arrays, host),
         ConfigError("the processes differ in their model, options, GPUs or packages"),
     )
-    step_bytes, loops = memory.working_bytes(specs[0], weights[0]) + tower_bytes, []
-    step_bytes += host.staging_bytes // first.mesh.size if host else 0
-    weight_bytes = memory.bytes_per_device((weights[0], tower))
-    pools = memory.make_pools(specs, weight_bytes, step_bytes, options, process_group)
-    for own, (spec, state) in zip(weights, pools, strict=True):
-        runner = Runner(spec, own, state, step_bytes, process_group, host)
+    executors = _make_executors(specs, weights, tower, tower_bytes, host, options, process_group)
+    loops = []
+    replicas = zip(
+        batched(executors, len(own) // num_replicas), batched(meshes, count), strict=True
+    )
+    for own_executors, own_meshes in replicas:
+        runner = Runner(list(own_executors), list(own_meshes), process_group)
         process_group.runner = runner if process_group.rank else None
-        costs = None if whole_trees else estimate_costs(spec, own, runner.programs.token_buckets)
+        spec, programs = runner.spec, runner.programs
+        costs = (
+            None if whole_trees else estimate_costs(spec, programs.weights, programs.token_buckets)
+        )
         sizer = TreeSizer(tree, spec.limits, costs)
         scheduler = Scheduler(spec.limits, sizer, options.enable_prefix_caching, host)
-        loops.append(EngineLoop(runner, scheduler, tokenizer))
+        loops.append((PipelinedLoop if count > 1 else EngineLoop)(runner, scheduler, tokenizer))
 
     end_ids = generation.end_token_ids
     if tokenizer and tokenizer.pretrained.eos_token_id is not None:
         end_ids |= {tokenizer.pretrained.eos_token_id}
-    prompts = PromptReader(pools[0][0], tokenizer, images, options.max_lora_rank)
+    prompts = PromptReader(loops[0].runner.spec, tokenizer, images, options.max_lora_rank)
     requests = RequestBuilder(prompts, end_ids, generation.defaults, options.seed)
     return requests, loops, tower, load_seconds
+
+
+def _samples(stage: Stage | None) -> bool:
+    return stage is None or stage.is_last
+
+
+def _make_executors(
+    specs: list[StepSpec],
+    weights: list[Weights],
+    tower: Tower | None,
+    tower_bytes: int,
+    host: HostLimits | None,
+    options: EngineOptions,
+    process_group: ProcessGroup,
+) -> list[Executor]:
+    """Sizes the KV pools by what the weights and the largest step leave, and allocates them."""
+    distinct = {
+        spec.stage: (spec, own) for spec, own in reversed(list(zip(specs, weights, strict=True)))
+    }
+    step_bytes = tower_bytes + max(
+        memory.working_bytes(spec, own) + (staging_bytes(spec, host) if host else 0)
+        for spec, own in distinct.values()
+    )
+    held = (
+        [leaf for leaf in jax.tree.leaves(own) if isinstance(leaf, jax.Array)] for own in weights
+    )
+    weight_bytes = [memory.bytes_per_device((arrays, tower)) for arrays in held]
+    pools = memory.make_pools(specs, weight_bytes, step_bytes, options, process_group)
+    return [
+        Executor(spec, own, state, step_bytes, host)
+        for own, (spec, state) in zip(weights, pools, strict=True)
+    ]
 
 
 def _raise_gc_threshold(num_sequences: int) -> None:

@@ -208,6 +208,7 @@ class EngineThread:
             case _Abort(request_ids):
                 self._abort(request_ids, loop)
             case _WarmUp(done, with_adapters):
+                loop.flush()  # or a pipeline's batches would lose their logs
                 loop.runner.warm_up(with_adapters)
                 self._resolve(done, None)
             case _Pause():

@@ -17,16 +17,22 @@ def deferred_rows(plan: StepPlan, size: int) -> np.ndarray:
 
 
 def commit_states(spec: StepSpec, state: State, rows: jax.Array) -> State:
-    assert state.states is not None and state.state_table is not None
     assert state.accepted is not None
-    batch, table = spec.layout.view(state.packed), state.state_table
-    slot, nodes = batch.slot[rows], state.accepted[rows]
-    is_accepted = (nodes >= 0) & (rows >= 0)[:, None]
+    batch = spec.layout.view(state.packed)
+    first_token = jnp.where(rows >= 0, (batch.token_end - batch.num_tokens)[rows], -1)
+    return commit_paths(spec, state, batch.slot[rows], first_token, state.accepted[rows])
+
+
+def commit_paths(
+    spec: StepSpec, state: State, slot: jax.Array, first_token: jax.Array, nodes: jax.Array
+) -> State:
+    """Applies the logged updates of each row's accepted nodes, unless its `first_token` is -1."""
+    assert state.states is not None and state.state_table is not None
+    table, is_accepted = state.state_table, (nodes >= 0) & (first_token >= 0)[:, None]
     root = state.length[slot] - is_accepted.sum(1, dtype=jnp.int32)
     positions = root[:, None] + jnp.arange(nodes.shape[1])[None]
-    first_token = (batch.token_end - batch.num_tokens)[rows]
     commits = Commits(
-        jnp.where(rows >= 0, table[slot, StateColumn.OWN], NO_STATE),
+        jnp.where(first_token >= 0, table[slot, StateColumn.OWN], NO_STATE),
         jnp.where(is_accepted, first_token[:, None] + nodes, -1),
         snapshots_after(table, slot[:, None], positions, is_accepted, spec.limits.page_size),
     )

@@ -20,6 +20,7 @@ from jaxllm.layers.layer_kv import LayerKV
 from jaxllm.layers.lazy import Activation, LazyArray
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.moe import MoE
+from jaxllm.layers.stages import Stage
 from jaxllm.lora.bank import ActiveLoras
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.gated_norm import gated_norm
@@ -55,6 +56,9 @@ class StepContext:
     # JAX would reuse a trace of a user's layer even after its code had been edited. So each of
     # that model's programs has an object of its own here.
     trace_key: object = field(default=None, metadata={"static": True})
+    # In a pipeline, the layers to run. `stream` has their input, and then their output.
+    stage: Stage | None = field(default=None, metadata={"static": True})
+    stream: Any = None
     # The layer that is running, where its KV lies, and what it attends to.
     layer: Any = None
     place: Any = None
@@ -73,17 +77,23 @@ class StepContext:
         return self.all_reduce(jnp.where(is_here[:, None], table[rows], 0))
 
     def run_layer(self, index: int, layer: nnx.Module, x: Activation, *shared: Any) -> Activation:
+        first = self.stage.layers.start if self.stage else 0
+        if self.stage and index not in self.stage.layers:
+            if index == self.stage.layers.stop:
+                self.stream = LazyArray.of(x).evaluate(self.target).values
+            return jnp.full(x.shape, jnp.nan, x.dtype)  # XLA drops all that reads this
+        x = self.stream if index == first > 0 else x
         if index in self.taps:  # a copy is evaluated, so the layer's own sums stay as they are
             own = LazyArray.of(x)
             self.taps[index] = LazyArray(own.output, own.epilogue).evaluate(self.target).values
-        if index == 0:
+        if index == first:
             # Later layers get a sum with a residual. Given one too, the first shares their trace.
             x = LazyArray(SplitKOutput.of(jnp.asarray(x)), Epilogue(residual=jnp.zeros_like(x)))
         x = LazyArray.of(x)
         place = CacheLayer._make(map(np.int32, self.cache_places[index]))
         loras = self.loras and self.loras.in_layer(index)
         ctx = replace(self, layer=layer, place=place, kv=self.layer_kvs[index], loras=loras)
-        ctx.routed_experts, ctx.taps = {}, {}
+        ctx.routed_experts, ctx.taps, ctx.stage, ctx.stream = {}, {}, None, None
         output, epilogue, pool, states, chosen = _run_layer(ctx, x.output, x.epilogue, *shared)
         if chosen is not None:
             self.routed_experts[index] = chosen

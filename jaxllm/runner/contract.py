@@ -22,6 +22,7 @@ from jaxllm.layers.linear import Linear
 from jaxllm.layers.sharding import Placement
 from jaxllm.models.model import Model
 from jaxllm.quantization.linear import quantized_linears
+from jaxllm.runner.allocation import zeros
 from jaxllm.runner.context import StepContext
 from jaxllm.weights.weight_map import parameters
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
@@ -38,7 +39,7 @@ _TOLERANCE_WHEN_COARSE = 0.25  # for sums in another order, in 16 bits or in FP8
 def check_contract(model: Model) -> None:
     name, config, index = type(model).__name__, model.config, np.arange(_NUM_TOKENS)
     ids, positions = (index * 7 + 1) % config.vocab_size, index % config.max_positions
-    model, ones = _perturbed(model), np.ones(_NUM_TOKENS, np.float32)
+    model, ones = _perturbed(_completed(model)), np.ones(_NUM_TOKENS, np.float32)
     whole = jax.jit(lambda *arguments: _run_whole(*arguments), compiler_options=UNTUNED)
     try:
         usual = np.asarray(whole(model, ids, positions, ones))
@@ -191,6 +192,20 @@ def _run_sharded(model: Model, ids: np.ndarray, positions: np.ndarray) -> jax.Ar
         jax.jit(run), mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
     )
     return jax.jit(sharded, compiler_options=UNTUNED)(leaves)
+
+
+def _completed(model: Model) -> Model:
+    """Fills in the layers that lie in a pipeline's other stages, with this stage's arrays where
+    those have the same name and shape, and else with zeros."""
+    copy, alike = nnx.clone(model), dict[object, jax.Array]()
+    held_first = sorted(parameters(copy), key=lambda p: not isinstance(p[1].get_value(), jax.Array))
+    for path, param in held_first:
+        value = param.get_value()
+        if (kind := (path[2:], value.shape, value.dtype, value.sharding)) not in alike:
+            alike[kind] = value if isinstance(value, jax.Array) else zeros(value)
+        if not isinstance(value, jax.Array):
+            param.set_value(alike[kind])
+    return copy
 
 
 def _perturbed(model: Model) -> Model:

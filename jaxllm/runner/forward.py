@@ -1,4 +1,4 @@
-"""The first half of a step: `stage` brings the plan to the device, and `forward` runs the model."""
+"""The first half of a step: `copy_plan` takes the plan, and `forward` runs the model."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxllm.runner import drafting
 from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import locate
 from jaxllm.runner.slot_settings import read_records
-from jaxllm.runner.state import State, StepSpec, Weights
+from jaxllm.runner.state import Handoff, State, StepSpec, Weights
 from jaxllm.scheduler.plan import NO_ADAPTER
 from jaxllm.speculative.networks.network import NetworkDrafter
 from pallas_kernels.paged_attention import RaggedBatch
@@ -22,7 +22,7 @@ from pallas_kernels.routing import NO_EXPERT
 GAP_BYTES = 2**21
 
 
-def stage(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) -> State:
+def copy_plan(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool) -> State:
     """Copies a plan to its fixed address, applies its page edits, and clears the last masks.
 
     XLA replays `forward` as a CUDA graph, and has to update the graph if an input moves.
@@ -114,16 +114,25 @@ def forward(
     if lora_slot is not None and state.adapters is not None:
         ctx.layer = model  # for linear layers that lie outside its layers
         ctx.loras = ActiveLoras.of(state.adapters, lora_slot, spec.config, spec.placement)
+    ctx.stage = spec.stage
+    if state.handoff:
+        _take_over(ctx, jax.tree.map(lambda array: array[:num_tokens], state.handoff))
     output = jnp.asarray(model.forward(x, ctx), spec.dtype)
-    hidden = state.hidden.at[:num_tokens].set(output)
     assert ctx.cache is not None
-    if state.entry_experts is not None:
-        dense = jnp.full((num_tokens, state.entry_experts.shape[2]), NO_EXPERT, jnp.int32)
-        layers = [ctx.routed_experts.get(i, dense) for i in range(spec.config.num_layers)]
-        experts = jnp.stack(layers, axis=1).astype(jnp.int16)
-        state = state._replace(entry_experts=state.entry_experts.at[entries[0]].set(experts))
     states = ctx.recurrent_cache.pool if ctx.recurrent_cache else None
-    state = state._replace(pool=ctx.cache.pool, states=states, hidden=hidden)
+    state, experts = state._replace(pool=ctx.cache.pool, states=states), _experts(spec, ctx)
+    if state.handoff and not spec.samples:
+        taps = {tap: x if (own := ctx.taps[tap]) is None else own for tap in state.handoff.taps}
+        handoff = jax.tree.map(
+            lambda old, new: old.at[:num_tokens].set(new.astype(old.dtype)),
+            state.handoff,
+            Handoff(ctx.stream, taps, experts),
+        )
+        return state._replace(handoff=handoff)
+    state = state._replace(hidden=state.hidden.at[:num_tokens].set(output))
+    if state.entry_experts is not None and experts is not None:
+        experts = state.entry_experts.at[entries[0]].set(experts.astype(jnp.int16))
+        state = state._replace(entry_experts=experts)
     if not isinstance(drafter, NetworkDrafter):
         return state
     # The drafter must write after the model's last layer has read, or XLA would copy the pool.
@@ -132,3 +141,21 @@ def forward(
         ctx.taps[spec.config.num_layers] = jnp.asarray(model.norm(output))
     parent = jnp.where(is_node & (offset > 0), trees.at(slot, node).parent, offset - 1)
     return drafting.extend(spec, drafter.network, state, ctx, x, ragged, located, parent)
+
+
+def _take_over(ctx: StepContext, handoff: Handoff) -> None:
+    """Gives the context what the earlier stages of a pipeline have left."""
+    assert ctx.stage is not None
+    earlier, ctx.stream = range(ctx.stage.layers.start), handoff.stream
+    ctx.taps |= {tap: value for tap, value in handoff.taps.items() if tap in earlier}
+    if handoff.experts is not None:
+        ctx.routed_experts = {index: handoff.experts[:, index] for index in earlier}
+
+
+def _experts(spec: StepSpec, ctx: StepContext) -> jax.Array | None:
+    """Returns `[tokens, layers, top-k]`, as far as the layers have run."""
+    if not spec.config.moe:
+        return None
+    num_layers, top_k = spec.config.routed_shape
+    dense = jnp.full((len(ctx.positions), top_k), NO_EXPERT, jnp.int32)
+    return jnp.stack([ctx.routed_experts.get(i, dense) for i in range(num_layers)], axis=1)

@@ -7,7 +7,7 @@ in order with the steps. Those arrays cross to or from the host on a stream of t
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import batched, takewhile
+from itertools import batched, takewhile, zip_longest
 from typing import Any, NamedTuple
 
 import jax
@@ -56,8 +56,14 @@ def _pools(state: State, page_size: int) -> list[list[_Part]]:
     return pools
 
 
-def check_host_memory(gib: float, mesh: Mesh) -> None:
-    needed, most = gib * len(mesh.local_devices) / mesh.size, host_memory_bytes() / 2**30
+def _page_bytes(spec: StepSpec) -> list[int]:
+    pools = _pools(state_shapes(spec), spec.limits.page_size)
+    return [spec.mesh.size * bytes_per_device([part.page for part in parts]) for parts in pools]
+
+
+def check_host_memory(gib: float, meshes: list[Mesh]) -> None:
+    local = sum(len(mesh.local_devices) for mesh in meshes) / sum(mesh.size for mesh in meshes)
+    needed, most = gib * local, host_memory_bytes() / 2**30
     if needed > most:
         raise ConfigError(
             f"kv_offloading_size={gib:g} needs {needed:.1f} GiB on this machine, "
@@ -65,13 +71,11 @@ def check_host_memory(gib: float, mesh: Mesh) -> None:
         )
 
 
-def host_limits(spec: StepSpec, gib: float, num_replicas: int) -> HostLimits:
+def host_limits(stages: list[StepSpec], gib: float, num_replicas: int) -> HostLimits:
     """Sizes one replica's share of the tier. Every device counts, also for what they all hold."""
+    spec = stages[0]
     limits, num_bytes = spec.limits, int(gib * 2**30)
-    pages = (
-        [part.page for part in parts] for parts in _pools(state_shapes(spec), limits.page_size)
-    )
-    sizes = [spec.mesh.size * bytes_per_device(page) for page in pages]
+    sizes = list(map(sum, zip_longest(*map(_page_bytes, stages), fillvalue=0)))
     if num_bytes < (least := num_replicas * sum(sizes)):
         raise ConfigError(f"kv_offloading_size={gib:g} holds no page, which takes {least} bytes")
     blocks = [max(1, min(_LARGEST_BLOCK, _BLOCK_BYTES * spec.mesh.size // size)) for size in sizes]
@@ -81,17 +85,25 @@ def host_limits(spec: StepSpec, gib: float, num_replicas: int) -> HostLimits:
     return HostLimits(num_bytes // num_replicas, staging, tuple(sizes), tuple(blocks))
 
 
+def staging_bytes(spec: StepSpec, limits: HostLimits) -> int:
+    """Returns the share of the staging memory that each of a stage's devices needs."""
+    share = max(
+        own / whole for own, whole in zip(_page_bytes(spec), limits.page_bytes, strict=False)
+    )
+    return int(share * limits.staging_bytes) // spec.mesh.size
+
+
 class HostCopies:
     def __init__(self, spec: StepSpec, limits: HostLimits) -> None:
         self._spec, self._limits = spec, limits
         self._on_host: dict[int, _Page] = {}  # by handle
         self._fetched: dict[int, _Page] = {}
         self._storing: deque[tuple[int, list[_Page]]] = deque()  # blocks, with their bytes
-        pools = _pools(state_shapes(spec), spec.limits.page_size)
+        pools = _pools(state_shapes(spec), spec.limits.page_size)  # a stage may have no states
         self._gathers, self._scatters = zip(
             *map(partial(_compile, spec), pools, limits.block_sizes), strict=True
         )
-        self._pin_memory(pools[0][0].page)
+        self._pin_memory(pools[0][0].page, _page_bytes(spec)[0])
 
     def progress(self) -> HostProgress:
         while self._storing and _is_ready(self._storing[0][1]):
@@ -108,12 +120,14 @@ class HostCopies:
 
     def run(self, moves: HostMoves, state: State) -> State:
         for handle in moves.drops:
-            del self._on_host[handle]
+            self._on_host.pop(handle, None)
         for number, copies in self._blocks(moves.landings):
             state = self._land(number, copies, state)
+        for copy in moves.landings:
+            del self._fetched[copy.handle]
         for number, copies in self._blocks(moves.stores.values()):
             self._store(number, copies, state)
-        pages = [self._on_host.pop(copy.handle) for copy in moves.fetches]
+        pages = [self._on_host.pop(copy.handle, []) for copy in moves.fetches]
         handles = (copy.handle for copy in moves.fetches)
         self._fetched.update(zip(handles, _moved(pages, "device"), strict=True))
         return state
@@ -123,11 +137,12 @@ class HostCopies:
         for table in self._on_host, self._fetched, self._storing:
             table.clear()
 
-    def _pin_memory(self, page: jax.ShapeDtypeStruct) -> None:
+    def _pin_memory(self, page: jax.ShapeDtypeStruct, own_bytes: int) -> None:
         """Pinning is slow, and XLA keeps what it has pinned. So no step has to wait for it."""
         if self._spec.on_gpu:
             zeros = jax.numpy.zeros(page.shape, page.dtype, device=page.sharding)
-            count = self._limits.num_bytes // (self._spec.mesh.size * bytes_per_device(page))
+            share = self._limits.num_bytes * own_bytes // self._limits.page_bytes[0]
+            count = share // (self._spec.mesh.size * bytes_per_device(page))
             try:
                 jax.block_until_ready(_moved([zeros] * count, _PINNED))
             except jax.errors.JaxRuntimeError as error:
@@ -138,7 +153,7 @@ class HostCopies:
 
     def _blocks(self, copies: Iterable[HostCopy]) -> Iterator[tuple[int, tuple[HostCopy, ...]]]:
         listed = list(copies)
-        for number, size in enumerate(self._limits.block_sizes):
+        for number, size in enumerate(self._limits.block_sizes[: len(self._gathers)]):
             for block in batched((copy for copy in listed if copy.pool == number), size):
                 yield number, block
 
@@ -162,7 +177,7 @@ class HostCopies:
         self._storing.append((size, paced(pages, self._spec.mesh)))
 
     def _land(self, number: int, copies: tuple[HostCopy, ...], state: State) -> State:
-        pages = [self._fetched.pop(copy.handle) for copy in copies]
+        pages = [self._fetched[copy.handle] for copy in copies]
         pages += pages[-1:] * (self._limits.block_sizes[number] - len(pages))
         old, index = self._arguments(number, copies, state)
         new = paced(self._scatters[number](old, index, pages), self._spec.mesh)

@@ -22,7 +22,7 @@ from jaxllm.runner import logits_requests
 from jaxllm.runner.allocation import empty_state
 from jaxllm.runner.cuda_driver import card_memory, memory_pool_bytes
 from jaxllm.runner.host_memory import host_memory_bytes
-from jaxllm.runner.programs import ComputeLogits, Key, Programs, Write
+from jaxllm.runner.programs import ComputeLogits, Key, Programs, Write, is_for_stage
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from jaxllm.scheduler.plan import Limits
 from jaxllm.speculative.drafter import DraftNeeds
@@ -77,6 +77,7 @@ def requested_limits(
         short_context=config.short_context,
         max_loras=1 if options.max_loras is None else options.max_loras,
         lora_rank=bank_rank(options.max_lora_rank),
+        num_stages=options.pipeline_parallel_size,
         adapts_experts=_adapts_experts(options, config, num_shards),
     )
 
@@ -140,12 +141,12 @@ def check_weights_fit(weights: Any, device: jax.Device, options: EngineOptions) 
 
 def make_pools(
     specs: list[StepSpec],
-    weight_bytes: int,
+    weight_bytes: list[int],
     step_bytes: int,
     options: EngineOptions,
     process_group: ProcessGroup,
 ) -> list[tuple[StepSpec, State]]:
-    """Gives each replica a KV pool of one size, and shortens the context if it would not fit.
+    """Gives all stages and replicas equally many KV pages, and shortens the context to fit.
 
     Free memory can be fragmented, which no statistic shows. So a pool is allocated together with a
     step's working memory, and shrinks until both fit.
@@ -158,7 +159,8 @@ def make_pools(
 
     limits, kept_share = specs[0].limits, 7 / 8
     num_tables = len(limits.windows)
-    counts = (_count_pages(spec, weight_bytes, step_bytes, options) for spec in specs)
+    held = zip(specs, weight_bytes, strict=True)
+    counts = (_count_pages(spec, own, step_bytes, options) for spec, own in held)
     num_pages = min(process_group.all_gather(min(counts)))
     while True:
         num_tokens = num_pages // num_tables * limits.page_size
@@ -270,6 +272,8 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
         Write("pool"),  # copies the pages that beams share
     )
     others += (programs.commit_for(limits.max_num_seqs),) if limits.num_states else ()
+    others += (programs.follow_for(limits.max_num_seqs),)
+    others = tuple(key for key in others if is_for_stage(key, spec))
     programs.compile([*forwards, *others])
     reports: dict[Key, Any] = {key: programs[key].memory_analysis() for key in (*forwards, *others)}
     forward = max(reports.pop(key).temp_size_in_bytes for key in forwards)  # a step runs only one

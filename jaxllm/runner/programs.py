@@ -14,6 +14,7 @@ from itertools import product
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
@@ -22,7 +23,8 @@ from jaxllm.jax_settings import FOR_STEPS, own_settings
 from jaxllm.layers.sharding import sharding
 from jaxllm.runner import logits_requests, routed_experts, uploads
 from jaxllm.runner.commit_states import commit_states
-from jaxllm.runner.forward import forward, stage
+from jaxllm.runner.follow import blank_outcome, follow
+from jaxllm.runner.forward import copy_plan, forward
 from jaxllm.runner.program_cache import open_program_cache
 from jaxllm.runner.sample_and_draft import sample_and_draft
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
@@ -42,7 +44,7 @@ _FEWEST_TOKENS_TO_SHARE = 32
 
 
 @dataclass(frozen=True)
-class Stage:
+class CopyPlan:
     is_short: bool
 
 
@@ -68,6 +70,11 @@ class CommitStates:
 
 
 @dataclass(frozen=True)
+class Follow:
+    num_rows: int
+
+
+@dataclass(frozen=True)
 class Write:
     field: str
 
@@ -83,7 +90,16 @@ class ReadExperts:
     pass
 
 
-type Key = Stage | Forward | SampleAndDraft | CommitStates | Write | ComputeLogits | ReadExperts
+type Key = (
+    CopyPlan
+    | Forward
+    | SampleAndDraft
+    | CommitStates
+    | Follow
+    | Write
+    | ComputeLogits
+    | ReadExperts
+)
 
 _PAGED = "pool", "entry_tokens", "entry_experts", "page_features"
 
@@ -93,19 +109,35 @@ def split_state(key: Key, state: State) -> tuple[dict[str, Any], State]:
     and returned, since each result costs the host some microseconds at every launch."""
     names: tuple[str, ...] = ()
     match key:
-        case Stage():
+        case CopyPlan():
             names = "packed", "page_table", "state_table", "node_masks"
         case Forward():
-            names = *_PAGED, "states", "hidden", "features"
+            names = *_PAGED, "states", "hidden", "features", "handoff"
         case SampleAndDraft(_, drafts, is_plain):
             names = "length", "node_tokens", "accepted"
             names += (*_PAGED, "hidden", "trees") * drafts + ("penalties",) * (not is_plain)
         case CommitStates():
             names = ("states",)
+        case Follow():
+            names = "length", "node_tokens", "trees", "pool", "states"
         case Write(field):
             names = _PAGED if field == "pool" else (field,)
     others = State._make(None if name in names else x for name, x in state._asdict().items())
     return {name: getattr(state, name) for name in names}, others
+
+
+def is_for_stage(key: Key, spec: StepSpec) -> bool:
+    """Whether a stage runs this program. Without a pipeline, that is all but `Follow`."""
+    match key:
+        case CopyPlan() | Forward():
+            return True
+        case Follow():
+            return not spec.samples
+        case CommitStates():
+            return spec.samples and spec.recurrent is not None
+        case Write(field):
+            return spec.samples or field not in ("penalties", "masks", "node_masks")
+    return spec.samples
 
 
 class Programs:
@@ -116,6 +148,10 @@ class Programs:
         self.weights = weights
         # Flattening a Flax model takes milliseconds, so programs take its leaves.
         self.leaves, self._structure = jax.tree.flatten(weights)
+        # The parameters of other stages are abstract.
+        self._absent = {
+            i for i, x in enumerate(self.leaves) if spec.stage and not isinstance(x, jax.Array)
+        }
         # A user's `logits` may read a layer's parameter.
         layers = weights.model.layers if weights.model.is_built_in() else ()
         in_layers = set(map(id, jax.tree.leaves(layers)))
@@ -157,9 +193,9 @@ class Programs:
 
     def leaves_for(self, key: Key) -> list[jax.Array]:
         """Returns only the weights that a program reads, since unused arguments slow a launch."""
-        if isinstance(key, Forward):
+        if isinstance(key, Forward) and not self._absent:
             return self.leaves
-        return [self.leaves[i] for i in self._outer_leaves(key)]
+        return [self.leaves[i] for i in self._read_by(key) if i not in self._absent]
 
     def forward_for(
         self,
@@ -187,6 +223,9 @@ class Programs:
     def commit_for(self, num_rows: int) -> CommitStates:
         return CommitStates(self._row_buckets[bisect_left(self._row_buckets, num_rows)])
 
+    def follow_for(self, num_rows: int) -> Follow:
+        return Follow(self.commit_for(num_rows).num_rows)
+
     def all_keys(self, with_adapters: bool = False) -> list[Key]:
         drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
         samplers = [
@@ -211,11 +250,21 @@ class Programs:
         ]
         reads += [ReadExperts()] if self._spec.config.moe else []
         reads += map(CommitStates, self._row_buckets if self._spec.config.recurrent else ())
-        return [*dict.fromkeys(forwards), *samplers, *reads, *writes, Stage(False), Stage(True)]
+        reads += map(Follow, self._row_buckets if self._spec.stage else ())
+        return [
+            *dict.fromkeys(forwards),
+            *samplers,
+            *reads,
+            *writes,
+            CopyPlan(False),
+            CopyPlan(True),
+        ]
 
     def compile(self, keys: Iterable[Key]) -> None:
         """Compiles in threads. Lowering holds the GIL and compiling does not, so they overlap."""
-        missing = [key for key in keys if key not in self._compiled]
+        missing = [
+            key for key in keys if key not in self._compiled and is_for_stage(key, self._spec)
+        ]
         if missing:
             _log.info("Compiling or loading %d programs", len(missing))
         started = time.perf_counter()
@@ -231,9 +280,12 @@ class Programs:
 
         def with_weights(function: Callable[..., Any], **static: Any) -> Callable[..., Any]:
             def call(state: State, leaves: list[Any], *rest: jax.Array) -> Any:
-                if not isinstance(key, Forward):
-                    given = dict(zip(self._outer_leaves(key), leaves, strict=True))
-                    leaves = [given.get(i) for i in range(len(self.leaves))]
+                values = iter(leaves)
+                given = {
+                    i: _poison(self.leaves[i]) if i in self._absent else next(values)
+                    for i in self._read_by(key)
+                }
+                leaves = [given.get(i) for i in range(len(self.leaves))]
                 weights = jax.tree.unflatten(self._structure, leaves)
                 return function(spec, weights, state, *rest, **static)
 
@@ -241,8 +293,8 @@ class Programs:
 
         arguments: tuple[Any, ...] = (self.leaves_for(key),)
         match key:
-            case Stage(is_short):
-                function: Callable[..., Any] = partial(stage, spec, is_short=is_short)
+            case CopyPlan(is_short):
+                function: Callable[..., Any] = partial(copy_plan, spec, is_short=is_short)
                 size = len(spec.layout.short.kept) if is_short else spec.layout.size
                 arguments = (jax.ShapeDtypeStruct((size,), np.int32, sharding=whole),)
             case Write(field):
@@ -258,6 +310,8 @@ class Programs:
             case ComputeLogits(size, head):
                 function = with_weights(logits_requests.compute_logits, head=head)
                 arguments += (logits_requests.blank_block(size),)
+            case Follow(num_rows):
+                function, arguments = partial(follow, spec), (blank_outcome(spec, num_rows),)
             case ReadExperts():
                 function = partial(routed_experts.read_experts, spec)
                 arguments = (routed_experts.blank_block(),)
@@ -281,15 +335,17 @@ class Programs:
             out_specs=jax.tree.map(lambda layout: layout.spec, shardings),
             check_vma=False,  # JAX cannot see into the kernels
         )
-        # `stage` never reads the old plan, but must write the new one over it.
-        keep_unused = isinstance(key, Stage)
+        # `copy_plan` never reads the old plan, but must write the new one over it.
+        keep_unused = isinstance(key, CopyPlan)
         jitted = jax.jit(
             sharded, donate_argnums=0, out_shardings=shardings, keep_unused=keep_unused
         )
         platforms = (platform,) if platform else None
         return jitted.trace(written, read, *arguments).lower(lowering_platforms=platforms)
 
-    def _outer_leaves(self, key: Key) -> list[int]:
+    def _read_by(self, key: Key) -> Iterable[int]:
+        if isinstance(key, Forward):
+            return range(len(self.leaves))
         return self._drafting if isinstance(key, SampleAndDraft) and key.drafts else self._sampling
 
     def _prepare(self, key: Key) -> Callable[[], Compiled]:
@@ -309,6 +365,12 @@ class Programs:
             return program
 
         return finish
+
+
+def _poison(like: jax.ShapeDtypeStruct) -> jax.Array:
+    """Stands for another stage's parameter. If a result did depend on it, that would show."""
+    value = jnp.nan if jnp.issubdtype(like.dtype, jnp.floating) else 0
+    return jnp.full(like.sharding.shard_shape(like.shape), value, like.dtype)
 
 
 def _up_to(sizes: Iterable[int], largest: int) -> list[int]:

@@ -4,39 +4,41 @@ logits; on a GPU, nothing else here does."""
 import gc
 from collections.abc import Iterable
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxllm.distributed.process_group import ProcessGroup
-from jaxllm.errors import EngineError
-from jaxllm.layers.sharding import paced, sharding
+from jaxllm.layers.sharding import sharding
 from jaxllm.runner import routed_experts, uploads
-from jaxllm.runner.allocation import allocate, leave_gap
 from jaxllm.runner.commit_states import deferred_rows
+from jaxllm.runner.executor import Executor
+from jaxllm.runner.follow import blank_outcome, pack_outcome
+from jaxllm.runner.handoff import Link
 from jaxllm.runner.host_copies import HostCopies
 from jaxllm.runner.input_batch import InputBuilder, StepInputs
 from jaxllm.runner.logits_requests import Answer, Head, PendingLogits, blank_block
 from jaxllm.runner.masks import MaskUploader
-from jaxllm.runner.memory import bytes_per_device
 from jaxllm.runner.programs import (
     CommitStates,
     ComputeLogits,
+    CopyPlan,
+    Follow,
     Forward,
     Key,
-    Programs,
     ReadExperts,
     SampleAndDraft,
-    Stage,
     Write,
-    split_state,
+    is_for_stage,
 )
 from jaxllm.runner.sample_and_draft import Sampled
 from jaxllm.runner.shared_prefixes import SharedPrefixUploader
-from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
+from jaxllm.runner.state import State
 from jaxllm.sampling.logprobs import unpack_logprobs
-from jaxllm.scheduler.plan import HostLimits, HostMoves, Mask, StepPlan, StepResult
+from jaxllm.scheduler.plan import HostMoves, HostProgress, Mask, StepPlan, StepResult
 
 
 class HalfStep(NamedTuple):
@@ -69,25 +71,24 @@ class Runner:
     """Runs plans on the devices. A process group's workers replay the calls that are broadcast."""
 
     def __init__(
-        self,
-        spec: StepSpec,
-        weights: Weights,
-        state: State,
-        step_bytes: int,
-        process_group: ProcessGroup,
-        host: HostLimits | None = None,
+        self, executors: list[Executor], meshes: list[Mesh], process_group: ProcessGroup
     ) -> None:
-        self.spec = spec
-        self.programs = Programs(spec, weights)
-        self.state = state
-        self.host_copies = host and HostCopies(spec, host)
+        """`meshes` are those of all stages, and `executors` run the ones in this process. The
+        last stage is among those of process 0."""
+        self.executors, self._last = executors, executors[-1]
+        self.spec = spec = self._last.spec
+        self.programs = self._last.programs
         self.weight_version = 0  # counts the updates
-        self._step_bytes, self._process_group = step_bytes, process_group
-        self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
+        self._links = {pair[0]: Link(pair, executors) for pair in pairwise(meshes)}  # by sender
+        self._meshes, self._process_group = meshes, process_group
         self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
         self._shared_prefixes = SharedPrefixUploader(spec.shared_tiling)
         self._masks = MaskUploader(spec)
         self._staged: StepInputs | None = None  # what the devices hold, unless they have masks too
+
+    @property
+    def state(self) -> State:
+        return self._last.state
 
     def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
         inputs = self._input_builder.pack(plan)
@@ -100,7 +101,7 @@ class Runner:
         if inputs is not self._staged:
             self._staged = inputs
             for array in inputs.arrays:
-                self.launch(Stage(inputs.is_short), array)
+                self.launch(CopyPlan(inputs.is_short), array)
         self.launch(bucket)
         return HalfStep(plan, inputs)
 
@@ -131,24 +132,46 @@ class Runner:
             self.weight_version,
         )
 
-    def launch(self, key: Key, *arguments: Any) -> Any:
-        self._process_group.broadcast("launch", key, *arguments)
-        if isinstance(key, Forward | SampleAndDraft | ComputeLogits):
-            arguments = self.programs.leaves_for(key), *arguments
-        written, result = self.programs[key](*split_state(key, self.state), *arguments)
-        self.state = self.state._replace(**written)
-        if not isinstance(key, Forward | SampleAndDraft):
-            paced((written, result), self.spec.mesh)
-        return result
+    def follow(self, plan: StepPlan, result: StepResult, roots: list[int], age: int) -> None:
+        """Gives a pipeline's earlier stages the result of the batch before the newest `age`."""
+        if roots:
+            key = self.programs.follow_for(len(roots))
+            self.launch(key, age, pack_outcome(self.spec, plan, result, roots, key.num_rows))
 
-    def move_pages(self, moves: HostMoves) -> None:
-        self._process_group.broadcast("move_pages", moves)
-        assert self.host_copies is not None
-        self.state = self.host_copies.run(moves, self.state)
+    def launch(self, key: Key, *arguments: Any) -> Any:
+        """Launches a program on every stage that it is for, and returns the last one's result."""
+        self._process_group.broadcast("launch", key, *arguments)
+        result, own = None, {each.spec.mesh: each for each in self.executors}
+        for mesh in self._meshes:
+            if mesh in own and is_for_stage(key, own[mesh].spec):
+                result = own[mesh].launch(key, *arguments)
+            if mesh in self._links and isinstance(key, Forward):
+                self._links[mesh].send(key.num_tokens)
+        return result
 
     def compile(self, keys: list[Key]) -> None:
         self._process_group.broadcast("compile", keys)
-        self.programs.compile(keys)
+        for each in self.executors:
+            each.programs.compile(keys)
+
+    def move_pages(self, moves: HostMoves) -> None:
+        self._process_group.broadcast("move_pages", moves)
+        for each in self.executors:
+            assert each.host_copies is not None
+            each.state = each.host_copies.run(moves, each.state)
+
+    def host_progress(self) -> HostProgress:
+        """That of this process's slowest stage."""
+        storing, arrived = zip(*(each.progress() for each in self._host_copies), strict=True)
+        return HostProgress(max(storing), min(arrived))
+
+    def wait_for_host_copies(self) -> None:
+        for each in self._host_copies:
+            each.wait()
+
+    def clear_host_copies(self) -> None:
+        for each in self._host_copies:
+            each.clear()
 
     def warm_up(self, with_adapters: bool) -> None:
         """Compiles every program, and runs each on an empty plan, which changes no state."""
@@ -160,11 +183,13 @@ class Runner:
                     half = self.forward(StepPlan(), key)
                 case SampleAndDraft():
                     self.sample_and_draft(half, [], key).read()
-                case Stage(is_short=False):  # an empty plan is short
+                case CopyPlan(is_short=False):  # an empty plan is short
                     self._staged = None
                     self.launch(key, self._input_builder.with_edits([]))
                 case CommitStates(num_rows):
                     self.launch(key, deferred_rows(StepPlan(), num_rows))
+                case Follow(num_rows):
+                    self.launch(key, 0, blank_outcome(self.spec, num_rows))
                 case Write(field):
                     self._upload([uploads.blank(self.spec, field)])
                 case ComputeLogits(size, head):
@@ -173,44 +198,9 @@ class Runner:
                     jax.block_until_ready(self.launch(key, routed_experts.blank_block()))
         gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
 
-    def free_pool(self) -> None:
-        """Frees the KV pool and any recurrent states."""
-        for array in jax.tree.leaves((self.state.pool, self.state.states)):
-            if not array.is_deleted():
-                array.block_until_ready().delete()
-
-    def restore_pool(self) -> None:
-        shapes = list(state_shapes(self.spec)[:2])
-        if not (made := allocate(shapes, self._step_bytes, self.spec.mesh)):
-            raise EngineError(
-                "the engine stays asleep, since no piece of free memory holds its KV pool of "
-                f"{bytes_per_device(shapes) / 2**30:.2f} GiB beside a step; delete the arrays that "
-                "were made since sleep(), or make them before the engine, which then takes only "
-                "what they leave"
-            )
-        self.state = self.state._replace(pool=made[0], states=made[1])
-
-    def free_weights(self) -> None:
-        """Frees the parameters that an update fills. A drafter's and the constants stay."""
-        for mapped in self.programs.weights.model.weight_map():
-            if not (array := mapped.param.get_value()).is_deleted():
-                array.block_until_ready().delete()
-
-    def restore_weights(self) -> None:
-        """Allocates zeros in the place of the parameters that were freed."""
-        params = (mapped.param for mapped in self.programs.weights.model.weight_map())
-        if not (freed := [param for param in params if param.get_value().is_deleted()]):
-            return
-        arrays = (param.get_value() for param in freed)
-        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in arrays]
-        if not (made := allocate(shapes, self._step_bytes, self.spec.mesh)):
-            raise EngineError(
-                f"free memory does not hold the {bytes_per_device(shapes) / 2**30:.2f} GiB of "
-                "weights that sleep(level=2) gave up; delete arrays that were made since"
-            )
-        for param, array in zip(freed, made, strict=True):
-            param.set_value(array)
-        self.programs.refresh_leaves()
+    @property
+    def _host_copies(self) -> list[HostCopies]:
+        return [each.host_copies for each in self.executors if each.host_copies]
 
     def _upload(self, each: Iterable[uploads.Upload]) -> None:
         for field, index, values in each:

@@ -105,7 +105,7 @@ def sample_and_draft(
         node_tokens=state.node_tokens.at[owner, 0].set(newest, mode="drop"),
     )
     if drafts and drafter is not None:
-        state = _compact(spec, state, path, slot, root)
+        state = compact_accepted(spec, state, path, slot, root)
         history = _history(spec, state, slot, newest, length)
         source = hidden[first_node + path.nodes[last]]
         inputs = DraftInputs(model, ctx, source, newest, length, history, constants.num_token_ids)
@@ -127,9 +127,10 @@ def sample_and_draft(
         state = state._replace(
             penalties=_with_tokens(state.penalties, path.tokens, owner, root, decay)
         )
-    if drafts and not is_plain:
+    if drafts and (spec.stage or not is_plain):  # earlier stages need them, as do masks
         parent = jnp.broadcast_to(_trees_of(state, constants.tree, slot).parent, node_tokens.shape)
         next_trees = jnp.stack([state.node_tokens[slot], parent], axis=1)
+    if drafts and not is_plain:
         state = state._replace(hidden=_with_paths_first(state.hidden, path, first_token, num_nodes))
     scores = path.extras and pack_logprobs(path.extras)
     return state, Sampled(path.tokens, scores, path.nodes if drafts else None, next_trees)
@@ -153,13 +154,14 @@ def _draft(
         inputs = inputs._replace(**first, pool=state.pool, run_pass=passes)
     tokens, parent, pool = drafter(inputs)
     state = state._replace(node_tokens=state.node_tokens.at[slot, 1:].set(tokens, mode="drop"))
-    if parent is not None:
-        grown = TreeArrays.of_parents(parent, spec.tree.max_depth)
-        trees = jax.tree.map(
-            lambda old, new: old.at[slot].set(new, mode="drop"), state.trees, grown
-        )
-        state = state._replace(trees=trees)
+    state = state if parent is None else with_trees(spec, state, slot, parent)
     return state if pool is None else state._replace(pool=pool)
+
+
+def with_trees(spec: StepSpec, state: State, slot: jax.Array, parent: jax.Array) -> State:
+    grown = TreeArrays.of_parents(parent, spec.tree.max_depth)
+    trees = jax.tree.map(lambda old, new: old.at[slot].set(new, mode="drop"), state.trees, grown)
+    return state._replace(trees=trees)
 
 
 def _with_tokens(
@@ -188,7 +190,7 @@ def _with_paths_first[T](
     return hidden.at[destination].set(hidden[first_token[:, None] + path.nodes], mode="drop")
 
 
-def _compact[T](
+def compact_accepted[T](
     spec: StepSpec, state: State, path: AcceptedPath[T], slot: jax.Array, root: jax.Array
 ) -> State:
     """Compacts the accepted KV. Node i wrote at index root + i, and the accepted node of depth d

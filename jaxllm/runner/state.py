@@ -1,8 +1,8 @@
 """What stays on the devices between steps."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,10 @@ from jax.typing import DTypeLike
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import pool_shape
 from jaxllm.cache.recurrent import StatePool
+from jaxllm.layers.delta_net import DeltaNetConfig
 from jaxllm.layers.layer_kv import joined_layers
 from jaxllm.layers.sharding import Placement, replicated, sharding, tensor_parallel_size
+from jaxllm.layers.stages import Stage
 from jaxllm.lora.bank import Bank, bank_shapes
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
@@ -24,6 +26,7 @@ from jaxllm.scheduler.plan import Limits, StateColumn
 from jaxllm.speculative.drafter import Drafter, DraftNeeds
 from jaxllm.speculative.tree import GrownTree, Tree, TreeShape
 from jaxllm.speculative.tree_arrays import TreeArrays
+from pallas_kernels.delta_rule import Updates
 from pallas_kernels.paged_attention import (
     AttentionPlan,
     RaggedBatch,
@@ -46,6 +49,19 @@ class StepSpec:
     tree: TreeShape
     needs: DraftNeeds = field(default_factory=DraftNeeds)
     has_fp8_kv: bool = False
+    stage: Stage | None = None  # in a pipeline
+
+    @property
+    def samples(self) -> bool:
+        return self.stage is None or self.stage.is_last
+
+    @property
+    def recurrent(self) -> DeltaNetConfig | None:
+        """Describes the recurrent layers of this stage, if it has any."""
+        if not (self.stage and (config := self.config.recurrent)):
+            return self.config.recurrent
+        layers = tuple(index for index in config.layers if index in self.stage.layers)
+        return replace(config, layers=layers) if layers else None
 
     @property
     def placement(self) -> Placement:
@@ -62,7 +78,9 @@ class StepSpec:
     @property
     def cache_layout(self) -> CacheLayout:
         layers = joined_layers(self.config.layer_kvs, self.needs.layer_kvs)
-        return CacheLayout.of(layers, tensor_parallel_size(self.mesh))
+        own = self.stage and self.stage.layers
+        own = range(own.start, len(layers)) if own and self.samples else own  # with the drafter's
+        return CacheLayout.of(layers, tensor_parallel_size(self.mesh), own)
 
     def attention_plans(
         self,
@@ -119,8 +137,19 @@ class StepSpec:
         return min(in_trees, self.limits.max_num_batched_tokens)
 
 
+class Handoff(NamedTuple):
+    """What a stage of a pipeline gets from those before it, and then gives to the next."""
+
+    stream: Any  # [tokens, hidden]
+    taps: dict[int, Any]  # likewise, the inputs of the layers that a drafter reads
+    experts: Any  # [tokens, layers, top-k], if the model has any
+
+
 class State(NamedTuple):
-    """The device arrays. A program that writes one has it donated, so none is copied or moves."""
+    """The device arrays. A program that writes one has it donated, so none is copied or moves.
+
+    Only a pipeline's last stage has those that serve sampling and drafting.
+    """
 
     pool: jax.Array
     states: StatePool | None  # of the recurrent layers
@@ -148,6 +177,10 @@ class State(NamedTuple):
     # slot; then all nodes, by their row of logits.
     node_masks: jax.Array
     adapters: Bank[jax.Array] | None
+    handoff: Handoff | None
+    # An earlier stage commits a batch's recurrent states only after it has run later batches. So
+    # it keeps their logs apart, the newest first.
+    other_logs: list[tuple[Updates, jax.Array]] | None
 
 
 class StepConstants(NamedTuple):
@@ -178,23 +211,29 @@ def state_shapes(spec: StepSpec) -> State:
     slots, num_entries = limits.max_num_seqs, (limits.num_pages + 1) * limits.page_size
     vocab = spec.config.vocab_size
     bank = spec.bank_shapes(limits.max_loras) if limits.max_loras else None
-    per_token, recurrent = spec.config.routed_shape, spec.config.recurrent
+    per_token, recurrent, samples = spec.config.routed_shape, spec.recurrent, spec.samples
     # A sequence that ends with the context may have one more step in flight, which writes at
     # index `max_model_len`. No page is put there, so it gets the null page.
     num_pages = max(limits.max_model_len, limits.lookahead) // limits.page_size + 1
     deepstack = spec.config.num_deepstack_layers * spec.config.hidden_size
     sizes = limits.num_states + 1, spec.max_logits(slots)
-    tiling, feature_size = spec.shared_tiling, spec.needs.feature_size
+    tiling, feature_size = spec.shared_tiling, spec.needs.feature_size * samples
     nodes = whole(slots, len(tree))
     trees = TreeArrays(nodes, nodes, whole(slots, len(tree), -(-len(tree) // 32)))
     features = (
         whole(rows, feature_size, dtype=spec.dtype) if feature_size else None
         for rows in (limits.max_num_batched_tokens, limits.num_pages + 1)
     )
+    states, other_logs = recurrent and StatePool.shapes(recurrent, *sizes, spec.placement), None
+    if states and not samples:
+        other_logs = [(states.log, states.conv.logged)] * (limits.num_stages - 1)
+    hidden = whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype)
+    experts = whole(limits.max_num_batched_tokens, *per_token) if per_token else None
+    taps = {tap: hidden for tap in spec.needs.taps if tap < spec.config.num_layers}
     return State._make(
         [
             spec.pool_shape(num_entries),
-            recurrent and StatePool.shapes(recurrent, *sizes, spec.placement),
+            states,
             whole(spec.layout.size),
             whole(len(limits.windows), slots, num_pages),
             tiling and jax.tree.map(lambda array: whole(1, *array.shape), tiling.empty()),
@@ -203,18 +242,20 @@ def state_shapes(spec: StepSpec) -> State:
             whole(slots),
             nodes,
             trees if isinstance(tree, GrownTree) else None,
-            whole(limits.max_num_batched_tokens, spec.config.hidden_size, dtype=spec.dtype),
+            hidden,
             whole(limits.max_num_batched_tokens, deepstack, dtype=spec.dtype)
             if deepstack
             else None,
-            whole(num_entries) if spec.needs.reads_history else None,
-            whole(num_entries, *per_token, dtype=jnp.int16) if per_token else None,
+            whole(num_entries) if spec.needs.reads_history and samples else None,
+            whole(num_entries, *per_token, dtype=jnp.int16) if per_token and samples else None,
             *features,
-            PenaltyTables(
-                whole(slots, vocab), whole(slots, vocab, dtype=jnp.float32), whole(slots)
-            ),
-            whole(spec.num_masks, -(-vocab // 32)),
+            PenaltyTables(whole(slots, vocab), whole(slots, vocab, dtype=jnp.float32), whole(slots))
+            if samples
+            else None,
+            whole(spec.num_masks, -(-vocab // 32)) if samples else None,
             whole(1, spec.num_masks),
             bank,
+            spec.stage and Handoff(hidden, taps, experts),
+            other_logs,
         ]
     )

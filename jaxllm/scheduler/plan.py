@@ -49,6 +49,7 @@ class Limits:
     short_context: int | None = None
     num_states: int = 0  # of the recurrent layers: one for each slot, and more for snapshots
     lookahead: int = 0  # a drafter writes KV for this many tokens, from the newest on
+    num_stages: int = 1  # of the pipeline, and so of the batches in flight
 
     def pages_to_hold(self, length: int, margin: int = 0) -> int:
         """Counts a sequence's pages in all tables, if each window spans `margin` more tokens."""

@@ -1,7 +1,8 @@
 """Continuous batching: spends each step's token budget on decodes, then on chunked prefill.
 
 A step is planned while the one before is still on the device. So the scheduler knows only an
-upper bound on a decoding sequence's length, and reserves pages for that.
+upper bound on a decoding sequence's length, and reserves pages for that. In a pipeline, a sequence
+sits out while it has a row in flight.
 """
 
 from collections.abc import Callable
@@ -59,7 +60,7 @@ class Scheduler:
         self._shared_prefixes = SharedPrefixFinder(limits, self.pool)
         self._limits = limits
         self._sizer = sizer
-        self._was_idle = False
+        self._num_idle_steps = 0  # in a row
 
     def schedule(self) -> Step:
         """Plans the next step. The caller must run it, since the prefix cache already lists the
@@ -69,14 +70,15 @@ class Scheduler:
         if self.host:
             self.host.begin_step()
         self.slots.begin_step()
-        slots, tree_size = self.slots, self._choose_tree_size()
+        slots, batch = self.slots, self._next_batch()
+        tree_size = self._choose_tree_size(len(batch))
         step, sizes = Step(StepPlan(drafts=tree_size > 1), [], [], [], []), {}
         if tree_size > 1:
-            drafted = [sequence for sequence in slots.running if sequence.has_drafts]
+            drafted = [sequence for sequence in batch if sequence.has_drafts]
             sizes = dict(zip(drafted, self._sizer.share(tree_size, drafted), strict=True))
         preemptions_before = slots.num_preemptions
         withdrawn = []
-        for sequence in list(slots.running):
+        for sequence in batch:
             if sequence.admission and sequence.next_chunk_start is None:
                 if self._limits.short_context and self._outgrows_short_context(sequence):
                     self._recompute_as_long(sequence)
@@ -146,16 +148,29 @@ class Scheduler:
         scheduled.sequence.max_tokens_in_flight -= scheduled.most_tokens
         scheduled.sequence.is_withdrawn = True
 
-    def _choose_tree_size(self) -> int:
+    def _next_batch(self) -> list[Sequence]:
+        """Returns the running sequences that may be in this step. The stages of a pipeline are
+        busiest if its batches are of one size."""
+        running, num_stages = self.slots.running, self._limits.num_stages
+        if num_stages == 1:
+            return list(running)
+        ready = [s for s in running if not (s.max_tokens_in_flight or s.is_parked)]
+        decoding = [s for s in ready if not s.is_beam and s.next_chunk_start is None]
+        num_decoding = len(decoding) + sum(s.max_tokens_in_flight > 0 for s in running)
+        later = set(decoding[-(-num_decoding // num_stages) :])
+        return [sequence for sequence in ready if sequence not in later]
+
+    def _choose_tree_size(self, num_rows: int) -> int:
         if self._sizer.max_size == 1:
             return 1
         running = self.slots.running
         if self._cache.room < len(running):
             # Free the pages reserved for draft tokens. The step in flight may use them, but ends
-            # before any step that reuses them starts.
+            # before any step that reuses them starts. A pipeline needs them until the commit.
             for sequence in running:
-                self._cache.free(sequence, len(sequence.token_ids) + sequence.max_tokens_in_flight)
-        return self._sizer.choose(len(running), self._ready_prefill_tokens())
+                if not (in_flight := sequence.max_tokens_in_flight) or self._limits.num_stages == 1:
+                    self._cache.free(sequence, len(sequence.token_ids) + in_flight)
+        return self._sizer.choose(num_rows, self._ready_prefill_tokens())
 
     def _sequence_in_prefill(self) -> Sequence | None:
         youngest = next(reversed(self.slots.running), None)  # only the youngest can be
@@ -308,8 +323,8 @@ class Scheduler:
     def _unblock_beams(self, plan: StepPlan) -> None:
         """Preempts a parked beam if it holds what the rest of its search is waiting for."""
         slots, first = self.slots, next(iter(self.slots.waiting), None)
-        was_idle, self._was_idle = self._was_idle, plan.num_rows == 0
-        is_stuck = was_idle and self._was_idle  # so nothing is in flight either
+        self._num_idle_steps = 0 if plan.num_rows else self._num_idle_steps + 1
+        is_stuck = self._num_idle_steps > self._limits.num_stages  # so nothing is in flight either
         if is_stuck or (first and first.is_beam and not next(slots.admissible(), None)):
             for beam in reversed(slots.running):
                 is_in_the_way = is_stuck or (first and beam.request is first.request)

@@ -8,7 +8,7 @@ from jaxllm.errors import ConfigError
 from jaxllm.layers.sharding import Placement, replicated
 from jaxllm.models.config import ModelConfig
 from jaxllm.speculative.config import MTP, DrafterChoice, DraftModel, Medusa, NGram
-from jaxllm.speculative.drafter import Drafter
+from jaxllm.speculative.drafter import Drafter, DraftNeeds
 from jaxllm.speculative.medusa.drafter import MedusaDrafter
 from jaxllm.speculative.medusa.heads import make_heads
 from jaxllm.speculative.medusa.layout import StoredHeads
@@ -31,6 +31,16 @@ class Drafting:
     ready: Drafter | None = None
     stored: StoredHeads | StoredNetwork | None = None
     tree: Any = None  # for what is stored
+
+    @property
+    def shape(self) -> tuple[TreeShape, DraftNeeds]:
+        if isinstance(self.stored, StoredNetwork):
+            return self.tree, self.stored.config.needs(self.tree)
+        return (
+            (self.ready.tree, self.ready.needs)
+            if self.ready
+            else (self.tree or Tree(), DraftNeeds())
+        )
 
     def abstract_weights(self, config: ModelConfig, placement: Placement) -> object:
         if isinstance(self.stored, StoredHeads):

@@ -12,6 +12,7 @@ from jax import lax
 from jax.scipy.special import ndtri
 
 from jaxllm.jax_settings import UNTUNED
+from jaxllm.layers.stages import Stage
 from jaxllm.quantization.linear import QuantizedLinear
 from jaxllm.weights.weight_map import parameters
 from pallas_kernels import float8
@@ -19,10 +20,12 @@ from pallas_kernels import float8
 _STEPS = 3  # of a quantised value, in one standard deviation
 
 
-def randomize[M: nnx.Module](model: M, scale: float = 0.02) -> M:
+def randomize[M: nnx.Module](model: M, scale: float = 0.02, stage: Stage | None = None) -> M:
     """Fills a model with random values. On zeros a GPU would draw less power, and run faster."""
     nodes = dict(nnx.iter_graph(model))
     for seed, (path, param) in enumerate(parameters(model)):
+        if stage and not stage.holds(path, param):
+            continue
         name = (
             "norm"
             if any(str(name).endswith(("norm", "scalar")) for name in path)

@@ -11,6 +11,7 @@ from flax import nnx
 
 from jaxllm.errors import CheckpointError, ConfigError
 from jaxllm.layers.sharding import SHAPES_ONLY, Placement
+from jaxllm.layers.stages import Stage
 from jaxllm.models import multimodal
 from jaxllm.models.config import ModelConfig, Tower
 from jaxllm.models.model import LM_HEAD, Model
@@ -82,13 +83,16 @@ class Checkpoint:
         """Returns the model as the settings alone describe it."""
         return abstract_model(self.config, self.scheme, placement)
 
-    def load(self, placement: Placement, dummy: bool = False) -> tuple[Model, bool]:
-        """Returns the model, and whether its KV cache is FP8. `dummy` makes random weights."""
+    def load(
+        self, placement: Placement, dummy: bool = False, stage: Stage | None = None
+    ) -> tuple[Model, bool]:
+        """Returns the model, and whether its KV cache is FP8. `dummy` makes random weights.
+        The parameters that a `stage` does not hold stay abstract."""
         if dummy:
-            return randomize(self.abstract_model(placement)), self.fp8_kv != "no"
+            return randomize(self.abstract_model(placement), stage=stage), self.fp8_kv != "no"
         with self.source.version.unchanged():
             model, weight_map, tensors, kv_scales, has_fp8_kv = self.plan(placement)
-            fill(weight_map, tensors)
+            fill(weight_map.in_stage(stage), tensors)
         kv_cache.fill_kv_scales(model.layers, kv_scales)
         return model, has_fp8_kv
 

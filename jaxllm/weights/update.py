@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import fields, replace
 from functools import partial
@@ -23,7 +23,7 @@ from jaxllm.quantization.linear import QuantizedLinear
 from jaxllm.quantization.quantize import can_quantize, quantize
 from jaxllm.quantization.weight import QuantizedWeight, StoredQuantized
 from jaxllm.weights import live
-from jaxllm.weights.assembly import Writer
+from jaxllm.weights.assembly import Part, Writer, read_each
 from jaxllm.weights.formats.file_version import Version
 from jaxllm.weights.load import Checkpoint, fill
 from jaxllm.weights.overwrite import DryRun, Overwrite, are_equal
@@ -153,7 +153,7 @@ class WeightUpdate:
     def _write(self, model: Model, write: Writer) -> None:
         if id(model) not in self._maps:
             self._maps[id(model)] = model.weight_map().only(self._tensors)
-        fill(self._maps[id(model)], self._tensors, write)
+        fill(self._maps[id(model)], self._tensors, partial(_write_if_held, write))
         if self._kv_scales is not None:
             fill_kv_scales(model.layers, self._kv_scales, write)
 
@@ -190,6 +190,17 @@ class WeightUpdate:
             f"{self._where}: the engine holds {name} as {scheme.in_words}; give a folder in that "
             "format"
         )
+
+
+def _write_if_held(
+    write: Writer, param: Any, parts: list[Part], read: Callable[[str], Any]
+) -> None:
+    """Another stage's parameter is abstract. Its tensors are read all the same, since reading an
+    array that spans processes is collective."""
+    if isinstance(param.get_value(), jax.Array):
+        write(param, parts, read)
+    elif jax.process_count() > 1:
+        read_each(parts, read)
 
 
 def _quantize_tensor(tensor: Tensor, scheme: Scheme) -> QuantizedWeight:

@@ -17,6 +17,7 @@ from flax import nnx
 from jaxllm.errors import ConfigError
 from jaxllm.jax_settings import UNTUNED
 from jaxllm.layers.linear import Linear
+from jaxllm.layers.stages import Stage
 from jaxllm.weights.assembly import Part
 from jaxllm.weights.tensors import ArrayTensor, Shaped, Tensor, some
 
@@ -170,6 +171,9 @@ class WeightMap:
 
         return WeightMap(list(map(chosen, self)))
 
+    def in_stage(self, stage: Stage | None) -> "WeightMap":
+        return WeightMap([m for m in self if not stage or stage.holds(m.path, m.param)])
+
     def only(self, names: Mapping[str, Tensor]) -> "WeightMap":
         """Returns the map of just these tensors."""
         params = self.in_layout_of(names)
@@ -195,8 +199,9 @@ def stored_shapes(parts: list[Part]) -> dict[str, tuple[int, ...]]:
     }
 
 
-def parameters(model: nnx.Module) -> list[tuple[Any, nnx.Param[Any]]]:
-    return [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+def parameters(model: nnx.Module, stage: Stage | None = None) -> list[tuple[Any, nnx.Param[Any]]]:
+    found = ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param))
+    return [(path, param) for path, param in found if not stage or stage.holds(path, param)]
 
 
 def dotted(path: ModulePath) -> str:

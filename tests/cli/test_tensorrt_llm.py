@@ -36,9 +36,10 @@ def test_the_workflow(tiny_folder, llm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     heads = write_heads(tmp_path / "heads", make_heads())
     flags = "--medusa_model_dir", heads, "--fixed_num_medusa_heads", 2, "--tp_size", 2
+    flags += "--pp_size", 2
     done = run("convert", "--model_dir", tiny_folder, *flags, "--moe_tp_size=1", "--moe_ep_size=2")
     assert re.fullmatch(r"Total time of converting checkpoints: \d\d:\d\d:\d\d\n", done.out)
-    assert "--tp_size is not needed" in done.err
+    assert "--tp_size is not needed" in done.err and "--pp_size is not needed" in done.err
     flags = "--input_text", "a b", "c", "--max_output_len=8", "--medusa_choices", "[(0, 0), (1,)]"
     flags += "--max-num-seqs", 4, "--max-num-batched-tokens", 16, "--kv-cache-tokens", 1024
     done = run("generate", "--engine_dir", "tllm_checkpoint", *flags)
@@ -182,7 +183,6 @@ def test_streaming_and_profiling(run_py):
     [
         ("convert m o --smoothquant 0.5", "--quantization fp8"),
         ("convert m o --int8_kv_cache", "--kv-cache-dtype fp8"),
-        ("convert m o --pp_size 2", "--tensor-parallel-size"),
         ("convert m o --use_weight_only --weight_only_precision int4_awq", "published"),
         ("convert m o --weight_only_precision int4", "needs --use_weight_only"),
         ("convert m o --use_weight_only --use_fp8", "one setting"),

@@ -26,10 +26,11 @@ LONG = {"prompt": "Hi", "max_tokens": 250, "n": 32, "ignore_eos": True}
 PATIENCE = 300  # seconds; only a hang reaches it
 
 
-def test_a_training_program_in_two_processes(tiny_folder, adapters, tmp_path):
+@pytest.mark.parametrize("num_stages", [1, 2])
+def test_a_training_program_in_two_processes(num_stages, tiny_folder, adapters, tmp_path):
     program = sys.executable, "-m", "tests.support.cluster_program"
     new, heads = write_changed(tiny_folder, tmp_path), write_heads(tmp_path / "h", make_heads())
-    arguments = f"127.0.0.1:{free_port()}", tiny_folder, new, heads, adapters[0]
+    arguments = f"127.0.0.1:{free_port()}", tiny_folder, new, heads, adapters[0], num_stages
     env = {"JAX_NUM_CPU_DEVICES": "2"}
     with (
         running(*program, 0, *arguments, env=env) as first,

@@ -4,7 +4,7 @@ import pytest
 
 from jaxllm import LLM, EngineError
 from jaxllm.distributed.process_group import ProcessGroup
-from jaxllm.runner.runner import Runner
+from jaxllm.runner.executor import Executor
 from tests.support.engines import SMALL
 
 
@@ -17,7 +17,7 @@ def test_a_call_that_is_stuck_on_a_lost_process_raises(tiny_folder, monkeypatch)
         llm._engine.process_group.fail("process 1 is lost")
         collective.wait(60)
 
-    monkeypatch.setattr(Runner, "free_pool", stuck)
+    monkeypatch.setattr(Executor, "free_pool", stuck)
     with LLM(tiny_folder, **SMALL) as llm:
         for call in llm.sleep, llm.wake_up, llm.warmup:
             with pytest.raises(EngineError, match="process 1 is lost"):

@@ -9,6 +9,7 @@ from tests.support.engines import (
     alone,
     assert_generates,
     compilations,
+    executor_of,
     greedy,
     runner_of,
     wait_until_idle,
@@ -110,7 +111,7 @@ def test_an_update_or_a_sleep_empties_the_tier(action, tiered, tiny_folder, tmp_
     else:
         tiered.sleep()
         tiered.wake_up()
-    assert tiered.stats().kv_host_bytes == 0 == len(runner_of(tiered).host_copies._on_host)
+    assert tiered.stats().kv_host_bytes == 0 == len(executor_of(tiered).host_copies._on_host)
     assert cached_tokens(tiered) == 0
     assert_restores(tiered)
     tiered.update_weights(tiny_folder)
@@ -120,7 +121,7 @@ def test_an_update_or_a_sleep_empties_the_tier(action, tiered, tiny_folder, tmp_
 def test_a_slow_restore_holds_up_nobody_and_leaks_nothing(action, tiered, monkeypatch):
     cached_tokens(tiered)
     evict(tiered)
-    copies, progress = runner_of(tiered).host_copies, runner_of(tiered).host_copies.progress
+    copies, progress = executor_of(tiered).host_copies, executor_of(tiered).host_copies.progress
     monkeypatch.setattr(copies, "progress", lambda: progress()._replace(num_arrived=0))
     stream = tiered.stream([PROMPT, [1, 2]], greedy(3))
     assert next(stream).prompt_token_ids == [1, 2]

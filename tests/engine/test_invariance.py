@@ -96,7 +96,7 @@ def test_nan_in_free_pages_is_never_read(drafts, llm, tiny_folder):
     drafter, options = (Oracle.knowing(expected), ROOMY_STEPS) if drafts else (None, {})
     with llm_with_drafter(tiny_folder, drafter, **SMALL | options) as poisoned:
         runner = runner_of(poisoned)
-        runner.state = runner.state._replace(pool=runner.state.pool * jnp.nan)
+        runner.executors[0].state = runner.state._replace(pool=runner.state.pool * jnp.nan)
         assert_same(poisoned.generate(prompts, params), expected)
         assert (poisoned.stats().num_accepted_tokens > 0) == drafts
 

@@ -139,7 +139,7 @@ def test_no_sequence_starts_from_what_another_left_behind(cached, plain):
     with cached._engine.replicas.paused() as [loop]:
         loop.reset_prefix_cache(recompute=False)
         spoiled = jax.tree.map(lambda array: array * np.nan, loop.runner.state.states)
-        loop.runner.state = loop.runner.state._replace(states=spoiled)
+        loop.runner.executors[0].state = loop.runner.state._replace(states=spoiled)
     prompts, params = [list(range(50, 70)), [1], [2], [3, 4]] * 2, greedy(5, logprobs=0)
     assert_same(cached.generate(prompts, params), plain.generate(prompts, params))
 

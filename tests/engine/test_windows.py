@@ -36,7 +36,7 @@ def test_it_equals_a_model_with_that_window_in_a_pool_shorter_than_the_prompt(fo
     records = recorded("mistral")
     with LLM(folder, **OPTIONS) as llm:
         runner = runner_of(llm)
-        runner.state = runner.state._replace(pool=runner.state.pool * jnp.nan)
+        runner.executors[0].state = runner.state._replace(pool=runner.state.pool * jnp.nan)
         results = llm.generate([record["prompt"] for record in records], greedy(24, logprobs=3))
     assert_equals_recording(results, records)
 

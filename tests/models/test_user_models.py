@@ -119,6 +119,13 @@ def test_a_plain_model_is_paged_cached_drafted_sharded_and_swapped(tiny_folder, 
 
 
 @pytest.mark.slow
+def test_a_plain_model_runs_in_stages():
+    model = init_model(config_of(Plain, windows=[6, None]))
+    with LLM(model, pipeline_parallel_size=2, **SMALL) as llm:
+        assert_engine_equals(llm, model)
+
+
+@pytest.mark.slow
 def test_an_edited_model_runs_its_new_code(monkeypatch):
     model = init_model(config_of(Plain, num_layers=1))
     model.eval()

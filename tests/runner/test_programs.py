@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, DraftModel, Medusa, NGram, SamplingParams
-from jaxllm.runner.programs import Forward, Programs, SampleAndDraft, Stage, Write
+from jaxllm.runner.programs import CopyPlan, Forward, Programs, SampleAndDraft, Write
 from jaxllm.speculative.tree import usual_tree
 from pallas_kernels.target import Target
 from tests.support.drafters import Oracle, llm_with_drafter
@@ -48,7 +48,7 @@ def check_nothing_compiles_after_warmup(folder, adapter, **options):
         assert (events, llm.stats().num_compilations) == ([], count)
 
         programs = runner_of(llm).programs
-        del programs._compiled[Stage(is_short=True)]  # a planted compilation must show
+        del programs._compiled[CopyPlan(is_short=True)]  # a planted compilation must show
         programs._cache = None
         with compilations() as events:
             llm.generate("Hi", greedy(1))
@@ -124,7 +124,7 @@ def test_a_steady_batch_is_staged_only_when_it_gets_a_page(llm, monkeypatch):
     monkeypatch.setattr(runner, "launch", counted)
     llm.generate([[5, 6]] * 3, greedy(3 * page_size - 2))
     assert launched[Forward] == 3 * page_size - 2
-    assert launched[Stage] == 3 * 2  # for each page, the step that gets it and the one after
+    assert launched[CopyPlan] == 3 * 2  # for each page, the step that gets it and the one after
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -214,7 +214,10 @@ def test_what_starts_can_serve_its_worst_batch(has_heads, tmp_path):
     with LLM(tmp_path, load_format="dummy", **options) as llm:
         programs = runner_of(llm).programs
         largest = programs.forward_for(4096, count, has_adapters=True)
-        assert programs[largest].memory_analysis().temp_size_in_bytes < runner_of(llm)._step_bytes
+        assert (
+            programs[largest].memory_analysis().temp_size_in_bytes
+            < runner_of(llm).executors[0].step_bytes
+        )
         prompts = np.random.default_rng(0).integers(151936, size=(count, 32)).tolist()
         settings = {"top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1, "prompt_logprobs": 5}
         params = SamplingParams(logprobs=20, max_tokens=40, **settings)

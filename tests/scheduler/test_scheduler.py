@@ -1,6 +1,7 @@
 """The scheduler against a simulated device, which checks every KV entry that a step reads."""
 
 import random
+from collections import deque
 from dataclasses import replace
 
 import pytest
@@ -25,6 +26,7 @@ def random_world(rng):
     limits = replace(limits, num_pages=pages, lookahead=rng.choice([0, 0, 1, 7]))
     limits = replace(limits, short_context=rng.choice([None, None, rng.randint(1, 30)]))
     limits = replace(limits, num_states=rng.choice([0, 0, 0, seqs + 1, seqs + 4, seqs + 30]))
+    limits = replace(limits, num_stages=rng.choice([1, 1, 2, 4]))
     todo = []
     for _ in range(12):
         prompt = rng.choices([0, 1], [5, 1], k=rng.randint(1, max_len - 1))
@@ -54,7 +56,24 @@ def simulate(seed):
     slots, sequences, aborted = scheduler.slots, list(todo), set()
     searches, scored = {id(s.request): Search(s) for s in todo}, {s: [] for s in todo}
 
-    in_flight, logits_requests, copies = [], [], 0
+    in_flight, copies = deque(), 0
+
+    def commit(rows, logits_requests):
+        for logits_request, reader in logits_requests:
+            if logits_request.kind == "prompt":
+                scored[reader] += logits_request.targets
+            elif id(reader.request) not in aborted:
+                searches[id(reader.request)].report(slots, rng)
+        for scheduled, token_ids in rows:
+            if scheduled.is_valid:
+                current, length = scheduled.sequence, len(scheduled.sequence.token_ids)
+                if limits.num_stages > 1:  # earlier stages compact the tree's KV only now
+                    assert current.max_tokens_in_flight == scheduled.most_tokens
+                    assert length - 1 + scheduled.num_nodes <= current.num_pages * limits.page_size
+                scheduler.advance(scheduled, token_ids[: current.max_length - length])
+                if len(current.token_ids) == current.max_length:
+                    slots.release(current)
+
     for _ in range(5000):
         while todo and rng.random() < 0.5:
             slots.add(todo.pop())
@@ -68,25 +87,12 @@ def simulate(seed):
         launched = list(zip(scheduled_sequences, device.run(plan), strict=True))
         assert not tier or len(device.on_host) <= tier.num_bytes <= host.num_bytes
         copies += len(plan.page_copies)
-        for logits_request, reader in logits_requests:
-            if logits_request.kind == "prompt":
-                scored[reader] += logits_request.targets
-            elif id(reader.request) not in aborted:
-                searches[id(reader.request)].report(slots, rng)
-        for scheduled, token_ids in in_flight:
-            if scheduled.is_valid:
-                current = scheduled.sequence
-                scheduler.advance(
-                    scheduled, token_ids[: current.max_length - len(current.token_ids)]
-                )
-                if len(current.token_ids) == current.max_length:
-                    slots.release(current)
-        in_flight, logits_requests = (
-            launched,
-            list(zip(plan.logits_requests, logits_owners, strict=True)),
-        )
+        if plan.num_rows:
+            in_flight.append((launched, zip(plan.logits_requests, logits_owners, strict=True)))
+        if in_flight and (not plan.num_rows or len(in_flight) == max(2, limits.num_stages)):
+            commit(*in_flight.popleft())
         is_restoring = tier and tier.is_restoring
-        if not (todo or slots.running or slots.waiting or plan.num_rows or is_restoring):
+        if not (todo or slots.running or slots.waiting or in_flight or is_restoring):
             break
 
     assert (scheduler.pool.num_used, scheduler.pool.num_free) == (0, limits.num_pages)

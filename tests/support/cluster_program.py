@@ -15,7 +15,7 @@ from jaxllm.weights import live
 from tests.support.engines import SMALL, assert_same, assert_same_scores, greedy
 from tests.support.features import table
 
-rank, address, old, new, heads, adapter = int(sys.argv[1]), *sys.argv[2:]
+rank, address, old, new, heads, adapter, num_stages = int(sys.argv[1]), *sys.argv[2:]
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 mesh = jax.make_mesh((4,), ("model",))
 
@@ -61,7 +61,11 @@ assert all(large.read().is_ready() for _ in range(3))
 
 own = LLM(old, **SMALL)  # on a device of this process alone
 tiered = SMALL | {"kv_cache_tokens": 128, "kv_offloading_size": 0.01}
-llm = LLM(old, mesh=mesh, drafter=Medusa(heads, [[0], [1]]), **tiered)
+if num_stages == "2":  # one in each process
+    tiered |= {"pipeline_parallel_size": 2, "tensor_parallel_size": 2}
+else:
+    tiered["mesh"] = mesh
+llm = LLM(old, drafter=Medusa(heads, [[0], [1]]), **tiered)
 check(llm, own)
 if rank == 0:
     llm.generate([[token] * 100 for token in range(2)], greedy(1))

@@ -125,6 +125,10 @@ def runner_of(llm, replica=0):
     return llm._engine.replicas.threads[replica].loop.runner
 
 
+def executor_of(llm):
+    return runner_of(llm).executors[-1]
+
+
 def weights_of(llm):
     return runner_of(llm).programs.weights
 

@@ -1,4 +1,4 @@
-"""One of several NCCL ranks that share a GPU. With no cluster, it is the engine they must equal."""
+"""One of several ranks, each with one device. With no cluster, it is the engine they must equal."""
 
 import pickle
 import re
@@ -41,8 +41,9 @@ def run(folder, quantization, **cluster):
 
 
 if __name__ == "__main__":
-    folder, quantization, address, size, rank = sys.argv[1:]
+    folder, quantization, address, size, num_stages, rank = sys.argv[1:]
     cluster = {"coordinator_address": address, "process_id": int(rank)}
-    sizes = dict.fromkeys(("num_processes", "tensor_parallel_size"), int(size))
+    sizes = {"tensor_parallel_size": int(size), "pipeline_parallel_size": int(num_stages)}
+    sizes["num_processes"] = int(size) * int(num_stages)
     if found := run(Path(folder), quantization, **cluster, **sizes):
         Path(folder, "found.pickle").write_bytes(pickle.dumps(found))

@@ -349,7 +349,7 @@ def test_level_2_with_quantised_weights_and_experts(name, options, tmp_path):
 def test_without_room_for_the_weights_nothing_is_lost(engine, old, expected, monkeypatch):
     engine.sleep(level=2)
     with monkeypatch.context() as patch:
-        patch.setattr("jaxllm.runner.runner.allocate", lambda *_: None)
+        patch.setattr("jaxllm.runner.executor.allocate", lambda *_: None)
         with pytest.raises(EngineError, match="GiB of weights"):
             engine.update_weights(old)
     engine.update_weights(old)

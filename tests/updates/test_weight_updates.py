@@ -415,7 +415,7 @@ def test_sleep_frees_the_pool_and_wake_up_restores_it(engine, new, expected):
 def test_without_room_the_engine_stays_asleep_until_there_is(engine, expected, monkeypatch):
     engine.sleep()
     with monkeypatch.context() as patch:
-        patch.setattr("jaxllm.runner.runner.allocate", lambda *_: None)
+        patch.setattr("jaxllm.runner.executor.allocate", lambda *_: None)
         with pytest.raises(EngineError, match="stays asleep"):
             engine.wake_up()
     with pytest.raises(EngineError, match="is asleep"):

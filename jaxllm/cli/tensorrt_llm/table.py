@@ -39,7 +39,7 @@ def paths(text: str) -> str:
 
 
 _INT, _FLOAT, _TEXT, _SWITCH = _one(int), _one(float), _one(str), _means(True)
-_AT_LOAD = "a converted folder loads at any --tensor-parallel-size"
+_AT_LOAD = "a converted folder loads at any --tensor-parallel-size and --pipeline-parallel-size"
 _SHARDING = "the engine chooses how embeddings are sharded"
 _SCALES = "fp8 and int8 have a scale for each channel, fp8 for each token too, int4 for each group"
 _DRAFTERS = "use --draft-model, --medusa or --drafter"
@@ -50,13 +50,13 @@ _BOTH = {
     "medusa_model_dir": Flag(_TEXT, "--medusa"),
     "num_medusa_heads": Flag(_INT, "--medusa-num-heads"),
     "fixed_num_medusa_heads": Flag(_INT, "--medusa-num-heads"),
-    "pp_size": Flag(_INT, instead="run with --tensor-parallel-size", unless=[1]),
     "log_level": Flag(_TEXT, note="there is one level of messages, on standard error"),
 }
 
 CONVERT = _BOTH | {
     "output_dir": Flag(_TEXT),
     "tp_size": Flag(_INT, note=_AT_LOAD),
+    "pp_size": Flag(_INT, note=_AT_LOAD),
     "moe_tp_size": Flag(_INT, note=_AT_LOAD),
     "moe_ep_size": Flag(_INT, note="run with --tensor-parallel-size and --enable-expert-parallel"),
     "workers": Flag(_INT, note="there is one set of weights to write, not one for each rank"),
@@ -125,6 +125,7 @@ GENERATE = _BOTH | {
     "lora_task_uids": Flag(_several(int)),
     "lora_ckpt_source": Flag(_TEXT, instead="export the adapter with PEFT", unless=["hf"]),
     "tp_size": Flag(_INT, "--tensor-parallel-size"),
+    "pp_size": Flag(_INT, "--pipeline-parallel-size"),
     "max_attention_window_size": Flag(_several(int), "--max-attention-window"),
     "sink_token_length": Flag(_INT, instead="use --max_attention_window_size alone", unless=[0]),
     "kv_cache_free_gpu_memory_fraction": Flag(

@@ -46,6 +46,8 @@ class OutputProcessor:
         self.accepted = [0] * len(spec.tree)  # by node
         self._scheduler, self._slots = scheduler, scheduler.slots
         self._is_float16 = spec.dtype == "float16"
+        # The masks of this many nodes are prepared for a sequence that is in no later step yet.
+        self._unplanned_size = len(spec.tree) if spec.stage else 1
         self._pooler = spec.config.pooler
         self._logits_budget = process_budget()
         self._tasks: list[_Task] = []  # of the newest commit
@@ -109,7 +111,7 @@ class OutputProcessor:
                 req_state = self.req_states[sequence.request_id]
                 logits = path_logits[sequence] if sequence.returns_logits else None
                 if sequence.has_grammar:
-                    size = next_sizes.get(sequence, 1)
+                    size = next_sizes.get(sequence, self._unplanned_size)
                     task = self._commit_grammar_row(req_state, scheduled, result, row, logits, size)
                     self._run(req_state, task)
                     continue

@@ -13,7 +13,8 @@ class GrammarState:
     """Tracks the allowed tokens of one output.
 
     Its grammar runs in another process. `push` and `masks` wait for that process, unless
-    `look_ahead` has asked for the same tokens and tree, and the answer is ready.
+    `look_ahead` has asked for the same tokens and a tree that starts alike,
+    and the answer is ready.
     """
 
     def __init__(self, request: Request, vocab_size: int) -> None:
@@ -84,8 +85,9 @@ class GrammarState:
             bits = self._mask(0, self._recent)
             return [(0, bits)] if bits else []
         draft_tokens, parent = self._tree(draft_tokens, parent)
-        matcher = self._matcher
-        is_known = matcher and (draft_tokens, parent) == (matcher.draft_tokens, matcher.parent)
+        matcher, size = self._matcher, len(draft_tokens)
+        known = matcher and (matcher.draft_tokens[:size], matcher.parent[:size])
+        is_known = known == (draft_tokens, parent)
         if matcher and not matcher.error and not is_known:
             self._matcher = matcher.after((), draft_tokens, parent)
             self._matcher.wait()

@@ -1,4 +1,4 @@
-"""Tensor parallelism with the tuned kernels and real NCCL, in processes that share one GPU."""
+"""Ranks with the tuned kernels and real NCCL, in processes that share one GPU."""
 
 import pickle
 import sys
@@ -16,7 +16,7 @@ from tests.support.heads import make_heads, write_heads
 from tests.support.rank_program import TOKEN, run
 from tests.support.tiny_models import write_model
 
-pytestmark = pytest.mark.gpu
+ON_GPU = pytest.mark.gpu
 
 # NCCL refuses two ranks on one card, unless they seem to be on two hosts and talk through sockets.
 ON_ONE_CARD = {
@@ -26,6 +26,7 @@ ON_ONE_CARD = {
     "NCCL_SHM_DISABLE": "1",
     "NCCL_NVLS_ENABLE": "0",
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "JAX_NUM_CPU_DEVICES": "1",
 }
 
 
@@ -44,9 +45,15 @@ def errors(results, expected):
     return np.array([[*map(distance, *pair)] for pair in zip(found, wanted, strict=True)])
 
 
-@pytest.mark.parametrize("quantization", ["auto", "fp8"])
-@pytest.mark.parametrize("size", [2, 4])
-def test_ranks_equal_one_gpu(size, quantization, tmp_path):
+@pytest.mark.parametrize(
+    ("size", "num_stages", "quantization"),
+    [
+        *(pytest.param(n, 1, kind, marks=ON_GPU) for n in (2, 4) for kind in ("auto", "fp8")),
+        pytest.param(2, 2, "auto", marks=ON_GPU, id="stages on a GPU"),
+        pytest.param(2, 2, "auto", marks=pytest.mark.slow, id="stages on a CPU"),
+    ],
+)
+def test_ranks_equal_one_device(size, num_stages, quantization, tmp_path):
     """A prompt table is the very first request, and LoRA comes in later calls."""
     folder = write_model(tmp_path, attention_bias=True, mlp_bias=True)
     write_heads(folder / "heads", heads_that_draft(TOKEN))
@@ -57,17 +64,24 @@ def test_ranks_equal_one_gpu(size, quantization, tmp_path):
         ranks = [
             stack.enter_context(
                 running(
-                    *command, address, size, rank, env=ON_ONE_CARD | {"NCCL_HOSTID": f"r{rank}"}
+                    *command,
+                    address,
+                    size,
+                    num_stages,
+                    rank,
+                    env=ON_ONE_CARD | {"NCCL_HOSTID": f"r{rank}"},
                 )
             )
-            for rank in range(size)
+            for rank in range(size * num_stages)
         ]
         expected, expected_accepted, _ = run(folder, quantization)
         exact = expected if quantization == "auto" else run(folder, "auto")[0]
-        assert [rank.wait(300) for rank in ranks] == [0] * size
+        assert [rank.wait(300) for rank in ranks] == [0] * len(ranks)
     results, accepted, kernels = pickle.loads((folder / "found.pickle").read_bytes())
 
-    assert tokens(results) == tokens(expected) and accepted == expected_accepted > 0
+    assert tokens(results) == tokens(expected) and expected_accepted > 0
+    # A pipeline's batches are smaller, which leaves each sequence more of the tree.
+    assert accepted >= expected_accepted if num_stages > 1 else accepted == expected_accepted
     apart, ours, theirs = errors(results, expected), errors(results, exact), errors(expected, exact)
     print(f"{size} ranks, {quantization}: logits differ by at most {apart.max():.4f}")
     print(f"mean errors against float16: {ours.mean():.4f}, and on one GPU {theirs.mean():.4f}")

@@ -1,0 +1,115 @@
+"""Holds one stage's programs and state on this process's devices. Most models are one stage."""
+
+from collections import deque
+from typing import Any
+
+import jax
+
+from jaxllm.cache.recurrent import StatePool
+from jaxllm.errors import EngineError
+from jaxllm.layers.sharding import paced
+from jaxllm.runner.allocation import allocate, leave_gap
+from jaxllm.runner.host_copies import HostCopies
+from jaxllm.runner.memory import bytes_per_device
+from jaxllm.runner.programs import (
+    ComputeLogits,
+    Follow,
+    Forward,
+    Key,
+    Programs,
+    SampleAndDraft,
+    Write,
+    split_state,
+)
+from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
+from jaxllm.scheduler.plan import HostLimits
+
+
+class Executor:
+    def __init__(
+        self,
+        spec: StepSpec,
+        weights: Weights,
+        state: State,
+        step_bytes: int,
+        host: HostLimits | None,
+    ) -> None:
+        self.spec, self.state, self.step_bytes = spec, state, step_bytes
+        self.programs = Programs(spec, weights)
+        self.host_copies = host and HostCopies(spec, host)
+        self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
+
+    def launch(self, key: Key, *arguments: Any) -> Any:
+        if isinstance(key, Forward | SampleAndDraft | ComputeLogits):
+            arguments = self.programs.leaves_for(key), *arguments
+        elif isinstance(key, Write) and self.spec.stage:  # they may lie on another stage's devices
+            arguments = jax.tree.map(self._on_own_devices, arguments)
+        if isinstance(key, Forward):
+            self._turn_logs(1)
+        elif isinstance(key, Follow):
+            self._turn_logs(-(age := arguments[0]))
+            arguments = arguments[1:]
+        written, result = self.programs[key](*split_state(key, self.state), *arguments)
+        self.state = self.state._replace(**written)
+        if isinstance(key, Follow):
+            self._turn_logs(age)
+        if self.spec.stage or not isinstance(key, Forward | SampleAndDraft):
+            paced((written, result), self.spec.mesh)
+        return result
+
+    def free_pool(self) -> None:
+        """Frees the KV pool and any recurrent states."""
+        for array in jax.tree.leaves((self.state.pool, self.state.states)):
+            if not array.is_deleted():
+                array.block_until_ready().delete()
+
+    def restore_pool(self) -> None:
+        shapes = list(state_shapes(self.spec)[:2])
+        if not (made := allocate(shapes, self.step_bytes, self.spec.mesh)):
+            raise EngineError(
+                "the engine stays asleep, since no piece of free memory holds its KV pool of "
+                f"{bytes_per_device(shapes) / 2**30:.2f} GiB beside a step; delete the arrays that "
+                "were made since sleep(), or make them before the engine, which then takes only "
+                "what they leave"
+            )
+        self.state = self.state._replace(pool=made[0], states=made[1])
+
+    def free_weights(self) -> None:
+        """Frees the parameters that an update fills. A drafter's and the constants stay."""
+        for param in self._parameters():
+            if not (array := param.get_value()).is_deleted():
+                array.block_until_ready().delete()
+
+    def restore_weights(self) -> None:
+        """Allocates zeros in the place of the parameters that were freed."""
+        if not (freed := [param for param in self._parameters() if param.get_value().is_deleted()]):
+            return
+        arrays = (param.get_value() for param in freed)
+        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in arrays]
+        if not (made := allocate(shapes, self.step_bytes, self.spec.mesh)):
+            raise EngineError(
+                f"free memory does not hold the {bytes_per_device(shapes) / 2**30:.2f} GiB of "
+                "weights that sleep(level=2) gave up; delete arrays that were made since"
+            )
+        for param, array in zip(freed, made, strict=True):
+            param.set_value(array)
+        self.programs.refresh_leaves()
+
+    def _parameters(self) -> list[Any]:
+        weight_map = self.programs.weights.model.weight_map()
+        return [mapped.param for mapped in weight_map.in_stage(self.spec.stage)]
+
+    def _on_own_devices(self, array: Any) -> Any:
+        if not isinstance(array, jax.Array):
+            return array
+        return jax.device_put(array, array.sharding.update(mesh=self.spec.mesh))  # type: ignore[attr-defined]
+
+    def _turn_logs(self, count: int) -> None:
+        """Turns the ring of the recurrent layers' logs, which has one for each batch in flight."""
+        states: StatePool | None = self.state.states
+        if states and self.state.other_logs:
+            ring = deque([(states.log, states.conv.logged), *self.state.other_logs])
+            ring.rotate(count)
+            (log, logged), *others = ring
+            states = states._replace(log=log, conv=states.conv._replace(logged=logged))
+            self.state = self.state._replace(states=states, other_logs=others)
