@@ -3,13 +3,14 @@
 import gc
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import batched, cycle
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 from flax import nnx
+from jax.sharding import Mesh
 
 from jaxllm.checks import Checks
 from jaxllm.config import EngineOptions
@@ -35,7 +36,7 @@ from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.jax_settings import own_settings
 from jaxllm.layers.sharding import Placement
 from jaxllm.layers.stages import Stage, split_layers
-from jaxllm.models.config import Tower
+from jaxllm.models.config import ModelConfig, Tower
 from jaxllm.models.model import Model
 from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
@@ -51,6 +52,7 @@ from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.speculative.config import has_whole_trees
 from jaxllm.speculative.load import open_drafter
 from jaxllm.speculative.tree_size import TreeSizer
+from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.load import Checkpoint
 from jaxllm.weights.weight_map import parameters
 
@@ -77,6 +79,33 @@ class Engine:
         self.replicas.close()
         self.control.close()
         self.requests.close()
+
+
+class _Stages(NamedTuple):
+    """Says where the stages lie. Without a pipeline, a replica has the one stage `None`."""
+
+    all: Sequence[Stage | None]  # of one replica
+    meshes: list[Mesh]  # of each, replica after replica
+    local: list[tuple[Placement, Stage | None]]  # likewise, those with devices in this process
+
+    @classmethod
+    def of(cls, config: ModelConfig, placements: list[Placement], count: int) -> "_Stages":
+        stages = split_layers(config.layer_kvs, count) if count > 1 else [None]
+        local = [(p, stage) for p, stage in zip(placements, cycle(stages)) if p.mesh.local_devices]
+        return cls(stages, [placement.mesh for placement in placements], local)
+
+    @property
+    def num_replicas(self) -> int:
+        return len(self.meshes) // len(self.all)
+
+    @property
+    def main(self) -> Placement:
+        """That of the first replica's last local stage. In process 0, this one samples."""
+        return self.local[len(self.local) // self.num_replicas - 1][0]
+
+    def by_replica(self, local: list[Executor]) -> Iterator[tuple[list[Executor], list[Mesh]]]:
+        executors = map(list, batched(local, len(local) // self.num_replicas))
+        return zip(executors, map(list, batched(self.meshes, len(self.all))), strict=True)
 
 
 @own_settings()
@@ -120,12 +149,8 @@ def _load(
     process_group: ProcessGroup,
 ) -> tuple[RequestBuilder, list[EngineLoop], Tower | None, float]:
     source, config, dummy = checkpoint.source, checkpoint.config, options.load_format == "dummy"
-    count = options.pipeline_parallel_size
-    stages: Sequence[Stage | None] = split_layers(config.layer_kvs, count) if count > 1 else [None]
-    # The stages that have devices in this process, replica after replica.
-    own = [(p, stage) for p, stage in zip(placements, cycle(stages)) if p.mesh.local_devices]
-    num_replicas = len(placements) // count
-    first = own[len(own) // num_replicas - 1][0]  # process 0 samples on these devices
+    stages = _Stages.of(config, placements, options.pipeline_parallel_size)
+    own, first = stages.local, stages.main
     device = first.mesh.local_devices[0]
     abstract, target = checkpoint.abstract_model(first), devices.choose_target(device)
     memory.note_jax_limit(device, options)
@@ -136,8 +161,7 @@ def _load(
     limits = memory.requested_limits(
         options, config, first.mesh.size, device, whole_trees, spare_bytes
     )
-    meshes = [placement.mesh for placement in placements]
-    check_host_memory(host_gib := options.kv_offloading_size or 0, meshes)
+    check_host_memory(host_gib := options.kv_offloading_size or 0, stages.meshes)
     generation = load_generation_config(source, options)
     tokenizer = load_tokenizer(source, options)
     enable_compile_cache()
@@ -171,28 +195,19 @@ def _load(
     num_ids = tokenizer.num_ids if tokenizer else config.vocab_size
     constants = [make_constants(spec, num_ids) for spec in specs]
     weights = [Weights(*each) for each in zip(models, drafters, constants, strict=True)]
-    all_stages = [replace(common, stage=stage) for stage in stages]
-    host = host_limits(all_stages, host_gib, num_replicas) if host_gib else None
+    all_specs = [replace(common, stage=stage) for stage in stages.all]
+    host = host_limits(all_specs, host_gib, stages.num_replicas) if host_gib else None
     arrays = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves((models[0], draft_weights))]
     process_group.check_equal(
         (code_digest(), repr(replace(common, mesh=cast(Any, None))), num_ids, arrays, host),
         ConfigError("the processes differ in their model, options, GPUs or packages"),
     )
     executors = _make_executors(specs, weights, tower, tower_bytes, host, options, process_group)
-    loops = []
-    replicas = zip(
-        batched(executors, len(own) // num_replicas), batched(meshes, count), strict=True
-    )
-    for own_executors, own_meshes in replicas:
-        runner = Runner(list(own_executors), list(own_meshes), process_group)
-        process_group.runner = runner if process_group.rank else None
-        spec, programs = runner.spec, runner.programs
-        costs = (
-            None if whole_trees else estimate_costs(spec, programs.weights, programs.token_buckets)
-        )
-        sizer = TreeSizer(tree, spec.limits, costs)
-        scheduler = Scheduler(spec.limits, sizer, options.enable_prefix_caching, host)
-        loops.append((PipelinedLoop if count > 1 else EngineLoop)(runner, scheduler, tokenizer))
+    loops = [
+        _make_loop(Runner(its_own, meshes, process_group), tokenizer, host, options)
+        for its_own, meshes in stages.by_replica(executors)
+    ]
+    process_group.runner = loops[0].runner if process_group.rank else None
 
     end_ids = generation.end_token_ids
     if tokenizer and tokenizer.pretrained.eos_token_id is not None:
@@ -216,9 +231,8 @@ def _make_executors(
     process_group: ProcessGroup,
 ) -> list[Executor]:
     """Sizes the KV pools by what the weights and the largest step leave, and allocates them."""
-    distinct = {
-        spec.stage: (spec, own) for spec, own in reversed(list(zip(specs, weights, strict=True)))
-    }
+    pairs = list(zip(specs, weights, strict=True))
+    distinct = {spec.stage: (spec, own) for spec, own in reversed(pairs)}  # the first replica's
     step_bytes = tower_bytes + max(
         memory.working_bytes(spec, own) + (staging_bytes(spec, host) if host else 0)
         for spec, own in distinct.values()
@@ -232,6 +246,17 @@ def _make_executors(
         Executor(spec, own, state, step_bytes, host)
         for own, (spec, state) in zip(weights, pools, strict=True)
     ]
+
+
+def _make_loop(
+    runner: Runner, tokenizer: Tokenizer | None, host: HostLimits | None, options: EngineOptions
+) -> EngineLoop:
+    spec, programs, costs = runner.spec, runner.programs, None
+    if not has_whole_trees(options.drafter):
+        costs = estimate_costs(spec, programs.weights, programs.token_buckets)
+    sizer = TreeSizer(spec.tree, spec.limits, costs)
+    scheduler = Scheduler(spec.limits, sizer, options.enable_prefix_caching, host)
+    return (PipelinedLoop if spec.stage else EngineLoop)(runner, scheduler, tokenizer)
 
 
 def _raise_gc_threshold(num_sequences: int) -> None:

@@ -19,10 +19,12 @@ _STAGE = "stage"
 
 
 class Link:
-    """Joins two neighbouring stages, of which `executors` has those in this process."""
+    """Joins a stage to the next. `executors` has those that are in this process."""
 
     def __init__(self, meshes: tuple[Mesh, Mesh], executors: list[Executor]) -> None:
-        self._mesh = Mesh(np.stack([m.devices for m in meshes]), (_STAGE, *meshes[0].axis_names))
+        # The receiver has the lower device ids, and XLA wants a GPU program's in rising order.
+        devices = np.stack([mesh.devices for mesh in reversed(meshes)])
+        self._mesh = Mesh(devices, (_STAGE, *meshes[0].axis_names))
         self._layout = NamedSharding(self._mesh, PartitionSpec(_STAGE))
         self._executors = [each for each in executors if each.spec.mesh in meshes]
         self._send = jax.jit(
@@ -40,7 +42,7 @@ class Link:
 
     def _program(self, both: Any, num_tokens: int) -> Any:
         def shifted(rows: jax.Array) -> jax.Array:
-            received = lax.ppermute(rows[:num_tokens], _STAGE, [(0, 1)])
+            received = lax.ppermute(rows[:num_tokens], _STAGE, [(1, 0)])
             return lax.dynamic_update_slice_in_dim(rows, received, 0, 0)
 
         spec = self._layout.spec
