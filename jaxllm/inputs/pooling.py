@@ -17,7 +17,7 @@ _check = Checks(RequestError)
 
 
 def check_generates(config: ModelConfig) -> None:
-    if config.pooler:
+    if config.pooler and not config.has_lm_head:
         advice = _CLASSIFIER if config.pooler.labels else _EMBEDDER
         raise RequestError(f"there is no LM head to generate with, since {advice}")
 
@@ -26,6 +26,8 @@ def check_task(task: PoolingTask, config: ModelConfig) -> None:
     is_classifier = bool(config.pooler and config.pooler.labels)
     if task == "embed" and is_classifier:
         raise RequestError(f"there are no embeddings, since {_CLASSIFIER}")
+    if task == "embed" and config.pooler and config.pooler.refusal:
+        raise RequestError(f"this model can only generate here: {config.pooler.refusal}")
     if task == "classify" and not is_classifier:
         raise RequestError(
             "there is no score head to classify with: this model's architecture does not end in "

@@ -16,7 +16,7 @@ from jaxllm.layers.rope import Rope, read_rope
 from jaxllm.layers.sharding import Placement
 from jaxllm.models.model import LM_HEAD, Model
 from jaxllm.models.multimodal import is_of_unused_tower, with_plain_lm_head
-from jaxllm.models.pooling import PoolerConfig, with_model_prefix
+from jaxllm.models.pooling import PoolerConfig, is_of_bare_decoder, with_model_prefix
 from jaxllm.models.user_model import build_abstract
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.tensors import some
@@ -54,7 +54,7 @@ class ModelConfig:
     moe: MoEConfig | None = None
     is_expert_parallel: bool = False
     recurrent: DeltaNetConfig | None = None
-    pooler: PoolerConfig | None = None  # if it embeds or classifies, and cannot generate
+    pooler: PoolerConfig | None = None  # if it was made to embed or classify
 
     @classmethod
     def of(
@@ -186,7 +186,8 @@ class ModelConfig:
     def renamed[T](self, tensors: Mapping[str, T]) -> dict[str, T]:
         """Gives tensors the names that the family's `weight_names` have."""
         names = list(tensors)
-        if self.pooler and not self.pooler.labels and self.family.is_built_in():
+        is_embedder = self.pooler and not self.pooler.labels and self.family.is_built_in()
+        if is_embedder and (not self.has_lm_head or is_of_bare_decoder(names)):
             names = list(map(with_model_prefix, names))
         for pattern, usual in self.family.other_names.items():
             names = [re.sub(pattern, usual, name) for name in names]
@@ -199,7 +200,7 @@ class ModelConfig:
 
         def is_unused(name: str) -> bool:
             is_ignored = any(fnmatchcase(name, each) for each in self.family.ignored_tensors)
-            is_ignored |= self.pooler is not None and with_plain_lm_head(name) == LM_HEAD
+            is_ignored |= not self.has_lm_head and with_plain_lm_head(name) == LM_HEAD
             return is_ignored or (self.has_unused_towers and is_of_unused_tower(name))
 
         drafts = tuple(f"model.layers.{self.num_layers + i}." for i in range(self.num_draft_layers))
@@ -233,8 +234,13 @@ class ModelConfig:
         return replace(self, is_expert_parallel=is_enabled)
 
     def with_pooler(self, pooler: PoolerConfig | None) -> Self:
-        """Such a model counts as tied, so that it holds no second table of the vocabulary."""
-        return replace(self, pooler=pooler, tied_embeddings=True) if pooler else self
+        """A model with no LM head counts as tied, and so holds no second vocabulary table."""
+        config = replace(self, pooler=pooler)
+        return config if config.has_lm_head else replace(config, tied_embeddings=True)
+
+    @property
+    def has_lm_head(self) -> bool:
+        return self.pooler is None or self.pooler.has_lm_head
 
     def within_window(self, limit: int | None) -> Self:
         if limit is None:

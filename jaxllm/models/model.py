@@ -209,7 +209,7 @@ def _checked_temperature(temperature: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _check_has_lm_head(model: Model) -> None:
-    if model.config.pooler:
+    if not model.config.has_lm_head:
         raise ValueError("this model has no LM head, and so no logits; use its hidden_states")
 
 

@@ -2,13 +2,16 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from jaxllm.errors import CheckpointError
+from jaxllm.models.model import LM_HEAD
+from jaxllm.models.multimodal import with_plain_lm_head
 from jaxllm.weights.formats.json_file import ConfigSection, parse_json, read_json
-from jaxllm.weights.source import MODULES_FILE, POOLING_FILES
+from jaxllm.weights.source import MODULES_FILE, POOLING_FILES, Source
 
 # The architectures of `transformers` that have no LM head. The stem names the family.
 HEADLESS = re.compile(r"(?P<stem>\w+?)(Text)?(Model|(?P<classifier>ForSequenceClassification))")
@@ -20,12 +23,18 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class PoolerConfig:
-    """Describes a model that has no LM head. It pools one token, the last."""
+    """Describes an embedding model or a classifier. It pools one token, the last."""
 
     activation: Literal["normalize", "softmax", "sigmoid"] | None
     labels: tuple[str, ...] = ()  # a classifier has one for each row of `score`
     pad_token_id: int | None = None  # a classifier skips these at the end of a prompt
     text_is_message: bool = False  # a text goes through the chat template, as a user's message
+    has_lm_head: bool = False  # it generates too, as GritLM does
+    refusal: str | None = None  # why such a model cannot embed here
+
+
+def is_of_bare_decoder(names: Iterable[str]) -> bool:
+    return any(name.removeprefix("base_model.model.").startswith("layers.") for name in names)
 
 
 def with_model_prefix(name: str) -> str:
@@ -49,9 +58,27 @@ def read_classifier(hf: ConfigSection) -> PoolerConfig:
     )
 
 
-def read_embedder(folder: Path, hf: ConfigSection, *, is_bare: bool) -> PoolerConfig | None:
+def read_embedder(source: Source, *, is_bare: bool, is_tied: bool) -> PoolerConfig | None:
     """Reads the files of sentence-transformers. A model whose architecture has an LM head is an
-    embedding model only if they name a pooling."""
+    embedding model only if they name a pooling. If its weights have that head, it still generates,
+    even where its pooling is not supported."""
+    try:
+        pooler = _read_pooler(source.folder, source.config, is_bare)
+    except CheckpointError as error:
+        if is_bare or not _has_lm_head(source, is_tied):
+            raise
+        refusal = str(error).replace(f"{source.folder}/", "")  # a server's clients will see it
+        return PoolerConfig(activation=None, has_lm_head=True, refusal=refusal)
+    return pooler and replace(pooler, has_lm_head=not is_bare and _has_lm_head(source, is_tied))
+
+
+def _has_lm_head(source: Source, is_tied: bool) -> bool:
+    """The architecture is no proof: Qwen3-Embedding names one, and stores a bare decoder."""
+    names = set(map(with_plain_lm_head, source.tensor_names()))
+    return bool(names) and not is_of_bare_decoder(names) and (is_tied or LM_HEAD in names)
+
+
+def _read_pooler(folder: Path, hf: ConfigSection, is_bare: bool) -> PoolerConfig | None:
     modules = _module_kinds(folder / MODULES_FILE)
     if not is_bare and "Pooling" not in modules:
         return None

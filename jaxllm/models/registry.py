@@ -100,7 +100,8 @@ def read_config(source: Source) -> ModelConfig:
     config = _read_generating_config(generating or hf, source)
     if is_classifier:
         return config.with_pooler(read_classifier(hf))
-    return config.with_pooler(read_embedder(source.folder, hf, is_bare=generating is not None))
+    pooler = read_embedder(source, is_bare=generating is not None, is_tied=config.tied_embeddings)
+    return config.with_pooler(pooler)
 
 
 def _with_lm_head(hf: ConfigSection) -> tuple[ConfigSection | None, bool]:

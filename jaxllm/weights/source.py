@@ -99,6 +99,13 @@ class Source:
             self.version.add(files := self.weight_files())
             return list_tensors(files)
 
+    def tensor_names(self) -> set[str]:
+        """Names the model's tensors, if it has weights. An index spares the download of those."""
+        for name in WEIGHT_FILES:
+            if self._is_here(index := f"{name}.index.json"):
+                return set[str]().union(*_read_index(self.folder / index).values())
+        return set(self.tensors) if self.find_files(WEIGHT_FILES) else set()
+
     def weight_files(self, names: tuple[str, ...] = WEIGHT_FILES) -> dict[Path, set[str] | None]:
         """Returns the files to read, each with the tensors that an index promises in it."""
         if files := self.find_files(names):

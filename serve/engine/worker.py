@@ -242,7 +242,7 @@ def _start(settings: Settings, ending: ExitStack) -> tuple[LLM, wire.ModelInfo]:
     defaults = replace(llm.get_default_sampling_params(), **settings.sampling)
     for adapter in None, *settings.adapters.values():  # refused now, and not in every request
         requests.prompts.read({"prompt_token_ids": [0], "adapter": adapter}, {})
-    if not config.pooler:
+    if config.has_lm_head:
         requests.from_prompts([0], defaults)
     if engine.spec.on_gpu if settings.warmup is None else settings.warmup:
         llm.warmup()

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,6 +30,7 @@ from tests.support.pooling import (
     PROMPTS,
     with_texts_as_messages,
     write_embedding_lora,
+    write_modules,
     write_pooling_model,
 )
 from tests.support.tokenizers import byte_level, write_tokenizer
@@ -267,6 +269,15 @@ def test_trained_saved_and_updated(name, folders, tmp_path):
             assert_close(raw_values(llm, name, PROMPTS[:3])[0] / 2, RECORDED[name][:3])
             llm.update_weights(original)
             assert_close(raw_values(llm, name, PROMPTS[:3])[0], RECORDED[name][:3])
+
+
+def test_a_language_model_with_a_pooling_still_generates(llm, tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "both")
+    write_modules(folder, pooling={"pooling_mode": "mean"})
+    with LLM(folder, **SMALL) as both:
+        assert_same(both.generate("Hi", greedy(4)), llm.generate("Hi", greedy(4)))
+        with pytest.raises(RequestError, match=r"here: 1_Pooling/config\.json: the pooling mode"):
+            both.embed("Hi")
 
 
 def test_bad_requests(embedder, reward_model, llm):

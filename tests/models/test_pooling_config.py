@@ -11,7 +11,14 @@ from jaxllm.models.registry import read_config
 from jaxllm.weights.load import Checkpoint
 from jaxllm.weights.source import Source
 from tests.support.pooling import write_modules, write_pooling_model
-from tests.support.tiny_models import BASE, ONE_A_FAMILY, VARIANTS, tensor_shapes, write_config
+from tests.support.tiny_models import (
+    BASE,
+    ONE_A_FAMILY,
+    VARIANTS,
+    tensor_shapes,
+    write_config,
+    write_model,
+)
 
 BARE = {"architectures": ["LlamaModel"]}
 
@@ -74,6 +81,27 @@ def test_pooling_that_is_refused(file, content, cause, tmp_path):
     (write_modules(write_config(tmp_path)) / file).write_text(json.dumps(content))
     with pytest.raises(CheckpointError, match=cause):
         config_of(tmp_path)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_weights_say_whether_there_is_an_lm_head(is_tied, tmp_path):
+    bare = write_pooling_model(tmp_path / "bare", "qwen3 embedding", tie_word_embeddings=is_tied)
+    assert not config_of(bare).has_lm_head
+    whole = write_modules(write_model(tmp_path / "whole", tie_word_embeddings=is_tied))
+    config = config_of(whole)
+    assert config.has_lm_head and config.tied_embeddings == is_tied
+    assert (config.pooler.activation, config.pooler.refusal) == ("normalize", None)
+    assert config.renamed({"layers.0.a": 0}) == {"model.layers.0.a": 0}
+    assert config.renamed({"medusa_head.0": 0}) == {"medusa_head.0": 0}
+    write_config(whole, tie_word_embeddings=is_tied, auto_map={"AutoModel": "own.Model"})
+    assert "both directions" in config_of(whole).pooler.refusal
+
+
+def test_an_index_shows_an_lm_head_with_no_shard_at_hand(tmp_path):
+    index = {"weight_map": {"lm_head.weight": "absent.safetensors"}}
+    write_modules(write_config(tmp_path))
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert config_of(tmp_path).has_lm_head
 
 
 def test_a_default_prompt_is_pointed_out(tmp_path, caplog):
