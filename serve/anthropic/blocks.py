@@ -43,7 +43,9 @@ def add_content(chat: ChatBuilder, name: str, role: str, content: object) -> Non
 def add_messages(chat: ChatBuilder, messages: object) -> None:
     for path, message in each_object("messages", messages):
         role = message.choice("role", tuple(_TYPES_BY_ROLE))
-        add_content(chat, f"{path}.content", role, message.take("content"))
+        add_content(chat, f"{path}.content", role, content := message.take("content"))
+        if role == "user" and not content:  # or the answer before it would become a prefill
+            chat.turn(path, role)
 
 
 def _blocks(

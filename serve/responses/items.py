@@ -22,7 +22,11 @@ def add_items(chat: ChatBuilder, name: str, items: object) -> None:
             case "message":
                 _add_message(chat, path, item, follows_message)
             case "reasoning":
-                _add_reasoning(chat, path, item)
+                if not (text := _reasoning(path, item)):
+                    continue
+                if follows_message:
+                    chat.add(path, {"role": "assistant", "content": []})
+                chat.add_reasoning(path, text)
             case "function_call":
                 item.drop("parsed_arguments")  # the SDK's addition
                 item.drop_if("async", False)
@@ -46,7 +50,7 @@ def _add_message(chat: ChatBuilder, path: str, item: Fields, is_own_turn: bool) 
     chat.add_answer(path, "\n".join(part["text"] for part in parts))
 
 
-def _add_reasoning(chat: ChatBuilder, path: str, item: Fields) -> None:
+def _reasoning(path: str, item: Fields) -> str:
     """A summary stands in for reasoning that the client has not kept."""
     item.drop("encrypted_content")  # only another server's items have it
     texts: dict[str, list[str]] = {"content": [], "summary": []}
@@ -54,7 +58,7 @@ def _add_reasoning(chat: ChatBuilder, path: str, item: Fields) -> None:
         for _, part in each_object(f"{path}.{key}", item.take(key, [])):
             part.choice("type", (kind,))
             texts[key].append(part.text("text"))
-    chat.add_reasoning(path, "\n".join(texts["content"] or texts["summary"]))
+    return "\n".join(texts["content"] or texts["summary"])
 
 
 def _parts(chat: ChatBuilder, name: str, content: object, *, has_images: bool) -> list[Json]:

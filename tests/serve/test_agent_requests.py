@@ -100,6 +100,25 @@ def test_a_failed_tool_says_so(plain_server):
     assert text(content="no", is_error=True) == text(content="Error:\nno") != text(content="no")
 
 
+def test_an_empty_user_message_is_still_a_turn(plain_server):
+    def count(*last):
+        messages = [*HI, {"role": "assistant", "content": "Hello"}, *last]
+        return plain_server.post(f"{MESSAGES}/count_tokens", messages=messages)
+
+    assert count(*user()) == count({"role": "user", "content": ""}) != count()
+
+
+def test_reasoning_after_a_message_begins_another_answer():
+    def answer(reasoning, text):
+        parts = [{"type": "reasoning_text", "text": reasoning}]
+        return {"type": "reasoning", "content": parts}, {"role": "assistant", "content": text}
+
+    chat = ChatBuilder(Mock(), Mock(), Fields("", {}), "input", {})
+    add_items(chat, "input", [*answer("a", "One"), *answer("b", "Two"), *answer("", "Three")])
+    found = [(each.get("reasoning_content"), each["content"]) for each in chat.build()["messages"]]
+    assert found == [("a", "One"), ("b", "Two"), (None, "Three")]
+
+
 def test_json_schemas(plain_server):
     wanted = {"type": "json_schema", "schema": {"enum": ["yes"]}}
     more = {
