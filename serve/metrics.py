@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -52,6 +53,13 @@ class Metrics(Collector):
             if (later_tokens := generation.num_tokens / generation.num_outputs - 1) > 0:
                 self._per_token.observe((now - generation.first_output_at) / later_tokens)
 
+    def exposition(self, *, names_adapters: bool) -> bytes:
+        """Returns the text of `/metrics`."""
+        text = generate_latest(self.registry)
+        if names_adapters and self._adapters:
+            text += generate_latest(_OneMetric(self._adapter_gauge()))
+        return text
+
     def collect(self) -> Iterator[Metric]:
         engine, status, stats = self._engine, self._engine.status, self._engine.status.stats
         for name, value, text in [
@@ -92,15 +100,16 @@ class Metrics(Collector):
             block_size=str(info.page_size),
             num_gpu_blocks=str(stats.kv_pages_total),
         )
-        if self._adapters:
-            yield _labelled_gauge(
-                "vllm:lora_requests_info",
-                "The adapters of open requests. The value is the time of this reading.",
-                time.time(),
-                max_lora=str(info.max_loras),
-                running_lora_adapters=self._adapter_names(has_output=True),
-                waiting_lora_adapters=self._adapter_names(has_output=False),
-            )
+
+    def _adapter_gauge(self) -> Metric:
+        return _labelled_gauge(
+            "vllm:lora_requests_info",
+            "The adapters of open requests. The value is the time of this reading.",
+            time.time(),
+            max_lora=str(self._engine.info.max_loras),
+            running_lora_adapters=self._adapter_names(has_output=True),
+            waiting_lora_adapters=self._adapter_names(has_output=False),
+        )
 
     def _adapter_names(self, *, has_output: bool) -> str:
         in_use = {
@@ -110,6 +119,14 @@ class Metrics(Collector):
             for folder in folders
         }
         return ",".join(name for name, folder in self._adapters.items() if folder in in_use)
+
+
+@dataclass(frozen=True)
+class _OneMetric(Collector):
+    metric: Metric
+
+    def collect(self) -> Iterator[Metric]:
+        yield self.metric
 
 
 def _labelled_gauge(name: str, text: str, value: float, **labels: str) -> Metric:

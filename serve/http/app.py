@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
@@ -11,7 +11,7 @@ from serve import pooling, rendering, trainer
 from serve.anthropic import routes as anthropic_routes
 from serve.anthropic import writer as anthropic_writer
 from serve.errors import ApiError
-from serve.http.middleware import RequestMiddleware
+from serve.http.middleware import RequestMiddleware, has_key
 from serve.openai import routes as openai_routes
 from serve.openai.messages import chat_template
 from serve.responses import routes as responses_routes
@@ -49,9 +49,11 @@ def make_app(service: Service) -> FastAPI:
         raise ApiError(503, failure.message if failure else reason)
 
     @app.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         await service.engine.refresh()
-        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        # Like `/v1/models`, it tells the adapters' names only to a client.
+        text = service.metrics.exposition(names_adapters=has_key(service, request.headers))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return app
 

@@ -117,6 +117,15 @@ class RequestMiddleware:
             raise ApiError(413, f"the body is larger than the limit of {most} bytes")
 
 
+def has_key(service: Service, headers: Headers) -> bool:
+    """Whether a request to an open route would also be let into the others."""
+    try:
+        service.authorize(_authorization(headers))
+    except ApiError:
+        return False
+    return True
+
+
 def _authorization(headers: Headers) -> str:
     """Anthropic's clients send their key in a header of its own."""
     return headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}"

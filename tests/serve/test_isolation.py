@@ -203,3 +203,10 @@ def test_a_key_that_fills_the_server_leaves_the_others_their_share(monkeypatch):
             with pytest.raises(ApiError, match="try again later"):
                 ask(context, amount)
         ask(second, 4)
+
+
+def test_metrics_name_adapters_only_to_a_client(plain_server):
+    for key, is_named in (KEY, True), ("wrong", False), ("", False):
+        answer = plain_server.call("/metrics", headers={"authorization": f"Bearer {key}"})
+        assert "vllm:num_requests_running" in answer.text
+        assert ("vllm:lora_requests_info" in answer.text) == is_named
