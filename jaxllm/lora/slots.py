@@ -17,6 +17,9 @@ class LoraSlots:
     def has_room_for(self, lora: PackedLora | None) -> bool:
         return lora is None or bool(self._idle) or lora.digest in self._digests
 
+    def is_loaded(self, digest: bytes | None) -> bool:
+        return digest in self._digests
+
     def least_held(self) -> bytes | None:
         return self._digests[min(range(len(self._digests)), key=self._ref_count.__getitem__)]
 

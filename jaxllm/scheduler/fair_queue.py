@@ -7,9 +7,11 @@
 A sequence's *load* is its share of the slots or of the KV pool, whichever is larger.
 """
 
+from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from jaxllm.scheduler.plan import Limits
@@ -19,6 +21,8 @@ from jaxllm.scheduler.sequence import Sequence
 # outputs of one prompt, which are cheaper together.
 _TURN = 16
 _MOST_FORESEEN_TOKENS = 1024  # of a sequence's growth, since `max_tokens` is often just a bound
+_LOOKAHEAD = 1024  # sequences of each call that are searched for one that can start
+_BEFORE_ALL = -(2**64)  # a priority
 
 
 class _Call(NamedTuple):
@@ -32,6 +36,12 @@ class _Call(NamedTuple):
     def of(cls, sequence: Sequence) -> "_Call":
         request = sequence.request
         return cls(request.caller.key, request.params.priority, request.caller.call)
+
+    @classmethod
+    def of_waiting(cls, sequence: Sequence) -> "_Call":
+        """A beam that waits holds up the rest of its search, so it goes first in its key."""
+        call = cls.of(sequence)
+        return cls(call.key, _BEFORE_ALL, 0) if sequence.is_beam and not sequence.is_fresh else call
 
 
 @dataclass
@@ -50,8 +60,7 @@ class FairQueue:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._lines: dict[tuple[int, int], OrderedDict[_Call, _Line]] = {}  # by key and priority
-        # A beam that waits holds up the rest of its search, which has slots. So it goes first.
-        self._beams: OrderedDict[Sequence, None] = OrderedDict()
+        self._priorities: dict[int, list[int]] = {}  # by key, those that have lines, in order
         self._running: dict[_Call, dict[Sequence, int]] = {}  # their loads, oldest first
         self._key_loads = Counter[int]()
         self._last_started = Counter[int]()  # by key, the number of that admission
@@ -61,53 +70,51 @@ class FairQueue:
         return self._num_waiting
 
     def __iter__(self) -> Iterator[Sequence]:
-        yield from self._beams
-        for level in sorted(self._lines, key=self._rank):
-            crowding = []
-            for call, line in self._lines[level].items():
-                if self._is_crowding(call):
-                    crowding.append(line)
-                else:
-                    yield from line.waiting
-            for line in crowding:
-                yield from line.waiting
+        for key in sorted(self._priorities, key=self._rank):
+            for priority in self._priorities[key]:
+                crowding = []
+                for call, line in self._lines[key, priority].items():
+                    if self._is_crowding(call):
+                        crowding.append(line)
+                    else:
+                        yield from islice(line.waiting, _LOOKAHEAD)
+                for line in crowding:
+                    yield from islice(line.waiting, _LOOKAHEAD)
 
     def add(self, sequence: Sequence, has_run: bool = False) -> None:
         """One that `has_run` goes first in its call. So does that call, unless it waits already."""
-        waiting, self._num_waiting = self._beams, self._num_waiting + 1
-        if sequence.is_fresh or not sequence.is_beam:
-            call = _Call.of(sequence)
-            lines = self._lines.setdefault(call[:2], OrderedDict())
-            if call not in lines:
-                lines[call] = _Line()
-                lines.move_to_end(call, last=not has_run)
-            waiting = lines[call].waiting
-        waiting[sequence] = None
-        waiting.move_to_end(sequence, last=not has_run)
+        call, self._num_waiting = _Call.of_waiting(sequence), self._num_waiting + 1
+        if not (lines := self._lines.setdefault(call[:2], OrderedDict())):
+            insort(self._priorities.setdefault(call.key, []), call.priority)
+        if call not in lines:
+            lines[call] = _Line()
+            lines.move_to_end(call, last=not has_run)
+        lines[call].waiting[sequence] = None
+        lines[call].waiting.move_to_end(sequence, last=not has_run)
 
     def discard(self, sequence: Sequence, num_to_prefill: int | None = None) -> None:
         """Removes a sequence if it waits. With `num_to_prefill`, that counts in its call's turn."""
-        call = _Call.of(sequence)
+        call = _Call.of_waiting(sequence)
         lines = self._lines.get(call[:2])
-        if sequence in self._beams:
-            del self._beams[sequence]
-        elif lines and (line := lines.get(call)) and sequence in line.waiting:
-            del line.waiting[sequence]
-            if num_to_prefill is not None:
-                line.spent += max(1 / _TURN, num_to_prefill / self._limits.max_num_batched_tokens)
-            if not line.waiting:
-                del lines[call]
-            elif line.spent >= 1:
-                self.end_turn(sequence)
-            if not lines:
-                del self._lines[call[:2]]
-        else:
+        if not (lines and (line := lines.get(call)) and sequence in line.waiting):
             return
+        del line.waiting[sequence]
         self._num_waiting -= 1
+        if num_to_prefill is not None:
+            line.spent += max(1 / _TURN, num_to_prefill / self._limits.max_num_batched_tokens)
+        if not line.waiting:
+            del lines[call]
+        elif line.spent >= 1:
+            self.end_turn(sequence)
+        if not lines:
+            priorities = self._priorities[call.key]
+            del self._lines[call[:2]], priorities[bisect_left(priorities, call.priority)]
+            if not priorities:
+                del self._priorities[call.key]
 
     def end_turn(self, sequence: Sequence) -> None:
         """Sends a sequence's call, if it waits, behind the others of its key and priority."""
-        call = _Call.of(sequence)
+        call = _Call.of_waiting(sequence)
         if call in (lines := self._lines.get(call[:2], OrderedDict())):
             lines[call].spent = 0.0
             lines.move_to_end(call)
@@ -158,8 +165,8 @@ class FairQueue:
         """Whether a call runs more sequences than a turn starts, or than all the others do."""
         return len(self._running.get(call, ())) > max(1, min(_TURN, self._num_running // 2))
 
-    def _rank(self, level: tuple[int, int]) -> tuple[int, ...]:
-        return self._key_loads[level[0]], self._last_started[level[0]], *level
+    def _rank(self, key: int) -> tuple[int, ...]:
+        return self._key_loads[key], self._last_started[key], key
 
     def _load(self, sequence: Sequence) -> int:
         """Counts in units such that all slots, and all pages, are `num_pages * max_num_seqs`."""

@@ -1,9 +1,10 @@
 """The waiting and running queues: admission to slots, preemption, and the forks of beams."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
 
 from jaxllm.cache.manager import Allocation, KVCacheManager
 from jaxllm.lora.slots import LoraSlots
@@ -11,17 +12,28 @@ from jaxllm.scheduler.fair_queue import FairQueue, foreseen_length
 from jaxllm.scheduler.plan import Limits, StepPlan
 from jaxllm.scheduler.sequence import Sequence
 
-_LOOKAHEAD = 1024  # waiting sequences that are searched for one whose adapter has room
 # One more sequence adds little speed to a batch of this size, so it is not worth a preemption.
 _FULL_BATCH = 256
 
 
-class _Drain(NamedTuple):
-    """Makes room in the LoRA bank: an adapter takes no new requests, so its slot comes free."""
+@dataclass
+class _Drain:
+    """Makes room in the LoRA bank: an adapter takes no new requests, so its slot comes free.
 
-    waiter: int  # the arrival of the sequence that needs the LoRA slot
-    last_to_pass: int  # the latest arrival that may still use the adapter
-    digest: bytes | None
+    Those that were queued already may still pass, or adapters would take turns one request at a
+    time. Unless they are of the waiter's own call, that is at most one batch of them.
+    """
+
+    waiter: Sequence  # which needs the LoRA slot
+    last_to_pass: int  # an arrival
+    num_passes: int  # that are left
+    digest: bytes | None = None
+
+    def lets_pass(self, sequence: Sequence) -> bool:
+        if sequence.is_beam and not sequence.is_fresh:  # its search may hold the LoRA slot
+            return True
+        is_own = sequence.request.caller == self.waiter.request.caller
+        return sequence.arrival <= self.last_to_pass and (is_own or self.num_passes > 0)
 
 
 class SlotManager:
@@ -36,7 +48,8 @@ class SlotManager:
         self._promised_slots: dict[Sequence, int] = {}  # to the beams that a prompt will become
         self._admissions = itertools.count(1)
         self._num_arrivals = 0
-        self._drain = _Drain(0, 0, None)
+        self._drain: _Drain | None = None
+        self._last_drains = Counter[int]()  # by key, the number of its latest
         self._growth: int | None = None  # pages that running sequences will add; cached for a step
 
     def add(self, sequence: Sequence) -> None:
@@ -71,6 +84,10 @@ class SlotManager:
     def admit(self, sequence: Sequence, allocation: Allocation, plan: StepPlan) -> None:
         sequence.next_chunk_start = allocation.num_skipped * self._limits.page_size
         self.waiting.discard(sequence, len(sequence.token_ids) - sequence.next_chunk_start)
+        if (drain := self._drain) and drain.waiter is sequence:
+            self._drain = None
+        elif drain and self._is_in_way(sequence, drain):
+            drain.num_passes -= 1
         self._assign_slot(sequence, next(self._admissions))
         sequence.adapter = self._adapters.take(sequence.request.prompt.lora, plan)
         sequence.max_tokens_in_flight, sequence.is_withdrawn = 0, False
@@ -91,6 +108,8 @@ class SlotManager:
         """
         if not sequence.admission:
             self.waiting.discard(sequence)
+            if self._drain and self._drain.waiter is sequence:
+                self._drain = None
         else:
             del self.running[sequence]
             self.waiting.note_end(sequence)
@@ -161,18 +180,33 @@ class SlotManager:
     def _in_admission_order(self) -> Iterator[Sequence]:
         """Yields waiting sequences in the queue's order. One that waits for its grammar or for a
         LoRA slot does not block the others."""
-        drain = None
-        for sequence in itertools.islice(self.waiting, _LOOKAHEAD):
-            if sequence.awaits_grammar:
+        adapters, drain = self._adapters, self._drain
+        if drain and adapters.has_room_for(drain.waiter.request.prompt.lora):
+            yield drain.waiter  # first, since others are held back for it
+        elif drain and not adapters.is_loaded(drain.digest):
+            drain.digest = adapters.least_held()
+        for sequence in self.waiting:
+            if sequence.awaits_grammar or (drain and sequence is drain.waiter):
                 continue
-            lora = sequence.request.prompt.lora
-            if self._adapters.has_room_for(lora):
-                is_drained = drain and lora and lora.digest == drain.digest
-                if not (drain and is_drained and sequence.arrival > drain.last_to_pass):
+            if adapters.has_room_for(sequence.request.prompt.lora):
+                if not (drain and self._is_in_way(sequence, drain)) or drain.lets_pass(sequence):
                     yield sequence
             elif drain is None:
-                if self._drain.waiter != sequence.arrival:
-                    self._drain = _Drain(
-                        sequence.arrival, self._num_arrivals, self._adapters.least_held()
-                    )
-                drain = self._drain
+                drain = self._drain = self._next_drain()
+
+    def _next_drain(self) -> _Drain:
+        """The keys that need a LoRA slot take turns, each with the first of its own to need one."""
+        adapters, firsts = self._adapters, dict[int, Sequence]()
+        for sequence in self.waiting:
+            if not (sequence.awaits_grammar or adapters.has_room_for(sequence.request.prompt.lora)):
+                firsts.setdefault(sequence.request.caller.key, sequence)
+        key = min(firsts, key=self._last_drains.__getitem__)
+        self._last_drains[key] = max(self._last_drains.values(), default=0) + 1
+        passes = self._num_arrivals, self._limits.max_num_seqs
+        return _Drain(firsts[key], *passes, adapters.least_held())
+
+    def _is_in_way(self, sequence: Sequence, drain: _Drain) -> bool:
+        """Whether it would keep the LoRA slot that is being drained, or take it once it is free."""
+        if not (lora := sequence.request.prompt.lora):
+            return False
+        return lora.digest == drain.digest or not self._adapters.is_loaded(lora.digest)

@@ -1,5 +1,6 @@
 """No key or call starves another, and ordinary overload is still first come, first served."""
 
+import random
 from collections import Counter
 from itertools import groupby
 
@@ -9,12 +10,12 @@ from jaxllm.scheduler.plan import Limits
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.speculative.tree import Tree
 from jaxllm.speculative.tree_size import TreeSizer
-from tests.support.simulated_device import sequence
+from tests.support.simulated_device import Search, sequence
 
 
 class Engine:
     def __init__(self, num_slots=64, num_pages=10**5, budget=256):
-        limits = Limits(4096, num_slots, budget, 1, 4, num_pages)
+        limits = Limits(4096, num_slots, budget, 1, 4, num_pages, max_loras=1)
         self.scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
         self.slots, self.started = self.scheduler.slots, {}
 
@@ -121,3 +122,55 @@ def test_a_large_call_is_not_starved_by_a_stream_of_small_ones():
         engine.add(1, 5, call=call)
         engine.run(1)
     assert all(len(each.token_ids) == each.max_length for each in large)
+
+
+def test_a_large_call_gives_up_its_lora_slot_after_one_more_batch():
+    engine = Engine()
+    engine.add(1024, 20, adapter=b"a", call=1)
+    engine.run(2)
+    [small] = engine.add(1, 2, adapter=b"b", key=1, call=2)
+    engine.run(45)
+    assert small in engine.started
+
+
+def test_a_lighter_key_cannot_keep_a_lora_slot_for_ever():
+    engine = Engine()
+    engine.add(8, 500, key=1)
+    engine.add(1, 20, adapter=b"a")
+    engine.run(1)
+    [other] = engine.add(1, 2, adapter=b"b", key=1, call=1)
+    for call in range(1, 6):
+        engine.add(1, 20, adapter=b"ac"[call % 2 :][:1], call=call)
+        engine.run(15)
+    assert other in engine.started
+
+
+def test_calls_that_alternate_between_adapters_still_run_in_batches():
+    engine = Engine()
+    added = [engine.add(1, 20, adapter=b"ab"[i % 2 :][:1], call=i)[0] for i in range(100)]
+    engine.run(45)
+    assert all(len(each.token_ids) == each.max_length for each in added)
+
+
+def test_a_call_that_waits_for_a_lora_slot_hides_no_other():
+    engine = Engine()
+    engine.add(1, 2000, adapter=b"a", call=1)
+    engine.add(2000, 10, adapter=b"b", call=2)
+    [plain] = engine.add(1, 2, call=3)
+    engine.run(1)
+    assert plain in engine.started
+
+
+def test_one_keys_preempted_beams_do_not_go_before_other_keys():
+    engine, rng = Engine(num_slots=8), random.Random(0)
+    firsts = engine.add(2, 300, beam_width=4)
+    searches = {id(first.request): Search(first) for first in firsts}
+    for key in range(5):
+        others = engine.add(key > 0, 300, key=key)
+        for _ in range(8):
+            step = engine.scheduler.schedule()
+            for beam in step.logits_owners:
+                searches[id(beam.request)].report(engine.slots, rng)
+            for scheduled in step.scheduled_sequences:
+                engine.scheduler.advance(scheduled, [0])
+        assert not any(each.is_fresh for each in others)
