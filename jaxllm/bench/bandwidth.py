@@ -1,7 +1,7 @@
 """The bytes that a step must read, and how fast the device can read at all."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxllm.runner.state import state_shapes
 
 @dataclass(frozen=True)
 class Traffic:
-    """The bytes that each device reads in a step."""
+    """The bytes that each device reads in a step. A pipeline's stages count together."""
 
     weight_bytes: WeightBytes
     layers: tuple[LayerKV, ...]
@@ -28,7 +28,10 @@ class Traffic:
     def of(cls, llm: LLM) -> "Traffic":
         spec = llm._engine.spec
         itemsize = spec.pool_shape(1).dtype.itemsize
-        layers, states = tuple(filter(None, spec.config.layer_kvs)), state_shapes(spec).states
+        layers, states = (
+            tuple(filter(None, spec.config.layer_kvs)),
+            state_shapes(replace(spec, stage=None)).states,
+        )
         state_bytes = bytes_per_device(states and states[:2]) // (spec.limits.num_states + 1)
         return cls(llm._engine.weight_bytes, layers, spec.mesh.size, itemsize, state_bytes)
 

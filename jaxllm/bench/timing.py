@@ -51,8 +51,12 @@ def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     seconds, gain = float(gaps.mean()), _tokens_per_step(gaps)
     contexts = workload.input_len + 1 + token
     traffic = Traffic.of(llm)
-    step_bytes = traffic.weight_bytes.in_step(workload.num_requests)
+    # In the time of one token, each stage of a pipeline runs every batch through its own layers.
+    num_stages = llm._engine.spec.limits.num_stages
+    num_batches = min(num_stages, workload.num_requests)
+    step_bytes = num_batches * traffic.weight_bytes.in_step(workload.num_requests / num_batches)
     step_bytes += traffic.kv_bytes(contexts).mean() * workload.num_requests
+    step_bytes /= num_stages
     return Figures(
         time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
         time_per_token_ms=1e3 * seconds,
@@ -76,6 +80,7 @@ def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
         workload.num_requests * contexts[-1] / max(1, steps)
     )
     read = (steps * weight_bytes + kv_bytes) / len(llm._engine.replicas.threads)
+    read /= llm._engine.spec.limits.num_stages
     return Figures(
         time_to_first_token_ms=1e3 * float(np.median(arrivals[:, 0])),
         time_per_token_ms=1e3 * float(np.diff(arrivals).mean()) if len(contexts) > 1 else None,

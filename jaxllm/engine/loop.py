@@ -115,6 +115,8 @@ class EngineLoop:
         if host := self._scheduler.host:
             host.note_progress(self.runner.host_progress())
         step = self._scheduler.schedule()
+        if step.plan.page_edits and not step.plan.num_rows:
+            self.runner.edit_pages(step.plan)
         if host and (moves := step.plan.host_moves):
             if any(vars(moves).values()):
                 self.runner.move_pages(moves)

@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from cachetools import LRUCache
 
-from jaxllm.scheduler.plan import Limits
+from jaxllm.scheduler.plan import HostLimits, Limits
 from jaxllm.scheduler.request import Request
 from jaxllm.scheduler.sequence import Sequence
 
@@ -20,10 +20,13 @@ class Router:
     Only `finish` may be called from another thread.
     """
 
-    def __init__(self, count: int, limits: Limits, prefix_caching: bool) -> None:
+    def __init__(
+        self, count: int, limits: Limits, prefix_caching: bool, host: HostLimits | None = None
+    ) -> None:
         self._limits, self._prefix_caching = limits, prefix_caching
         self._loads = [0] * count
-        capacity = limits.num_pages // len(limits.windows)
+        on_host = host.num_bytes // host.page_bytes[0] if host else 0
+        capacity = (limits.num_pages + on_host) // len(limits.windows)
         self._pages = [LRUCache[bytes, None](capacity) for _ in range(count)]
         self._open: dict[str, tuple[int, int]] = {}  # each request's replica and load
         self._finished: deque[str] = deque()

@@ -134,7 +134,10 @@ def start_engine(model: object, options: EngineOptions) -> Engine:
         raise
     spec = loops[0].runner.spec
     _raise_gc_threshold(len(loops) * spec.limits.max_num_seqs)
-    router = Router(len(loops), spec.limits, options.enable_prefix_caching)
+    copies = loops[0].runner.executors[0].host_copies
+    router = Router(
+        len(loops), spec.limits, options.enable_prefix_caching, copies.limits if copies else None
+    )
     replicas = Replicas(loops, router, process_group)
     control = EngineControl(replicas, process_group, tower, options)
     weight_bytes = WeightBytes.of(loops[0].runner.programs.weights.model)
@@ -178,7 +181,7 @@ def _load(
             )
     models, fp8_kv = zip(*(checkpoint.load(p, dummy, stage) for p, stage in own), strict=True)
     if not config.family.is_built_in():
-        check_contract(models[0])
+        check_contract(models[0], list(filter(None, stages.all)))
     drafters = [drafting.load(config, p) if _samples(stage) else None for p, stage in own]
     images, tower, tower_bytes = Images()
     if isinstance(checkpoint, Checkpoint) and not options.language_model_only:

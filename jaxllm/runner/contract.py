@@ -4,6 +4,7 @@ A step holds tokens of many requests side by side, and each device holds a share
 model that overlooks either would not fail there, but give wrong text.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxllm.layers.context import TrainingContext
 from jaxllm.layers.lazy import Activation, LazyArray
 from jaxllm.layers.linear import Linear
 from jaxllm.layers.sharding import Placement
+from jaxllm.layers.stages import Stage
 from jaxllm.models.model import Model
 from jaxllm.quantization.linear import quantized_linears
 from jaxllm.runner.allocation import zeros
@@ -36,7 +38,7 @@ _TOLERANCE = 1e-3  # a row of a matmul may round in another way in another place
 _TOLERANCE_WHEN_COARSE = 0.25  # for sums in another order, in 16 bits or in FP8
 
 
-def check_contract(model: Model) -> None:
+def check_contract(model: Model, stages: Sequence[Stage] = ()) -> None:
     name, config, index = type(model).__name__, model.config, np.arange(_NUM_TOKENS)
     ids, positions = (index * 7 + 1) % config.vocab_size, index % config.max_positions
     model, ones = _perturbed(_completed(model)), np.ones(_NUM_TOKENS, np.float32)
@@ -78,6 +80,11 @@ def check_contract(model: Model) -> None:
         raise ConfigError(
             f"{name} gives other logits on {model.num_shards} devices. Before a RowParallelLinear, "
             "an array holds one device's share, so only element-wise code may touch it"
+        )
+    if stages and not _is_close(_run_staged(model, stages, ids, positions), usual, tolerance):
+        raise ConfigError(
+            f"{name} cannot run in {len(stages)} stages: only the stream that goes into "
+            "ctx.run_layer reaches the next stage, and no other output or matrix of a layer"
         )
 
 
@@ -131,6 +138,20 @@ class _WholeProbe(TrainingContext):
         """A step's context would be copied there, and lose its writes to the KV cache."""
         if get_opaque_trace_state() != self.trace:
             raise ValueError(f"it calls {what} within remat, jit, vmap or scan")
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True, eq=False)
+class _StageProbe(_WholeProbe):
+    """Skips the layers of other stages, as a step does."""
+
+    own: range = range(0)
+    streams: dict[int, Activation] = field(default_factory=dict)  # by the layer that takes each
+
+    def run_layer(self, index: int, layer: Any, x: Activation, *shared: Any) -> Activation:
+        if index in (self.own.start, self.own.stop):
+            x = self.streams.setdefault(index, x)
+        return super().run_layer(index, layer, x, *shared) if index in self.own else x * jnp.nan
 
 
 class _ShardProbe(StepContext):
@@ -192,6 +213,25 @@ def _run_sharded(model: Model, ids: np.ndarray, positions: np.ndarray) -> jax.Ar
         jax.jit(run), mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
     )
     return jax.jit(sharded, compiler_options=UNTUNED)(leaves)
+
+
+def _run_staged(
+    model: Model, stages: Sequence[Stage], ids: np.ndarray, positions: np.ndarray
+) -> jax.Array:
+    def run(model: Model, ids: jax.Array, positions: jax.Array) -> jax.Array:
+        streams: dict[int, Activation] = {}
+        for stage in stages:
+            part = nnx.clone(model)
+            for path, param in parameters(part):
+                if not stage.holds(path, param) and jnp.issubdtype(param.dtype, jnp.floating):
+                    param.set_value(jnp.full_like(param.get_value(), jnp.nan))
+            ctx = _StageProbe(
+                positions, token_ids=ids, model=part, own=stage.layers, streams=streams
+            )
+            stream = part.forward(part.embed(ids, ctx), ctx)
+        return part.logits(jnp.asarray(part.norm(stream)), ctx)
+
+    return jax.jit(run, compiler_options=UNTUNED)(model, ids, positions)
 
 
 def _completed(model: Model) -> Model:

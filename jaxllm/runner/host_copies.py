@@ -64,10 +64,10 @@ def _page_bytes(spec: StepSpec) -> list[int]:
 def check_host_memory(gib: float, meshes: list[Mesh]) -> None:
     local = sum(len(mesh.local_devices) for mesh in meshes) / sum(mesh.size for mesh in meshes)
     needed, most = gib * local, host_memory_bytes() / 2**30
-    if needed > most:
+    if needed > most / 2:  # XLA pins ever larger regions, and so may take more than is asked for
         raise ConfigError(
             f"kv_offloading_size={gib:g} needs {needed:.1f} GiB on this machine, "
-            f"which has {most:.1f}"
+            f"over half of its {most:.1f}"
         )
 
 
@@ -95,7 +95,7 @@ def staging_bytes(spec: StepSpec, limits: HostLimits) -> int:
 
 class HostCopies:
     def __init__(self, spec: StepSpec, limits: HostLimits) -> None:
-        self._spec, self._limits = spec, limits
+        self._spec, self.limits = spec, limits
         self._on_host: dict[int, _Page] = {}  # by handle
         self._fetched: dict[int, _Page] = {}
         self._storing: deque[tuple[int, list[_Page]]] = deque()  # blocks, with their bytes
@@ -114,7 +114,7 @@ class HostCopies:
     def wait(self) -> None:
         """Waits for the oldest block under way. Call it only when no step could run instead."""
         if self._fetched:
-            jax.block_until_ready(list(self._fetched.values())[: self._limits.block_sizes[0]])
+            jax.block_until_ready(list(self._fetched.values())[: self.limits.block_sizes[0]])
         elif self._storing:
             jax.block_until_ready(self._storing[0][1])
 
@@ -141,7 +141,7 @@ class HostCopies:
         """Pinning is slow, and XLA keeps what it has pinned. So no step has to wait for it."""
         if self._spec.on_gpu:
             zeros = jax.numpy.zeros(page.shape, page.dtype, device=page.sharding)
-            share = self._limits.num_bytes * own_bytes // self._limits.page_bytes[0]
+            share = self.limits.num_bytes * own_bytes // self.limits.page_bytes[0]
             count = share // (self._spec.mesh.size * bytes_per_device(page))
             try:
                 jax.block_until_ready(_moved([zeros] * count, _PINNED))
@@ -153,7 +153,7 @@ class HostCopies:
 
     def _blocks(self, copies: Iterable[HostCopy]) -> Iterator[tuple[int, tuple[HostCopy, ...]]]:
         listed = list(copies)
-        for number, size in enumerate(self._limits.block_sizes[: len(self._gathers)]):
+        for number, size in enumerate(self.limits.block_sizes[: len(self._gathers)]):
             for block in batched((copy for copy in listed if copy.pool == number), size):
                 yield number, block
 
@@ -161,14 +161,14 @@ class HostCopies:
         self, number: int, copies: tuple[HostCopy, ...], state: State
     ) -> tuple[Any, ...]:
         """A block that is not full repeats its last page."""
-        index = np.full(self._limits.block_sizes[number], copies[-1].page, np.int32)
+        index = np.full(self.limits.block_sizes[number], copies[-1].page, np.int32)
         index[: len(copies)] = [copy.page for copy in copies]
         parts = _pools(state, self._spec.limits.page_size)[number]
         return [part.array for part in parts], replicated(index, self._spec.mesh)
 
     def _store(self, number: int, copies: tuple[HostCopy, ...], state: State) -> None:
-        size = len(copies) * self._limits.page_bytes[number]
-        room = self._limits.staging_bytes // (2 if self._fetched else 1)  # fetches take up to half
+        size = len(copies) * self.limits.page_bytes[number]
+        room = self.limits.staging_bytes // (2 if self._fetched else 1)  # fetches take up to half
         while self.progress().storing_bytes + size > room and self._storing:
             jax.block_until_ready(self._storing[0][1])
         staged = self._gathers[number](*self._arguments(number, copies, state))
@@ -178,7 +178,7 @@ class HostCopies:
 
     def _land(self, number: int, copies: tuple[HostCopy, ...], state: State) -> State:
         pages = [self._fetched[copy.handle] for copy in copies]
-        pages += pages[-1:] * (self._limits.block_sizes[number] - len(pages))
+        pages += pages[-1:] * (self.limits.block_sizes[number] - len(pages))
         old, index = self._arguments(number, copies, state)
         new = paced(self._scatters[number](old, index, pages), self._spec.mesh)
         written = dict(zip(map(id, old), new, strict=True))

@@ -67,8 +67,13 @@ def compute_logits(
 
 
 def most_bytes(spec: StepSpec) -> int:
-    """Bounds the logits on a device: those of two steps, and of the block being computed."""
-    return (2 * _MAX_PENDING_LOGITS + 1) * BLOCK_SIZES[-1] * spec.config.vocab_size * 4
+    """Bounds the logits on a device: those of the steps in flight, and the block being computed."""
+    return (
+        (max(2, spec.limits.num_stages) * _MAX_PENDING_LOGITS + 1)
+        * BLOCK_SIZES[-1]
+        * spec.config.vocab_size
+        * 4
+    )
 
 
 def blank_block(size: int) -> np.ndarray:

@@ -104,7 +104,9 @@ def _count_states(
     has_tower = config.vision is not None and not options.language_model_only
     budget = (spare_bytes - _SLACK_BYTES - _USUAL_STEP_BYTES - has_tower * _USUAL_TOWER_BYTES) // 2
     budget = budget if device.platform == "gpu" else min(spare_bytes // 4, _CPU_POOL_BYTES)
-    fit = _rounded_down(max(0, budget // bytes_per_device(one)), bits=5)
+    fit = _rounded_down(
+        max(0, budget * options.pipeline_parallel_size // bytes_per_device(one)), bits=5
+    )
     seqs = options.max_num_seqs or min(seqs, max(_FEWEST_STATES, fit * 2 // 3))
     usual = max(_FEWEST_STATES, min(fit - seqs, max(2 * seqs, _AMPLE_SNAPSHOTS)))
     return seqs, seqs + (options.num_state_snapshots or usual)

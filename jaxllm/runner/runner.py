@@ -98,12 +98,13 @@ class Runner:
         bucket = bucket or self.programs.forward_for(*needs, shares)
         if bucket.shares_prefixes:
             self._upload(self._shared_prefixes.uploads())
-        if inputs is not self._staged:
-            self._staged = inputs
-            for array in inputs.arrays:
-                self.launch(CopyPlan(inputs.is_short), array)
+        self._copy_plan(inputs)
         self.launch(bucket)
         return HalfStep(plan, inputs)
+
+    def edit_pages(self, plan: StepPlan) -> None:
+        """Applies the page edits of a plan that has no rows."""
+        self._copy_plan(self._input_builder.pack(plan))
 
     def sample_and_draft(
         self, half: HalfStep, masks: list[Mask], key: SampleAndDraft | None = None
@@ -201,6 +202,12 @@ class Runner:
     @property
     def _host_copies(self) -> list[HostCopies]:
         return [each.host_copies for each in self.executors if each.host_copies]
+
+    def _copy_plan(self, inputs: StepInputs) -> None:
+        if inputs is not self._staged:
+            self._staged = inputs
+            for array in inputs.arrays:
+                self.launch(CopyPlan(inputs.is_short), array)
 
     def _upload(self, each: Iterable[uploads.Upload]) -> None:
         for field, index, values in each:

@@ -82,6 +82,14 @@ def test_a_drafters_pages_come_back_to_two_devices(tmp_path):
         assert features.any() and {row.tobytes() for row in features} <= pages
 
 
+@pytest.mark.slow
+def test_a_prompt_returns_to_the_replica_whose_host_tier_has_it(tiny_folder):
+    with LLM(tiny_folder, data_parallel_size=2, max_loras=0, **OPTIONS) as llm:
+        prompts = [[token] * 41 for token in range(9)]
+        hits = [llm.generate(each, greedy(1))[0].num_cached_tokens for each in prompts * 2]
+    assert hits == [0] * 9 + [40] * 9
+
+
 def test_every_feature_with_restores(tiered, llm, adapters):
     before = tiered.stats()
     for work in one_of_each(adapters), combinations(0, adapters):

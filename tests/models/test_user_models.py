@@ -125,6 +125,16 @@ def test_a_plain_model_runs_in_stages():
         assert_engine_equals(llm, model)
 
 
+def test_a_skip_across_stages_is_refused_even_if_it_hides_a_nan():
+    def forward(self, x, ctx):
+        first = ctx.run_layer(0, self.layers[0], 50 * x, rope(ctx))
+        return ctx.run_layer(1, self.layers[1], first, rope(ctx)) + jnp.where(first > 0, first, 0)
+
+    model = init_model(config_of(type("Gated", (Plain,), {"forward": forward})))
+    with pytest.raises(ConfigError, match="Gated cannot run in 2 stages"):
+        LLM(model, pipeline_parallel_size=2, **SMALL)
+
+
 @pytest.mark.slow
 def test_an_edited_model_runs_its_new_code(monkeypatch):
     model = init_model(config_of(Plain, num_layers=1))
