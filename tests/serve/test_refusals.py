@@ -277,7 +277,7 @@ def test_every_route_but_health_and_metrics_wants_the_key(plain_server):
 
 
 def test_unknown_routes(plain_server):
-    assert plain_server.call("/v1/embeddings", {}).status == 404
+    assert plain_server.call("/v1/audio/speech", {}).status == 404
     answer = plain_server.call(COMPLETIONS)
     assert (answer.status, answer.body["error"]["message"]) == (
         405,
