@@ -79,8 +79,10 @@ class Runner:
         self.spec = spec = self._last.spec
         self.programs = self._last.programs
         self.weight_version = 0  # counts the updates
-        self._links = {pair[0]: Link(pair, executors) for pair in pairwise(meshes)}  # by sender
-        self._meshes, self._process_group = meshes, process_group
+        own = {each.spec.mesh: each for each in executors}
+        links = [*(Link(pair, executors) for pair in pairwise(meshes)), None]
+        self._stages = list(zip(map(own.get, meshes), links, strict=True))  # with the link onwards
+        self._process_group = process_group
         self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
         self._shared_prefixes = SharedPrefixUploader(spec.shared_tiling)
         self._masks = MaskUploader(spec)
@@ -142,12 +144,12 @@ class Runner:
     def launch(self, key: Key, *arguments: Any) -> Any:
         """Launches a program on every stage that it is for, and returns the last one's result."""
         self._process_group.broadcast("launch", key, *arguments)
-        result, own = None, {each.spec.mesh: each for each in self.executors}
-        for mesh in self._meshes:
-            if mesh in own and is_for_stage(key, own[mesh].spec):
-                result = own[mesh].launch(key, *arguments)
-            if mesh in self._links and isinstance(key, Forward):
-                self._links[mesh].send(key.num_tokens)
+        result = None
+        for executor, link in self._stages:
+            if executor and is_for_stage(key, executor.spec):
+                result = executor.launch(key, *arguments)
+            if link and isinstance(key, Forward):
+                link.send(key.num_tokens)
         return result
 
     def compile(self, keys: list[Key]) -> None:
