@@ -114,6 +114,10 @@ class EngineOptions:
         "auto", "auto, or dummy for random weights."
     )
 
+    @property
+    def devices_per_replica(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
     def __post_init__(self) -> None:
         validate_fields(EngineOptions, self, Checks(ConfigError))
         if self.kv_offloading_size and not self.enable_prefix_caching:

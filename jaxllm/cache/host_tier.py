@@ -7,7 +7,7 @@ the device's prefix cache in the background, and the sequence then starts like a
 
 import itertools
 from collections import OrderedDict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -22,16 +22,15 @@ _AHEAD_OF_POOL, _AHEAD_OF_TIER = 1 / 8, 1 / 4
 type _Name = tuple[int, PageKey]  # the pool's number, and the key in that pool
 
 
-@dataclass
+@dataclass(eq=False)
 class _Restore:
     held: list[list[int]]  # in each pool, all the pages of the hit
-    missing: dict[_Name, int] = field(default_factory=dict)  # those that have yet to arrive
+    num_missing: int  # of those, how many have yet to arrive
 
 
 class _Transfer(NamedTuple):
     copy: HostCopy
     name: _Name
-    restore: _Restore
 
 
 class HostTier:
@@ -77,23 +76,23 @@ class HostTier:
         if any(name in self._coming for name in names):
             return
         sequence.num_restores += 1
-        restore = _Restore([p.find(own, True) for p, own in zip(self._pools, keys, strict=True)])
-        found = zip(names, itertools.chain(*restore.held), strict=True)
+        hit = [pool.find(own, with_host=True) for pool, own in zip(self._pools, keys, strict=True)]
+        found = zip(names, itertools.chain(*hit), strict=True)
         # These leave the tier first, or the evictions below could push them out.
         handles = {name: self._handles.pop(name) for name, page in found if page == NULL_PAGE}
-        for number, (pool, held) in enumerate(zip(self._pools, restore.held, strict=True)):
+        self._coming |= dict.fromkeys(handles, _Restore(hit, len(handles)))
+        for number, (pool, held) in enumerate(zip(self._pools, hit, strict=True)):
             pool.share([page for page in held if page != NULL_PAGE])
             for index, key in enumerate(keys[number]):
                 if (name := (number, key)) in handles:
                     [held[index]] = pool.allocate(1)
-                    restore.missing[name], self._coming[name] = held[index], restore
                     copy = HostCopy(number, held[index], handles[name])
-                    self._queued.append(_Transfer(copy, name, restore))
+                    self._queued.append(_Transfer(copy, name))
         self._fetch()
 
     def reset(self) -> None:
         """Forgets everything, as the runner must too."""
-        for restore in {id(each): each for each in self._coming.values()}.values():
+        for restore in dict.fromkeys(self._coming.values()):
             self._release(restore)
         for table in self._handles, self._queued, self._fetched, self._coming, self.waiting:
             table.clear()
@@ -150,14 +149,15 @@ class HostTier:
             self._fetching_bytes += size
 
     def _land(self, transfer: _Transfer) -> None:
-        copy, name, restore = transfer
+        copy, name = transfer
         self._moves.landings.append(copy)
         self._fetching_bytes -= self._limits.page_bytes[copy.pool]
         self.num_bytes -= self._limits.page_bytes[copy.pool]
         self.num_restored_pages += 1
         self._pools[copy.pool].cache_page(copy.page, name[1])
-        del restore.missing[name], self._coming[name]
-        if not restore.missing:
+        restore = self._coming.pop(name)
+        restore.num_missing -= 1
+        if not restore.num_missing:
             self._release(restore)
             self.waiting.clear()
 

@@ -27,7 +27,7 @@ class Cluster:
         share a model only if their number divides that of a replica's devices."""
         size, rank, address = options.num_processes, options.process_id, options.coordinator_address
         is_asked = any(getattr(options, name) is not None for name in CLUSTER_FIELDS)
-        shards, rank_on_node = options.tensor_parallel_size * options.pipeline_parallel_size, None
+        shards, rank_on_node = options.devices_per_replica, None
         if size == 1:
             return None
         if all(name in os.environ for name in _SLURM):
@@ -44,19 +44,18 @@ class Cluster:
             raise ConfigError(f"process_id={rank} must be below num_processes={size}")
         if options.mesh is None and shards % size:
             raise ConfigError(
-                f"{replica_size(options)} counts the devices of all processes, so it must "
+                f"{sizes_in_words(options)} counts the devices of all processes, so it must "
                 f"be a multiple of num_processes={size}"
             )
         return cls(size, rank, address, rank_on_node) if size > 1 else None
 
 
-def replica_size(options: EngineOptions) -> str:
-    """Names the arguments that give the number of a replica's devices."""
-    text, stages = (
-        f"tensor_parallel_size={options.tensor_parallel_size}",
-        options.pipeline_parallel_size,
-    )
-    return f"{text} times pipeline_parallel_size={stages}" if stages > 1 else text
+def sizes_in_words(options: EngineOptions) -> str:
+    """Names the arguments that give `devices_per_replica`."""
+    text = f"tensor_parallel_size={options.tensor_parallel_size}"
+    if options.pipeline_parallel_size > 1:
+        text += f" times pipeline_parallel_size={options.pipeline_parallel_size}"
+    return text
 
 
 def host_of(address: str) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxllm.config import CLUSTER_FIELDS, EngineOptions
-from jaxllm.distributed.cluster import Cluster, host_of, is_loopback, replica_size
+from jaxllm.distributed.cluster import Cluster, host_of, is_loopback, sizes_in_words
 from jaxllm.errors import ConfigError
 from jaxllm.layers.sharding import make_mesh
 
@@ -53,7 +53,7 @@ def choose_meshes(options: EngineOptions) -> list[Mesh]:
 def join_processes(cluster: Cluster, options: EngineOptions) -> None:
     address, own_devices = cluster.address, None
     if cluster.rank_on_node is not None:  # JAX would give each of Slurm's tasks one GPU
-        count = options.tensor_parallel_size * options.pipeline_parallel_size // cluster.size
+        count = options.devices_per_replica // cluster.size
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         is_bound = visible is not None and len(visible.split(",")) == count
         first = 0 if is_bound else cluster.rank_on_node * count
@@ -82,7 +82,7 @@ def join_processes(cluster: Cluster, options: EngineOptions) -> None:
 def _default_rows(options: EngineOptions) -> list[list[jax.Device]]:
     """Returns each stage's devices, for a caller that gave no mesh."""
     width, count = options.tensor_parallel_size, options.data_parallel_size
-    size = width * options.pipeline_parallel_size
+    size = options.devices_per_replica
     devices = jax.local_devices()
     processes, cluster = jax.process_count(), Cluster.of(options)
     if options.num_processes not in (None, 1, processes):
@@ -93,14 +93,14 @@ def _default_rows(options: EngineOptions) -> list[list[jax.Device]]:
         each = [jax.local_devices(process)[: size // processes] for process in range(processes)]
         if len(row := [device for own in each for device in own]) < size:
             raise ConfigError(
-                f"{replica_size(options)} needs {size // processes} devices in each of "
+                f"{sizes_in_words(options)} needs {size // processes} devices in each of "
                 f"{processes} processes, but one has only {min(map(len, each))}"
             )
         return list(map(list, batched(row * count, width)))
     if size * count > len(devices):
         replicas = f" for each of data_parallel_size={count} replicas" if count > 1 else ""
         raise ConfigError(
-            f"{replica_size(options)}{replicas}, but JAX sees only {len(devices)} "
+            f"{sizes_in_words(options)}{replicas}, but JAX sees only {len(devices)} "
             f"{devices[0].platform.upper()} device(s) in this process"
         )
     default = jax.config.values["jax_default_device"]

@@ -35,7 +35,7 @@ from jaxllm.inputs.prompts import PromptReader
 from jaxllm.inputs.requests import RequestBuilder
 from jaxllm.jax_settings import own_settings
 from jaxllm.layers.sharding import Placement
-from jaxllm.layers.stages import Stage, split_layers
+from jaxllm.layers.stages import Stage, samples, split_layers
 from jaxllm.models.config import ModelConfig, Tower
 from jaxllm.models.model import Model
 from jaxllm.runner import devices, memory
@@ -176,13 +176,11 @@ def _load(
     drafting = open_drafter(options.drafter, name, source, config, dummy, tokenizer, window)
     if (draft_weights := drafting.abstract_weights(config, first)) is not None:
         for each, (placement, stage) in zip(shapes, own, strict=True):
-            check_weights_fit(
-                (each, draft_weights if _samples(stage) else ()), [placement], options
-            )
+            check_weights_fit((each, draft_weights if samples(stage) else ()), [placement], options)
     models, fp8_kv = zip(*(checkpoint.load(p, dummy, stage) for p, stage in own), strict=True)
     if not config.family.is_built_in():
         check_contract(models[0], list(filter(None, stages.all)))
-    drafters = [drafting.load(config, p) if _samples(stage) else None for p, stage in own]
+    drafters = [drafting.load(config, p) if samples(stage) else None for p, stage in own]
     images, tower, tower_bytes = Images()
     if isinstance(checkpoint, Checkpoint) and not options.language_model_only:
         images, tower, tower_bytes = open_images(
@@ -218,10 +216,6 @@ def _load(
     prompts = PromptReader(loops[0].runner.spec, tokenizer, images, options.max_lora_rank)
     requests = RequestBuilder(prompts, end_ids, generation.defaults, options.seed)
     return requests, loops, tower, load_seconds
-
-
-def _samples(stage: Stage | None) -> bool:
-    return stage is None or stage.is_last
 
 
 def _make_executors(

@@ -126,12 +126,11 @@ class RequestBuilder:
         """Builds the requests for one conversation or a list of them. See `ChatOptions`."""
         pooling.check_generates(self.prompts.spec.config)
         conversations = split_conversations(messages)
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            _check.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        given_variables = _template_variables(chat_template_kwargs)
         if unknown := template_options.keys() - ChatOptions.__annotations__:
             raise TypeError(f"chat() takes no {' or '.join(sorted(unknown))}")
         variables = {name: v for name, v in template_options.items() if v is not None}
-        variables |= chat_template_kwargs or {}
+        variables |= given_variables
         template = self._chat_template(variables.pop("chat_template", None))
         use, count = read_tool_use(tools, tool_choice, parallel_tool_calls), len(conversations)
         each = _for_each("sampling_params", params, count), _for_each("adapter", adapter, count)
@@ -214,12 +213,10 @@ class RequestBuilder:
         return template
 
     def _closed_chat(
-        self, conversation: object, tools: object, variables: object, max_tokens: int | None
+        self, conversation: object, tools: object, given: object, max_tokens: int | None
     ) -> dict[str, Any]:
         """Renders a conversation as a prompt that asks for no answer."""
-        if not isinstance(variables, Mapping | None):
-            _check.refuse("chat_template_kwargs", "a dict", variables)
-        variables = {"add_generation_prompt": False, **(variables or {})}
+        variables = {"add_generation_prompt": False, **_template_variables(given)}
         template = self._chat_template(variables.pop("chat_template", None))
         use = read_tool_use(tools, None, None)
         text, ids, images, _ = template.render(conversation, use, variables, max_tokens)
@@ -378,6 +375,12 @@ def _naming(index: int, count: int) -> Iterator[None]:
         if count == 1:
             raise
         raise error.located(f"prompts[{index}]") from None
+
+
+def _template_variables(given: object) -> Mapping[str, Any]:
+    if not isinstance(given, Mapping | None):
+        _check.refuse("chat_template_kwargs", "a dict", given)
+    return given or {}
 
 
 def _listed(prompts: object) -> list[Any]:

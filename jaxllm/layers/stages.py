@@ -22,6 +22,11 @@ class Stage:
         return self.is_last or path[0] != "lm_head"
 
 
+def samples(stage: Stage | None) -> bool:
+    """Whether a stage is the one that samples. `None` stands for a whole model."""
+    return stage is None or stage.is_last
+
+
 def split_layers(kvs: tuple[LayerKV | None, ...], num_stages: int) -> list[Stage]:
     """Cuts as evenly as it can, but never between a layer and one that reads its KV."""
     owners, count = kv_owners(kvs), len(kvs)

@@ -41,7 +41,8 @@ _TOLERANCE_WHEN_COARSE = 0.25  # for sums in another order, in 16 bits or in FP8
 def check_contract(model: Model, stages: Sequence[Stage] = ()) -> None:
     name, config, index = type(model).__name__, model.config, np.arange(_NUM_TOKENS)
     ids, positions = (index * 7 + 1) % config.vocab_size, index % config.max_positions
-    model, ones = _perturbed(_completed(model)), np.ones(_NUM_TOKENS, np.float32)
+    model = _perturbed(_completed(model) if stages else model)
+    ones = np.ones(_NUM_TOKENS, np.float32)
     whole = jax.jit(lambda *arguments: _run_whole(*arguments), compiler_options=UNTUNED)
     try:
         usual = np.asarray(whole(model, ids, positions, ones))

@@ -216,15 +216,13 @@ class Programs:
         return Forward(size, rows, has_adapters, has_trees, shares)
 
     def sampler_for(self, num_rows: int, drafts: bool, is_plain: bool) -> SampleAndDraft:
-        return SampleAndDraft(
-            self._row_buckets[bisect_left(self._row_buckets, num_rows)], drafts, is_plain
-        )
+        return SampleAndDraft(self._row_bucket(num_rows), drafts, is_plain)
 
     def commit_for(self, num_rows: int) -> CommitStates:
-        return CommitStates(self._row_buckets[bisect_left(self._row_buckets, num_rows)])
+        return CommitStates(self._row_bucket(num_rows))
 
     def follow_for(self, num_rows: int) -> Follow:
-        return Follow(self.commit_for(num_rows).num_rows)
+        return Follow(self._row_bucket(num_rows))
 
     def all_keys(self, with_adapters: bool = False) -> list[Key]:
         drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
@@ -342,6 +340,9 @@ class Programs:
         )
         platforms = (platform,) if platform else None
         return jitted.trace(written, read, *arguments).lower(lowering_platforms=platforms)
+
+    def _row_bucket(self, num_rows: int) -> int:
+        return self._row_buckets[bisect_left(self._row_buckets, num_rows)]
 
     def _read_by(self, key: Key) -> Iterable[int]:
         if isinstance(key, Forward):

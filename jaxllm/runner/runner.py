@@ -86,7 +86,7 @@ class Runner:
         self._input_builder = InputBuilder(spec.layout, spec.config.vocab_size)
         self._shared_prefixes = SharedPrefixUploader(spec.shared_tiling)
         self._masks = MaskUploader(spec)
-        self._staged: StepInputs | None = None  # what the devices hold, unless they have masks too
+        self._copied: StepInputs | None = None  # what the devices hold, unless they have masks too
 
     @property
     def state(self) -> State:
@@ -113,7 +113,7 @@ class Runner:
     ) -> PendingResult:
         plan, inputs = half
         if masks:
-            self._staged = None
+            self._copied = None
             self._upload(self._masks.uploads(masks, inputs))
         sampled = None
         # With no row to sample, any result will do for the host to wait on.
@@ -187,7 +187,7 @@ class Runner:
                 case SampleAndDraft():
                     self.sample_and_draft(half, [], key).read()
                 case CopyPlan(is_short=False):  # an empty plan is short
-                    self._staged = None
+                    self._copied = None
                     self.launch(key, self._input_builder.with_edits([]))
                 case CommitStates(num_rows):
                     self.launch(key, deferred_rows(StepPlan(), num_rows))
@@ -206,8 +206,8 @@ class Runner:
         return [each.host_copies for each in self.executors if each.host_copies]
 
     def _copy_plan(self, inputs: StepInputs) -> None:
-        if inputs is not self._staged:
-            self._staged = inputs
+        if inputs is not self._copied:
+            self._copied = inputs
             for array in inputs.arrays:
                 self.launch(CopyPlan(inputs.is_short), array)
 

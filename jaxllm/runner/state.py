@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxllm.cache.layout import CacheLayout
 from jaxllm.cache.paged import pool_shape
 from jaxllm.cache.recurrent import StatePool
+from jaxllm.layers import stages
 from jaxllm.layers.delta_net import DeltaNetConfig
 from jaxllm.layers.layer_kv import joined_layers
 from jaxllm.layers.sharding import Placement, replicated, sharding, tensor_parallel_size
@@ -53,7 +54,7 @@ class StepSpec:
 
     @property
     def samples(self) -> bool:
-        return self.stage is None or self.stage.is_last
+        return stages.samples(self.stage)
 
     @property
     def recurrent(self) -> DeltaNetConfig | None:

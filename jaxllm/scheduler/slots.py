@@ -27,7 +27,7 @@ class _Drain:
     waiter: Sequence  # which needs the LoRA slot
     last_to_pass: int  # an arrival
     num_passes: int  # that are left
-    digest: bytes | None = None
+    digest: bytes | None
 
     def lets_pass(self, sequence: Sequence) -> bool:
         if sequence.is_beam and not sequence.is_fresh:  # its search may hold the LoRA slot

@@ -113,7 +113,7 @@ def test_the_host_is_one_step_ahead(drafter, tiny_folder, monkeypatch):
     ]
 
 
-def test_a_steady_batch_is_staged_only_when_it_gets_a_page(llm, monkeypatch):
+def test_a_steady_batch_is_copied_only_when_it_gets_a_page(llm, monkeypatch):
     runner, launched = runner_of(llm), Counter()
     launch, page_size = runner.launch, runner.spec.limits.page_size
 

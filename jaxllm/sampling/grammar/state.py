@@ -13,8 +13,7 @@ class GrammarState:
     """Tracks the allowed tokens of one output.
 
     Its grammar runs in another process. `push` and `masks` wait for that process, unless
-    `look_ahead` has asked for the same tokens and a tree that starts alike,
-    and the answer is ready.
+    `look_ahead` has asked for the same tokens and a tree that starts alike, and has its answer.
     """
 
     def __init__(self, request: Request, vocab_size: int) -> None:
