@@ -6,6 +6,7 @@ The heads are Qwen3.5-35B-A3B's, and the inputs random. The convolution is timed
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ def make_plan(num_rows: int, length: int) -> StatePlan:
     rows = [row * length, 0 * row + length, 0 * row]
     fields = state, destinations, paths, [num_decodes], rows, [num_decodes, num_rows]
     arguments: list[Any] = [*(jnp.array(np.array(field, np.int32)) for field in fields), PAGE_SIZE]
-    return StatePlan(*arguments)
+    return replace(StatePlan(*arguments), only_decodes=length == 1)
 
 
 def recurrence(num_rows: int, length: int, target: Target) -> Work:

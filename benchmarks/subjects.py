@@ -92,7 +92,7 @@ class Engine:
 
         with self.start() as llm:
             if any(work.needs_warmup for work in works):
-                llm.warmup()
+                llm._engine.replicas.warm_up(with_adapters=False)
             yield measure
 
 

@@ -93,6 +93,13 @@ def test_a_family_in_float16(name, tmp_path, monkeypatch):
     assert largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16") <= 0.02
 
 
+@pytest.mark.parametrize("name", ["mlp bias", "qwen3.5"])
+def test_a_large_step_of_decodes(name, tmp_path, monkeypatch):
+    folder, options = write_model(tmp_path, **VARIANTS[name]), {"max_num_seqs": 300}
+    options |= {"dtype": "float16", "kv_cache_tokens": 32768, "max_num_batched_tokens": 1024}
+    assert largest_difference(folder, ([2] * 290,), monkeypatch, **options) <= 0.02
+
+
 @pytest.mark.parametrize("family", ["gptq-desc-act", "compressed-mixed"])
 def test_a_published_format_in_float16(family, tmp_path, monkeypatch):
     folder, _ = write_quantized_model(tmp_path / "model", family, attention_bias=True)

@@ -100,6 +100,7 @@ class RecurrentCache:
         located: tuple[jax.Array, ...],
         nodes: jax.Array,
         page_size: int,
+        only_decodes: bool,
     ) -> Self:
         """`located` has each token's row, its offset in that, and whether it is real. For a token
         of a tree, `nodes` has its ancestors from the root on, itself, and then -1."""
@@ -123,6 +124,7 @@ class RecurrentCache:
             rows=jnp.stack([starts, batch.num_tokens, batch.past]),
             chunk_rows=jnp.stack([batch.is_tree, batch.num_tokens > 0]).sum(1, dtype=jnp.int32),
             page_size=page_size,
+            only_decodes=only_decodes,
         )
 
         depth = jnp.where(is_node, (nodes >= 0).sum(1) - 1, offset)

@@ -133,7 +133,7 @@ class Passes:
             first_node=tokens.first_node,
             is_causal=all(kv.mask.is_causal for kv in spec.needs.layer_kvs if kv),
         )
-        plans = spec.attention_plans(batch, rows * count, of_drafter=True, has_long_rows=False)
+        plans = spec.attention_plans(batch, rows * count, of_drafter=True, longest_row=count)
         past, is_real = batch.past[row], self.proposes[row]
         entries = slot_mapping(batch.page_table, row, past + node, is_real, spec.limits.page_size)
         ctx = StepContext(

@@ -47,6 +47,7 @@ def forward(
     has_adapters: bool,
     has_trees: bool,
     shares_prefixes: bool,
+    only_decodes: bool,
 ) -> State:
     """Runs the model on prefill and decode tokens, writes their KV, and keeps hidden states."""
     model, drafter, constants = weights
@@ -73,13 +74,13 @@ def forward(
         shared=jax.tree.map(lambda x: x[0], state.shared_prefixes) if shares_prefixes else None,
     )
     entries = slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size)
-    plans = spec.attention_plans(ragged, num_tokens)
+    plans = spec.attention_plans(ragged, num_tokens, longest_row=1 if only_decodes else None)
     cache = PagedKVCache(state.pool, entries, plans, spec.config.rope_amplitude, spec.target)
     recurrent, located = None, (row, offset, is_real)
     if state.states is not None and state.state_table is not None:
         paths = trees.paths(slot, node, spec.tree.max_depth if has_trees else 0)
         recurrent = RecurrentCache.of(
-            state.states, state.state_table, ragged, located, paths, page_size
+            state.states, state.state_table, ragged, located, paths, page_size, only_decodes
         )
     if state.entry_tokens is not None:
         state = state._replace(entry_tokens=state.entry_tokens.at[entries[0]].set(token_ids))

@@ -1,12 +1,14 @@
 """The closed list of compiled programs. Context lengths and sampling settings are data."""
 
+import gc
 import logging
 import operator
 import os
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import import_module
@@ -55,6 +57,7 @@ class Forward:
     has_adapters: bool = False
     has_trees: bool = True  # if not, no row has more nodes than a root
     shares_prefixes: bool = True  # if not, each row reads all its keys by itself
+    only_decodes: bool = False  # of one token each, so no kernel for prefill is launched
 
 
 @dataclass(frozen=True)
@@ -165,6 +168,10 @@ class Programs:
         # Attention is faster if it need not expect trees. These buckets can hold plain decoding.
         count = bisect_left(self.token_buckets, min(SMALL_STEP, spec.limits.max_num_seqs)) + 1
         self._treeless = self.token_buckets[:count] if self._few_rows else []
+        # In these buckets, prefill has kernels of its own.
+        least = 2 if spec.config.recurrent else SMALL_STEP + 1
+        full = self.token_buckets[: bisect_left(self.token_buckets, spec.limits.max_num_seqs) + 1]
+        self._decoding = [size for size in full if size >= least and spec.target.uses_triton]
         self._compiled: dict[Key, Compiled] = {}
         self._has_announced = False
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
@@ -204,12 +211,15 @@ class Programs:
         has_adapters: bool = False,
         has_trees: bool = True,
         shares_prefixes: bool = False,
+        has_chunks: bool = True,
     ) -> Forward:
         spec, size = self._spec, self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
         rows, shares = min(size, spec.limits.max_num_seqs), True
         if spec.target.uses_triton and size <= SMALL_STEP:
             shares = shares_prefixes and size >= _FEWEST_TOKENS_TO_SHARE
         shares &= spec.shared_tiling is not None
+        if size in self._decoding and not (has_chunks or has_trees or has_adapters):
+            return Forward(size, rows, False, False, shares, only_decodes=True)
         has_trees = not (size in self._treeless and (size == 1 or not has_trees))
         if has_trees and not shares and num_rows <= self._few_rows.get(size, -1):
             rows = min(rows, self._few_rows[size])
@@ -230,11 +240,11 @@ class Programs:
             SampleAndDraft(*key) for key in product(self._row_buckets, drafts, (False, True))
         ]
         forwards = (
-            self.forward_for(size, rows, has_adapters, has_trees, shares_prefixes)
+            self.forward_for(size, rows, has_adapters, *flags)
             for has_adapters in ((False, True) if with_adapters else (False,))
             for size in self.token_buckets
             for rows in (1, size)
-            for has_trees, shares_prefixes in product((False, True), repeat=2)
+            for flags in product((False, True), repeat=3)
         )
         is_used = {
             "adapters": with_adapters,
@@ -266,7 +276,7 @@ class Programs:
         if missing:
             _log.info("Compiling or loading %d programs", len(missing))
         started = time.perf_counter()
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
+        with _without_collections(), ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
             jobs = [threads.submit(self._prepare(key)) for key in missing]
             self._compiled.update(zip(missing, (job.result() for job in jobs), strict=True))
         _log.debug("Compiled %s in %.1f s", missing, time.perf_counter() - started)
@@ -366,6 +376,18 @@ class Programs:
             return program
 
         return finish
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Tracing makes so many lasting objects that scanning them would take a fifth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _poison(like: jax.ShapeDtypeStruct) -> jax.Array:

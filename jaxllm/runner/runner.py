@@ -97,7 +97,7 @@ class Runner:
         self._upload(uploads.before_forward(self.spec, plan, inputs))
         needs = inputs.num_tokens, plan.num_rows, inputs.has_adapters, plan.drafts
         shares = self._shared_prefixes.prepare(plan, inputs)
-        bucket = bucket or self.programs.forward_for(*needs, shares)
+        bucket = bucket or self.programs.forward_for(*needs, shares, bool(plan.chunks))
         if bucket.shares_prefixes:
             self._upload(self._shared_prefixes.uploads())
         self._copy_plan(inputs)

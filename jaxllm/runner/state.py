@@ -88,7 +88,7 @@ class StepSpec:
         batch: RaggedBatch,
         num_tokens: int,
         of_drafter: bool = False,
-        has_long_rows: bool = True,
+        longest_row: int | None = None,
     ) -> dict[tuple[int, int], AttentionPlan]:
         """Plans a batch for each `LayerKV.tile_shape` of the model, or of its drafter."""
         config = self.needs.config if of_drafter and self.needs.config else self.config
@@ -103,7 +103,7 @@ class StepSpec:
                 page_size=self.limits.page_size,
                 target=self.target,
                 is_fp8=self.has_fp8_kv,
-                has_long_rows=has_long_rows,
+                longest_row=longest_row,
             )
             for group, head_dim in dict.fromkeys(
                 kv.tile_shape(num_queries, num_shards) for kv in kvs

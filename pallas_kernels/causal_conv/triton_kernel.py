@@ -37,6 +37,7 @@ def causal_conv(
     num_tokens, heads, (tails, logged) = len(earlier), conv.num_heads, map(jax.new_ref, cache)
     blocks = block_sizes("causal_conv", target, tokens=num_tokens)
     num_blocks = triton.cdiv(num_tokens, blocks["tokens"])
+    stores_own = num_blocks == 1 or plan.only_decodes
     places = layer.reshape(1), plan.source, plan.destinations, earlier
     shared = *qkv.arrays, num_tokens, *places, tails.shape[1], tails
     options = {
@@ -65,10 +66,10 @@ def causal_conv(
         BLOCK_G=triton.next_power_of_2(conv.group),
         GATE_SPLITS=len(gates.parts),
         ALL_HEADS=len(conv.weight) // conv.num_channels,
-        STORES_OWN=num_blocks == 1,
+        STORES_OWN=stores_own,
         **options,
     )
-    if num_blocks > 1:
+    if not stores_own:
         num_rows = plan.rows.shape[1]
         launch(
             tails_kernel,

@@ -42,6 +42,7 @@ class StatePlan:
     rows: jax.Array  # [3, rows] each one's first token, its number of tokens, and its position
     chunk_rows: jax.Array  # [2] the range of those that are chunks
     page_size: int = field(metadata={"static": True})  # a chunk stores only where it or a page ends
+    only_decodes: bool = field(default=False, metadata={"static": True})  # each of one token
 
 
 class Commits(NamedTuple):

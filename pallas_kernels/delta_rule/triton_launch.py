@@ -59,7 +59,7 @@ def delta_rule(
             NODE_BITS=_SMALLEST_BLOCK.bit_length() - 1,
             **options,
         )
-    if num_tokens > 1:
+    if num_tokens > 1 and not plan.only_decodes:
         blocks = block_sizes(
             "delta_prefill",
             target,

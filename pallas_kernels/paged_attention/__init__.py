@@ -11,6 +11,7 @@ import jax
 from pallas_kernels.kv_pool import CacheLayer
 from pallas_kernels.paged_attention import reference
 from pallas_kernels.paged_attention.tiles import (
+    LONG_TILE,
     SMALL_STEP,
     AttentionPlan,
     Mask,
@@ -45,18 +46,24 @@ def plan_attention(
     page_size: int,
     target: Target,
     is_fp8: bool = False,
-    has_long_rows: bool = True,
+    longest_row: int | None = None,
 ) -> AttentionPlan:
-    """Tiles a batch that is padded to `num_tokens`, with `group` query heads for each KV head."""
-    if target.uses_triton:
+    """Tiles a batch that is padded to `num_tokens`, with `group` query heads for each KV head.
+
+    `longest_row` bounds a row's new tokens, which spares the launches for longer ones.
+    """
+    longest_row = longest_row or num_tokens
+    if target.uses_triton and longest_row == 1:
+        tile_tokens = 1
+    elif target.uses_triton:
         from pallas_kernels.paged_attention import triton_launch
 
         tile_tokens = triton_launch.tokens_per_tile(num_tokens, len(batch.slot), group, head_dim)
     else:
         tile_tokens = min(num_tokens, reference.TOKENS_PER_TILE)
-    is_large = target.uses_triton and num_tokens > SMALL_STEP
+    is_large = target.uses_triton and num_tokens > SMALL_STEP and longest_row > 1
     is_lone, long_rows = batch.num_tokens == 1, None
-    has_long_rows &= is_large and target.uses_mosaic
+    has_long_rows = is_large and target.uses_mosaic and longest_row >= LONG_TILE
     if has_long_rows and (not is_fp8 or num_tokens >= _FEWEST_TOKENS_TO_COPY):
         copies = -(-_COPIED_KEYS_PER_TOKEN * num_tokens // page_size) if is_fp8 else 0
         long_rows = set_long_rows_apart(batch, num_tokens, tile_tokens, page_size, copies)

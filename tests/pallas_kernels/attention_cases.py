@@ -45,6 +45,7 @@ class Case:
     has_own_trees: bool = False  # for each slot
     first_node: int = 0  # the tree's nodes before it are in the pool already
     mask: Mask = field(default_factory=Mask)
+    longest_row: int | None = None
 
 
 CASES = {
@@ -112,6 +113,7 @@ CASES = {
     "shared, trees, fp8, split": Case(
         SIBLING_TREES, 32, 1, 2, 128, 64, None, 12, 20, True, shared=((128, (0, 1, 3, 4)),)
     ),
+    "shared, only decodes": Case(SIBLINGS, 260, 1, shared=NESTED, page_size=64, longest_row=1),
     "shared, window": Case(SIBLINGS, 9, 1, window=100, shared=NESTED),
     "shared, latent": Case(SIBLINGS, 9, 1, 5, 40, latent_size=64, shared=NESTED),
     "shared, beside a long prompt": Case(
@@ -291,6 +293,7 @@ class Inputs:
                 page_size=case.page_size,
                 target=target,
                 is_fp8=case.is_fp8,
+                longest_row=case.longest_row,
             )
             layer = CacheLayer(jnp.int32(1), jnp.int32(2 * case.per_plane - 1))
             sinks = None if self.sinks is None else jnp.asarray(self.sinks)

@@ -107,6 +107,7 @@ def steps():
         yield shape, programs, programs.forward_for(tokens, tokens)
     hybrid = programs_of("qwen3.5-27b", 1, layer_types=["linear_attention", "full_attention"])
     yield "hybrid, a tree", hybrid, hybrid.forward_for(16, 1)
+    yield "hybrid, decodes", hybrid, hybrid.forward_for(64, 64, has_trees=False, has_chunks=False)
     yield "hybrid, commit", hybrid, hybrid.commit_for(1)
     mtp = programs_of(
         "qwen3.5-27b", 1, network=MtpConfig.of, layer_types=["linear_attention", "full_attention"]

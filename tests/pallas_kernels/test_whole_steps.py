@@ -81,6 +81,12 @@ def test_recurrent_states_are_updated_in_place(kernels):
     assert ours == [*layer[1:], "delta_commit"]
 
 
+def test_a_step_of_decodes_launches_no_kernel_for_prefill(kernels):
+    mixing = "delta", "conv", "causal", "paged", "mosaic"
+    found = [name for name in kernels["hybrid, decodes"] if name.startswith(mixing)]
+    assert found == ["causal_conv", "delta_decode", "paged_attention"]
+
+
 def test_features_together_stay_on_the_tuned_kernels(kernels):
     found = in_layers(kernels["4 GPUs, a tree, Qwen3, FP8, LoRA"])
     counts = {"split_k_matmul": 4, "lora_shrink": 4, "lora_expand": 4, "all-reduce": 2}
