@@ -16,9 +16,10 @@ from jaxllm.runner.input_batch import StepInputs
 from jaxllm.runner.logits import apply_logits_processors, checked, without_padding
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
-from jaxllm.sampling.logprobs import score, top_k
+from jaxllm.sampling.logprobs import score
 from jaxllm.sampling_params import MAX_BEAM_WIDTH
 from jaxllm.scheduler.plan import LogitsRequest, LogitsResult, Logprobs
+from pallas_kernels.top_k import top_k
 
 type Head = Literal["scores", "beam", "pooled"]  # each has its own programs
 type Answer[Array] = LogitsResult[Array] | Array  # the latter if pooled: [tokens, values]
@@ -43,14 +44,14 @@ def compute_logits(
     spec: StepSpec, weights: Weights, state: State, block: jax.Array, *, head: Head
 ) -> Answer[jax.Array]:
     model, _, constants = weights
-    batch, (row, offset, target, wanted) = spec.layout.view(state.packed), block.T
+    batch, (row, offset, token, wanted) = spec.layout.view(state.packed), block.T
     hidden = state.hidden[(batch.token_end - batch.num_tokens)[row] + offset]
     hidden = jnp.asarray(model.norm(hidden))
     if head == "pooled":
         return model.pooled(hidden)
     raw = model.logits(hidden, StepContext(spec.target))
     if head == "scores":
-        return LogitsResult(score(raw, target, wanted), raw)
+        return LogitsResult(score(raw, token, wanted, spec.target), raw)
 
     # As in `transformers`, a beam's logits processors apply to log-probabilities, which are not
     # normalised again.
@@ -60,9 +61,9 @@ def compute_logits(
     allowed = apply_logits_processors(
         logprobs, constants, state, slot, slot, batch.start[row] + offset + 1, penalties
     )
-    gains, ids = top_k(allowed, min(_CONTINUATIONS, raw.shape[1]))
+    gains, ids, _ = top_k(allowed, min(_CONTINUATIONS, raw.shape[1]), spec.target)
     chosen = jnp.take_along_axis(logprobs, ids, axis=1, mode="clip")
-    scores = score(raw, target, wanted)._replace(logprob=chosen)
+    scores = score(raw, token, wanted, spec.target)._replace(logprob=chosen)
     return LogitsResult(scores, raw, ids.at[:, 0].set(checked(ids[:, 0], real)), gains)
 
 

@@ -90,6 +90,7 @@ def sample_and_draft(
             raw[rows],
             token,
             logprob_settings.logprobs,
+            spec.target,
             lambda raw: processed(raw, allowed, token, logprob_settings, threshold),
         )
         return checked(token, without_padding(raw[rows], constants), allowed), scores

@@ -11,10 +11,8 @@ from jax import lax
 from jaxllm.sampling.sampler import FindThreshold
 from jaxllm.sampling_params import MAX_LOGPROBS
 from jaxllm.scheduler.plan import Logprobs
-
-_BLOCK = 128
-# With more rows XLA takes tiles so large that it needs up to a minute to compile the comparisons.
-_MOST_ROWS, _MOST_COMPARISONS = 64, 2**26
+from pallas_kernels.target import Target
+from pallas_kernels.top_k import top_k
 
 
 class LogprobSettings(NamedTuple):
@@ -30,6 +28,7 @@ def score(
     raw: jax.Array,
     token: jax.Array,
     wanted: jax.Array,
+    target: Target,
     process: Callable[[jax.Array], jax.Array] | None = None,
 ) -> Logprobs[jax.Array]:
     """Computes each token's log-probability and rank, and the top alternatives. `wanted` is each
@@ -45,7 +44,9 @@ def score(
         logits = process(raw) if process else raw
         normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
         chosen = jnp.take_along_axis(logits, token[:, None], axis=-1, mode="clip")
-        top, top_ids = lax.cond((wanted > 0).any(), lambda: top_k(logits, count), lambda: no_top)
+        top, top_ids = lax.cond(
+            (wanted > 0).any(), lambda: top_k(logits, count, target)[:2], lambda: no_top
+        )
         rank = 1 + (logits > chosen).sum(-1, dtype=jnp.int32)
         return Logprobs((chosen - normalizer)[:, 0], rank, top_ids, top - normalizer)
 
@@ -86,37 +87,3 @@ def processed(
         return jnp.where(is_processed[:, None], jnp.where(is_kept, scaled, -jnp.inf), raw)
 
     return lax.cond(is_processed.any(), apply, lambda: raw)
-
-
-def top_k(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """`lax.top_k` without sorting whole rows: the best entries lie in the best `count` blocks."""
-    rows, vocab = logits.shape
-    padded = jnp.pad(logits, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
-    blocks = padded.reshape(rows, -1, _BLOCK)
-    best = _top_indices(blocks.max(-1), min(count, blocks.shape[1]))
-    each = jnp.arange(rows)[:, None]
-    finalists = blocks[each, best].reshape(rows, -1)
-    at = _top_indices(finalists, count)
-    return finalists[each, at], best[each, at // _BLOCK] * _BLOCK + at % _BLOCK
-
-
-def _top_indices(x: jax.Array, count: int) -> jax.Array:
-    """Returns the top indices, best first. XLA's top-k leaves a GPU idle on a few rows, so
-    comparing all pairs is faster there."""
-
-    def by_sorting() -> jax.Array:
-        return lax.top_k(x, count)[1]
-
-    if len(x) > _MOST_ROWS or x.size * x.shape[1] > _MOST_COMPARISONS:
-        return by_sorting()
-    return lax.platform_dependent(cuda=lambda: _by_counting(x, count), default=by_sorting)
-
-
-def _by_counting(x: jax.Array, count: int) -> jax.Array:
-    """Ranks each entry by counting those that beat it. In a tie, the earlier wins."""
-    x = jnp.where(jnp.isnan(x), jnp.inf, x)
-    index, own, other = jnp.arange(x.shape[1]), x[:, :, None], x[:, None, :]
-    is_beaten = jnp.where((index[None] < index[:, None])[None], other >= own, other > own)
-    rank = is_beaten.sum(-1, dtype=jnp.int32)
-    is_it = rank[:, None, :] == jnp.arange(count)[None, :, None]
-    return jnp.where(is_it, index[None, None], 0).max(-1).astype(jnp.int32)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxllm.sampling.logprobs import top_k
 from jaxllm.sampling.sampler import gumbel_noise
 from jaxllm.speculative.drafter import DraftInputs, Drafts
 from jaxllm.speculative.tree import Tree, TreeShape
+from pallas_kernels.top_k import top_k
 
 # A drafter's best token is accepted more often than its probability says. This temperature
 # corrects that. It was fitted for SmolLM2-135M drafting for SmolLM2-1.7B, greedy and sampled.
@@ -98,8 +98,8 @@ def best_tokens(
         logits = logits / jnp.maximum(heat, 1) + noise[:, None] * jnp.minimum(heat, 1)
     is_token = (ids < inputs.num_token_ids)[None]
     logits = jnp.where(is_token, logits.reshape(-1, size) / _TEMPERATURE, -jnp.inf)
-    values, best = top_k(logits, min(count, size))
-    logprobs = values - jax.nn.logsumexp(logits, 1, keepdims=True)
+    values, best, normalizer = top_k(logits, min(count, size), inputs.ctx.target)
+    logprobs = values - normalizer
     logprobs = jnp.where(logprobs > _NEVER, jnp.minimum(logprobs, 0), _NEVER)  # NaN too
     padding = (0, 0), (0, max(0, count - size))
     logprobs = jnp.pad(logprobs, padding, constant_values=_NEVER)

@@ -29,6 +29,7 @@ from tests.pallas_kernels.delta_cases import QWEN_CASES
 from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES, GPU_EPILOGUE_CASES
 from tests.pallas_kernels.expert_cases import TO_COMPILE
 from tests.pallas_kernels.lora_cases import Lora
+from tests.pallas_kernels.top_k_cases import LARGE_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
 H100 = Target(90, 132)
@@ -62,7 +63,7 @@ def cases():
     for name, case in matmul_cases.LLAMA_MATMULS.items():
         yield name, case.function, case.operands
     others = {"LoRA": Lora(8, 512, dtype="bfloat16"), "tree": next(iter(TREE_CASES.values()))}
-    others |= QWEN_CASES
+    others |= QWEN_CASES | LARGE_CASES
     for name, case in (EPILOGUE_CASES | GPU_EPILOGUE_CASES | TO_COMPILE | others).items():
         yield name, case.function, case.arguments()
 

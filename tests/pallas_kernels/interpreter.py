@@ -27,6 +27,7 @@ from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES
 from tests.pallas_kernels.expert_cases import EXPERT_CASES
 from tests.pallas_kernels.lora_cases import LORA_CASES
 from tests.pallas_kernels.matmul_cases import LOGITS_CASES, MATMUL_CASES
+from tests.pallas_kernels.top_k_cases import TOP_K_CASES
 from tests.pallas_kernels.topk_topp_cases import THRESHOLD_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
 
@@ -82,6 +83,7 @@ if __name__ == "__main__":
     else:
         cases = {
             "tree": TREE_CASES,
+            "top_k": TOP_K_CASES,
             "topk_topp": THRESHOLD_CASES,
             "delta": DELTA_CASES,
             "experts": EXPERT_CASES,

@@ -18,7 +18,7 @@ def test_xla_compiles_every_kernel_that_hopper_hands_it(triton, request):
     found = json.loads(subprocess.check_output(command, cwd=request.config.rootpath))
     assert {kernel for kernels in found.values() for kernel in kernels} == {
         *("fused_epilogue", "rope_and_cache", "paged_attention", "paged_attention_merge"),
-        "shared_prefix_attention",
+        *("shared_prefix_attention", "top_k_blocks", "top_k_select"),
         *("split_k_matmul", "gemv", "lora_shrink", "lora_expand", "tree_path"),
         *("route", "sort_by_expert", "arrange_inputs", "grouped_matmul"),
         *("delta_decode", "delta_tree", "delta_solve", "delta_scan", "delta_commit"),

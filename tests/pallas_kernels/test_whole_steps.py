@@ -114,7 +114,13 @@ def test_logits_and_drafts(kernels):
 
     assert ours("1 GPU, sampling") == ["gemv"]
     assert ours("4 GPUs, sampling") == ["gemv", "all-gather"]
-    assert set(ours("4 GPUs, drafting")) == {"all-gather", "tree_path", "split_k_matmul"}
+    assert set(ours("4 GPUs, drafting")) == {
+        "all-gather",
+        "tree_path",
+        "split_k_matmul",
+        "top_k_blocks",
+        "top_k_select",
+    }
 
 
 def test_draft_networks_run_on_the_tuned_kernels_and_in_place(kernels):

@@ -3,9 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxllm.jax_settings import FOR_STEPS
 from jaxllm.sampling import sampler
-from jaxllm.sampling.logprobs import _by_counting, top_k
 from jaxllm.sampling.sampler import Settings
 from pallas_kernels.target import Target
 from pallas_kernels.topk_topp import topk_topp_threshold
@@ -80,41 +78,3 @@ def test_draws_follow_the_distribution(values, varying):
 def test_the_best_token_survives_any_top_p():
     logits = jnp.array([[0.0, 5.0, 1.0]])
     assert sample(logits, jnp.zeros(1, int), settings(1, 100, top_p=1e-44)) == 1
-
-
-@pytest.mark.parametrize("vocab", [20, 130, 5000])
-def test_top_k_equals_sorting(vocab):
-    logits = np.random.default_rng(0).standard_normal((3, vocab)).astype(np.float32)
-    logits[0] = np.sort(logits[0])  # all of the best in one place
-    values, ids = top_k(jnp.asarray(logits), 20)
-    np.testing.assert_array_equal(ids, np.argsort(-logits)[:, :20])
-    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :20])
-
-
-@pytest.mark.parametrize("size", [20, 1002])
-def test_counting_ranks_as_sorting_does(size):
-    """A GPU does so for a few rows."""
-    x = np.random.default_rng(0).standard_normal((5, size)).astype(np.float32)
-    x[1], x[2, 3:], x[3, 7] = x[1].round(), -np.inf, np.inf
-    x[4, ::2] = np.nan
-    found = np.asarray(_by_counting(jnp.asarray(x), 20))
-    expected = np.argsort(-np.where(np.isnan(x), np.inf, x), kind="stable")
-    np.testing.assert_array_equal(found, expected[:, :20])
-
-
-@pytest.mark.parametrize(("rows", "counts"), [(4, True), (64, True), (256, False), (1024, False)])
-def test_only_a_few_rows_are_counted_however_small_the_vocabulary(rows, counts):
-    """XLA would take a minute to compile the comparisons of 1,024 rows."""
-    traced = jax.jit(lambda x: top_k(x, 20)).trace(jax.ShapeDtypeStruct((rows, 32000), "float32"))
-    assert (f"{rows}x250x250x" in traced.lower(lowering_platforms=("cuda",)).as_text()) == counts
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("rows", [4, 100])
-def test_top_k_on_gpu(rows):
-    logits = np.random.default_rng(0).standard_normal((rows, 128256)).astype(np.float32)
-    logits[1], logits[2, 3:] = logits[1].round(), -np.inf
-    values, ids = jax.jit(top_k, static_argnums=1, compiler_options=FOR_STEPS)(logits, 10)
-    assert all(len(set(row)) == 10 for row in np.asarray(ids).tolist())
-    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :10])
-    np.testing.assert_array_equal(np.take_along_axis(logits, np.asarray(ids), 1), values)

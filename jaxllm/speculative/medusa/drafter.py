@@ -7,10 +7,10 @@ import jax.numpy as jnp
 
 from jaxllm.layers.context import Context
 from jaxllm.models.model import Model
-from jaxllm.sampling.logprobs import top_k
 from jaxllm.speculative.drafter import DraftInputs, DraftNeeds, Drafts, Work
 from jaxllm.speculative.medusa.heads import Heads, QuantizedHeads
 from jaxllm.speculative.tree import Tree
+from pallas_kernels.top_k import top_k
 
 
 @jax.tree_util.register_dataclass
@@ -43,6 +43,6 @@ class MedusaDrafter:
         num_heads, num_rows, size = logits.shape
         ids = jnp.arange(size) if self.token_map is None else self.token_map
         logits = jnp.where(ids < num_token_ids, logits, -jnp.inf)
-        _, best = top_k(logits.reshape(-1, size), num_ranks)
+        best = top_k(logits.reshape(-1, size), num_ranks, ctx.target).ids
         best = best if self.token_map is None else self.token_map[best]
         return best.reshape(num_heads, num_rows, num_ranks).swapaxes(0, 1)
