@@ -103,6 +103,7 @@ class StepInputs(NamedTuple):
     num_tokens: int
     num_results: int
     is_plain: bool  # every result is the arg-max of the raw logits, and no more
+    has_processors: bool  # some row has penalty tables, top-k, top-p or processed scores
     has_logprobs: bool
     has_adapters: bool
     is_short: bool  # there is one array, with only the words `Layout.short.kept`
@@ -176,6 +177,7 @@ class InputBuilder:
             num_tokens=int(batch.token_end[-1]),
             num_results=num_results,
             is_plain=bool(settings["is_plain"][:num_results].all()),
+            has_processors=bool(settings["has_processors"].any()),
             has_logprobs=bool(settings["logprobs"].max() >= 0),
             has_adapters=bool(settings["adapter"].max() > NO_ADAPTER),
             is_short=is_short,

@@ -43,6 +43,9 @@ _FEW_ROWS = {size: size // 16 for size in (16, 32, 64, 128, 192, 256)}
 # On a GPU, a pass over shared prefixes is one more launch in every layer, even if there are none.
 # Only large steps can afford that, so small ones get a second program, from this many tokens on.
 _FEWEST_TOKENS_TO_SHARE = 32
+# Skipping the logits processors at run time takes five passes over the logits. So row buckets
+# from this size on get a program without them.
+_FEWEST_ROWS_UNPROCESSED = 128
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class SampleAndDraft:
     num_rows: int
     drafts: bool
     is_plain: bool
+    has_processors: bool = True  # see `StepInputs`
 
 
 @dataclass(frozen=True)
@@ -116,7 +120,7 @@ def split_state(key: Key, state: State) -> tuple[dict[str, Any], State]:
             names = "packed", "page_table", "state_table", "node_masks"
         case Forward():
             names = *_PAGED, "states", "hidden", "features", "handoff"
-        case SampleAndDraft(_, drafts, is_plain):
+        case SampleAndDraft(drafts=drafts, is_plain=is_plain):
             names = "length", "node_tokens", "accepted"
             names += (*_PAGED, "hidden", "trees") * drafts + ("penalties",) * (not is_plain)
         case CommitStates():
@@ -225,8 +229,12 @@ class Programs:
             rows = min(rows, self._few_rows[size])
         return Forward(size, rows, has_adapters, has_trees, shares)
 
-    def sampler_for(self, num_rows: int, drafts: bool, is_plain: bool) -> SampleAndDraft:
-        return SampleAndDraft(self._row_bucket(num_rows), drafts, is_plain)
+    def sampler_for(
+        self, num_rows: int, drafts: bool, is_plain: bool, has_processors: bool = True
+    ) -> SampleAndDraft:
+        rows = self._row_bucket(num_rows)
+        gains = rows >= _FEWEST_ROWS_UNPROCESSED and not (drafts or is_plain)
+        return SampleAndDraft(rows, drafts, is_plain, has_processors or not gains)
 
     def commit_for(self, num_rows: int) -> CommitStates:
         return CommitStates(self._row_bucket(num_rows))
@@ -236,9 +244,8 @@ class Programs:
 
     def all_keys(self, with_adapters: bool = False) -> list[Key]:
         drafts = (False, True) if len(self._spec.tree) > 1 else (False,)
-        samplers = [
-            SampleAndDraft(*key) for key in product(self._row_buckets, drafts, (False, True))
-        ]
+        kinds = product(self._row_buckets, drafts, (False, True), (False, True))
+        samplers = dict.fromkeys(self.sampler_for(*kind) for kind in kinds)
         forwards = (
             self.forward_for(size, rows, has_adapters, *flags)
             for has_adapters in ((False, True) if with_adapters else (False,))

@@ -118,8 +118,8 @@ class Runner:
         sampled = None
         # With no row to sample, any result will do for the host to wait on.
         if inputs.num_results or not plan.logits_requests:
-            key = key or self.programs.sampler_for(inputs.num_results, plan.drafts, inputs.is_plain)
-            sampled = self.launch(key)
+            needs = plan.drafts, inputs.is_plain, inputs.has_processors or bool(masks)
+            sampled = self.launch(key or self.programs.sampler_for(inputs.num_results, *needs))
             sampled = sampled if inputs.has_logprobs else sampled._replace(scores=None)
         if plan.deferred:
             commit = self.programs.commit_for(len(plan.deferred))

@@ -40,7 +40,14 @@ class Sampled(NamedTuple):
 
 
 def sample_and_draft(
-    spec: StepSpec, weights: Weights, state: State, *, num_rows: int, drafts: bool, is_plain: bool
+    spec: StepSpec,
+    weights: Weights,
+    state: State,
+    *,
+    num_rows: int,
+    drafts: bool,
+    is_plain: bool,
+    has_processors: bool,
 ) -> tuple[State, Sampled]:
     """Samples along each row's tree, compacts the accepted KV, and drafts the next tree."""
     model, drafter, constants = weights
@@ -81,18 +88,24 @@ def sample_and_draft(
             drafted = Drafted(passed, root[:, None] + trees.at(each[:, None], nodes).depth)
             decay_start = latest_decay_start(decay_start, drafted, decay)
             mask_index = jnp.where(node > 0, spec.limits.max_num_seqs + first_node + node, slot)
-        allowed = apply_logits_processors(
-            raw[rows], constants, state, slot, mask_index, position, penalties, drafted
-        )
+        allowed = real[rows]
+        if has_processors:
+            allowed = apply_logits_processors(
+                raw[rows], constants, state, slot, mask_index, position, penalties, drafted
+            )
         top_p = decayed_top_p(settings.top_p, position - decay_start, decay)
-        token = sample(allowed, position, settings._replace(top_p=top_p), threshold)
-        scores = score(
-            raw[rows],
-            token,
-            logprob_settings.logprobs,
-            spec.target,
-            lambda raw: processed(raw, allowed, token, logprob_settings, threshold),
+        token = sample(
+            allowed, position, settings._replace(top_p=top_p), threshold if has_processors else None
         )
+
+        def process(raw: jax.Array) -> jax.Array:
+            return (
+                processed(raw, allowed, token, logprob_settings, threshold)
+                if has_processors
+                else raw
+            )
+
+        scores = score(raw[rows], token, logprob_settings.logprobs, spec.target, process)
         return checked(token, without_padding(raw[rows], constants), allowed), scores
 
     descend = partial(choose_child, trees.parent, node_tokens, num_nodes, target=spec.target)

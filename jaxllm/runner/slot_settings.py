@@ -37,6 +37,7 @@ _FIELDS: dict[str, tuple[str, Any]] = {
     "adapter": ("i4", NO_ADAPTER),
     "known_length": ("i4", 0),  # when the slot was set up; LongRoPE chooses its factors by it
     "rope_offset": ("i4", 0),  # of the tokens after the prompt
+    "has_processors": ("i4", 0),  # see `StepInputs`
     "is_plain": ("i4", 1),  # greedy, with no logits processors or log-probabilities
 }
 _NEUTRAL_VALUES = {name: value for name, (_, value) in _FIELDS.items()}
@@ -99,6 +100,10 @@ def make_record(setup: SlotSetup, vocab_size: int) -> tuple[Any, ...]:
             "min_length": len(request.prompt.token_ids)
             + min(params.min_tokens, request.max_tokens),
         }
+    is_filtered = _samples(request) and (top_k or params.top_p < 1)
+    record["has_processors"] = bool(
+        is_filtered or record["has_tables"] or record["score_temperature"]
+    )
     returns_scores = params.logprobs is not None or params.return_generation_logits
     is_processed = record["has_tables"] or request.has_masks
     record["is_plain"] = not (returns_scores or is_processed or _samples(request))

@@ -22,7 +22,10 @@ class Settings(NamedTuple):
 
 
 def sample(
-    logits: jax.Array, position: jax.Array, settings: Settings, topk_topp_threshold: FindThreshold
+    logits: jax.Array,
+    position: jax.Array,
+    settings: Settings,
+    topk_topp_threshold: FindThreshold | None,
 ) -> jax.Array:
     """Samples by Gumbel-max from float32 `[rows, vocab]`. `position` is that of the new token.
 
@@ -50,11 +53,18 @@ def gumbel_noise(settings: Settings, position: jax.Array, vocab_size: int) -> ja
 
 
 def kept_tokens(
-    logits: jax.Array, scaled: jax.Array, settings: Settings, topk_topp_threshold: FindThreshold
+    logits: jax.Array,
+    scaled: jax.Array,
+    settings: Settings,
+    topk_topp_threshold: FindThreshold | None,
 ) -> jax.Array:
     """Marks the tokens that pass top-k, then top-p, then min-p. Ties pass or fail together.
 
-    `scaled` is the logits less their maximum, over the temperature.
+    `scaled` is the logits less their maximum, over the temperature. With no function for the
+    threshold, no row may have top-k or top-p.
     """
+    is_kept = scaled >= jnp.log(settings.min_p)[:, None]
+    if topk_topp_threshold is None:
+        return is_kept
     threshold = topk_topp_threshold(logits, settings.temperature, settings.top_k, settings.top_p)
-    return (logits >= threshold[:, None]) & (scaled >= jnp.log(settings.min_p)[:, None])
+    return is_kept & (logits >= threshold[:, None])

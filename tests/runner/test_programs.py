@@ -35,6 +35,31 @@ def test_only_forward_takes_the_layers(llm):
     assert len(all_leaves) - len(outer) == in_layers > 0
 
 
+@pytest.mark.parametrize("where", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+def test_the_program_without_processors_serves_only_requests_with_none(where, llm, monkeypatch):
+    without = [{}, {"min_p": 0.3}, {"temperature": 0}]
+    needing = [{"top_k": 2}, {"top_p": 0.3}, {"repetition_penalty": 3.0}, {"regex": "[ab]+"}]
+    needing += [{"top_p_decay": 0.5}, {"temperature": 0.5, "logprobs_mode": "processed"}]
+    programs, keys = runner_of(llm).programs, []
+
+    def sampler_for(*needs):
+        keys.append(Programs.sampler_for(programs, *needs))
+        return keys[-1]
+
+    monkeypatch.setattr(programs, "sampler_for", sampler_for)
+    for fields in without + needing:
+        params, outputs = SamplingParams(max_tokens=4, seed=1, logprobs=3, **fields), []
+        for fewest_rows in 1000, 1:
+            monkeypatch.setattr("jaxllm.runner.programs._FEWEST_ROWS_UNPROCESSED", fewest_rows)
+            keys.clear()
+            outputs += llm.generate([5, 6], params)[0].outputs
+        assert keys[0].has_processors == (fields in needing)
+        general, found = outputs
+        assert found.token_ids == general.token_ids
+        assert found.cumulative_logprob == pytest.approx(general.cumulative_logprob, abs=1e-5)
+        assert list(map(list, found.logprobs)) == list(map(list, general.logprobs))
+
+
 def check_nothing_compiles_after_warmup(folder, adapter, **options):
     with LLM(folder, **SMALL | {"kv_cache_tokens": 128} | options) as llm:
         llm.warmup()
