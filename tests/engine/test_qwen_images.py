@@ -55,6 +55,11 @@ def test_crowded_chunked_cached_drafted_preempted_and_sharded(name, tmp_path):
         assert_equals_recording(llm.chat(chats()[:1], PARAMS), expected[:1])
 
 
+@pytest.mark.gpu
+def test_tiny_model_on_gpu(engine):
+    assert_equals_recording(engine.chat(chats()[1], PARAMS), records("qwen3-vl")[1:2])
+
+
 def test_beams_and_other_embeddings_after_an_image(engine):
     """A table's rows have no features for DeepStack, whatever an image has left in the buffer."""
     table = np.random.default_rng(0).standard_normal((20, 64), np.float32)
