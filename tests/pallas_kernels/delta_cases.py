@@ -94,7 +94,7 @@ class Delta:
         return np.asarray(self.function(target)(*self.arguments()))
 
     def check(self, result):
-        inputs, pool, _, plan, _ = self.arguments()
+        inputs, pool, _, plan, commits = self.arguments()
         pool, out, after = pool[1].astype(float), np.zeros(inputs.v.shape), {}
         pool[0] = 0
         parents = self.parents
@@ -103,9 +103,32 @@ class Delta:
             after[token], out[token] = step(state, *(x[token].astype(float) for x in inputs))
         for row, token in zip(*np.nonzero(plan.destinations), strict=True):
             pool[plan.destinations[row, token]] = after[token]
-        pool[8], pool[2] = (after[1 + node] for node in ACCEPTED[1:])
+        for row, level in np.argwhere(commits.tokens >= 0):
+            places = [commits.state[row], commits.snapshots[row, level]]
+            pool[places] = after[commits.tokens[row, level]]
         expected = np.concatenate([out[:-3].ravel(), pool[1:].ravel()])
         np.testing.assert_allclose(result, expected, atol=_TOLERANCES[self.dtype])
+
+
+class OnlyDecodes(Delta):
+    """Rows of one token, and padding. The first stores a snapshot too, and token 5 is deferred."""
+
+    @property
+    def parents(self):
+        return {}
+
+    def arguments(self):
+        inputs, states, log, _, _ = super().arguments()
+        used, token = 7 + self.length, np.arange(len(inputs.v))
+        source, destinations = 0 * token, np.zeros((2, len(token)))
+        source[[0, 5, used - 1]] = 1, 2, 3
+        destinations[0, [0, used - 1]], destinations[1, 0] = (1, 3), 6
+        paths = np.where(token < used, token, -1)[:, None]
+        rows = np.minimum(token, used), token < used, 0 * token + 15
+        fields = source, destinations, paths, [used], rows, [used, used]
+        plan = StatePlan(*map(np.int32, fields), self.page_size, only_decodes=True)
+        log = Updates(*(np.full((2, len(token), *x.shape[2:]), np.nan, "f") for x in log))
+        return inputs, states, log, plan, Commits(*map(np.int32, ([2], [[5]], [[8]])))
 
 
 class LoneChunk(Delta):
@@ -197,7 +220,7 @@ class ConvAndNorm:
         conv = Conv(weight, np.int32([heads]), rates, 5 * biases - 5, batch.key, batch.value, group)
         tails = np.full((2, NUM_STATES, heads, self.taps - 1, channels), np.nan, dtype)
         tails[1, 1:4] = normal(*tails[1, 1:4].shape)
-        cache = ConvCache(tails, np.full((2, NUM_LOGGED, heads, channels), np.nan, dtype))
+        cache = ConvCache(tails, np.full((2, len(plan.paths), heads, channels), np.nan, dtype))
         earlier, parents = [], batch.parents
         for token in range(count):
             before = earlier[parents[token]] + [parents[token]] if token in parents else []
@@ -252,6 +275,8 @@ DELTA_CASES = {
     "small": Delta(),
     "one token of a prompt": LoneChunk(),
     "a large tree": LargeTree(),
+    "only decodes": OnlyDecodes(length=11),
+    "convolution, only decodes in two blocks": ConvAndNorm(OnlyDecodes(length=11)),
     "convolution": ConvAndNorm(Delta(), splits=2),
     "convolution, one block": ConvAndNorm(Delta(12, 40, 1, 3, 5, 5, "float16"), taps=6),
     "pages of a tile and a half": Delta(page_size=96, length=200, dtype="float16"),
