@@ -20,6 +20,7 @@ from jaxllm.scheduler.plan import NULL_PAGE
 from jaxllm.speculative.drafter import DraftPass
 from jaxllm.speculative.networks.network import Network
 from pallas_kernels.paged_attention import AttentionPlan, RaggedBatch
+from pallas_kernels.paged_attention.tiles import LONG_TILE
 
 
 def extend(
@@ -133,6 +134,7 @@ class Passes:
             first_node=tokens.first_node,
             is_causal=all(kv.mask.is_causal for kv in spec.needs.layer_kvs if kv),
         )
+        assert count < LONG_TILE or is_level, "the kernel for long rows has no drafter's masks"
         plans = spec.attention_plans(batch, rows * count, of_drafter=True, longest_row=count)
         past, is_real = batch.past[row], self.proposes[row]
         entries = slot_mapping(batch.page_table, row, past + node, is_real, spec.limits.page_size)

@@ -177,7 +177,7 @@ class InputBuilder:
             num_tokens=int(batch.token_end[-1]),
             num_results=num_results,
             is_plain=bool(settings["is_plain"][:num_results].all()),
-            has_processors=bool(settings["has_processors"].any()),
+            has_processors=bool(settings["has_processors"][:num_results].any()),
             has_logprobs=bool(settings["logprobs"].max() >= 0),
             has_adapters=bool(settings["adapter"].max() > NO_ADAPTER),
             is_short=is_short,

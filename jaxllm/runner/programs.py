@@ -388,8 +388,8 @@ class Programs:
 @contextmanager
 def _without_collections() -> Iterator[None]:
     """Tracing makes so many lasting objects that scanning them would take a fifth of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if was_enabled := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

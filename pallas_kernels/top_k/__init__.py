@@ -1,6 +1,7 @@
 """Finds each row's best logits without sorting it: they lie in the blocks with the best maxima."""
 
 import jax
+import jax.numpy as jnp
 
 from pallas_kernels.target import Target
 from pallas_kernels.top_k import reference
@@ -8,10 +9,11 @@ from pallas_kernels.top_k.reference import TopK
 
 
 def top_k(logits: jax.Array, count: int, target: Target) -> TopK:
-    """Takes float32 `[rows, vocab]`, with at least `count` in a row.
+    """Takes `[rows, vocab]`, with at least `count` in a row.
 
     In a tie the lower id is first. NaN ranks as +inf, and a row with either gets any normaliser.
     """
+    logits = logits.astype(jnp.float32)
     if target.uses_triton:
         from pallas_kernels.top_k import triton_kernel
 
