@@ -93,11 +93,14 @@ def test_a_family_in_float16(name, tmp_path, monkeypatch):
     assert largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16") <= 0.02
 
 
-@pytest.mark.parametrize("name", ["mlp bias", "qwen3.5"])
-def test_a_large_step_of_decodes(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"), [("mlp bias", "float16", 0.02), ("qwen3.5", "float32", 1e-3)]
+)
+def test_a_large_step_of_decodes(name, dtype, tolerance, tmp_path, monkeypatch):
+    """In float16, rounding alone moves some of the hybrid's rows by 0.1, on the reference too."""
     folder, options = write_model(tmp_path, **VARIANTS[name]), {"max_num_seqs": 300}
-    options |= {"dtype": "float16", "kv_cache_tokens": 32768, "max_num_batched_tokens": 1024}
-    assert largest_difference(folder, ([2] * 290,), monkeypatch, **options) <= 0.02
+    options |= {"dtype": dtype, "kv_cache_tokens": 32768, "max_num_batched_tokens": 1024}
+    assert largest_difference(folder, ([2] * 290,), monkeypatch, **options) <= tolerance
 
 
 @pytest.mark.parametrize("family", ["gptq-desc-act", "compressed-mixed"])

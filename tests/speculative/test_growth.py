@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from jaxllm.runner.context import StepContext
 from jaxllm.speculative import growth
 from jaxllm.speculative.drafter import DraftInputs
 from jaxllm.speculative.tree import GrownTree, Tree, usual_tree
+from pallas_kernels.target import Target
 from jaxllm.speculative.tree_arrays import TreeArrays
 from pallas_kernels.tree_mask import ancestor_bits
 
@@ -21,7 +23,7 @@ VOCAB, ROWS = 20, 8
 def grown(tree, table, num_token_ids=VOCAB):
     """`table[depth, token]` has the logits after a node. Row r starts from token r."""
     roots = jnp.arange(ROWS)
-    inputs = DraftInputs(None, None, None, roots, roots, None, num_token_ids)
+    inputs = DraftInputs(None, StepContext(Target()), None, roots, roots, None, num_token_ids)
 
     def expand(state, depth, parent, token):
         return state, jnp.asarray(table)[depth, token]
