@@ -18,6 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+from convert.dspark.settings import ANSWER_TEMPERATURE
 from jaxllm import LLM, CompletionOutput, DraftModel, Medusa, NGram, SamplingParams
 from jaxllm.speculative.medusa.load import find_heads, locate_heads
 from jaxllm.speculative.medusa.tree_file import read_tree
@@ -28,6 +29,8 @@ from jaxllm.weights.source import Source
 TOPICS = json.loads(Path(__file__).with_name("held_out_topics.json").read_text()).values()
 CHATS = [[{"role": "user", "content": prompt}] for topic in TOPICS for prompt in topic["prompts"]]
 NUM_FOR_TREE = 1024
+EPOCHS = {"drafter": 2, "medusa": 4}  # which take about equally long on SmolLM2-135M
+SAME_ANSWERS = f"--temperature={ANSWER_TEMPERATURE}"
 RUN, MOST_REPEATED = 8, 0.1  # an answer loops if more than this share of its runs of 8 repeat
 
 
@@ -63,9 +66,11 @@ def train_both(model: str, folder: Path, num_prompts: int, extra: list[str]) -> 
             process.submit(write_prompts, model, folder, num_prompts).result()
     for command, output in ("drafter", drafter), ("medusa", heads):
         if not (output / "config.json").exists():
-            jaxllm(command, "train", model, output, "--prompts", prompts, *extra)
+            flags = SAME_ANSWERS, f"--epochs={EPOCHS[command]}", *extra
+            jaxllm(command, "train", model, output, "--prompts", prompts, *flags)
     if not (heads / "medusa_tree.json").exists():
-        jaxllm("medusa", "tree", model, "--medusa", heads, "--prompts", folder / "tree.jsonl")
+        data = SAME_ANSWERS, f"--prompts={folder / 'tree.jsonl'}"
+        jaxllm("medusa", "tree", model, "--medusa", heads, *data)
     return drafter, heads
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from convert.dspark.settings import TrainingSettings
+from convert.dspark.settings import ANSWER_TEMPERATURE, TrainingSettings
 from convert.training import flags
 from jaxllm.cli.flags import AsJson, Given, Model, with_settings
 
@@ -31,10 +31,10 @@ def train(
         bool,
         typer.Option("--store-embeddings", help="Store the model's embedding and lm_head too."),
     ] = False,
-    epochs: Annotated[int, typer.Option(min=1)] = 10,
+    epochs: Annotated[int, typer.Option(min=1)] = 2,
     batch_size: flags.BatchSize = 2048,
     learning_rate: Annotated[
-        float | None, typer.Option(help="At its peak.", show_default="0.032 / sqrt(hidden size)")
+        float | None, typer.Option(help="At its peak.", show_default="0.048 / sqrt(hidden size)")
     ] = None,
     as_json: AsJson = False,
     *,
@@ -44,6 +44,7 @@ def train(
     """Train a DSpark drafter with the model frozen. Run the same command again to resume."""
     flags.refuse_cluster(engine, "drafter")
     flags.check_learning_rate(learning_rate)
+    sampling = {"temperature": ANSWER_TEMPERATURE} | sampling
     data = flags.data_settings(
         prompts, text, num_prompts, flags.INVENTED_TO_TRAIN, max_length, sampling
     )

@@ -1,4 +1,4 @@
-"""DSpark's loss, and which drafts are right. Logits exist for one chunk of slots at a time."""
+"""The drafter's loss, and which drafts are right. Logits exist for one chunk of slots at a time."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,9 @@ from jaxllm.models.logprobs import CHUNK_TOKENS
 from jaxllm.models.model import Model
 from jaxllm.speculative.networks.dflash import DFlash
 
-_CROSS_ENTROPY, _L1 = 0.1, 0.9
+# The L1 distance is what acceptance depends on, but it has no gradient for tokens that the drafter
+# finds unlikely.
+_CROSS_ENTROPY, _L1 = 0.5, 0.5
 _DECAY_SLOTS = 4  # slot k weighs exp(-k / this)
 _MARKOV = nnx.Any(nnx.PathContains("markov_in"), nnx.PathContains("markov_out"))
 
@@ -38,14 +40,11 @@ def loss_and_gradient(
         return nnx.state(weights, _MARKOV), _in_chunks(hidden)
 
     def chunk_loss(markov: Any, hidden: jax.Array, *given: jax.Array) -> jax.Array:
-        final, previous, labels, share = given
+        final, previous, share = given
         logits = draft_logits(to_network(nnx.merge(graph, markov, *rest)), model, hidden, previous)
         logprobs = jax.nn.log_softmax(logits)
         wanted = jax.nn.softmax(model.logits(final, TrainingContext()))
-        # A mask rather than a gather, whose gradient would be a scatter into all the logits.
-        is_label = jnp.arange(logits.shape[-1]) == labels[:, None]
-        terms = _L1 * jnp.abs(jnp.exp(logprobs) - wanted)
-        terms -= _CROSS_ENTROPY * jnp.where(is_label, logprobs, 0)
+        terms = _L1 * jnp.abs(jnp.exp(logprobs) - wanted) - _CROSS_ENTROPY * wanted * logprobs
         return (terms.sum(-1) * share).sum()
 
     def add_chunk(sums: Any, chunk: Any) -> tuple[Any, jax.Array]:
@@ -53,7 +52,7 @@ def loss_and_gradient(
         return jax.tree.map(jnp.add, sums, (loss, of_markov)), of_hidden
 
     (markov, hidden), pull_back = jax.vjp(backbone, weights)
-    given = at_columns(final, slots.columns), slots.previous, slots.labels, share / share.sum()
+    given = at_columns(final, slots.columns), slots.previous, share / share.sum()
     zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, markov)
     (loss, of_markov), of_hidden = jax.lax.scan(add_chunk, zeros, (hidden, *map(_in_chunks, given)))
     return loss, pull_back((of_markov, of_hidden))[0]

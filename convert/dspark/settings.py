@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
+# Colder answers loop, and then the drafter learns little but to copy.
+ANSWER_TEMPERATURE = 0.75
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingSettings:
@@ -23,5 +26,5 @@ class TrainingSettings:
             self,
             num_layers=self.num_layers or layers,
             markov_rank=self.markov_rank or min(rank, vocab_size),
-            learning_rate=self.learning_rate or 0.032 / math.sqrt(hidden_size),
+            learning_rate=self.learning_rate or 0.048 / math.sqrt(hidden_size),
         )

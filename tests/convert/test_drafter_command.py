@@ -70,7 +70,8 @@ def test_an_interrupted_run_resumes_to_the_same_weights(model, text, tmp_path, m
         train(model, folder, *flags, status=130)
     assert "unfinished" in run("generate", model, "Hi", "--draft-model", folder, status=2).err
     assert "differs in markov_rank" in train(model, folder, *flags, "--markov-rank=4", status=2)
-    assert "differs in num_heads" in run("medusa", "train", model, folder, *text, status=2).err
+    medusa = "medusa", "train", model, folder, *text, "--temperature=0.75"
+    assert "differs in num_heads" in run(*medusa, status=2).err
     done = run("drafter", "train", model, folder, *SIZES, *flags)
     assert "Resuming at step 16 of" in done.err and "tokens a step" in done.out
     assert {path.name for path in folder.iterdir()} == {"config.json", "model.safetensors"}
@@ -81,10 +82,11 @@ def test_an_interrupted_run_resumes_to_the_same_weights(model, text, tmp_path, m
 
 @pytest.mark.slow
 def test_a_sharded_model_with_experts_and_stored_tables(text, tmp_path):
-    """Granite scales its logits, and four devices are more than its KV heads."""
+    """Granite scales its logits, and four devices are more than its KV heads. Only the bigram
+    start knows the text, and a high rate would trade that for the random model's own guesses."""
     folder = write_tokenizer(write_model(tmp_path / "model", **VARIANTS["granite moe"]))
     flags = "--tensor-parallel-size=4", "--dtype=bfloat16", "--store-embeddings", "--epochs=1"
-    report = train(folder, tmp_path / "drafter", *text, *flags)
+    report = train(folder, tmp_path / "drafter", *text, *flags, "--learning-rate=1e-3")
     assert min(report["accuracy"]) > 0.9 and report["tokens_per_step"] > 3.5
     head = load_file(report["file"])["lm_head.weight"].astype(np.float32)
     logits = load_model(folder).logits(jnp.eye(head.shape[1]), TrainingContext())

@@ -68,8 +68,7 @@ def test_the_chunked_gradient_is_that_of_the_plain_loss(pair, monkeypatch):
         hidden = block_states(network, model, batch, taps)
         drafted = jax.nn.softmax(draft_logits(network, model, hidden, slots.previous))
         wanted = jax.nn.softmax(model.logits(at_columns(final, slots.columns), TrainingContext()))
-        chance = jnp.take_along_axis(drafted, slots.labels[..., None], -1)[..., 0]
-        losses = 0.9 * jnp.abs(drafted - wanted).sum(-1) - 0.1 * jnp.log(chance)
+        losses = (jnp.abs(drafted - wanted) - wanted * jnp.log(drafted)).sum(-1) / 2
         return jnp.average(losses, weights=slots.is_labelled * np.exp(-np.arange(3) / 4))
 
     found = jax.jit(lambda n: loss_and_gradient(lambda same: same, n, model, batch))(network)

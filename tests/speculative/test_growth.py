@@ -13,8 +13,8 @@ from jaxllm.runner.context import StepContext
 from jaxllm.speculative import growth
 from jaxllm.speculative.drafter import DraftInputs
 from jaxllm.speculative.tree import GrownTree, Tree, usual_tree
-from pallas_kernels.target import Target
 from jaxllm.speculative.tree_arrays import TreeArrays
+from pallas_kernels.target import Target
 from pallas_kernels.tree_mask import ancestor_bits
 
 VOCAB, ROWS = 20, 8
