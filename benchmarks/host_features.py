@@ -20,7 +20,7 @@ from llguidance import LLMatcher
 from benchmarks.host_time import without_device
 from benchmarks.workloads import RECORD
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner.programs import Key, SampleAndDraft
+from jaxllm.runner.program_keys import Key, SampleAndDraft
 from jaxllm.runner.runner import HalfStep, Runner
 from jaxllm.runner.sample_and_draft import Sampled
 from jaxllm.sampling_params import MAX_LOGPROBS

@@ -22,7 +22,7 @@ import jax
 import numpy as np
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner.programs import Key, SampleAndDraft
+from jaxllm.runner.program_keys import Key, SampleAndDraft
 from jaxllm.runner.sample_and_draft import Sampled
 
 INPUT_LEN, LONGEST_OUTPUT, PAGE_SIZE = 128, 256, 64

@@ -11,16 +11,16 @@ from jaxllm.layers.sharding import paced
 from jaxllm.runner.allocation import allocate, leave_gap
 from jaxllm.runner.host_copies import HostCopies
 from jaxllm.runner.memory import bytes_per_device
-from jaxllm.runner.programs import (
+from jaxllm.runner.program_keys import (
     ComputeLogits,
     Follow,
     Forward,
     Key,
-    Programs,
     SampleAndDraft,
     Write,
     split_state,
 )
+from jaxllm.runner.programs import Programs
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from jaxllm.scheduler.plan import HostLimits
 

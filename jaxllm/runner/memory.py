@@ -22,7 +22,8 @@ from jaxllm.runner import logits_requests
 from jaxllm.runner.allocation import empty_state
 from jaxllm.runner.cuda_driver import card_memory, memory_pool_bytes
 from jaxllm.runner.host_memory import host_memory_bytes
-from jaxllm.runner.programs import ComputeLogits, Key, Programs, Write, is_for_stage
+from jaxllm.runner.program_keys import ComputeLogits, Key, Write, is_for_stage
+from jaxllm.runner.programs import Programs
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from jaxllm.scheduler.plan import Limits
 from jaxllm.speculative.drafter import DraftNeeds

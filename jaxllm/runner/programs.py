@@ -1,4 +1,4 @@
-"""The closed list of compiled programs. Context lengths and sampling settings are data."""
+"""Chooses and compiles a step's programs. Context lengths and sampling settings are data."""
 
 import gc
 import logging
@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from importlib import import_module
 from itertools import product
@@ -28,6 +28,19 @@ from jaxllm.runner.commit_states import commit_states
 from jaxllm.runner.follow import blank_outcome, follow
 from jaxllm.runner.forward import copy_plan, forward
 from jaxllm.runner.program_cache import open_program_cache
+from jaxllm.runner.program_keys import (
+    CommitStates,
+    ComputeLogits,
+    CopyPlan,
+    Follow,
+    Forward,
+    Key,
+    ReadExperts,
+    SampleAndDraft,
+    Write,
+    is_for_stage,
+    split_state,
+)
 from jaxllm.runner.sample_and_draft import sample_and_draft
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from pallas_kernels.paged_attention.tiles import SMALL_STEP
@@ -46,105 +59,6 @@ _FEWEST_TOKENS_TO_SHARE = 32
 # Skipping the logits processors at run time takes five passes over the logits. So row buckets
 # from this size on get a program without them.
 _FEWEST_ROWS_UNPROCESSED = 128
-
-
-@dataclass(frozen=True)
-class CopyPlan:
-    is_short: bool
-
-
-@dataclass(frozen=True)
-class Forward:
-    num_tokens: int
-    num_rows: int
-    has_adapters: bool = False
-    has_trees: bool = True  # if not, no row has more nodes than a root
-    shares_prefixes: bool = True  # if not, each row reads all its keys by itself
-    only_decodes: bool = False  # of one token each, so no kernel for prefill is launched
-
-
-@dataclass(frozen=True)
-class SampleAndDraft:
-    num_rows: int
-    drafts: bool
-    is_plain: bool
-    has_processors: bool = True  # see `StepInputs`
-
-
-@dataclass(frozen=True)
-class CommitStates:
-    num_rows: int
-
-
-@dataclass(frozen=True)
-class Follow:
-    num_rows: int
-
-
-@dataclass(frozen=True)
-class Write:
-    field: str
-
-
-@dataclass(frozen=True)
-class ComputeLogits:
-    size: int
-    head: logits_requests.Head
-
-
-@dataclass(frozen=True)
-class ReadExperts:
-    pass
-
-
-type Key = (
-    CopyPlan
-    | Forward
-    | SampleAndDraft
-    | CommitStates
-    | Follow
-    | Write
-    | ComputeLogits
-    | ReadExperts
-)
-
-_PAGED = "pool", "entry_tokens", "entry_experts", "page_features"
-
-
-def split_state(key: Key, state: State) -> tuple[dict[str, Any], State]:
-    """Returns the fields that a program writes, and the others. Only the first are donated to it
-    and returned, since each result costs the host some microseconds at every launch."""
-    names: tuple[str, ...] = ()
-    match key:
-        case CopyPlan():
-            names = "packed", "page_table", "state_table", "node_masks"
-        case Forward():
-            names = *_PAGED, "states", "hidden", "features", "handoff"
-        case SampleAndDraft(drafts=drafts, is_plain=is_plain):
-            names = "length", "node_tokens", "accepted"
-            names += (*_PAGED, "hidden", "trees") * drafts + ("penalties",) * (not is_plain)
-        case CommitStates():
-            names = ("states",)
-        case Follow():
-            names = "length", "node_tokens", "trees", "pool", "states"
-        case Write(field):
-            names = _PAGED if field == "pool" else (field,)
-    others = State._make(None if name in names else x for name, x in state._asdict().items())
-    return {name: getattr(state, name) for name in names}, others
-
-
-def is_for_stage(key: Key, spec: StepSpec) -> bool:
-    """Whether a stage runs this program. Without a pipeline, that is all but `Follow`."""
-    match key:
-        case CopyPlan() | Forward():
-            return True
-        case Follow():
-            return not spec.samples
-        case CommitStates():
-            return spec.samples and spec.recurrent is not None
-        case Write(field):
-            return spec.samples or field not in ("penalties", "masks", "node_masks")
-    return spec.samples
 
 
 class Programs:

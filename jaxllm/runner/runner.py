@@ -22,7 +22,7 @@ from jaxllm.runner.host_copies import HostCopies
 from jaxllm.runner.input_batch import InputBuilder, StepInputs
 from jaxllm.runner.logits_requests import Answer, Head, PendingLogits, blank_block
 from jaxllm.runner.masks import MaskUploader
-from jaxllm.runner.programs import (
+from jaxllm.runner.program_keys import (
     CommitStates,
     ComputeLogits,
     CopyPlan,

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 from convert.medusa.features import Features
 from convert.training.corpus import Example
 from jaxllm import LLM, ConfigError, EngineError, Medusa, SamplingParams, load_model
-from jaxllm.runner.programs import ComputeLogits
+from jaxllm.runner.program_keys import ComputeLogits
 from jaxllm.runner.runner import Runner
 from tests.support.engines import (
     SMALL,

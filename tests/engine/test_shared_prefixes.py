@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, SamplingParams
-from jaxllm.runner.programs import Write
+from jaxllm.runner.program_keys import Write
 from pallas_kernels.paged_attention.tiles import Tile
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import alone, assert_generates, greedy, runner_of

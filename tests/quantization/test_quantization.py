@@ -18,7 +18,8 @@ from jaxllm.quantization.load import to_be_quantized
 from jaxllm.quantization.quantize import own_scheme, quantize
 from jaxllm.quantization.weight import StoredQuantized
 from jaxllm.runner.memory import bytes_per_device
-from jaxllm.runner.programs import Forward, Programs
+from jaxllm.runner.program_keys import Forward
+from jaxllm.runner.programs import Programs
 from jaxllm.weights.tensors import list_tensors
 from pallas_kernels.target import Target
 from tests.support.checkpoints import config_of

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, DraftModel, Medusa, NGram, SamplingParams
-from jaxllm.runner.programs import CopyPlan, Forward, Programs, SampleAndDraft, Write
+from jaxllm.runner.program_keys import CopyPlan, Forward, SampleAndDraft, Write
+from jaxllm.runner.programs import Programs
 from jaxllm.speculative.tree import usual_tree
 from pallas_kernels.target import Target
 from tests.support.drafters import Oracle, llm_with_drafter

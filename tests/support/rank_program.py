@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from jaxllm import LLM, Medusa
-from jaxllm.runner.programs import Forward
+from jaxllm.runner.program_keys import Forward
 from tests.support.engines import SMALL, greedy, runner_of
 from tests.support.features import table
 
