@@ -83,13 +83,13 @@ class Programs:
         self.token_buckets = _up_to(tokens, spec.limits.max_num_batched_tokens)
         self._row_buckets = _up_to(_ROWS, spec.limits.max_num_seqs)
         self._few_rows = _FEW_ROWS if spec.target.uses_triton and len(spec.tree) > 1 else {}
-        # Attention is faster if it need not expect trees. These buckets can hold plain decoding.
-        count = bisect_left(self.token_buckets, min(SMALL_STEP, spec.limits.max_num_seqs)) + 1
-        self._treeless = self.token_buckets[:count] if self._few_rows else []
-        # In these buckets, prefill has kernels of its own.
+        # These buckets can hold plain decoding.
+        plain = self.token_buckets[: bisect_left(self.token_buckets, spec.limits.max_num_seqs) + 1]
+        # Attention is faster if it need not expect trees.
+        self._treeless = [size for size in plain if size <= SMALL_STEP and self._few_rows]
+        # From this size on, prefill has kernels of its own.
         least = 2 if spec.config.recurrent else SMALL_STEP + 1
-        full = self.token_buckets[: bisect_left(self.token_buckets, spec.limits.max_num_seqs) + 1]
-        self._decoding = [size for size in full if size >= least and spec.target.uses_triton]
+        self._decoding = [size for size in plain if size >= least and spec.target.uses_triton]
         self._compiled: dict[Key, Compiled] = {}
         self._has_announced = False
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]

@@ -70,7 +70,7 @@ def sample_and_draft(
     real = without_padding(raw, constants)
     best = checked(lax.argmax(real, 1, jnp.int32), real)
     node_tokens, trees = state.node_tokens[slot], _trees_of(state, constants.tree, slot)
-    threshold = partial(topk_topp_threshold, target=spec.target)
+    threshold = partial(topk_topp_threshold, target=spec.target) if has_processors else None
 
     def sample_at(
         node: jax.Array, level: jax.Array
@@ -94,17 +94,10 @@ def sample_and_draft(
                 raw[rows], constants, state, slot, mask_index, position, penalties, drafted
             )
         top_p = decayed_top_p(settings.top_p, position - decay_start, decay)
-        token = sample(
-            allowed, position, settings._replace(top_p=top_p), threshold if has_processors else None
+        token = sample(allowed, position, settings._replace(top_p=top_p), threshold)
+        process = threshold and (
+            lambda raw: processed(raw, allowed, token, logprob_settings, threshold)
         )
-
-        def process(raw: jax.Array) -> jax.Array:
-            return (
-                processed(raw, allowed, token, logprob_settings, threshold)
-                if has_processors
-                else raw
-            )
-
         scores = score(raw[rows], token, logprob_settings.logprobs, spec.target, process)
         return checked(token, without_padding(raw[rows], constants), allowed), scores
 
