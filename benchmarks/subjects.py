@@ -44,6 +44,7 @@ class Engine:
     variant: str = ""  # describes the settings
     quantization: str | None = None
     kv_cache_dtype: str | None = None
+    batch_invariant: bool = False
     tokenizer: str | None = None
     medusa_version: str | None = None  # of four random heads, which never draft right
     has_dspark: bool = False  # a random one, likewise
@@ -77,6 +78,7 @@ class Engine:
                 load_format="dummy",
                 quantization=self.quantization,
                 kv_cache_dtype=self.kv_cache_dtype,
+                batch_invariant=self.batch_invariant,
                 tokenizer=self.tokenizer,
                 drafter=drafter,
             ) as llm:

@@ -108,6 +108,7 @@ def rows(models: Sequence[str], tokenizer: str, baseline_python: str) -> Iterato
     for model in chosen:
         yield from _variant_steps(model, baseline_python)
         yield from _queues(model)
+        yield from _batch_invariant(model)
     if not models:
         yield from _other_models()
         yield from _dspark()
@@ -147,6 +148,13 @@ def _queues(model: str) -> Iterator[Row]:
             case = Case(replace(ENGINES[name], model=model), queue)
             reference = published if model == USUAL_MODEL else None
             yield Row(f"throughput/{name}/{queue.title}", case, reference, TENSORRT_LLM)
+
+
+def _batch_invariant(model: str) -> Iterator[Row]:
+    plain = Engine(model)
+    engine = replace(plain, variant="batch invariant", batch_invariant=True)
+    works: list[Work] = [*map(Step, (1, 64, 256)), *PUBLISHED["bf16"]]
+    return (Row("batch-invariant", Case(engine, w), Case(plain, w), "our default") for w in works)
 
 
 def _other_models() -> Iterator[Row]:

@@ -2,6 +2,8 @@
 
 jaxllm samples a group of answers to each prompt. Optax then takes a step on the same Flax model,
 towards the answers that beat their group. At the end the result is saved, and served from there.
+
+With `--batch-invariant`, both compute in bfloat16 and agree in every bit of a log-probability.
 """
 
 import argparse
@@ -24,6 +26,7 @@ class Batch(NamedTuple):
     """A row for each answer, padded on the right. The last two are 0 but at sampled tokens."""
 
     ids: Any
+    is_sampled: Any
     logprobs: Any  # the sampler's
     advantages: Any
 
@@ -40,48 +43,67 @@ def rollout(llm: LLM, adapter: Any, seed: int) -> tuple[Batch, float]:
     rewards = np.array([[reward(output.text) for output in result.outputs] for result in results])
     advantages = (rewards - rewards.mean(1, keepdims=True)) / (rewards.std(1, keepdims=True) + 1e-6)
     shape = len(results), GROUP, max(len(result.prompt_token_ids) for result in results) + LENGTH
-    batch = Batch(np.zeros(shape, np.int32), *np.zeros((2, *shape), np.float32))
+    batch = Batch(
+        np.zeros(shape, np.int32), np.zeros(shape, bool), *np.zeros((2, *shape), np.float32)
+    )
     for i, result in enumerate(results):
         answer = slice(start := len(result.prompt_token_ids), start + LENGTH)
         for j, output in enumerate(result.outputs):
             entries = zip(output.token_ids, output.logprobs or (), strict=True)
             batch.ids[i, j, : answer.stop] = result.prompt_token_ids + output.token_ids
             batch.logprobs[i, j, answer] = [entry[token].logprob for token, entry in entries]
-            batch.advantages[i, j, answer] = advantages[i, j]
+            batch.advantages[i, j, answer], batch.is_sampled[i, j, answer] = advantages[i, j], True
     return batch, rewards.mean()
 
 
-def loss(model: Any, batch: Batch) -> jax.Array:
-    ratio = jnp.exp(model.logprobs(batch.ids) - batch.logprobs)
+def loss(model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
+    """Also returns how far the trainer's log-probabilities are from the sampler's."""
+    difference = model.logprobs(batch.ids) - batch.logprobs
+    ratio, largest = jnp.exp(difference), abs(difference).max(where=batch.is_sampled, initial=0)
     clipped = jnp.clip(ratio, 1 - CLIP, 1 + CLIP)
-    return -jnp.minimum(ratio * batch.advantages, clipped * batch.advantages).mean()
+    return -jnp.minimum(ratio * batch.advantages, clipped * batch.advantages).mean(), largest
 
 
 def train(
-    name: str, output: str, num_steps: int, learning_rate: float, has_lora: bool
+    name: str,
+    output: str,
+    num_steps: int,
+    learning_rate: float,
+    has_lora: bool,
+    batch_invariant: bool = False,
 ) -> list[float]:
     """Returns each step's mean reward, and last that of the saved folder."""
-    model = load_model(name, dtype="float32")
+    model = load_model(name, dtype="float32", batch_invariant=batch_invariant)
     model, trained = (add_lora(model, rank=8), nnx.LoRAParam) if has_lora else (model, nnx.Param)
     optimizer, rewards = nnx.Optimizer(model, optax.adam(learning_rate), wrt=trained), []
 
-    @nnx.jit
-    def learn(model: Any, optimizer: Any, batch: Batch) -> None:
-        optimizer.update(model, nnx.grad(loss, argnums=nnx.DiffState(0, trained))(model, batch))
+    def policy(model: Any) -> Any:
+        """The optimiser keeps float32 weights, whose steps may be too small for 16 bits."""
+        return jax.tree.map(lambda x: x.astype("bfloat16"), model) if batch_invariant else model
 
-    with LLM(name, **OPTIONS) as llm:
+    @nnx.jit
+    def learn(model: Any, optimizer: Any, batch: Batch) -> jax.Array:
+        wrt = nnx.DiffState(0, trained)
+        gradient, largest = nnx.grad(lambda m: loss(policy(m), batch), argnums=wrt, has_aux=True)(
+            model
+        )
+        optimizer.update(model, gradient)
+        return largest
+
+    options = OPTIONS | ({"batch_invariant": True, "dtype": "bfloat16"} if batch_invariant else {})
+    with LLM(name, **options) as llm:
         for step in range(num_steps):
-            batch, mean = rollout(llm, model if has_lora else None, step)
-            print(f"step {step}: reward {mean:.3f}", flush=True)
+            batch, mean = rollout(llm, policy(model) if has_lora else None, step)
             rewards.append(mean)
             llm.sleep()  # lends the KV pool's memory to the trainer
-            learn(model, optimizer, batch)
+            largest = learn(model, optimizer, batch)
+            print(f"step {step}: reward {mean:.3f}, logprobs differ by {largest:.2g}", flush=True)
             if not has_lora:  # an adapter goes with each prompt instead
                 llm.update_weights(model)
             llm.wake_up()
 
     save_model(model, output)
-    with LLM(name if has_lora else output, **OPTIONS) as llm:
+    with LLM(name if has_lora else output, **options) as llm:
         _, mean = rollout(llm, output if has_lora else None, num_steps)
     print(f"{output}: reward {mean:.3f}")
     return [*rewards, mean]
@@ -92,8 +114,9 @@ if __name__ == "__main__":
     parser.add_argument("output", help="a new folder for the model or the adapter")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument("--batch-invariant", action="store_true")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--learning-rate", type=float, help="default: 5e-5, or 2e-3 for a LoRA")
     args = parser.parse_args()
     rate = args.learning_rate or (2e-3 if args.lora else 5e-5)
-    train(args.model, args.output, args.steps, rate, args.lora)
+    train(args.model, args.output, args.steps, rate, args.lora, args.batch_invariant)

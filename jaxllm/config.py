@@ -84,6 +84,7 @@ class EngineOptions:
     drafter: Drafter = setting(
         "auto", "auto for the Medusa heads stored with the model, mtp, ngram, or none."
     )
+    batch_invariant: bool = setting(False, "Give a request the same bits in any batch.")
     max_attention_window: int | None = setting(
         None, "Attend to only this many latest tokens.", ge=1, le=2**30
     )

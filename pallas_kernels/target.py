@@ -33,6 +33,8 @@ class Target:
 
     compute_capability: int = 0  # 90 is sm90; 0 is not an NVIDIA GPU
     num_multiprocessors: int = 1
+    # Whether each token's sums must run in one order, whatever else is in the batch.
+    is_batch_invariant: bool = False
 
     @classmethod
     def of(cls, device: jax.Device) -> "Target":
@@ -56,8 +58,8 @@ class Target:
 
     @property
     def uses_mosaic(self) -> bool:
-        """Later GPUs have other matrix instructions."""
-        return self.is_hopper
+        """Later GPUs have other matrix instructions, and no decode has this kernel's order."""
+        return self.is_hopper and not self.is_batch_invariant
 
     @property
     def has_fp8(self) -> bool:

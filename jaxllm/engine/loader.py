@@ -17,6 +17,7 @@ from jaxllm.models.model import Model
 from jaxllm.models.tensor_parallel import check_tensor_parallel_size
 from jaxllm.models.user_model import build_initialized
 from jaxllm.runner import devices, memory
+from jaxllm.runner.sampler_logprobs import SamplerLogprobs
 from jaxllm.sampling_params import SamplingParams
 from jaxllm.tokenizer.tokenizer import Tokenizer
 from jaxllm.weights.load import Checkpoint
@@ -33,6 +34,7 @@ def load_model(
     tensor_parallel_size: int = 1,
     revision: str | None = None,
     load_format: str = "auto",
+    batch_invariant: bool = False,
 ) -> Model:
     """Loads the Flax model alone, with no engine. The arguments are those of `LLM`."""
     options = EngineOptions(
@@ -41,6 +43,7 @@ def load_model(
         tensor_parallel_size=tensor_parallel_size,
         revision=revision,
         load_format=load_format,
+        batch_invariant=batch_invariant,
     )
     return load_without_engine(Checks(ConfigError).path("model", model), options)
 
@@ -50,11 +53,30 @@ def load_without_engine(name: str, options: EngineOptions) -> Model:
     checkpoint, [placement, *_] = open_model(name, options)
     if not checkpoint.scheme:  # it can be trained
         placement = replace(placement, repeats_kv_heads=False)
+    scorer = _sampler_logprobs(checkpoint, placement, options) if options.batch_invariant else None
     check_weights_fit(checkpoint.abstract_model(placement), [placement], options)
     is_dummy = options.load_format == "dummy"
     model = checkpoint.load(placement, is_dummy)[0]
     set_origin(model, Origin.of(checkpoint.source, model.config, has_weights=not is_dummy))
+    if scorer:
+        model.jaxllm_scorer = scorer
     return model
+
+
+def _sampler_logprobs(
+    checkpoint: Checkpoint, placement: Placement, options: EngineOptions
+) -> SamplerLogprobs:
+    config, size = checkpoint.config, placement.mesh.size
+    if checkpoint.scheme:
+        raise ConfigError("load_model: batch_invariant needs a model that is not quantised")
+    if any(kv and not kv.latent_size and kv.num_heads < size for kv in config.layer_kvs):
+        raise ConfigError(
+            f"load_model: batch_invariant needs a KV head for each of the {size} devices; "
+            "lower tensor_parallel_size, in the engine too"
+        )
+    target = devices.choose_target(placement.mesh.local_devices[0], options)
+    tokenizer = load_tokenizer(checkpoint.source, options)
+    return SamplerLogprobs(target, tokenizer.num_ids if tokenizer else config.vocab_size)
 
 
 @own_settings()

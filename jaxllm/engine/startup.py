@@ -155,7 +155,8 @@ def _load(
     stages = _Stages.of(config, placements, options.pipeline_parallel_size)
     own, first = stages.local, stages.main
     device = first.mesh.local_devices[0]
-    abstract, target = checkpoint.abstract_model(first), devices.choose_target(device)
+    abstract, target = checkpoint.abstract_model(first), devices.choose_target(device, options)
+    devices.log_target(target, device)
     memory.note_jax_limit(device, options)
     whole_trees = has_whole_trees(options.drafter)
     shapes = [[param for _, param in parameters(abstract, stage)] for _, stage in own]

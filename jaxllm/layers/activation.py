@@ -2,6 +2,7 @@
 
 import jax
 
+from jaxllm.layers.context import Context
 from jaxllm.layers.lazy import Activation, LazyArray
 from pallas_kernels.epilogue import Gate, reference
 
@@ -24,6 +25,11 @@ def scaled(x: Activation, factor: float) -> Activation:
 def times(x: Activation, scalar: jax.Array) -> Activation:
     """Multiplies by a parameter of shape `[1]`."""
     return x.times(scalar) if isinstance(x, LazyArray) else x * scalar[0]
+
+
+def finished(x: Activation, ctx: Context) -> jax.Array:
+    """Computes `x` with the roundings that it has when the next layer takes it."""
+    return LazyArray.of(x).evaluate(ctx.target).values
 
 
 def _gated(x: Activation, gate: Gate) -> Activation:

@@ -23,8 +23,7 @@ from pallas_kernels.lora import Lora
 from pallas_kernels.matmul import MatmulInput
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
 from pallas_kernels.rope_and_cache.reference import split_and_rotate
-from pallas_kernels.routing import Choice
-from pallas_kernels.routing.reference import choose, weigh
+from pallas_kernels.routing.reference import route
 from pallas_kernels.target import Target
 
 if TYPE_CHECKING:
@@ -279,10 +278,7 @@ class TrainingContext:
 def _run_experts(
     layer: "MoE", x: jax.Array, logits: jax.Array, given: jax.Array | None
 ) -> jax.Array:
-    experts = choose(logits, layer.routing)
-    if given is not None:
-        experts = jnp.where((given >= 0).all(1, keepdims=True), given, experts)
-    choice = Choice(experts, weigh(logits, experts, layer.routing))
+    choice = route(logits, layer.routing, jnp.ones(len(x), jnp.int32), given)
     return layer.run(x, choice, TrainingContext()).total()
 
 

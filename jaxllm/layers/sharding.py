@@ -60,8 +60,8 @@ def abstract_mesh(size: int) -> Any:
 SHAPES_ONLY = Placement(np.float32, abstract_mesh(1))
 
 
-def tensor_parallel_size(mesh: Mesh) -> int:
-    return mesh.shape[_TENSOR]
+def tensor_parallel_size(mesh: Mesh | AbstractMesh) -> int:
+    return mesh.shape.get(_TENSOR, 1)
 
 
 def stored_kv_heads(num_kv_heads: int, mesh: Mesh) -> int:
@@ -111,14 +111,19 @@ def by_compiler[M](
     return automatic(model, x, *others)
 
 
+def data_axes(mesh: AbstractMesh, count: int) -> tuple[str, ...]:
+    """Returns a trainer's own mesh axes, or none if `count` items do not divide among them."""
+    axes = tuple(axis for axis in mesh.auto_axes if axis != _TENSOR and mesh.shape[axis] > 1)
+    return () if count % math.prod(mesh.shape[axis] for axis in axes) else axes
+
+
 def by_tokens[M](
     function: Callable[..., jax.Array], module: M, x: jax.Array, *others: Any
 ) -> jax.Array:
     """Calls `function(module, x, *others)`, with a share of the tokens for each device along a
     trainer's own mesh axes. XLA cannot split a sort or a loop over all tokens by itself."""
     mesh = jax.typeof(x).sharding.mesh
-    axes = tuple(axis for axis in mesh.auto_axes if axis != _TENSOR and mesh.shape[axis] > 1)
-    if not axes or len(x) % math.prod(mesh.shape[axis] for axis in axes):
+    if not (axes := data_axes(mesh, len(x))):
         return function(module, x, *others)
     tokens = PartitionSpec(axes)
     specs = PartitionSpec(), *[tokens] * (1 + len(others))
@@ -132,11 +137,11 @@ def by_tokens[M](
 
 
 def shard_count() -> int:
-    return jax.lax.axis_size(_TENSOR)
+    return tensor_parallel_size(jax.sharding.get_abstract_mesh())
 
 
 def shard_index() -> jax.Array:
-    return jax.lax.axis_index(_TENSOR)
+    return jax.lax.axis_index(_TENSOR) if shard_count() > 1 else jax.numpy.int32(0)
 
 
 def all_reduce(x: jax.Array) -> jax.Array:

@@ -144,6 +144,10 @@ def layer_of(path: ModulePath) -> int | None:
     return int(path[1]) if path[0] == "layers" else None
 
 
+def path_in_layer(path: ModulePath) -> str:
+    return dotted(path if layer_of(path) is None else path[2:])
+
+
 def is_adaptable(path: ModulePath, config: ModelConfig) -> bool:
     """Outside its layers, a user's model may call a linear layer in `embed` or `logits`, which get
     no adapters."""
@@ -157,7 +161,7 @@ def find_stacks(config: ModelConfig, placement: Placement) -> list[Stack]:
         layer = layer_of(path)
         if not is_adaptable(path, config):
             continue
-        name = dotted(path if layer is None else path[2:])
+        name = path_in_layer(path)
         layout = tuple((projection_name(part.name), part.view) for part in parts)
         kind = name, layout, linear.output_axes, linear.input_axis
         stands_for_all = layer is not None and len(sample.layers) == 1

@@ -7,6 +7,7 @@ import hashlib
 import math
 import secrets
 import threading
+from collections import defaultdict
 from functools import cached_property, partial
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -14,12 +15,22 @@ from weakref import WeakValueDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from jaxllm.errors import CheckpointError, RequestError
 from jaxllm.jax_settings import UNTUNED, own_settings
 from jaxllm.layers.lora import LoraFactors, factors_of
 from jaxllm.layers.sharding import Placement
-from jaxllm.lora.bank import Bank, Stack, find_stacks, layer_of, projection_name
+from jaxllm.lora.bank import (
+    Bank,
+    Stack,
+    bank_rank,
+    bank_shapes,
+    find_stacks,
+    layer_of,
+    path_in_layer,
+    projection_name,
+)
 from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
 from jaxllm.scheduler.request import PackedLora
@@ -146,13 +157,32 @@ class LivePacker:
             if not any(stacked[at]):
                 bank.append(tuple(jnp.zeros(like.shape, like.dtype) for like in shapes))
                 continue
-            rank, dtype = shapes[1].shape[2], shapes[1].dtype
-            layers = zip(*(_padded(factors, stack, rank) for factors in stacked[at]), strict=True)
-            pair = tuple(jnp.stack(each)[:, None].astype(dtype) for each in layers)
-            bank.append(pair := jax.lax.optimization_barrier(pair))  # or XLA may skip the rounding
+            bank.append(pair := _as_slot(stacked[at], stack, shapes[1]))
             digests[at] = [_row_digests(array, key) for array in pair]
             are_finite[at] = jnp.isfinite(pair[0]).all() & jnp.isfinite(pair[1]).all()
         return bank, digests, are_finite
+
+
+def own_bank(model: Model, placement: Placement) -> tuple[Bank[jax.Array], Bank[PartitionSpec]]:
+    """Returns a model's own adapter as a bank of one slot, and its sharding. It may have none."""
+    if not (found := factors_of(model)):
+        return [], []
+    rank, by_linear = bank_rank(max(own.rank for _, own in found)), defaultdict(list)
+    for path, own in found:
+        by_linear[layer_of(path), path_in_layer(path)].append(own)
+    shapes = bank_shapes(model.config, 1, rank, placement, with_experts=False)
+    bank = [
+        _as_slot([by_linear[layer, stack.path] for layer in stack.layers], stack, like)
+        for stack, (_, like) in zip(find_stacks(model.config, placement), shapes, strict=False)
+    ]
+    return bank, jax.tree.map(lambda like: like.sharding.spec, shapes)
+
+
+def _as_slot(layers: _Layers, stack: Stack, like: jax.ShapeDtypeStruct) -> tuple[jax.Array, ...]:
+    """Returns a stack's A and B. `like` is the shape of its B."""
+    pairs = zip(*(_padded(factors, stack, like.shape[2]) for factors in layers), strict=True)
+    pair = tuple(jnp.stack(each)[:, None].astype(like.dtype) for each in pairs)
+    return jax.lax.optimization_barrier(pair)  # or XLA may skip the rounding
 
 
 def _padded(factors: list[LoraFactors], stack: Stack, rank: int) -> tuple[jax.Array, jax.Array]:

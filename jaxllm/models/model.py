@@ -15,7 +15,7 @@ from jaxllm.layers.context import Context, TrainingContext
 from jaxllm.layers.lazy import Activation
 from jaxllm.layers.packing import text_starts
 from jaxllm.layers.sharding import Placement, by_compiler, padded_vocab_size, tensor_parallel_size
-from jaxllm.models.logprobs import chunked_logprobs
+from jaxllm.models.logprobs import Scorer, Texts, chunked_logprobs, with_derivative_of
 from jaxllm.weights.formats.json_file import ConfigSection
 from jaxllm.weights.weight_map import WeightMap, WeightNames, with_prefix
 from pallas_kernels.matmul import matmul_to_float32
@@ -46,6 +46,8 @@ class Model(nnx.Module):
     overflows_float16: ClassVar[bool] = False
     has_equal_layers: ClassVar[bool] = True  # in their parameters' shapes
     vocab_tables: ClassVar[tuple[str, ...]] = ("embedding", "lm_head")  # whose rows are padded
+
+    jaxllm_scorer: Scorer | None = None  # `load_model` sets it for batch invariance
 
     layers: nnx.List[Any]
     norm: Any  # the final one. The engine applies it only to the rows that need logits
@@ -151,6 +153,8 @@ class Model(nnx.Module):
         The first token of a row or of a packed text gets 0. Logits exist a chunk at a time.
 
         `temperature` divides the logits. It is positive, and broadcasts to `[..., tokens]`.
+
+        A model that was loaded with `batch_invariant=True` gives the bits of such an engine.
         """
         inputs = self._inputs(token_ids, routed_experts, segment_ids)
         temperature = _checked_temperature(temperature, inputs[0].shape)
@@ -187,6 +191,8 @@ class Model(nnx.Module):
                 f"with segment_ids, routed_experts must cover all {length} tokens, not {given}; "
                 "pad those of each text to its length with -1"
             )
+        padding = [*[(0, 0)] * len(batch), (0, length - given), (0, 0), (0, 0)]
+        experts = jnp.pad(experts.astype(jnp.int32), padding, constant_values=NO_EXPERT)
         return token_ids, experts, segment_ids
 
 
@@ -228,14 +234,23 @@ def _logprobs(
     remat: bool,
 ) -> jax.Array:
     _check_has_lm_head(model)
+    positions, scorer = _positions(token_ids, segment_ids), model.jaxllm_scorer
+    temperature = jnp.broadcast_to(
+        jnp.where(temperature > 0, temperature, jnp.nan), token_ids.shape
+    )
+    if scorer:  # the derivative then goes through the experts that the value took
+        exact, experts = scorer(
+            model, Texts(token_ids, positions, segment_ids, experts, temperature)
+        )
     hidden = _hidden_states(model, token_ids, experts, segment_ids, remat=remat)
     scores = chunked_logprobs(
         lambda hidden: model.logits(hidden, TrainingContext()),
         jnp.roll(hidden, 1, axis=-2),
         token_ids,
-        jnp.broadcast_to(jnp.where(temperature > 0, temperature, jnp.nan), token_ids.shape),
+        temperature,
+        scorer.num_token_ids if scorer else None,
     )
-    scores = jnp.where(_positions(token_ids, segment_ids) > 0, scores, 0)
+    scores = jnp.where(positions > 0, with_derivative_of(exact, scores) if scorer else scores, 0)
     return jnp.where(_is_in_vocab(model, token_ids), scores, jnp.nan)
 
 
@@ -247,10 +262,6 @@ def _hidden_states(
     *,
     remat: bool,
 ) -> jax.Array:
-    if experts is not None:
-        padding = [(0, 0)] * experts.ndim
-        padding[-3] = 0, token_ids.shape[-1] - experts.shape[-3]
-        experts = jnp.pad(experts.astype(jnp.int32), padding, constant_values=NO_EXPERT)
     positions = _positions(token_ids, segment_ids)
     return hidden_states_at(model, token_ids, positions, segment_ids, experts, remat=remat)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxllm.layers.activation import finished
 from jaxllm.layers.context import Context
 from jaxllm.layers.lazy import Activation
 from jaxllm.layers.rope import rope_section, rotation_at
@@ -43,7 +44,7 @@ class Qwen3VL(Qwen3):
         for index, layer in enumerate(self.layers):
             x = ctx.run_layer(index, layer, x, rotation)
             if index < len(features):
-                x = x + features[index]
+                x = finished(x, ctx) + features[index]
         return x
 
 

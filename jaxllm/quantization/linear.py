@@ -56,7 +56,8 @@ class QuantizedLinear(Linear):
 
     def input_quant(self, num_tokens: int, target: Target) -> Fp8Quant | None:
         """Hopper's GEMV uses no FP8 tensor cores, so a single token stays as it is."""
-        if not self.scheme.activations or (num_tokens == 1 and target.is_hopper):
+        takes_gemv = num_tokens == 1 and target.is_hopper and not target.is_batch_invariant
+        if not self.scheme.activations or takes_gemv:
             return None
         return Fp8Quant(None if self.input_scale is None else self.input_scale[...])
 

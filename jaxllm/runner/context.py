@@ -49,6 +49,8 @@ class StepContext:
     deepstack: jax.Array | None = None
     is_real: Any = None  # [tokens] int32, which is 0 for padding; for experts and recurrent layers
     routed_experts: dict[int, jax.Array] = field(default_factory=dict)  # by layer, so far
+    # [tokens, layers, top-k] experts that a trainer replays, and within a layer without that axis.
+    replayed: jax.Array | None = None
     # By layer, the inputs that a drafter reads. Each is None until its layer has run.
     taps: dict[int, Any] = field(default_factory=dict)
     layer_kvs: tuple[LayerKV | None, ...] = field(default=(), metadata={"static": True})
@@ -94,6 +96,7 @@ class StepContext:
         loras = self.loras and self.loras.in_layer(index)
         ctx = replace(self, layer=layer, place=place, kv=self.layer_kvs[index], loras=loras)
         ctx.routed_experts, ctx.taps, ctx.stage, ctx.stream = {}, {}, None, None
+        ctx.replayed = None if self.replayed is None else self.replayed[:, index]
         output, epilogue, pool, states, chosen = _run_layer(ctx, x.output, x.epilogue, *shared)
         if chosen is not None:
             self.routed_experts[index] = chosen
@@ -156,7 +159,8 @@ class StepContext:
     def experts(
         self, layer: MoE, x: Activation, logits: Activation, shared: Activation | None
     ) -> LazyArray:
-        choice = route(LazyArray.of(logits).as_output(), layer.routing, self.is_real, self.target)
+        scores = LazyArray.of(logits).as_output()
+        choice = route(scores, layer.routing, self.is_real, self.target, self.replayed)
         shard = sharding.shard_index() if self.num_shards > 1 else None
         output = layer.run(LazyArray.of(x).evaluate(self.target).values, choice, self, shard)
         if shared is not None:

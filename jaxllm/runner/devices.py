@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+from dataclasses import replace
 
 import jax
 from jax.sharding import Mesh
@@ -62,13 +63,19 @@ def _allocator_variables(share: float) -> dict[str, str]:
     return {_FRACTION_VARIABLES[0]: str(min(share, _MAX_FRACTION))}
 
 
-def choose_target(device: jax.Device) -> Target:
-    target = Target.of(device)
+def choose_target(device: jax.Device, options: EngineOptions) -> Target:
+    target = replace(Target.of(device), is_batch_invariant=options.batch_invariant)
+    if options.batch_invariant and not (target.is_hopper or device.platform == "cpu"):
+        raise ConfigError(f"batch_invariant needs a Hopper GPU or a CPU, not {device.device_kind}")
     if target.uses_triton and not importlib.util.find_spec("jax_triton"):
         raise ConfigError(
             f"{device.device_kind} needs the package jax-triton: "
             "install jaxllm with its cuda12 or cuda13 extra"
         )
+    return target
+
+
+def log_target(target: Target, device: jax.Device) -> None:
     if target.compute_capability and not target.uses_triton:
         _log.warning(
             "Running on %s with the slow jax.numpy reference, since there are no kernels for sm_%d",
@@ -78,7 +85,6 @@ def choose_target(device: jax.Device) -> Target:
     else:
         path = "the GPU kernels" if target.uses_triton else "the jax.numpy reference"
         _log.info("Running on %s; attention uses %s", device.device_kind, path)
-    return target
 
 
 def choose_dtype(options: EngineOptions, config: ModelConfig, device: jax.Device) -> str:

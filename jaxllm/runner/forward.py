@@ -7,6 +7,7 @@ from jax import lax
 from jaxllm.cache.paged import PagedKVCache, slot_mapping
 from jaxllm.cache.recurrent import RecurrentCache
 from jaxllm.lora.bank import ActiveLoras
+from jaxllm.models.model import Model
 from jaxllm.runner import drafting
 from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import locate
@@ -99,10 +100,9 @@ def forward(
     shared = lax.optimization_barrier((x, cache, recurrent, lora_slot, positions, real))
     x, cache, recurrent, lora_slot, positions, real = shared
 
-    ctx = StepContext(spec.target, positions[:num_tokens], cache, settings.known_length[row])
-    ctx.dtype, ctx.token_ids, ctx.is_real = jnp.dtype(spec.dtype), token_ids, real
-    ctx.layer_kvs, ctx.cache_places = spec.config.layer_kvs, spec.cache_layout.places
-    ctx.recurrent_cache, ctx.taps = recurrent, dict.fromkeys(spec.needs.taps)
+    known_lengths = settings.known_length[row]
+    ctx = step_context(spec, model, token_ids, positions[:num_tokens], cache, known_lengths)
+    ctx.is_real, ctx.recurrent_cache, ctx.taps = real, recurrent, dict.fromkeys(spec.needs.taps)
     if spec.config.has_mrope:
         after_images = settings.rope_offset[row, None]
         ctx.rope_offsets = jnp.where(
@@ -111,7 +111,6 @@ def forward(
     if state.deepstack is not None:
         features = jnp.where(is_prompt_embedding[:, None], state.deepstack[:num_tokens], 0)
         ctx.deepstack = features.reshape(num_tokens, -1, spec.config.hidden_size)
-    ctx.trace_key = None if model.is_built_in() else object()
     if lora_slot is not None and state.adapters is not None:
         ctx.layer = model  # for linear layers that lie outside its layers
         ctx.loras = ActiveLoras.of(state.adapters, lora_slot, spec.config, spec.placement)
@@ -121,7 +120,7 @@ def forward(
     output = jnp.asarray(model.forward(x, ctx), spec.dtype)
     assert ctx.cache is not None
     states = ctx.recurrent_cache.pool if ctx.recurrent_cache else None
-    state, experts = state._replace(pool=ctx.cache.pool, states=states), _experts(spec, ctx)
+    state, experts = state._replace(pool=ctx.cache.pool, states=states), routed_experts(spec, ctx)
     if state.handoff and not spec.samples:
         taps = {tap: x if (own := ctx.taps[tap]) is None else own for tap in state.handoff.taps}
         handoff = jax.tree.map(
@@ -144,6 +143,22 @@ def forward(
     return drafting.extend(spec, drafter.network, state, ctx, x, ragged, located, parent)
 
 
+def step_context(
+    spec: StepSpec,
+    model: Model,
+    token_ids: jax.Array,
+    positions: jax.Array,
+    cache: PagedKVCache,
+    known_lengths: jax.Array,
+) -> StepContext:
+    """Returns a context with what every model needs."""
+    ctx = StepContext(spec.target, positions, cache, known_lengths)
+    ctx.dtype, ctx.token_ids = jnp.dtype(spec.dtype), token_ids
+    ctx.layer_kvs, ctx.cache_places = spec.config.layer_kvs, spec.cache_layout.places
+    ctx.trace_key = None if model.is_built_in() else object()
+    return ctx
+
+
 def _take_over(ctx: StepContext, handoff: Handoff) -> None:
     """Gives the context what the earlier stages of a pipeline have left."""
     assert ctx.stage is not None
@@ -153,7 +168,7 @@ def _take_over(ctx: StepContext, handoff: Handoff) -> None:
         ctx.routed_experts = {index: handoff.experts[:, index] for index in earlier}
 
 
-def _experts(spec: StepSpec, ctx: StepContext) -> jax.Array | None:
+def routed_experts(spec: StepSpec, ctx: StepContext) -> jax.Array | None:
     """Returns `[tokens, layers, top-k]`, as far as the layers have run."""
     if not spec.config.moe:
         return None

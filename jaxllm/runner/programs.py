@@ -25,6 +25,7 @@ from jaxllm.jax_settings import FOR_STEPS, own_settings
 from jaxllm.layers.sharding import sharding
 from jaxllm.runner import logits_requests, routed_experts, uploads
 from jaxllm.runner.commit_states import commit_states
+from jaxllm.runner.fixed_order import in_fixed_order
 from jaxllm.runner.follow import blank_outcome, follow
 from jaxllm.runner.forward import copy_plan, forward
 from jaxllm.runner.program_cache import open_program_cache
@@ -258,7 +259,7 @@ class Programs:
         shardings = jax.tree.map(lambda shape: shape.sharding, written), whole
         # The inner `jit` keeps constants out of the operands, where an empty one crashes XLA.
         sharded = jax.shard_map(
-            jax.jit(program),
+            jax.jit(in_fixed_order(program, spec.target)),
             mesh=spec.mesh,
             in_specs=jax.tree.map(_partition_spec, (written, read, *arguments)),
             out_specs=jax.tree.map(lambda layout: layout.spec, shardings),

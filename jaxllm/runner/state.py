@@ -94,6 +94,8 @@ class StepSpec:
         config = self.needs.config if of_drafter and self.needs.config else self.config
         num_shards = tensor_parallel_size(self.mesh)
         kvs, num_queries = filter(None, config.layer_kvs), config.num_heads // num_shards
+        # Drafts change no output, so their attention may take any order.
+        target = replace(self.target, is_batch_invariant=False) if of_drafter else self.target
         return {
             (group, head_dim): plan_attention(
                 batch,
@@ -101,7 +103,7 @@ class StepSpec:
                 group=group,
                 head_dim=head_dim,
                 page_size=self.limits.page_size,
-                target=self.target,
+                target=target,
                 is_fp8=self.has_fp8_kv,
                 longest_row=longest_row,
             )
@@ -113,6 +115,8 @@ class StepSpec:
     @cached_property
     def shared_tiling(self) -> SharedTiling | None:
         """None if no layer could gain by reading a prefix once for many rows."""
+        if self.target.is_batch_invariant:  # where a shared prefix ends depends on the others
+            return None
         num_shards = tensor_parallel_size(self.mesh)
         num_queries, rows = self.config.num_heads // num_shards, self.limits.max_num_seqs
         full = (kv for kv in self.config.layer_kvs if kv and not kv.window)

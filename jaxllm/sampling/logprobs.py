@@ -42,13 +42,14 @@ def score(
 
     def compute() -> Logprobs[jax.Array]:
         logits = process(raw) if process else raw
-        normalizer = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        peak = logits.max(-1, keepdims=True)
+        log_total = jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
         chosen = jnp.take_along_axis(logits, token[:, None], axis=-1, mode="clip")
         top, top_ids = lax.cond(
             (wanted > 0).any(), lambda: top_k(logits, count, target)[:2], lambda: no_top
         )
         rank = 1 + (logits > chosen).sum(-1, dtype=jnp.int32)
-        return Logprobs((chosen - normalizer)[:, 0], rank, top_ids, top - normalizer)
+        return Logprobs((chosen - peak - log_total)[:, 0], rank, top_ids, top - peak - log_total)
 
     nothing = Logprobs(no_top[0][:, 0], no_top[1][:, 0], no_top[1], no_top[0])
     return lax.cond((wanted >= 0).any(), compute, lambda: nothing)
@@ -81,9 +82,9 @@ def processed(
         threshold = topk_topp_threshold(allowed, one, jnp.where(k > 1, k, 0), one)
         is_sampled = jnp.arange(raw.shape[1])[None] == token[:, None]
         is_kept = jnp.where(k[:, None] == 1, is_sampled, allowed >= threshold[:, None])
-        # Relative to that token, or a large bias over a small temperature would lose all digits.
-        sampled = jnp.take_along_axis(allowed, token[:, None], axis=-1, mode="clip")
-        scaled = (allowed - sampled) / jnp.where(is_processed, temperature, one)[:, None]
+        # Relative to the best, or a large bias over a small temperature would lose all digits.
+        below_best = allowed - allowed.max(-1, keepdims=True)
+        scaled = below_best / jnp.where(is_processed, temperature, one)[:, None]
         return jnp.where(is_processed[:, None], jnp.where(is_kept, scaled, -jnp.inf), raw)
 
     return lax.cond(is_processed.any(), apply, lambda: raw)

@@ -17,6 +17,7 @@ from pallas_kernels.launch import launch
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.matmul.triton_split_k import load_total
 from pallas_kernels.target import Target
+from pallas_kernels.triton_sums import row_sums
 from pallas_kernels.tuning import block_sizes
 
 _EPS, _NO_STATE = tl.constexpr(EPS), tl.constexpr(NO_STATE)
@@ -67,6 +68,7 @@ def causal_conv(
         GATE_SPLITS=len(gates.parts),
         ALL_HEADS=len(conv.weight) // conv.num_channels,
         STORES_OWN=stores_own,
+        IS_INVARIANT=target.is_batch_invariant,
         **options,
     )
     if not stores_own:
@@ -117,6 +119,7 @@ def conv_kernel(
     GATE_SPLITS: tl.constexpr,
     ALL_HEADS: tl.constexpr,
     STORES_OWN: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
     SPLITS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     HEADS: tl.constexpr,  # of keys
@@ -175,7 +178,7 @@ def conv_kernel(
 
         is_stored = is_token & exists
         if part < 2:
-            factor = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + _EPS)
+            factor = tl.rsqrt(row_sums(mixed * mixed, IS_INVARIANT) + _EPS)
             if part == 0:
                 tl.store(q_ptr + key_head * KEY + lane, mixed * (factor * KEY**-0.5), is_stored)
             else:

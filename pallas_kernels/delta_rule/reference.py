@@ -30,6 +30,7 @@ def delta_rule(
 ) -> tuple[jax.Array, jax.Array, Updates]:
     dtype, inputs = inputs.v.dtype, _in_float32(inputs)
     num_tokens, size = len(inputs.v), min(TILE, plan.page_size, len(inputs.v))
+    size = 1 if target.is_batch_invariant else size  # a prompt then runs as decodes do
 
     def load(states: jax.Array, token: jax.Array) -> jax.Array:
         return jnp.where(plan.source[token] == NO_STATE, 0, states[layer, plan.source[token]])
@@ -48,12 +49,8 @@ def delta_rule(
         state = load(states, token)
         if len(path) > 1:
             state = lax.fori_loop(0, (path >= 0).sum() - 1, replay, state)
-        decay = jnp.exp(own.log_decay)
-        known = decay[..., None] * (own.k[:, None, None] * state).sum(-1)
-        update = Updates(own.k, own.beta[..., None] * (own.v - known), decay)
-        state = _updated(state, update)
+        state, output, update = _advance(state, own)
         log = jax.tree.map(lambda all_, x: all_.at[layer, token].set(x), log, update)
-        output = (own.q[:, None, None] * state).sum(-1)
         return out.at[token].set(output), store(states, state, token), log
 
     def chunk(row: jax.Array, carry: Any) -> Any:
@@ -66,7 +63,11 @@ def delta_rule(
             lane = jnp.arange(size)
             tokens = jnp.where(lane < length, first + done + lane, num_tokens)
             own = jax.tree.map(lambda x: x.at[tokens].get(mode="fill", fill_value=0), inputs)
-            state, outputs = _solve_tile(state, own)
+            if target.is_batch_invariant:
+                state, outputs, _ = _advance(state, jax.tree.map(lambda x: x[0], own))
+                outputs = outputs[None]
+            else:
+                state, outputs = _solve_tile(state, own)
             states = store(states, state, first + done + length - 1)
             return done + length, state, out.at[tokens].set(outputs, mode="drop"), states
 
@@ -116,6 +117,15 @@ def whole_sequences(inputs: DeltaInputs, is_start: jax.Array) -> jax.Array:
 
 def _in_float32(inputs: DeltaInputs) -> DeltaInputs:
     return DeltaInputs._make(x.astype(jnp.float32) for x in inputs)
+
+
+def _advance(state: jax.Array, token: DeltaInputs) -> tuple[jax.Array, jax.Array, Updates]:
+    """Returns the state after one token, its output, and its update."""
+    decay = jnp.exp(token.log_decay)
+    known = decay[..., None] * (token.k[:, None, None] * state).sum(-1)
+    update = Updates(token.k, token.beta[..., None] * (token.v - known), decay)
+    state = _updated(state, update)
+    return state, (token.q[:, None, None] * state).sum(-1), update
 
 
 def _updated(state: jax.Array, update: Updates) -> jax.Array:

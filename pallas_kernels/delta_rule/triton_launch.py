@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from triton import cdiv, next_power_of_2
 
 from pallas_kernels.delta_rule.operands import Commits, DeltaInputs, StatePlan, Updates
-from pallas_kernels.delta_rule.triton_decode import decode_kernel
+from pallas_kernels.delta_rule.triton_decode import decode_kernel, token_by_token_kernel
 from pallas_kernels.delta_rule.triton_prefill import scan_kernel, solve_kernel
 from pallas_kernels.delta_rule.triton_tree import commit_kernel, tree_kernel
 from pallas_kernels.launch import launch
 from pallas_kernels.target import Target
 from pallas_kernels.tuning import block_sizes
 
-_CHUNKS_TOGETHER = 4
+_CHUNKS_TOGETHER, _ROWS_TOGETHER = 4, 16
 _SOLVING_WARPS, _SOLVING_REGISTERS = 4, 168  # three such programs fit a multiprocessor
 _SMALLEST_BLOCK = 16  # that tensor cores take
 
@@ -33,17 +33,32 @@ def delta_rule(
     logging, rows = (log.k.shape[1], *logs), (plan.rows, plan.chunk_rows, num_rows)
     has_trees, decode_rows = levels > 1 and num_tokens > 1, min(num_rows, most_decodes)
     num_programs, options = _sizes(states, block_sizes("delta_decode", target))
+    by_token = *inputs, *read, plan.destinations, num_tokens, *in_pool, *logging, *rows
     decoded = launch(
         decode_kernel,
-        *(*inputs, *read, plan.destinations, num_tokens, *in_pool, *logging, *rows),
+        *by_token,
         target=target,
         name="delta_decode",
         out_type=jax.ShapeDtypeStruct(inputs.v.shape, inputs.v.dtype),
         grid=(num_programs, decode_rows),
         HAS_TREES=has_trees,
+        IS_INVARIANT=target.is_batch_invariant,
         **options,
     )
-    out = jax.new_ref(decoded)
+    out, has_chunks = jax.new_ref(decoded), num_tokens > 1 and not plan.only_decodes
+    if target.is_batch_invariant and (has_trees or has_chunks):
+        launch(
+            token_by_token_kernel,
+            *(*by_token, plan.paths, out),
+            target=target,
+            name="delta_token_by_token",
+            out_type=(),
+            grid=(num_programs, min(_ROWS_TOGETHER, num_rows)),
+            num_stages=1,
+            LEVELS=levels,
+            **options,
+        )
+        has_trees = has_chunks = False
     if has_trees:
         blocks = block_sizes("delta_tree", target, input_bits=8 * decoded.itemsize)
         num_programs, options = _sizes(states, blocks)
@@ -59,7 +74,7 @@ def delta_rule(
             NODE_BITS=_SMALLEST_BLOCK.bit_length() - 1,
             **options,
         )
-    if num_tokens > 1 and not plan.only_decodes:
+    if has_chunks:
         blocks = block_sizes(
             "delta_prefill",
             target,

@@ -11,6 +11,7 @@ from pallas_kernels.launch import launch
 from pallas_kernels.matmul import MatmulInput, SplitKOutput
 from pallas_kernels.matmul.triton_split_k import load_total
 from pallas_kernels.target import Target
+from pallas_kernels.triton_sums import whole_sum
 
 _LARGEST, _SMALLEST_PEAK = tl.constexpr(float8.LARGEST), tl.constexpr(SMALLEST_PEAK)
 # A warp's columns in a piece. A gate's many float32 scales load faster with four to a thread.
@@ -26,7 +27,9 @@ def fused_epilogue(
     is_gated, residual = epilogue.gate is not None, epilogue.residual
     post_norm, norm, quant = epilogue.post_norm, epilogue.norm, epilogue.quant
     is_whole = bool(post_norm or norm) or (quant is not None and quant.scale is None)
-    are_few = num_tokens <= target.num_multiprocessors
+    # The order of a norm's sum follows the number of warps, and the columns of each.
+    is_fixed = target.is_batch_invariant and bool(post_norm or norm)
+    are_few = num_tokens <= target.num_multiprocessors and not is_fixed
     has_many_scales = is_gated and is_whole and not are_few and sums.output_scale is not None
     per_warp = _PER_WARP_WITH_SCALES if has_many_scales else _PER_WARP
     warps = _WARPS_FOR_A_PIECE if not is_whole else _WARPS_FOR_FEW if are_few else _WARPS_FOR_MANY
@@ -58,6 +61,7 @@ def fused_epilogue(
         FACTOR=epilogue.factor,
         POST_NORM_ADDS_ONE=bool(post_norm and post_norm.adds_one),
         NORM_ADDS_ONE=bool(norm and norm.adds_one),
+        IS_INVARIANT=target.is_batch_invariant,
         BLOCK=warps * per_warp,
         PIECES=num_pieces if is_whole else 1,
     )
@@ -88,6 +92,7 @@ def epilogue_kernel(
     FACTOR: tl.constexpr,
     POST_NORM_ADDS_ONE: tl.constexpr,
     NORM_ADDS_ONE: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
     BLOCK: tl.constexpr,
     PIECES: tl.constexpr,  # in one program. They wait in 16 bits, so that many programs fit at once
 ) -> None:
@@ -123,7 +128,8 @@ def epilogue_kernel(
         pieces += (x.to(dtype),)
 
     if post_gain_ptr is not None:
-        updates, pieces = _normed(pieces, post_gains, post_eps, WIDTH, POST_NORM_ADDS_ONE), ()
+        updates = _normed(pieces, post_gains, post_eps, WIDTH, POST_NORM_ADDS_ONE, IS_INVARIANT)
+        pieces = ()
         for i in tl.static_range(PIECES):
             total = _added(updates[i].to(tl.float32), residuals, i, FACTOR)
             pieces += ((total * stream_scale).to(dtype),)
@@ -131,7 +137,7 @@ def epilogue_kernel(
         for i in tl.static_range(PIECES):
             tl.store(stream_ptr + row + i * BLOCK, pieces[i], masks[i])
     if gain_ptr is not None:
-        pieces = _normed(pieces, gains, eps, WIDTH, NORM_ADDS_ONE)
+        pieces = _normed(pieces, gains, eps, WIDTH, NORM_ADDS_ONE, IS_INVARIANT)
     if rows_ptr.dtype.element_ty == tl.float8e4nv:
         scale = _own_scale(pieces) if given_scale_ptr is None else tl.load(given_scale_ptr)
         tl.store(scale_ptr + token, scale)
@@ -159,12 +165,17 @@ def _added(x: tl.tensor, residuals: tl.tuple, i: tl.constexpr, FACTOR: tl.conste
 
 @triton.jit
 def _normed(
-    pieces: tl.tuple, gains: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr, ADDS_ONE: tl.constexpr
+    pieces: tl.tuple,
+    gains: tl.tuple,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    ADDS_ONE: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
 ) -> tl.tuple:
     squares = tl.zeros(pieces[0].shape, tl.float32)
     for i in tl.static_range(len(pieces)):
         squares = tl.fma(pieces[i].to(tl.float32), pieces[i].to(tl.float32), squares)
-    factor = tl.rsqrt(tl.sum(squares, 0) / WIDTH + eps)
+    factor = tl.rsqrt(whole_sum(squares, IS_INVARIANT) / WIDTH + eps)
     normed: tl.tuple = ()
     for i in tl.static_range(len(pieces)):
         unit = pieces[i].to(tl.float32) * factor

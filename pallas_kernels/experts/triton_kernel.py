@@ -63,6 +63,7 @@ def grouped_matmul_kernel(
     ALPHA: tl.constexpr,
     HAS_FP8: tl.constexpr,
     USE_PTX: tl.constexpr,
+    FAST_ACCUMULATION: tl.constexpr,
     TOGETHER: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_T: tl.constexpr,
@@ -114,6 +115,7 @@ def grouped_matmul_kernel(
                 PER_BYTE,
                 HAS_FP8,
                 USE_PTX,
+                FAST_ACCUMULATION,
                 BLOCK_K,
                 SCALES_BLOCKS=x_scale_ptr is not None and SPAN == BLOCK_K,
             )

@@ -10,6 +10,7 @@ from triton import cdiv, next_power_of_2
 from pallas_kernels.experts.operands import ExpertMatmul, Finish, most_tiles
 from pallas_kernels.experts.triton_kernel import grouped_matmul_kernel, sort_kernel
 from pallas_kernels.launch import launch
+from pallas_kernels.matmul.triton_kernel import accumulates_fast
 from pallas_kernels.matmul.triton_mxfp4 import arranged
 from pallas_kernels.target import Target
 from pallas_kernels.tuning import block_sizes
@@ -99,6 +100,7 @@ def grouped_matmul(
         ALPHA=glu.alpha if glu else 1.0,
         HAS_FP8=target.has_fp8,
         USE_PTX=x.dtype != jnp.float32,
+        FAST_ACCUMULATION=accumulates_fast(blocks["tokens"], target),
         TOGETHER=together,
         BLOCK_E=next_power_of_2(num_experts + 1),
         BLOCK_T=blocks["tokens"],

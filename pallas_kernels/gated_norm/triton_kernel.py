@@ -11,6 +11,7 @@ from pallas_kernels.launch import launch
 from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.matmul.triton_split_k import load_total
 from pallas_kernels.target import Target
+from pallas_kernels.triton_sums import row_sums
 
 _HEADS_TOGETHER, _WARPS = 16, 4
 
@@ -33,6 +34,7 @@ def gated_norm(
         HEADS=heads,
         GROUP=group,
         SIZE=size,
+        IS_INVARIANT=target.is_batch_invariant,
         BLOCK_H=_HEADS_TOGETHER,
         BLOCK_S=triton.next_power_of_2(size),
     )
@@ -56,6 +58,7 @@ def gated_norm_kernel(
     HEADS: tl.constexpr,  # of keys
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_S: tl.constexpr,
 ) -> None:
@@ -71,5 +74,5 @@ def gated_norm_kernel(
     y = tl.load(y_ptr + at, exists, 0.0).to(tl.float32)
     gain = tl.load(gain_ptr + lane, lane < SIZE, 0.0).to(tl.float32)
     is_real = tl.load(is_real_ptr + token) != 0
-    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / SIZE + eps)
+    y *= tl.rsqrt(row_sums(y * y, IS_INVARIANT) / SIZE + eps)
     tl.store(out_ptr + at, tl.where(is_real, y * gain * gate * tl.sigmoid(gate), 0.0), exists)

@@ -7,6 +7,8 @@ and then for everything else.
 import triton
 import triton.language as tl
 
+from pallas_kernels.triton_sums import row_sums
+
 _NO_SLOT = tl.constexpr(1 << 20)  # sorts after every slot
 
 
@@ -78,6 +80,7 @@ def expand_kernel(
     ALIGNMENT: tl.constexpr,  # divides `width`
     RANK: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_W: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -115,7 +118,8 @@ def expand_kernel(
             splits = tl.load(low_at + start, is_low, 0.0)
             rows_ptr = b_ptr + ((layer * num_slots + first) * RANK + start) * num_outputs
             b = tl.load(rows_ptr + (stacked[:, None] * num_outputs + output), is_b, 0.0)
-            low = tl.reshape(tl.sum(splits, 0).to(b.dtype), [BLOCK_T, 1, BLOCK_R])
+            low = row_sums(tl.trans(splits), True) if IS_INVARIANT else tl.sum(splits, 0)
+            low = tl.reshape(low.to(b.dtype), [BLOCK_T, 1, BLOCK_R])
             low = tl.broadcast_to(low, [BLOCK_T, BLOCK_S, BLOCK_R])
             low = tl.reshape(low, [BLOCK_T, BLOCK_S * BLOCK_R])
             low = tl.where(slot[:, None] == b_slot[None, :], low, 0)

@@ -27,7 +27,8 @@ def shrink(lora: Lora, target: Target) -> jax.Array:
     blocks = block_sizes("lora_shrink", target, tokens=num_tokens)
     num_programs = cdiv(num_tokens, blocks["tokens"]) * cdiv(num_columns, blocks["columns"])
     wanted = cdiv(_PROGRAMS_PER_MULTIPROCESSOR * target.num_multiprocessors, num_programs)
-    num_splits = min(blocks["splits"], cdiv(num_inputs, _INPUTS_PER_SPLIT), wanted)
+    num_splits = min(blocks["splits"], cdiv(num_inputs, _INPUTS_PER_SPLIT))
+    num_splits = num_splits if target.is_batch_invariant else min(num_splits, wanted)
     return launch(
         shrink_kernel,
         *(x, a, layer.reshape(1), slot, num_tokens, num_slots, num_columns, num_inputs),
@@ -48,7 +49,7 @@ def expand(low: jax.Array, lora: Lora, target: Target) -> jax.Array:
     _, _, b, layer, slot = lora
     num_tokens, (_, num_slots, rank, outer, pieces, width) = len(slot), b.shape
     blocks = block_sizes("lora_expand", target, tokens=num_tokens, outputs=outer * pieces * width)
-    if num_tokens == 1:
+    if num_tokens == 1 and not target.is_batch_invariant:
         kernel, options = expand_gemv_kernel, {"MAX_SPLITS": next_power_of_2(len(low))}
     else:
         # A float32 matmul is unrolled into single multiplications, so a large one compiles slowly.
@@ -56,6 +57,7 @@ def expand(low: jax.Array, lora: Lora, target: Target) -> jax.Array:
         block_r = min(rank, stacked_ranks)
         options = {
             "MAX_SPLITS": block_sizes("lora_shrink", target, tokens=num_tokens)["splits"],
+            "IS_INVARIANT": target.is_batch_invariant,
             "BLOCK_T": blocks["tokens"],
             "BLOCK_R": block_r,
             "BLOCK_S": min(stacked_ranks // block_r, next_power_of_2(num_slots)),

@@ -28,6 +28,7 @@ __all__ = [
     "SplitKOutput",
     "choose_kernel",
     "matmul",
+    "matmul_stack",
     "matmul_to_float32",
     "pack_nibbles",
 ]
@@ -46,11 +47,14 @@ def choose_kernel(
     Whether `x` is FP8 was decided before, by `QuantizedLinear.input_quant`.
 
     "gemv": one token on Hopper, with no tensor cores (`gemv_kernel.py`).
-    "split_k": a few tokens; it dequantises in registers (`triton_kernel.py`).
+    "split_k": a few tokens, or any number under batch invariance. It dequantises in registers
+        (`triton_kernel.py`).
     "cublas_fp8": FP8 inputs and weights, on the FP8 tensor cores.
     "xla": all else (`reference.py`). XLA dequantises the weight, and on a GPU calls cuBLAS.
     """
     num_tokens, num_inputs = x.shape
+    if target.uses_triton and target.is_batch_invariant:
+        return "split_k"
     if target.is_hopper and (num_tokens, x.itemsize) == (1, 2):
         is_int8 = weight.bits == 8 and weight.values.dtype == jnp.int8  # slow to convert to float32
         if not is_int8 and weight.group_size(num_inputs) * weight.bits % _LOAD_BITS == 0:
@@ -97,7 +101,8 @@ def matmul(
 
 def matmul_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> SplitKOutput:
     """Multiplies `[tokens, hidden]` by `[outputs, hidden]`, and gives float32 logits."""
-    if not (target.is_hopper and x.itemsize == 2 and len(x) <= _MAX_LOGITS_TOKENS):
+    are_few = x.itemsize == 2 and len(x) <= _MAX_LOGITS_TOKENS
+    if not (target.is_hopper and (are_few or target.is_batch_invariant)):
         return SplitKOutput.of(reference.matmul_to_float32(x, weight))
     from pallas_kernels.matmul import triton_launch
 
@@ -106,6 +111,16 @@ def matmul_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> SplitK
     else:
         parts = triton_launch.split_k(x, plain, jnp.float32, target)
     return SplitKOutput(parts.dtype, parts)
+
+
+def matmul_stack(left: jax.Array, right: jax.Array, target: Target) -> jax.Array:
+    """Multiplies `[count, rows, inputs]` by `[count, columns, inputs]`, and gives float32. The bits
+    of a result depend only on its own row and column."""
+    if not target.uses_triton:
+        return reference.matmul_stack(left, right)
+    from pallas_kernels.matmul import triton_launch
+
+    return triton_launch.split_k(left, MatmulWeight(right), jnp.float32, target)
 
 
 def _cublas_fp8(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:

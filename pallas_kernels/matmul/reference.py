@@ -1,5 +1,7 @@
 """Matmuls in `jax.numpy`. A quantised weight is dequantised in memory, for one matmul at a time."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,6 +15,8 @@ from pallas_kernels.matmul.operands import (
     SplitKOutput,
     run_length,
 )
+
+_TILE = 32  # rows and columns
 
 
 def matmul(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:
@@ -34,6 +38,28 @@ def matmul_to_float32(x: jax.Array, weight: jax.Array) -> jax.Array:
         # For a single row with a float32 result, XLA would convert the whole weight.
         x = lax.optimization_barrier(jnp.repeat(x, 8, axis=-2))
     return einsum("...th,...vh->...tv", x, weight, jnp.float32)[..., :num_tokens, :]
+
+
+@jax.jit
+def matmul_stack(left: jax.Array, right: jax.Array) -> jax.Array:
+    """XLA chooses a matmul's kernel by its shape, so this runs tiles of one shape in a loop."""
+    (count, rows, _), columns = left.shape, right.shape[1]
+    left, right = (
+        jnp.pad(x, ((0, 0), (0, -x.shape[1] % _TILE), (0, 0))).reshape(count, -1, _TILE, x.shape[2])
+        for x in (left, right)
+    )
+    grid = count, right.shape[1], left.shape[1]
+
+    def visit(index: jax.Array, tiles: jax.Array) -> jax.Array:
+        which, column, row = jnp.unravel_index(index, grid)
+        a, b = left[which, row].astype(jnp.float32), right[which, column].astype(jnp.float32)
+        return lax.dynamic_update_index_in_dim(tiles, einsum("ri,ci->rc", a, b), index, 0)
+
+    tiles = jnp.zeros((math.prod(grid), _TILE, _TILE), jnp.float32)
+    # Without the barrier, XLA would take a lone tile out of its loop and reshape it.
+    tiles = lax.fori_loop(0, lax.optimization_barrier(jnp.int32(len(tiles))), visit, tiles)
+    whole = tiles.reshape(*grid, _TILE, _TILE).transpose(0, 2, 3, 1, 4)
+    return whole.reshape(count, -1, grid[1] * _TILE)[:, :rows, :columns]
 
 
 def dequantize(weight: MatmulWeight, num_inputs: int, dtype: DTypeLike) -> jax.Array:

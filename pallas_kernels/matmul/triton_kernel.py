@@ -1,4 +1,4 @@
-"""The split-K kernel: a matmul with few tokens, which dequantises its weight in registers.
+"""The split-K kernel: a matmul that dequantises its weight in registers.
 
 The experts' grouped matmul shares its loop, `multiply`.
 """
@@ -7,10 +7,13 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.float8.triton_kernel import dequantize
+from pallas_kernels.target import Target
 
-# Hopper's tensor cores add FP8 products with about 14 bits, so small tiles move their sums to
-# float32 after every block. From this many tokens on that is slow, and they do as cuBLAS does.
-_FAST_ACCUMULATION_TOKENS = tl.constexpr(128)
+
+def accumulates_fast(tile_tokens: int, target: Target) -> bool:
+    """Hopper's tensor cores add FP8 products with about 14 bits, so small tiles move their sums to
+    float32 after every block. In large tiles that is slow, and they do as cuBLAS does."""
+    return tile_tokens >= 128 or target.is_batch_invariant
 
 
 @triton.jit
@@ -28,6 +31,8 @@ def matmul_kernel(
     PER_BYTE: tl.constexpr,
     HAS_FP8: tl.constexpr,
     USE_PTX: tl.constexpr,  # for 16-bit floats only
+    FAST_ACCUMULATION: tl.constexpr,
+    IS_STACK: tl.constexpr,  # the grid's last axis counts unquantised matmuls, and not splits
     BLOCK_T: tl.constexpr,
     BLOCK_O: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -39,11 +44,16 @@ def matmul_kernel(
     split, is_token = tl.program_id(2), (token < num_tokens)[None, :]
     BLOCKS: tl.constexpr = (INPUTS + BLOCK_K - 1) // BLOCK_K
     share = tl.cdiv(BLOCKS, tl.num_programs(2))
+    first_block = split * share
+    if IS_STACK:
+        x_ptr += split.to(tl.int64) * num_tokens * INPUTS
+        values_ptr += split.to(tl.int64) * OUTPUTS * INPUTS
+        first_block, share = 0, BLOCKS
     total = multiply(
         (x_ptr, token[None, :], is_token),
         (values_ptr, scale_ptr, zero_ptr, row),
-        split * share,
-        tl.minimum(split * share + share, BLOCKS),
+        first_block,
+        tl.minimum(first_block + share, BLOCKS),
         OUTPUTS,
         INPUTS,
         GROUP,
@@ -51,6 +61,7 @@ def matmul_kernel(
         PER_BYTE,
         HAS_FP8,
         USE_PTX,
+        FAST_ACCUMULATION,
         BLOCK_K,
     )
     out_at = (split * num_tokens + token).to(tl.int64)[None, :] * OUTPUTS + output[:, None]
@@ -70,6 +81,7 @@ def multiply(
     PER_BYTE: tl.constexpr,
     HAS_FP8: tl.constexpr,
     USE_PTX: tl.constexpr,
+    FAST_ACCUMULATION: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SCALES_BLOCKS: tl.constexpr = False,  # a block is one span, and its sums are scaled
 ) -> tl.tensor:
@@ -115,7 +127,7 @@ def multiply(
             x = tl.load(token_ptr + at[:, None], is_token & in_row[:, None], 0.0)
             if SCALES_BLOCKS:
                 total = tl.fma(tl.dot(weight.to(dtype), x, input_precision="ieee"), scale, total)
-            elif dtype == tl.float8e4nv and token.shape[1] < _FAST_ACCUMULATION_TOKENS:
+            elif dtype == tl.float8e4nv and not FAST_ACCUMULATION:
                 total = tl.dot(weight, x, total, max_num_imprecise_acc=BLOCK_K)
             else:
                 total = tl.dot(weight.to(dtype), x, total, input_precision="ieee")
@@ -128,8 +140,8 @@ def multiply(
 
 @triton.jit
 def awaited(total: tl.tensor, IS_NEEDED: tl.constexpr) -> tl.tensor:
-    """Makes Triton wait for a matmul whose weight is in registers. From four warps on, Hopper's
-    would run on into the next iteration, and the sums then differ from run to run."""
+    """Makes Triton wait for a matmul. From four warps on, Hopper's would run on into the next
+    iteration. That is a race if the weight is in registers, or if a branch reads the sums."""
     if IS_NEEDED:
         total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
     return total

@@ -15,7 +15,7 @@ from pallas_kernels.launch import launch
 from pallas_kernels.lora import Lora
 from pallas_kernels.matmul.gemv_kernel import gemv_kernel
 from pallas_kernels.matmul.operands import MatmulWeight
-from pallas_kernels.matmul.triton_kernel import matmul_kernel
+from pallas_kernels.matmul.triton_kernel import accumulates_fast, matmul_kernel
 from pallas_kernels.target import Target
 from pallas_kernels.tuning import block_sizes
 
@@ -63,7 +63,9 @@ def gemv(
 
 
 def split_k(x: jax.Array, weight: MatmulWeight, dtype: DTypeLike, target: Target) -> jax.Array:
-    (num_tokens, num_inputs), num_outputs = x.shape, len(weight.values)
+    """Returns `[splits, tokens, outputs]`. With a leading axis on `x` and on an unquantised weight,
+    that is a stack of matmuls, whose results take the place of the splits."""
+    (*stack, num_tokens, num_inputs), num_outputs = x.shape, weight.values.shape[-2]
     blocks = block_sizes(
         "split_k",
         target,
@@ -78,15 +80,19 @@ def split_k(x: jax.Array, weight: MatmulWeight, dtype: DTypeLike, target: Target
     possible = num_inputs // (_MIN_BLOCKS_PER_SPLIT * blocks["inputs"])
     num_splits, group = max(1, min(_MAX_SPLITS, wanted, possible)), weight.group_size(num_inputs)
     is_grouped = group < num_inputs or weight.bits == 4
+    is_crowded = blocks["programs"] and not wanted
+    out_type = _parts(num_splits, x, weight, dtype)
+    if stack:
+        out_type = jax.ShapeDtypeStruct((*stack, num_tokens, num_outputs), dtype)
     return launch(
         matmul_kernel,
         *(x, *weight, num_tokens),
         target=target,
         name="split_k_matmul",
-        out_type=_parts(num_splits, x, weight, dtype),
-        grid=(*grid, num_splits),
+        out_type=out_type,
+        grid=(*grid, out_type.shape[0]),
         num_warps=blocks["warps"],
-        num_stages=blocks["stages"] if wanted else min(blocks["stages"], _CROWDED_STAGES),
+        num_stages=min(blocks["stages"], _CROWDED_STAGES) if is_crowded else blocks["stages"],
         OUTPUTS=num_outputs,
         INPUTS=num_inputs,
         GROUP=group,
@@ -94,6 +100,8 @@ def split_k(x: jax.Array, weight: MatmulWeight, dtype: DTypeLike, target: Target
         PER_BYTE=2 if weight.bits == 4 else 1,
         HAS_FP8=target.has_fp8,
         USE_PTX=x.dtype != jnp.float32,
+        FAST_ACCUMULATION=accumulates_fast(blocks["tokens"], target),
+        IS_STACK=bool(stack),
         BLOCK_T=blocks["tokens"],
         BLOCK_O=blocks["outputs"],
         BLOCK_K=blocks["inputs"],

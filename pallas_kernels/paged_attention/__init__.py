@@ -53,7 +53,7 @@ def plan_attention(
     `longest_row` bounds a row's new tokens, which spares the launches for longer ones.
     """
     longest_row = longest_row or num_tokens
-    if target.uses_triton and longest_row == 1:
+    if longest_row == 1 if target.uses_triton else target.is_batch_invariant:
         tile_tokens = 1
     elif target.uses_triton:
         from pallas_kernels.paged_attention import triton_launch

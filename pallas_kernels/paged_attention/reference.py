@@ -82,19 +82,27 @@ def _attend_tile(
     """Online softmax over blocks of keys. `q` is `[width, kv_heads, group, head_dim]`."""
     einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
     window, softcap, _, latent_size, mask = variant
+    is_invariant, path = plan.target.is_batch_invariant, None
+    if is_invariant and plan.depth.shape[-1] > 1:
+        tile, path = _as_if_accepted(plan, tile)
     query = tile.past + tile.offset + jnp.arange(len(q))
     first_key = jnp.int32(tile.first_key)
     if window is not None:
         earliest = jnp.where(tile.is_tree | mask.has_fixed_window, tile.past, query[0])
         first_key = jnp.maximum(earliest - window + 1, 0)
     first_key = jnp.maximum(first_key, mask.first_key)
+    origin = first_key - first_key % _KEYS_PER_BLOCK if is_invariant else first_key
+    pages, width = plan.page_table.reshape(len(plan.page_table), -1), plan.page_table.shape[2]
 
     def visit(block: jax.Array, state: _Softmax) -> _Softmax:
         best, total, weighted = state
-        key = first_key + block * _KEYS_PER_BLOCK + jnp.arange(_KEYS_PER_BLOCK)
+        key = origin + block * _KEYS_PER_BLOCK + jnp.arange(_KEYS_PER_BLOCK)
         # Past the end, read the last key again: what lies there may be NaN, and 0 * NaN is NaN.
-        stored = jnp.minimum(key, tile.num_keys - 1)
-        page = plan.page_table[layer.table, tile.slot, stored // plan.page_size]
+        stored = jnp.clip(key, first_key, tile.num_keys - 1)
+        if path is not None:
+            level = jnp.clip(stored - tile.past, 0, len(path) - 1)
+            stored += path[level] - level
+        page = pages[layer.table, tile.slot * width + stored // plan.page_size]
         entries = page * plan.page_size + stored % plan.page_size
         heads = (1, q.shape[-1] // 2) if latent_size else (q.shape[1], q.shape[-1])
         kv = read_kv(pool, layer, entries, *heads)
@@ -115,8 +123,21 @@ def _attend_tile(
             weighted * decay + einsum("hqgk,khd->hqgd", weights, v),
         )
 
-    num_blocks = -(-(tile.num_keys - first_key) // _KEYS_PER_BLOCK)
+    num_blocks = -(-(tile.num_keys - origin) // _KEYS_PER_BLOCK)
     return lax.fori_loop(0, num_blocks, visit, start)
+
+
+def _as_if_accepted(plan: AttentionPlan, tile: Tile) -> tuple[Tile, jax.Array]:
+    """Turns the tile of one node into a causal one at the node's position. Also returns the node
+    at each depth on its path, since that is where those keys lie."""
+    ancestors, depth = plan.ancestors, plan.depth
+    if depth.ndim > 1:
+        ancestors, depth = ancestors[tile.slot], depth[tile.slot]
+    nodes, node = jnp.arange(len(depth)), jnp.minimum(tile.offset, len(depth) - 1)
+    path = jnp.flatnonzero(sees(ancestors, node, nodes), size=len(depth))
+    offset = jnp.where(tile.is_tree, depth[node], tile.offset)
+    causal = tile._replace(offset=offset, num_keys=tile.past + offset + 1, is_tree=0 * tile.is_tree)
+    return causal, jnp.where(tile.is_tree, path, nodes)
 
 
 def _visible(

@@ -35,7 +35,7 @@ class RaggedBatch(NamedTuple):
     and sees the past and its own ancestors. All rows have one tree, or each slot has its own.
     """
 
-    slot: jax.Array  # [rows] the sequence's row in `page_table`
+    slot: jax.Array  # [rows] where its pages start in `page_table`; they may run on into later rows
     num_tokens: jax.Array  # [rows] new tokens; 0 in an unused row
     past: jax.Array  # [rows] tokens cached before them
     is_tree: jax.Array  # [rows]

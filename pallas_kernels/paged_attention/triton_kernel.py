@@ -5,8 +5,14 @@ import triton.language as tl
 
 from pallas_kernels.float8.triton_kernel import dequantize
 from pallas_kernels.kv_pool.triton_kernel import first_key_at
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
+from pallas_kernels.matmul.triton_kernel import awaited
+from pallas_kernels.paged_attention.triton_segments import (
+    mark_lacking,
+    segment_of,
+    store_segment,
+    whole_segments,
+)
+from pallas_kernels.paged_attention.triton_softmax import LOG2_E, empty_softmax, exp2, joined
 
 
 @triton.jit
@@ -51,6 +57,7 @@ def attention_kernel(
     SKIP_MASKS: tl.constexpr,  # run the blocks that need no mask in a loop of their own
     READ_WHOLE: tl.constexpr,  # load blocks with no mask; each must lie within a page
     SPLIT: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
     HAS_FP8: tl.constexpr,
     USE_PTX: tl.constexpr,
 ) -> None:
@@ -58,6 +65,9 @@ def attention_kernel(
     Its rows are (token, query head) pairs, so the head's KV is read once for all of them.
 
     If the grid has no room for all tiles, it goes on to later ones until it meets an unused one.
+
+    Under batch invariance, each segment of the keys (`triton_segments.py`) has a softmax of its
+    own. The program merges those in order, or if `SPLIT` leaves them to `merge_segments_kernel`.
     """
     head, split, num_splits = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.num_programs(1)
     index, stride = tl.program_id(0) // KV_HEADS, tl.num_programs(0) // KV_HEADS
@@ -111,9 +121,14 @@ def attention_kernel(
         # This program takes blocks [begin, end), of which [clear_begin, clear_end) need no mask,
         # and blocks [end, tree_end), which hold nodes of a tree.
         first_block, last_block = first_key // BLOCK_K, tl.cdiv(num_keys, BLOCK_K)
+        if IS_INVARIANT and TREE_WORDS > 0:  # keys are then counted by position, and not by index
+            last_block = tl.minimum(last_block, tl.max(tl.where(live, position, 0)) // BLOCK_K + 1)
         share = tl.cdiv(tl.maximum(last_block - first_block, 0), num_splits)
         begin = first_block + split * share
         end = tl.maximum(begin, tl.minimum(begin + share, last_block))
+        if IS_INVARIANT and SPLIT:
+            begin = whole_segments(begin, first_block, last_block, BLOCK_K)
+            end = whole_segments(end, first_block, last_block, BLOCK_K)
         tree_end = end
         if TREE_WORDS > 0:
             end = tl.where(is_tree, tl.minimum(tl.maximum(past // BLOCK_K, begin), end), end)
@@ -123,7 +138,7 @@ def attention_kernel(
             clear_end = tl.minimum(tl.maximum(common_to // BLOCK_K, clear_begin), end)
         num_clear = clear_end - clear_begin
 
-        SCALE: tl.constexpr = _LOG2_E / (HEAD_DIM + ROPE_DIM) ** 0.5  # for a base-2 softmax
+        SCALE: tl.constexpr = LOG2_E / (HEAD_DIM + ROPE_DIM) ** 0.5  # for a base-2 softmax
         if ROPE_DIM > 0:
             head_ptr = first_key_at(pool_ptr, pool_tokens, layer, 0, 1, RUN, STRIDE, RUN)
         else:
@@ -131,13 +146,11 @@ def attention_kernel(
                 pool_ptr, pool_tokens, layer, head, KV_HEADS, HEAD_DIM, STRIDE, RUN
             )
         pages_ptr = table_ptr + (table * num_slots + slot) * table_width
-        best = tl.full([BLOCK_Q], -1e30, tl.float32)  # finite, or a fully masked block gives NaN
-        total = tl.zeros([BLOCK_Q], tl.float32)
-        weighted = tl.zeros([BLOCK_Q, BLOCK_D], tl.float32)
-        if sinks_ptr is not None:  # a sink is like a first key whose value is zero
-            sink = tl.load(sinks_ptr + head * GROUP + lane % GROUP).to(tl.float32)
-            best = tl.where(split == 0, sink * _LOG2_E, best)
-            total += (split == 0).to(tl.float32)
+        own_sinks = sinks_ptr, head * GROUP + lane % GROUP
+        best, total, weighted = empty_softmax(own_sinks, split == 0, BLOCK_D)
+        if IS_INVARIANT:
+            merged = best, total, weighted
+            best, total, weighted = empty_softmax((None, lane), False, BLOCK_D)
 
         # A loop for each kind of mask, so that no block pays for more than it needs.
         for masked in tl.static_range(0 if SKIP_MASKS else 1, 3 if TREE_WORDS > 0 else 2):
@@ -147,22 +160,35 @@ def attention_kernel(
                 low, high = begin, end - num_clear
             else:
                 low, high = end, tree_end
-            for i in range(low, high):
+            # A node's keys must lie as they will once it is accepted. So each block of a tree runs
+            # once for every token, with that token's ancestors gathered to their positions.
+            turns = num_tokens if IS_INVARIANT and masked == 2 else 1
+            for turn in range(low * turns, high * turns):
+                i = turn // turns
                 start = i * BLOCK_K
                 if masked == 1 and SKIP_MASKS:
                     start = tl.where(i < clear_begin, i, i + num_clear) * BLOCK_K
                 key = start + step
                 # A zero weight would keep a NaN, so unowned values must be finite or not be loaded.
                 owned = (key >= first_key) & (key < num_keys)
+                stored = key
+                if IS_INVARIANT and masked == 2:
+                    own_node = offset + turn % turns
+                    owned &= key <= past + tl.load(own_depth_ptr + own_node)
+                    own_bits_ptr = own_ancestors_ptr + own_node * TREE_WORDS
+                    ancestor = _ancestors_at(
+                        key - past, own_bits_ptr, own_depth_ptr, own_node, TREE_WORDS
+                    )
+                    stored = tl.minimum(key, past) + ancestor
                 readable = owned[:, None] & in_head if masked and not READ_WHOLE else in_head
-                if PAGE % BLOCK_K == 0:
+                if PAGE % BLOCK_K == 0 and not (IS_INVARIANT and masked == 2):
                     page = tl.load(pages_ptr + start // PAGE).to(tl.int64)
                     k_ptr = (
                         head_ptr + (page * PAGE + start % PAGE) * STRIDE + step[:, None] * STRIDE
                     )
                 else:
-                    pages = tl.load(pages_ptr + key // PAGE, owned, 0).to(tl.int64)
-                    k_ptr = head_ptr + (pages * PAGE + key % PAGE)[:, None] * STRIDE
+                    pages = tl.load(pages_ptr + stored // PAGE, owned, 0).to(tl.int64)
+                    k_ptr = head_ptr + (pages * PAGE + stored % PAGE)[:, None] * STRIDE
                 k = tl.load(k_ptr + dim[None, :], readable, 0.0)
                 v = k if ROPE_DIM > 0 else tl.load(k_ptr + RUN + dim[None, :], readable, 0.0)
                 if IS_FP8:
@@ -181,7 +207,9 @@ def attention_kernel(
                     last_key = past + node if IS_CAUSAL else num_keys + 0 * node
                     visible = owned[None, :] & (key[None, :] <= last_key[:, None])
                     key_position = key
-                    if masked == 2:
+                    if IS_INVARIANT and masked == 2:
+                        visible &= (node == own_node)[:, None]
+                    elif masked == 2:
                         key_node = key - past
                         in_tree = owned & (key >= past)
                         bits = tl.full([BLOCK_Q, BLOCK_K], -1, tl.int32)  # the past is seen whole
@@ -196,12 +224,24 @@ def attention_kernel(
                     scores = tl.where(visible, scores, float("-inf"))
 
                 new_best = tl.maximum(best, tl.max(scores, 1) * SCALE)
-                decay = _exp2(best - new_best, USE_PTX)
-                weights = _exp2(tl.fma(scores, SCALE, -new_best[:, None]), USE_PTX)
+                decay = exp2(best - new_best, USE_PTX)
+                weights = exp2(tl.fma(scores, SCALE, -new_best[:, None]), USE_PTX)
                 total = total * decay + tl.sum(weights, 1)
                 weighted *= decay[:, None]
                 weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
                 best = new_best
+
+                if IS_INVARIANT:
+                    weighted = awaited(weighted, USE_PTX)
+                    segment, after = segment_of(start)[0], start + BLOCK_K
+                    ends = (segment_of(after)[0] > segment) | (after == tree_end * BLOCK_K)
+                    if ends & ((turn + 1) % turns == 0):
+                        if SPLIT:
+                            parts = out_ptr, lse_ptr, row, live
+                            store_segment(parts, segment, (best, total, weighted), HEAD_DIM)
+                        else:
+                            merged = joined(merged, (best, total, weighted), USE_PTX)
+                        best, total, weighted = empty_softmax((None, lane), False, BLOCK_D)
 
         if parts_ptr is not None:  # a part is like one key, with its mass as the score
             for i in range(split, num_parts, num_splits):
@@ -211,19 +251,41 @@ def attention_kernel(
                 part_at = parts_ptr + part_row[:, None] * HEAD_DIM + dim[None, :]
                 values = tl.load(part_at, live[:, None] & in_head, 0.0)
                 higher = tl.maximum(best, lse)
-                fade, mass = _exp2(best - higher, USE_PTX), _exp2(lse - higher, USE_PTX)
+                fade, mass = exp2(best - higher, USE_PTX), exp2(lse - higher, USE_PTX)
                 total = total * fade + mass
                 weighted = weighted * fade[:, None] + values * mass[:, None]
                 best = higher
 
-        total = tl.maximum(total, 1e-30)  # no keys: padding, or an empty split
-        if members_ptr is not None:
-            row = ((own_part * KV_HEADS + head) * GROUP + lane % GROUP).to(tl.int64)
-        if SPLIT:
-            row = row * num_splits + split
-            tl.store(lse_ptr + row, best + tl.log2(total), live)
-        out_at = out_ptr + row[:, None] * HEAD_DIM + dim[None, :]
-        tl.store(out_at, weighted / total[:, None], live[:, None] & in_head)
+        if IS_INVARIANT and SPLIT:
+            if split == 0:
+                mark_lacking(lse_ptr, row, live, first_block * BLOCK_K, last_block * BLOCK_K)
+        else:
+            if IS_INVARIANT:
+                best, total, weighted = merged
+            total = tl.maximum(total, 1e-30)  # no keys: padding, or an empty split
+            if members_ptr is not None:
+                row = ((own_part * KV_HEADS + head) * GROUP + lane % GROUP).to(tl.int64)
+            if SPLIT:
+                row = row * num_splits + split
+                tl.store(lse_ptr + row, best + tl.log2(total), live)
+            out_at = out_ptr + row[:, None] * HEAD_DIM + dim[None, :]
+            tl.store(out_at, weighted / total[:, None], live[:, None] & in_head)
+
+
+@triton.jit
+def _ancestors_at(
+    depths: tl.tensor,
+    bits_ptr: tl.tensor,
+    depth_ptr: tl.tensor,
+    own: tl.tensor,
+    TREE_WORDS: tl.constexpr,
+) -> tl.tensor:
+    """Returns the node that lies at each depth on the path to `own`, or else 0."""
+    node = tl.arange(0, 32 * triton.next_power_of_2(TREE_WORDS))
+    is_on_path = (tl.load(bits_ptr + node // 32, node <= own, 0) >> node % 32) & 1 == 1
+    depth = tl.load(depth_ptr + node, is_on_path, 0)
+    is_there = is_on_path[None, :] & (depth[None, :] == depths[:, None])
+    return tl.max(tl.where(is_there, node[None, :], 0), 1)
 
 
 @triton.jit
@@ -235,20 +297,9 @@ def _load_queries(at: tl.tensor, mask: tl.tensor, FOR_FP8: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _exp2(x: tl.tensor, USE_PTX: tl.constexpr) -> tl.tensor:
-    """`exp2` as Triton compiles it. XLA would add three instructions, to keep subnormal results."""
-    if USE_PTX:
-        flushing: tl.constexpr = "ex2.approx.ftz.f32 $0, $1;"
-        x = tl.inline_asm_elementwise(flushing, "=f,f", [x], tl.float32, is_pure=True, pack=1)
-    else:
-        x = tl.exp2(x)
-    return x
-
-
-@triton.jit
 def _soft_capped(x: tl.tensor, CAP: tl.constexpr, USE_PTX: tl.constexpr) -> tl.tensor:
     """`CAP * tanh(x / CAP)`. The GPU's own `tanh` has only 11 bits."""
-    return CAP - 2 * CAP / (1 + _exp2(x * (2 * _LOG2_E / CAP), USE_PTX))
+    return CAP - 2 * CAP / (1 + exp2(x * (2 * LOG2_E / CAP), USE_PTX))
 
 
 @triton.jit

@@ -16,7 +16,11 @@ from pallas_kernels.paged_attention.tiles import (
     tiles_at_once,
     wide_tile_tokens,
 )
-from pallas_kernels.paged_attention.triton_kernel import attention_kernel, merge_kernel
+from pallas_kernels.paged_attention.triton_kernel import (
+    attention_kernel,
+    merge_kernel,
+)
+from pallas_kernels.paged_attention.triton_segments import SEGMENTS, merge_segments_kernel
 from pallas_kernels.target import Target
 from pallas_kernels.tuning import block_sizes
 
@@ -68,7 +72,7 @@ def attend(
     """Fills in the tokens of `plan.tiles`. A large step can give `out` with others filled in."""
     num_tokens, kv_heads, group, _ = q.shape
     target, options = plan.target, _options(q, pool, plan, variant)
-    head_dim, is_narrow = options["HEAD_DIM"], options["BLOCK_Q"] == _NARROW_ROWS
+    head_dim, is_narrow = options["HEAD_DIM"], _is_narrow(plan, group)
 
     num_programs, num_splits = len(plan.tiles) * kv_heads, 1
     if num_tokens <= SMALL_STEP:
@@ -82,6 +86,9 @@ def attend(
     whole = jax.ShapeDtypeStruct((*q.shape[:-1], head_dim), q.dtype)
     no_lse = jax.ShapeDtypeStruct((1,), jnp.float32)
     outputs = _parts_like(*q.shape[:-1], num_splits, head_dim) if split else (whole, no_lse)
+    if split and target.is_batch_invariant:
+        shapes = ((*q.shape[:-1], SEGMENTS.value, size) for size in (head_dim, 2))
+        outputs = tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
     given = () if out is None else (jax.new_ref(out),)
 
     results = launch(
@@ -96,6 +103,18 @@ def attend(
     )
     if not split:
         return jax.freeze(given[0]) if given else results[0]
+    if target.is_batch_invariant:
+        return launch(
+            merge_segments_kernel,
+            *(*results, variant.sinks),
+            target=target,
+            name="paged_attention_merge",
+            out_type=whole,
+            grid=(num_tokens * kv_heads * group,),
+            num_warps=cdiv(options["BLOCK_D"], _MERGE_DIMS[_FEW_SPLITS]),
+            HEADS=kv_heads * group,
+            **{name: options[name] for name in ("HEAD_DIM", "BLOCK_D", "USE_PTX")},
+        )
     block_s = _FEW_SPLITS if num_splits <= _FEW_SPLITS else _MAX_SPLITS
     block_d = min(options["BLOCK_D"], _MERGE_DIMS[block_s])
     return launch(
@@ -112,7 +131,11 @@ def attend(
     )
 
 
-def _parts_like(*shape: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+def _is_narrow(plan: AttentionPlan, group: int) -> bool:
+    return plan.tokens_per_tile * group <= _NARROW_ROWS
+
+
+def _parts_like(*shape: int) -> tuple[jax.ShapeDtypeStruct, ...]:
     return jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
 
 
@@ -134,7 +157,9 @@ def _options(
     """Chooses the block sizes and other constants of `attention_kernel`."""
     num_tokens, kv_heads, group, key_size = q.shape
     target, head_dim = plan.target, variant.latent_size or key_size
-    block_q = max(_NARROW_ROWS, next_power_of_2(plan.tokens_per_tile * group))
+    is_invariant = target.is_batch_invariant
+    tile_tokens = wide_tile_tokens(group, head_dim) if is_invariant else plan.tokens_per_tile
+    block_q = max(_NARROW_ROWS, next_power_of_2(tile_tokens * group))
     block_d = max(16, next_power_of_2(head_dim))
     blocks = block_sizes(
         "attention",
@@ -146,10 +171,11 @@ def _options(
         kv_bits=8 * pool.itemsize,
         input_bits=8 * q.itemsize,
     )
-    is_narrow, num_nodes = block_q == _NARROW_ROWS, plan.depth.shape[-1]
+    is_narrow, num_nodes = _is_narrow(plan, group), plan.depth.shape[-1]
     block_k, num_stages = _key_pipeline(
         block_q, block_d * q.itemsize, blocks["keys"], blocks["stages"], target
     )
+    reads_whole = is_narrow and pool.itemsize == 1 and plan.page_size % block_k == 0
     return {
         "target": target,
         "num_warps": blocks["warps"],
@@ -173,9 +199,11 @@ def _options(
         "BLOCK_K": block_k,
         "BLOCK_D": block_d,
         "BLOCK_R": max(16, next_power_of_2(key_size - head_dim)),
-        "SKIP_MASKS": not is_narrow,
+        # The blocks at a window's edge would run after later ones.
+        "SKIP_MASKS": not is_narrow and not (is_invariant and variant.window),
         # With half the bytes for as many instructions, masking costs more than a few spare keys.
-        "READ_WHOLE": is_narrow and pool.itemsize == 1 and plan.page_size % block_k == 0,
+        "READ_WHOLE": reads_whole and not is_invariant,
+        "IS_INVARIANT": is_invariant,
         "HAS_FP8": target.has_fp8,
         "USE_PTX": target.is_hopper,
     }

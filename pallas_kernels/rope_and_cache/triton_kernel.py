@@ -11,6 +11,7 @@ from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.matmul.triton_split_k import load_total
 from pallas_kernels.rope_and_cache.reference import QKNorm, Rotation
 from pallas_kernels.target import Target
+from pallas_kernels.triton_sums import row_sums
 
 _QUERY_VALUES_PER_WARP = 1024
 
@@ -52,6 +53,7 @@ def rope_and_cache(
         QUERY_FACTOR=query_factor,
         NORM_ADDS_ONE=bool(qk_norm and qk_norm.q.adds_one),
         NORMS_VALUES=bool(qk_norm and qk_norm.norms_values),
+        IS_INVARIANT=target.is_batch_invariant,
         BLOCK_G=block_g,
         BLOCK_D=block_d,
     )
@@ -91,6 +93,7 @@ def rope_and_cache_kernel(
     QUERY_FACTOR: tl.constexpr,
     NORM_ADDS_ONE: tl.constexpr,
     NORMS_VALUES: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
@@ -124,10 +127,10 @@ def rope_and_cache_kernel(
         v += (load_total(sums, token, v_at, is_kv, SPLITS, OUTPUTS),)
 
     if q_gain_ptr is not None:
-        q = _normed(q, q_gain_ptr, dims, in_half, eps, HALF, NORM_ADDS_ONE)
-        k = _normed(k, k_gain_ptr, dims, in_half, eps, HALF, NORM_ADDS_ONE)
+        q = _normed(q, q_gain_ptr, dims, in_half, eps, HALF, NORM_ADDS_ONE, IS_INVARIANT)
+        k = _normed(k, k_gain_ptr, dims, in_half, eps, HALF, NORM_ADDS_ONE, IS_INVARIANT)
     if NORMS_VALUES:
-        inverse_rms = _inverse_rms(v, eps, HALF)
+        inverse_rms = _inverse_rms(v, eps, HALF, IS_INVARIANT)
         v = v[0] * inverse_rms, v[1] * inverse_rms
     if QUERY_FACTOR != 1:
         q = q[0] * QUERY_FACTOR, q[1] * QUERY_FACTOR
@@ -160,9 +163,10 @@ def _normed(
     eps: tl.tensor,
     HALF: tl.constexpr,
     ADDS_ONE: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
 ) -> tl.tuple:
     """Applies an RMS norm to each head, given as its two halves."""
-    factor = _inverse_rms(halves, eps, HALF)
+    factor = _inverse_rms(halves, eps, HALF, IS_INVARIANT)
     normed: tl.tuple = ()
     for half in tl.static_range(2):
         gain = tl.load(gain_ptr + dims[half], mask, 0.0).to(tl.float32)
@@ -171,8 +175,10 @@ def _normed(
 
 
 @triton.jit
-def _inverse_rms(halves: tl.tuple, eps: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    squares = tl.sum(halves[0] * halves[0] + halves[1] * halves[1], 1, keep_dims=True)
+def _inverse_rms(
+    halves: tl.tuple, eps: tl.tensor, HALF: tl.constexpr, IS_INVARIANT: tl.constexpr
+) -> tl.tensor:
+    squares = row_sums(halves[0] * halves[0] + halves[1] * halves[1], IS_INVARIANT)
     return tl.rsqrt(squares / (2 * HALF) + eps)
 
 

@@ -37,8 +37,12 @@ class Choice(NamedTuple):
     weights: jax.Array  # [tokens, top_k] float32
 
 
-def route(logits: jax.Array, router: Router, is_real: jax.Array) -> Choice:
+def route(
+    logits: jax.Array, router: Router, is_real: jax.Array, given: jax.Array | None = None
+) -> Choice:
     experts = choose(logits, router)
+    if given is not None:
+        experts = jnp.where((given >= 0).all(1, keepdims=True), given, experts)
     return Choice(
         jnp.where(is_real[:, None] != 0, experts, NO_EXPERT), weigh(logits, experts, router)
     )

@@ -10,16 +10,23 @@ from pallas_kernels.matmul import SplitKOutput
 from pallas_kernels.matmul.triton_split_k import load_total
 from pallas_kernels.routing.reference import LOWEST, NO_EXPERT, TINY, Choice, Router
 from pallas_kernels.target import Target
+from pallas_kernels.triton_sums import whole_sum
 
 _LOWEST, _NO_EXPERT, _TINY = map(tl.constexpr, (LOWEST, NO_EXPERT, TINY))
 
 
-def route(logits: SplitKOutput, router: Router, is_real: jax.Array, target: Target) -> Choice:
+def route(
+    logits: SplitKOutput,
+    router: Router,
+    is_real: jax.Array,
+    given: jax.Array | None,
+    target: Target,
+) -> Choice:
     (num_splits, num_tokens, num_experts), rule = logits.parts.shape, router.rule
     num_groups = rule.num_groups if rule.top_groups < rule.num_groups else 1
     choice = launch(
         route_kernel,
-        *(*logits.arrays, num_tokens, router.choice_bias, router.expert_scale, is_real),
+        *(*logits.arrays, num_tokens, router.choice_bias, router.expert_scale, is_real, given),
         target=target,
         name="route",
         out_type=tuple(
@@ -36,6 +43,7 @@ def route(logits: SplitKOutput, router: Router, is_real: jax.Array, target: Targ
         SCALE=rule.scale,
         GROUPS=num_groups,
         TOP_GROUPS=rule.top_groups,
+        IS_INVARIANT=target.is_batch_invariant,
         BLOCK_G=triton.next_power_of_2(num_groups),
         BLOCK_E=triton.next_power_of_2(num_experts // num_groups),
         BLOCK_K=triton.next_power_of_2(rule.top_k),
@@ -54,6 +62,7 @@ def route_kernel(
     choice_bias_ptr: tl.tensor | None,
     expert_scale_ptr: tl.tensor | None,
     is_real_ptr: tl.tensor,
+    given_ptr: tl.tensor | None,
     experts_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     SPLITS: tl.constexpr,
@@ -64,6 +73,7 @@ def route_kernel(
     SCALE: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    IS_INVARIANT: tl.constexpr,
     BLOCK_G: tl.constexpr,
     BLOCK_E: tl.constexpr,  # of one group
     BLOCK_K: tl.constexpr,
@@ -84,7 +94,7 @@ def route_kernel(
         logits = tl.where(exists, logits, float("-inf"))
         scores = tl.exp(logits - tl.max(logits))
         if not RENORMALIZES:
-            scores /= tl.sum(scores)
+            scores /= whole_sum(scores, IS_INVARIANT)
     if choice_bias_ptr is not None:
         ranking += tl.load(choice_bias_ptr + expert, exists, 0.0)
     ranking = tl.where(exists, tl.where(ranking > _LOWEST, ranking, _LOWEST), float("-inf"))
@@ -97,14 +107,18 @@ def route_kernel(
     # A warp finds the largest of its integers in one instruction, but of its floats in ten.
     order = _ordered(tl.ravel(ranking))
     expert, score_bits = tl.ravel(expert), tl.ravel(scores).to(tl.int32, bitcast=True)
+    if given_ptr is not None:
+        is_given = tl.min(tl.load(given_ptr + token * TOP_K + place, place < TOP_K, 0)) >= 0
     for k in tl.static_range(TOP_K):
         best = tl.min(tl.where(order == tl.max(order), expert, EXPERTS))
+        if given_ptr is not None:
+            best = tl.where(is_given, tl.load(given_ptr + token * TOP_K + k), best)
         order = tl.where(expert == best, -(2**31), order)
         chosen = tl.where(place == k, best, chosen)
         score = tl.sum(tl.where(expert == best, score_bits, 0)).to(tl.float32, bitcast=True)
         weights = tl.where(place == k, score, weights)
     if RENORMALIZES:
-        weights /= tl.sum(weights) + _TINY
+        weights /= whole_sum(weights, IS_INVARIANT) + _TINY
     if expert_scale_ptr is not None:
         weights *= tl.load(expert_scale_ptr + chosen).to(tl.float32)
     at = token * TOP_K + place

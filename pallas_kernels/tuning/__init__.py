@@ -2,6 +2,7 @@
 
 `default.toml` has rules that cover every shape on every GPU. A table named for an architecture,
 such as the `sm90.toml` that `benchmarks/tune_matmul.py` writes, overrides them for single shapes.
+`batch_invariant.toml` comes before both, for a target that is batch invariant.
 """
 
 import tomllib
@@ -19,7 +20,8 @@ def block_sizes(operation: str, target: Target, **shape: int) -> dict[str, int]:
 
     A rule's `when` lists values that must be equal, or upper limits if they start with `max_`.
     """
-    tables = _read(f"sm{target.compute_capability}"), _read("default")
+    names = ["batch_invariant"] * target.is_batch_invariant
+    tables = map(_read, [*names, f"sm{target.compute_capability}", "default"])
     rules = (rule for table in tables for rule in table.get(operation, ()))
     return next(rule["use"] for rule in rules if _fits(rule["when"], shape))
 

@@ -25,6 +25,7 @@ from tests.pallas_kernels.attention_cases import CASES, Inputs
 from tests.pallas_kernels.delta_cases import DELTA_CASES
 from tests.pallas_kernels.epilogue_cases import EPILOGUE_CASES
 from tests.pallas_kernels.expert_cases import EXPERT_CASES
+from tests.pallas_kernels.invariance_cases import INVARIANCE_CASES
 from tests.pallas_kernels.lora_cases import LORA_CASES
 from tests.pallas_kernels.matmul_cases import LOGITS_CASES, MATMUL_CASES
 from tests.pallas_kernels.top_k_cases import TOP_K_CASES
@@ -41,6 +42,19 @@ def skip_needless_work():
     # once for each function, and left so.
     patch, no_changes = cache(interpreter._patch_lang), interpreter._LangPatchScope()
     interpreter._patch_lang = lambda function: patch(function) and no_changes
+
+
+def multiply_like_tensor_cores():
+    """NumPy's order follows the tile's shape. Tensor cores add 16 products at a time to a sum."""
+
+    def dot(self, a, b, total, *options):
+        sums = total.data
+        for start in range(0, b.data.shape[0], 16):
+            left, right = a.data[:, start : start + 16], b.data[start : start + 16]
+            sums = np.float32(sums + np.einsum("ik,kj->ij", np.float64(left), np.float64(right)))
+        return interpreter.TensorHandle(sums, total.dtype.scalar)
+
+    interpreter.InterpreterBuilder.create_dot = dot
 
 
 def pointer(array):
@@ -89,6 +103,9 @@ if __name__ == "__main__":
             "experts": EXPERT_CASES,
             "lora": LORA_CASES,
             "epilogue": EPILOGUE_CASES,
+            "invariance": INVARIANCE_CASES,
         }
+        if sys.argv[1] == "invariance":
+            multiply_like_tensor_cores()
         results = {name: c.run(Target(90, 132)) for name, c in cases[sys.argv[1]].items()}
     np.savez(sys.argv[2], **results)

@@ -28,8 +28,15 @@ def test_the_default_type_is_one_that_the_gpu_has(capability, dtype):
 
 @pytest.mark.parametrize("capability", ["7.5", "10.1", "13.0"])
 def test_a_gpu_with_no_kernels_runs_the_reference_and_says_so(capability, caplog):
-    assert not devices.choose_target(gpu(capability)).uses_triton
+    target = devices.choose_target(gpu(capability), EngineOptions())
+    assert not target.uses_triton
+    devices.log_target(target, gpu(capability))
     assert f"no kernels for sm_{capability.replace('.', '')}" in caplog.text
+
+
+def test_batch_invariance_is_refused_on_gpus_whose_order_is_unknown():
+    with pytest.raises(ConfigError, match="batch_invariant needs a Hopper GPU or a CPU"):
+        devices.choose_target(gpu("8.0"), EngineOptions(batch_invariant=True))
 
 
 def test_another_makers_gpu_is_refused():

@@ -40,8 +40,8 @@ CONTROLS = [
 ]
 
 
-def table(seed, rows=10):
-    return np.random.default_rng(seed).standard_normal((rows, 64), np.float32) / 4
+def table(seed, rows=10, hidden=64):
+    return np.random.default_rng(seed).standard_normal((rows, hidden), np.float32) / 4
 
 
 def write_adapters(folder, **settings):
@@ -60,16 +60,17 @@ def one_of_each(adapters):
     return [prompt for prompt, _ in pairs], params
 
 
-def combinations(seed, adapters, count=10):
+def combinations(seed, adapters, count=10, vocab=VOCAB, hidden=64, longest=30):
     rng = np.random.default_rng(seed)
-    stem, prompts, params = rng.integers(296, size=30).tolist(), [], []
+    stem, prompts, params = rng.integers(296, size=longest).tolist(), [], []
     for _ in range(count):
-        ids = stem[: rng.integers(30)] + rng.integers(296, size=rng.integers(1, 12)).tolist()
+        ids = stem[: rng.integers(longest)] + rng.integers(296, size=rng.integers(1, 12)).tolist()
         prompt = {"prompt_token_ids": ids, "adapter": rng.choice([None, None, *adapters])}
         if rng.random() < 0.4:
             for at in rng.integers(len(ids), size=4):
-                ids[at] = VOCAB + int(rng.integers(10))
-            prompt["prompt_table"] = rng.choice([np.asarray, jnp.asarray])(table(rng.integers(2)))
+                ids[at] = vocab + int(rng.integers(10))
+            kind = rng.choice([np.asarray, jnp.asarray])
+            prompt["prompt_table"] = kind(table(rng.integers(2), hidden=hidden))
         settings = {"max_tokens": rng.integers(10, 36), "seed": rng.integers(1000)}
         settings |= {"temperature": rng.choice([0, 0.8]), "n": rng.choice([1, 1, 2])}
         for chosen in rng.choice(CONTROLS, rng.integers(4)):

@@ -1,0 +1,92 @@
+"""With `batch_invariant=True`, a request has the same bits however it was run."""
+
+import json
+from importlib.resources import files
+
+import numpy as np
+import pytest
+
+from jaxllm import LLM, SamplingParams
+from jaxllm.weights.source import Source
+from tests.support.crowds import bits_of, differing, in_a_crowd, one_by_one, scored_combinations
+from tests.support.drafters import Oracle, llm_with_drafter
+from tests.support.engines import SMALL, SMOL_ON_GPU
+from tests.support.features import as_positioned, write_adapters
+from tests.support.tiny_models import BASE, ONE_A_FAMILY, VARIANTS, write_model
+from tests.support.tokenizers import write_tokenizer
+
+INVARIANT = {"dtype": "bfloat16", "batch_invariant": True, "max_loras": 2}
+CRAMPED = SMALL | {"max_num_batched_tokens": 64, "kv_cache_tokens": 88}
+
+
+def check(folder, requests, num_clients, crowded, alone=None, **options):
+    """The crowd is chunked, cached, preempted and drafted, and has another page size and bank."""
+    options = INVARIANT | options
+    alone = alone or {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_tokens": 1024}
+    with LLM(folder, enable_prefix_caching=False, **alone, **options) as llm:
+        results, expected = one_by_one(llm, requests)
+    oracle = Oracle.knowing(list(as_positioned([prompt for prompt, _ in requests], results)))
+    with llm_with_drafter(folder, oracle, max_lora_rank=32, **crowded, **options) as llm:
+        assert differing(in_a_crowd(llm, requests, num_clients), expected) == []
+        stats = llm.stats()
+    assert stats.num_preemptions and stats.num_accepted_tokens and stats.num_cached_tokens
+
+
+@pytest.mark.real_compiler
+def test_every_feature_in_a_crowd(tiny_folder, adapters):
+    check(tiny_folder, scored_combinations(range(3), adapters), 12, CRAMPED)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        pytest.param("gpt-oss", {"tensor_parallel_size": 4}, marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3.5", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, marks=pytest.mark.slow
+        ),
+        *(pytest.param(name, {}, marks=pytest.mark.gpu) for name in ONE_A_FAMILY),
+    ],
+)
+def test_a_family(name, options, tmp_path):
+    folder = write_tokenizer(write_model(tmp_path, **VARIANTS[name]))
+    rng = np.random.default_rng(0)
+    stem, settings = rng.integers(296, size=30).tolist(), {"max_tokens": 30, "ignore_eos": True}
+    requests = [
+        ([*stem[: 5 * i], i], SamplingParams(seed=i, logprobs=1, **settings)) for i in range(7)
+    ]
+    check(folder, requests, 7, CRAMPED, max_loras=0, **options)
+
+
+def test_without_it_the_batch_shows(llm, adapters):
+    """So the comparison can fail."""
+    requests = scored_combinations([0], adapters)
+    together = map(bits_of, llm.generate(*map(list, zip(*requests, strict=True))))
+    assert differing(together, one_by_one(llm, requests)[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("shape", "quantization"),
+    [
+        (None, None),
+        *((shape, kind) for shape in ("llama-3.1-8b", "qwen3-30b-a3b") for kind in (None, "fp8")),
+    ],
+)
+def test_a_thousand_requests_on_gpu(shape, quantization, tmp_path):
+    """SmolLM2, or three layers of a shape. Many prompts span several segments of attention."""
+    model, options = SMOL_ON_GPU, {"quantization": quantization, "max_model_len": 1024}
+    config = Source.find(model).config.raw
+    if shape:
+        config = json.loads(
+            files("jaxllm.weights").joinpath(f"shapes/{shape}/config.json").read_text()
+        )
+        (tmp_path / "config.json").write_text(
+            json.dumps(config := config | {"num_hidden_layers": 3})
+        )
+        model, options = tmp_path, options | {"load_format": "dummy", "tokenizer": SMOL_ON_GPU}
+    adapters = write_adapters(tmp_path, config=BASE | config, target_modules=["q_proj", "o_proj"])
+    sizes = {"vocab": config["vocab_size"], "hidden": config["hidden_size"], "longest": 700}
+    requests = scored_combinations(range(100), adapters, **sizes)
+    crowded = {"max_num_seqs": 64, "max_num_batched_tokens": 384, "kv_cache_tokens": 4096}
+    alone = {"max_num_seqs": 4, "max_num_batched_tokens": 1024, "kv_cache_tokens": 4096}
+    check(model, requests, 64, crowded | {"block_size": 16}, alone, **options)
