@@ -80,16 +80,22 @@ def _sampler_logprobs(
 
 
 @own_settings()
-def init_model(config: ModelConfig, *, seed: int = 0, dtype: str = "float32") -> Model:
+def init_model(
+    config: ModelConfig, *, seed: int = 0, dtype: str = "float32", batch_invariant: bool = False
+) -> Model:
     """Builds a model with new weights on the first device, to be trained from scratch."""
     check = Checks(ConfigError)
     if not isinstance(config, ModelConfig):
         check.refuse("config", "a ModelConfig", config)
     dtype = check.choice("dtype", dtype, ("float32", "bfloat16", "float16"))
     seed = check.integer("seed", seed, 0, 2**31 - 1)
-    return build_initialized(
-        config, Placement(dtype, make_mesh(jax.local_devices()[:1]), False, seed)
-    )
+    options, device = EngineOptions(batch_invariant=batch_invariant), jax.local_devices()[0]
+    model = build_initialized(config, Placement(dtype, make_mesh([device]), False, seed))
+    if options.batch_invariant:
+        model.jaxllm_scorer = SamplerLogprobs(
+            devices.choose_target(device, options), config.vocab_size
+        )
+    return model
 
 
 def open_model(name: str, options: EngineOptions) -> tuple[Checkpoint, list[Placement]]:

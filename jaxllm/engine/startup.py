@@ -180,7 +180,7 @@ def _load(
             check_weights_fit((each, draft_weights if samples(stage) else ()), [placement], options)
     models, fp8_kv = zip(*(checkpoint.load(p, dummy, stage) for p, stage in own), strict=True)
     if not config.family.is_built_in():
-        check_contract(models[0], list(filter(None, stages.all)))
+        check_contract(models[0], list(filter(None, stages.all)), options.batch_invariant)
     drafters = [drafting.load(config, p) if samples(stage) else None for p, stage in own]
     images, tower, tower_bytes = Images()
     if isinstance(checkpoint, Checkpoint) and not options.language_model_only:

@@ -26,6 +26,7 @@ from jaxllm.models.model import Model
 from jaxllm.quantization.linear import quantized_linears
 from jaxllm.runner.allocation import zeros
 from jaxllm.runner.context import StepContext
+from jaxllm.runner.fixed_order import in_fixed_order
 from jaxllm.weights.weight_map import parameters
 from pallas_kernels.rope_and_cache import QKNorm, Rotation
 from pallas_kernels.rope_and_cache.reference import split_and_rotate
@@ -38,7 +39,9 @@ _TOLERANCE = 1e-3  # a row of a matmul may round in another way in another place
 _TOLERANCE_WHEN_COARSE = 0.25  # for sums in another order, in 16 bits or in FP8
 
 
-def check_contract(model: Model, stages: Sequence[Stage] = ()) -> None:
+def check_contract(
+    model: Model, stages: Sequence[Stage] = (), batch_invariant: bool = False
+) -> None:
     name, config, index = type(model).__name__, model.config, np.arange(_NUM_TOKENS)
     ids, positions = (index * 7 + 1) % config.vocab_size, index % config.max_positions
     model = _perturbed(_completed(model) if stages else model)
@@ -53,7 +56,7 @@ def check_contract(model: Model, stages: Sequence[Stage] = ()) -> None:
             for factor in (np.nan, 30)
         ]
         batched = whole(model, ids[None], positions[None], ones[None])[0]
-        sharded = _run_sharded(model, ids, positions)
+        sharded = _run_sharded(model, ids, positions, batch_invariant)
     except Exception as error:
         raise ConfigError(
             f"{name} fails on {_NUM_TOKENS} tokens, given with and without a batch axis, at "
@@ -198,7 +201,9 @@ def _run_whole(model: Model, ids: jax.Array, positions: jax.Array, factor: jax.A
     return logits
 
 
-def _run_sharded(model: Model, ids: np.ndarray, positions: np.ndarray) -> jax.Array:
+def _run_sharded(
+    model: Model, ids: np.ndarray, positions: np.ndarray, batch_invariant: bool
+) -> jax.Array:
     leaves, structure = jax.tree.flatten(model)
     dtype, mesh = model.embedding.dtype, Placement.of(model.embedding).mesh
 
@@ -210,8 +215,9 @@ def _run_sharded(model: Model, ids: np.ndarray, positions: np.ndarray) -> jax.Ar
         return shard.logits(jnp.asarray(shard.norm(stream)), StepContext(Target()))
 
     specs = ([leaf.sharding.spec for leaf in leaves],)
+    ordered = in_fixed_order(run, Target(is_batch_invariant=batch_invariant))
     sharded = jax.shard_map(
-        jax.jit(run), mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+        jax.jit(ordered), mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
     )
     return jax.jit(sharded, compiler_options=UNTUNED)(leaves)
 

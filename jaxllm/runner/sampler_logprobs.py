@@ -47,7 +47,12 @@ class SamplerLogprobs:
     num_token_ids: int
 
     def __call__(self, model: Model, texts: Texts) -> tuple[jax.Array, jax.Array | None]:
-        leading = texts.token_ids.shape[:-1]
+        *leading, length = texts.token_ids.shape
+        if length > (model.config.short_context or length):
+            raise ValueError(
+                f"batch_invariant takes rows of at most {model.config.short_context} tokens with "
+                f"LongRoPE, not {length}: in longer ones, the sampler's factors change on the way"
+            )
         rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), texts)
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
             results = _score(self, *jax.tree.map(lax.stop_gradient, (model, rows)))
@@ -63,6 +68,7 @@ def _score(scorer: SamplerLogprobs, model: Model, texts: Texts) -> Any:
     for (path, param), (_, layout) in zip(parameters(engines), parameters(specs), strict=True):
         layout.set_value(param.get_value().sharding.spec)
         param.set_value(trained[path][...].astype(param.dtype))
+    engines = lax.optimization_barrier(engines)  # or XLA may undo a trainer's cast to 16 bits
     bank, bank_specs = own_bank(model, placement)
     limits = Limits(1, 1, 1, 1, page_size=1, num_pages=1)
     spec = StepSpec(model.config, placement.dtype, placement.mesh, scorer.target, limits, Tree())

@@ -2,7 +2,7 @@
 
 import pickle
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import jax
 import numpy as np
@@ -12,9 +12,11 @@ from pallas_kernels.target import Target
 from tests.support.adapters import write_lora
 from tests.support.cluster import free_port, running
 from tests.support.engines import distance, tokens
+from tests.support.features import write_adapters
 from tests.support.heads import make_heads, write_heads
 from tests.support.rank_program import TOKEN, run
 from tests.support.tiny_models import write_model
+from tests.support.tokenizers import write_tokenizer
 
 ON_GPU = pytest.mark.gpu
 
@@ -28,6 +30,22 @@ ON_ONE_CARD = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "JAX_NUM_CPU_DEVICES": "1",
 }
+
+
+@contextmanager
+def ranks_of(program, size, num_stages, *arguments):
+    """Starts a process for each rank, and in the end waits for all to succeed."""
+    command = sys.executable, "-m", f"tests.support.{program}", *arguments
+    cluster = f"127.0.0.1:{free_port()}", size, num_stages
+    with ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                running(*command, *cluster, rank, env=ON_ONE_CARD | {"NCCL_HOSTID": f"r{rank}"})
+            )
+            for rank in range(size * num_stages)
+        ]
+        yield
+        assert [rank.wait(300) for rank in ranks] == [0] * len(ranks)
 
 
 def heads_that_draft(token):
@@ -58,25 +76,9 @@ def test_ranks_equal_one_device(size, num_stages, quantization, tmp_path):
     folder = write_model(tmp_path, attention_bias=True, mlp_bias=True)
     write_heads(folder / "heads", heads_that_draft(TOKEN))
     write_lora(folder / "lora")
-    command = sys.executable, "-m", "tests.support.rank_program", folder, quantization
-    address = f"127.0.0.1:{free_port()}"
-    with ExitStack() as stack:
-        ranks = [
-            stack.enter_context(
-                running(
-                    *command,
-                    address,
-                    size,
-                    num_stages,
-                    rank,
-                    env=ON_ONE_CARD | {"NCCL_HOSTID": f"r{rank}"},
-                )
-            )
-            for rank in range(size * num_stages)
-        ]
+    with ranks_of("rank_program", size, num_stages, folder, quantization):
         expected, expected_accepted, _ = run(folder, quantization)
         exact = expected if quantization == "auto" else run(folder, "auto")[0]
-        assert [rank.wait(300) for rank in ranks] == [0] * len(ranks)
     results, accepted, kernels = pickle.loads((folder / "found.pickle").read_bytes())
 
     assert tokens(results) == tokens(expected) and expected_accepted > 0
@@ -95,3 +97,13 @@ def test_ranks_equal_one_device(size, num_stages, quantization, tmp_path):
         assert apart[4:, 0].max() <= 0.01
         assert kernels[1, True] >= {"gemv", "lora_expand", "fused_epilogue", "rope_and_cache"}
         assert kernels[16, True] >= {"split_k_matmul", "lora_shrink", "fused_epilogue"}
+
+
+@ON_GPU
+def test_four_ranks_are_batch_invariant(tmp_path):
+    folder = write_tokenizer(write_model(tmp_path))
+    write_adapters(folder)
+    with ranks_of("invariant_rank_program", 4, 1, folder):
+        pass
+    crowded, alone, num_preemptions = pickle.loads((folder / "found.pickle").read_bytes())
+    assert crowded == alone and len(alone) == 50 and num_preemptions

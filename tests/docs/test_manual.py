@@ -96,6 +96,10 @@ def check_async_rollouts(page):
     assert (page.versions[0], page.llm.weight_version, page.llm.is_paused()) == (0, 2, False)
 
 
+def check_batch_invariance(page):
+    assert page.logprobs[-8:].tolist() == page.sampled and max(page.sampled) < 0
+
+
 def check_vllm(page):
     assert len(page.printed.split()) == 2 and set(page.printed.split()) <= {"yes", "no"}
 

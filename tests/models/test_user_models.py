@@ -25,6 +25,7 @@ from jaxllm import (
 )
 from jaxllm.layers import ColumnParallelLinear, Rope, RowParallelLinear, attention, rotation_at
 from jaxllm.lora.load import read_adapter
+from jaxllm.outputs import chosen_logprobs
 from jaxllm.runner.contract import check_contract
 from tests.support.adapters import LORA, noise, write_adapter
 from tests.support.commands import run
@@ -238,6 +239,20 @@ def test_a_broken_contract_is_named(name):
     family, message = BROKEN[name]
     with pytest.raises(ConfigError, match=message):
         LLM(init_model(config_of(family)), **SMALL)
+
+
+@pytest.mark.slow
+def test_flaxs_own_layers_are_batch_invariant_for_the_sampler_and_the_trainer():
+    options = {"dtype": "bfloat16", "batch_invariant": True}
+    model = init_model(config_of(Plain), **options)
+    with LLM(model, **SMALL, **options) as llm:
+        [output] = llm.generate([PROMPT, [5] * 9], greedy(6, logprobs=0))[0].outputs
+    found = jax.jit(lambda model: model.logprobs(np.array(PROMPT + output.token_ids)))(model)
+    assert found[-6:].tolist() == chosen_logprobs(output)
+
+    unordered = with_block(lambda s, x, *a: s.attend(x, *a).cumsum(-1))
+    with pytest.raises(ConfigError, match="cannot fix the order of the model's cumsum"):
+        LLM(init_model(config_of(unordered)), **SMALL, **options)
 
 
 def test_mistakes_at_the_start_are_named():

@@ -7,6 +7,7 @@ import json
 import re
 import sys
 from dataclasses import replace
+from itertools import chain
 from types import SimpleNamespace
 from unittest import mock
 
@@ -52,7 +53,7 @@ _KERNEL = re.compile(
 )
 
 
-def programs_of(shape, size, quantization=None, network=None, **changes):
+def programs_of(shape, size, quantization=None, network=None, target=H100, **changes):
     """`network(config)` describes a draft network. Without one, Medusa heads draft."""
     source = Source.find(shape, dummy=True)
     source.config.raw.update(changes, num_hidden_layers=2)
@@ -65,7 +66,7 @@ def programs_of(shape, size, quantization=None, network=None, **changes):
     if own := network and network(config):
         drafter = NetworkDrafter(own.build(placement), None, GrownTree(32, own.depth))
     limits = replace(with_drafter(limits, config, drafter.needs, size), num_pages=4096)
-    spec = StepSpec(config, "bfloat16", mesh, H100, limits, drafter.tree, drafter.needs)
+    spec = StepSpec(config, "bfloat16", mesh, target, limits, drafter.tree, drafter.needs)
     constants = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding(mesh)),
         make_constants(replace(spec, mesh=make_mesh(jax.devices()[:1])), config.vocab_size),
@@ -117,6 +118,17 @@ def steps():
         yield f"{name}, drafting", programs, programs.sampler_for(1, drafts=True, is_plain=True)
 
 
+def invariant_steps():
+    target = replace(H100, is_batch_invariant=True)
+    one, four = (programs_of("llama-3.1-8b", size, target=target) for size in (1, 4))
+    yield "invariant, 1 token", one, one.forward_for(1, 1)
+    yield "invariant, 4 GPUs, prefill", four, four.forward_for(4096, 256, has_adapters=True)
+    yield "invariant, sampling", one, one.sampler_for(64, drafts=False, is_plain=False)
+    layers = ["linear_attention", "full_attention"]
+    hybrid = programs_of("qwen3.5-35b-a3b", 1, target=target, layer_types=layers)
+    yield "invariant, hybrid, a tree", hybrid, hybrid.forward_for(16, 1)
+
+
 def large_steps():
     """These are only lowered, which is enough to show that their kernels take such shards."""
     for size, quantization in (8, None), (4, "int4"), (8, "fp8"):
@@ -128,7 +140,7 @@ def large_steps():
 if __name__ == "__main__":
     with mock.patch.object(Target, "of", return_value=H100):
         found = {}
-        for name, programs, key in steps():
+        for name, programs, key in chain(steps(), invariant_steps()):
             print(name, file=sys.stderr)  # a compiler that crashes says little
             found[name] = kernels_of(programs, key)
         found["lowered"] = [XLA_CALL in lowered.as_text() for lowered in large_steps()]

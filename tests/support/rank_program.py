@@ -40,10 +40,14 @@ def run(folder, quantization, **cluster):
         return results, llm.stats().num_accepted_tokens, kernels
 
 
-if __name__ == "__main__":
-    folder, quantization, address, size, num_stages, rank = sys.argv[1:]
+def main(function):
+    folder, *arguments, address, size, num_stages, rank = sys.argv[1:]
     cluster = {"coordinator_address": address, "process_id": int(rank)}
     sizes = {"tensor_parallel_size": int(size), "pipeline_parallel_size": int(num_stages)}
     sizes["num_processes"] = int(size) * int(num_stages)
-    if found := run(Path(folder), quantization, **cluster, **sizes):
+    if found := function(Path(folder), *arguments, **cluster, **sizes):
         Path(folder, "found.pickle").write_bytes(pickle.dumps(found))
+
+
+if __name__ == "__main__":
+    main(run)

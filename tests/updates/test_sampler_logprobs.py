@@ -120,6 +120,12 @@ def test_what_cannot_match_is_refused(options, message, tiny_folder):
         load_model(tiny_folder, **INVARIANT, **options)
 
 
+def test_rows_past_longropes_short_context_are_refused(tmp_path):
+    model = load_model(write_model(tmp_path, **VARIANTS["phi4 mini"]), **INVARIANT)
+    with pytest.raises(ValueError, match="at most 16 tokens with LongRoPE, not 17"):
+        model.logprobs(np.arange(17))
+
+
 @pytest.mark.parametrize(
     ("where", "has_lora"),
     [
