@@ -90,23 +90,32 @@ def microseconds(program: Callable[..., jax.Array], arguments: tuple[Any, ...]) 
     return min(times)
 
 
-def tune(operation: str, shape: Sizes, tokens: int, target: Target) -> Sizes | None:
+def random_arguments(tokens: int, outputs: int, inputs: int) -> tuple[Any, ...]:
     def normal(seed: int, *size: int) -> jax.Array:
         return jax.random.normal(jax.random.key(seed), size, jnp.bfloat16)
 
-    outputs, inputs = shape["outputs"], shape["inputs"]
     count = min(CALLS, max(2, CYCLED_BYTES // (2 * outputs * inputs)))
     xs = [normal(seed, tokens, inputs) for seed in range(CALLS)]
     weights = [normal(CALLS + seed, outputs, inputs) for seed in range(count)]
-    arguments = xs, weights, normal(0, tokens, outputs)
-    tried = [tuning.block_sizes(operation, Target(), **shape), *candidates(tokens, inputs)]
+    return xs, weights, normal(0, tokens, outputs)
+
+
+def compile_all(
+    tried: list[Sizes], arguments: tuple[Any, ...], target: Target
+) -> tuple[list[Sizes], list[Any]]:
+    """Leaves out the sizes that need more shared memory than the GPU has."""
     with ThreadPoolExecutor() as threads:
         jobs = [threads.submit(lower(s, arguments, target).compile, FOR_STEPS) for s in tried]
-    # Sizes that need more shared memory than the GPU has are left out.
     fits = ["Shared memory size" not in str(job.exception()) for job in jobs]
-    tried = list(itertools.compress(tried, fits))
     programs = [job.result() for job in itertools.compress(jobs, fits)]
+    return list(itertools.compress(tried, fits)), programs
 
+
+def tune(operation: str, shape: Sizes, tokens: int, target: Target) -> Sizes | None:
+    outputs, inputs = shape["outputs"], shape["inputs"]
+    arguments = random_arguments(tokens, outputs, inputs)
+    tried = [tuning.block_sizes(operation, Target(), **shape), *candidates(tokens, inputs)]
+    tried, programs = compile_all(tried, arguments, target)
     times = [microseconds(program, arguments) for program in programs]
     best = int(np.argmin(times))
     again = [microseconds(programs[index], arguments) for index in (0, best)]

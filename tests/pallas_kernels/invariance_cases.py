@@ -105,6 +105,8 @@ class Attention(Case):
 
 @dataclass(frozen=True)
 class Products(Case):
+    """The sums are float32, since 16 bits would hide most changes of their order."""
+
     case: Matmul
     sizes: tuple = (1, 40, 130)
 
@@ -113,7 +115,7 @@ class Products(Case):
 
         def last_row(x, weight):
             scale = jnp.ones(len(x)) if self.case.kind == "fp8 both" else None
-            output = matmul(MatmulInput(x, scale), weight, self.case.dtype, target)
+            output = matmul(MatmulInput(x, scale), weight, jnp.float32, target)
             return output.total()[-1]
 
         return ((last_row, (x[-size:], weight)) for size in self.sizes)
