@@ -21,7 +21,7 @@ from torch.nn.functional import linear
 
 from benchmarks.baseline_shape import Shape, Unsupported
 
-PAGE_SIZE = 64
+PAGE_SIZE, REPLAYS = 64, 50
 LLAMA_8B = Path(__file__).parents[1] / "jaxllm/weights/shapes/llama-3.1-8b/config.json"
 
 
@@ -107,7 +107,7 @@ class Model:
         return step
 
 
-def milliseconds(step: Callable[[], torch.Tensor], replays: int = 50) -> float:
+def milliseconds(step: Callable[[], torch.Tensor]) -> float:
     """The median of five runs of back-to-back replays."""
     step()  # FlashInfer compiles its kernels, which cannot happen during a capture
     graph = torch.cuda.CUDAGraph()
@@ -118,11 +118,11 @@ def milliseconds(step: Callable[[], torch.Tensor], replays: int = 50) -> float:
     for _ in range(5):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         start.record()
-        for _ in range(replays):
+        for _ in range(REPLAYS):
             graph.replay()
         end.record()
         end.synchronize()
-        runs.append(start.elapsed_time(end) / replays)
+        runs.append(start.elapsed_time(end) / REPLAYS)
     return statistics.median(runs)
 
 

@@ -26,7 +26,7 @@ def plan(
 
     @lru_cache(1)  # tensors are written in the order of their names, so a weight's are neighbours
     def quantized(name: str, scheme: Scheme) -> dict[str, np.ndarray]:
-        return unfold(name, scheme, to_be_quantized(name, stored[name], scheme).read_quantized())
+        return unfold(name, to_be_quantized(name, stored[name], scheme).read_quantized())
 
     def part(name: str, scheme: Scheme, key: str) -> np.ndarray:
         return quantized(name, scheme)[key]
@@ -40,7 +40,7 @@ def plan(
     for name, tensor in stored.items():
         size = math.prod(tensor.shape) * tensor.dtype.itemsize
         if scheme := schemes.get(name):
-            for at, key in enumerate(unfold(name, scheme, samples[scheme])):
+            for at, key in enumerate(unfold(name, samples[scheme])):
                 pending[key] = Pending(partial(part, name, scheme, key), 0 if at else size)
         elif (
             dtype != "auto"

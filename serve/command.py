@@ -82,7 +82,7 @@ def serve(
     sampling: Given,
     engine: Given,
 ) -> None:
-    """Serve the OpenAI and Triton protocols. Sampling flags set the OpenAI routes' defaults."""
+    """Serve the OpenAI, Anthropic and Triton APIs. Sampling flags set the OpenAI defaults."""
     if grpc_port is not None and not all(map(importlib.util.find_spec, ("grpc", "tritonclient"))):
         raise ConfigError('--grpc-port needs the grpc extra: pip install ".[grpc]" in a checkout')
     names = tuple(dict.fromkeys(served_model_name or [model]))

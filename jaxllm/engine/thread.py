@@ -41,13 +41,15 @@ class _WarmUp(NamedTuple):
 
 
 class _Pause(NamedTuple):
+    """Lends the loop to another thread until `_Resume`. Updates and sleeps use it too."""
+
     idle: Future[EngineLoop]
     drains: bool  # whether the open requests finish first
 
 
 class _Resume(NamedTuple):
-    refusal: str | None
-    stays_paused: bool
+    refusal: str | None  # why requests are refused from then on, as in a sleep
+    stays_paused: bool  # the user's `pause()`: no step runs, and new requests are held
 
 
 class _Close:

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxllm.runner.disk_cache import DEFAULT_MAX_BYTES, evict
+from jaxllm.runner.disk_cache import MAX_BYTES, evict
 
 _log = logging.getLogger(__name__)
 _MOST_CHECKED_BYTES = 2**30  # a program's own cache may be far larger than ours
@@ -37,7 +37,7 @@ def enable_compile_cache() -> None:
         compilation_cache.reset_cache()  # JAX may have concluded already that there is none
     with suppress(OSError):  # the folder may be read-only, remote or not there yet
         if folder == str(ours) and settings["jax_compilation_cache_max_size"] == -1:
-            evict(ours, DEFAULT_MAX_BYTES)
+            evict(ours, MAX_BYTES)
         _delete_damaged(Path(folder))
 
 

@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 
 _log = logging.getLogger(__name__)
-DEFAULT_MAX_BYTES = 4 * 2**30
+MAX_BYTES = 4 * 2**30
 _CHECKSUM_BYTES = 32
 
 
 class DiskCache:
     """Several processes may share the folder. A file that cannot be read or written is a miss."""
 
-    def __init__(self, folder: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
-        self._path, self._max_bytes = folder, max_bytes
+    def __init__(self, folder: Path) -> None:
+        self._path = folder
         self._lock = threading.Lock()
         self._room = 0  # bytes that may be written before the folder is measured again
 
@@ -39,15 +39,15 @@ class DiskCache:
 
     def put(self, key: str, value: bytes) -> None:
         """Replaces an entry that is there. A reader never sees half of the new one."""
-        if (size := _CHECKSUM_BYTES + len(value)) > self._max_bytes:
+        if (size := _CHECKSUM_BYTES + len(value)) > MAX_BYTES:
             return
         scratch = self._path / f"{uuid.uuid4().hex}.tmp"
         try:
             self._path.mkdir(parents=True, exist_ok=True)
             with self._lock:
                 if size > self._room:
-                    self._room = max(size, self._max_bytes // 16)
-                    evict(self._path, self._max_bytes - self._room)
+                    self._room = max(size, MAX_BYTES // 16)
+                    evict(self._path, MAX_BYTES - self._room)
                 self._room -= size
                 scratch.write_bytes(hashlib.sha256(value).digest() + value)
                 scratch.replace(self._path / key)

@@ -139,10 +139,10 @@ class Programs:
         shares &= spec.shared_tiling is not None
         if size in self._decoding and not (has_chunks or has_trees or has_adapters):
             return Forward(size, rows, False, False, shares, only_decodes=True)
-        has_trees = not (size in self._treeless and (size == 1 or not has_trees))
-        if has_trees and not shares and num_rows <= self._few_rows.get(size, -1):
+        takes_trees = size not in self._treeless or (has_trees and size > 1)
+        if takes_trees and not shares and num_rows <= self._few_rows.get(size, -1):
             rows = min(rows, self._few_rows[size])
-        return Forward(size, rows, has_adapters, has_trees, shares)
+        return Forward(size, rows, has_adapters, takes_trees, shares)
 
     def sampler_for(
         self, num_rows: int, drafts: bool, is_plain: bool, has_processors: bool = True

@@ -95,9 +95,15 @@ class Runner:
     def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
         inputs = self._input_builder.pack(plan)
         self._upload(uploads.before_forward(self.spec, plan, inputs))
-        needs = inputs.num_tokens, plan.num_rows, inputs.has_adapters, plan.drafts
-        shares = self._shared_prefixes.prepare(plan, inputs)
-        bucket = bucket or self.programs.forward_for(*needs, shares, bool(plan.chunks))
+        shares_prefixes = self._shared_prefixes.prepare(plan, inputs)
+        bucket = bucket or self.programs.forward_for(
+            inputs.num_tokens,
+            plan.num_rows,
+            has_adapters=inputs.has_adapters,
+            has_trees=plan.drafts,
+            shares_prefixes=shares_prefixes,
+            has_chunks=bool(plan.chunks),
+        )
         if bucket.shares_prefixes:
             self._upload(self._shared_prefixes.uploads())
         self._copy_plan(inputs)
@@ -118,8 +124,13 @@ class Runner:
         sampled = None
         # With no row to sample, any result will do for the host to wait on.
         if inputs.num_results or not plan.logits_requests:
-            needs = plan.drafts, inputs.is_plain, inputs.has_processors or bool(masks)
-            sampled = self.launch(key or self.programs.sampler_for(inputs.num_results, *needs))
+            key = key or self.programs.sampler_for(
+                inputs.num_results,
+                drafts=plan.drafts,
+                is_plain=inputs.is_plain,
+                has_processors=inputs.has_processors or bool(masks),
+            )
+            sampled = self.launch(key)
             sampled = sampled if inputs.has_logprobs else sampled._replace(scores=None)
         if plan.deferred:
             commit = self.programs.commit_for(len(plan.deferred))

@@ -59,11 +59,11 @@ def sample_and_draft(
     root = (batch.past(state.length) + batch.num_tokens - batch.num_nodes)[:num_rows]
     settings, penalties, logprob_settings, decay, *_ = read_records(batch.settings[:num_rows])
 
-    tokens = first_token
+    scored = first_token  # like it, indices into the batch
     if drafts:
         row, offset, _ = locate(num_nodes, batch.node_end[:num_rows], spec.max_logits(num_rows))
-        tokens = first_token[row] + offset
-    ctx, hidden = StepContext(spec.target), jnp.asarray(model.norm(state.hidden[tokens]))
+        scored = first_token[row] + offset
+    ctx, hidden = StepContext(spec.target), jnp.asarray(model.norm(state.hidden[scored]))
     raw = model.logits(hidden, ctx)
     # An arg-max is quickest over all nodes at once. Filters cost more, so they run only on the
     # accepted path.
@@ -119,10 +119,10 @@ def sample_and_draft(
         inputs = inputs._replace(sampling=None if is_plain else settings)
         if state.features is not None:
             features = state.features[first_token[:, None] + path.nodes]
-            level, count = jnp.arange(path.nodes.shape[1])[None], path.num_tokens[:, None]
-            is_kept = (level < count) & (num_nodes > 0)[:, None]
+            level, last_level = jnp.arange(path.nodes.shape[1])[None], path.num_tokens[:, None] - 1
+            is_kept = (level <= last_level) & (num_nodes > 0)[:, None]
             where = slot[:, None], root[:, None] + level
-            state = keep_page_features(spec, state, features, *where, is_kept, level == count - 1)
+            state = keep_page_features(spec, state, features, *where, is_kept, level == last_level)
             inputs = inputs._replace(features=features[last])
         state = _draft(spec, drafter, state, inputs, owner)
     if state.accepted is not None:

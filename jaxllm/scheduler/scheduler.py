@@ -79,7 +79,7 @@ class Scheduler:
         preemptions_before = slots.num_preemptions
         withdrawn = []
         for sequence in batch:
-            if sequence.admission and sequence.next_chunk_start is None:
+            if sequence.is_running and sequence.next_chunk_start is None:
                 if self._limits.short_context and self._outgrows_short_context(sequence):
                     self._recompute_as_long(sequence)
                 elif sequence.is_withdrawn:
@@ -89,7 +89,7 @@ class Scheduler:
                 elif not sequence.is_parked:
                     self._plan_beam(sequence, step)
         for sequence in withdrawn:  # their rows come after those of the decodes
-            if sequence.admission and not sequence.awaits_grammar:
+            if sequence.is_running and not sequence.awaits_grammar:
                 self._plan_withdrawn(sequence, step)
 
         budget = self._limits.max_num_batched_tokens - len(step.plan.chunks)
@@ -242,7 +242,7 @@ class Scheduler:
         missing = self._cache.pages_for(min(end, self._limits.max_model_len)) - sequence.num_pages
         if missing > 0 and self._make_room(sequence, lambda: missing):
             self._cache.extend(sequence, missing, step.plan)
-        return sequence.admission > 0
+        return sequence.is_running
 
     def _plan_beam(self, beam: Sequence, step: Step) -> None:
         """Plans a beam's newest token. A beam is a new sequence in every step, so the host knows
@@ -316,9 +316,9 @@ class Scheduler:
     def _make_room(self, sequence: Sequence, missing: Callable[[], int]) -> bool:
         """Preempts the youngest sequences until each table can get `missing()` pages. Returns False
         if that preempted `sequence` itself."""
-        while sequence.admission and self._cache.room < missing():
+        while sequence.is_running and self._cache.room < missing():
             self.slots.preempt(next(reversed(self.slots.running)))
-        return sequence.admission > 0
+        return sequence.is_running
 
     def _unblock_beams(self, plan: StepPlan) -> None:
         """Preempts a parked beam if it holds what the rest of its search is waiting for."""

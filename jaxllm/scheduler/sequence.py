@@ -64,6 +64,10 @@ class Sequence:
         self.is_withdrawn = False  # a step ran without its masks, so the slot's state is wrong
 
     @property
+    def is_running(self) -> bool:
+        return self.admission > 0
+
+    @property
     def is_fresh(self) -> bool:
         """Whether it has no output token yet."""
         return len(self.token_ids) == self.prompt_length

@@ -75,7 +75,7 @@ class SlotManager:
             if self._cache.must_wait(sequence):  # no later sequence gets its slot
                 continue
             allocation = self._cache.plan_allocation(sequence, self._spare(sequence))
-            if self._cache.must_wait(sequence):
+            if self._cache.must_wait(sequence):  # that search may have found a hit to wait for
                 continue
             if not allocation:
                 return
@@ -106,7 +106,7 @@ class SlotManager:
         A step in flight may still write to its pages. That is harmless: the writes lie beyond what
         the prefix cache holds, and the device runs that step before any that reuses the pages.
         """
-        if not sequence.admission:
+        if not sequence.is_running:
             self.waiting.discard(sequence)
             if self._drain and self._drain.waiter is sequence:
                 self._drain = None
@@ -137,9 +137,9 @@ class SlotManager:
         A child that gets no slot, or whose parent was preempted, is recomputed from its tokens.
         """
         children = [beams[i].continued(token, index) for index, (i, token) in enumerate(choices)]
-        room = len(self._free_slots) + sum(beam.admission > 0 for beam in beams)
+        room = len(self._free_slots) + sum(beam.is_running for beam in beams)
         heirs = [(c, beams[i]) for c, (i, _) in zip(children, choices, strict=True)]
-        heirs = [(child, parent) for child, parent in heirs if parent.admission][:room]
+        heirs = [(child, parent) for child, parent in heirs if parent.is_running][:room]
         for child, parent in heirs:
             self._cache.inherit(child, parent)
             self._adapters.share(child.adapter)
@@ -147,7 +147,7 @@ class SlotManager:
         for beam in beams:
             self.release(beam)
         for child in children:
-            if child.admission:
+            if child.is_running:
                 self._assign_slot(child, child.admission)
             else:
                 self.waiting.add(child, has_run=True)

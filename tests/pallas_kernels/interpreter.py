@@ -7,6 +7,7 @@ The interpreter is chosen when Triton is imported, so this is a program of its o
 import ctypes
 import os
 import sys
+import threading
 from dataclasses import replace
 from functools import cache
 
@@ -31,6 +32,8 @@ from tests.pallas_kernels.matmul_cases import LOGITS_CASES, MATMUL_CASES
 from tests.pallas_kernels.top_k_cases import TOP_K_CASES
 from tests.pallas_kernels.topk_topp_cases import THRESHOLD_CASES
 from tests.pallas_kernels.tree_cases import TREE_CASES
+
+ONE_AT_A_TIME = threading.Lock()  # XLA may call from two threads, and the interpreter has one grid
 
 
 def skip_needless_work():
@@ -76,7 +79,8 @@ def interpreted_call(*arguments, kernel, out_type, grid, **options):
         unwritten = {"float32": np.nan, "float16": np.nan, "int32": -99}
         outputs = [np.full(s.shape, unwritten[s.dtype.name], s.dtype) for s in shapes]
         passed = [pointer(v) if hasattr(v, "dtype") else v for v in values + outputs]
-        kernel[grid](*passed, **constants)
+        with ONE_AT_A_TIME:
+            kernel[grid](*passed, **constants)
         return outputs, {i: values[i] for i in refs}
 
     outputs, written = jax.pure_callback(run, (shapes, {i: arrays[i] for i in refs}), arrays)

@@ -37,13 +37,13 @@ def accepts(request, text):
     return not guide.error and END in allowed(guide)
 
 
-def random_texts(request, count, most_tokens=250):
+def random_texts(request, count):
     """Seeded walks through the masks, of which those that end are returned. They lean towards
     closing what is open, more so as they grow."""
     rng, vocabulary = np.random.default_rng(0), request.grammar.vocabulary
     is_closer = np.isin(np.arange(VOCAB), [END, *vocabulary.greedy_tokenize('"]}@:')])
     texts, walks = [], [(GrammarState(request, VOCAB), []) for _ in range(count)]
-    for length in range(most_tokens):
+    for length in range(250):
         going_on = []
         for guide, token_ids in walks:
             assert not guide.error

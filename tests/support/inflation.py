@@ -75,8 +75,8 @@ _REQUIRED = {"text_input": "a", "max_tokens": 1, "input_ids": 5}
 _REQUIRED |= {"input_lengths": 1, "request_output_len": 1}
 
 
-def _repeated(item, count, brackets=b"[%b]"):
-    return brackets % b",".join([item] * max(1, count))
+def _repeated(item, count):
+    return b"[%b]" % b",".join([item] * max(1, count))
 
 
 def _keys(size, count):

@@ -82,11 +82,9 @@ def _int8(name, weight):
     return {"weight": (values - 128).astype(np.int8), "weight_scale": scale}, twin
 
 
-def _packed(name, weight, *, bits=4, symmetric=True):
-    values, scale, zero, twin = _round(
-        weight, _groups(name, weight.shape[1], False), bits, symmetric
-    )
-    parts = {"weight_packed": _pack(values, bits), "weight_scale": scale}
+def _packed(name, weight, *, symmetric=True):
+    values, scale, zero, twin = _round(weight, _groups(name, weight.shape[1], False), 4, symmetric)
+    parts = {"weight_packed": _pack(values, 4), "weight_scale": scale}
     parts |= {} if symmetric else {"weight_zero_point": _pack(zero.T).T}
     return parts | {"weight_shape": np.array(weight.shape)}, twin
 

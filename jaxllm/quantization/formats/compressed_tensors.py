@@ -183,7 +183,7 @@ def _to_nibbles(part: Part) -> np.ndarray:
 _EXPORT_FORMATS = {"fp8": "float-quantized", "int8": "int-quantized", "int4": "pack-quantized"}
 
 
-def unfold(name: str, scheme: Scheme, weight: QuantizedWeight) -> dict[str, np.ndarray]:
+def unfold(name: str, weight: QuantizedWeight) -> dict[str, np.ndarray]:
     """Returns the tensors that store a quantised weight, whose `name` ends in `.weight`."""
     values, parts = weight.values, {"weight_scale": weight.scale}
     if weight.zero is None:

@@ -75,7 +75,7 @@ def open_mtp(source: Source | None, model: ModelConfig, dummy: bool) -> StoredNe
     if not (tensors := config.own_tensors(source.tensors)):
         raise CheckpointError(
             f"drafter is MTP, but {source.where} has no tensors that start with {config.prefix}; "
-            "converting, saving and most fine-tuning leave them out, so give the published model"
+            "most fine-tuning leaves them out, so give the published model"
         )
     return StoredNetwork(config, source, tensors)
 
