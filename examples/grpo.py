@@ -77,23 +77,21 @@ def train(
     model, trained = (add_lora(model, rank=8), nnx.LoRAParam) if has_lora else (model, nnx.Param)
     optimizer, rewards = nnx.Optimizer(model, optax.adam(learning_rate), wrt=trained), []
 
-    def policy(model: Any) -> Any:
-        """The optimiser keeps float32 weights, whose steps may be too small for 16 bits."""
-        return jax.tree.map(lambda x: x.astype("bfloat16"), model) if batch_invariant else model
+    def objective(model: Any, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """The optimiser keeps float32 weights, since its steps may be too small for 16 bits."""
+        return loss(model.astype("bfloat16") if batch_invariant else model, batch)
 
     @nnx.jit
     def learn(model: Any, optimizer: Any, batch: Batch) -> jax.Array:
-        wrt = nnx.DiffState(0, trained)
-        gradient, largest = nnx.grad(lambda m: loss(policy(m), batch), argnums=wrt, has_aux=True)(
-            model
-        )
+        differentiate = nnx.grad(objective, argnums=nnx.DiffState(0, trained), has_aux=True)
+        gradient, largest = differentiate(model, batch)
         optimizer.update(model, gradient)
         return largest
 
     options = OPTIONS | ({"batch_invariant": True, "dtype": "bfloat16"} if batch_invariant else {})
     with LLM(name, **options) as llm:
         for step in range(num_steps):
-            batch, mean = rollout(llm, policy(model) if has_lora else None, step)
+            batch, mean = rollout(llm, model if has_lora else None, step)
             rewards.append(mean)
             llm.sleep()  # lends the KV pool's memory to the trainer
             largest = learn(model, optimizer, batch)

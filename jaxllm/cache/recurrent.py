@@ -106,7 +106,10 @@ class RecurrentCache:
         of a tree, `nodes` has its ancestors from the root on, itself, and then -1."""
         row, offset, is_real = located
         slot, count, past = batch.slot[row], batch.num_tokens[row], batch.past[row]
-        is_node, first = is_real & batch.is_tree[row], jnp.arange(len(row)) - offset
+        is_node, first = (
+            is_real & batch.is_tree[row],
+            jnp.arange(len(row), dtype=row.dtype) - offset,
+        )
         paths = jnp.where(is_node[:, None] & (nodes >= 0), first[:, None] + nodes, -1)
 
         is_deferred = is_node & ((count > 1) | (table[slot, StateColumn.DEFERS] != 0))

@@ -34,7 +34,11 @@ class LatentConfig:
 
 
 class _AbsorbedLinear(Linear):
-    """`[heads, head_dim, latent]`, of which some rows are applied to each head's own vector."""
+    """`[heads, head_dim, latent]`, of which some rows are applied to each head's own vector.
+
+    `einsum` sorts its sums by letter. A slot is `a` there, so an adapter's terms stay together,
+    and their order does not depend on the number of slots.
+    """
 
     is_quantizable = False
 
@@ -42,7 +46,7 @@ class _AbsorbedLinear(Linear):
         y = einsum("...hd,hdl->...hl", x, self.weight[...][:, rows])
         if lora := ctx.lora(self, x):
             low = einsum("thd,srhd->tshr", x, lora.b[lora.layer][:, :, :, rows])
-            y += einsum("tshr,srl->thl", _of_own_slot(low, lora), lora.a[lora.layer])
+            y += einsum("tahr,arl->thl", _of_own_slot(low, lora), lora.a[lora.layer])
         if factors := self.own_lora(x.dtype):
             a, b = factors
             y += einsum("...hr,rl->...hl", einsum("...hd,rhd->...hr", x, b[:, :, rows]), a)
@@ -52,7 +56,7 @@ class _AbsorbedLinear(Linear):
         y = einsum("...hl,hdl->...hd", x, self.weight[...][:, rows])
         if lora := ctx.lora(self, x):
             low = _of_own_slot(einsum("thl,srl->tshr", x, lora.a[lora.layer]), lora)
-            y += einsum("tshr,srhd->thd", low, lora.b[lora.layer][:, :, :, rows])
+            y += einsum("tahr,arhd->thd", low, lora.b[lora.layer][:, :, :, rows])
         if factors := self.own_lora(x.dtype):
             a, b = factors
             y += einsum("...hr,rhd->...hd", einsum("...hl,rl->...hr", x, a), b[:, :, rows])

@@ -2,22 +2,28 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxllm.errors import ConfigError
 from jaxllm.layers.context import Context, TrainingContext
 from jaxllm.layers.lazy import Activation
 from jaxllm.layers.packing import text_starts
-from jaxllm.layers.sharding import Placement, by_compiler, padded_vocab_size, tensor_parallel_size
+from jaxllm.layers.sharding import (
+    Placement,
+    abstract_mesh,
+    by_compiler,
+    padded_vocab_size,
+    tensor_parallel_size,
+)
 from jaxllm.models.logprobs import Scorer, Texts, chunked_logprobs, with_derivative_of
 from jaxllm.weights.formats.json_file import ConfigSection
-from jaxllm.weights.weight_map import WeightMap, WeightNames, with_prefix
+from jaxllm.weights.weight_map import WeightMap, WeightNames, parameters, with_prefix
 from pallas_kernels.matmul import matmul_to_float32
 from pallas_kernels.routing import NO_EXPERT
 
@@ -103,6 +109,18 @@ class Model(nnx.Module):
         rows = self.config.vocab_size
         unpadded = {path: (rows, t.shape[1]) for path, t in tables.items() if t is not None}
         return WeightMap.of(self, names, unpadded)
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        """Returns a copy whose parameters have the types that loading it as `dtype` gives them.
+        Some of those stay float32, as do LoRA factors. Gradients flow through it."""
+        if jnp.dtype(dtype).name not in ("bfloat16", "float16", "float32"):
+            raise ValueError(f"dtype must be bfloat16, float16 or float32, not {jnp.dtype(dtype)}")
+        copy, placement = nnx.clone(self), Placement(dtype, abstract_mesh(self.num_shards))
+        types = {path: param.dtype for path, param in parameters(self.config.build(placement))}
+        for path, param in parameters(copy):
+            if path in types and param.dtype.itemsize > 1:  # a quantised weight stays so
+                param.set_value(param.get_value().astype(types[path]))
+        return copy
 
     def __call__(
         self,

@@ -31,7 +31,7 @@ from jaxllm.sampling.logprobs import score
 from jaxllm.scheduler.plan import Limits, StateColumn
 from jaxllm.speculative.tree import Tree
 from jaxllm.speculative.tree_arrays import TreeArrays
-from jaxllm.weights.weight_map import parameters
+from jaxllm.weights.weight_map import dotted, parameters
 from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.routing import NO_EXPERT
 from pallas_kernels.target import Target
@@ -67,6 +67,11 @@ def _score(scorer: SamplerLogprobs, model: Model, texts: Texts) -> Any:
     specs = nnx.clone(engines)
     for (path, param), (_, layout) in zip(parameters(engines), parameters(specs), strict=True):
         layout.set_value(param.get_value().sharding.spec)
+        if trained[path].dtype.itemsize < param.dtype.itemsize:
+            raise ValueError(
+                f"batch_invariant: the engine keeps {dotted(path)} in {param.dtype}, not in "
+                f"{trained[path].dtype}; cast the model with model.astype(dtype)"
+            )
         param.set_value(trained[path][...].astype(param.dtype))
     engines = lax.optimization_barrier(engines)  # or XLA may undo a trainer's cast to 16 bits
     bank, bank_specs = own_bank(model, placement)

@@ -35,7 +35,8 @@ def expand(low: jax.Array, lora: Lora) -> jax.Array:
     piece_parts = (0,) * (num_pieces - num_parts) + tuple(range(num_parts))
     by_piece = low.sum(0).astype(lora.b.dtype).reshape(-1, 1, num_parts, rank)[:, :, piece_parts, :]
     own = jnp.where(is_own[..., None, None], by_piece, 0)
-    return _einsum("tspr,sropw->topw", own, lora.b[lora.layer]).astype(lora.b.dtype)
+    # `einsum` sorts its sums by letter. With the slot `a` first, an adapter's terms stay together.
+    return _einsum("tapr,aropw->topw", own, lora.b[lora.layer]).astype(lora.b.dtype)
 
 
 def _einsum(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -36,6 +36,7 @@ __all__ = [
 # For more tokens cuBLAS is faster, even if the weight must first be dequantised in memory.
 _MAX_TOKENS, _MAX_DEQUANTIZING_TOKENS, _MAX_LOGITS_TOKENS = 64, 128, 16
 _MIN_FP8_TOKENS = 16  # with fewer, XLA may dequantise the weight rather than call cuBLAS
+_MAX_STACK = 65535  # CUDA's limit for a grid's last axis
 _LOAD_BITS = 128  # what a thread of the GEMV kernel loads at once
 
 
@@ -120,7 +121,11 @@ def matmul_stack(left: jax.Array, right: jax.Array, target: Target) -> jax.Array
         return reference.matmul_stack(left, right)
     from pallas_kernels.matmul import triton_launch
 
-    return triton_launch.split_k(left, MatmulWeight(right), jnp.float32, target)
+    edges = list(range(_MAX_STACK, len(left), _MAX_STACK))
+    pairs = zip(jnp.split(left, edges), jnp.split(right, edges), strict=True)
+    return jnp.concatenate(
+        [triton_launch.split_k(a, MatmulWeight(b), jnp.float32, target) for a, b in pairs]
+    )
 
 
 def _cublas_fp8(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:

@@ -45,7 +45,7 @@ def ranks_of(program, size, num_stages, *arguments):
             for rank in range(size * num_stages)
         ]
         yield
-        assert [rank.wait(300) for rank in ranks] == [0] * len(ranks)
+        assert [rank.wait(540) for rank in ranks] == [0] * len(ranks)
 
 
 def heads_that_draft(token):

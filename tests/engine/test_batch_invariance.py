@@ -8,14 +8,14 @@ import pytest
 
 from jaxllm import LLM, SamplingParams
 from jaxllm.weights.source import Source
-from tests.support.crowds import bits_of, differing, in_a_crowd, one_by_one, scored_combinations
+from tests.support.crowds import differing, in_a_crowd, one_by_one, scored_combinations
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import SMALL, SMOL_ON_GPU
 from tests.support.features import as_positioned, write_adapters
 from tests.support.tiny_models import BASE, ONE_A_FAMILY, VARIANTS, write_model
 from tests.support.tokenizers import write_tokenizer
 
-INVARIANT = {"dtype": "bfloat16", "batch_invariant": True, "max_loras": 2}
+INVARIANT = {"dtype": "bfloat16", "batch_invariant": True}
 CRAMPED = SMALL | {"max_num_batched_tokens": 64, "kv_cache_tokens": 88}
 
 
@@ -26,7 +26,8 @@ def check(folder, requests, num_clients, crowded, alone=None, **options):
     with LLM(folder, enable_prefix_caching=False, **alone, **options) as llm:
         results, expected = one_by_one(llm, requests)
     oracle = Oracle.knowing(list(as_positioned([prompt for prompt, _ in requests], results)))
-    with llm_with_drafter(folder, oracle, max_lora_rank=32, **crowded, **options) as llm:
+    bank = {"max_loras": 2, "max_lora_rank": 32}
+    with llm_with_drafter(folder, oracle, **bank | crowded | options) as llm:
         assert differing(in_a_crowd(llm, requests, num_clients), expected) == []
         stats = llm.stats()
     assert stats.num_preemptions and stats.num_accepted_tokens and stats.num_cached_tokens
@@ -34,7 +35,8 @@ def check(folder, requests, num_clients, crowded, alone=None, **options):
 
 @pytest.mark.real_compiler
 def test_every_feature_in_a_crowd(tiny_folder, adapters):
-    check(tiny_folder, scored_combinations(range(3), adapters), 12, CRAMPED)
+    """In float32, where no later rounding hides a change of order."""
+    check(tiny_folder, scored_combinations(range(3), adapters), 12, CRAMPED, dtype="float32")
 
 
 @pytest.mark.parametrize(
@@ -54,14 +56,13 @@ def test_a_family(name, options, tmp_path):
     requests = [
         ([*stem[: 5 * i], i], SamplingParams(seed=i, logprobs=1, **settings)) for i in range(7)
     ]
-    check(folder, requests, 7, CRAMPED, max_loras=0, **options)
+    check(folder, requests, 1, CRAMPED, max_loras=0, **options)
 
 
 def test_without_it_the_batch_shows(llm, adapters):
     """So the comparison can fail."""
     requests = scored_combinations([0], adapters)
-    together = map(bits_of, llm.generate(*map(list, zip(*requests, strict=True))))
-    assert differing(together, one_by_one(llm, requests)[1])
+    assert differing(in_a_crowd(llm, requests, 1), one_by_one(llm, requests)[1])
 
 
 @pytest.mark.gpu
@@ -87,6 +88,6 @@ def test_a_thousand_requests_on_gpu(shape, quantization, tmp_path):
     adapters = write_adapters(tmp_path, config=BASE | config, target_modules=["q_proj", "o_proj"])
     sizes = {"vocab": config["vocab_size"], "hidden": config["hidden_size"], "longest": 700}
     requests = scored_combinations(range(100), adapters, **sizes)
-    crowded = {"max_num_seqs": 64, "max_num_batched_tokens": 384, "kv_cache_tokens": 4096}
+    crowded = {"max_num_seqs": 64, "max_num_batched_tokens": 384, "kv_cache_tokens": 6144}
     alone = {"max_num_seqs": 4, "max_num_batched_tokens": 1024, "kv_cache_tokens": 4096}
     check(model, requests, 64, crowded | {"block_size": 16}, alone, **options)

@@ -40,7 +40,10 @@ def one_by_one(llm, requests):
 
 
 def in_a_crowd(llm, requests, num_clients):
-    """Each client pauses at random before each of its requests. Returns their bits."""
+    """Each client pauses at random before each of its requests. A lone client sends all in one
+    call. Returns their bits."""
+    if num_clients == 1:
+        return list(map(bits_of, llm.generate(*map(list, zip(*requests, strict=True)))))
 
     def send(request, pause):
         time.sleep(pause)

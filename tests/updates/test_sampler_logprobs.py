@@ -72,24 +72,28 @@ def test_a_trainers_own_mesh(kind, sampled):
 
 
 @pytest.mark.parametrize(
-    ("name", "size"),
+    ("name", "size", "dtype"),
     [
-        pytest.param("qwen3.5 moe", 2, marks=pytest.mark.slow),
+        pytest.param("qwen3.5 moe", 2, "bfloat16", marks=pytest.mark.slow),
+        pytest.param("deepseek v3", 1, "float32", marks=pytest.mark.slow),
         *(
-            pytest.param(name, 1, marks=pytest.mark.gpu)
+            pytest.param(name, 1, "bfloat16", marks=pytest.mark.gpu)
             for name in ONE_A_FAMILY
             if name != "phi4 mini"
         ),
     ],
 )
-def test_a_family_with_an_adapter(name, size, tmp_path):
+def test_a_family_with_an_adapter(name, size, dtype, tmp_path):
     """LongRoPE is left out, since these texts pass its short context as they are sampled."""
     folder = write_tokenizer(write_model(tmp_path, **VARIANTS[name]))
-    model = add_lora(load_model(folder, tensor_parallel_size=size, **INVARIANT), rank=4, alpha=3)
+    model = load_model(folder, dtype="float32", tensor_parallel_size=size, batch_invariant=True)
+    model = add_lora(model, rank=12, alpha=5)
     rng, factors = np.random.default_rng(0), nnx.state(model, nnx.LoRAParam)
     nnx.update(model, jax.tree.map(lambda x: x + rng.normal(0, 0.05, x.shape), factors))
-    ids, expected = rollouts(folder, model, tensor_parallel_size=size, max_lora_rank=64)
-    assert_same_bits(logprobs(model, ids, temperature=TEMPERATURES[:, None]), expected)
+    bank = {"max_loras": 3, "max_lora_rank": 64}
+    ids, expected = rollouts(folder, model, dtype=dtype, tensor_parallel_size=size, **bank)
+    scores = jax.jit(lambda m: m.astype(dtype).logprobs(ids, temperature=TEMPERATURES[:, None]))
+    assert_same_bits(scores(model), expected)
 
 
 @pytest.mark.slow
@@ -118,6 +122,12 @@ def test_the_gradient_and_replayed_experts_are_the_plain_models(tmp_path):
 def test_what_cannot_match_is_refused(options, message, tiny_folder):
     with pytest.raises(ConfigError, match=message):
         load_model(tiny_folder, **INVARIANT, **options)
+
+
+def test_a_cast_that_loses_the_engines_float32_parameters_is_refused(tmp_path):
+    model = load_model(write_model(tmp_path, **VARIANTS["glm4 moe"]), batch_invariant=True)
+    with pytest.raises(ValueError, match=r"keeps layers\.1\.moe\.choice_bias in float32"):
+        jax.tree.map(lambda x: x.astype("bfloat16"), model).logprobs(np.arange(4))
 
 
 def test_rows_past_longropes_short_context_are_refused(tmp_path):
