@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from jaxllm.errors import ConfigError
 from pallas_kernels.matmul import matmul_stack
@@ -24,6 +24,8 @@ from pallas_kernels.target import Target
 _NESTED = {"jit", "scan", "while", "cond", "closed_call"}
 # These only tell JAX how to differentiate or to map their jaxpr, which is not needed here.
 _INLINED = {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call", "remat2"}
+# The jaxprs of these stay as they are. Any other primitive that holds one is refused.
+_KEPT = "pallas_call", "mpmd_map", "scatter"
 _ROUNDED = {
     *("add", "add_any", "sub", "mul", "div", "rem", "pow", "integer_pow", "square"),
     *("sqrt", "rsqrt", "cbrt", "exp", "exp2", "expm1", "log", "log1p", "logistic"),
@@ -31,8 +33,8 @@ _ROUNDED = {
 }
 _UNORDERED = {
     *("cumsum", "cumprod", "cumlogsumexp", "reduce_prod", "reduce_scatter"),
-    *("reduce_window", "reduce_window_sum", "conv_general_dilated", "ragged_dot_general"),
-    *("fft", "triangular_solve", "custom_linear_solve", "scaled_matmul_wrapper"),
+    *("reduce_window_sum", "conv_general_dilated", "ragged_dot_general"),
+    *("fft", "triangular_solve", "scaled_matmul_wrapper"),
 }
 _UNORDERED_ON_GPUS = {
     "scatter-add",
@@ -94,7 +96,9 @@ class _Rewriter:
             raise ConfigError(
                 "batch_invariant cannot fix the rounding of the model's complex numbers"
             )
-        if name in _UNORDERED or (name in _UNORDERED_ON_GPUS and self._target.uses_triton):
+        is_unordered = name in _UNORDERED_ON_GPUS and self._target.uses_triton
+        is_opaque = any(jaxprs_in_params(params)) and not name.startswith((*_NESTED, *_KEPT))
+        if is_unordered or is_opaque or name in _UNORDERED:
             raise ConfigError(f"batch_invariant cannot fix the order of the model's {name}")
         if name == "dot_general":
             return _rounded(_dot(operands, params["dimension_numbers"], self._target), dtype)

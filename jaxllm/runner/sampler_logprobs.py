@@ -53,13 +53,15 @@ class SamplerLogprobs:
                 f"batch_invariant takes rows of at most {model.config.short_context} tokens with "
                 f"LongRoPE, not {length}: in longer ones, the sampler's factors change on the way"
             )
+        texts = texts._replace(positions=texts.positions.astype(jnp.int32))  # even in 64-bit mode
         rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(leading) :]), texts)
+        # JAX would reuse a trace of a user's model even after its code had been edited.
+        run = jax.jit(_score if model.is_built_in() else partial(_score), static_argnums=0)
         with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-            results = _score(self, *jax.tree.map(lax.stop_gradient, (model, rows)))
+            results = run(self, *jax.tree.map(lax.stop_gradient, (model, rows)))
         return jax.tree.map(lambda x: x.reshape(*leading, *x.shape[1:]), results)
 
 
-@partial(jax.jit, static_argnums=0)
 def _score(scorer: SamplerLogprobs, model: Model, texts: Texts) -> Any:
     """Lays the model out as an engine has it, and gives each device its rows."""
     placement = Placement(model.embedding.dtype, abstract_mesh(model.num_shards))

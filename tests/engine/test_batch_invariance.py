@@ -30,7 +30,7 @@ def check(folder, requests, num_clients, crowded, alone=None, **options):
     with llm_with_drafter(folder, oracle, **bank | crowded | options) as llm:
         assert differing(in_a_crowd(llm, requests, num_clients), expected) == []
         stats = llm.stats()
-    assert stats.num_preemptions and stats.num_accepted_tokens and stats.num_cached_tokens
+    assert stats.num_preemptions and stats.num_accepted_tokens and stats.num_cached_tokens, stats
 
 
 @pytest.mark.real_compiler
@@ -90,4 +90,4 @@ def test_a_thousand_requests_on_gpu(shape, quantization, tmp_path):
     requests = scored_combinations(range(100), adapters, **sizes)
     crowded = {"max_num_seqs": 64, "max_num_batched_tokens": 384, "kv_cache_tokens": 6144}
     alone = {"max_num_seqs": 4, "max_num_batched_tokens": 1024, "kv_cache_tokens": 4096}
-    check(model, requests, 64, crowded | {"block_size": 16}, alone, **options)
+    check(model, requests, 64, crowded | {"block_size": 8}, alone, **options)

@@ -68,7 +68,12 @@ def test_devices_are_added_in_the_order_of_their_ranks(size):
 
 @pytest.mark.parametrize(
     ("function", "name"),
-    [(jnp.cumsum, "cumsum"), (jnp.prod, "reduce_prod"), (lambda x: abs(x * 1j), "complex")],
+    [
+        (jnp.cumsum, "cumsum"),
+        (jnp.prod, "reduce_prod"),
+        (lambda x: jax.lax.reduce(x, 0.0, lambda a, b: a + b + 1, [0]), "reduce"),
+        (lambda x: abs(x * 1j), "complex"),
+    ],
 )
 def test_an_operation_whose_order_it_cannot_fix_is_refused(function, name):
     with pytest.raises(ConfigError, match=f"batch_invariant cannot fix .* {name}"):

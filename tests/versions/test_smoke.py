@@ -12,6 +12,7 @@ import jax
 import pytest
 
 from jaxllm import LLM, NGram, SamplingParams, load_model, save_model
+from jaxllm.outputs import chosen_logprobs
 from tests.support.engines import SMALL, assert_equals_recording, assert_same, greedy, recorded
 from tests.support.tiny_models import VARIANTS, write_model
 from tests.support.waiting import eventually
@@ -50,6 +51,14 @@ def test_training_saving_and_converting(tiny_folder, tmp_path):
         chat = [{"role": "user", "content": "Hi"}]
         assert_same(results := llm.chat(chat, params), fresh.chat(chat, params))
     assert re.fullmatch("[a-k]{6}", results[0].outputs[0].text)
+
+
+def test_batch_invariance_knows_this_versions_primitives(tiny_folder):
+    options, ids = {"dtype": "float32", "batch_invariant": True}, list(range(20))
+    with LLM(tiny_folder, **SMALL, **options) as llm:
+        [output] = llm.generate(ids, greedy(4, logprobs=0))[0].outputs
+    score = jax.jit(lambda model: model.logprobs(jax.numpy.array(ids + output.token_ids)))
+    assert score(load_model(tiny_folder, **options))[-4:].tolist() == chosen_logprobs(output)
 
 
 def test_the_server(tiny_folder, llm, tmp_path):
