@@ -47,7 +47,7 @@ from jaxllm.runner.host_copies import check_host_memory, host_limits, staging_by
 from jaxllm.runner.program_cache import code_digest
 from jaxllm.runner.runner import Runner
 from jaxllm.runner.state import StepSpec, Weights, make_constants
-from jaxllm.scheduler.plan import HostLimits
+from jaxllm.scheduler.plan import HostLimits, Limits
 from jaxllm.scheduler.scheduler import Scheduler
 from jaxllm.speculative.config import has_whole_trees
 from jaxllm.speculative.load import open_drafter
@@ -158,26 +158,19 @@ def _load(
     abstract, target = checkpoint.abstract_model(first), devices.choose_target(device, options)
     devices.log_target(target, device)
     memory.note_jax_limit(device, options)
-    whole_trees = has_whole_trees(options.drafter)
     shapes = [[param for _, param in parameters(abstract, stage)] for _, stage in own]
-    spare_bytes = min(memory.bytes_beside(each, device, options) for each in shapes)
-    spare_bytes = min(process_group.all_gather(spare_bytes))
-    limits = memory.requested_limits(
-        options, config, first.mesh.size, device, whole_trees, spare_bytes
-    )
+    limits = _requested_limits(config, shapes, first.mesh, options, process_group)
     check_host_memory(host_gib := options.kv_offloading_size or 0, stages.meshes)
     generation = load_generation_config(source, options)
     tokenizer = load_tokenizer(source, options)
     enable_compile_cache()
 
     started = time.perf_counter()
-    for each, (placement, _) in zip(shapes, own, strict=True):  # before any download
-        check_weights_fit(each, [placement], options)
+    _check_stages_fit(stages, shapes, (), options)  # before any download
     window = options.max_attention_window
     drafting = open_drafter(options.drafter, name, source, config, dummy, tokenizer, window)
     if (draft_weights := drafting.abstract_weights(config, first)) is not None:
-        for each, (placement, stage) in zip(shapes, own, strict=True):
-            check_weights_fit((each, draft_weights if samples(stage) else ()), [placement], options)
+        _check_stages_fit(stages, shapes, draft_weights, options)
     models, fp8_kv = zip(*(checkpoint.load(p, dummy, stage) for p, stage in own), strict=True)
     if not config.family.is_built_in():
         check_contract(models[0], list(filter(None, stages.all)), options.batch_invariant)
@@ -217,6 +210,28 @@ def _load(
     prompts = PromptReader(loops[0].runner.spec, tokenizer, images, options.max_lora_rank)
     requests = RequestBuilder(prompts, end_ids, generation.defaults, options.seed)
     return requests, loops, tower, load_seconds
+
+
+def _requested_limits(
+    config: ModelConfig,
+    shapes: list[list[Any]],
+    mesh: Mesh,
+    options: EngineOptions,
+    process_group: ProcessGroup,
+) -> Limits:
+    """Returns limits that suit the stage whose weights leave the least memory, in any process."""
+    device, whole_trees = mesh.local_devices[0], has_whole_trees(options.drafter)
+    spare_bytes = min(memory.bytes_beside(each, device, options) for each in shapes)
+    spare_bytes = min(process_group.all_gather(spare_bytes))
+    return memory.requested_limits(options, config, mesh.size, device, whole_trees, spare_bytes)
+
+
+def _check_stages_fit(
+    stages: _Stages, shapes: list[list[Any]], draft_weights: object, options: EngineOptions
+) -> None:
+    """Refuses weights that are too large. A stage that samples holds the drafter too."""
+    for each, (placement, stage) in zip(shapes, stages.local, strict=True):
+        check_weights_fit((each, draft_weights if samples(stage) else ()), [placement], options)
 
 
 def _make_executors(

@@ -1,5 +1,7 @@
 """The first half of a step: `copy_plan` takes the plan, and `forward` runs the model."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -10,11 +12,12 @@ from jaxllm.lora.bank import ActiveLoras
 from jaxllm.models.model import Model
 from jaxllm.runner import drafting
 from jaxllm.runner.context import StepContext
-from jaxllm.runner.input_batch import locate
+from jaxllm.runner.input_batch import ForwardBatch, locate
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import Handoff, State, StepSpec, Weights
 from jaxllm.scheduler.plan import NO_ADAPTER
 from jaxllm.speculative.networks.network import NetworkDrafter
+from jaxllm.speculative.tree_arrays import TreeArrays
 from pallas_kernels.paged_attention import RaggedBatch
 from pallas_kernels.routing import NO_EXPERT
 
@@ -38,6 +41,24 @@ def copy_plan(spec: StepSpec, state: State, packed: jax.Array, *, is_short: bool
     return state._replace(packed=packed, page_table=page_table, node_masks=no_masks)
 
 
+class _Tokens(NamedTuple):
+    """A step's tokens, laid out row after row. Each array is `[tokens]`."""
+
+    ids: jax.Array
+    positions: jax.Array
+    cache_index: jax.Array  # of its KV in the sequence. Siblings in a tree share only a position
+    row: jax.Array
+    offset: jax.Array  # within the row
+    is_real: jax.Array  # false for padding
+    slot: jax.Array
+    is_node: jax.Array  # of a draft tree, as every decode is; false in prefill
+    node: jax.Array
+
+    @property
+    def located(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return self.row, self.offset, self.is_real
+
+
 def forward(
     spec: StepSpec,
     weights: Weights,
@@ -52,18 +73,54 @@ def forward(
 ) -> State:
     """Runs the model on prefill and decode tokens, writes their KV, and keeps hidden states."""
     model, drafter, constants = weights
-    batch, page_size = spec.layout.view(state.packed), spec.limits.page_size
-    rows, past = slice(num_rows), batch.past(state.length)
+    batch, trees = spec.layout.view(state.packed), state.trees or constants.tree
+    if not has_trees:
+        trees = jax.tree.map(lambda array: array[(slice(1),) * array.ndim], constants.tree)
+    tokens, ragged = _read_plan(batch, state, trees, num_tokens, num_rows, shares_prefixes)
+    depth = spec.tree.max_depth if has_trees else 0
+    cache, recurrent = _open_caches(spec, state, tokens, ragged, trees, depth, only_decodes)
+    entries = cache.slot_mapping[0]
+    if state.entry_tokens is not None:
+        state = state._replace(entry_tokens=state.entry_tokens.at[entries].set(tokens.ids))
 
+    x, ctx = _model_inputs(spec, model, state, batch, tokens, cache, recurrent, has_adapters)
+    output = jnp.asarray(model.forward(x, ctx), spec.dtype)
+    assert ctx.cache is not None
+    states = ctx.recurrent_cache.pool if ctx.recurrent_cache else None
+    state, experts = state._replace(pool=ctx.cache.pool, states=states), routed_experts(spec, ctx)
+    if state.handoff and not spec.samples:
+        return state._replace(handoff=_hand_over(state.handoff, ctx, x, experts))
+    state = state._replace(hidden=state.hidden.at[:num_tokens].set(output))
+    if state.entry_experts is not None and experts is not None:
+        experts = state.entry_experts.at[entries].set(experts.astype(jnp.int16))
+        state = state._replace(entry_experts=experts)
+    if not isinstance(drafter, NetworkDrafter):
+        return state
+
+    # The drafter must write after the model's last layer has read, or XLA would copy the pool.
+    state = state._replace(pool=lax.optimization_barrier((state.pool, output))[0])
+    if spec.config.num_layers in ctx.taps:
+        ctx.taps[spec.config.num_layers] = jnp.asarray(model.norm(output))
+    is_draft = tokens.is_node & (tokens.offset > 0)
+    parent = jnp.where(is_draft, trees.at(tokens.slot, tokens.node).parent, tokens.offset - 1)
+    return drafting.extend(spec, drafter.network, state, ctx, x, ragged, tokens.located, parent)
+
+
+def _read_plan(
+    batch: ForwardBatch,
+    state: State,
+    trees: TreeArrays,
+    num_tokens: int,
+    num_rows: int,
+    shares_prefixes: bool,
+) -> tuple[_Tokens, RaggedBatch]:
+    """Returns the step by token and by row. Only the device knows a decode's tokens and length."""
+    rows, past = slice(num_rows), batch.past(state.length)
     row, offset, is_real = locate(batch.num_tokens[rows], batch.token_end[rows], num_tokens)
     slot, is_node = batch.slot[row], batch.is_decode[row] & is_real
     node = jnp.where(is_node, offset, 0)
-    trees = state.trees or constants.tree
-    if not has_trees:
-        trees = jax.tree.map(lambda array: array[(slice(1),) * array.ndim], constants.tree)
-    token_ids = jnp.where(is_node, state.node_tokens[slot, node], batch.token_ids[:num_tokens])
+    ids = jnp.where(is_node, state.node_tokens[slot, node], batch.token_ids[:num_tokens])
     positions = past[row] + jnp.where(is_node, trees.at(slot, node).depth, offset)
-
     ragged = RaggedBatch(
         slot=batch.slot[rows],
         num_tokens=batch.num_tokens[rows],
@@ -74,39 +131,65 @@ def forward(
         depth=trees.depth,
         shared=jax.tree.map(lambda x: x[0], state.shared_prefixes) if shares_prefixes else None,
     )
-    entries = slot_mapping(state.page_table, slot, past[row] + offset, is_real, page_size)
-    plans = spec.attention_plans(ragged, num_tokens, longest_row=1 if only_decodes else None)
-    cache = PagedKVCache(state.pool, entries, plans, spec.config.rope_amplitude, spec.target)
-    recurrent, located = None, (row, offset, is_real)
-    if state.states is not None and state.state_table is not None:
-        paths = trees.paths(slot, node, spec.tree.max_depth if has_trees else 0)
-        recurrent = RecurrentCache.of(
-            state.states, state.state_table, ragged, located, paths, page_size, only_decodes
-        )
-    if state.entry_tokens is not None:
-        state = state._replace(entry_tokens=state.entry_tokens.at[entries[0]].set(token_ids))
+    cache_index = past[row] + offset
+    return _Tokens(ids, positions, cache_index, row, offset, is_real, slot, is_node, node), ragged
 
-    x = model.embed(token_ids, StepContext(spec.target, positions))
-    is_prompt_embedding = (token_ids >= spec.config.vocab_size) & ~is_node
+
+def _open_caches(
+    spec: StepSpec,
+    state: State,
+    tokens: _Tokens,
+    ragged: RaggedBatch,
+    trees: TreeArrays,
+    tree_depth: int,
+    only_decodes: bool,
+) -> tuple[PagedKVCache, RecurrentCache | None]:
+    """Returns the pools, with the places that this step reads and writes."""
+    slot, page_size = tokens.slot, spec.limits.page_size
+    entries = slot_mapping(state.page_table, slot, tokens.cache_index, tokens.is_real, page_size)
+    plans = spec.attention_plans(ragged, len(tokens.ids), longest_row=1 if only_decodes else None)
+    cache = PagedKVCache(state.pool, entries, plans, spec.config.rope_amplitude, spec.target)
+    if state.states is None or state.state_table is None:
+        return cache, None
+    paths = trees.paths(slot, tokens.node, tree_depth)
+    return cache, RecurrentCache.of(
+        state.states, state.state_table, ragged, tokens.located, paths, page_size, only_decodes
+    )
+
+
+def _model_inputs(
+    spec: StepSpec,
+    model: Model,
+    state: State,
+    batch: ForwardBatch,
+    tokens: _Tokens,
+    cache: PagedKVCache,
+    recurrent: RecurrentCache | None,
+    has_adapters: bool,
+) -> tuple[jax.Array, StepContext]:
+    """Returns the embeddings, and the context that the layers read."""
+    num_tokens, row, positions = len(tokens.ids), tokens.row, tokens.positions
+    x = model.embed(tokens.ids, StepContext(spec.target, positions))
+    is_prompt_embedding = (tokens.ids >= spec.config.vocab_size) & ~tokens.is_node
     x = jnp.where(is_prompt_embedding[:, None], state.hidden[:num_tokens], x)
     lora_slot, settings = None, read_records(batch.settings)
     if has_adapters:
-        lora_slot = jnp.where(is_real, settings.adapter[row], NO_ADAPTER)
+        lora_slot = jnp.where(tokens.is_real, settings.adapter[row], NO_ADAPTER)
     if spec.target.compute_capability:
         positions = jnp.pad(positions, (0, GAP_BYTES // positions.itemsize))
     # The barrier keeps XLA from fusing this index arithmetic into every layer, and that padding.
     has_experts = spec.config.moe or (spec.needs.config and spec.needs.config.moe)
-    real = is_real.astype(jnp.int32) if has_experts or recurrent else None
+    real = tokens.is_real.astype(jnp.int32) if has_experts or recurrent else None
     shared = lax.optimization_barrier((x, cache, recurrent, lora_slot, positions, real))
     x, cache, recurrent, lora_slot, positions, real = shared
 
     known_lengths = settings.known_length[row]
-    ctx = step_context(spec, model, token_ids, positions[:num_tokens], cache, known_lengths)
+    ctx = step_context(spec, model, tokens.ids, positions[:num_tokens], cache, known_lengths)
     ctx.is_real, ctx.recurrent_cache, ctx.taps = real, recurrent, dict.fromkeys(spec.needs.taps)
     if spec.config.has_mrope:
         after_images = settings.rope_offset[row, None]
         ctx.rope_offsets = jnp.where(
-            is_node[:, None], after_images, batch.rope_offsets[:num_tokens]
+            tokens.is_node[:, None], after_images, batch.rope_offsets[:num_tokens]
         )
     if state.deepstack is not None:
         features = jnp.where(is_prompt_embedding[:, None], state.deepstack[:num_tokens], 0)
@@ -117,30 +200,7 @@ def forward(
     ctx.stage = spec.stage
     if state.handoff:
         _take_over(ctx, jax.tree.map(lambda array: array[:num_tokens], state.handoff))
-    output = jnp.asarray(model.forward(x, ctx), spec.dtype)
-    assert ctx.cache is not None
-    states = ctx.recurrent_cache.pool if ctx.recurrent_cache else None
-    state, experts = state._replace(pool=ctx.cache.pool, states=states), routed_experts(spec, ctx)
-    if state.handoff and not spec.samples:
-        taps = {tap: x if (own := ctx.taps[tap]) is None else own for tap in state.handoff.taps}
-        handoff = jax.tree.map(
-            lambda old, new: old.at[:num_tokens].set(new.astype(old.dtype)),
-            state.handoff,
-            Handoff(ctx.stream, taps, experts),
-        )
-        return state._replace(handoff=handoff)
-    state = state._replace(hidden=state.hidden.at[:num_tokens].set(output))
-    if state.entry_experts is not None and experts is not None:
-        experts = state.entry_experts.at[entries[0]].set(experts.astype(jnp.int16))
-        state = state._replace(entry_experts=experts)
-    if not isinstance(drafter, NetworkDrafter):
-        return state
-    # The drafter must write after the model's last layer has read, or XLA would copy the pool.
-    state = state._replace(pool=lax.optimization_barrier((state.pool, output))[0])
-    if spec.config.num_layers in ctx.taps:
-        ctx.taps[spec.config.num_layers] = jnp.asarray(model.norm(output))
-    parent = jnp.where(is_node & (offset > 0), trees.at(slot, node).parent, offset - 1)
-    return drafting.extend(spec, drafter.network, state, ctx, x, ragged, located, parent)
+    return x, ctx
 
 
 def step_context(
@@ -166,6 +226,18 @@ def _take_over(ctx: StepContext, handoff: Handoff) -> None:
     ctx.taps |= {tap: value for tap, value in handoff.taps.items() if tap in earlier}
     if handoff.experts is not None:
         ctx.routed_experts = {index: handoff.experts[:, index] for index in earlier}
+
+
+def _hand_over(
+    buffers: Handoff, ctx: StepContext, x: jax.Array, experts: jax.Array | None
+) -> Handoff:
+    """Stores what the later stages need. `x` fills the taps of layers that have not run yet."""
+    taps = {tap: x if (own := ctx.taps[tap]) is None else own for tap in buffers.taps}
+    return jax.tree.map(
+        lambda old, new: old.at[: len(x)].set(new.astype(old.dtype)),
+        buffers,
+        Handoff(ctx.stream, taps, experts),
+    )
 
 
 def routed_experts(spec: StepSpec, ctx: StepContext) -> jax.Array | None:
