@@ -28,10 +28,10 @@ def own_choices(monkeypatch):
     """Gives the experts that the trainable model chooses for some tokens."""
     found = []
 
-    def choose(logits, router):
-        experts = reference.choose(logits, router)
-        jax.debug.callback(found.append, experts, ordered=True)
-        return experts
+    def route(*args):
+        choice = reference.route(*args)
+        jax.debug.callback(found.append, choice.experts, ordered=True)
+        return choice
 
     def own_choices(model, ids):
         found.clear()
@@ -42,7 +42,7 @@ def own_choices(monkeypatch):
         experts[:, layers] = np.stack(found, axis=1)[: len(ids)]
         return experts
 
-    monkeypatch.setattr("jaxllm.layers.context.choose", choose)
+    monkeypatch.setattr("jaxllm.layers.context.route", route)
     monkeypatch.setattr("jaxllm.layers.context._jitted_call", lambda f, x, s, c: (f(x, *s, c), {}))
     run = jax.jit(lambda model, ids: model(ids))
     return own_choices

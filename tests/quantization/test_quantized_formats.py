@@ -135,7 +135,7 @@ def test_round_trip(scheme, shape, tmp_path):
     if scheme.kind == "int4":
         weight = QuantizedWeight(values % 16, scale, zero)
     write_config(tmp_path, quantization_config=quantization_config(scheme))
-    [(name, stored)] = folded(unfold("lm_head.weight", scheme, weight), tmp_path).items()
+    [(name, stored)] = folded(unfold("lm_head.weight", weight), tmp_path).items()
     assert (name, stored.scheme, stored.shape) == ("lm_head.weight", scheme, shape)
     assert quantization_of(tmp_path).scheme == scheme
     assert_same(stored.read_quantized(), weight)

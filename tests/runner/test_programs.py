@@ -43,8 +43,8 @@ def test_the_program_without_processors_serves_only_requests_with_none(where, ll
     needing += [{"top_p_decay": 0.5}, {"temperature": 0.5, "logprobs_mode": "processed"}]
     programs, keys = runner_of(llm).programs, []
 
-    def sampler_for(*needs):
-        keys.append(Programs.sampler_for(programs, *needs))
+    def sampler_for(*rows, **needs):
+        keys.append(Programs.sampler_for(programs, *rows, **needs))
         return keys[-1]
 
     monkeypatch.setattr(programs, "sampler_for", sampler_for)
