@@ -11,8 +11,7 @@ from jaxllm.config import Mode
 from jaxllm.engine.client import Call, Client, progress_bar
 from jaxllm.engine.output.request_state import EngineOutput, unwrap
 from jaxllm.engine.thread import TaggedOutput
-from jaxllm.inputs.chat.messages import Conversation
-from jaxllm.inputs.requests import (
+from jaxllm.inputs.arguments import (
     Adapter,
     ChatOptions,
     Params,
@@ -22,6 +21,7 @@ from jaxllm.inputs.requests import (
     Prompts,
     RequestIds,
 )
+from jaxllm.inputs.chat.messages import Conversation
 from jaxllm.outputs import (
     ClassificationOutput,
     EmbeddingOutput,

@@ -8,8 +8,7 @@ from typing import Unpack
 from jaxllm.config import Mode
 from jaxllm.engine.client import BlockingCall, Client, progress_bar
 from jaxllm.engine.output.request_state import unwrap
-from jaxllm.inputs.chat.messages import Conversation
-from jaxllm.inputs.requests import (
+from jaxllm.inputs.arguments import (
     Adapter,
     ChatOptions,
     Params,
@@ -19,6 +18,7 @@ from jaxllm.inputs.requests import (
     Prompts,
     RequestIds,
 )
+from jaxllm.inputs.chat.messages import Conversation
 from jaxllm.outputs import (
     ClassificationOutput,
     EmbeddingOutput,

@@ -3,27 +3,32 @@
 import copy
 import itertools
 import math
-import os
 import random
 import secrets
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from numbers import Number
-from typing import Any, TypedDict
+from typing import Any
 
 from jaxllm.checks import Checks
 from jaxllm.errors import RequestError
 from jaxllm.inputs import pooling
+from jaxllm.inputs.arguments import (
+    ChatOptions,
+    for_each,
+    in_own_form,
+    list_prompts,
+    naming_prompt,
+    template_variables,
+    with_own_ids,
+)
 from jaxllm.inputs.chat.answers import AnswerPlan, ChatRequest, has_grammar, plan_answer
 from jaxllm.inputs.chat.formats import Thinking
-from jaxllm.inputs.chat.messages import Conversation, split_conversations
+from jaxllm.inputs.chat.messages import split_conversations
 from jaxllm.inputs.chat.template import ChatTemplate
 from jaxllm.inputs.chat.tools import read_tool_use
 from jaxllm.inputs.logits_budget import check_logits_fit
 from jaxllm.inputs.prompts import PromptReader, SharedBlocks, as_list
-from jaxllm.models.model import Model
 from jaxllm.pooling_params import PoolingParams, PoolingTask, no_output
 from jaxllm.sampling.grammar.compiler import GrammarCompiler
 from jaxllm.sampling.grammar.state import GrammarState
@@ -39,44 +44,12 @@ from jaxllm.sampling_params import (
 )
 from jaxllm.scheduler.request import Grammar, PenaltyRule, Prompt, Request
 
-type OnePrompt = str | Sequence[int] | Mapping[str, Any]
-type Prompts = OnePrompt | Sequence[OnePrompt]
-type Params = SamplingParams | Sequence[SamplingParams] | None
-type PoolingPrompts = Prompts | Conversation | Sequence[Conversation]
-type PoolingSettings = PoolingParams | Sequence[PoolingParams] | None
-type RequestIds = str | Sequence[str] | None
-type Adapter = str | os.PathLike[str] | Model | None
 # The token ids that are always banned, and those that are banned after a given prefix.
 type _Bans = tuple[frozenset[int], dict[tuple[int, ...], list[int]]]
 
 _NO_IDS = frozenset[int]()
 _MAX_PENALTY_SCALE = 1e20  # keeps a scaled penalty finite in float32
 _check = Checks(RequestError)
-
-
-class ChatOptions(TypedDict, total=False):
-    """The keyword arguments of `LLM.chat`. The last four are vLLM's names for others."""
-
-    tools: Sequence[Any] | None
-    tool_choice: str | Mapping[str, Any]
-    parallel_tool_calls: bool
-    chat_template_kwargs: Mapping[str, Any] | None
-    adapter: Adapter | Sequence[Adapter]
-    request_id: RequestIds
-    lora_request: Adapter | Sequence[Adapter]
-    chat_template: str | None
-    add_generation_prompt: bool
-    continue_final_message: bool
-
-
-class PoolingOptions(TypedDict, total=False):
-    """The keyword arguments of `LLM.embed` and `classify`. The last two are for conversations."""
-
-    request_id: RequestIds
-    lora_request: Adapter | Sequence[Adapter]
-    truncate_prompt_tokens: int | None
-    tools: Sequence[Any] | None
-    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class RequestBuilder:
@@ -106,9 +79,9 @@ class RequestBuilder:
     ) -> list[Request]:
         """Builds the requests for one prompt or a list of them."""
         pooling.check_generates(self.prompts.spec.config)
-        listed = _listed(prompts)
-        adapters = _for_each("lora_request", lora_request, len(listed))
-        return _with_own_ids(self._build_all(listed, params, adapters), request_id)
+        listed = list_prompts(prompts)
+        adapters = for_each("lora_request", lora_request, len(listed))
+        return with_own_ids(self._build_all(listed, params, adapters), request_id)
 
     def from_chats(
         self,
@@ -126,17 +99,17 @@ class RequestBuilder:
         """Builds the requests for one conversation or a list of them. See `ChatOptions`."""
         pooling.check_generates(self.prompts.spec.config)
         conversations = split_conversations(messages)
-        given_variables = _template_variables(chat_template_kwargs)
+        given_variables = template_variables(chat_template_kwargs)
         if unknown := template_options.keys() - ChatOptions.__annotations__:
             raise TypeError(f"chat() takes no {' or '.join(sorted(unknown))}")
         variables = {name: v for name, v in template_options.items() if v is not None}
         variables |= given_variables
         template = self._chat_template(variables.pop("chat_template", None))
         use, count = read_tool_use(tools, tool_choice, parallel_tool_calls), len(conversations)
-        each = _for_each("sampling_params", params, count), _for_each("adapter", adapter, count)
+        each = for_each("sampling_params", params, count), for_each("adapter", adapter, count)
         prompts, answers, plans = [], [], dict[tuple[int, Thinking], AnswerPlan]()
         for index, (conversation, given, own) in enumerate(zip(conversations, *each, strict=True)):
-            with _naming(index, count):
+            with naming_prompt(index, count):
                 is_cut = getattr(given or self.defaults, "truncate_prompt_tokens", None)
                 limit = None if is_cut else self._limits.max_model_len
                 text, ids, images, thinking = template.render(conversation, use, variables, limit)
@@ -149,9 +122,9 @@ class RequestBuilder:
             prompts.append(
                 {"prompt": text, "prompt_token_ids": ids, "images": images, "adapter": own}
             )
-        adapters = _for_each("lora_request", lora_request, count)
+        adapters = for_each("lora_request", lora_request, count)
         requests = self._build_all(prompts, [answer.params for answer in answers], adapters)
-        requests = _with_own_ids(requests, request_id)
+        requests = with_own_ids(requests, request_id)
         return [ChatRequest(**vars(r), answer=a) for r, a in zip(requests, answers, strict=True)]
 
     def for_pooling(
@@ -168,14 +141,14 @@ class RequestBuilder:
         """Builds the requests for prompts or conversations. See `PoolingOptions`."""
         config, context = self.prompts.spec.config, self._limits.max_model_len
         pooling.check_task(task, config)
-        listed = [prompts] if pooling.is_conversation(prompts) else _listed(prompts)
+        listed = [prompts] if pooling.is_conversation(prompts) else list_prompts(prompts)
         count, requests, blocks = len(listed), [], dict[Any, Any]()
-        all_params = _for_each("pooling_params", params, count)
-        adapters = _for_each("lora_request", lora_request, count)
+        all_params = for_each("pooling_params", params, count)
+        adapters = for_each("lora_request", lora_request, count)
         for index, (given, own, adapter) in enumerate(
             zip(listed, all_params, adapters, strict=True)
         ):
-            with _naming(index, count):
+            with naming_prompt(index, count):
                 settings = pooling.checked_params(own, task, config)
                 if truncate_prompt_tokens is not None:
                     settings = replace(settings, truncate_prompt_tokens=truncate_prompt_tokens)
@@ -187,12 +160,12 @@ class RequestBuilder:
                     raise RequestError.about(
                         "tools and chat_template_kwargs", "need a conversation"
                     )
-                given = _in_own_form(given, adapter)
+                given = in_own_form(given, adapter)
                 given = self._truncated(given, limit, is_pooled=True) if limit else given
                 requests.append(
                     self._pooled(self.prompts.read(given, blocks, is_pooled=True), settings)
                 )
-        return _with_own_ids(requests, request_id)
+        return with_own_ids(requests, request_id)
 
     def close(self) -> None:
         self.grammars.close()
@@ -216,7 +189,7 @@ class RequestBuilder:
         self, conversation: object, tools: object, given: object, max_tokens: int | None
     ) -> dict[str, Any]:
         """Renders a conversation as a prompt that asks for no answer."""
-        variables = {"add_generation_prompt": False, **_template_variables(given)}
+        variables = {"add_generation_prompt": False, **template_variables(given)}
         template = self._chat_template(variables.pop("chat_template", None))
         use = read_tool_use(tools, None, None)
         text, ids, images, _ = template.render(conversation, use, variables, max_tokens)
@@ -236,12 +209,12 @@ class RequestBuilder:
     def _build_all(
         self, prompts: Sequence[object], params: object, adapters: Sequence[object]
     ) -> list[Request]:
-        requests, all_params = [], _for_each("sampling_params", params, len(prompts))
+        requests, all_params = [], for_each("sampling_params", params, len(prompts))
         blocks: SharedBlocks = {}
         grammars: dict[tuple[object, ...], Any] = {}
         bans: dict[object, _Bans] = {}
         for index, (prompt, given) in enumerate(zip(prompts, all_params, strict=True)):
-            with _naming(index, len(prompts)):
+            with naming_prompt(index, len(prompts)):
                 if not index or given is not all_params[index - 1]:
                     settings = self._checked(self.defaults if given is None else given)
                     key = (*(getattr(settings, n) for n in GRAMMAR_FIELDS), num_outputs(settings))
@@ -250,7 +223,7 @@ class RequestBuilder:
                     if (words := (settings.bad_words, settings.suppress_tokens)) not in bans:
                         bans[words] = self._bans(settings)
                     constraints = grammars[key], bans[words]
-                own = _in_own_form(prompt, adapters[index])
+                own = in_own_form(prompt, adapters[index])
                 if limit := prompt_limit(settings, self._limits.max_model_len):
                     own = self._truncated(own, limit)
                 requests.append(self._build(self.prompts.read(own, blocks), settings, *constraints))
@@ -364,66 +337,3 @@ def _penalty_rule(params: SamplingParams) -> PenaltyRule:
     has_temperature = params.temperature >= COLDEST and params.beam_width == 1
     scale = min(params.temperature, _MAX_PENALTY_SCALE) if has_temperature else 1.0
     return PenaltyRule(counts_prompt=True, scale=scale, min_tokens_delays_stop=False)
-
-
-@contextmanager
-def _naming(index: int, count: int) -> Iterator[None]:
-    """Adds the prompt's index to a `RequestError`, if there are several prompts."""
-    try:
-        yield
-    except RequestError as error:
-        if count == 1:
-            raise
-        raise error.located(f"prompts[{index}]") from None
-
-
-def _template_variables(given: object) -> Mapping[str, Any]:
-    if not isinstance(given, Mapping | None):
-        _check.refuse("chat_template_kwargs", "a dict", given)
-    return given or {}
-
-
-def _listed(prompts: object) -> list[Any]:
-    """Returns a list of prompts for one prompt or many."""
-    prompts = as_list(prompts)
-    is_many = isinstance(prompts, list) and not (prompts and isinstance(prompts[0], Number))
-    return prompts if is_many and isinstance(prompts, list) else [prompts]
-
-
-def _in_own_form(prompt: object, lora_request: object) -> dict[str, Any]:
-    """Returns a prompt as a dict, with our keys for vLLM's `lora_request` and images."""
-    if not isinstance(prompt, Mapping):
-        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-    own = dict(prompt)
-    media = own.pop("multi_modal_data", None) or {}
-    if not isinstance(media, Mapping) or media.keys() - {"image"}:
-        _check.refuse("multi_modal_data", 'a dict with only "image"', media)
-    images = media.get("image")
-    images = images if isinstance(images, list | tuple | None) else [images]
-    for key, name, value in (
-        ("images", "multi_modal_data", images),
-        ("adapter", "lora_request", lora_request),
-    ):
-        if value is not None:
-            if own.get(key) is not None:
-                raise RequestError.about(f"{name} and {key}", "exclude each other")
-            own[key] = value
-    return own
-
-
-def _with_own_ids(requests: list[Request], request_id: object) -> list[Request]:
-    """Gives the requests their caller's ids: none, one for all, or a list with one for each."""
-    if request_id is None:
-        return requests
-    given = _for_each("request_id", request_id, len(requests))
-    ids = [_check.text("request_id", each) for each in given]
-    return [replace(request, own_id=own) for request, own in zip(requests, ids, strict=True)]
-
-
-def _for_each(name: str, value: object, count: int) -> Sequence[object]:
-    """Returns a value for each prompt. `value` is one for all, or a list with one for each."""
-    if not isinstance(value, list | tuple):
-        return [value] * count
-    if len(value) != count:
-        raise RequestError.about(name, f"has {len(value)} entries for {count} prompts")
-    return value
