@@ -26,7 +26,8 @@ from pallas_kernels.tuning import block_sizes
 
 _NARROW_ROWS = 16  # the fewest that tensor cores take: right for decoding
 _FEW_SPLITS, _MAX_SPLITS = 8, 32
-_MERGE_DIMS = {_FEW_SPLITS: 128, _MAX_SPLITS: 16}  # for one warp
+_FEWEST_MERGE_DIMS, _MOST_MERGE_DIMS = 16, 128  # for one warp
+_MOST_MERGE_PROGRAMS = 1024  # starting 8,192 takes 10 µs, however little each does
 _TOKENS_OF_A_WIDE_ROW = 16
 _MAX_WARPS_PER_MULTIPROCESSOR = 32
 
@@ -111,19 +112,28 @@ def attend(
             name="paged_attention_merge",
             out_type=whole,
             grid=(num_tokens * kv_heads * group,),
-            num_warps=cdiv(options["BLOCK_D"], _MERGE_DIMS[_FEW_SPLITS]),
+            num_warps=cdiv(options["BLOCK_D"], _MOST_MERGE_DIMS),
             HEADS=kv_heads * group,
             **{name: options[name] for name in ("HEAD_DIM", "BLOCK_D", "USE_PTX")},
         )
-    block_s = _FEW_SPLITS if num_splits <= _FEW_SPLITS else _MAX_SPLITS
-    block_d = min(options["BLOCK_D"], _MERGE_DIMS[block_s])
+    return _merge(results, whole, target)
+
+
+def _merge(parts: Parts, whole: jax.ShapeDtypeStruct, target: Target) -> jax.Array:
+    """With many splits, several warps share a row's dimensions, unless the rows are many too."""
+    num_splits, head_dim = parts[0].shape[-2:]
+    block_s, block_d = max(_FEW_SPLITS, next_power_of_2(num_splits)), _MOST_MERGE_DIMS
+    if num_splits > _FEW_SPLITS:
+        spread = next_power_of_2(cdiv(whole.size, _MOST_MERGE_PROGRAMS))
+        block_d = min(block_d, max(_FEWEST_MERGE_DIMS, spread))
+    block_d = min(block_d, max(_FEWEST_MERGE_DIMS, next_power_of_2(head_dim)))
     return launch(
         merge_kernel,
-        *(*results, num_splits),
+        *(*parts, num_splits),
         target=target,
         name="paged_attention_merge",
         out_type=whole,
-        grid=(num_tokens * kv_heads * group, cdiv(head_dim, block_d)),
+        grid=(whole.size // head_dim, cdiv(head_dim, block_d)),
         num_warps=1,
         HEAD_DIM=head_dim,
         BLOCK_S=block_s,
