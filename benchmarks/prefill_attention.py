@@ -61,7 +61,7 @@ def paged(count: int, length: int, target: Target) -> float:
 
 def paged_in_triton(count: int, length: int, target: Target) -> float:
     jax.clear_caches()
-    with patch.object(Target, "uses_mosaic", False):
+    with patch.object(Target, "uses_mosaic_attention", False):
         seconds = paged(count, length, target)
     jax.clear_caches()
     return seconds

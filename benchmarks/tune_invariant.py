@@ -1,16 +1,19 @@
 """Prints the times of other tiles for a model's 16-bit matmuls under batch invariance.
 
 A tile whose result differs in any bit from that of the table's own is marked, and must not be used.
+The last row is the kernel that the engine takes, which for many tokens is the Mosaic one.
 """
 
 import argparse
 import itertools
 from dataclasses import replace
+from unittest.mock import patch
 
 import jax
 import numpy as np
 
 from benchmarks.tune_matmul import Sizes, compile_all, microseconds, random_arguments, shard_shapes
+from pallas_kernels.matmul import mosaic_kernel
 from pallas_kernels.target import Target
 from pallas_kernels.tuning import block_sizes
 
@@ -39,14 +42,17 @@ def main() -> None:
     shapes = sorted(set(shard_shapes(args.model, 1)))
     for tokens, (outputs, inputs) in itertools.product(args.tokens, shapes):
         shape = {"weight_bits": 16, "input_bits": 16, "tokens": tokens, "outputs": outputs}
-        tried = [block_sizes("split_k", target, **shape, inputs=inputs), *candidates(tokens)]
+        own = block_sizes("split_k", target, **shape, inputs=inputs)
         arguments = random_arguments(tokens, outputs, inputs)
-        tried, programs = compile_all(tried, arguments, target)
+        with patch.object(mosaic_kernel, "suits", return_value=False):
+            tried, programs = compile_all([own, *candidates(tokens)], arguments, target)
+        names = [*map(str, tried), "the engine's"]
+        programs += compile_all([own], arguments, target)[1]
         expected = np.asarray(programs[0](*arguments))
         print(f"{tokens} x {inputs} x {outputs}")
-        for sizes, program in zip(tried, programs, strict=True):
+        for name, program in zip(names, programs, strict=True):
             mark = "" if np.array_equal(program(*arguments), expected) else ", other bits"
-            print(f"  {microseconds(program, arguments):8.1f} us {sizes}{mark}", flush=True)
+            print(f"  {microseconds(program, arguments):8.1f} us {name}{mark}", flush=True)
 
 
 if __name__ == "__main__":

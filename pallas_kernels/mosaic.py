@@ -1,13 +1,37 @@
 """What the Pallas Mosaic GPU kernels share. They run on Hopper only."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 # Layouts of shared memory. Tensor cores read the second, which is copied eight rows at a time.
 SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
 TILED = (plgpu.TilingTransform((8, 64)), *SWIZZLED)  # type: ignore[abstract]
+
+
+class Ring(NamedTuple):
+    """A ring of shared-memory buffers that one producer fills, and two consumers read."""
+
+    buffers: Any
+    is_full: Any
+    is_free: Any
+
+    @classmethod
+    def of(cls, buffers: Any, num_copies: int) -> "Ring":
+        barriers = partial(plgpu.Barrier, num_barriers=buffers.shape[0])
+        return cls(buffers, barriers(num_arrivals=num_copies), barriers(num_arrivals=2))
+
+    def free_all(self) -> None:
+        """Each consumer starts with this."""
+        for stage in range(self.buffers.shape[0]):
+            plgpu.barrier_arrive(self.is_free.at[stage])
+
+    def drain(self) -> None:
+        """The producer ends with this, since every arrival at a barrier must be waited for."""
+        for stage in range(self.buffers.shape[0]):
+            plgpu.barrier_wait(self.is_free.at[stage])
 
 
 def kernel(program: Callable[..., None], **options: Any) -> Callable[..., Any]:

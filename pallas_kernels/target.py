@@ -57,7 +57,7 @@ class Target:
         return self.compute_capability == _HOPPER
 
     @property
-    def uses_mosaic(self) -> bool:
+    def uses_mosaic_attention(self) -> bool:
         """Later GPUs have other matrix instructions, and no decode has this kernel's order."""
         return self.is_hopper and not self.is_batch_invariant
 

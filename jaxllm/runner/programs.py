@@ -94,7 +94,7 @@ class Programs:
         self._compiled: dict[Key, Compiled] = {}
         self._has_announced = False
         arguments = [(leaf.shape, leaf.dtype, leaf.sharding) for leaf in self.leaves]
-        if spec.target.uses_mosaic:  # only this import tells XLA how to load a stored kernel
+        if spec.target.is_hopper:  # only this import tells XLA how to load a stored Mosaic kernel
             import_module("pallas_kernels.mosaic")
         # No key covers a user's own code. JAX's cache still serves it, by the lowered program.
         description, self._cache = repr((spec, self._structure, arguments)), None

@@ -42,7 +42,7 @@ _LOAD_BITS = 128  # what a thread of the GEMV kernel loads at once
 
 def choose_kernel(
     x: jax.Array, weight: MatmulWeight, dtype: DTypeLike, target: Target
-) -> Literal["gemv", "split_k", "cublas_fp8", "xla"]:
+) -> Literal["gemv", "split_k", "mosaic", "cublas_fp8", "xla"]:
     """Returns the kernel for `x`, `[tokens, inputs]`, in a model of this type.
 
     Whether `x` is FP8 was decided before, by `QuantizedLinear.input_quant`.
@@ -50,12 +50,15 @@ def choose_kernel(
     "gemv": one token on Hopper, with no tensor cores (`gemv_kernel.py`).
     "split_k": a few tokens, or any number under batch invariance. It dequantises in registers
         (`triton_kernel.py`).
+    "mosaic": many tokens and 16-bit weights, under batch invariance (`mosaic_kernel.py`).
     "cublas_fp8": FP8 inputs and weights, on the FP8 tensor cores.
     "xla": all else (`reference.py`). XLA dequantises the weight, and on a GPU calls cuBLAS.
     """
     num_tokens, num_inputs = x.shape
     if target.uses_triton and target.is_batch_invariant:
-        return "split_k"
+        from pallas_kernels.matmul import mosaic_kernel
+
+        return "mosaic" if mosaic_kernel.suits(x, weight.values, target) else "split_k"
     if target.is_hopper and (num_tokens, x.itemsize) == (1, 2):
         is_int8 = weight.bits == 8 and weight.values.dtype == jnp.int8  # slow to convert to float32
         if not is_int8 and weight.group_size(num_inputs) * weight.bits % _LOAD_BITS == 0:
@@ -85,6 +88,8 @@ def matmul(
         output = reference.matmul(x, weight, dtype)
     elif kernel == "cublas_fp8":
         output = _cublas_fp8(x, weight, dtype)
+    elif kernel == "mosaic":
+        output = _mosaic(x.values, weight.values, dtype, target)
     else:
         from pallas_kernels.matmul import triton_launch
 
@@ -107,7 +112,10 @@ def matmul_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> SplitK
         return SplitKOutput.of(reference.matmul_to_float32(x, weight))
     from pallas_kernels.matmul import triton_launch
 
-    if choose_kernel(x, plain := MatmulWeight(weight), x.dtype, target) == "gemv":
+    kernel = choose_kernel(x, plain := MatmulWeight(weight), x.dtype, target)
+    if kernel == "mosaic":
+        return _mosaic(x, weight, jnp.float32, target)
+    if kernel == "gemv":
         parts, _ = triton_launch.gemv(x, plain, jnp.float32, target)
     else:
         parts = triton_launch.split_k(x, plain, jnp.float32, target)
@@ -126,6 +134,12 @@ def matmul_stack(left: jax.Array, right: jax.Array, target: Target) -> jax.Array
     return jnp.concatenate(
         [triton_launch.split_k(a, MatmulWeight(b), jnp.float32, target) for a, b in pairs]
     )
+
+
+def _mosaic(x: jax.Array, weight: jax.Array, dtype: DTypeLike, target: Target) -> SplitKOutput:
+    from pallas_kernels.matmul import mosaic_kernel
+
+    return SplitKOutput.of(mosaic_kernel.matmul(x, weight, dtype, target))
 
 
 def _cublas_fp8(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:

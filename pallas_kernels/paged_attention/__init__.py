@@ -63,7 +63,7 @@ def plan_attention(
         tile_tokens = min(num_tokens, reference.TOKENS_PER_TILE)
     is_large = target.uses_triton and num_tokens > SMALL_STEP and longest_row > 1
     is_lone, long_rows = batch.num_tokens == 1, None
-    has_long_rows = is_large and target.uses_mosaic and longest_row >= LONG_TILE
+    has_long_rows = is_large and target.uses_mosaic_attention and longest_row >= LONG_TILE
     if has_long_rows and (not is_fp8 or num_tokens >= _FEWEST_TOKENS_TO_COPY):
         copies = -(-_COPIED_KEYS_PER_TOKEN * num_tokens // page_size) if is_fp8 else 0
         long_rows = set_long_rows_apart(batch, num_tokens, tile_tokens, page_size, copies)

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.float8 import from_bits
 from pallas_kernels.kv_pool import CacheLayer, own_part
-from pallas_kernels.mosaic import SWIZZLED, TILED, kernel
+from pallas_kernels.mosaic import SWIZZLED, TILED, Ring, kernel
 from pallas_kernels.paged_attention.tiles import LONG_TILE, AttentionPlan, LongTile, Variant
 
 _ROWS = LONG_TILE // 2  # of one warpgroup
@@ -33,19 +33,6 @@ _PIPELINES = {64: (128, 2), 128: (128, 2), 256: (64, 2), 512: (64, 1)}
 _LOWEST = -1e30  # a finite starting maximum: with -inf, a fully masked block would give NaN
 
 type _Softmax = tuple[jax.Array, jax.Array, jax.Array, jax.Array]  # weights, best, total, weighted
-
-
-class _Ring(NamedTuple):
-    """A ring of shared-memory buffers that the producer fills, and the two consumers read."""
-
-    buffers: Any
-    is_full: Any
-    is_free: Any
-
-    @classmethod
-    def of(cls, buffers: Any, num_copies: int) -> "_Ring":
-        barriers = partial(plgpu.Barrier, num_barriers=buffers.shape[0])
-        return cls(buffers, barriers(num_arrivals=num_copies), barriers(num_arrivals=2))
 
 
 class _Problem(NamedTuple):
@@ -125,15 +112,13 @@ def attend(
             plane, first = lax.div(number[0], per_plane), lax.rem(number[0], per_plane) * size
             each_item(partial(_fetch, problem, q, pool, plane, first, table, which[0], *rings))
             for ring in rings:
-                for stage in range(ring.buffers.shape[0]):
-                    plgpu.barrier_wait(ring.is_free.at[stage])
+                ring.drain()
 
         @pl.when(me < 2)
         def _() -> None:
             plgpu.set_max_registers(240, action="increase")
             for ring in rings:
-                for stage in range(ring.buffers.shape[0]):
-                    plgpu.barrier_arrive(ring.is_free.at[stage])
+                ring.free_all()
             pl.when(me == 1)(lambda: plgpu.barrier_arrive(turns.at[0]))
             buffers = *rings, resident, results, turns
             each_item(
@@ -167,14 +152,14 @@ def _shared_memory(problem: _Problem, dtype: Any) -> tuple[Any, ...]:
     by_token = partial(plgpu.SMEM, dtype=dtype, transforms=SWIZZLED)  # any token may come first
     tiled = partial(plgpu.SMEM, dtype=dtype, transforms=TILED)
     halves = 2, problem.head_dim // _PIECE, _ROWS, _PIECE
-    queries = _Ring.of(by_token((1, *halves)), halves[0] * halves[1])
+    queries = Ring.of(by_token((1, *halves)), halves[0] * halves[1])
     if problem.is_wide:
         queries = queries._replace(buffers=plgpu.RefUnion(queries.buffers, tiled(halves)))
     block, num_copies = (problem.num_stages, problem.num_keys), problem.num_keys // _KEYS_PER_COPY
     return (
         queries,
-        _Ring.of(tiled((*block, problem.head_dim)), num_copies),
-        _Ring.of(tiled((*block, problem.value_dim)), num_copies),
+        Ring.of(tiled((*block, problem.head_dim)), num_copies),
+        Ring.of(tiled((*block, problem.value_dim)), num_copies),
         None if problem.is_wide else by_token(halves),
         plgpu.Barrier(num_barriers=2),
     )
@@ -218,9 +203,9 @@ def _fetch(
     layer_start: jax.Array,  # among the keys of an entry
     tables: Any,
     table: jax.Array,
-    queries: _Ring,
-    keys: _Ring,
-    values: _Ring,
+    queries: Ring,
+    keys: Ring,
+    values: Ring,
     item: _Item,
     num_done: jax.Array,
 ) -> None:
@@ -230,7 +215,7 @@ def _fetch(
     key_column = lax.div(start, run_size) * 2 * run_size + lax.rem(start, run_size)
     value_column = key_column + run_size + lax.rem(item.column, head_dim)
 
-    def fetch_block(ring: _Ring, column: jax.Array, step: Any) -> None:
+    def fetch_block(ring: Ring, column: jax.Array, step: Any) -> None:
         stage, entries = lax.rem(num_done + step, problem.num_stages), []
         first, last = (
             lax.div(key, _KEYS_PER_COPY) * _KEYS_PER_COPY
@@ -271,9 +256,9 @@ def _compute(
     problem: _Problem,
     out: Any,
     sinks: Any,
-    queries: _Ring,
-    keys: _Ring,
-    values: _Ring,
+    queries: Ring,
+    keys: Ring,
+    values: Ring,
     resident: Any,
     results: Any,
     turns: Any,

@@ -8,6 +8,7 @@ import pytest
 
 from jaxllm import LLM, SamplingParams
 from jaxllm.weights.source import Source
+from tests.support.buckets import using
 from tests.support.crowds import differing, in_a_crowd, one_by_one, scored_combinations
 from tests.support.drafters import Oracle, llm_with_drafter
 from tests.support.engines import SMALL, SMOL_ON_GPU
@@ -23,7 +24,10 @@ def check(folder, requests, num_clients, crowded, alone=None, **options):
     """The crowd is chunked, cached, preempted and drafted, and has another page size and bank."""
     options = INVARIANT | options
     alone = alone or {"max_num_seqs": 4, "max_num_batched_tokens": 128, "kv_cache_tokens": 1024}
-    with LLM(folder, enable_prefix_caching=False, **alone, **options) as llm:
+    with (
+        using({"_GPU_TOKENS": (1, 8)}),  # and the largest. The crowd compiles those in between
+        LLM(folder, enable_prefix_caching=False, **alone, **options) as llm,
+    ):
         results, expected = one_by_one(llm, requests)
     oracle = Oracle.knowing(list(as_positioned([prompt for prompt, _ in requests], results)))
     bank = {"max_loras": 2, "max_lora_rank": 32}

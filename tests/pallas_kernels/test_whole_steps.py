@@ -134,10 +134,11 @@ def test_draft_networks_run_on_the_tuned_kernels_and_in_place(kernels):
     assert count("MTP, drafting", *ATTENTION[:2]) == [3, 3]  # three passes of one
 
 
-def test_batch_invariance_leaves_no_sum_to_cublas_mosaic_or_nccl(kernels):
+def test_batch_invariance_leaves_no_sum_to_cublas_or_nccl(kernels):
     assert in_layers(kernels["invariant, 1 token"]) == 2 * layer(["split_k_matmul"])
     found = {name for step in kernels if step.startswith("invariant") for name in kernels[step]}
-    assert not found & {"gemv", "cublas", "mosaic", "all-reduce", "delta_tree", "delta_scan"}
+    assert not found & {"gemv", "cublas", "all-reduce", "delta_tree", "delta_scan"}
+    assert kernels["invariant, 4 GPUs, prefill"].count("mosaic") == 8  # matmuls, and no attention
     assert found >= {"all-to-all", "lora_shrink", "delta_token_by_token", "grouped_matmul"}
 
 
