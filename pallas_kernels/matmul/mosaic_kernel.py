@@ -37,6 +37,7 @@ def suits(x: jax.Array, weight: jax.Array, target: Target) -> bool:
     return is_aligned and 3 * num_tiles >= 2 * target.num_multiprocessors
 
 
+@jax.enable_x64(False)  # a trainer may have it on, and indices here are 32-bit
 def matmul(x: jax.Array, weight: jax.Array, dtype: DTypeLike, target: Target) -> jax.Array:
     """Multiplies `[tokens, inputs]` by `[outputs, inputs]`, and gives this type."""
     shape, num_blocks = (len(x), len(weight)), x.shape[1] // _INPUTS

@@ -53,6 +53,13 @@ def test_it_is_chosen_where_it_suits(tokens, outputs, inputs, dtype, kernel):
     assert chosen == [kernel]
 
 
+def test_it_lowers_for_a_trainer_in_64_bit_mode():
+    multiply = jax.jit(lambda x, w: mosaic_kernel.matmul(x, w, x.dtype, Target(90, 132)))
+    with jax.enable_x64(True):
+        traced = multiply.trace(*operands(128, 256, 128, jnp.bfloat16))
+        assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("sizes", "dtype", "result"),
