@@ -88,16 +88,9 @@ def matmul(
         output = reference.matmul(x, weight, dtype)
     elif kernel == "cublas_fp8":
         output = _cublas_fp8(x, weight, dtype)
-    elif kernel == "mosaic":
-        output = _mosaic(x.values, weight.values, dtype, target)
-    else:
-        from pallas_kernels.matmul import triton_launch
-
-        if kernel == "gemv":
-            parts, low = triton_launch.gemv(x.values, weight, dtype, target, lora)
-        else:  # FP8's sums still lack a scale, and could overflow in float16
-            sums = dtype if x.scale is None else jnp.bfloat16
-            parts = triton_launch.split_k(x.values, weight, sums, target)
+    else:  # FP8's sums still lack a scale, and could overflow in float16
+        sums = dtype if x.scale is None else jnp.bfloat16
+        parts, low = _launch(kernel, x.values, weight, sums, target, lora)
         output = SplitKOutput(dtype, parts, x.scale)
     output = output.with_outputs(outputs)
     if lora is None:
@@ -110,15 +103,8 @@ def matmul_to_float32(x: jax.Array, weight: jax.Array, target: Target) -> SplitK
     are_few = x.itemsize == 2 and len(x) <= _MAX_LOGITS_TOKENS
     if not (target.is_hopper and (are_few or target.is_batch_invariant)):
         return SplitKOutput.of(reference.matmul_to_float32(x, weight))
-    from pallas_kernels.matmul import triton_launch
-
     kernel = choose_kernel(x, plain := MatmulWeight(weight), x.dtype, target)
-    if kernel == "mosaic":
-        return _mosaic(x, weight, jnp.float32, target)
-    if kernel == "gemv":
-        parts, _ = triton_launch.gemv(x, plain, jnp.float32, target)
-    else:
-        parts = triton_launch.split_k(x, plain, jnp.float32, target)
+    parts, _ = _launch(kernel, x, plain, jnp.float32, target)
     return SplitKOutput(parts.dtype, parts)
 
 
@@ -136,10 +122,24 @@ def matmul_stack(left: jax.Array, right: jax.Array, target: Target) -> jax.Array
     )
 
 
-def _mosaic(x: jax.Array, weight: jax.Array, dtype: DTypeLike, target: Target) -> SplitKOutput:
-    from pallas_kernels.matmul import mosaic_kernel
+def _launch(
+    kernel: str,
+    x: jax.Array,
+    weight: MatmulWeight,
+    dtype: DTypeLike,
+    target: Target,
+    lora: Lora | None = None,
+) -> tuple[jax.Array, jax.Array | None]:
+    """Runs one of our own kernels. Returns its splits, and `shrink(lora)` if it computed that."""
+    if kernel == "mosaic":
+        from pallas_kernels.matmul import mosaic_kernel
 
-    return SplitKOutput.of(mosaic_kernel.matmul(x, weight, dtype, target))
+        return mosaic_kernel.matmul(x, weight.values, dtype, target)[None], None
+    from pallas_kernels.matmul import triton_launch
+
+    if kernel == "gemv":
+        return triton_launch.gemv(x, weight, dtype, target, lora)
+    return triton_launch.split_k(x, weight, dtype, target), None
 
 
 def _cublas_fp8(x: MatmulInput, weight: MatmulWeight, dtype: DTypeLike) -> SplitKOutput:

@@ -116,17 +116,16 @@ def attend(
             HEADS=kv_heads * group,
             **{name: options[name] for name in ("HEAD_DIM", "BLOCK_D", "USE_PTX")},
         )
-    return _merge(results, whole, target)
+    return _merge(results, whole, options["BLOCK_D"], target)
 
 
-def _merge(parts: Parts, whole: jax.ShapeDtypeStruct, target: Target) -> jax.Array:
+def _merge(parts: Parts, whole: jax.ShapeDtypeStruct, padded_dim: int, target: Target) -> jax.Array:
     """With many splits, several warps share a row's dimensions, unless the rows are many too."""
     num_splits, head_dim = parts[0].shape[-2:]
-    block_s, block_d = max(_FEW_SPLITS, next_power_of_2(num_splits)), _MOST_MERGE_DIMS
+    block_d = min(padded_dim, _MOST_MERGE_DIMS)
     if num_splits > _FEW_SPLITS:
         spread = next_power_of_2(cdiv(whole.size, _MOST_MERGE_PROGRAMS))
         block_d = min(block_d, max(_FEWEST_MERGE_DIMS, spread))
-    block_d = min(block_d, max(_FEWEST_MERGE_DIMS, next_power_of_2(head_dim)))
     return launch(
         merge_kernel,
         *(*parts, num_splits),
@@ -136,7 +135,7 @@ def _merge(parts: Parts, whole: jax.ShapeDtypeStruct, target: Target) -> jax.Arr
         grid=(whole.size // head_dim, cdiv(head_dim, block_d)),
         num_warps=1,
         HEAD_DIM=head_dim,
-        BLOCK_S=block_s,
+        BLOCK_S=max(_FEW_SPLITS, next_power_of_2(num_splits)),
         BLOCK_D=block_d,
     )
 
