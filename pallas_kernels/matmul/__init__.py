@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 # For more tokens cuBLAS is faster, even if the weight must first be dequantised in memory.
-_MAX_TOKENS, _MAX_DEQUANTIZING_TOKENS, _MAX_LOGITS_TOKENS = 64, 128, 16
+_MAX_TOKENS, _MAX_DEQUANTIZING_TOKENS, _MAX_LOGITS_TOKENS = 64, 128, 32
 _MIN_FP8_TOKENS = 16  # with fewer, XLA may dequantise the weight rather than call cuBLAS
 _MAX_STACK = 65535  # CUDA's limit for a grid's last axis
 _LOAD_BITS = 128  # what a thread of the GEMV kernel loads at once
