@@ -4,11 +4,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
-# Layouts of shared memory. Tensor cores read the second, which is copied eight rows at a time.
-SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
-TILED = (plgpu.TilingTransform((8, 64)), *SWIZZLED)  # type: ignore[abstract]
+ROW_BYTES = 128  # the widest row of shared memory that can be swizzled
+SWIZZLED = (plgpu.SwizzleTransform(ROW_BYTES),)  # type: ignore[abstract]
+
+
+def tiling(dtype: DTypeLike) -> tuple[Any, ...]:
+    """The layout of shared memory that tensor cores read. It is copied eight rows at a time."""
+    tile = 8, ROW_BYTES // jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform(tile), *SWIZZLED  # type: ignore[abstract]
 
 
 class Ring(NamedTuple):

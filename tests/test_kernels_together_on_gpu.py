@@ -93,6 +93,13 @@ def test_a_family_in_float16(name, tmp_path, monkeypatch):
     assert largest_difference(folder, ([40], [200, 90, 1]), monkeypatch, dtype="float16") <= 0.02
 
 
+def test_wide_experts(tmp_path, monkeypatch):
+    sizes = {"hidden_size": 256, "intermediate_size": 3584, "max_position_embeddings": 2048}
+    folder = write_model(tmp_path, **VARIANTS["mixtral"] | sizes)
+    options = {"dtype": "float16", "max_num_batched_tokens": 1024}
+    assert largest_difference(folder, ([900], [500, 200, 1]), monkeypatch, **options) <= 0.02
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"), [("mlp bias", "float16", 0.02), ("qwen3.5", "float32", 1e-3)]
 )

@@ -113,8 +113,9 @@ class MoE(nnx.Module):
             )
             for linear in (self.gate_up, self.down)
         )
+        has_all = down.shape[0] == self.router.output_shape[0]
         if shard is not None and self.is_expert_parallel:
             choice = choice._replace(experts=choice.experts - shard * down.shape[0])
         elif shard is not None and down.bias is not None:
             down = down._replace(bias=jnp.where(shard == 0, down.bias, 0))
-        return run_experts(x, choice, gate_up, self.glu, down, ctx.target)
+        return run_experts(x, choice, gate_up, self.glu, down, ctx.target, has_all)

@@ -29,13 +29,19 @@ def run_experts(
     glu: Glu,
     down: ExpertMatmul,
     target: Target,
+    has_all_experts: bool = True,
 ) -> SplitKOutput:
     """Maps `[tokens, hidden]` to the weighted sum of each token's experts, which are distinct.
 
     An expert that the weights do not have adds nothing: padding has those, and so does a device
     that holds only some experts. The result has a part for each of a token's experts, which the
-    next kernel adds up.
+    next kernel adds up. Only a device with all experts takes `wide.py`, which copies every pair.
     """
+    if target.is_hopper and has_all_experts and not target.is_batch_invariant:
+        from pallas_kernels.experts import wide
+
+        if wide.suits(x, choice, gate_up, glu, down):
+            return wide.run_experts(x, choice, gate_up, glu, down, target)
     backend: Any = reference
     if target.uses_triton:
         from pallas_kernels.experts import triton_launch as backend

@@ -27,6 +27,10 @@ class Tiles(NamedTuple):
 def sort(experts: jax.Array, num_experts: int, target: Target) -> tuple[Tiles, int]:
     """Returns the tiles and the number of pairs. A tile holds about an average expert's pairs."""
     size = min(max(experts.size // num_experts, _SMALLEST_TILE), _LARGEST_TILE, len(experts))
+    return cut_into_tiles(experts, num_experts, size), experts.size
+
+
+def cut_into_tiles(experts: jax.Array, num_experts: int, size: int) -> Tiles:
     flat = jnp.where(experts < 0, num_experts, experts).T.ravel()
     counts = jnp.zeros(num_experts, jnp.int32).at[flat].add(1, mode="drop")
     tile_counts = -(-counts // size)
@@ -36,7 +40,7 @@ def sort(experts: jax.Array, num_experts: int, target: Target) -> tuple[Tiles, i
     first = (jnp.cumsum(counts) - counts)[expert, None]
     pair = jnp.argsort(flat, stable=True).at[first + rank].get(mode="clip")
     pair = jnp.where(rank < counts[expert, None], pair, len(flat))
-    return Tiles(expert, tile_ends[-1], pair), len(flat)
+    return Tiles(expert, tile_ends[-1], pair)
 
 
 def grouped_matmul(

@@ -1,14 +1,13 @@
-"""A 16-bit matmul for many tokens on Hopper, in Pallas Mosaic GPU. It stands in for cuBLAS under
-batch invariance, since it adds each result's products in the order of the Triton kernel.
+"""A matmul for many tokens on Hopper, in Pallas Mosaic GPU. It runs wide experts, and stands in for
+cuBLAS under batch invariance, since it adds 16-bit products in the order of the Triton kernel.
 
 The kernel is persistent and warp-specialised. A producer warpgroup fetches blocks with TMA, and
 runs ahead into the next tile while two consumers, with half of its tokens each, store the last.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,35 +16,59 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.mosaic import SWIZZLED, TILED, Ring, kernel
+from pallas_kernels.mosaic import ROW_BYTES, SWIZZLED, Ring, kernel, tiling
 from pallas_kernels.target import Target
 
-_TOKENS, _OUTPUTS, _INPUTS, _STAGES = 128, 256, 64, 4  # these fill shared memory
-_ROWS = _TOKENS // 2  # of one consumer
+TILE_TOKENS, _OUTPUTS, _STAGES = 128, 256, 4  # with `ROW_BYTES` of inputs, these fill shared memory
+_ROWS = TILE_TOKENS // 2  # of one consumer
 _ALIGNMENT = 8  # of a tile's first token and first output
-_PIECE_BYTES = 128  # of a row of results, the most that can be swizzled
 _TILES_IN_A_BAND = 16  # of tokens. The tiles in flight then cover a square, and share most in L2
 
 
+class Groups(NamedTuple):
+    """Makes it a grouped matmul, in which each run of `TILE_TOKENS` has its own expert."""
+
+    expert: jax.Array  # [runs]
+    num_used: jax.Array  # [1]. The results of later runs are undefined
+    scale: jax.Array | None  # [experts * outputs] float32; multiplies the sums
+
+
+class _Tile(NamedTuple):
+    token: jax.Array  # its first, as with the next two
+    output: jax.Array
+    weight_row: jax.Array
+    num_done: jax.Array  # blocks that its program has fetched before
+
+
 def suits(x: jax.Array, weight: jax.Array, target: Target) -> bool:
-    """Whether whole tiles cover the result, and are enough for two thirds of the GPU."""
+    """Whether both have 16 bits, and there are whole tiles for two thirds of the GPU."""
     if not target.is_hopper or x.itemsize != 2 or x.dtype != weight.dtype:
         return False
     (num_tokens, num_inputs), num_outputs = x.shape, weight.size // x.shape[1]
-    is_aligned = not (num_tokens % _ALIGNMENT or num_outputs % _ALIGNMENT or num_inputs % _INPUTS)
-    num_tiles = (num_tokens // _TOKENS) * (num_outputs // _OUTPUTS)
+    num_tiles = (num_tokens // TILE_TOKENS) * (num_outputs // _OUTPUTS)
+    is_aligned = not num_tokens % _ALIGNMENT and covers(num_outputs, num_inputs, x.dtype)
     return is_aligned and 3 * num_tiles >= 2 * target.num_multiprocessors
 
 
-@jax.enable_x64(False)  # a trainer may have it on, and indices here are 32-bit
-def matmul(x: jax.Array, weight: jax.Array, dtype: DTypeLike, target: Target) -> jax.Array:
-    """Multiplies `[tokens, inputs]` by `[outputs, inputs]`, and gives this type."""
-    shape, num_blocks = (len(x), len(weight)), x.shape[1] // _INPUTS
-    num_tiles = pl.cdiv(shape[0], _TOKENS) * pl.cdiv(shape[1], _OUTPUTS)
-    each_tile = partial(_for_each_tile, shape, num_blocks)
+def covers(num_outputs: int, num_inputs: int, dtype: DTypeLike) -> bool:
+    """Whether whole blocks cover such a weight."""
+    has_whole_rows = not num_inputs * jnp.dtype(dtype).itemsize % ROW_BYTES
+    return has_whole_rows and num_outputs >= _OUTPUTS and not num_outputs % _ALIGNMENT
 
-    def program(x: Any, weight: Any, out: Any, ring: Ring, results: Any) -> None:
-        me = lax.axis_index("warpgroup")
+
+@jax.enable_x64(False)  # a trainer may have it on, and indices here are 32-bit
+def matmul(
+    x: jax.Array, weight: jax.Array, dtype: DTypeLike, target: Target, groups: Groups | None = None
+) -> jax.Array:
+    """Multiplies `[tokens, inputs]` by `[outputs, inputs]`, and gives this type. With `groups`, the
+    weight has a first axis of experts. FP8 products add up in the tensor cores throughout."""
+    shape, block_size = (len(x), weight.shape[-2]), ROW_BYTES // x.itemsize
+    num_blocks = x.shape[1] // block_size
+    num_tiles = pl.cdiv(shape[0], TILE_TOKENS) * pl.cdiv(shape[1], _OUTPUTS)
+
+    def program(x: Any, weight: Any, groups: Any, out: Any, ring: Ring, results: Any) -> None:
+        me, scale = lax.axis_index("warpgroup"), groups and groups.scale
+        each_tile = partial(_for_each_tile, shape, num_blocks, groups)
 
         @pl.when(me == 2)
         def _() -> None:
@@ -57,12 +80,13 @@ def matmul(x: jax.Array, weight: jax.Array, dtype: DTypeLike, target: Target) ->
         def _() -> None:
             plgpu.set_max_registers(232, action="increase")
             ring.free_all()
-            each_tile(partial(_compute, out, ring, results, me, num_blocks))
+            each_tile(partial(_compute, out, scale, ring, results, me, num_blocks))
             plgpu.wait_smem_to_gmem(0)
 
     # A stage holds a block of the tokens, and below it one of the weight.
-    blocks = plgpu.SMEM((_STAGES, _TOKENS + _OUTPUTS, _INPUTS), x.dtype, transforms=TILED)
-    piece = _ROWS, _PIECE_BYTES // jnp.dtype(dtype).itemsize
+    stages = _STAGES, TILE_TOKENS + _OUTPUTS, block_size
+    blocks = plgpu.SMEM(stages, x.dtype, transforms=tiling(x.dtype))
+    piece = _ROWS, ROW_BYTES // jnp.dtype(dtype).itemsize
     return kernel(
         program,
         out_type=jax.ShapeDtypeStruct(shape, dtype),
@@ -71,68 +95,63 @@ def matmul(x: jax.Array, weight: jax.Array, dtype: DTypeLike, target: Target) ->
         grid_names=("program",),
         num_threads=3,
         thread_name="warpgroup",
-    )(x, weight)
+    )(x, weight.reshape(-1, x.shape[1]), groups)
 
 
 def _for_each_tile(
-    shape: tuple[int, int], num_blocks: int, work: Callable[[jax.Array, jax.Array, jax.Array], None]
+    shape: tuple[int, int], num_blocks: int, groups: Any, work: Callable[[_Tile], None]
 ) -> None:
-    """`work` gets a tile's first token and output, and the number of blocks fetched before it.
-
-    The last tile of each axis overlaps the one before, and writes the same bits there.
-    """
+    """The last tile of each axis overlaps the one before, and writes the same bits there."""
     me, width = lax.axis_index("program"), lax.axis_size("program")
-    rows, columns = pl.cdiv(shape[0], _TOKENS), pl.cdiv(shape[1], _OUTPUTS)
-    band = math.gcd(rows, _TILES_IN_A_BAND)
+    rows = groups.num_used[0] if groups else pl.cdiv(shape[0], TILE_TOKENS)
+    columns = pl.cdiv(shape[1], _OUTPUTS)
+    per_band = _TILES_IN_A_BAND * columns
 
-    def start(tile: jax.Array, size: int, end: int) -> jax.Array:
-        return jnp.minimum(tile * (size // _ALIGNMENT), (end - size) // _ALIGNMENT) * _ALIGNMENT
+    def start(tile: jax.Array, size: int, end: int, offset: Any = 0) -> jax.Array:
+        first = jnp.minimum(tile * (size // _ALIGNMENT), (end - size) // _ALIGNMENT)
+        return (first + offset * (end // _ALIGNMENT)) * _ALIGNMENT
 
     @pl.loop(0, lax.div(rows * columns - me + width - 1, width))
     def _(turn: jax.Array) -> None:
         index = turn * width + me
-        row = lax.div(index, band * columns) * band + lax.rem(index, band)
-        column = lax.rem(lax.div(index, band), columns)
-        work(start(row, _TOKENS, shape[0]), start(column, _OUTPUTS, shape[1]), turn * num_blocks)
+        top, within = lax.div(index, per_band) * _TILES_IN_A_BAND, lax.rem(index, per_band)
+        height = jnp.minimum(rows - top, _TILES_IN_A_BAND)
+        row, column = top + lax.rem(within, height), lax.div(within, height)
+        output = partial(start, column, _OUTPUTS, shape[1])
+        weight_row = output(groups.expert[row] if groups else 0)
+        work(_Tile(start(row, TILE_TOKENS, shape[0]), output(), weight_row, turn * num_blocks))
 
 
-def _fetch(
-    x: Any,
-    weight: Any,
-    ring: Ring,
-    num_blocks: int,
-    token: jax.Array,
-    output: jax.Array,
-    num_done: jax.Array,
-) -> None:
+def _fetch(x: Any, weight: Any, ring: Ring, num_blocks: int, tile: _Tile) -> None:
     @pl.loop(0, num_blocks)
     def _(block: jax.Array) -> None:
-        stage, inputs = lax.rem(num_done + block, _STAGES), pl.ds(block * _INPUTS, _INPUTS)
+        stage, size = lax.rem(tile.num_done + block, _STAGES), ring.buffers.shape[-1]
         buffer, is_full = ring.buffers.at[stage], ring.is_full.at[stage]
+        inputs = pl.ds(block * size, size)
+        tokens = x.at[pl.ds(tile.token, TILE_TOKENS), inputs]
+        rows = weight.at[pl.ds(tile.weight_row, _OUTPUTS), inputs]
         plgpu.barrier_wait(ring.is_free.at[stage])
-        plgpu.copy_gmem_to_smem(x.at[pl.ds(token, _TOKENS), inputs], buffer.at[:_TOKENS], is_full)
-        rows = weight.at[pl.ds(output, _OUTPUTS), inputs]
-        plgpu.copy_gmem_to_smem(rows, buffer.at[_TOKENS:], is_full)
+        plgpu.copy_gmem_to_smem(tokens, buffer.at[:TILE_TOKENS], is_full)
+        plgpu.copy_gmem_to_smem(rows, buffer.at[TILE_TOKENS:], is_full)
 
 
 def _compute(
     out: Any,
+    scale: Any,
     ring: Ring,
     results: Any,  # two pieces for each consumer, so that one is filled while the other leaves
     me: jax.Array,
     num_blocks: int,
-    token: jax.Array,
-    output: jax.Array,
-    num_done: jax.Array,
+    tile: _Tile,
 ) -> None:
     def start_product(sums: Any, block: Any) -> None:
-        stage = lax.rem(num_done + block, _STAGES)
+        stage = lax.rem(tile.num_done + block, _STAGES)
         plgpu.barrier_wait(ring.is_full.at[stage])
-        own, weight = (ring.buffers.at[stage, rows] for rows in (own_rows, slice(_TOKENS, None)))
+        own, weight = (ring.buffers.at[stage, at] for at in (own_rows, slice(TILE_TOKENS, None)))
         plgpu.wgmma(sums, own, weight.transpose((1, 0)))
 
     def free(block: Any) -> None:
-        plgpu.barrier_arrive(ring.is_free.at[lax.rem(num_done + block, _STAGES)])
+        plgpu.barrier_arrive(ring.is_free.at[lax.rem(tile.num_done + block, _STAGES)])
 
     def multiply(sums: Any) -> jax.Array:
         start_product(sums, 0)
@@ -146,11 +165,16 @@ def _compute(
         return sums[...]
 
     own_rows, width = pl.ds(me * _ROWS, _ROWS), results.shape[-1]
+    if scale is not None:  # it arrives during the matmul
+        columns, layout = pl.ds(tile.weight_row, _OUTPUTS), plgpu.Layout.WGMMA.reduce(0)
+        scale = plgpu.load(scale.at[columns], layout=layout, optimized=False)
     total = pl.run_scoped(multiply, plgpu.ACC((_ROWS, _OUTPUTS), jnp.float32))
     free(num_blocks - 1)
+    if scale is not None:
+        total *= lax.broadcast_in_dim(scale, total.shape, [1])
     for index, first in enumerate(range(0, _OUTPUTS, width)):
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)
         results[me, index % 2] = total[:, first : first + width].astype(out.dtype)
         plgpu.commit_smem()
-        place = pl.ds(token + me * _ROWS, _ROWS), pl.ds(output + first, width)
+        place = pl.ds(tile.token + me * _ROWS, _ROWS), pl.ds(tile.output + first, width)
         plgpu.copy_smem_to_gmem(results.at[me, index % 2], out.at[place])

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.float8 import from_bits
 from pallas_kernels.kv_pool import CacheLayer, own_part
-from pallas_kernels.mosaic import SWIZZLED, TILED, Ring, kernel
+from pallas_kernels.mosaic import SWIZZLED, Ring, kernel, tiling
 from pallas_kernels.paged_attention.tiles import LONG_TILE, AttentionPlan, LongTile, Variant
 
 _ROWS = LONG_TILE // 2  # of one warpgroup
@@ -150,7 +150,7 @@ def attend(
 def _shared_memory(problem: _Problem, dtype: Any) -> tuple[Any, ...]:
     """Wide queries arrive in one layout, and are read in another. Their results replace them."""
     by_token = partial(plgpu.SMEM, dtype=dtype, transforms=SWIZZLED)  # any token may come first
-    tiled = partial(plgpu.SMEM, dtype=dtype, transforms=TILED)
+    tiled = partial(plgpu.SMEM, dtype=dtype, transforms=tiling(dtype))
     halves = 2, problem.head_dim // _PIECE, _ROWS, _PIECE
     queries = Ring.of(by_token((1, *halves)), halves[0] * halves[1])
     if problem.is_wide:

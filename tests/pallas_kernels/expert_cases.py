@@ -224,6 +224,13 @@ WIDE_CASES = {
 WIDE_CASES["fp8 long rows"] = replace(WIDE_CASES["fp8 rows, 1500 tokens"], hidden=3200)
 WIDE_CASES["fp8 longer rows"] = replace(WIDE_CASES["fp8 rows, 8 tokens"], hidden=8320, width=128)
 WIDE_CASES["mxfp4, few pairs"] = replace(WIDE_CASES["mxfp4, 32 tokens"], experts=32, width=128)
+_MIXTRAL = Experts(tokens=1203, hidden=384, width=7168, dtype="bfloat16", experts=4)
+MOSAIC_CASES = {
+    "Mosaic, bfloat16": _MIXTRAL,
+    "Mosaic, GELU": replace(_MIXTRAL, width=7232, glu=Glu("gelu_tanh"), **_HALF),
+    "Mosaic, fp8": replace(_MIXTRAL, kind="fp8 both"),
+    "Mosaic, fp8, a stored scale": replace(_MIXTRAL, kind="fp8 both", input_scale=0.05, **_HALF),
+}
 TO_COMPILE = {
     name: (EXPERT_CASES | WIDE_CASES)[name]
     for name in ["groups by their best two", "LoRA", "mxfp4, 8 tokens", "fp8 long rows"]

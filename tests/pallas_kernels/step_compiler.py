@@ -106,6 +106,9 @@ def steps():
     for shape, tokens in ("qwen3-30b-a3b", 1), ("gpt-oss-20b", 64):
         programs = programs_of(shape, 1)
         yield shape, programs, programs.forward_for(tokens, tokens)
+    experts = {"architectures": None, "num_local_experts": 8, "num_experts_per_tok": 2}
+    mixtral = programs_of("llama-3.1-8b", 1, "fp8", model_type="mixtral", **experts)
+    yield "Mixtral, FP8, prefill", mixtral, mixtral.forward_for(1024, 256)
     hybrid = programs_of("qwen3.5-27b", 1, layer_types=["linear_attention", "full_attention"])
     yield "hybrid, a tree", hybrid, hybrid.forward_for(16, 1)
     yield "hybrid, decodes", hybrid, hybrid.forward_for(64, 64, has_trees=False, has_chunks=False)

@@ -1,21 +1,29 @@
+from dataclasses import replace
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.epilogue import Fp8Quant
-from pallas_kernels.experts import reference
+from pallas_kernels.experts import Glu, reference, run_experts, wide
 from pallas_kernels.experts.operands import ExpertMatmul, Finish
 from pallas_kernels.float8 import FP8
 from pallas_kernels.matmul import MatmulWeight
 from pallas_kernels.routing import Choice
 from pallas_kernels.target import Target
-from tests.pallas_kernels.expert_cases import EXPERT_CASES, FP8_CASES, WIDE_CASES, Experts
+from tests.pallas_kernels.expert_cases import (
+    EXPERT_CASES,
+    FP8_CASES,
+    MOSAIC_CASES,
+    WIDE_CASES,
+    Experts,
+)
 
-KIND = "experts"
-CASES = EXPERT_CASES | FP8_CASES | WIDE_CASES
+KIND, HOPPER = "experts", Target(90, 132)
+CASES = EXPERT_CASES | FP8_CASES | WIDE_CASES | MOSAIC_CASES
 
 
 @pytest.mark.parametrize("name", EXPERT_CASES | FP8_CASES)
@@ -34,6 +42,45 @@ def test_kernels_compile_within_shared_memory(compile_kernels):
     for name in "sigmoid", "bfloat16, 1500 tokens", "mxfp4, 32 tokens":
         names = compile_kernels(CASES[name].function, CASES[name].arguments(), 132)
     assert set(names) == {"route_kernel", "sort_kernel", "arrange_kernel", "grouped_matmul_kernel"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Mosaic, GELU", "Mosaic, fp8"])
+def test_interpreted_mosaic_kernel(name):
+    case = replace(CASES[name], tokens=150, width=256)
+
+    def run(x, choice, gate_up, down):
+        return wide.run_experts(x, choice, gate_up, case.glu, down, Target(0, 3)).total()
+
+    with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams()):
+        case.check(np.asarray(jax.jit(run)(*case.arguments()), float))
+
+
+@pytest.mark.parametrize(
+    ("changes", "target", "has_all_experts", "is_taken"),
+    [
+        ({}, HOPPER, True, True),
+        ({"kind": "fp8 both"}, HOPPER, True, True),
+        ({}, HOPPER, False, False),
+        ({}, Target(90, 132, True), True, False),
+        ({"tokens": 255}, HOPPER, True, False),
+        ({"width": 768}, HOPPER, True, False),
+        ({"hidden": 288}, HOPPER, True, False),
+        ({"dtype": "float32"}, HOPPER, True, False),
+        ({"kind": "fp8 type"}, HOPPER, True, False),
+        ({"kind": "fp8 both", "group": 128}, HOPPER, True, False),
+        ({"has_bias": True}, HOPPER, True, False),
+        ({"has_lora": True}, HOPPER, True, False),
+        ({"glu": Glu(limit=7.0)}, HOPPER, True, False),
+    ],
+)
+def test_wide_experts_take_the_mosaic_kernel(changes, target, has_all_experts, is_taken, triton):
+    case = replace(CASES["Mosaic, bfloat16"], **{"experts": 2, "hidden": 256} | changes)
+
+    def run(x, choice, gate_up, down):
+        return run_experts(x, choice, gate_up, case.glu, down, target, has_all_experts)
+
+    assert ("sort_by_expert" not in str(jax.make_jaxpr(run)(*case.arguments()))) == is_taken
 
 
 @pytest.mark.parametrize("tokens", [1, 64])

@@ -67,6 +67,12 @@ def test_experts_take_the_place_of_the_mlp(kernels):
     assert in_layers(kernels["gpt-oss-20b"]) == 2 * many
 
 
+def test_wide_experts_take_the_mosaic_matmul(kernels):
+    found = kernels["Mixtral, FP8, prefill"]
+    assert found.count("mosaic") == 2 * 2 + 2  # the last two are attention
+    assert "grouped_matmul" not in found
+
+
 def test_recurrent_states_are_updated_in_place(kernels):
     found = kernels["hybrid, a tree"] + kernels["hybrid, commit"]
     layer = found[found.index("causal_conv") : found.index("gated_norm")]
