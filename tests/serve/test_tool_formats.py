@@ -16,6 +16,8 @@ ECHO += "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
 JSON_CALLS = ['{"name": "weather", ', '"arguments": {"city": "Łódź', '"}}, ', '{"name": "now", ']
 JSON_CALLS += ['"arguments": {}}']
 QUOTE = '<|"|>'
+DEEPSEEK = formats.TOOL_FORMATS["deepseek_v3"]
+CALLS, (CALL, SEP, CALL_END), CALLS_END = DEEPSEEK.opener, DEEPSEEK.other_marks, DEEPSEEK.closer
 
 # Each has the template's hints, its special tokens, and scripts. "A" reasons and calls both tools,
 # "B" answers, and "C" is malformed. A token can occur only once, so a repeated mark is text.
@@ -66,6 +68,38 @@ FORMATS = {
         ["<think>So</think>", "Yes"],
         ["<tool_call>\n<function=weather>", "\n<parameter=city\nOslo"],
     ),
+    "glm": (
+        "<tool_call> <arg_key> </think>",
+        ["<tool_call>", "</tool_call>", "<arg_key>", "<arg_value>"],
+        [
+            *("<think>", "So</think>", "<tool_call>", "weather\n", "<arg_key>", "city</arg_key>\n"),
+            *("<arg_value>", "Łódź</arg_value>\n", "</tool_call>", "<tool_call>no", "w\n</tool_"),
+            "call>",
+        ],
+        ["<think>So</think>", "Yes"],
+        ["<tool_call>weather<arg_key>", "city<arg_value>Oslo"],
+    ),
+    "deepseek_v3": (
+        f"{CALLS} ```json </think>",
+        [CALLS, CALL, SEP, CALL_END, CALLS_END],
+        [
+            *("<think>", "So</think>", CALLS, CALL, "function", SEP, "weather\n```json\n"),
+            *('{"city": "Łódź"}\n```', CALL_END, f"\n{CALL}function{SEP}now\n```"),
+            *("json\n{", f"}}\n```{CALL_END}", CALLS_END),
+        ],
+        ["<think>So</think>", "Yes"],
+        [f"{CALLS}{CALL}weather", "(Oslo)"],
+    ),
+    "deepseek_v31": (
+        f"{CALLS} </think>",
+        [CALLS, CALL, SEP, CALL_END, CALLS_END],
+        [
+            *("<think>", "So</think>", CALLS, CALL, "weather", SEP, '{"city": "Łódź"}', CALL_END),
+            *(f"{CALL}now", f"{SEP}{{", f"}}{CALL_END}", CALLS_END),
+        ],
+        ["<think>So</think>", "Yes"],
+        [f"{CALLS}{CALL}weather", "(Oslo)"],
+    ),
     "functools": (  # chosen by the flag, and with Granite 3.2's reasoning
         "Here is my response:",
         [],
@@ -110,7 +144,7 @@ def test_a_format_goes_through_the_server_and_back(name, tmp_path):
         history = [{"role": "user", "content": "A"}, message, *results]
         ids = server.post("/tokenize", messages=history, tools=STRICT)["tokens"]
         prompt = server.post("/detokenize", tokens=ids)["prompt"]
-        first = next(piece for piece in scripts["A"] if "_call" in piece or "functools" in piece)
+        first = next(piece for piece in scripts["A"] if "call" in piece or "functools" in piece)
         written = "".join(scripts["A"][scripts["A"].index(first) :])
         assert prompt.startswith(json.dumps(STRICT, ensure_ascii=False) + "A" + written)
         assert "Cold" in prompt and prompt.endswith("Noon")
