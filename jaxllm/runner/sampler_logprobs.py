@@ -103,7 +103,22 @@ def _score(scorer: SamplerLogprobs, model: Model, texts: Texts) -> Any:
             run, mesh=mesh, in_specs=(weights, rows), out_specs=rows, check_vma=False
         )
     # A `vmap` would change the shapes that keep the order fixed.
+    if scorer.target.uses_triton and jax.__version_info__ < (0, 11, 2):
+        return run(*_refusing_vmap(((engines, bank), texts)))
     return jax.custom_batching.sequential_vmap(run)((engines, bank), texts)
+
+
+def _refusing_vmap(arrays: Any) -> Any:
+    """Older JAX cannot lower a `sequential_vmap` around kernels that write in place."""
+
+    def refuse(*_: Any) -> Any:
+        raise ValueError(
+            "batch_invariant: logprobs under vmap needs JAX 0.11.2 on a GPU; pass a batch of rows"
+        )
+
+    identity = jax.custom_batching.custom_vmap(lambda arrays: arrays)
+    identity.def_vmap(refuse)
+    return identity(arrays)
 
 
 def _step(

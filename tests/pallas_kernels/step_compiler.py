@@ -20,6 +20,7 @@ from jaxllm.jax_settings import FOR_STEPS
 from jaxllm.layers.sharding import Placement, make_mesh, sharding
 from jaxllm.runner.memory import requested_limits, with_drafter
 from jaxllm.runner.programs import Programs
+from jaxllm.runner.sampler_logprobs import SamplerLogprobs
 from jaxllm.runner.state import StepSpec, Weights, make_constants
 from jaxllm.speculative.medusa.drafter import MedusaDrafter
 from jaxllm.speculative.medusa.heads import Heads, HeadsShape
@@ -140,6 +141,19 @@ def large_steps():
         yield programs.lower(programs.sampler_for(256, drafts=True, is_plain=False))
 
 
+def trainer(transform):
+    """Lowers the log-probabilities of a batch invariant trainer, or returns why it cannot."""
+    programs = programs_of("llama-3.1-8b", 1)
+    model = programs.weights.model
+    model.jaxllm_scorer = SamplerLogprobs(replace(H100, is_batch_invariant=True), 128256)
+    ids = jax.ShapeDtypeStruct((2, 520), "int32", sharding=sharding(programs._spec.mesh))
+    logprobs = jax.jit(lambda model, ids: transform(model.logprobs)(ids))
+    try:
+        return XLA_CALL in logprobs.lower(model, ids).as_text()
+    except ValueError as error:
+        return str(error)
+
+
 if __name__ == "__main__":
     with mock.patch.object(Target, "of", return_value=H100):
         found = {}
@@ -147,4 +161,5 @@ if __name__ == "__main__":
             print(name, file=sys.stderr)  # a compiler that crashes says little
             found[name] = kernels_of(programs, key)
         found["lowered"] = [XLA_CALL in lowered.as_text() for lowered in large_steps()]
+        found["trainer"] = [trainer(lambda function: function), trainer(jax.vmap)]
     print(json.dumps(found))

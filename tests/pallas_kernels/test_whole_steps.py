@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -146,6 +147,12 @@ def test_batch_invariance_leaves_no_sum_to_cublas_or_nccl(kernels):
     assert not found & {"gemv", "cublas", "all-reduce", "delta_tree", "delta_scan"}
     assert kernels["invariant, 4 GPUs, prefill"].count("mosaic") == 8  # matmuls, and no attention
     assert found >= {"all-to-all", "lora_shrink", "delta_token_by_token", "grouped_matmul"}
+
+
+def test_a_batch_invariant_trainer_takes_the_kernels(kernels):
+    plain, mapped = kernels["trainer"]
+    assert plain is True
+    assert mapped is True if jax.__version_info__ >= (0, 11, 2) else "needs JAX 0.11.2" in mapped
 
 
 def test_llama_70b_lowers_on_4_and_8_gpus_and_quantised(kernels):
