@@ -15,14 +15,14 @@ from pallas_kernels.matmul import MatmulInput, SplitKOutput, mosaic_kernel
 from pallas_kernels.routing import Choice
 from pallas_kernels.target import Target
 
-# On an H100 the Triton kernel is faster below these. The first is an expert's width in bytes.
-_NARROWEST, _FEWEST_PAIRS_AN_EXPERT = 7168, 256
+# On an H100 the Triton kernel is faster below these. The bytes are those of a row of `down`.
+_FEWEST_ROW_BYTES, _FEWEST_PAIRS_AN_EXPERT = 7168, 256
 
 
 def suits(
     x: jax.Array, choice: Choice, gate_up: ExpertMatmul, glu: Glu, down: ExpertMatmul
 ) -> bool:
-    """It takes 16 bits, or FP8 inputs and weights with a scale for each row."""
+    """Whether the experts are large and busy enough, and have 16 bits or FP8 with a scale a row."""
 
     def is_plain(matmul: ExpertMatmul) -> bool:
         values, num_inputs = matmul.weight.values, matmul.weight.values.shape[-1]
@@ -30,14 +30,15 @@ def suits(
             values.dtype == (FP8 if matmul.quant else x.dtype)
             and matmul.weight.group_size(num_inputs) == num_inputs
             and mosaic_kernel.covers(matmul.shape[-1], num_inputs, values.dtype)
-            and matmul.bias is matmul.lora is None
+            and matmul.bias is None
+            and matmul.lora is None
         )
 
     return (
-        gate_up.shape[-1] * down.weight.values.itemsize >= _NARROWEST
+        gate_up.shape[-1] * down.weight.values.itemsize >= _FEWEST_ROW_BYTES
         and choice.experts.size >= _FEWEST_PAIRS_AN_EXPERT * down.shape[0]
         and x.itemsize == 2
-        and glu == Glu(glu.activation)
+        and not (glu.is_interleaved or glu.limit)
         and is_plain(gate_up)
         and is_plain(down)
     )

@@ -26,17 +26,17 @@ _TILES_IN_A_BAND = 16  # of tokens. The tiles in flight then cover a square, and
 
 
 class Groups(NamedTuple):
-    """Makes it a grouped matmul, in which each run of `TILE_TOKENS` has its own expert."""
+    """Makes it a grouped matmul, in which every `TILE_TOKENS` tokens have their own expert."""
 
-    expert: jax.Array  # [runs]
-    num_used: jax.Array  # [1]. The results of later runs are undefined
+    expert: jax.Array  # [tokens / TILE_TOKENS]
+    num_used: jax.Array  # [1] of those. The results of later tokens are undefined
     scale: jax.Array | None  # [experts * outputs] float32; multiplies the sums
 
 
 class _Tile(NamedTuple):
-    token: jax.Array  # its first, as with the next two
-    output: jax.Array
-    weight_row: jax.Array
+    first_token: jax.Array
+    first_output: jax.Array
+    first_weight_row: jax.Array
     num_done: jax.Array  # blocks that its program has fetched before
 
 
@@ -102,18 +102,19 @@ def _for_each_tile(
     shape: tuple[int, int], num_blocks: int, groups: Any, work: Callable[[_Tile], None]
 ) -> None:
     """The last tile of each axis overlaps the one before, and writes the same bits there."""
-    me, width = lax.axis_index("program"), lax.axis_size("program")
-    rows = groups.num_used[0] if groups else pl.cdiv(shape[0], TILE_TOKENS)
+    me, num_programs = lax.axis_index("program"), lax.axis_size("program")
+    rows = groups.num_used[0] if groups else pl.cdiv(shape[0], TILE_TOKENS)  # of tiles
     columns = pl.cdiv(shape[1], _OUTPUTS)
     per_band = _TILES_IN_A_BAND * columns
 
-    def start(tile: jax.Array, size: int, end: int, offset: Any = 0) -> jax.Array:
+    def start(tile: jax.Array, size: int, end: int, expert: Any = 0) -> jax.Array:
+        """Multiplies last, so that the compiler sees the alignment."""
         first = jnp.minimum(tile * (size // _ALIGNMENT), (end - size) // _ALIGNMENT)
-        return (first + offset * (end // _ALIGNMENT)) * _ALIGNMENT
+        return (first + expert * (end // _ALIGNMENT)) * _ALIGNMENT
 
-    @pl.loop(0, lax.div(rows * columns - me + width - 1, width))
+    @pl.loop(0, lax.div(rows * columns - me + num_programs - 1, num_programs))
     def _(turn: jax.Array) -> None:
-        index = turn * width + me
+        index = turn * num_programs + me
         top, within = lax.div(index, per_band) * _TILES_IN_A_BAND, lax.rem(index, per_band)
         height = jnp.minimum(rows - top, _TILES_IN_A_BAND)
         row, column = top + lax.rem(within, height), lax.div(within, height)
@@ -128,11 +129,11 @@ def _fetch(x: Any, weight: Any, ring: Ring, num_blocks: int, tile: _Tile) -> Non
         stage, size = lax.rem(tile.num_done + block, _STAGES), ring.buffers.shape[-1]
         buffer, is_full = ring.buffers.at[stage], ring.is_full.at[stage]
         inputs = pl.ds(block * size, size)
-        tokens = x.at[pl.ds(tile.token, TILE_TOKENS), inputs]
-        rows = weight.at[pl.ds(tile.weight_row, _OUTPUTS), inputs]
+        tokens = x.at[pl.ds(tile.first_token, TILE_TOKENS), inputs]
+        outputs = weight.at[pl.ds(tile.first_weight_row, _OUTPUTS), inputs]
         plgpu.barrier_wait(ring.is_free.at[stage])
         plgpu.copy_gmem_to_smem(tokens, buffer.at[:TILE_TOKENS], is_full)
-        plgpu.copy_gmem_to_smem(rows, buffer.at[TILE_TOKENS:], is_full)
+        plgpu.copy_gmem_to_smem(outputs, buffer.at[TILE_TOKENS:], is_full)
 
 
 def _compute(
@@ -166,7 +167,7 @@ def _compute(
 
     own_rows, width = pl.ds(me * _ROWS, _ROWS), results.shape[-1]
     if scale is not None:  # it arrives during the matmul
-        columns, layout = pl.ds(tile.weight_row, _OUTPUTS), plgpu.Layout.WGMMA.reduce(0)
+        columns, layout = pl.ds(tile.first_weight_row, _OUTPUTS), plgpu.Layout.WGMMA.reduce(0)
         scale = plgpu.load(scale.at[columns], layout=layout, optimized=False)
     total = pl.run_scoped(multiply, plgpu.ACC((_ROWS, _OUTPUTS), jnp.float32))
     free(num_blocks - 1)
@@ -176,5 +177,5 @@ def _compute(
         plgpu.wait_smem_to_gmem(1, wait_read_only=True)
         results[me, index % 2] = total[:, first : first + width].astype(out.dtype)
         plgpu.commit_smem()
-        place = pl.ds(tile.token + me * _ROWS, _ROWS), pl.ds(tile.output + first, width)
+        place = pl.ds(tile.first_token + me * _ROWS, _ROWS), pl.ds(tile.first_output + first, width)
         plgpu.copy_smem_to_gmem(results.at[me, index % 2], out.at[place])

@@ -208,9 +208,9 @@ FP8_CASES = {
     "fp8 inputs, a stored scale": Experts("fp8 both", 70, input_scale=0.05, **_HALF),
     "fp8 blocks, float32": Experts("fp8 both", 20, group=32),
 }
-_WIDE = Experts(hidden=1024, width=384, dtype="bfloat16", experts=8)
-WIDE_CASES = {
-    f"{name}, {tokens} tokens": replace(_WIDE, tokens=tokens, **changes)
+_TUNED = Experts(hidden=1024, width=384, dtype="bfloat16", experts=8)
+TUNED_CASES = {
+    f"{name}, {tokens} tokens": replace(_TUNED, tokens=tokens, **changes)
     for name, changes in {
         "bfloat16": {},
         "fp8 blocks": {"kind": "fp8 both", "group": 128},
@@ -221,9 +221,9 @@ WIDE_CASES = {
     }.items()
     for tokens in (1, 8, 32, 64, 128, 1500)
 }
-WIDE_CASES["fp8 long rows"] = replace(WIDE_CASES["fp8 rows, 1500 tokens"], hidden=3200)
-WIDE_CASES["fp8 longer rows"] = replace(WIDE_CASES["fp8 rows, 8 tokens"], hidden=8320, width=128)
-WIDE_CASES["mxfp4, few pairs"] = replace(WIDE_CASES["mxfp4, 32 tokens"], experts=32, width=128)
+TUNED_CASES["fp8 long rows"] = replace(TUNED_CASES["fp8 rows, 1500 tokens"], hidden=3200)
+TUNED_CASES["fp8 longer rows"] = replace(TUNED_CASES["fp8 rows, 8 tokens"], hidden=8320, width=128)
+TUNED_CASES["mxfp4, few pairs"] = replace(TUNED_CASES["mxfp4, 32 tokens"], experts=32, width=128)
 _MIXTRAL = Experts(tokens=1203, hidden=384, width=7168, dtype="bfloat16", experts=4)
 MOSAIC_CASES = {
     "Mosaic, bfloat16": _MIXTRAL,
@@ -232,7 +232,7 @@ MOSAIC_CASES = {
     "Mosaic, fp8, a stored scale": replace(_MIXTRAL, kind="fp8 both", input_scale=0.05, **_HALF),
 }
 TO_COMPILE = {
-    name: (EXPERT_CASES | WIDE_CASES)[name]
+    name: (EXPERT_CASES | TUNED_CASES)[name]
     for name in ["groups by their best two", "LoRA", "mxfp4, 8 tokens", "fp8 long rows"]
     + [f"{kind}, 1500 tokens" for kind in ("bfloat16", "fp8 blocks", "mxfp4")]
 }

@@ -18,12 +18,12 @@ from tests.pallas_kernels.expert_cases import (
     EXPERT_CASES,
     FP8_CASES,
     MOSAIC_CASES,
-    WIDE_CASES,
+    TUNED_CASES,
     Experts,
 )
 
 KIND, HOPPER = "experts", Target(90, 132)
-CASES = EXPERT_CASES | FP8_CASES | WIDE_CASES | MOSAIC_CASES
+CASES = EXPERT_CASES | FP8_CASES | TUNED_CASES | MOSAIC_CASES
 
 
 @pytest.mark.parametrize("name", EXPERT_CASES | FP8_CASES)
