@@ -31,6 +31,7 @@ __all__ = ["Rollout"]
 _A, _B = "_lora_a", "_lora_b"  # what qwix appends to a weight's name
 # Tunix's families whose LoRA factors need only a reshape to become PEFT's.
 _ADAPTABLE = ("llama3", "qwen2", "qwen3", "gemma3")
+_GPU_SHARE = 0.4  # by default. Tunix makes the optimiser's state after the engine
 _check = Checks(ConfigError)
 
 
@@ -63,6 +64,7 @@ class Rollout(BaseRollout):
         self._to_hf = jax.jit(lambda arrays: hf_mapping.to_hf_impl(self._manifest, arrays))
 
         own: dict[str, Any] = {"language_model_only": True, "drafter": None}
+        own["gpu_memory_utilization"] = _GPU_SHARE
         own |= {"max_lora_rank": max(ranks)} if ranks else {"max_loras": 0}
         own |= _settings_of(rollout_config, mesh, options)
         self.llm = LLM(model, **own | options | {"load_format": "dummy"})
@@ -141,6 +143,8 @@ class Rollout(BaseRollout):
         if any(name.endswith(_A) for name in arrays):
             self._adapter = self._as_adapter(arrays)
         else:
+            # Made first, the copy would push the weights into the gap that the KV pool has left.
+            self.llm.wake_up(["weights"])
             self.llm.update_weights(self._to_hf(arrays))
 
     def release_for_training(self, free_weights: bool = True, src_state: object = None) -> None:

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from jaxllm import CheckpointError, ConfigError
-from tests.support.engines import SMALL
+from tests.support.engines import SMALL, executor_of
 from tests.support.tiny_models import BASE, write_model
 from tests.support.tokenizers import write_tokenizer
 
@@ -149,6 +149,27 @@ def test_logprobs_match_with_a_lora_on_every_projection(family, tmp_path):
     rollout.release_for_training()
     rollout.update_params(lora, (nnx.LoRAParam,))
     rollout.restore_after_training()
+    assert_logprobs_match(rollout, actor, mesh)
+    rollout.close()
+
+
+def test_the_weights_return_to_memory_before_their_copy_is_made(tmp_path):
+    """On a GPU, the other order leaves no room for the KV pool."""
+    mesh = mesh_of(1, 1)
+    actor = actor_of("qwen3", tmp_path, mesh)
+    rollout, were_freed = rollout_of(tmp_path, actor, mesh), []
+    model, to_hf = executor_of(rollout.llm).programs.weights.model, rollout._to_hf
+
+    def copy(arrays):
+        were_freed.append(model.embedding.get_value().is_deleted())
+        return to_hf(arrays)
+
+    rollout._to_hf = copy
+    rollout.release_for_training()
+    assert model.embedding.get_value().is_deleted()
+    rollout.update_params(nnx.state(actor, nnx.Param))
+    rollout.restore_after_training()
+    assert were_freed == [False]
     assert_logprobs_match(rollout, actor, mesh)
     rollout.close()
 
