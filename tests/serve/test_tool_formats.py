@@ -68,6 +68,16 @@ FORMATS = {
         ["<think>So</think>", "Yes"],
         ["<tool_call>\n<function=weather>", "\n<parameter=city\nOslo"],
     ),
+    "ministral3": (
+        "[TOOL_CALLS] [ARGS] [/THINK]",
+        ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"],
+        [
+            *("[THINK]", "So", "[/THINK]", "[TOOL_CALLS]", "weather", "[ARGS]"),
+            *('{"city": "Łódź"}', "[TOOL_CALLS]no", "w[ARGS]{", "}"),
+        ],
+        ["[THINK]So[/THINK]", "Yes"],
+        ["[TOOL_CALLS]weather ", "(Oslo)"],
+    ),
     "glm": (
         "<tool_call> <arg_key> </think>",
         ["<tool_call>", "</tool_call>", "<arg_key>", "<arg_value>"],
@@ -144,7 +154,9 @@ def test_a_format_goes_through_the_server_and_back(name, tmp_path):
         history = [{"role": "user", "content": "A"}, message, *results]
         ids = server.post("/tokenize", messages=history, tools=STRICT)["tokens"]
         prompt = server.post("/detokenize", tokens=ids)["prompt"]
-        first = next(piece for piece in scripts["A"] if "call" in piece or "functools" in piece)
+        first = next(
+            piece for piece in scripts["A"] if "call" in piece.lower() or "functools" in piece
+        )
         written = "".join(scripts["A"][scripts["A"].index(first) :])
         assert prompt.startswith(json.dumps(STRICT, ensure_ascii=False) + "A" + written)
         assert "Cold" in prompt and prompt.endswith("Noon")
