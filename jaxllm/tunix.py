@@ -31,7 +31,7 @@ __all__ = ["Rollout"]
 _A, _B = "_lora_a", "_lora_b"  # what qwix appends to a weight's name
 # Tunix's families whose LoRA factors need only a reshape to become PEFT's.
 _ADAPTABLE = ("llama3", "qwen2", "qwen3", "gemma3")
-_GPU_SHARE = 0.4  # by default. Tunix makes the optimiser's state after the engine
+_GPU_SHARE = 0.4  # by default, so that the trainer's new arrays have room outside the KV pool
 _check = Checks(ConfigError)
 
 
