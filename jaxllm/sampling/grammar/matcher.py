@@ -1,4 +1,4 @@
-"""A grammar's state after some tokens, which a process of the pool works out in the background.
+"""A grammar's state after some tokens, which a process of the pool works out.
 
 A state is defined by its grammar and its tokens alone. The process that holds it only saves work:
 any other can rebuild it by compiling the grammar and replaying the tokens.
@@ -7,6 +7,7 @@ any other can rebuild it by compiling the grammar and replaying the tokens.
 import hashlib
 import itertools
 import threading
+import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -55,14 +56,21 @@ class GrammarJob:
 
 @dataclass(slots=True)
 class RemoteHandle:
-    """Says which process holds a matcher's state, and under what number."""
+    """Says which process holds a matcher's state, and under what number. It passes to the matcher
+    that uses that state up, and the process drops the state once no matcher has it."""
 
     unused: list[int]  # the process's list of numbers to drop, which also identifies it
     number: int
 
+    def __del__(self) -> None:
+        self.unused.append(self.number)
+
 
 class Matcher:
-    """A future for a grammar's state and masks. Its results can be read once it `is_ready`."""
+    """A future for a grammar's state and masks. Its results can be read once it `is_ready`.
+
+    The work may not start before the first `wait`, so that a step's matchers are sent together.
+    """
 
     def __init__(
         self,
@@ -74,6 +82,7 @@ class Matcher:
         parent: Sequence[int] = (),
     ) -> None:
         self.handle: RemoteHandle | None = None
+        self.worker: Any = None  # that has to resolve it; the pool sets it
         self.job, self.lane = job, lane
         self.origin, self.token_ids = origin, token_ids
         self.draft_tokens, self.parent = draft_tokens, parent  # the tree whose masks are wanted
@@ -86,10 +95,6 @@ class Matcher:
         self.num_taken = len(token_ids)  # fewer if the grammar stopped before the last
         self.is_complete = False  # the grammar is fulfilled, and allows nothing more
         self.error = ""
-
-    def __del__(self) -> None:
-        if self.handle:
-            self.handle.unused.append(self.handle.number)
 
     @property
     def is_slow(self) -> bool:
@@ -113,8 +118,14 @@ class Matcher:
         return later
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Returns whether it is ready."""
+        """Returns whether it is ready. If not, the work goes on in the background."""
         if not self.is_ready:
+            start = time.monotonic()
+            self.worker.attend(self, seconds)
+            if self.is_ready:
+                return True
+            if seconds is not None:
+                seconds -= time.monotonic() - start
             with self.job.answered:
                 self.job.answered.wait_for(lambda: self.is_ready, seconds)
         return self.is_ready

@@ -25,6 +25,7 @@ FREE_SECONDS, RESERVE_SECONDS = 0.025, 1
 MEMORY_BYTES = 2**29  # beside the vocabulary
 STACK_BYTES = 2**20
 _KNOWN_MASKS = 512  # with more than this many, both ends start their list anew
+_SLACK_SECONDS = 0.002  # how far a limit or a charge may be off, to save system calls
 
 # Messages are plain tuples, since this file has another module name in the child.
 # A grammar to compile: the number to keep it under, its source, and the CPU seconds allowed.
@@ -39,13 +40,33 @@ type Answer = tuple[dict[int, int], int, bool, str, float]
 type Reply = tuple[int, list[bytes], list[Answer]]
 
 
-def _allow(seconds: float) -> None:
-    """Lets the process use this much more CPU time before it is killed."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
+class _CpuTimer:
+    """Limits and measures the process's CPU time. That takes system calls, so it is put off until
+    enough wall time has passed, which is free to read and never less."""
 
+    def __init__(self) -> None:
+        self._full_until = 0.0  # until this wall time, the reserve is as good as full
+        self._mark = 0.0  # the CPU time at the last reading
 
-def _allow_one_call() -> None:
-    _allow(min(signal.getitimer(signal.ITIMER_PROF)[0] + FREE_SECONDS, RESERVE_SECONDS))
+    def allow(self, seconds: float) -> None:
+        """Lets the process use this much more CPU time before it is killed. 0 sets no limit."""
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        self._full_until = time.monotonic() + _SLACK_SECONDS if seconds == RESERVE_SECONDS else 0
+
+    def allow_one_call(self) -> None:
+        if time.monotonic() > self._full_until:
+            left, _ = signal.getitimer(signal.ITIMER_PROF)
+            self.allow(min(left + FREE_SECONDS, RESERVE_SECONDS))
+
+    def lap(self) -> float:
+        """Returns the CPU time since the last lap."""
+        before, self._mark = self._mark, time.thread_time()
+        return self._mark - before
+
+    def spent_since(self, start: float) -> float:
+        """Returns a bound on the CPU time since a wall time that is later than the last lap."""
+        seconds = time.monotonic() - start
+        return seconds if seconds < _SLACK_SECONDS else min(seconds, self.lap())
 
 
 class _Host:
@@ -53,17 +74,20 @@ class _Host:
 
     def __init__(self, vocabulary: Any) -> None:
         self.matchers: dict[int, Any] = {}
+        self.timer = _CpuTimer()
         self._vocabulary = vocabulary
         self._masks: dict[bytes, int] = {}  # each one's index
 
     def compile(self, number: int, source: str, seconds: float) -> None:
         from llguidance import LLMatcher, LLParserLimits
 
-        _allow(seconds)
+        self.timer.allow(seconds)
         limits = LLParserLimits(verbose_errors=False)
         self.matchers[number] = LLMatcher(self._vocabulary, source, log_level=0, limits=limits)
 
     def reply(self, queries: list[Query]) -> Reply:
+        self.timer.allow(RESERVE_SECONDS)
+        self.timer.lap()
         if len(self._masks) > _KNOWN_MASKS:
             self._masks.clear()
         num_known = len(self._masks)
@@ -82,70 +106,72 @@ class _Host:
     ) -> Answer:
         """Advances matcher `origin` by the tokens, and keeps the result under `number`.
 
-        With no copies, `origin` itself is used up. More than one copy only tests that they fit in
+        With no copies, the two numbers are the same. More than one copy only tests that they fit in
         memory. `replayed` tokens rebuild a matcher that another process held, and are not charged.
         """
-        _allow_one_call()
-        copies = [self.matchers[origin].deep_copy() for _ in range(num_copies)]
-        matcher = self.matchers[number] = copies[0] if copies else self.matchers.pop(origin)
-        _consume(matcher, replayed)
-        start = time.thread_time()
-        count = _consume(matcher, token_ids)
+        if num_copies:
+            self.timer.allow_one_call()
+            copies = [self.matchers[origin].deep_copy() for _ in range(num_copies)]
+            self.matchers[number] = copies[0]
+        matcher = self.matchers[number]
+        if replayed:
+            self._consume(matcher, replayed)
+            self.timer.lap()
+        start = time.monotonic()
+        count = self._consume(matcher, token_ids)
         is_complete = matcher.is_stopped() and not matcher.is_error()
+        known = self._masks
         masks = {
-            node: self._masks.setdefault(bits, len(self._masks))
-            for node, bits in _tree_masks(matcher, draft_tokens, parent).items()
+            node: known.setdefault(bits, len(known))
+            for node, bits in self._tree_masks(matcher, draft_tokens, parent).items()
         }
-        return masks, count, is_complete, matcher.get_error(), time.thread_time() - start
+        return masks, count, is_complete, matcher.get_error(), self.timer.spent_since(start)
 
+    def _consume(self, matcher: Any, token_ids: Sequence[int]) -> int:
+        """Returns how many tokens the matcher took before it stopped."""
+        for count, token_id in enumerate(token_ids, 1):
+            self.timer.allow_one_call()
+            matcher.consume_token(token_id)
+            if matcher.is_stopped():
+                return count
+        return len(token_ids)
 
-def _consume(matcher: Any, token_ids: Sequence[int]) -> int:
-    """Returns how many tokens the matcher took before it stopped."""
-    for count, token_id in enumerate(token_ids, 1):
-        _allow_one_call()
-        matcher.consume_token(token_id)
-        if matcher.is_stopped():
-            return count
-    return len(token_ids)
+    def _mask(self, matcher: Any) -> bytes:
+        """Returns the bit mask of the allowed tokens, which is empty after an error."""
+        self.timer.allow_one_call()
+        bits: bytes = matcher.compute_bitmask()
+        return b"" if matcher.is_error() else bits
 
+    def _tree_masks(
+        self, matcher: Any, draft_tokens: Sequence[int], parent: Sequence[int]
+    ) -> dict[int, bytes]:
+        """Returns the mask of each node that the grammar can reach. A negative token is unreachable.
 
-def _mask(matcher: Any) -> bytes:
-    """Returns the bit mask of the allowed tokens, which is empty after an error."""
-    _allow_one_call()
-    bits: bytes = matcher.compute_bitmask()
-    return b"" if matcher.is_error() else bits
-
-
-def _tree_masks(
-    matcher: Any, draft_tokens: Sequence[int], parent: Sequence[int]
-) -> dict[int, bytes]:
-    """Returns the mask of each node that the grammar can reach. A negative token is unreachable.
-
-    One copy of the matcher walks the tree, depth first. A copy costs more the longer the output
-    is, and an error, which a draft token must not cause in the original, lasts.
-    """
-    masks = {0: _mask(matcher)}
-    if len(draft_tokens) == 1:
+        One copy of the matcher walks the tree, depth first. A copy costs more the longer the output
+        is, and an error, which a draft token must not cause in the original, lasts.
+        """
+        masks = {0: self._mask(matcher)}
+        if len(draft_tokens) == 1:
+            return masks
+        children = defaultdict(list)
+        for node in range(1, len(draft_tokens)):
+            children[parent[node]].append(node)
+        todo: list[tuple[int, tuple[int, ...]]] = [(node, ()) for node in children[0]]
+        walker, depth = None, 0
+        while todo:
+            node, path = todo.pop()
+            token, above = draft_tokens[node], masks[parent[node]]
+            if token < 0 or not above or not above[token // 8] >> token % 8 & 1:
+                continue
+            # Rolling back fails in a grammar whose rules have `stop` or `max_tokens`.
+            back = depth - len(path)
+            if walker is None or walker.is_error() or (back and not walker.rollback(back)):
+                walker = matcher.deep_copy()
+                self._consume(walker, path)
+            self._consume(walker, [token])
+            masks[node], depth = self._mask(walker), len(path) + 1
+            todo += [(child, (*path, token)) for child in children[node]]
         return masks
-    children = defaultdict(list)
-    for node in range(1, len(draft_tokens)):
-        children[parent[node]].append(node)
-    todo: list[tuple[int, tuple[int, ...]]] = [(node, ()) for node in children[0]]
-    walker, depth = None, 0
-    while todo:
-        node, path = todo.pop()
-        token, above = draft_tokens[node], masks[parent[node]]
-        if token < 0 or not above or not above[token // 8] >> token % 8 & 1:
-            continue
-        # Rolling back fails in a grammar whose rules have `stop` or `max_tokens`.
-        back = depth - len(path)
-        if walker is None or walker.is_error() or (back and not walker.rollback(back)):
-            walker = matcher.deep_copy()
-            _consume(walker, path)
-        _consume(walker, [token])
-        masks[node], depth = _mask(walker), len(path) + 1
-        todo += [(child, (*path, token)) for child in children[node]]
-    return masks
 
 
 def _serve(connection: Connection, control: Connection, vocabulary: Any) -> None:
@@ -162,14 +188,13 @@ def _serve(connection: Connection, control: Connection, vocabulary: Any) -> None
     connection.send(os.getpid())
     host = _Host(vocabulary)
     while True:
-        _allow(0)  # no limit
+        host.timer.allow(0)
         unused, batches = connection.recv()
         for number in unused:
             del host.matchers[number]
         for compilation, queries in batches:
             if compilation:
                 host.compile(*compilation)
-            _allow(RESERVE_SECONDS)
             connection.send(host.reply(queries))
 
 

@@ -1,4 +1,7 @@
-"""A bounded pool of grammar processes, each with a thread that feeds it.
+"""A bounded pool of grammar processes.
+
+A thread that waits for a matcher talks to the processes itself, since switching threads costs more
+than most masks do. Each process also has a thread of its own, which takes over whatever is slow.
 
 An output stays with one process while that goes well. If another grammar holds the process up or
 kills it, the output moves on and is rebuilt from its tokens.
@@ -15,6 +18,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -34,6 +38,7 @@ MAX_PROCESSES = 8
 NO_PROCESS = "it needs a process, and none could start"
 _GRAMMARS_A_PROCESS = 64  # that it keeps compiled
 _BATCH_SIZE = 32
+_ATTEND_SECONDS = 0.01  # how long a waiting thread talks to a process itself
 _HOLD_UP_SECONDS = 0.05  # after one job has had a process for this long, the others leave
 _HANG_SECONDS = 60  # for a process that uses no CPU time, and so escapes its own limits
 
@@ -64,7 +69,7 @@ def _end(process: subprocess.Popen[bytes], control: Connection) -> None:
 
 
 class MatcherPool:
-    """Resolves every matcher, if only with an error. Any thread may submit one."""
+    """Resolves every matcher that is waited for, if only with an error. Any thread may call it."""
 
     def __init__(self, vocabulary: tuple[str, int, list[int]], valid_ids: bytes) -> None:
         """No mask that it gives will allow more than `valid_ids` does."""
@@ -79,7 +84,8 @@ class MatcherPool:
         self.give(matcher.job.workers.get(matcher.lane) or self.place(matcher), matcher)
 
     def give(self, worker: "_Worker", matcher: Matcher) -> None:
-        worker.inbox.put(matcher)
+        matcher.worker = worker
+        worker.inbox.append(matcher)
         if self.is_closed:  # the worker may have gone
             _fail([matcher], CLOSED)
 
@@ -115,7 +121,7 @@ class MatcherPool:
         """Takes no lock, since a signal handler may call it on the thread that holds one."""
         self.is_closed, self._fork_server = True, None
         for worker in self.workers:
-            worker.inbox.put(None)
+            worker.wake()
 
 
 def _fail(matchers: list[Matcher], reason: str) -> None:
@@ -132,7 +138,6 @@ class _Batch:
 
     job: GrammarJob
     matchers: list[Matcher]
-    numbers: range = range(0)  # that the process keeps their states under
 
 
 class _Process:
@@ -145,7 +150,7 @@ class _Process:
         self.unused: list[int] = []  # any thread may add to this
         self.masks: list[bytes] = []  # that its answers refer to
         self._compiled: LRUCache[bytes, int] = LRUCache(_GRAMMARS_A_PROCESS)  # numbers by digest
-        self._next_number = 0
+        self._numbers = itertools.count()
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
@@ -163,24 +168,29 @@ class _Process:
         raise EOFError
 
     def _encode(self, batch: _Batch) -> tuple[Compilation | None, list[Query]]:
-        job, compilation, first = batch.job, None, self._next_number
-        self._next_number += 1 + len(batch.matchers)
-        batch.numbers = range(first + 1, self._next_number)
+        job, compilation, unused = batch.job, None, self.unused
         queries: list[Query] = []
-        for number, matcher in zip(batch.numbers, batch.matchers, strict=True):
+        for matcher in batch.matchers:
             origin = matcher.origin
+            history: Sequence[int] = ()
+            if origin and (held := origin.handle) and held.unused is unused:
+                start, num_copies = held.number, int(origin.is_shared)
+                if not num_copies:
+                    matcher.handle, origin.handle = held, None
+            else:
+                if job.digest not in self._compiled:
+                    if len(self._compiled) == self._compiled.maxsize:
+                        unused.append(self._compiled.popitem()[1])
+                    first = self._compiled[job.digest] = next(self._numbers)
+                    compilation = first, job.source, job.compile_seconds
+                start, num_copies = self._compiled[job.digest], matcher.num_copies
+                history = origin.history if origin else ()
+            if num_copies:
+                matcher.handle = RemoteHandle(unused, number := next(self._numbers))
+            else:
+                number = start
             asked = matcher.token_ids, matcher.draft_tokens, matcher.parent
-            if origin and (held := origin.handle) and held.unused is self.unused:
-                queries.append((number, held.number, int(origin.is_shared), (), *asked))
-                origin.handle = held if origin.is_shared else None
-                continue
-            if job.digest not in self._compiled:
-                if len(self._compiled) == self._compiled.maxsize:
-                    self.unused.append(self._compiled.popitem()[1])
-                self._compiled[job.digest] = first
-                compilation = first, job.source, job.compile_seconds
-            start, history = self._compiled[job.digest], origin.history if origin else ()
-            queries.append((number, start, matcher.num_copies, history, *asked))
+            queries.append((number, start, num_copies, history, *asked))
         return compilation, queries
 
 
@@ -188,108 +198,170 @@ class _Worker:
     """Feeds one process of the pool. The thread and the process start when first needed."""
 
     def __init__(self, pool: MatcherPool) -> None:
-        self.inbox: SimpleQueue[Matcher | None] = SimpleQueue()
+        self.inbox: deque[Matcher] = deque()  # not sent yet; any thread may append to it
         self.jobs: weakref.WeakSet[GrammarJob] = weakref.WeakSet()
         self.is_held_up = False
         self.process: _Process | None = None
         self.thread = threading.Thread(target=self._run, name="jaxllm-grammar", daemon=True)
         self._pool = pool
+        self._sent: deque[_Batch] = deque()  # not answered yet
+        self._talking = threading.Lock()  # guards the process, `_sent`, and taking from the inbox
+        self._wakes: SimpleQueue[None] = SimpleQueue()  # unlike an event, safe in a signal handler
 
     def load(self) -> tuple[bool, float]:
         return self.is_held_up, sum(max(job.mask_seconds, 1e-3) for job in self.jobs)
 
+    def wake(self) -> None:
+        """Has the worker's thread resolve all that is in the inbox or sent."""
+        self._wakes.put(None)
+
+    def attend(self, matcher: Matcher, seconds: float | None) -> None:
+        """Starts the work of all processes, and briefly reads this one's answers. If the matcher's
+        is not among them, the worker's thread takes over."""
+        # A new grammar is waited for on the user's thread, where an interrupt could cut a message.
+        if matcher.origin:
+            seconds = _ATTEND_SECONDS if seconds is None else min(seconds, _ATTEND_SECONDS)
+            deadline = time.monotonic() + seconds
+            for worker in self._pool.workers:
+                if worker.inbox and not worker._sent and not worker._try_to_talk():
+                    worker.wake()
+            while not matcher.is_ready and self._try_to_talk(deadline):
+                pass
+        if not matcher.is_ready:
+            self.wake()
+
+    def _try_to_talk(self, deadline: float = 0) -> bool:
+        """Reads an answer if one is due, or else sends the inbox. Returns whether it did."""
+        if not self._talking.acquire(blocking=False):
+            return False
+        try:
+            if not (process := self.process) or self._pool.is_closed:
+                return False
+            if not self._sent:
+                return self._send(process)
+            if has_answer := process.has_answer(max(0, deadline - time.monotonic())):
+                self._receive(process)
+            return has_answer
+        except Exception:
+            self._drop_process()
+            self.wake()
+            return False
+        finally:
+            self._talking.release()
+
     def _run(self) -> None:
         while not self._pool.is_closed:
-            self._answer(_batched([self.inbox.get(), *self._waiting()]))
-            self.is_held_up = False
-        _fail([matcher for matcher in self._waiting() if matcher], CLOSED)
-        if self.process:
-            self.process.connection.close()
+            for _ in range(max(1, self._wakes.qsize())):
+                self._wakes.get()
+            with self._talking:
+                while self._sent or self.inbox:
+                    self._answer()
+                    self.is_held_up = False
+        with self._talking:
+            self._take_back()
+            _fail(self._waiting(), CLOSED)
+            if self.process:
+                self.process.connection.close()
 
-    def _waiting(self) -> list[Matcher | None]:
-        return [self.inbox.get() for _ in range(self.inbox.qsize())]
+    def _waiting(self) -> list[Matcher]:
+        return [self.inbox.popleft() for _ in range(len(self.inbox))]
 
-    def _answer(self, batches: deque[_Batch]) -> None:
-        """Resolves the batches, or passes them on to other workers."""
-        while batches := deque(filter(_is_open, batches)):
-            try:
-                process = self.process = self.process or _Process(self._pool.fork())
-            except Exception as error:
-                reason = CLOSED if self._pool.is_closed else f"{NO_PROCESS}: {error!r}"
-                _fail([matcher for batch in batches for matcher in batch.matchers], reason)
-                return
-            try:
-                process.send(batches)
-                self._receive(process, batches)
-            except Exception:  # as a rule, the process has died
-                process.connection.close()
-                self.process, suspect = None, batches.popleft()
-                # What others left in the process may have used up its memory, so a grammar is
-                # blamed only if it dies alone. A trial with less time gets no second chance.
-                if process.is_fresh or suspect.job.compile_seconds < COMPILE_SECONDS:
-                    reason = "it takes too much time or memory, or is nested too deeply"
-                    _fail(suspect.matchers, reason)
-                else:
-                    batches.appendleft(suspect)
+    def _answer(self) -> None:
+        """Resolves what was sent, or else the inbox, or passes it on to other workers."""
+        try:
+            process = self.process = self.process or _Process(self._pool.fork())
+        except Exception as error:
+            _fail(self._waiting(), CLOSED if self._pool.is_closed else f"{NO_PROCESS}: {error!r}")
+            return
+        try:
+            if self._sent or self._send(process):
+                self._supervise(process)
+        except Exception:
+            self._drop_process()
 
-    def _receive(self, process: _Process, batches: deque[_Batch]) -> None:
-        """Removes each batch once it is answered."""
+    def _send(self, process: _Process) -> bool:
+        """Returns whether there was any work. The process is idle, so it reads it at once."""
+        self._sent.extend(filter(_is_open, _batched(self._waiting())))
+        if self._sent:
+            process.send(self._sent)
+        return bool(self._sent)
+
+    def _receive(self, process: _Process) -> None:
+        """Resolves the oldest batch, whose answer has come."""
+        (num_known, new_masks, answers), process.is_fresh = process.connection.recv(), False
+        process.masks[num_known:] = [both(self._pool.valid_ids, mask) for mask in new_masks]
+        batch = self._sent[0]
+        for matcher, answer in zip(batch.matchers, answers, strict=False):  # they may have left
+            matcher.resolve(answer, process.masks)
+        self._sent.popleft()
+        with batch.job.answered:
+            batch.job.answered.notify_all()
+
+    def _supervise(self, process: _Process) -> None:
+        """Receives all that was sent, however long it takes."""
         job, since = None, 0.0
-        while batches:
-            batch, asked = batches[0], time.monotonic()
+        while self._sent:
+            batch, asked = self._sent[0], time.monotonic()
             if batch.job.failure:  # the rest of its work could take minutes
                 process.kill()
             if batch.job is not job:
                 job, since = batch.job, asked
             elif asked > since + _HOLD_UP_SECONDS:
-                self._migrate_others(batches)
+                self._migrate_others()
             while not process.has_answer(_HOLD_UP_SECONDS):
-                self._migrate_others(batches)
+                self._migrate_others()
                 if self._pool.is_closed or time.monotonic() > asked + _HANG_SECONDS:
                     process.kill()
-            (num_known, new_masks, answers), process.is_fresh = process.connection.recv(), False
-            process.masks[num_known:] = [both(self._pool.valid_ids, mask) for mask in new_masks]
-            if not batch.matchers:  # they have left
-                process.unused += batch.numbers
-            for matcher, number, answer in zip(
-                batch.matchers, batch.numbers, answers, strict=False
-            ):
-                matcher.handle = RemoteHandle(process.unused, number)
-                matcher.resolve(answer, process.masks)
-            batches.popleft()
-            with job.answered:
-                job.answered.notify_all()
+            self._receive(process)
 
-    def _migrate_others(self, batches: deque[_Batch]) -> None:
+    def _drop_process(self) -> None:
+        """Gives up the process after an error, which as a rule means that it has died."""
+        assert self.process is not None
+        self.process.connection.close()
+        is_alone, self.process = self.process.is_fresh, None
+        # What others left in the process may have used up its memory, so a grammar is blamed only
+        # if it dies alone. A trial with less time gets no second chance.
+        if self._sent and (is_alone or self._sent[0].job.compile_seconds < COMPILE_SECONDS):
+            reason = "it takes too much time or memory, or is nested too deeply"
+            _fail(self._sent.popleft().matchers, reason)
+        self._take_back()
+
+    def _take_back(self) -> None:
+        """Returns what was sent to the front of the inbox, in its order."""
+        while self._sent:
+            self.inbox.extendleft(reversed(self._sent.pop().matchers))
+
+    def _migrate_others(self) -> None:
         """Passes on the work of all jobs but the one that holds this process up."""
-        self.is_held_up, holder, pool = True, batches[0].job, self._pool
+        self.is_held_up, holder, pool = True, self._sent[0].job, self._pool
         if all(worker.is_held_up for worker in pool.workers):
             return
+        leaving: list[Matcher] = []
         for matcher in self._waiting():
-            if matcher and matcher.job is not holder:
-                pool.give(pool.place(matcher), matcher)
-            else:
-                self.inbox.put(matcher)
-        for batch in itertools.islice(batches, 1, None):
+            (self.inbox if matcher.job is holder else leaving).append(matcher)
+        for batch in self._sent:
             if batch.job is not holder:
-                leaving, batch.matchers = batch.matchers, []
-                for matcher in leaving:
-                    pool.give(pool.place(matcher), matcher)
+                leaving += batch.matchers
+                batch.matchers = []
+        for matcher in leaving:
+            pool.give(worker := pool.place(matcher), matcher)
+            worker.wake()
 
 
-def _batched(matchers: list[Matcher | None]) -> deque[_Batch]:
+def _batched(matchers: list[Matcher]) -> list[_Batch]:
     by_job = defaultdict(list)
-    for matcher in filter(None, matchers):
+    for matcher in matchers:
         by_job[matcher.job].append(matcher)
-    return deque(
+    return [
         _Batch(job, list(some))
         for job, members in by_job.items()
         for some in itertools.batched(members, _BATCH_SIZE)
-    )
+    ]
 
 
 def _is_open(batch: _Batch) -> bool:
     """Resolves the batch at once if its job has failed."""
     if batch.job.failure:
         _fail(batch.matchers, batch.job.failure)
-    return bool(batch.matchers) and not batch.job.failure
+        return False
+    return True
