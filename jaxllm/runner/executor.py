@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxllm.cache.recurrent import StatePool
 from jaxllm.errors import EngineError
@@ -37,6 +38,7 @@ class Executor:
         self.spec, self.state, self.step_bytes = spec, state, step_bytes
         self.programs = Programs(spec, weights)
         self.host_copies = host and HostCopies(spec, host)
+        self._has_restored_weights = False  # since it last had a pool
         self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
 
     def launch(self, key: Key, *arguments: Any) -> Any:
@@ -65,7 +67,10 @@ class Executor:
 
     def restore_pool(self) -> None:
         shapes = list(state_shapes(self.spec)[:2])
-        if not (made := allocate(shapes, self.step_bytes, self.spec.mesh)):
+        made = allocate(shapes, self.step_bytes, self.spec.mesh)
+        if not made and self._has_restored_weights:
+            made = self._allocate_before_weights(shapes)
+        if not made:
             raise EngineError(
                 "the engine stays asleep, since no piece of free memory holds its KV pool of "
                 f"{bytes_per_device(shapes) / 2**30:.2f} GiB beside a step; delete the arrays that "
@@ -73,9 +78,11 @@ class Executor:
                 "what they leave"
             )
         self.state = self.state._replace(pool=made[0], states=made[1])
+        self._has_restored_weights = False
 
     def free_weights(self) -> None:
         """Frees the parameters that an update fills. A drafter's and the constants stay."""
+        self._has_restored_weights = False
         for param in self._parameters():
             if not (array := param.get_value()).is_deleted():
                 array.block_until_ready().delete()
@@ -84,8 +91,7 @@ class Executor:
         """Allocates zeros in the place of the parameters that were freed."""
         if not (freed := [param for param in self._parameters() if param.get_value().is_deleted()]):
             return
-        arrays = (param.get_value() for param in freed)
-        shapes = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for a in arrays]
+        shapes = [_shape_of(param.get_value()) for param in freed]
         if not (made := allocate(shapes, self.step_bytes, self.spec.mesh)):
             raise EngineError(
                 f"free memory does not hold the {bytes_per_device(shapes) / 2**30:.2f} GiB of "
@@ -94,6 +100,32 @@ class Executor:
         for param, array in zip(freed, made, strict=True):
             param.set_value(array)
         self.programs.refresh_leaves()
+        self._has_restored_weights = True
+
+    def _allocate_before_weights(self, groups: list[Any]) -> list[Any] | None:
+        """Allocates while the weights wait in host memory. Restored beside a trainer's temporary
+        arrays, they may lie in the middle of the gap that the KV pool has left."""
+        params = self._parameters()
+        shapes = [_shape_of(param.get_value()) for param in params]
+        saved = [
+            [(np.array(shard.data), shard.device) for shard in param.get_value().addressable_shards]
+            for param in params
+        ]
+        for param in params:
+            param.get_value().delete()
+        try:
+            # Zeros show that the weights still fit, and then make way for them.
+            made = allocate([*groups, *shapes], self.step_bytes, self.spec.mesh) or []
+            for zeros in made[len(groups) :]:
+                zeros.delete()
+            return made[: len(groups)]
+        finally:
+            for param, like, shards in zip(params, shapes, saved, strict=True):
+                arrays = [jax.device_put(*shard) for shard in shards]
+                param.set_value(
+                    jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
+                )
+            self.programs.refresh_leaves()
 
     def _parameters(self) -> list[Any]:
         weight_map = self.programs.weights.model.weight_map()
@@ -113,3 +145,7 @@ class Executor:
             (log, logged), *others = ring
             states = states._replace(log=log, conv=states.conv._replace(logged=logged))
             self.state = self.state._replace(states=states, other_logs=others)
+
+
+def _shape_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)

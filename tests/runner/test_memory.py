@@ -156,6 +156,38 @@ def test_the_manuals_way_beside_a_trainer(order, tmp_path, pytestconfig, request
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath, env=environment)
 
 
+WEIGHTS_IN_THE_POOLS_GAP = """
+import sys, jax, jaxllm
+from tests.support.engines import greedy, runner_of
+
+def answer():
+    return llm.generate([1, 2], greedy(4))[0].outputs[0].token_ids
+
+def address():
+    return max(runner_of(llm).programs.leaves, key=lambda x: x.size).unsafe_buffer_pointer()
+
+llm = jaxllm.LLM(sys.argv[1], load_format="dummy", max_loras=0, max_num_seqs=64)
+llm.sleep(level=2)
+model = jaxllm.load_model(sys.argv[1], load_format="dummy", dtype="bfloat16")
+llm.update_weights(model)
+for array in jax.tree.leaves(model):
+    array.delete()
+before = address()
+llm.wake_up()
+assert address() != before and len(answer()) == 4
+"""
+
+
+@pytest.mark.gpu
+def test_it_wakes_after_an_update_from_arrays_that_took_the_weights_place(tmp_path, pytestconfig):
+    heads = {"head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 2**17}
+    write_config(tmp_path, hidden_size=4096, intermediate_size=2**16, **heads)
+    environment = {name: value for name, value in os.environ.items() if "_CLIENT_" not in name}
+    environment["XLA_CLIENT_MEM_FRACTION"] = "0.2"
+    command = [sys.executable, "-c", WEIGHTS_IN_THE_POOLS_GAP, tmp_path]
+    subprocess.run(command, check=True, cwd=pytestconfig.rootpath, env=environment)
+
+
 def test_the_step_is_budgeted_with_adapters(llm, monkeypatch):
     def program(_, key):
         size = GIB * getattr(key, "has_adapters", False)

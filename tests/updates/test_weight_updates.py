@@ -24,6 +24,7 @@ from jaxllm import LLM, AsyncLLM, CheckpointError, EngineError, load_model
 from jaxllm.quantization.config import KINDS
 from jaxllm.weights import overwrite
 from jaxllm.weights.tensors import list_tensors
+from jaxllm.runner.allocation import allocate
 from tests.support import commands
 from tests.support.engines import (
     SMALL,
@@ -408,6 +409,20 @@ def test_sleep_frees_the_pool_and_wake_up_restores_it(engine, new, expected):
     engine.update_weights(new)
     with pytest.raises(EngineError, match="asleep"):
         engine.generate(PROMPT)
+    engine.wake_up()
+    assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
+
+
+@pytest.mark.parametrize("num_failures", [1, 2])
+def test_restored_weights_make_way_for_the_pool(num_failures, engine, new, expected, monkeypatch):
+    """If even that does not help, the weights are kept for the next try."""
+    engine.sleep(level=2)
+    engine.update_weights(new)
+    tries = iter([lambda *_: None] * num_failures + [allocate])
+    monkeypatch.setattr("jaxllm.runner.executor.allocate", lambda *given: next(tries)(*given))
+    if num_failures == 2:
+        with pytest.raises(EngineError, match="stays asleep"):
+            engine.wake_up()
     engine.wake_up()
     assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
 
