@@ -146,8 +146,6 @@ class EngineLoop:
                 self._scheduler.withdraw(scheduled, step.plan)
 
     def _wait(self, num_rows: int, matcher: Matcher) -> bool:
-        if matcher.is_ready:
-            return True
         seconds = (
             self.TICK_SECONDS if matcher.is_slow else _PATIENCE_SECONDS + num_rows * _ROW_SECONDS
         )

@@ -122,8 +122,8 @@ class OutputProcessor:
         self.totals.steps += 1
 
     def resume(self, wait: Callable[[Matcher], bool]) -> None:
-        """Goes on with the commits whose grammars have answered. `wait` is asked once for each
-        new matcher whether it is ready. One that was not is never waited for again."""
+        """Goes on with the commits whose grammars have answered. `wait` is called once for each
+        new matcher that is not ready, and says whether it is now. None is waited for again."""
         late, self._late_tasks = self._late_tasks, []
         for req_state, rest, matcher in late:
             if matcher.is_ready:
@@ -133,7 +133,7 @@ class OutputProcessor:
         while self._tasks:
             tasks, self._tasks = self._tasks, []
             for req_state, rest, matcher in tasks:
-                if wait(matcher):
+                if matcher.is_ready or wait(matcher):
                     self._run(req_state, rest)
                 else:
                     self._late_tasks.append((req_state, rest, matcher))

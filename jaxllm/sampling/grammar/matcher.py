@@ -48,9 +48,9 @@ class GrammarJob:
     def charge(self, seconds: float, num_masks: int, num_tokens: int) -> None:
         """Counts CPU time against the reserve, and fails the job once that is used up."""
         self.mask_seconds += (seconds / num_masks - self.mask_seconds) / 4
-        allowance = FREE_SECONDS * (num_masks + num_tokens)
-        self._reserve = min(self._reserve + allowance - seconds, RESERVE_SECONDS)
-        if self._reserve < 0:
+        left = self._reserve + FREE_SECONDS * (num_masks + num_tokens) - seconds
+        self._reserve = left if left < RESERVE_SECONDS else RESERVE_SECONDS
+        if left < 0:
             self.failure = "it takes too much time"
 
 
@@ -138,7 +138,8 @@ class Matcher:
             indices, self.num_taken, is_complete, error, seconds = answer
             job.charge(seconds, len(indices), self.num_taken)
             if not job.failure:
-                self.masks = {node: masks[index] for node, index in indices.items()}
+                for node, index in indices.items():
+                    self.masks[node] = masks[index]
                 self.is_complete = is_complete
         if error:
             error = error.partition("<backtrace>")[0].removesuffix("<non-verbose/>")

@@ -24,8 +24,17 @@ from typing import Any
 FREE_SECONDS, RESERVE_SECONDS = 0.025, 1
 MEMORY_BYTES = 2**29  # beside the vocabulary
 STACK_BYTES = 2**20
-_KNOWN_MASKS = 512  # with more than this many, both ends start their list anew
+KNOWN_MASKS = 512  # with more than this many, both ends start their list anew
 _SLACK_SECONDS = 0.002  # how far a limit or a charge may be off, to save system calls
+# llguidance allows a slice of the vocabulary at once if the grammar allows all that it matches, and
+# tests other tokens byte by byte. Its default slices have the lengths 10 and 30. With more, a
+# string that nears its `maxLength` leaves fewer tokens to test.
+_CHARACTER = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(f"{_CHARACTER}{{1,{length}}}" for length in (7, 10, 12, 15, 20, 30)),
+    f"{_CHARACTER}+",
+]
 
 # Messages are plain tuples, since this file has another module name in the child.
 # A grammar to compile: the number to keep it under, its source, and the CPU seconds allowed.
@@ -88,7 +97,7 @@ class _Host:
     def reply(self, queries: list[Query]) -> Reply:
         self.timer.allow(RESERVE_SECONDS)
         self.timer.lap()
-        if len(self._masks) > _KNOWN_MASKS:
+        if len(self._masks) > KNOWN_MASKS:
             self._masks.clear()
         num_known = len(self._masks)
         answers = [self.answer(*query) for query in queries]
@@ -145,7 +154,7 @@ class _Host:
     def _tree_masks(
         self, matcher: Any, draft_tokens: Sequence[int], parent: Sequence[int]
     ) -> dict[int, bytes]:
-        """Returns the mask of each node that the grammar can reach. A negative token is unreachable.
+        """Returns the mask of each node that the grammar reaches. A negative token is skipped.
 
         One copy of the matcher walks the tree, depth first. A copy costs more the longer the output
         is, and an error, which a draft token must not cause in the original, lasts.
@@ -203,7 +212,8 @@ def _main() -> None:
     from llguidance import LLTokenizer
 
     control = Connection(0)
-    vocabulary = LLTokenizer(*control.recv())
+    tokenizer_json, size, end_ids = control.recv()
+    vocabulary = LLTokenizer(tokenizer_json, size, end_ids, slices=_SLICES)
     signal.signal(signal.SIGCHLD, lambda *_: multiprocessing.active_children())  # reaps zombies
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # kills, even in native code
     forking = multiprocessing.get_context("fork")

@@ -21,6 +21,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from queue import SimpleQueue
@@ -73,7 +74,8 @@ class MatcherPool:
 
     def __init__(self, vocabulary: tuple[str, int, list[int]], valid_ids: bytes) -> None:
         """No mask that it gives will allow more than `valid_ids` does."""
-        self.valid_ids = valid_ids
+        # Equal masks from different processes become one object, which is quick to look up.
+        self.restrict = lru_cache(matcher_host.KNOWN_MASKS)(partial(both, valid_ids))
         self.is_closed = False
         self.workers = [_Worker(self) for _ in range(MAX_PROCESSES)]
         self._vocabulary = vocabulary
@@ -289,7 +291,7 @@ class _Worker:
     def _receive(self, process: _Process) -> None:
         """Resolves the oldest batch, whose answer has come."""
         (num_known, new_masks, answers), process.is_fresh = process.connection.recv(), False
-        process.masks[num_known:] = [both(self._pool.valid_ids, mask) for mask in new_masks]
+        process.masks[num_known:] = map(self._pool.restrict, new_masks)
         batch = self._sent[0]
         for matcher, answer in zip(batch.matchers, answers, strict=False):  # they may have left
             matcher.resolve(answer, process.masks)

@@ -65,7 +65,8 @@ class GrammarState:
             self._recent = self._trimmed((*self._recent, token_id))
         if self._matcher and not self._matcher.error:
             ahead = self._ahead or self._matcher.after([token_id])
-            ahead.wait()
+            if not ahead.is_ready:
+                ahead.wait()
             self._num_pushed += 1
             if self._num_pushed == ahead.num_taken:
                 self._matcher, self._ahead, self._num_pushed = ahead, None, 0

@@ -4,11 +4,13 @@ import gc
 import json
 import os
 import signal
+import time
+from unittest.mock import Mock
 
 import pytest
 
 from jaxllm import RequestError, SamplingParams
-from jaxllm.sampling.grammar import schema_cycles
+from jaxllm.sampling.grammar import matcher_host, schema_cycles
 from tests.support.grammars import new_compiler
 from tests.support.waiting import eventually
 
@@ -111,6 +113,24 @@ def test_slow_masks_use_up_a_reserve_that_outputs_share(seconds, num_masks, comp
     assert sum(not matcher.error for matcher in outputs) == num_masks
     assert bool(answered(first.after([A])).error) == (num_masks < 200)
     assert not answered(compiler.compile(SamplingParams(regex="a+")).matcher.after([A])).error
+
+
+def test_the_timer_is_left_alone_only_while_the_reserve_is_full(monkeypatch):
+    clock, signals = Mock(), Mock()
+    monkeypatch.setattr(matcher_host, "time", clock)
+    monkeypatch.setattr(matcher_host, "signal", signals)
+    timer = matcher_host._CpuTimer()
+    for now, left in (1, 1), (1.001, 0.999), (1.5, 0.5), (1.501, 0.524), (9, 0.99), (9.001, 0.999):
+        clock.monotonic.return_value, signals.getitimer.return_value = now, (left, 0)
+        timer.allow_one_call()
+    allowed = [call.args[1] for call in signals.setitimer.call_args_list]
+    assert allowed == pytest.approx([1, 0.525, 0.549, 1])
+
+
+def test_time_off_the_cpu_is_not_charged():
+    timer = matcher_host._CpuTimer()
+    timer.lap()
+    assert timer.spent_since(time.monotonic() - 60) < 1
 
 
 def test_the_search_for_cycles_gives_up(monkeypatch):

@@ -2,7 +2,9 @@
 
 import os
 import signal
-from contextlib import contextmanager
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -85,6 +87,59 @@ def test_an_output_leaves_a_process_that_another_holds_up(compiler):
         assert not late.is_ready
     slow.push(X)
     assert X in allowed(slow)
+
+
+def test_quick_masks_are_sent_together_and_need_no_other_thread(tiny_folder, monkeypatch):
+    monkeypatch.setattr(matcher_pool, "_ATTEND_SECONDS", 60)  # on a busy machine too
+    request = guided_request(new_compiler(tiny_folder), regex="x+")
+    guides = [GrammarState(request, VOCAB) for _ in range(200)]
+    for guide in guides:
+        guide.push(X)
+    workers = set(request.grammar.matcher.job.workers.values())
+    eventually(lambda: all(w._wakes.empty() and not w._talking.locked() for w in workers), "rest")
+    senders, send = [], matcher_pool._Process.send
+
+    def watched(self, batches):
+        senders.append(threading.current_thread())
+        send(self, batches)
+
+    monkeypatch.setattr(matcher_pool._Process, "send", watched)
+    matchers = [guide.look_ahead([X]) for guide in guides]
+    assert matchers[0].wait()
+    assert senders == [threading.current_thread()] * len(workers)
+    assert all(matcher.wait() and not matcher.error for matcher in matchers)
+
+
+def test_a_late_answer_comes_with_nobody_waiting(compiler):
+    pid, guide, _ = two_guides_in_one_process(compiler)
+    with frozen(pid):
+        late = guide.look_ahead([X])
+        assert not late.wait(0)
+    eventually(lambda: late.is_ready, "the answer")
+
+
+def test_threads_share_processes_that_keep_dying(tiny_folder, monkeypatch):
+    monkeypatch.setattr(matcher_pool, "MAX_PROCESSES", 2)
+    compiler = new_compiler(tiny_folder)
+
+    def follow(length):
+        request = guided_request(compiler, regex=f"x{{{length}}}y")
+        guides = [GrammarState(request, VOCAB) for _ in range(40)]
+        for step in range(length):
+            for guide in guides:
+                guide.look_ahead([X])
+            for guide in guides:
+                guide.push(X)
+            if length == 60 and step % 10 == 5:
+                worker = request.grammar.matcher.job.workers[0]
+                with worker._talking:  # a process that dies before its first answer fails a job
+                    if worker.process and not worker.process.is_fresh:
+                        with suppress(ProcessLookupError):
+                            os.kill(worker.process.pid, signal.SIGKILL)
+        return [allowed(guide).tolist() for guide in guides]
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(follow, range(60, 64))) == [[[Y]] * 40] * 4
 
 
 def test_outputs_outlive_their_process(compiler):

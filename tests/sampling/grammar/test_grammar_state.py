@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from llguidance import LLMatcher
 
 from jaxllm import SamplingParams
 from jaxllm.sampling.grammar.compiler import GrammarCompiler
@@ -52,6 +53,20 @@ def test_a_trees_masks_are_those_of_decoding_token_by_token(settings, tiny_folde
         found = {node: allowed(bits) for node, bits in root.masks(draft_tokens, parent)}
         assert found == {node: allowed(mask_of(guide)) for node, guide in guides.items()}
         assert len(found) > 3
+
+
+@pytest.mark.parametrize("length", [3, 13, 35])
+def test_the_vocabularys_slices_change_no_mask(length, tiny_folder):
+    params = SamplingParams(json_schema={"type": "string", "maxLength": length})
+    grammar = GrammarCompiler(Tokenizer.load(tiny_folder), 320, frozenset({END})).compile(params)
+    request = Request("", Prompt(None, [0], [0]), params, 9, 0, frozenset({END}), grammar=grammar)
+    guide = GrammarState(request, 320)
+    reference = LLMatcher(grammar.vocabulary, grammar.matcher.job.source)
+    for character in '"' + "a" * length:
+        [token_id] = grammar.vocabulary.greedy_tokenize(character)
+        guide.push(token_id)
+        reference.consume_token(token_id)
+        assert allowed(mask_of(guide)) == allowed(reference.compute_bitmask())
 
 
 def test_a_guess_outside_the_vocabulary_is_skipped():
