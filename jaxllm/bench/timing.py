@@ -38,7 +38,7 @@ def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     """Measures the stretch in which every request is decoding, and none is in prefill."""
     preemptions = llm.stats().num_preemptions
     arrivals = _arrivals(llm, workload, params)
-    # A step's tokens arrive together, and count if all of that step lies in the stretch.
+    # A launch's tokens arrive together, and count if all of that launch lies in the stretch.
     began = np.maximum.accumulate(np.where(np.diff(arrivals) > 0, arrivals[:, :-1], 0), axis=1)
     steady = (began >= arrivals[:, 0].max()) & (arrivals[:, 1:] <= arrivals[:, -1].min())
     request, token = np.nonzero(steady)
@@ -48,7 +48,7 @@ def latency(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
             "output length or max_num_seqs, or lower the batch size to fit the KV pool"
         )
     gaps = np.diff(arrivals)[request, token]
-    seconds, gain = float(gaps.mean()), _tokens_per_step(gaps)
+    seconds, gain = float(gaps.mean()), _tokens_per_step(llm, gaps)
     contexts = workload.input_len + 1 + token
     traffic = Traffic.of(llm)
     # In the time of one token, each stage of a pipeline runs every batch through its own layers.
@@ -74,7 +74,7 @@ def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     steps, seconds = llm.stats().num_steps - steps, float(arrivals.max())
     contexts = workload.input_len + np.arange(workload.output_len)
     traffic = Traffic.of(llm)
-    gain = _tokens_per_step(np.diff(arrivals, prepend=0))
+    gain = _tokens_per_step(llm, np.diff(arrivals, prepend=0))
     kv_bytes = traffic.kv_bytes(contexts).sum() * workload.num_requests / gain
     weight_bytes = traffic.weight_bytes.in_step(
         workload.num_requests * contexts[-1] / max(1, steps)
@@ -91,9 +91,10 @@ def throughput(llm: LLM, workload: Workload, params: SamplingParams) -> Figures:
     )
 
 
-def _tokens_per_step(gaps: np.ndarray) -> float:
-    """Infers tokens a step from the gaps, since the tokens of one step arrive together."""
-    return gaps.size / max(1, int(np.count_nonzero(gaps)))
+def _tokens_per_step(llm: LLM, gaps: np.ndarray) -> float:
+    """With a drafter, the tokens that arrive together are those of one step."""
+    has_drafts = len(llm._engine.spec.tree) > 1
+    return gaps.size / max(1, int(np.count_nonzero(gaps))) if has_drafts else 1.0
 
 
 def _arrivals(llm: LLM, workload: Workload, params: SamplingParams) -> np.ndarray:

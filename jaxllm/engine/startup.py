@@ -41,7 +41,7 @@ from jaxllm.models.model import Model
 from jaxllm.runner import devices, memory
 from jaxllm.runner.compile_cache import enable_compile_cache
 from jaxllm.runner.contract import check_contract
-from jaxllm.runner.costs import WeightBytes, estimate_costs
+from jaxllm.runner.costs import WeightBytes, estimate_costs, steps_a_launch
 from jaxllm.runner.executor import Executor
 from jaxllm.runner.host_copies import check_host_memory, host_limits, staging_bytes
 from jaxllm.runner.program_cache import code_digest
@@ -186,6 +186,8 @@ def _load(
     config, (tree, needs) = models[0].config, drafting.shape
     limits = memory.with_drafter(limits, config, needs, first.mesh.size)
     common = StepSpec(config, first.dtype, first.mesh, target, limits, tree, needs, fp8_kv[0])
+    limits = replace(limits, steps_a_launch=steps_a_launch(common, models[0]))
+    common = replace(common, limits=limits)
     specs = [replace(common, mesh=p.mesh, stage=stage) for p, stage in own]
     num_ids = tokenizer.num_ids if tokenizer else config.vocab_size
     constants = [make_constants(spec, num_ids) for spec in specs]

@@ -1,4 +1,4 @@
-"""The cost model by which the scheduler sizes speculative trees. Its unit is a byte read."""
+"""The cost model that sizes speculative trees and launches. Its unit is a byte read."""
 
 from typing import NamedTuple
 
@@ -17,6 +17,9 @@ _GPU_TOKENS_PER_READ, _CPU_TOKENS_PER_READ = 350, 8
 # What a GPU could read while it works through a layer's small kernels.
 _GPU_LAYER_BYTES = 100e6
 _DRAFTING_LAYERS = 4  # verifying and drafting have about as many small kernels as these
+# With weights up to this size, a GPU runs a step about as quickly as the host launches one.
+_MOST_MULTI_STEP_BYTES = {"gpu": 4e9}
+_STEPS_A_LAUNCH = 4
 
 
 class WeightBytes(NamedTuple):
@@ -40,6 +43,14 @@ class WeightBytes(NamedTuple):
     def in_step(self, num_tokens: float) -> float:
         """It takes the tokens to choose their experts at random."""
         return self.dense + self.experts * (1 - (1 - self.expert_share) ** num_tokens)
+
+
+def steps_a_launch(spec: StepSpec, model: Model) -> int:
+    """Drafts, recurrent states and pipelines need the host between any two steps."""
+    size, devices = WeightBytes.of(model), spec.mesh.devices
+    is_small = size.dense + size.experts <= _MOST_MULTI_STEP_BYTES.get(devices.flat[0].platform, 0)
+    needs_host = len(spec.tree) > 1 or spec.config.recurrent or spec.limits.num_stages > 1
+    return _STEPS_A_LAUNCH if is_small and devices.size == 1 and not needs_host else 1
 
 
 def estimate_costs(spec: StepSpec, weights: Weights, token_buckets: list[int]) -> StepCosts:

@@ -17,6 +17,7 @@ from jaxllm.runner.program_keys import (
     Follow,
     Forward,
     Key,
+    MultiStep,
     SampleAndDraft,
     Write,
     split_state,
@@ -42,7 +43,7 @@ class Executor:
         self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
 
     def launch(self, key: Key, *arguments: Any) -> Any:
-        if isinstance(key, Forward | SampleAndDraft | ComputeLogits):
+        if isinstance(key, Forward | SampleAndDraft | MultiStep | ComputeLogits):
             arguments = self.programs.leaves_for(key), *arguments
         elif isinstance(key, Write) and self.spec.stage:  # they may lie on another stage's devices
             arguments = jax.tree.map(self._on_own_devices, arguments)
@@ -55,7 +56,7 @@ class Executor:
         self.state = self.state._replace(**written)
         if isinstance(key, Follow):
             self._turn_logs(age)
-        if self.spec.stage or not isinstance(key, Forward | SampleAndDraft):
+        if self.spec.stage or not isinstance(key, Forward | SampleAndDraft | MultiStep):
             paced((written, result), self.spec.mesh)
         return result
 

@@ -31,6 +31,12 @@ class SampleAndDraft:
 
 
 @dataclass(frozen=True)
+class MultiStep:
+    forward: Forward
+    sampler: SampleAndDraft
+
+
+@dataclass(frozen=True)
 class CommitStates:
     num_rows: int
 
@@ -60,6 +66,7 @@ type Key = (
     CopyPlan
     | Forward
     | SampleAndDraft
+    | MultiStep
     | CommitStates
     | Follow
     | Write
@@ -73,6 +80,12 @@ _PAGED = "pool", "entry_tokens", "entry_experts", "page_features"
 def split_state(key: Key, state: State) -> tuple[dict[str, Any], State]:
     """Returns the fields that a program writes, and the others. Only the first are donated to it
     and returned, since each result costs the host some microseconds at every launch."""
+    names = _written(key)
+    others = State._make(None if name in names else x for name, x in state._asdict().items())
+    return {name: getattr(state, name) for name in names}, others
+
+
+def _written(key: Key) -> tuple[str, ...]:
     names: tuple[str, ...] = ()
     match key:
         case CopyPlan():
@@ -82,14 +95,15 @@ def split_state(key: Key, state: State) -> tuple[dict[str, Any], State]:
         case SampleAndDraft(drafts=drafts, is_plain=is_plain):
             names = "length", "node_tokens", "accepted"
             names += (*_PAGED, "hidden", "trees") * drafts + ("penalties",) * (not is_plain)
+        case MultiStep(forward, sampler):
+            names = *_written(forward), *_written(sampler)
         case CommitStates():
             names = ("states",)
         case Follow():
             names = "length", "node_tokens", "trees", "pool", "states"
         case Write(field):
             names = _PAGED if field == "pool" else (field,)
-    others = State._make(None if name in names else x for name, x in state._asdict().items())
-    return {name: getattr(state, name) for name in names}, others
+    return names
 
 
 def is_for_stage(key: Key, spec: StepSpec) -> bool:

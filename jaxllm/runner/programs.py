@@ -28,6 +28,7 @@ from jaxllm.runner.commit_states import commit_states
 from jaxllm.runner.fixed_order import in_fixed_order
 from jaxllm.runner.follow import blank_outcome, follow
 from jaxllm.runner.forward import copy_plan, forward
+from jaxllm.runner.multi_step import multi_step
 from jaxllm.runner.program_cache import open_program_cache
 from jaxllm.runner.program_keys import (
     CommitStates,
@@ -36,6 +37,7 @@ from jaxllm.runner.program_keys import (
     Follow,
     Forward,
     Key,
+    MultiStep,
     ReadExperts,
     SampleAndDraft,
     Write,
@@ -44,6 +46,7 @@ from jaxllm.runner.program_keys import (
 )
 from jaxllm.runner.sample_and_draft import sample_and_draft
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
+from jaxllm.scheduler.plan import MOST_MULTI_STEP_ROWS
 from pallas_kernels.paged_attention.tiles import SMALL_STEP
 
 _log = logging.getLogger(__name__)
@@ -119,7 +122,7 @@ class Programs:
 
     def leaves_for(self, key: Key) -> list[jax.Array]:
         """Returns only the weights that a program reads, since unused arguments slow a launch."""
-        if isinstance(key, Forward) and not self._absent:
+        if isinstance(key, Forward | MultiStep) and not self._absent:
             return self.leaves
         return [self.leaves[i] for i in self._read_by(key) if i not in self._absent]
 
@@ -151,6 +154,12 @@ class Programs:
         gains = rows >= _FEWEST_ROWS_UNPROCESSED and not (drafts or is_plain)
         return SampleAndDraft(rows, drafts, is_plain, has_processors or not gains)
 
+    def multi_step_for(self, num_rows: int, shares_prefixes: bool, is_plain: bool) -> MultiStep:
+        bucket = self.forward_for(
+            num_rows, num_rows, has_trees=False, shares_prefixes=shares_prefixes, has_chunks=False
+        )
+        return MultiStep(bucket, self.sampler_for(bucket.num_rows, False, is_plain))
+
     def commit_for(self, num_rows: int) -> CommitStates:
         return CommitStates(self._row_bucket(num_rows))
 
@@ -168,6 +177,10 @@ class Programs:
             for rows in (1, size)
             for flags in product((False, True), repeat=3)
         )
+        limits = self._spec.limits
+        most_rows = min(MOST_MULTI_STEP_ROWS, limits.max_num_seqs) * (limits.steps_a_launch > 1)
+        forms = product(range(1, most_rows + 1), (False, True), (False, True))
+        multi_steps = dict.fromkeys(self.multi_step_for(*form) for form in forms)
         is_used = {
             "adapters": with_adapters,
             "deepstack": self._spec.config.num_deepstack_layers,
@@ -184,6 +197,7 @@ class Programs:
         return [
             *dict.fromkeys(forwards),
             *samplers,
+            *multi_steps,
             *reads,
             *writes,
             CopyPlan(False),
@@ -234,6 +248,8 @@ class Programs:
                 function = with_weights(forward, **asdict(key))
             case SampleAndDraft():
                 function = with_weights(sample_and_draft, **asdict(key))
+            case MultiStep():
+                function = with_weights(multi_step, key=key)
             case CommitStates(num_rows):
                 function = partial(commit_states, spec)
                 arguments = (np.zeros(num_rows, np.int32),)
@@ -277,7 +293,7 @@ class Programs:
         return self._row_buckets[bisect_left(self._row_buckets, num_rows)]
 
     def _read_by(self, key: Key) -> Iterable[int]:
-        if isinstance(key, Forward):
+        if isinstance(key, Forward | MultiStep):
             return range(len(self.leaves))
         return self._drafting if isinstance(key, SampleAndDraft) and key.drafts else self._sampling
 

@@ -29,6 +29,7 @@ from jaxllm.runner.program_keys import (
     Follow,
     Forward,
     Key,
+    MultiStep,
     ReadExperts,
     SampleAndDraft,
     Write,
@@ -46,6 +47,7 @@ class HalfStep(NamedTuple):
 
     plan: StepPlan
     inputs: StepInputs
+    sampled: Sampled | None  # if the launch ran several steps, and so has sampled too
 
 
 class PendingResult(NamedTuple):
@@ -92,11 +94,13 @@ class Runner:
     def state(self) -> State:
         return self._last.state
 
-    def forward(self, plan: StepPlan, bucket: Forward | None = None) -> HalfStep:
+    def forward(self, plan: StepPlan, key: Forward | MultiStep | None = None) -> HalfStep:
         inputs = self._input_builder.pack(plan)
         self._upload(uploads.before_forward(self.spec, plan, inputs))
         shares_prefixes = self._shared_prefixes.prepare(plan, inputs)
-        bucket = bucket or self.programs.forward_for(
+        if plan.num_steps > 1:
+            key = self.programs.multi_step_for(plan.num_rows, shares_prefixes, inputs.is_plain)
+        key = key or self.programs.forward_for(
             inputs.num_tokens,
             plan.num_rows,
             has_adapters=inputs.has_adapters,
@@ -104,11 +108,10 @@ class Runner:
             shares_prefixes=shares_prefixes,
             has_chunks=bool(plan.chunks),
         )
-        if bucket.shares_prefixes:
+        if (key.forward if isinstance(key, MultiStep) else key).shares_prefixes:
             self._upload(self._shared_prefixes.uploads())
         self._copy_plan(inputs)
-        self.launch(bucket)
-        return HalfStep(plan, inputs)
+        return HalfStep(plan, inputs, self.launch(key))
 
     def edit_pages(self, plan: StepPlan) -> None:
         """Applies the page edits of a plan that has no rows."""
@@ -117,13 +120,12 @@ class Runner:
     def sample_and_draft(
         self, half: HalfStep, masks: list[Mask], key: SampleAndDraft | None = None
     ) -> PendingResult:
-        plan, inputs = half
+        plan, inputs, sampled = half
         if masks:
             self._copied = None
             self._upload(self._masks.uploads(masks, inputs))
-        sampled = None
         # With no row to sample, any result will do for the host to wait on.
-        if inputs.num_results or not plan.logits_requests:
+        if not sampled and (inputs.num_results or not plan.logits_requests):
             key = key or self.programs.sampler_for(
                 inputs.num_results,
                 drafts=plan.drafts,
@@ -131,7 +133,8 @@ class Runner:
                 has_processors=inputs.has_processors or bool(masks),
             )
             sampled = self.launch(key)
-            sampled = sampled if inputs.has_logprobs else sampled._replace(scores=None)
+        if sampled and not inputs.has_logprobs:
+            sampled = sampled._replace(scores=None)
         if plan.deferred:
             commit = self.programs.commit_for(len(plan.deferred))
             self.launch(commit, deferred_rows(plan, commit.num_rows))
@@ -197,6 +200,8 @@ class Runner:
                     half = self.forward(StepPlan(), key)
                 case SampleAndDraft():
                     self.sample_and_draft(half, [], key).read()
+                case MultiStep():
+                    jax.block_until_ready(self.forward(StepPlan(), key).sampled)
                 case CopyPlan(is_short=False):  # an empty plan is short
                     self._copied = None
                     self.launch(key, self._input_builder.with_edits([]))

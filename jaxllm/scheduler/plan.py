@@ -14,6 +14,7 @@ BAD_LOGITS = -2  # in results, where the model's output was not finite
 NO_CHOICE = -3  # in results, where the logits processors allowed no token
 NO_ADAPTER = -1
 MOST_PROPOSING_ROWS = 64  # a drafter with KV runs for these first rows at most
+MOST_MULTI_STEP_ROWS = 64  # a larger batch takes longer to run than to launch
 
 type PageEdit = tuple[int, int, int, int]  # table, slot, index, page
 # A slot, a node of its tree, and the tokens that may be sampled there (`token_mask.py`). At a node
@@ -50,6 +51,7 @@ class Limits:
     num_states: int = 0  # of the recurrent layers: one for each slot, and more for snapshots
     lookahead: int = 0  # a drafter writes KV for this many tokens, from the newest on
     num_stages: int = 1  # of the pipeline, and so of the batches in flight
+    steps_a_launch: int = 1  # for a batch that only decodes
 
     def pages_to_hold(self, length: int, margin: int = 0) -> int:
         """Counts a sequence's pages in all tables, if each window spans `margin` more tokens."""
@@ -171,6 +173,7 @@ class StepPlan:
     drafts: bool = False  # whether the step is speculative; if not, every decode is one node
     proposing: set[int] = field(default_factory=set)  # the slots with pages for `Limits.lookahead`
     host_moves: HostMoves | None = None  # to be run even if the step has no row
+    num_steps: int = 1  # if more, it has only decodes, and each gives that many tokens
 
     @property
     def num_rows(self) -> int:
@@ -196,7 +199,7 @@ class LogitsResult[Array](NamedTuple):
 
 
 class StepResult(NamedTuple):
-    token_ids: list[list[int]]  # [rows][depth + 1]: each accepted path, then `NO_TOKEN`
+    token_ids: list[list[int]]  # by row, a token a step, or the accepted path and `NO_TOKEN`s
     scores: Logprobs[np.ndarray] | None
     nodes: list[list[int]] | None  # if trees were verified: the node where each token was sampled
     next_trees: np.ndarray | None  # [rows, 2, nodes]: tokens and parents, if masks may need them

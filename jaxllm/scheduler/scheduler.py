@@ -12,7 +12,9 @@ from typing import Literal, NamedTuple
 from jaxllm.cache.manager import KVCacheManager
 from jaxllm.cache.shared_prefixes import SharedPrefixFinder
 from jaxllm.scheduler.plan import (
+    MOST_MULTI_STEP_ROWS,
     MOST_PROPOSING_ROWS,
+    NO_ADAPTER,
     Chunk,
     ExpertsRequest,
     HostLimits,
@@ -24,6 +26,9 @@ from jaxllm.scheduler.plan import (
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.slots import SlotManager
 from jaxllm.speculative.tree_size import TreeSizer
+
+# A newcomer waits for the launches in flight. So after one has joined, this many run a single step.
+_SINGLE_STEPS_AFTER_ARRIVAL = 32
 
 
 @dataclass(slots=True)
@@ -61,6 +66,7 @@ class Scheduler:
         self._limits = limits
         self._sizer = sizer
         self._num_idle_steps = 0  # in a row
+        self._num_single_steps = 0  # that are still to come
 
     def schedule(self) -> Step:
         """Plans the next step. The caller must run it, since the prefix cache already lists the
@@ -108,6 +114,8 @@ class Scheduler:
             budget -= self._plan_prefill(sequence, budget, step)
         if step.plan.drafts and self._limits.lookahead:
             self._reserve_lookahead(step)
+        if self._limits.steps_a_launch > 1:
+            self._plan_more_steps(step)
         if self.states:
             self.states.end_step(len(slots.running), step.plan)
         step.plan.shared_prefixes = self._shared_prefixes.find(step.plan, slots.running)
@@ -202,10 +210,12 @@ class Scheduler:
 
     def _plan_decode(self, sequence: Sequence, tree_size: int, step: Step) -> None:
         length, limits = len(sequence.token_ids), self._limits
-        if sequence.max_tokens_in_flight and length + 1 >= sequence.max_length:
-            return  # the step in flight is sure to finish it
+        in_flight = sequence.max_tokens_in_flight
+        fewest = in_flight if self._sizer.max_size == 1 else 1  # drafts may be rejected
+        if in_flight and length + fewest >= sequence.max_length:
+            return  # the launch in flight is sure to finish it
         self._cache.free_outside_windows(sequence, length - 1, step.plan)
-        latest_root = length - 1 + sequence.max_tokens_in_flight
+        latest_root = length - 1 + in_flight
         num_nodes = 1
         if tree_size > 1:
             # Draft tokens never preempt: they leave a free page for every other sequence.
@@ -219,7 +229,7 @@ class Scheduler:
             if self.states:
                 self.states.plan_decode(sequence, num_nodes, step.plan)
             if sequence.returns_experts:  # those of tokens that turn out not to exist are dropped
-                _request_experts(sequence, length - 1 + sequence.max_tokens_in_flight, step)
+                _request_experts(sequence, latest_root, step)
 
     def _reserve_lookahead(self, step: Step) -> None:
         """Gives the drafter pages after each row's last possible token, from those that are spare.
@@ -236,6 +246,35 @@ class Scheduler:
                 step.plan.proposing.add(sequence.slot)
                 if missing:
                     cache.extend(sequence, missing, step.plan)
+
+    def _plan_more_steps(self, step: Step) -> None:
+        """Has the launch repeat a step that only decodes, if nothing needs the host in between."""
+        plan, rows, cache = step.plan, step.scheduled_sequences, self._cache
+        if plan.chunks and plan.decodes:
+            self._num_single_steps = _SINGLE_STEPS_AFTER_ARRIVAL
+        elif self._num_single_steps:
+            self._num_single_steps -= 1
+        if (
+            self._num_single_steps
+            or self.slots.waiting
+            or not 0 < len(plan.decodes) == len(self.slots.running) <= MOST_MULTI_STEP_ROWS
+            or (step.masked or plan.logits_requests or plan.experts_requests)
+        ):
+            return
+        more, missing = self._limits.steps_a_launch - 1, []
+        for sequence in (row.sequence for row in rows):
+            end = len(sequence.token_ids) - 1 + sequence.max_tokens_in_flight + more
+            if end > self._longest_context(sequence) or sequence.adapter != NO_ADAPTER:
+                return
+            missing.append(max(0, cache.pages_for(end) - sequence.num_pages))
+        if sum(missing) > cache.room:
+            return
+        for row, count in zip(rows, missing, strict=True):
+            row.most_tokens += more
+            row.sequence.max_tokens_in_flight += more
+            if count:
+                cache.extend(row.sequence, count, plan)
+        plan.num_steps += more
 
     def _grow(self, sequence: Sequence, end: int, step: Step) -> bool:
         """Allocates pages for `end` tokens. Returns False if it preempted `sequence` instead."""

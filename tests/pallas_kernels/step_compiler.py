@@ -18,10 +18,10 @@ import jax
 from jaxllm.config import EngineOptions
 from jaxllm.jax_settings import FOR_STEPS
 from jaxllm.layers.sharding import Placement, make_mesh, sharding
-from jaxllm.runner.memory import requested_limits, with_drafter
+from jaxllm.runner.memory import bytes_per_device, requested_limits, with_drafter
 from jaxllm.runner.programs import Programs
 from jaxllm.runner.sampler_logprobs import SamplerLogprobs
-from jaxllm.runner.state import StepSpec, Weights, make_constants
+from jaxllm.runner.state import StepSpec, Weights, make_constants, state_shapes
 from jaxllm.speculative.medusa.drafter import MedusaDrafter
 from jaxllm.speculative.medusa.heads import Heads, HeadsShape
 from jaxllm.speculative.networks.dflash import DFlashConfig
@@ -141,6 +141,17 @@ def large_steps():
         yield programs.lower(programs.sampler_for(256, drafts=True, is_plain=False))
 
 
+def pool_copies_in_a_loop():
+    """Returns the working memory of several steps in one launch, as a share of the KV pool."""
+    programs = programs_of("llama-3.2-1b", 1)
+    limits = replace(programs._spec.limits, steps_a_launch=4)
+    programs = Programs(spec := replace(programs._spec, limits=limits), programs.weights)
+    keys = programs.multi_step_for(1, False, True), programs.multi_step_for(64, True, False)
+    reports = (programs.lower(key).compile(FOR_STEPS).memory_analysis() for key in keys)
+    pool_bytes = bytes_per_device(state_shapes(spec).pool)
+    return [report.temp_size_in_bytes / pool_bytes for report in reports]
+
+
 def trainer(transform):
     """Lowers the log-probabilities of a batch invariant trainer, or returns why it cannot."""
     programs = programs_of("llama-3.1-8b", 1)
@@ -161,5 +172,6 @@ if __name__ == "__main__":
             print(name, file=sys.stderr)  # a compiler that crashes says little
             found[name] = kernels_of(programs, key)
         found["lowered"] = [XLA_CALL in lowered.as_text() for lowered in large_steps()]
+        found["loop"] = pool_copies_in_a_loop()
         found["trainer"] = [trainer(lambda function: function), trainer(jax.vmap)]
     print(json.dumps(found))

@@ -157,3 +157,9 @@ def test_a_batch_invariant_trainer_takes_the_kernels(kernels):
 
 def test_llama_70b_lowers_on_4_and_8_gpus_and_quantised(kernels):
     assert kernels["lowered"] == [True] * 6
+
+
+def test_several_steps_in_a_launch_copy_neither_the_pool_nor_the_weights(kernels):
+    """The pool and the weights are each about 1 GB."""
+    single, batch = kernels["loop"]
+    assert single < 0.01 and batch < 0.2

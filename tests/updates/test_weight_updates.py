@@ -22,9 +22,9 @@ from safetensors.numpy import load_file, save_file
 
 from jaxllm import LLM, AsyncLLM, CheckpointError, EngineError, load_model
 from jaxllm.quantization.config import KINDS
+from jaxllm.runner.allocation import allocate
 from jaxllm.weights import overwrite
 from jaxllm.weights.tensors import list_tensors
-from jaxllm.runner.allocation import allocate
 from tests.support import commands
 from tests.support.engines import (
     SMALL,

@@ -65,14 +65,14 @@ class Completion:
         row: int,
         logits: np.ndarray | None = None,
         weight_version: int = 0,
+        is_one_step: bool = True,
     ) -> int:
-        """Appends one step's tokens in order, until one ends the output or is a negative marker.
-        Returns how many it took."""
+        """Appends tokens in order, until one ends the output or is a negative marker. Returns how
+        many it took. They come from one step, or else from a step each."""
         if not self._max_tokens:  # it ran only to have its prompt scored
             self.finish("length")
             return 0
         count = 0
-        self._num_steps += 1
         for token_id in token_ids:
             if token_id < 0 or self.finish_reason:
                 break
@@ -86,6 +86,7 @@ class Completion:
             count += 1
             self.num_tokens += 1
             self._write_and_check_stop(token_id)
+        self._num_steps += 1 if is_one_step else count
         if self._logits is not None and logits is not None:
             self._logits.append(logits[:count].copy())
         return count

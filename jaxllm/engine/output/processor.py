@@ -119,7 +119,7 @@ class OutputProcessor:
                     self._commit_row(req_state, scheduled, result, row, logits)
                 except BaseException as error:
                     self._abandon(req_state, error)
-        self.totals.steps += 1
+        self.totals.steps += step.plan.num_steps
 
     def resume(self, wait: Callable[[Matcher], bool]) -> None:
         """Goes on with the commits whose grammars have answered. `wait` is called once for each
