@@ -49,7 +49,8 @@ def without_device(
             jax.device_put(rng.integers(vocab_size, size=(key.num_rows, 1))), *[None] * 3
         )
 
-    with tempfile.TemporaryDirectory() as folder:
+    single_steps = patch("jaxllm.engine.startup.steps_a_launch", return_value=1)
+    with tempfile.TemporaryDirectory() as folder, single_steps:
         sizes = {"vocab_size": vocab_size, "max_position_embeddings": max_len}
         Path(folder, "config.json").write_text(json.dumps(CONFIG | sizes))
         llm = LLM(

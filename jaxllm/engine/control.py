@@ -197,7 +197,8 @@ class EngineControl:
             with self._idle("keep") as loops:
                 wakes = self._replicas.is_asleep and "kv_cache" in tags
                 try:
-                    with self._process_group.sharing_errors():
+                    # Any other error may have come while the weights were being moved.
+                    with self._process_group.sharing_errors(), self._fatal("waking", EngineError):
                         for each in _executors(loops) if wakes else ():  # first, as the largest
                             each.restore_pool()
                     if self._replicas.lacks_weights and "weights" in tags:

@@ -114,19 +114,17 @@ class Executor:
         ]
         for param in params:
             param.get_value().delete()
-        try:
-            # Zeros show that the weights still fit, and then make way for them.
-            made = allocate([*groups, *shapes], self.step_bytes, self.spec.mesh) or []
-            for zeros in made[len(groups) :]:
-                zeros.delete()
-            return made[: len(groups)]
-        finally:
-            for param, like, shards in zip(params, shapes, saved, strict=True):
-                arrays = [jax.device_put(*shard) for shard in shards]
-                param.set_value(
-                    jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
-                )
-            self.programs.refresh_leaves()
+        # Zeros show that the weights still fit, and then make way for them.
+        made = allocate([*groups, *shapes], self.step_bytes, self.spec.mesh) or []
+        for zeros in made[len(groups) :]:
+            zeros.delete()
+        for param, like, shards in zip(params, shapes, saved, strict=True):
+            arrays = [jax.device_put(*shard).block_until_ready() for shard in shards]
+            param.set_value(
+                jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
+            )
+        self.programs.refresh_leaves()
+        return made[: len(groups)]
 
     def _parameters(self) -> list[Any]:
         weight_map = self.programs.weights.model.weight_map()

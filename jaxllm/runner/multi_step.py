@@ -19,8 +19,9 @@ def multi_step(
     those of a verified tree."""
 
     def step(written: dict[str, Any], _: None) -> tuple[dict[str, Any], Sampled]:
-        later = forward(spec, weights, state._replace(**written), **asdict(key.forward))
-        later, sampled = sample_and_draft(spec, weights, later, **asdict(key.sampler))
+        own = jax.tree.map(lambda x: x, weights)  # NNX transforms need modules made in this trace
+        later = forward(spec, own, state._replace(**written), **asdict(key.forward))
+        later, sampled = sample_and_draft(spec, own, later, **asdict(key.sampler))
         return split_state(key, later)[0], sampled
 
     written, steps = lax.scan(step, split_state(key, state)[0], length=spec.limits.steps_a_launch)

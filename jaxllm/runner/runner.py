@@ -95,6 +95,7 @@ class Runner:
         return self._last.state
 
     def forward(self, plan: StepPlan, key: Forward | MultiStep | None = None) -> HalfStep:
+        """Launches a step's first half, or all of several steps. A warm-up gives the `key`."""
         inputs = self._input_builder.pack(plan)
         self._upload(uploads.before_forward(self.spec, plan, inputs))
         shares_prefixes = self._shared_prefixes.prepare(plan, inputs)
@@ -125,7 +126,7 @@ class Runner:
             self._copied = None
             self._upload(self._masks.uploads(masks, inputs))
         # With no row to sample, any result will do for the host to wait on.
-        if not sampled and (inputs.num_results or not plan.logits_requests):
+        if plan.num_steps == 1 and (inputs.num_results or not plan.logits_requests):
             key = key or self.programs.sampler_for(
                 inputs.num_results,
                 drafts=plan.drafts,

@@ -29,6 +29,7 @@ from jaxllm.speculative.tree_size import TreeSizer
 
 # A newcomer waits for the launches in flight. So after one has joined, this many run a single step.
 _SINGLE_STEPS_AFTER_ARRIVAL = 32
+_FEWEST_MULTI_STEP_TOKENS = 16  # a shorter output loses more by the steps after its end
 
 
 @dataclass(slots=True)
@@ -229,7 +230,7 @@ class Scheduler:
             if self.states:
                 self.states.plan_decode(sequence, num_nodes, step.plan)
             if sequence.returns_experts:  # those of tokens that turn out not to exist are dropped
-                _request_experts(sequence, latest_root, step)
+                _request_experts(sequence, latest_root + self._sizer.most_tokens[num_nodes], step)
 
     def _reserve_lookahead(self, step: Step) -> None:
         """Gives the drafter pages after each row's last possible token, from those that are spare.
@@ -259,6 +260,7 @@ class Scheduler:
             or self.slots.waiting
             or not 0 < len(plan.decodes) == len(self.slots.running) <= MOST_MULTI_STEP_ROWS
             or (step.masked or plan.logits_requests or plan.experts_requests)
+            or all(row.sequence.request.max_tokens < _FEWEST_MULTI_STEP_TOKENS for row in rows)
         ):
             return
         more, missing = self._limits.steps_a_launch - 1, []

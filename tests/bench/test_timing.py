@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +9,7 @@ from jaxllm import CompletionOutput, ConfigError, RequestOutput, SamplingParams
 from jaxllm.bench import timing
 from jaxllm.bench.bandwidth import Traffic
 from jaxllm.layers.layer_kv import LayerKV
+from jaxllm.speculative.tree import Tree
 from tests.support.tiny_models import BASE, make_tensors
 
 WORKLOAD = timing.Workload(num_requests=2, input_len=10, output_len=5)
@@ -64,6 +66,10 @@ def test_latency_counts_only_whole_steps(llm, monkeypatch):
         monkeypatch.setattr(timing, "_arrivals", lambda *args: np.array(arrivals))
         return timing.latency(llm, WORKLOAD, SamplingParams())
 
+    found = figures([1, 2, 2, 2, 3], [2, 3, 3, 4, 4])
+    assert (found.tokens_per_step, found.time_per_token_ms) == (1, pytest.approx(2000 / 3))
+    drafting = replace(llm._engine.spec, tree=Tree.from_paths([[0]]))
+    monkeypatch.setitem(vars(llm._engine), "spec", drafting)
     found = figures([1, 2, 2, 2, 3], [2, 3, 3, 4, 4])
     assert (found.tokens_per_step, found.time_per_token_ms) == (1.5, pytest.approx(2000 / 3))
     with pytest.raises(ConfigError, match="never decoded"):

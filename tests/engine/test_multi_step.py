@@ -35,6 +35,7 @@ def with_several_steps(folder, most_bytes=2**32, **options):
 def engine(tiny_folder):
     with (
         mock.patch("jaxllm.scheduler.scheduler._SINGLE_STEPS_AFTER_ARRIVAL", 1),
+        mock.patch("jaxllm.scheduler.scheduler._FEWEST_MULTI_STEP_TOKENS", 3),
         with_several_steps(tiny_folder) as engine,
     ):
         yield engine
@@ -49,6 +50,12 @@ def test_a_stream_gets_a_launchs_tokens_together_and_counts_each_step(engine, ll
     [expected] = llm.generate(PROMPT, greedy(11))[0].outputs
     assert [token for output in outputs for token in output.token_ids] == expected.token_ids
     assert "".join(output.text for output in outputs) == expected.text
+
+
+def test_a_short_output_runs_no_step_past_its_end(engine):
+    steps = engine.stats().num_steps
+    engine.generate(PROMPT, greedy(2))
+    assert engine.stats().num_steps - steps == 2
 
 
 def test_a_stop_at_any_step_of_a_launch_leaves_the_prefix_cache_right(engine, llm):
@@ -98,7 +105,7 @@ def test_a_warm_up_compiles_them(tiny_folder):
     with with_several_steps(tiny_folder, max_loras=0) as engine:
         engine.warmup()
         with compilations() as events:
-            for params in greedy(9), greedy(9, temperature=1, n=3):
+            for params in greedy(19), greedy(19, temperature=1, n=3):
                 engine.generate(PROMPT, params)
     assert not events
 

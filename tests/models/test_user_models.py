@@ -242,6 +242,20 @@ def test_a_broken_contract_is_named(name):
 
 
 @pytest.mark.slow
+def test_a_model_with_nnx_transforms_runs_several_steps_a_launch(monkeypatch):
+    def forward(self, x, ctx):
+        x = Plain.forward(self, x, ctx)
+        return x + nnx.remat(lambda linear, x: linear(x))(self.layers[0].q, x)
+
+    model, found = init_model(config_of(with_forward(forward))), []
+    for count in 1, 4:
+        monkeypatch.setattr("jaxllm.engine.startup.steps_a_launch", lambda *_, n=count: n)
+        with LLM(model, **SMALL) as llm:
+            found.append([delta.outputs[0].token_ids for delta in llm.stream([3, 4], greedy(17))])
+    assert [len(deltas) for deltas in found] == [17, 5]
+    assert np.hstack(found[0]).tolist() == np.hstack(found[1]).tolist()
+
+
 def test_flaxs_own_layers_are_batch_invariant_for_the_sampler_and_the_trainer():
     options = {"dtype": "bfloat16", "batch_invariant": True}
     model = init_model(config_of(Plain), **options)

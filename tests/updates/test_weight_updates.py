@@ -427,6 +427,17 @@ def test_restored_weights_make_way_for_the_pool(num_failures, engine, new, expec
     assert_same(engine.generate(PROMPT, PARAMS), expected["new"])
 
 
+def test_weights_lost_on_the_way_stop_the_engine_with_the_cause(tiny_folder, new, monkeypatch):
+    with LLM(tiny_folder, **SMALL) as llm:
+        llm.sleep(level=2)
+        llm.update_weights(new)
+        monkeypatch.setattr("jaxllm.runner.executor.allocate", lambda *_: None)
+        monkeypatch.setattr(jax, "device_put", lambda *_: 1 / 0)
+        for _ in range(2):
+            with pytest.raises(EngineError, match="stopped while waking: ZeroDivision"):
+                llm.wake_up()
+
+
 def test_without_room_the_engine_stays_asleep_until_there_is(engine, expected, monkeypatch):
     engine.sleep()
     with monkeypatch.context() as patch:

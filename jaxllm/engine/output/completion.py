@@ -65,7 +65,7 @@ class Completion:
         row: int,
         logits: np.ndarray | None = None,
         weight_version: int = 0,
-        is_one_step: bool = True,
+        is_step_each: bool = False,
     ) -> int:
         """Appends tokens in order, until one ends the output or is a negative marker. Returns how
         many it took. They come from one step, or else from a step each."""
@@ -86,7 +86,7 @@ class Completion:
             count += 1
             self.num_tokens += 1
             self._write_and_check_stop(token_id)
-        self._num_steps += 1 if is_one_step else count
+        self._num_steps += count if is_step_each else 1
         if self._logits is not None and logits is not None:
             self._logits.append(logits[:count].copy())
         return count

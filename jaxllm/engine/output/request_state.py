@@ -88,8 +88,8 @@ class RequestState:
     ) -> tuple[int, bool]:
         """Returns how many of the row's tokens that output took, and whether it has ended."""
         completion, token_ids = self._completions[index], result.token_ids[row]
-        version, is_tree = result.weight_version, result.nodes is not None
-        count = completion.commit(token_ids, result.scores, row, logits, version, is_tree)
+        version, is_step_each = result.weight_version, result.nodes is None  # with no tree
+        count = completion.commit(token_ids, result.scores, row, logits, version, is_step_each)
         if finished := completion.finish_reason is not None:
             self._num_open -= 1
         return count, finished

@@ -10,6 +10,7 @@ kills it, the output moves on and is rebuilt from its tokens.
 import itertools
 import multiprocessing
 import os
+import pickle
 import select
 import signal
 import subprocess
@@ -39,6 +40,7 @@ MAX_PROCESSES = 8
 NO_PROCESS = "it needs a process, and none could start"
 _GRAMMARS_A_PROCESS = 64  # that it keeps compiled
 _BATCH_SIZE = 32
+_SOCKET_BYTES = 2**16  # sending a larger message may wait for the process to read it
 _ATTEND_SECONDS = 0.01  # how long a waiting thread talks to a process itself
 _HOLD_UP_SECONDS = 0.05  # after one job has had a process for this long, the others leave
 _HANG_SECONDS = 60  # for a process that uses no CPU time, and so escapes its own limits
@@ -153,12 +155,25 @@ class _Process:
         self.masks: list[bytes] = []  # that its answers refer to
         self._compiled: LRUCache[bytes, int] = LRUCache(_GRAMMARS_A_PROCESS)  # numbers by digest
         self._numbers = itertools.count()
+        self._unsent = b""
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
     def send(self, batches: deque[_Batch]) -> None:
+        """Never waits. A large message is left for `flush`."""
         unused = [self.unused.pop() for _ in range(len(self.unused))]
-        self.connection.send((unused, [self._encode(batch) for batch in batches]))
+        self._unsent = pickle.dumps((unused, [self._encode(batch) for batch in batches]))
+        if len(self._unsent) <= _SOCKET_BYTES:
+            self.flush()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def flush(self) -> None:
+        if message := self._unsent:
+            self._unsent = b""
+            self.connection.send_bytes(message)
 
     def has_answer(self, seconds: float) -> bool:
         return bool(self._poller.poll(1000 * seconds))
@@ -233,14 +248,15 @@ class _Worker:
             self.wake()
 
     def _try_to_talk(self, deadline: float = 0) -> bool:
-        """Reads an answer if one is due, or else sends the inbox. Returns whether it did."""
+        """Reads an answer that is due and comes by the deadline, or else sends the inbox. Returns
+        False if it did neither, and so leaves the work to the worker's thread."""
         if not self._talking.acquire(blocking=False):
             return False
         try:
             if not (process := self.process) or self._pool.is_closed:
                 return False
             if not self._sent:
-                return self._send(process)
+                return self._send(process) and not process.has_unsent
             if has_answer := process.has_answer(max(0, deadline - time.monotonic())):
                 self._receive(process)
             return has_answer
@@ -277,12 +293,13 @@ class _Worker:
             return
         try:
             if self._sent or self._send(process):
+                process.flush()
                 self._supervise(process)
         except Exception:
             self._drop_process()
 
     def _send(self, process: _Process) -> bool:
-        """Returns whether there was any work. The process is idle, so it reads it at once."""
+        """Returns whether there was any work."""
         self._sent.extend(filter(_is_open, _batched(self._waiting())))
         if self._sent:
             process.send(self._sent)

@@ -78,6 +78,18 @@ def two_guides_in_one_process(compiler):
     return pid_of(requests[0]), *guides
 
 
+def test_a_wait_runs_out_even_if_the_process_cannot_read_a_long_message(compiler):
+    large = guided_request(compiler, grammar="start: /x+/\n// " + "x" * 10**6)
+    pid, *_ = two_guides_in_one_process(compiler)
+    worker = next(w for w in compiler._pool.workers if w.process and w.process.pid == pid)
+    worker.process._compiled.clear()
+    large.grammar.matcher.job.workers[0] = worker
+    with frozen(pid):
+        matcher = GrammarState(large, VOCAB).look_ahead([X])
+        assert not matcher.wait(0.01)
+    assert matcher.wait(20) and not matcher.error
+
+
 def test_an_output_leaves_a_process_that_another_holds_up(compiler):
     pid, slow, other = two_guides_in_one_process(compiler)
     with frozen(pid):
