@@ -44,7 +44,8 @@ def paged(count: int, length: int, target: Target) -> float:
     rows, num_tokens = np.ones(count, np.int32), count * length
     pages = np.random.default_rng(0).permutation(num_tokens // PAGE_SIZE).reshape(count, -1)
     fields = np.arange(count), length * rows, 0 * rows, 0 * rows, [pages], [[1]], [0]
-    batch = RaggedBatch._make([*(jnp.array(field, jnp.int32) for field in fields), None])
+    arrays: list[Any] = [jnp.array(field, jnp.int32) for field in fields]
+    batch = RaggedBatch(*arrays)
     plan = partial(
         plan_attention, group=GROUP, head_dim=HEAD_DIM, page_size=PAGE_SIZE, target=target
     )
@@ -55,7 +56,7 @@ def paged(count: int, length: int, target: Target) -> float:
         ),
         normal(0, LAYERS, num_tokens, KV_HEADS, GROUP, HEAD_DIM),
         normal(1, LAYERS, num_tokens, KV_HEADS, 2, HEAD_DIM),
-        jax.jit(partial(plan, num_tokens=num_tokens))(batch),
+        jax.jit(lambda: plan(batch, num_tokens=num_tokens))(),
     )
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,8 @@ class EngineLoop:
 
     def __init__(self, runner: Runner, scheduler: Scheduler, tokenizer: Tokenizer | None) -> None:
         self.runner = runner
+        # Is called when `take_updates` may have news, so that they need not wait for a launch.
+        self.on_updates: Callable[[], None] = lambda: None
         self._scheduler = scheduler
         self._tokenizer = tokenizer
         self._outputs = OutputProcessor(scheduler, runner.spec)
@@ -49,6 +52,7 @@ class EngineLoop:
             late.wait(self.TICK_SECONDS)  # there is nothing else to do
         self._await_grammars(step)
         self._outputs.report()
+        self.on_updates()
         if first_half:
             pending = self.runner.sample_and_draft(first_half, self._masks(step))
             self._in_flight.append((step, pending))

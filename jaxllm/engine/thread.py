@@ -165,12 +165,13 @@ class EngineThread:
     @own_settings()
     def _run(self) -> None:
         assert self.loop is not None
+        self.loop.on_updates = self._deliver_updates
         reason, cause = CLOSED, None
         try:
             while self._read_inbox(self.loop):
                 self._busy_since = time.monotonic()
                 self.loop.step()
-                self._deliver(self.loop.take_updates())
+                self._deliver_updates()
             if not self.end_reason:  # after a failure, the step may never end
                 self.loop.settle()
         except BaseException as error:
@@ -186,13 +187,13 @@ class EngineThread:
         while not (self._may_step(loop) and self._inbox.empty()):
             if self._pause and not self._pause.idle.done() and not self._may_step(loop):
                 loop.flush()
-                self._deliver(loop.take_updates())
+                self._deliver_updates()
                 self._resolve(self._pause.idle, loop)
             self._busy_since = None
             message = self._inbox.get()
             self._busy_since = time.monotonic()
             self._handle(message, loop)
-            self._deliver(loop.take_updates())
+            self._deliver_updates()
             if isinstance(message, _Close):
                 return False
         return True
@@ -240,6 +241,10 @@ class EngineThread:
             if request_id in self._held:
                 loop.add(*self._held.pop(request_id))
             loop.abort(request_id)
+
+    def _deliver_updates(self) -> None:
+        if self.loop and (updates := self.loop.take_updates()):
+            self._deliver(updates)
 
     def _deliver(self, outputs: Iterable[EngineOutput]) -> None:
         batches: defaultdict[Sink, list[TaggedOutput]] = defaultdict(list)

@@ -124,6 +124,10 @@ class InputBuilder:
         self._settings = np.full(layout.max_rows, NEUTRAL)
         # NumPy copies plain words many times as fast as records.
         self._words = self._settings[:, None].view(np.int32)
+        self._empty = np.zeros(layout.size, np.int32)
+        empty = layout.view(self._empty)
+        empty.settings[:] = self._words
+        empty.page_edits[1] = layout.max_rows  # no such slot, so the device drops the edit
         self._steady: tuple[object, StepInputs] | None = None
 
     def pack(self, plan: StepPlan) -> StepInputs:
@@ -168,8 +172,7 @@ class InputBuilder:
         np.cumsum(batch.num_nodes, out=batch.node_end)
 
         batch.settings[: plan.num_rows] = self._words[batch.slot[: plan.num_rows]]
-        batch.settings[plan.num_rows :] = NEUTRAL[None].view(np.int32)
-        settings = batch.settings.view(RECORD)[:, 0]
+        settings = batch.settings[: plan.num_rows].view(RECORD)[:, 0]
         num_results = int(np.count_nonzero(batch.num_nodes))
         is_short = max(at, plan.num_rows, len(edits)) < _SHORT
         return StepInputs(
@@ -178,8 +181,8 @@ class InputBuilder:
             num_results=num_results,
             is_plain=bool(settings["is_plain"][:num_results].all()),
             has_processors=bool(settings["has_processors"][:num_results].any()),
-            has_logprobs=bool(settings["logprobs"].max() >= 0),
-            has_adapters=bool(settings["adapter"].max() > NO_ADAPTER),
+            has_logprobs=bool((settings["logprobs"] >= 0).any()),
+            has_adapters=bool((settings["adapter"] > NO_ADAPTER).any()),
             is_short=is_short,
             batch=batch,
         )
@@ -187,8 +190,7 @@ class InputBuilder:
     def with_edits(self, edits: list[PageEdit]) -> np.ndarray:
         """Returns a full-size batch with these page edits and no rows."""
         # Always a fresh array: on a CPU the device may share it while the step runs.
-        packed = np.zeros(self._layout.size, np.int32)
-        view = self._layout.view(packed).page_edits
-        view[1] = self._layout.max_rows  # no such slot, so the device drops the edit
+        packed = self._empty.copy()
+        view = packed[-4 * _EDITS_PER_BATCH :].reshape(4, -1)
         view[:, : len(edits)] = np.array(edits, np.int32).reshape(-1, 4).T
         return packed

@@ -10,19 +10,20 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import StepInputs
 from jaxllm.runner.logits import apply_logits_processors, checked, without_padding
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
-from jaxllm.sampling.logprobs import score
+from jaxllm.sampling.logprobs import pack_logprobs, score, unpack_logprobs
 from jaxllm.sampling_params import MAX_BEAM_WIDTH
-from jaxllm.scheduler.plan import LogitsRequest, LogitsResult, Logprobs
+from jaxllm.scheduler.plan import LogitsRequest, LogitsResult
 from pallas_kernels.top_k import top_k
 
 type Head = Literal["scores", "beam", "pooled"]  # each has its own programs
-type Answer[Array] = LogitsResult[Array] | Array  # the latter if pooled: [tokens, values]
+type Answer = LogitsResult[np.ndarray] | np.ndarray  # the latter if pooled: [tokens, values]
 
 HEADS: tuple[Head, ...] = "scores", "beam", "pooled"
 BLOCK_SIZES = 8, 64
@@ -40,18 +41,27 @@ class Item(NamedTuple):
     logprobs: int  # -1: none
 
 
+class PackedAnswer(NamedTuple):
+    """An `Answer` in few arrays, since each copy to the host delays the next step of a beam."""
+
+    values: Any  # pooled, or else see `pack_logprobs`
+    logits: Any = None
+    continuations: Any = None  # [tokens, 3, count] the bits of log-probabilities, ids and gains
+
+
 def compute_logits(
     spec: StepSpec, weights: Weights, state: State, block: jax.Array, *, head: Head
-) -> Answer[jax.Array]:
+) -> PackedAnswer:
     model, _, constants = weights
     batch, (row, offset, token, wanted) = spec.layout.view(state.packed), block.T
     hidden = state.hidden[(batch.token_end - batch.num_tokens)[row] + offset]
     hidden = jnp.asarray(model.norm(hidden))
     if head == "pooled":
-        return model.pooled(hidden)
+        return PackedAnswer(model.pooled(hidden))
     raw = model.logits(hidden, StepContext(spec.target))
+    scores = pack_logprobs(score(raw, token, wanted, spec.target))
     if head == "scores":
-        return LogitsResult(score(raw, token, wanted, spec.target), raw)
+        return PackedAnswer(scores, raw)
 
     # As in `transformers`, a beam's logits processors apply to log-probabilities, which are not
     # normalised again.
@@ -63,8 +73,9 @@ def compute_logits(
     )
     gains, ids, _ = top_k(allowed, min(_CONTINUATIONS, raw.shape[1]), spec.target)
     chosen = jnp.take_along_axis(logprobs, ids, axis=1, mode="clip")
-    scores = score(raw, token, wanted, spec.target)._replace(logprob=chosen)
-    return LogitsResult(scores, raw, ids.at[:, 0].set(checked(ids[:, 0], real)), gains)
+    fields = chosen, ids.at[:, 0].set(checked(ids[:, 0], real)), gains
+    bits = [lax.bitcast_convert_type(field, jnp.int32) for field in fields]
+    return PackedAnswer(scores, raw, jnp.stack(bits, axis=1))
 
 
 def most_bytes(spec: StepSpec) -> int:
@@ -88,10 +99,10 @@ class PendingLogits:
         self,
         logits_requests: list[LogitsRequest],
         inputs: StepInputs,
-        launch: Callable[[np.ndarray, Head], Answer[jax.Array]],
+        launch: Callable[[np.ndarray, Head], PackedAnswer],
     ) -> None:
         self._requests = logits_requests
-        self._blocks: list[tuple[Sequence[int], Answer[Any]]] = []
+        self._blocks: list[tuple[Sequence[int], PackedAnswer]] = []
         self._with_logits: list[int] = []  # blocks
         row_of = inputs.row_of() if logits_requests else {}
         for head in HEADS:
@@ -106,36 +117,39 @@ class PendingLogits:
                 owners, block[: len(group)] = zip(*group, strict=True)
                 self._keep(owners, launch(block, head))
 
-    def read(self) -> list[Answer[np.ndarray]]:
-        pieces: list[list[Answer[np.ndarray]]] = [[] for _ in self._requests]
+    def read(self) -> list[Answer]:
+        pieces: list[list[Answer]] = [[] for _ in self._requests]
         for owners, pending in self._blocks:
-            logits_result, start = jax.tree.map(np.asarray, pending), 0
+            block, start = jax.tree.map(np.asarray, pending), 0
             for owner, own in groupby(owners):
                 rows = slice(start, start := start + len(list(own)))
-                pieces[owner].append(_rows_of(logits_result, rows, self._requests[owner]))
+                pieces[owner].append(_unpacked(block, rows, self._requests[owner]))
         return [
             each[0] if len(each) == 1 else jax.tree.map(lambda *parts: np.concatenate(parts), *each)
             for each in pieces
         ]
 
-    def _keep(self, owners: Sequence[int], logits_result: Answer[jax.Array]) -> None:
+    def _keep(self, owners: Sequence[int], block: PackedAnswer) -> None:
         if any(self._requests[owner].wants_logits for owner in owners):
             self._with_logits.append(len(self._blocks))
-        elif isinstance(logits_result, LogitsResult):
-            logits_result = logits_result._replace(logits=None)
-        for array in jax.tree.leaves(logits_result):
+        else:
+            block = block._replace(logits=None)
+        for array in jax.tree.leaves(block):
             array.copy_to_host_async()
-        self._blocks.append((owners, logits_result))
+        self._blocks.append((owners, block))
         if len(self._with_logits) > _MAX_PENDING_LOGITS:
             oldest = self._with_logits.pop(0)
             self._blocks[oldest] = jax.device_get(self._blocks[oldest])
 
 
-def _rows_of(block: Answer[np.ndarray], rows: slice, request: LogitsRequest) -> Answer[np.ndarray]:
-    if isinstance(block, np.ndarray):
-        return block[rows]
-    scores, logits, *beam = block
+def _unpacked(block: PackedAnswer, rows: slice, request: LogitsRequest) -> Answer:
+    if request.kind == "pooled":
+        return block.values[rows]
+    scores = unpack_logprobs(block.values[rows])
     # A view of the logits would keep those of the whole block alive.
-    own = logits[rows].copy() if request.wants_logits and logits is not None else None
-    continuations = (None if array is None else array[rows] for array in beam)
-    return LogitsResult(Logprobs._make([array[rows] for array in scores]), own, *continuations)
+    logits = block.logits[rows].copy() if request.wants_logits else None
+    if block.continuations is None:
+        return LogitsResult(scores, logits)
+    chosen, ids, gains = block.continuations[rows].swapaxes(0, 1)
+    scores = scores._replace(logprob=chosen.view(np.float32))
+    return LogitsResult(scores, logits, ids, gains.view(np.float32))

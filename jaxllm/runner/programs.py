@@ -135,17 +135,20 @@ class Programs:
         shares_prefixes: bool = False,
         has_chunks: bool = True,
     ) -> Forward:
-        spec, size = self._spec, self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
-        rows, shares = min(size, spec.limits.max_num_seqs), True
+        spec, size = self._spec, self._token_bucket(num_tokens)
+        rows, shares = min(size, spec.limits.max_num_seqs), self.may_share_prefixes(size)
         if spec.target.uses_triton and size <= SMALL_STEP:
-            shares = shares_prefixes and size >= _FEWEST_TOKENS_TO_SHARE
-        shares &= spec.shared_tiling is not None
+            shares &= shares_prefixes
         if size in self._decoding and not (has_chunks or has_trees or has_adapters):
             return Forward(size, rows, False, False, shares, only_decodes=True)
         takes_trees = size not in self._treeless or (has_trees and size > 1)
         if takes_trees and not shares and num_rows <= self._few_rows.get(size, -1):
             rows = min(rows, self._few_rows[size])
         return Forward(size, rows, has_adapters, takes_trees, shares)
+
+    def may_share_prefixes(self, num_tokens: int) -> bool:
+        fewest = _FEWEST_TOKENS_TO_SHARE if self._spec.target.uses_triton else 0
+        return self._spec.shared_tiling is not None and self._token_bucket(num_tokens) >= fewest
 
     def sampler_for(
         self, num_rows: int, drafts: bool, is_plain: bool, has_processors: bool = True
@@ -288,6 +291,9 @@ class Programs:
         )
         platforms = (platform,) if platform else None
         return jitted.trace(written, read, *arguments).lower(lowering_platforms=platforms)
+
+    def _token_bucket(self, num_tokens: int) -> int:
+        return self.token_buckets[bisect_left(self.token_buckets, num_tokens)]
 
     def _row_bucket(self, num_rows: int) -> int:
         return self._row_buckets[bisect_left(self._row_buckets, num_rows)]

@@ -20,7 +20,7 @@ from jaxllm.runner.follow import blank_outcome, pack_outcome
 from jaxllm.runner.handoff import Link
 from jaxllm.runner.host_copies import HostCopies
 from jaxllm.runner.input_batch import InputBuilder, StepInputs
-from jaxllm.runner.logits_requests import Answer, Head, PendingLogits, blank_block
+from jaxllm.runner.logits_requests import Head, PackedAnswer, PendingLogits, blank_block
 from jaxllm.runner.masks import MaskUploader
 from jaxllm.runner.program_keys import (
     CommitStates,
@@ -98,7 +98,8 @@ class Runner:
         """Launches a step's first half, or all of several steps. A warm-up gives the `key`."""
         inputs = self._input_builder.pack(plan)
         self._upload(uploads.before_forward(self.spec, plan, inputs))
-        shares_prefixes = self._shared_prefixes.prepare(plan, inputs)
+        may_share = self.programs.may_share_prefixes(inputs.num_tokens)
+        shares_prefixes = self._shared_prefixes.prepare(plan, inputs, may_share)
         if plan.num_steps > 1:
             key = self.programs.multi_step_for(plan.num_rows, shares_prefixes, inputs.is_plain)
         key = key or self.programs.forward_for(
@@ -239,5 +240,5 @@ class Runner:
                 )
             self.launch(Write(field), index, values)
 
-    def _compute_logits(self, block: np.ndarray, head: Head) -> Answer[jax.Array]:
+    def _compute_logits(self, block: np.ndarray, head: Head) -> PackedAnswer:
         return self.launch(ComputeLogits(len(block), head), block)

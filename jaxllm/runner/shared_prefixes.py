@@ -21,9 +21,9 @@ class SharedPrefixUploader:
         self._packed: SharedPrefixes[np.ndarray] | None = None
         self._on_device: SharedPrefixes[np.ndarray] | None = None
 
-    def prepare(self, plan: StepPlan, inputs: StepInputs) -> bool:
+    def prepare(self, plan: StepPlan, inputs: StepInputs, may_share: bool) -> bool:
         """Returns whether this step gains by a shared pass."""
-        if not (self._tiling and plan.shared_prefixes):
+        if not (may_share and self._tiling and plan.shared_prefixes):
             self._batch = self._packed = None
             return False
         slots = inputs.batch.slot[: plan.num_rows].tolist()

@@ -29,12 +29,15 @@ _NOWHERE = 2**30
 class Upload(NamedTuple):
     field: str
     destination: np.ndarray  # [rows]
-    values: Any  # like the field, but for the number of rows; for the pool, the source pages
+    values: Any  # like the field, but for the number of rows; for the pool, see `write`
 
 
 def write(spec: StepSpec, state: State, index: jax.Array, values: Any, *, field: str) -> State:
-    if field == "pool":
-        return _copy_pages(spec, state, values, index)
+    """The fields that change in every step ignore `index`, which spares its copy to the device."""
+    if field == "pool":  # the values are the source pages and the destination pages
+        return _copy_pages(spec, state, *values)
+    if field == "node_masks":
+        return state._replace(node_masks=state.node_masks.at[0].set(values[0]))
     place = (slice(None), index) if field == "adapters" else index  # a bank's layers come first
     written = jax.tree.map(
         lambda old, new: old.at[place].set(new, mode="drop"), getattr(state, field), values
@@ -48,14 +51,14 @@ def argument_shapes(spec: StepSpec, field: str) -> tuple[jax.ShapeDtypeStruct, A
 
     index = jax.ShapeDtypeStruct((ROWS[field],), jnp.int32, sharding=sharding(spec.mesh))
     if field == "pool":
-        return index, index
+        return index, index.update(shape=(2, *index.shape))
     if field == "adapters":
         return index, spec.bank_shapes(1)
     return index, jax.tree.map(rows, getattr(state_shapes(spec), field))
 
 
 def blank(spec: StepSpec, field: str) -> Upload:
-    """Returns an upload that changes nothing."""
+    """Returns an upload that changes nothing but `node_masks`, which the next plan clears."""
     values = jax.tree.map(lambda s: np.zeros(s.shape, s.dtype), argument_shapes(spec, field)[1])
     return Upload(field, padded(field, []), values)
 
@@ -68,8 +71,8 @@ def before_forward(spec: StepSpec, plan: StepPlan, inputs: StepInputs) -> Iterat
             tables = make_tables(setup, spec.config.vocab_size)
             yield Upload("penalties", padded("penalties", [setup.slot]), tables)
     for copies in batched(plan.page_copies, ROWS["pool"]):
-        source, destination = (padded("pool", pages) for pages in zip(*copies, strict=True))
-        yield Upload("pool", destination, source)
+        pages = np.stack([padded("pool", side) for side in zip(*copies, strict=True)])
+        yield Upload("pool", padded("pool", []), pages)
     if chunks := [chunk for chunk in plan.chunks if chunk.blocks]:
         row_of = inputs.row_of()
         for chunk in chunks:

@@ -14,6 +14,7 @@ from jaxllm import LLM
 from jaxllm.bench.bandwidth import Traffic
 from jaxllm.models.registry import read_config
 from jaxllm.weights.source import Source
+from pallas_kernels.target import Target
 from tests.support.engines import SMALL
 from tests.support.tiny_models import BASE
 
@@ -177,3 +178,10 @@ def test_the_baseline_names_what_it_refuses(tmp_path, model, changes, named):
     baseline = subjects.Baseline(str(tmp_path), sys.executable)
     with pytest.raises(Skipped, match=named), baseline.open([Step(1)]):
         pass
+
+
+def test_the_attention_rows_run(monkeypatch):
+    from benchmarks import prefill_attention
+
+    monkeypatch.setattr(prefill_attention, "LAYERS", 1)
+    assert prefill_attention.paged(1, prefill_attention.PAGE_SIZE, Target()) > 0
