@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 from jaxllm import LLM, SamplingParams
+from jaxllm.runner.program_keys import MultiStep
 from jaxllm.weights.source import Source
 from tests.support.buckets import using
 from tests.support.crowds import differing, in_a_crowd, one_by_one, scored_combinations
 from tests.support.drafters import Oracle, llm_with_drafter
-from tests.support.engines import SMALL, SMOL_ON_GPU
+from tests.support.engines import SMALL, SMOL_ON_GPU, runner_of
 from tests.support.features import as_positioned, write_adapters
 from tests.support.tiny_models import BASE, ONE_A_FAMILY, VARIANTS, write_model
 from tests.support.tokenizers import write_tokenizer
@@ -61,6 +62,18 @@ def test_a_family(name, options, tmp_path):
         ([*stem[: 5 * i], i], SamplingParams(seed=i, logprobs=1, **settings)) for i in range(7)
     ]
     check(folder, requests, 1, CRAMPED, max_loras=0, **options)
+
+
+@pytest.mark.real_compiler
+def test_several_steps_a_launch(tiny_folder, monkeypatch):
+    requests, found = scored_combinations([0, 1], [None]), []
+    for count in 1, 4:
+        monkeypatch.setattr("jaxllm.engine.startup.steps_a_launch", lambda *_, n=count: n)
+        with LLM(tiny_folder, **SMALL | INVARIANT | {"dtype": "float32"}) as llm:
+            found.append(one_by_one(llm, requests)[1])
+            compiled = runner_of(llm).programs._compiled
+            assert any(isinstance(key, MultiStep) for key in compiled) == (count > 1)
+    assert differing(*found) == []
 
 
 def test_without_it_the_batch_shows(llm, adapters):
