@@ -83,6 +83,7 @@ def full_load(
         llm._engine.replicas.paused() as [loop],
     ):
         requests = llm._engine.requests.from_prompts(prompts, params)
+        loop.on_updates = lambda: None  # or the engine's thread would take the updates
 
         def step() -> None:
             loop.step()
@@ -95,6 +96,8 @@ def full_load(
         while loop.stats().num_running < 0.95 * batch:
             step()
         yield step
+        stats = loop.stats()
+        assert stats.num_running + stats.num_waiting == batch + queue, "the load has fallen"
         for request_id in list(loop._outputs.req_states):
             loop.abort(request_id)
         loop.step()

@@ -1,4 +1,4 @@
-"""jaxllm: an LLM inference engine in JAX. Only its exports and those of `layers` are public."""
+"""jaxllm: an LLM inference engine in JAX. Its exports, `layers` and `tunix` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -40,6 +40,7 @@ class Executor:
         self.programs = Programs(spec, weights)
         self.host_copies = host and HostCopies(spec, host)
         self._has_restored_weights = False  # since it last had a pool
+        # Holding these arrays keeps each gap in place.
         self._fences = [leave_gap(d, step_bytes) for d in spec.mesh.local_devices if spec.on_gpu]
 
     def launch(self, key: Key, *arguments: Any) -> Any:

@@ -74,9 +74,12 @@ class Layout:
         per_row, per_token = _COLUMNS + RECORD.itemsize // 4, 1 + self.num_rope_axes
         return per_row * self.max_rows + per_token * self.max_tokens + 4 * _EDITS_PER_BATCH
 
+    @property
+    def edits_at(self) -> int:
+        return self.size - 4 * _EDITS_PER_BATCH
+
     def view(self, packed: np.ndarray | jax.Array) -> ForwardBatch:
-        rows = self.max_rows
-        edits_at = self.size - 4 * _EDITS_PER_BATCH
+        rows, edits_at = self.max_rows, self.edits_at
         offsets_at = edits_at - self.num_rope_axes * self.max_tokens
         tokens_at = offsets_at - self.max_tokens
         return ForwardBatch._make(
@@ -191,6 +194,6 @@ class InputBuilder:
         """Returns a full-size batch with these page edits and no rows."""
         # Always a fresh array: on a CPU the device may share it while the step runs.
         packed = self._empty.copy()
-        view = packed[-4 * _EDITS_PER_BATCH :].reshape(4, -1)
+        view = packed[self._layout.edits_at :].reshape(4, -1)
         view[:, : len(edits)] = np.array(edits, np.int32).reshape(-1, 4).T
         return packed

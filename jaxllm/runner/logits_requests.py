@@ -23,7 +23,7 @@ from jaxllm.scheduler.plan import LogitsRequest, LogitsResult
 from pallas_kernels.top_k import top_k
 
 type Head = Literal["scores", "beam", "pooled"]  # each has its own programs
-type Answer = LogitsResult[np.ndarray] | np.ndarray  # the latter if pooled: [tokens, values]
+type Answer = LogitsResult | np.ndarray  # the latter if pooled: [tokens, values]
 
 HEADS: tuple[Head, ...] = "scores", "beam", "pooled"
 BLOCK_SIZES = 8, 64

@@ -36,4 +36,4 @@ class MaskUploader:
             index = [first[row_of[slot]] + node if node else slot for slot, node, _ in masks]
         node_masks = np.full((1, self._size), -1, np.int32)
         node_masks[0, index] = list(map(cached.__getitem__, bits))
-        yield Upload("node_masks", padded("node_masks", [0]), node_masks)
+        yield Upload("node_masks", padded("node_masks", []), node_masks)

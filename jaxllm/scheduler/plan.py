@@ -189,13 +189,13 @@ class Logprobs[Array](NamedTuple):
     top_logprobs: Array
 
 
-class LogitsResult[Array](NamedTuple):
+class LogitsResult(NamedTuple):
     """The answer to a `LogitsRequest`. The leading axis is that of its tokens."""
 
-    scores: Logprobs[Array]  # the target's; a beam has each continuation's `logprob`, no `rank`
-    logits: Array | None
-    best_ids: Array | None = None  # a beam's continuations, best first
-    best_gains: Array | None = None  # what each adds to the beam's score
+    scores: Logprobs[np.ndarray]  # the target's; a beam has each continuation's `logprob`, no rank
+    logits: np.ndarray | None
+    best_ids: np.ndarray | None = None  # a beam's continuations, best first
+    best_gains: np.ndarray | None = None  # what each adds to the beam's score
 
 
 class StepResult(NamedTuple):
@@ -203,6 +203,6 @@ class StepResult(NamedTuple):
     scores: Logprobs[np.ndarray] | None
     nodes: list[list[int]] | None  # if trees were verified: the node where each token was sampled
     next_trees: np.ndarray | None  # [rows, 2, nodes]: tokens and parents, if masks may need them
-    logits_results: list[LogitsResult[np.ndarray] | np.ndarray]  # the latter if pooled
+    logits_results: list[LogitsResult | np.ndarray]  # the latter if pooled
     routed_experts: list[np.ndarray]  # for each `ExpertsRequest`, [positions, layers, top-k]
     weight_version: int

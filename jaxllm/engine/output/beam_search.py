@@ -26,10 +26,10 @@ class BeamSearch:
         self.live = [Beam(start)]
         self.ended: list[Beam] = []  # best first
         self._request, self._params = request, request.params
-        self._logits_results: dict[int, LogitsResult[np.ndarray]] = {}
+        self._logits_results: dict[int, LogitsResult] = {}
         self._weight_versions: dict[int, int] = {}  # those that gave these results
 
-    def report(self, index: int, result: LogitsResult[np.ndarray], weight_version: int) -> bool:
+    def report(self, index: int, result: LogitsResult, weight_version: int) -> bool:
         """Records a live beam's continuations. Returns whether every beam has reported."""
         self._logits_results[index], self._weight_versions[index] = result, weight_version
         return len(self._logits_results) == len(self.live)
@@ -105,7 +105,7 @@ class BeamSearch:
         return bool(self._request.grammar) and any(b.spelling == beam.spelling for b in better)
 
     def _fork(
-        self, index: int, result: LogitsResult[np.ndarray], at: int
+        self, index: int, result: LogitsResult, at: int
     ) -> tuple[Completion, int, Matcher | None]:
         """Returns a copy of a beam's completion, its next token, and the matcher checking it."""
         assert result.best_ids is not None
@@ -121,7 +121,7 @@ class BeamSearch:
         parent: Beam,
         completion: Completion,
         token: int,
-        result: LogitsResult[np.ndarray],
+        result: LogitsResult,
         at: int,
         weight_version: int,
     ) -> Beam:
@@ -135,7 +135,7 @@ class BeamSearch:
             spelling += mark + vocabulary.decode_bytes([token])
         return Beam(completion, parent.gain, parent.logprob + scores.logprob.item(), spelling)
 
-    def _scores(self, result: LogitsResult[np.ndarray], at: int) -> Logprobs[np.ndarray]:
+    def _scores(self, result: LogitsResult, at: int) -> Logprobs[np.ndarray]:
         """Returns one continuation's log-probabilities, shaped as one row of one token."""
         (logprobs, _, top_ids, top), logits, ids, gains = result
         assert ids is not None and gains is not None

@@ -39,7 +39,7 @@ class PromptScores:
         self._wants_logits = request.params.return_context_logits
         self._logits: np.ndarray | None = None
 
-    def add(self, logits_result: LogitsResult[np.ndarray]) -> None:
+    def add(self, logits_result: LogitsResult) -> None:
         start, self._count = self._count, self._count + len(logits_result.scores.logprob)
         if self._wants_logits:
             if self._logits is None:

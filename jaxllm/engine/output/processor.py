@@ -201,7 +201,7 @@ class OutputProcessor:
             collected.add(positions.start, experts)
 
     def _commit_prompt(
-        self, req_state: RequestState, sequence: Sequence, logits_result: LogitsResult[np.ndarray]
+        self, req_state: RequestState, sequence: Sequence, logits_result: LogitsResult
     ) -> None:
         if np.isnan(logits_result.scores.logprob).any():
             self._fail(req_state, sequence, BAD_LOGITS)
@@ -272,7 +272,7 @@ class OutputProcessor:
         self,
         req_state: RequestState,
         beam: Sequence,
-        logits_result: LogitsResult[np.ndarray],
+        logits_result: LogitsResult,
         weight_version: int,
     ) -> Iterator[Matcher]:
         assert req_state.search is not None and logits_result.best_ids is not None

@@ -155,25 +155,18 @@ class _Process:
         self.masks: list[bytes] = []  # that its answers refer to
         self._compiled: LRUCache[bytes, int] = LRUCache(_GRAMMARS_A_PROCESS)  # numbers by digest
         self._numbers = itertools.count()
-        self._unsent = b""
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
     def send(self, batches: deque[_Batch]) -> None:
-        """Never waits. A large message is left for `flush`."""
+        """Never waits, since a large message gets a thread of its own."""
         unused = [self.unused.pop() for _ in range(len(self.unused))]
-        self._unsent = pickle.dumps((unused, [self._encode(batch) for batch in batches]))
-        if len(self._unsent) <= _SOCKET_BYTES:
-            self.flush()
-
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
-
-    def flush(self) -> None:
-        if message := self._unsent:
-            self._unsent = b""
+        message = pickle.dumps((unused, [self._encode(batch) for batch in batches]))
+        if len(message) <= _SOCKET_BYTES:
             self.connection.send_bytes(message)
+        else:  # the original may be closed meanwhile
+            copy = Connection(os.dup(self.connection.fileno()))
+            threading.Thread(target=_send_and_close, args=(copy, message), daemon=True).start()
 
     def has_answer(self, seconds: float) -> bool:
         return bool(self._poller.poll(1000 * seconds))
@@ -209,6 +202,11 @@ class _Process:
             asked = matcher.token_ids, matcher.draft_tokens, matcher.parent
             queries.append((number, start, num_copies, history, *asked))
         return compilation, queries
+
+
+def _send_and_close(connection: Connection, message: bytes) -> None:
+    with connection, suppress(OSError):  # whoever waits for the answer sees that the process died
+        connection.send_bytes(message)
 
 
 class _Worker:
@@ -256,7 +254,7 @@ class _Worker:
             if not (process := self.process) or self._pool.is_closed:
                 return False
             if not self._sent:
-                return self._send(process) and not process.has_unsent
+                return self._send(process)
             if has_answer := process.has_answer(max(0, deadline - time.monotonic())):
                 self._receive(process)
             return has_answer
@@ -293,7 +291,6 @@ class _Worker:
             return
         try:
             if self._sent or self._send(process):
-                process.flush()
                 self._supervise(process)
         except Exception:
             self._drop_process()

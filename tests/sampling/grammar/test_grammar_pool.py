@@ -78,15 +78,16 @@ def two_guides_in_one_process(compiler):
     return pid_of(requests[0]), *guides
 
 
-def test_a_wait_runs_out_even_if_the_process_cannot_read_a_long_message(compiler):
+def test_a_long_message_that_is_not_read_holds_nobody_up(compiler):
     large = guided_request(compiler, grammar="start: /x+/\n// " + "x" * 10**6)
-    pid, *_ = two_guides_in_one_process(compiler)
+    pid, _, other = two_guides_in_one_process(compiler)
     worker = next(w for w in compiler._pool.workers if w.process and w.process.pid == pid)
     worker.process._compiled.clear()
     large.grammar.matcher.job.workers[0] = worker
     with frozen(pid):
         matcher = GrammarState(large, VOCAB).look_ahead([X])
         assert not matcher.wait(0.01)
+        assert other.look_ahead([X]).wait(20)
     assert matcher.wait(20) and not matcher.error
 
 
