@@ -1,6 +1,7 @@
 """Holds one stage's programs and state on this process's devices. Most models are one stage."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -99,7 +100,10 @@ class Executor:
                 f"free memory does not hold the {bytes_per_device(shapes) / 2**30:.2f} GiB of "
                 "weights that sleep(level=2) gave up; delete arrays that were made since"
             )
-        for param, array in zip(freed, made, strict=True):
+        self._put_back(freed, made)
+
+    def _put_back(self, params: list[Any], arrays: Iterable[jax.Array]) -> None:
+        for param, array in zip(params, arrays, strict=True):
             param.set_value(array)
         self.programs.refresh_leaves()
         self._has_restored_weights = True
@@ -113,18 +117,12 @@ class Executor:
             [(np.array(shard.data), shard.device) for shard in param.get_value().addressable_shards]
             for param in params
         ]
-        for param in params:
-            param.get_value().delete()
+        self.free_weights()
         # Zeros show that the weights still fit, and then make way for them.
         made = allocate([*groups, *shapes], self.step_bytes, self.spec.mesh) or []
         for zeros in made[len(groups) :]:
             zeros.delete()
-        for param, like, shards in zip(params, shapes, saved, strict=True):
-            arrays = [jax.device_put(*shard).block_until_ready() for shard in shards]
-            param.set_value(
-                jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
-            )
-        self.programs.refresh_leaves()
+        self._put_back(params, map(_uploaded, shapes, saved))
         return made[: len(groups)]
 
     def _parameters(self) -> list[Any]:
@@ -145,6 +143,11 @@ class Executor:
             (log, logged), *others = ring
             states = states._replace(log=log, conv=states.conv._replace(logged=logged))
             self.state = self.state._replace(states=states, other_logs=others)
+
+
+def _uploaded(like: jax.ShapeDtypeStruct, shards: list[tuple[np.ndarray, jax.Device]]) -> jax.Array:
+    arrays = [jax.device_put(*shard).block_until_ready() for shard in shards]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
 
 
 def _shape_of(array: jax.Array) -> jax.ShapeDtypeStruct:

@@ -79,9 +79,7 @@ class RequestState:
         return self.search.live[index].completion if self.search else self._completions[index]
 
     def grammar_state(self, index: int) -> GrammarState | None:
-        if self.search:
-            return self.search.live[index].completion.grammar_state
-        return self._completions[index].grammar_state
+        return self.completion(index).grammar_state
 
     def commit(
         self, index: int, result: StepResult, row: int, logits: np.ndarray | None
