@@ -155,6 +155,14 @@ class KVCacheManager:
             self.pool.release(pages[-1:])
             pages[-1] = own
 
+    def give_last_pages(self, sequence: Sequence, new: list[int]) -> None:
+        """Puts a beam's newest token in these pages, one for each table."""
+        position = len(sequence.token_ids) - 1
+        self.free(sequence, position - position % self._limits.page_size)
+        for pages, page in zip(sequence.pages, new, strict=True):
+            pages.append(page)
+        sequence.num_pages += 1
+
     def free(self, sequence: Sequence, keep_tokens: int = 0) -> None:
         """Frees a sequence's KV pages, except those that hold its first `keep_tokens` tokens."""
         keep = self.pages_for(keep_tokens)

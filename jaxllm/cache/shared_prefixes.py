@@ -36,15 +36,16 @@ class SharedPrefixFinder:
         elif plan.chunks or last is None or last.keys() != plan.decodes.keys():
             slots = plan.decodes.keys() | {c.slot for c in plan.chunks if len(c.token_ids) == 1}
             rows = [s for s in running if s.slot in slots and s.next_chunk_start is None]
-            self._found = list(_search(rows, plan.decodes, self._limits.page_size, fewest_pages))
+            self._found = list(_search(rows, plan, self._limits.page_size, fewest_pages))
         return self._found
 
 
 def _search(
-    sequences: list[Sequence], decodes: Container[int], page_size: int, fewest_pages: int
+    sequences: list[Sequence], plan: StepPlan, page_size: int, fewest_pages: int
 ) -> Iterator[SharedPrefix]:
     """Yields each prefix before the longer ones among its sequences."""
     groups = deque([(0, 0, sequences)])
+    parents = {slot: fork.slots for fork in plan.forks for slot in fork.slots}
     while groups:
         num_shared, shared_length, members = groups.popleft()
         index = num_shared + fewest_pages - 1
@@ -53,10 +54,13 @@ def _search(
             if len(sequence.token_ids) > page_end:
                 by_page[sequence.pages[0][index]].append(sequence)
         for group in by_page.values():
+            if parents:  # a predicted beam has only what all its possible parents have
+                slots = {sequence.slot for sequence in group}
+                group = [each for each in group if slots.issuperset(parents.get(each.slot, ()))]
             if len(group) >= _FEWEST_SEQUENCES:
                 num_pages = _count_common_pages(group, index + 1, page_size)
                 length = num_pages * page_size
-                length += _count_common_tokens(group, decodes, length, page_size)
+                length += _count_common_tokens(group, plan.decodes, length, page_size)
                 if length > shared_length:
                     yield SharedPrefix(length, [sequence.slot for sequence in group])
                 groups.append((num_pages, length, group))

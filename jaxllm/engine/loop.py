@@ -50,6 +50,8 @@ class EngineLoop:
             self._outputs.commit(earlier, pending.read(), step)
         elif not first_half and (late := self._outputs.late_matcher):
             late.wait(self.TICK_SECONDS)  # there is nothing else to do
+        if first_half and step.plan.forks:
+            self._scheduler.confirm_forks(step, first_half.forks.read())
         self._await_grammars(step)
         self._outputs.report()
         self.on_updates()

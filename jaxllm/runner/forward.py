@@ -15,7 +15,7 @@ from jaxllm.runner.context import StepContext
 from jaxllm.runner.input_batch import ForwardBatch, locate
 from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import Handoff, State, StepSpec, Weights
-from jaxllm.scheduler.plan import NO_ADAPTER
+from jaxllm.scheduler.plan import NO_ADAPTER, NO_TOKEN
 from jaxllm.speculative.networks.network import NetworkDrafter
 from jaxllm.speculative.tree_arrays import TreeArrays
 from pallas_kernels.paged_attention import RaggedBatch
@@ -119,7 +119,8 @@ def _read_plan(
     row, offset, is_real = locate(batch.num_tokens[rows], batch.token_end[rows], num_tokens)
     slot, is_node = batch.slot[row], batch.is_decode[row] & is_real
     node = jnp.where(is_node, offset, 0)
-    ids = jnp.where(is_node, state.node_tokens[slot, node], batch.token_ids[:num_tokens])
+    sent = batch.token_ids[:num_tokens]
+    ids = jnp.where(is_node | (sent == NO_TOKEN), state.node_tokens[slot, node], sent)
     positions = past[row] + jnp.where(is_node, trees.at(slot, node).depth, offset)
     ragged = RaggedBatch(
         slot=batch.slot[rows],

@@ -19,7 +19,7 @@ from jaxllm.runner.slot_settings import read_records
 from jaxllm.runner.state import State, StepSpec, Weights
 from jaxllm.sampling.logprobs import pack_logprobs, score, unpack_logprobs
 from jaxllm.sampling_params import MAX_BEAM_WIDTH
-from jaxllm.scheduler.plan import LogitsRequest, LogitsResult
+from jaxllm.scheduler.plan import NO_TOKEN, LogitsRequest, LogitsResult
 from pallas_kernels.top_k import top_k
 
 type Head = Literal["scores", "beam", "pooled"]  # each has its own programs
@@ -37,7 +37,7 @@ class Item(NamedTuple):
 
     row: int
     offset: int
-    target: int
+    target: int  # `NO_TOKEN` in an unused row
     logprobs: int  # -1: none
 
 
@@ -51,7 +51,7 @@ class PackedAnswer(NamedTuple):
 
 def compute_logits(
     spec: StepSpec, weights: Weights, state: State, block: jax.Array, *, head: Head
-) -> PackedAnswer:
+) -> PackedAnswer | tuple[State, PackedAnswer]:
     model, _, constants = weights
     batch, (row, offset, token, wanted) = spec.layout.view(state.packed), block.T
     hidden = state.hidden[(batch.token_end - batch.num_tokens)[row] + offset]
@@ -75,7 +75,11 @@ def compute_logits(
     chosen = jnp.take_along_axis(logprobs, ids, axis=1, mode="clip")
     fields = chosen, ids.at[:, 0].set(checked(ids[:, 0], real)), gains
     bits = [lax.bitcast_convert_type(field, jnp.int32) for field in fields]
-    return PackedAnswer(scores, raw, jnp.stack(bits, axis=1))
+    continuations = jnp.stack(bits, axis=1)
+    if (kept := state.continuations) is not None:
+        owner = jnp.where(token == NO_TOKEN, len(kept), slot)
+        kept = kept.at[owner].set(continuations[:, 1:, : kept.shape[2]], mode="drop")
+    return state._replace(continuations=kept), PackedAnswer(scores, raw, continuations)
 
 
 def most_bytes(spec: StepSpec) -> int:
@@ -89,7 +93,7 @@ def most_bytes(spec: StepSpec) -> int:
 
 
 def blank_block(size: int) -> np.ndarray:
-    return np.full((size, len(Item._fields)), Item(0, 0, 0, -1), np.int32)
+    return np.full((size, len(Item._fields)), Item(0, 0, NO_TOKEN, -1), np.int32)
 
 
 class PendingLogits:

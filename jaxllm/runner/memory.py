@@ -22,7 +22,7 @@ from jaxllm.runner import logits_requests
 from jaxllm.runner.allocation import empty_state
 from jaxllm.runner.cuda_driver import card_memory, memory_pool_bytes
 from jaxllm.runner.host_memory import host_memory_bytes
-from jaxllm.runner.program_keys import ComputeLogits, Key, Write, is_for_stage
+from jaxllm.runner.program_keys import ComputeLogits, ForkBeams, Key, Write, is_for_stage
 from jaxllm.runner.programs import Programs
 from jaxllm.runner.state import State, StepSpec, Weights, state_shapes
 from jaxllm.scheduler.plan import Limits
@@ -273,6 +273,7 @@ def working_bytes(spec: StepSpec, weights: Weights) -> int:
         programs.sampler_for(limits.max_num_seqs, drafts=len(spec.tree) > 1, is_plain=False),
         ComputeLogits(logits_requests.BLOCK_SIZES[-1], head="beam"),
         Write("pool"),  # copies the pages that beams share
+        ForkBeams(logits_requests.BLOCK_SIZES[-1]),
     )
     others += (programs.commit_for(limits.max_num_seqs),) if limits.num_states else ()
     others += (programs.follow_for(limits.max_num_seqs),)

@@ -58,6 +58,11 @@ class ComputeLogits:
 
 
 @dataclass(frozen=True)
+class ForkBeams:
+    size: int
+
+
+@dataclass(frozen=True)
 class ReadExperts:
     pass
 
@@ -71,6 +76,7 @@ type Key = (
     | Follow
     | Write
     | ComputeLogits
+    | ForkBeams
     | ReadExperts
 )
 
@@ -103,11 +109,15 @@ def _written(key: Key) -> tuple[str, ...]:
             names = "length", "node_tokens", "trees", "pool", "states"
         case Write(field):
             names = _PAGED if field == "pool" else (field,)
+        case ComputeLogits(head="beam"):
+            names = ("continuations",)
+        case ForkBeams():
+            names = *_PAGED, "page_table", "node_tokens", "penalties"
     return names
 
 
 def is_for_stage(key: Key, spec: StepSpec) -> bool:
-    """Whether a stage runs this program. Without a pipeline, that is all but `Follow`."""
+    """Whether a stage runs this program. A model that is not split is one stage."""
     match key:
         case CopyPlan() | Forward():
             return True
@@ -115,6 +125,8 @@ def is_for_stage(key: Key, spec: StepSpec) -> bool:
             return not spec.samples
         case CommitStates():
             return spec.samples and spec.recurrent is not None
+        case ForkBeams():
+            return spec.limits.predicts_forks
         case Write(field):
             return spec.samples or field not in ("penalties", "masks", "node_masks")
     return spec.samples

@@ -23,7 +23,7 @@ from jax.stages import Compiled, Lowered
 
 from jaxllm.jax_settings import FOR_STEPS, own_settings
 from jaxllm.layers.sharding import sharding
-from jaxllm.runner import logits_requests, routed_experts, uploads
+from jaxllm.runner import fork_beams, logits_requests, routed_experts, uploads
 from jaxllm.runner.commit_states import commit_states
 from jaxllm.runner.fixed_order import in_fixed_order
 from jaxllm.runner.follow import blank_outcome, follow
@@ -35,6 +35,7 @@ from jaxllm.runner.program_keys import (
     ComputeLogits,
     CopyPlan,
     Follow,
+    ForkBeams,
     Forward,
     Key,
     MultiStep,
@@ -194,6 +195,7 @@ class Programs:
             ComputeLogits(*key)
             for key in product(logits_requests.BLOCK_SIZES, logits_requests.HEADS)
         ]
+        reads += map(ForkBeams, logits_requests.BLOCK_SIZES if limits.predicts_forks else ())
         reads += [ReadExperts()] if self._spec.config.moe else []
         reads += map(CommitStates, self._row_buckets if self._spec.config.recurrent else ())
         reads += map(Follow, self._row_buckets if self._spec.stage else ())
@@ -259,6 +261,9 @@ class Programs:
             case ComputeLogits(size, head):
                 function = with_weights(logits_requests.compute_logits, head=head)
                 arguments += (logits_requests.blank_block(size),)
+            case ForkBeams(size):
+                function = partial(fork_beams.fork_beams, spec)
+                arguments = (fork_beams.blank_block(spec, size),)
             case Follow(num_rows):
                 function, arguments = partial(follow, spec), (blank_outcome(spec, num_rows),)
             case ReadExperts():

@@ -1,4 +1,4 @@
-"""Launches steps. `PendingResult.read` waits for the device, and so does a step that returns many
+"""Launches steps. Reading a result waits for the device, and so does a step that returns many
 logits; on a GPU, nothing else here does."""
 
 import gc
@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxllm.distributed.process_group import ProcessGroup
 from jaxllm.layers.sharding import sharding
-from jaxllm.runner import routed_experts, uploads
+from jaxllm.runner import fork_beams, routed_experts, uploads
 from jaxllm.runner.commit_states import deferred_rows
 from jaxllm.runner.executor import Executor
 from jaxllm.runner.follow import blank_outcome, pack_outcome
@@ -27,6 +27,7 @@ from jaxllm.runner.program_keys import (
     ComputeLogits,
     CopyPlan,
     Follow,
+    ForkBeams,
     Forward,
     Key,
     MultiStep,
@@ -48,6 +49,7 @@ class HalfStep(NamedTuple):
     plan: StepPlan
     inputs: StepInputs
     sampled: Sampled | None  # if the launch ran several steps, and so has sampled too
+    forks: fork_beams.PendingForks
 
 
 class PendingResult(NamedTuple):
@@ -98,6 +100,7 @@ class Runner:
         """Launches a step's first half, or all of several steps. A warm-up gives the `key`."""
         inputs = self._input_builder.pack(plan)
         self._upload(uploads.before_forward(self.spec, plan, inputs))
+        forks = fork_beams.PendingForks(self.spec, plan.forks, self._fork_beams)
         may_share = self.programs.may_share_prefixes(inputs.num_tokens)
         shares_prefixes = self._shared_prefixes.prepare(plan, inputs, may_share)
         if plan.num_steps > 1:
@@ -113,7 +116,7 @@ class Runner:
         if (key.forward if isinstance(key, MultiStep) else key).shares_prefixes:
             self._upload(self._shared_prefixes.uploads())
         self._copy_plan(inputs)
-        return HalfStep(plan, inputs, self.launch(key))
+        return HalfStep(plan, inputs, self.launch(key), forks)
 
     def edit_pages(self, plan: StepPlan) -> None:
         """Applies the page edits of a plan that has no rows."""
@@ -122,7 +125,7 @@ class Runner:
     def sample_and_draft(
         self, half: HalfStep, masks: list[Mask], key: SampleAndDraft | None = None
     ) -> PendingResult:
-        plan, inputs, sampled = half
+        plan, inputs, sampled, _ = half
         if masks:
             self._copied = None
             self._upload(self._masks.uploads(masks, inputs))
@@ -215,6 +218,8 @@ class Runner:
                     self._upload([uploads.blank(self.spec, field)])
                 case ComputeLogits(size, head):
                     jax.block_until_ready(self._compute_logits(blank_block(size), head))
+                case ForkBeams(size):
+                    self._fork_beams(fork_beams.blank_block(self.spec, size))
                 case ReadExperts():
                     jax.block_until_ready(self.launch(key, routed_experts.blank_block()))
         gc.collect()  # tracing makes a full collection due, which would stall a step for 0.3 s
@@ -239,6 +244,9 @@ class Runner:
                     else np.asarray(values)
                 )
             self.launch(Write(field), index, values)
+
+    def _fork_beams(self, block: np.ndarray) -> jax.Array:
+        return self.launch(ForkBeams(len(block)), block)
 
     def _compute_logits(self, block: np.ndarray, head: Head) -> PackedAnswer:
         return self.launch(ComputeLogits(len(block), head), block)

@@ -23,6 +23,7 @@ from jaxllm.models.config import ModelConfig
 from jaxllm.models.model import Model
 from jaxllm.runner.input_batch import Layout
 from jaxllm.sampling.penalties import PenaltyTables
+from jaxllm.sampling_params import MAX_BEAM_WIDTH
 from jaxllm.scheduler.plan import Limits, StateColumn
 from jaxllm.speculative.drafter import Drafter, DraftNeeds
 from jaxllm.speculative.tree import GrownTree, Tree, TreeShape
@@ -181,6 +182,8 @@ class State(NamedTuple):
     # [1, slots + logits] which of them each node has in this step, or -1. Roots come first, by
     # slot; then all nodes, by their row of logits.
     node_masks: jax.Array
+    # [slots, 2, count] a beam's best next tokens and the bits of their gains, for `fork_beams`.
+    continuations: jax.Array | None
     adapters: Bank[jax.Array] | None
     handoff: Handoff | None
     # An earlier stage commits a batch's recurrent states only after it has run later batches. So
@@ -259,6 +262,7 @@ def state_shapes(spec: StepSpec) -> State:
             else None,
             whole(spec.num_masks, -(-vocab // 32)) if samples else None,
             whole(1, spec.num_masks),
+            whole(slots, 2, min(MAX_BEAM_WIDTH, vocab)) if limits.predicts_forks else None,
             bank,
             spec.stage and Handoff(hidden, taps, experts),
             other_logs,

@@ -35,7 +35,7 @@ class Upload(NamedTuple):
 def write(spec: StepSpec, state: State, index: jax.Array, values: Any, *, field: str) -> State:
     """The fields that change in every step ignore `index`, which spares its copy to the device."""
     if field == "pool":  # the values are the source pages and the destination pages
-        return _copy_pages(spec, state, *values)
+        return copy_pages(spec, state, *values)
     if field == "node_masks":
         return state._replace(node_masks=state.node_masks.at[0].set(values[0]))
     place = (slice(None), index) if field == "adapters" else index  # a bank's layers come first
@@ -109,7 +109,7 @@ def _on_mesh(spec: StepSpec, lora: PackedLora) -> Any:
     return jax.tree.map(sharded, list(lora.factors), spec.bank_shapes(1))
 
 
-def _copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: jax.Array) -> State:
+def copy_pages(spec: StepSpec, state: State, source: jax.Array, destination: jax.Array) -> State:
     """Copies KV pages. All are read before any is written, since a source can be a destination."""
     if state.page_features is not None:
         features = state.page_features.at[destination].set(state.page_features[source])

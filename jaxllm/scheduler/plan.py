@@ -9,7 +9,7 @@ import numpy as np
 from jaxllm.scheduler.request import PackedLora, Request, RowBlock
 
 NULL_PAGE = 0  # takes the writes of padding; no sequence owns it
-NO_TOKEN = -1  # in results, after the end of an accepted path
+NO_TOKEN = -1  # in results, after an accepted path; in a chunk, for a `PredictedFork`'s token
 BAD_LOGITS = -2  # in results, where the model's output was not finite
 NO_CHOICE = -3  # in results, where the logits processors allowed no token
 NO_ADAPTER = -1
@@ -53,6 +53,11 @@ class Limits:
     num_stages: int = 1  # of the pipeline, and so of the batches in flight
     steps_a_launch: int = 1  # for a batch that only decodes
 
+    @property
+    def predicts_forks(self) -> bool:
+        """A `PredictedFork` copies no recurrent state, and reaches no other stage."""
+        return self.num_stages == 1 and not self.num_states
+
     def pages_to_hold(self, length: int, margin: int = 0) -> int:
         """Counts a sequence's pages in all tables, if each window spans `margin` more tokens."""
         spans = (min(length, window + margin) if window else length for window in self.windows)
@@ -94,6 +99,16 @@ class Chunk(NamedTuple):
     samples: bool  # whether a token is sampled after it
     blocks: tuple[RowBlock, ...] = ()  # the prompt's embeddings
     rope_offsets: np.ndarray | None = None  # the prompt's
+
+
+class PredictedFork(NamedTuple):
+    """Has the device replace a search's beams by their best continuations, before `forward`."""
+
+    request: Request
+    slots: list[int]  # in the order of the beams
+    gains: list[float]  # their scores so far, less any constant
+    position: int  # of the new tokens
+    pages: list[list[int]]  # for each child, a new last page in each table
 
 
 class LogitsRequest(NamedTuple):
@@ -161,6 +176,7 @@ class StepPlan:
     setups: list[SlotSetup] = field(default_factory=list)
     page_edits: list[PageEdit] = field(default_factory=list)
     page_copies: list[tuple[int, int]] = field(default_factory=list)  # source, destination
+    forks: list[PredictedFork] = field(default_factory=list)
     adapter_loads: list[tuple[int, PackedLora]] = field(default_factory=list)  # by LoRA slot
     # By slot, how many of the tree's first nodes run. Only the device knows their tokens.
     decodes: dict[int, int] = field(default_factory=dict)

@@ -23,6 +23,7 @@ from jaxllm.scheduler.plan import (
     SlotSetup,
     StepPlan,
 )
+from jaxllm.scheduler.predicted_forks import ForkPredictor
 from jaxllm.scheduler.sequence import Sequence
 from jaxllm.scheduler.slots import SlotManager
 from jaxllm.speculative.tree_size import TreeSizer
@@ -64,6 +65,7 @@ class Scheduler:
         self.pool, self.states, self.host = self._cache.pool, self._cache.states, self._cache.host
         self.slots = SlotManager(limits, self._cache)
         self._shared_prefixes = SharedPrefixFinder(limits, self.pool)
+        self._forks = ForkPredictor(limits, self._cache)
         self._limits = limits
         self._sizer = sizer
         self._num_idle_steps = 0  # in a row
@@ -98,6 +100,8 @@ class Scheduler:
         for sequence in withdrawn:  # their rows come after those of the decodes
             if sequence.is_running and not sequence.awaits_grammar:
                 self._plan_withdrawn(sequence, step)
+        if self._limits.predicts_forks:  # after all that can preempt
+            self._forks.plan(step.plan, step.logits_owners)
 
         budget = self._limits.max_num_batched_tokens - len(step.plan.chunks)
         budget -= sum(step.plan.decodes.values())
@@ -123,6 +127,12 @@ class Scheduler:
         self._unblock_beams(step.plan)
         step.plan.host_moves = self.host.end_step() if self.host else None
         return step
+
+    def confirm_forks(self, step: Step, predictions: list[list[list[int]]]) -> None:
+        """Asks for the logits of the rows whose forks were predicted rightly. Call it between the
+        step's halves, once the step before is committed."""
+        for beam in self._forks.confirm(step.plan, predictions, self.slots.running):
+            _request_logits("beam", beam, 0, [0], step)
 
     def reset_prefix_cache(self) -> None:
         self._cache.reset_prefix_cache()
@@ -197,12 +207,7 @@ class Scheduler:
 
     def _outgrows_short_context(self, sequence: Sequence) -> bool:
         most = len(sequence.token_ids) + sequence.max_tokens_in_flight
-        return most > self._longest_context(sequence) < self._limits.max_model_len
-
-    def _longest_context(self, sequence: Sequence) -> int:
-        """The most tokens that a sequence can have KV for, without being recomputed."""
-        short, longest = self._limits.short_context, self._limits.max_model_len
-        return min(short, longest) if short and not sequence.is_long else longest
+        return most > sequence.longest_context(self._limits) < self._limits.max_model_len
 
     def _recompute_as_long(self, sequence: Sequence) -> None:
         """Waits until the sequence's length is known, since drafts in flight may be rejected."""
@@ -221,7 +226,7 @@ class Scheduler:
         if tree_size > 1:
             # Draft tokens never preempt: they leave a free page for every other sequence.
             pages = sequence.num_pages + max(0, self._cache.room - len(self.slots.running) + 1)
-            end = min(self._longest_context(sequence), pages * limits.page_size)
+            end = min(sequence.longest_context(limits), pages * limits.page_size)
             num_nodes = max(1, min(tree_size, end - latest_root))
         end = latest_root + num_nodes
         if end <= sequence.num_pages * limits.page_size or self._grow(sequence, end, step):
@@ -266,7 +271,7 @@ class Scheduler:
         more, missing = self._limits.steps_a_launch - 1, []
         for sequence in (row.sequence for row in rows):
             end = len(sequence.token_ids) - 1 + sequence.max_tokens_in_flight + more
-            if end > self._longest_context(sequence) or sequence.adapter != NO_ADAPTER:
+            if end > sequence.longest_context(self._limits) or sequence.adapter != NO_ADAPTER:
                 return
             missing.append(max(0, cache.pages_for(end) - sequence.num_pages))
         if sum(missing) > cache.room:

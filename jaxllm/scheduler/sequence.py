@@ -3,9 +3,16 @@
 import copy
 import hashlib
 from array import array
+from typing import NamedTuple
 
-from jaxllm.scheduler.plan import NO_ADAPTER, NULL_PAGE
+from jaxllm.scheduler.plan import NO_ADAPTER, NULL_PAGE, Limits
 from jaxllm.scheduler.request import Request
+
+
+class BeamChoice(NamedTuple):
+    parent: int  # a beam's index
+    token: int
+    gain: float  # the child's score
 
 
 class Sequence:
@@ -27,6 +34,7 @@ class Sequence:
         self.returns_experts = request.params.return_routed_experts
         self.num_routed = 0  # tokens whose experts a step has been asked for
         self.is_parked = False  # a beam that has run, and waits for the others of its search
+        self.parent, self.gain = 0, 0.0  # a beam's: the index that it forked from, and its score
         self.has_grammar = request.grammar is not None
         self.awaits_grammar = False  # it sits steps out until its newest tokens are committed
         # The prompt's positions whose scores no step has been asked for yet.
@@ -77,18 +85,24 @@ class Sequence:
         """The most tokens that the prefix cache may supply. Those that need logits must run."""
         return self.unscored[0] if self.unscored else len(self.token_ids) - 1
 
+    def longest_context(self, limits: Limits) -> int:
+        """The most tokens that it can have KV for, without being recomputed."""
+        short, longest = limits.short_context, limits.max_model_len
+        return min(short, longest) if short and not self.is_long else longest
+
     def choose_context(self, short_context: int | None, epoch: int) -> None:
         """Call it only while the sequence has no KV."""
         is_long = bool(short_context and len(self.token_ids) > short_context)
         if (is_long, epoch) != (self.is_long, self._epoch):
             self.is_long, self._epoch, self._hashes = is_long, epoch, []
 
-    def continued(self, token_id: int, index: int) -> "Sequence":
+    def continued(self, token_id: int, gain: float, index: int) -> "Sequence":
         """Returns a child beam that has one more token, and no slot or pages yet."""
         child = copy.copy(self)
         child.token_ids, child._hashes = [*self.token_ids, token_id], list(self._hashes)
         child.index, child.is_parked, child.admission, child.pages = index, False, 0, []
         child.awaits_grammar, child.snapshots = False, {}
+        child.parent, child.gain = self.index, gain
         return child
 
     def page_hash(self, index: int, page_size: int) -> bytes:

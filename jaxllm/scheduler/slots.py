@@ -10,7 +10,7 @@ from jaxllm.cache.manager import Allocation, KVCacheManager
 from jaxllm.lora.slots import LoraSlots
 from jaxllm.scheduler.fair_queue import FairQueue, foreseen_length
 from jaxllm.scheduler.plan import Limits, StepPlan
-from jaxllm.scheduler.sequence import Sequence
+from jaxllm.scheduler.sequence import BeamChoice, Sequence
 
 # One more sequence adds little speed to a batch of this size, so it is not worth a preemption.
 _FULL_BATCH = 256
@@ -131,20 +131,20 @@ class SlotManager:
         if not sequence.is_parked:  # a parked beam's work is done; its children are recomputed
             self.waiting.add(sequence, has_run=True)
 
-    def fork(self, beams: list[Sequence], choices: list[tuple[int, int]]) -> list[Sequence]:
-        """Replaces a search's beams with a child for each (beam, token), which shares its pages.
+    def fork(self, beams: list[Sequence], choices: list[BeamChoice]) -> list[Sequence]:
+        """Replaces a search's beams with a child for each choice, which shares its parent's pages.
 
         A child that gets no slot, or whose parent was preempted, is recomputed from its tokens.
         """
-        children = [beams[i].continued(token, index) for index, (i, token) in enumerate(choices)]
+        children = [beams[c.parent].continued(c.token, c.gain, i) for i, c in enumerate(choices)]
         room = len(self._free_slots) + sum(beam.is_running for beam in beams)
-        heirs = [(c, beams[i]) for c, (i, _) in zip(children, choices, strict=True)]
+        heirs = [(child, beams[child.parent]) for child in children]
         heirs = [(child, parent) for child, parent in heirs if parent.is_running][:room]
         for child, parent in heirs:
             self._cache.inherit(child, parent)
             self._adapters.share(child.adapter)
             child.admission = parent.admission  # so that it keeps its age
-        for beam in beams:
+        for beam in reversed(beams):  # so that child i gets beam i's slot, as in a `PredictedFork`
             self.release(beam)
         for child in children:
             if child.is_running:

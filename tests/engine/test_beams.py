@@ -1,15 +1,89 @@
 """Beam search beyond the recordings: its pages, its stops and its company."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import pytest
 
 from jaxllm import LLM, SamplingParams
-from tests.support.engines import SMALL, assert_same, assert_same_scores, greedy, runner_of, tokens
+from jaxllm.scheduler.predicted_forks import ForkPredictor
+from tests.support.engines import (
+    SMALL,
+    SMOL_ON_GPU,
+    assert_same,
+    assert_same_scores,
+    greedy,
+    runner_of,
+    tokens,
+)
+from tests.support.sharing import EAGER, sharing
 
 PROMPT = list(range(100, 181))
 
 
 def beams(width, max_tokens=12, **settings):
     return SamplingParams(beam_width=width, max_tokens=max_tokens, **settings)
+
+
+@contextmanager
+def predictions():
+    """Lists, for each step with predicted forks, how many beams it ran and how many were kept."""
+    counts, confirm = [], ForkPredictor.confirm
+
+    def counting(self, plan, *arguments):
+        kept = confirm(self, plan, *arguments)
+        counts.append((sum(len(fork.slots) for fork in plan.forks), len(kept)))
+        return kept
+
+    with mock.patch.object(ForkPredictor, "confirm", counting):
+        yield counts
+
+
+def assert_predictions_change_nothing(llm, prompts, params):
+    with mock.patch.object(ForkPredictor, "plan"):
+        expected = llm.generate(prompts, params)
+    llm.reset_prefix_cache()
+    with predictions() as counts:
+        results = llm.generate(prompts, params)
+    assert_same(results, expected)
+    assert_same_scores(results, expected)
+    assert llm.stats().kv_pages_used == 0
+    return counts
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"logprobs": 2},
+        {"repetition_penalty": 1.5, "frequency_penalty": 0.3, "logit_bias": {7: 2.0}},
+        {"bad_words": ["ab", "e t"]},
+    ],
+)
+def test_the_device_predicts_every_fork_but_the_prompts(llm, settings):
+    params = beams(4, 20, ignore_eos=True, **settings)
+    assert assert_predictions_change_nothing(llm, [PROMPT[:9]], params) == [(4, 4)] * 18
+
+
+def test_a_stop_overrules_a_prediction(llm):
+    [[best, *_]] = tokens(llm.generate([PROMPT[:9]], beams(4, 20, ignore_eos=True)))
+    params = beams(4, 20, stop_token_ids=[best[6]], length_penalty=2)
+    assert set(assert_predictions_change_nothing(llm, [PROMPT[:9]], params)) == {(4, 4), (4, 0)}
+
+
+def test_many_and_wide_searches_are_predicted_beside_other_requests(tiny_folder):
+    options = {"max_num_seqs": 96, "max_num_batched_tokens": 128, "kv_cache_tokens": 4096}
+    prompts = [PROMPT[:length] for length in (5, 9, 14, 3, 8)]
+    params = [*(beams(width, ignore_eos=True) for width in (2, 64, 5, 12)), greedy(12)]
+    with sharing(EAGER), LLM(tiny_folder, **SMALL | options) as wide:
+        assert (83, 83) in assert_predictions_change_nothing(wide, prompts, params)
+
+
+@pytest.mark.gpu
+def test_predicted_forks_on_a_gpu():
+    params = [beams(width, 80, repetition_penalty=1.2, ignore_eos=True) for width in (4, 3)]
+    with LLM(SMOL_ON_GPU, dtype="float32", kv_cache_tokens=4096, max_loras=0) as llm:
+        counts = assert_predictions_change_nothing(llm, [PROMPT, PROMPT[:9]], params)
+    assert counts.count((7, 7)) > 70
 
 
 def test_beams_share_the_prompts_pages_and_run_one_token_each(tiny_folder, llm, monkeypatch):

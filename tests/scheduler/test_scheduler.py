@@ -56,14 +56,14 @@ def simulate(seed):
     slots, sequences, aborted = scheduler.slots, list(todo), set()
     searches, scored = {id(s.request): Search(s) for s in todo}, {s: [] for s in todo}
 
-    in_flight, copies = deque(), 0
+    in_flight, copies, confirmed, predicted = deque(), 0, 0, {}
 
     def commit(rows, logits_requests):
         for logits_request, reader in logits_requests:
             if logits_request.kind == "prompt":
                 scored[reader] += logits_request.targets
             elif id(reader.request) not in aborted:
-                searches[id(reader.request)].report(slots, rng)
+                searches[id(reader.request)].report(slots, rng, predicted.get(id(reader.request)))
         for scheduled, token_ids in rows:
             if scheduled.is_valid:
                 current, length = scheduled.sequence, len(scheduled.sequence.token_ids)
@@ -83,14 +83,18 @@ def simulate(seed):
                 slots.release(each)
         if tier:
             tier.note_progress(device.progress())
-        plan, scheduled_sequences, logits_owners, *_ = scheduler.schedule()
+        plan, scheduled_sequences, logits_owners, *_ = step = scheduler.schedule()
         launched = list(zip(scheduled_sequences, device.run(plan), strict=True))
+        predicted = {id(f.request): p for f, p in zip(plan.forks, device.predictions, strict=True)}
         assert not tier or len(device.on_host) <= tier.num_bytes <= host.num_bytes
         copies += len(plan.page_copies)
         if plan.num_rows:
             in_flight.append((launched, zip(plan.logits_requests, logits_owners, strict=True)))
         if in_flight and (not plan.num_rows or len(in_flight) == max(2, limits.num_stages)):
             commit(*in_flight.popleft())
+        confirmed -= len(logits_owners)
+        scheduler.confirm_forks(step, device.predictions)
+        confirmed += len(logits_owners)
         is_restoring = tier and tier.is_restoring
         if not (todo or slots.running or slots.waiting or in_flight or is_restoring):
             break
@@ -107,7 +111,8 @@ def simulate(seed):
         assert searches[id(done.request)].is_done if done.is_beam else done.token_ids == ids
     cached = sum(s.num_cached_tokens or 0 for s in sequences)
     restored = tier.num_restored_pages if tier else 0
-    return slots.num_preemptions, cached, len(aborted), copies, device.num_shared, restored
+    counts = copies, confirmed, device.num_shared, restored
+    return slots.num_preemptions, cached, len(aborted), *counts
 
 
 @pytest.mark.parametrize("full_batch", [2, 256])

@@ -3,9 +3,9 @@
 from itertools import permutations
 
 from jaxllm import SamplingParams
-from jaxllm.scheduler.plan import HostProgress, StateColumn
+from jaxllm.scheduler.plan import NO_TOKEN, HostProgress, StateColumn
 from jaxllm.scheduler.request import Caller, PackedLora, Prompt, Request
-from jaxllm.scheduler.sequence import Sequence
+from jaxllm.scheduler.sequence import BeamChoice, Sequence
 
 
 def next_token(ids):
@@ -31,6 +31,7 @@ class Device:
         self.kv, self.table, self.tokens, self.adapter, self.bank = {}, {}, {}, {}, {-1: None}
         self.states, self.uses = {}, []  # a recurrent state is like the KV of its last token
         self.on_host, self.fetched = {}, {}  # by handle
+        self.predictions = []  # for the newest plan's forks
 
     def entry(self, table, slot, index):
         page, offset = divmod(index, self.limits.page_size)
@@ -106,13 +107,30 @@ class Device:
             self.table[slot], self.tokens[slot] = {}, list(token_ids)
             is_long = len(token_ids) > (self.limits.short_context or len(token_ids))
             self.adapter[slot] = place, adapter_of(request), is_long
+        for source, destination in plan.page_copies:
+            self.copy(source, destination)
+        self.predictions = [self.fork(*fork[1:]) for fork in plan.forks]
         edits = {edit[:-1]: edit[-1] for edit in plan.page_edits}
         for table, slot, index, page in plan.page_edits:
             assert edits[table, slot, index] == page  # a device applies them in any order
             self.table.setdefault(slot, {})[table, index] = page
-        for source, destination in plan.page_copies:
-            for offset in range(self.limits.page_size):
-                self.kv[destination, offset] = self.kv.get((source, offset))
+
+    def copy(self, source, destination):
+        for offset in range(self.limits.page_size):
+            self.kv[destination, offset] = self.kv.get((source, offset))
+
+    def fork(self, slots, gains, position, pages):
+        predicted = [[self.rng.randrange(len(slots)), self.rng.randrange(3)] for _ in slots]
+        parents = [(self.table[slot], self.tokens[slot]) for slot in slots]
+        index, offset = divmod(position, self.limits.page_size)
+        for slot, (parent, token), own in zip(slots, predicted, pages, strict=True):
+            self.table[slot] = dict(parents[parent][0])
+            self.tokens[slot] = [*parents[parent][1], token]
+            for table, page in enumerate(own):
+                if offset:
+                    self.copy(self.table[slot][table, index], page)
+                self.table[slot][table, index] = page
+        return predicted
 
     def run(self, plan):
         assert plan.num_rows <= self.limits.max_num_seqs
@@ -120,7 +138,8 @@ class Device:
         assert used <= self.limits.max_num_batched_tokens
         self.prepare(plan)
         for slot, start, token_ids, *_ in plan.chunks:
-            assert token_ids == self.tokens[slot][start : start + len(token_ids)] != []
+            own = self.tokens[slot][start : start + len(token_ids)]
+            assert own and token_ids in (own, [NO_TOKEN])
             for index in range(start, start + len(token_ids)):
                 self.write(slot, index)
 
@@ -159,16 +178,17 @@ class Device:
 
 
 class Search:
-    """Forks its beams at random."""
+    """Forks its beams at random, and mostly as the device has predicted, if it has."""
 
     def __init__(self, first):
         self.beams, self.reported, self.is_done = [first], 0, False
 
-    def report(self, slots, rng):
+    def report(self, slots, rng, predicted=None):
         self.reported += 1
         if self.reported == len(self.beams):
             first, self.reported = self.beams[0], 0
             self.is_done = len(first.token_ids) + 1 == first.max_length
             width = 0 if self.is_done else rng.choice([1, *[first.request.beam_width] * 4])
             choices = [(rng.randrange(len(self.beams)), rng.randrange(3)) for _ in range(width)]
-            self.beams = slots.fork(self.beams, choices)
+            choices = predicted if predicted and rng.random() < 0.8 else choices
+            self.beams = slots.fork(self.beams, [BeamChoice(*each, 0.0) for each in choices])

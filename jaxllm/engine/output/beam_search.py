@@ -12,6 +12,7 @@ from jaxllm.outputs import CompletionOutput, FinishReason
 from jaxllm.sampling.grammar.matcher import Matcher
 from jaxllm.scheduler.plan import LogitsResult, Logprobs
 from jaxllm.scheduler.request import Request
+from jaxllm.scheduler.sequence import BeamChoice
 
 
 class Beam(NamedTuple):
@@ -34,9 +35,9 @@ class BeamSearch:
         self._logits_results[index], self._weight_versions[index] = result, weight_version
         return len(self._logits_results) == len(self.live)
 
-    def advance(self) -> Generator[Matcher, None, list[tuple[int, int]]]:
-        """Returns a parent's index and a token for each beam that goes on. On the way, it yields
-        each matcher that must be ready before it is resumed."""
+    def advance(self) -> Generator[Matcher, None, list[BeamChoice]]:
+        """Returns the beams that go on. On the way, it yields each matcher that must be ready
+        before it is resumed."""
         width = self._params.beam_width
         results = [self._logits_results.pop(index) for index in range(len(self.live))]
         gains = np.array([result.best_gains for result in results], np.float64)[:, 0]
@@ -62,7 +63,7 @@ class BeamSearch:
                     ended += [beam] if rank < width else []
                 elif not self._repeats(beam, live):
                     live.append(beam)
-                    choices.append((index, token))
+                    choices.append(BeamChoice(index, token, beam.gain))
         self.ended += ended
         self.ended = self._best(self.ended)
         if live and len(self.ended) == width:
