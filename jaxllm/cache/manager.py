@@ -155,8 +155,8 @@ class KVCacheManager:
             self.pool.release(pages[-1:])
             pages[-1] = own
 
-    def give_last_pages(self, sequence: Sequence, new: list[int]) -> None:
-        """Puts a beam's newest token in these pages, one for each table."""
+    def replace_last_pages(self, sequence: Sequence, new: list[int]) -> None:
+        """Gives a beam the pages, one for each table, in which its newest token has run."""
         position = len(sequence.token_ids) - 1
         self.free(sequence, position - position % self._limits.page_size)
         for pages, page in zip(sequence.pages, new, strict=True):

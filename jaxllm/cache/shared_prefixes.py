@@ -45,7 +45,7 @@ def _search(
 ) -> Iterator[SharedPrefix]:
     """Yields each prefix before the longer ones among its sequences."""
     groups = deque([(0, 0, sequences)])
-    parents = {slot: fork.slots for fork in plan.forks for slot in fork.slots}
+    siblings = {slot: fork.slots for fork in plan.forks for slot in fork.slots}
     while groups:
         num_shared, shared_length, members = groups.popleft()
         index = num_shared + fewest_pages - 1
@@ -54,9 +54,9 @@ def _search(
             if len(sequence.token_ids) > page_end:
                 by_page[sequence.pages[0][index]].append(sequence)
         for group in by_page.values():
-            if parents:  # a predicted beam has only what all its possible parents have
+            if siblings:  # any of them may be a predicted beam's parent, so all must share
                 slots = {sequence.slot for sequence in group}
-                group = [each for each in group if slots.issuperset(parents.get(each.slot, ()))]
+                group = [each for each in group if slots.issuperset(siblings.get(each.slot, ()))]
             if len(group) >= _FEWEST_SEQUENCES:
                 num_pages = _count_common_pages(group, index + 1, page_size)
                 length = num_pages * page_size

@@ -14,19 +14,19 @@ from jaxllm.runner.uploads import copy_pages
 from jaxllm.sampling.penalties import count
 from jaxllm.scheduler.plan import NULL_PAGE, PredictedFork
 
-# A block has a row for each beam: its slot, the row of its search's first beam, the bits of its
-# gain and its child's position. Then comes the child's new page in each table.
+# A launch's argument, its *block*, is an int32 array with a row for each beam: its slot, the row of
+# its search's first beam, its score as float32 bits, its child's position, and the child's pages.
 _COLUMNS = 4
 
 
 def fork_beams(spec: StepSpec, state: State, block: jax.Array) -> tuple[State, jax.Array]:
     """Puts a search's i-th best continuation in its i-th slot. Returns each parent and token."""
     assert state.continuations is not None
-    (slot, first, gain, position), pages = block.T[:_COLUMNS], block.T[_COLUMNS:]
-    ids, added = state.continuations[slot, :, : len(block)].swapaxes(0, 1)
-    gains = _as_float(gain)[:, None] + _as_float(added)
+    (slot, first, score, position), pages = block.T[:_COLUMNS], block.T[_COLUMNS:]
+    ids, gains = state.continuations[slot, :, : len(block)].swapaxes(0, 1)
+    scores = _as_float(score)[:, None] + _as_float(gains)
     each, row = ids.shape[1], jnp.arange(len(block))
-    order = jnp.lexsort((-gains.ravel(), jnp.repeat(first, each)))
+    order = jnp.lexsort((-scores.ravel(), jnp.repeat(first, each)))
     parent, at = jnp.divmod(order[first * each + row - first], each)
     token = jnp.clip(ids[parent, at], 0, spec.config.vocab_size - 1)
 
@@ -81,9 +81,9 @@ def _grouped(forks: list[PredictedFork]) -> Iterator[list[PredictedFork]]:
 
 def _packed(spec: StepSpec, forks: list[PredictedFork]) -> np.ndarray:
     rows: list[list[int]] = []
-    for _, slots, gains, position, pages in forks:
-        beams = zip(slots, np.array(gains, np.float32).view(np.int32), pages, strict=True)
-        rows += [[slot, len(rows), gain, position, *own] for slot, gain, own in beams]
+    for _, slots, scores, position, pages in forks:
+        beams = zip(slots, np.array(scores, np.float32).view(np.int32), pages, strict=True)
+        rows += [[slot, len(rows), score, position, *own] for slot, score, own in beams]
     block = blank_block(spec, min(size for size in BLOCK_SIZES if size >= len(rows)))
     block[: len(rows)] = rows
     return block

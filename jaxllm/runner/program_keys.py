@@ -117,7 +117,7 @@ def _written(key: Key) -> tuple[str, ...]:
 
 
 def is_for_stage(key: Key, spec: StepSpec) -> bool:
-    """Whether a stage runs this program. A model that is not split is one stage."""
+    """Whether this stage ever runs the program. Without a pipeline, there is one stage."""
     match key:
         case CopyPlan() | Forward():
             return True

@@ -182,7 +182,7 @@ class State(NamedTuple):
     # [1, slots + logits] which of them each node has in this step, or -1. Roots come first, by
     # slot; then all nodes, by their row of logits.
     node_masks: jax.Array
-    # [slots, 2, count] a beam's best next tokens and the bits of their gains, for `fork_beams`.
+    # [slots, 2, count] a beam's best next tokens, and what each adds to its score as float32 bits.
     continuations: jax.Array | None
     adapters: Bank[jax.Array] | None
     handoff: Handoff | None

@@ -55,7 +55,7 @@ class Limits:
 
     @property
     def predicts_forks(self) -> bool:
-        """A `PredictedFork` copies no recurrent state, and reaches no other stage."""
+        """Whether `PredictedFork`s are possible. They cannot fork recurrent states or stages."""
         return self.num_stages == 1 and not self.num_states
 
     def pages_to_hold(self, length: int, margin: int = 0) -> int:
@@ -106,7 +106,7 @@ class PredictedFork(NamedTuple):
 
     request: Request
     slots: list[int]  # in the order of the beams
-    gains: list[float]  # their scores so far, less any constant
+    scores: list[float]  # less the first one's, which keeps them precise in float32
     position: int  # of the new tokens
     pages: list[list[int]]  # for each child, a new last page in each table
 

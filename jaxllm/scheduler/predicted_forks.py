@@ -17,27 +17,29 @@ from jaxllm.scheduler.sequence import Sequence
 class ForkPredictor:
     def __init__(self, limits: Limits, cache: KVCacheManager) -> None:
         self._limits, self._cache = limits, cache
-        self._in_flight: list[Sequence] = []  # those that the step before asks for logits
+        self._in_flight: list[Sequence] = []  # the last step's `logits_owners`
 
-    def plan(self, plan: StepPlan, logits_owners: list[Sequence]) -> None:
-        """Plans a fork of each search whose beams all ran in the step before, if pages are free.
+    def plan(self, plan: StepPlan, budget: int, logits_owners: list[Sequence]) -> None:
+        """Plans a fork of each search whose beams all ran in the step before. It takes only
+        the pages and the `budget` of tokens that all other rows have left, so nobody waits for it.
 
-        It keeps this step's `logits_owners` for the next call, by when that list is complete.
+        The caller goes on to add the confirmed beams to `logits_owners`, where the next call looks.
         """
         cache, in_flight, self._in_flight = self._cache, self._in_flight, logits_owners
         for beams in _searches(in_flight):
             first, width = beams[0], len(beams)
-            if width != first.request.beam_width or width > cache.room or not self._suits(first):
+            if width > min(budget, cache.room) or not self._can_predict(beams):
                 continue
+            budget -= width
             position, prompt = len(first.token_ids), first.request.prompt
             for beam in beams:
                 cache.free_outside_windows(beam, position, plan)
                 plan.chunks.append(
                     Chunk(beam.slot, position, [NO_TOKEN], False, (), prompt.rope_offsets)
                 )
-            slots, gains = [b.slot for b in beams], [b.gain - first.gain for b in beams]
+            slots, scores = [b.slot for b in beams], [b.score - first.score for b in beams]
             pages = [cache.pool.allocate(cache.num_tables) for _ in beams]
-            plan.forks.append(PredictedFork(first.request, slots, gains, position, pages))
+            plan.forks.append(PredictedFork(first.request, slots, scores, position, pages))
 
     def confirm(
         self, plan: StepPlan, predictions: list[list[list[int]]], running: Iterable[Sequence]
@@ -55,16 +57,18 @@ class ForkPredictor:
                     self._cache.pool.release(pages)
                 continue
             for child, pages in zip(children, fork.pages, strict=True):
-                self._cache.give_last_pages(child, pages)
+                self._cache.replace_last_pages(child, pages)
                 self._cache.cache_full_pages(child, len(child.token_ids))
                 child.is_parked = True
             confirmed += children
         return confirmed
 
-    def _suits(self, beam: Sequence) -> bool:
-        """Whether a beam's children will run, and need nothing from the host before they do."""
-        most = min(beam.max_length - 1, beam.longest_context(self._limits))
-        return len(beam.token_ids) < most and not (beam.has_grammar or beam.returns_experts)
+    def _can_predict(self, beams: list[Sequence]) -> bool:
+        """Whether these are a whole search, whose children will run without the host's help."""
+        beam = beams[0]
+        if len(beams) != beam.request.beam_width or beam.has_grammar or beam.returns_experts:
+            return False
+        return len(beam.token_ids) < min(beam.max_length - 1, beam.longest_context(self._limits))
 
 
 def _searches(sequences: Iterable[Sequence]) -> Iterable[list[Sequence]]:

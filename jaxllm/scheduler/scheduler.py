@@ -100,8 +100,6 @@ class Scheduler:
         for sequence in withdrawn:  # their rows come after those of the decodes
             if sequence.is_running and not sequence.awaits_grammar:
                 self._plan_withdrawn(sequence, step)
-        if self._limits.predicts_forks:  # after all that can preempt
-            self._forks.plan(step.plan, step.logits_owners)
 
         budget = self._limits.max_num_batched_tokens - len(step.plan.chunks)
         budget -= sum(step.plan.decodes.values())
@@ -117,6 +115,8 @@ class Scheduler:
             slots.admit(sequence, allocation, step.plan)
             self._set_up(sequence, step.plan)
             budget -= self._plan_prefill(sequence, budget, step)
+        if self._limits.predicts_forks:
+            self._forks.plan(step.plan, budget, step.logits_owners)
         if step.plan.drafts and self._limits.lookahead:
             self._reserve_lookahead(step)
         if self._limits.steps_a_launch > 1:
@@ -291,8 +291,8 @@ class Scheduler:
         return sequence.is_running
 
     def _plan_beam(self, beam: Sequence, step: Step) -> None:
-        """Plans a beam's newest token. A beam is a new sequence in every step, so the host knows
-        its token, and sends its whole page tables."""
+        """Plans the newest token of a beam that no `PredictedFork` has run. A beam is a new
+        sequence in every step, so the host sends that token, and its whole page tables."""
         cache, length = self._cache, len(beam.token_ids)
         cache.free_outside_windows(beam, length - 1, step.plan)
         missing = cache.pages_for(length) - beam.num_pages

@@ -12,7 +12,7 @@ from jaxllm.scheduler.request import Request
 class BeamChoice(NamedTuple):
     parent: int  # a beam's index
     token: int
-    gain: float  # the child's score
+    score: float  # the child's, before any length penalty
 
 
 class Sequence:
@@ -34,7 +34,7 @@ class Sequence:
         self.returns_experts = request.params.return_routed_experts
         self.num_routed = 0  # tokens whose experts a step has been asked for
         self.is_parked = False  # a beam that has run, and waits for the others of its search
-        self.parent, self.gain = 0, 0.0  # a beam's: the index that it forked from, and its score
+        self.parent, self.score = 0, 0.0  # a beam's; see `BeamChoice`
         self.has_grammar = request.grammar is not None
         self.awaits_grammar = False  # it sits steps out until its newest tokens are committed
         # The prompt's positions whose scores no step has been asked for yet.
@@ -96,13 +96,13 @@ class Sequence:
         if (is_long, epoch) != (self.is_long, self._epoch):
             self.is_long, self._epoch, self._hashes = is_long, epoch, []
 
-    def continued(self, token_id: int, gain: float, index: int) -> "Sequence":
+    def continued(self, token_id: int, score: float, index: int) -> "Sequence":
         """Returns a child beam that has one more token, and no slot or pages yet."""
         child = copy.copy(self)
         child.token_ids, child._hashes = [*self.token_ids, token_id], list(self._hashes)
         child.index, child.is_parked, child.admission, child.pages = index, False, 0, []
         child.awaits_grammar, child.snapshots = False, {}
-        child.parent, child.gain = self.index, gain
+        child.parent, child.score = self.index, score
         return child
 
     def page_hash(self, index: int, page_size: int) -> bytes:

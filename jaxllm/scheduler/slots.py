@@ -136,7 +136,7 @@ class SlotManager:
 
         A child that gets no slot, or whose parent was preempted, is recomputed from its tokens.
         """
-        children = [beams[c.parent].continued(c.token, c.gain, i) for i, c in enumerate(choices)]
+        children = [beams[c.parent].continued(c.token, c.score, i) for i, c in enumerate(choices)]
         room = len(self._free_slots) + sum(beam.is_running for beam in beams)
         heirs = [(child, beams[child.parent]) for child in children]
         heirs = [(child, parent) for child, parent in heirs if parent.is_running][:room]

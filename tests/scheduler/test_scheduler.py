@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -11,6 +12,7 @@ from jaxllm.cache.page_pool import PagePool
 from jaxllm.models.registry import read_config
 from jaxllm.scheduler.plan import HostLimits, HostMoves, HostProgress, Limits, StepCosts
 from jaxllm.scheduler.scheduler import Scheduler
+from jaxllm.scheduler.sequence import BeamChoice
 from jaxllm.speculative.tree import Tree, usual_tree
 from jaxllm.speculative.tree_size import TreeSizer
 from jaxllm.weights.source import Source
@@ -195,6 +197,34 @@ def test_a_search_that_outgrows_the_pool_goes_on_beside_a_long_request():
                 slots.preempt(first)
             search.report(slots, rng)
     assert (search.is_done, long.admission) == (True, 1)
+
+
+def steps_beside_a_search(limits):
+    """Counts the steps that a prompt takes beside eight beams, and the forks predicted so far."""
+    scheduler = Scheduler(limits, TreeSizer(Tree(), limits), prefix_caching=False)
+    slots, beams = scheduler.slots, [sequence([2] * 9, 200, beam_width=8)]
+    slots.add(beams[0])
+    in_flight, num_reported, num_forks = [], 0, 0
+    for number in range(-20, 400):
+        if number == 0:
+            slots.add(sequence([1] * 100, 1, call=1))
+        step, choices = scheduler.schedule(), [[0, token] for token in range(8)]
+        if step.scheduled_sequences:
+            break
+        if (num_reported := num_reported + len(in_flight)) == len(beams):
+            beams, num_reported = slots.fork(beams, [BeamChoice(*c, 0.0) for c in choices]), 0
+        scheduler.confirm_forks(step, [choices] * len(step.plan.forks))
+        in_flight, num_forks = step.logits_owners, num_forks + len(step.plan.forks)
+    return number, num_forks
+
+
+@pytest.mark.parametrize(("window", "num_pages"), [(16, 19), (16, 22), (16, 26), (None, 26)])
+def test_predicted_forks_make_no_newcomer_wait(window, num_pages):
+    limits = Limits(256, 16, 32, 16, 16, num_pages, (window,))
+    with mock.patch.object(Limits, "predicts_forks", False):
+        usual, _ = steps_beside_a_search(limits)
+    steps, num_forks = steps_beside_a_search(limits)
+    assert steps <= usual < 20 and num_forks > 5
 
 
 def rejected_drafts(num_pages, sequences):
