@@ -94,9 +94,9 @@ def simulate(seed):
             in_flight.append((launched, zip(plan.logits_requests, logits_owners, strict=True)))
         if in_flight and (not plan.num_rows or len(in_flight) == max(2, limits.num_stages)):
             commit(*in_flight.popleft())
-        confirmed -= len(logits_owners)
+        num_planned = len(logits_owners)
         scheduler.confirm_forks(step, device.predictions)
-        confirmed += len(logits_owners)
+        confirmed += len(logits_owners) - num_planned
         is_restoring = tier and tier.is_restoring
         if not (todo or slots.running or slots.waiting or in_flight or is_restoring):
             break

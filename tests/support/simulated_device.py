@@ -137,9 +137,10 @@ class Device:
         used = sum(plan.decodes.values()) + sum(len(c.token_ids) for c in plan.chunks)
         assert used <= self.limits.max_num_batched_tokens
         self.prepare(plan)
+        predicted = {(slot, fork.position) for fork in plan.forks for slot in fork.slots}
         for slot, start, token_ids, *_ in plan.chunks:
             own = self.tokens[slot][start : start + len(token_ids)]
-            assert own and token_ids in (own, [NO_TOKEN])
+            assert own and token_ids == ([NO_TOKEN] if (slot, start) in predicted else own)
             for index in range(start, start + len(token_ids)):
                 self.write(slot, index)
 
