@@ -44,7 +44,9 @@ def transformers_logprobs(results, dtype):
 
 def test_float32_equals_transformers():
     results, top_ids, ours = generate("float32")
-    assert "light" in results[0].outputs[0].text
+    assert [r.prompt_token_ids for r in results] == [each["prompt"] for each in recorded(SMOL)]
+    if SMOL_ON_GPU == SMOL:  # other weights give other answers
+        assert "light" in results[0].outputs[0].text
     exact = transformers_logprobs(results, "float32")
     np.testing.assert_array_equal(top_ids[:, 0], exact.argmax(-1))
     np.testing.assert_allclose(ours, np.take_along_axis(exact, top_ids, 1), atol=1e-3)
