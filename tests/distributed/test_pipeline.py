@@ -33,6 +33,8 @@ from tests.support.tokenizers import write_tokenizer
 
 OPTIONS = SMALL | {"dtype": "float32", "max_num_batched_tokens": 32, "max_loras": 2}
 CRAMPED = OPTIONS | {"kv_cache_tokens": 100, "kv_offloading_size": 0.001}
+# Small steps have one bucket, so the engine that gives the expected results compiles less.
+PLAIN = OPTIONS | {"max_num_batched_tokens": 16, "enable_prefix_caching": False}
 DEEP = {"num_hidden_layers": 5}
 
 
@@ -41,7 +43,7 @@ def mixed_work(folder, tmp_path, seeds):
     config = BASE | json.loads((folder / "config.json").read_text())
     adapters = write_adapters(tmp_path / "lora", config=config, target_modules=["o_proj"])
     workloads = [one_of_each(adapters), *(combinations(seed, adapters) for seed in seeds)]
-    with LLM(folder, enable_prefix_caching=False, **OPTIONS) as plain:
+    with LLM(folder, **PLAIN) as plain:
         return [(*work, alone(plain, *work)) for work in workloads]
 
 
@@ -135,7 +137,7 @@ def test_recurrent_layers_and_experts(tmp_path):
     workloads = mixed_work(folder, tmp_path, [])
     options = CRAMPED | {"pipeline_parallel_size": 3, "num_state_snapshots": 4}
     routed = list(range(20)), greedy(9, return_routed_experts=True)
-    with LLM(folder, enable_prefix_caching=False, **OPTIONS) as plain:
+    with LLM(folder, **PLAIN) as plain:
         expected = plain.generate(*routed)[0].outputs[0].routed_experts
     with llm_with_drafter(folder, oracle(workloads), **options) as llm:
         for work in workloads * 2:

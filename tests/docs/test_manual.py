@@ -231,6 +231,8 @@ def test_python(page, python_folder, tiny_folder, request, monkeypatch, capsys):
         for code in blocks(page, "python"):
             if server:
                 code = code.replace("localhost:8000", server.address).replace('"any"', repr(KEY))
+            if page == "batch-invariance.md":  # its matmuls are slow on the wide stand-in
+                code = code.replace(SMOL, str(tiny_folder))
             exec(code.replace("make_mesh((2, 4)", "make_mesh((2, 2)"), given)
     check = globals()[f"check_{Path(page).stem.lower().replace('-', '_')}"]
     check(SimpleNamespace(**given | {"results": results, "printed": capsys.readouterr().out}))

@@ -48,7 +48,7 @@ def test_every_feature_equals_plain_decoding(name, device, tmp_path, monkeypatch
     config = BASE | json.loads((target / "config.json").read_text())
     adapters = write_adapters(tmp_path / "lora", config=config, target_modules=["o_proj"])
     workloads = one_of_each(adapters), combinations(ONE_A_KIND.index(name), adapters)
-    with LLM(target, enable_prefix_caching=False, **OPTIONS) as plain:
+    with LLM(target, enable_prefix_caching=False, dtype="float32", **SMALL) as plain:
         expected = [alone(plain, *work) for work in workloads]
     rng, wait = np.random.default_rng(0), EngineLoop._wait  # some grammars answer late
     monkeypatch.setattr(EngineLoop, "_wait", lambda *given: rng.random() < 0.8 and wait(*given))
